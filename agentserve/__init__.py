@@ -1,0 +1,59 @@
+"""Serve typed Python functions as agents over HTTPS, WebSocket, gRPC, MQTT and Unix sockets."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from agentserve.core.agents import Agent
+    from agentserve.core.calls import Call, Emit, Event, Handler
+    from agentserve.core.context import Context, SyncContext
+    from agentserve.core.dependencies import Depends
+    from agentserve.core.principals import Credentials, Principal
+    from agentserve.core.problems import DefinitionError, Problem, SetupError
+    from agentserve.core.skills import skill
+    from agentserve.server.server import Server
+
+__all__ = [
+    "Agent",
+    "Call",
+    "Context",
+    "Credentials",
+    "DefinitionError",
+    "Depends",
+    "Emit",
+    "Event",
+    "Handler",
+    "Principal",
+    "Problem",
+    "Server",
+    "SetupError",
+    "SyncContext",
+    "skill",
+]
+
+# Loaded on first use, so that defining skills imports no network library.
+_HOMES = {
+    "core.agents": ["Agent"],
+    "core.calls": ["Call", "Emit", "Event", "Handler"],
+    "core.context": ["Context", "SyncContext"],
+    "core.dependencies": ["Depends"],
+    "core.principals": ["Credentials", "Principal"],
+    "core.problems": ["DefinitionError", "Problem", "SetupError"],
+    "core.skills": ["skill"],
+    "server.server": ["Server"],
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names:
+                value = globals()[name] = getattr(importlib.import_module(f"agentserve.{home}"), name)
+                return value
+        raise AttributeError(f"module 'agentserve' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,66 @@
+"""The `agentserve` command. Results go to stdout, and everything else to stderr."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from agentserve.cli import commands
+from agentserve.core.problems import SetupError
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        application(arguments[0] if arguments else None)(list(arguments), prog_name="agentserve")
+    except SetupError as error:
+        _show_users_traceback(error.__cause__)
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+
+
+def application(only: str | None = None) -> typer.Typer:
+    """Loads just the command named `only` where there is one, since each imports libraries of its own."""
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_options)
+    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+    for name in [only] if only in names else names:
+        module = importlib.import_module(f"{commands.__name__}.{name}")
+        if hasattr(module, "app"):
+            app.add_typer(module.app, name=name)
+        else:
+            app.command(name)(module.command)
+    return app
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(metadata.version("agentserve"))
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Serve typed Python functions as agents, and call them."""
+
+
+def _show_users_traceback(error: BaseException | None) -> None:
+    """From the first frame that is neither ours nor Python's import machinery."""
+    if error is None:
+        return
+    ours = (str(Path(__file__).parents[1]), "<frozen", str(Path(traceback.__file__).parent / "contextlib"))
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(ours):
+        frames = frames.tb_next
+    traceback.print_exception(type(error), error, frames)

@@ -1,0 +1,25 @@
+"""`agentserve run`."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from agentserve.cli.flags import with_server_flags
+from agentserve.server.banner import banner
+from agentserve.server.process import serve_until_signalled
+from agentserve.server.server import Server
+from agentserve.server.targets import load_agents
+
+Target = Annotated[str, typer.Argument(help="app:agents, app or path/app.py", show_default=False)]
+
+
+@with_server_flags
+def command(target: Target, **settings: Any) -> None:
+    """Serve agents on every transport. Each flag is also an AGENTSERVE_* variable."""
+    server = Server(load_agents(target), **settings)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    serve_until_signalled(server, lambda ready: print(banner(ready.runtime), file=sys.stderr, flush=True))

@@ -1,0 +1,1 @@
+"""The caller's side: URIs, the resolver and one connector per binding."""

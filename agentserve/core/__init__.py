@@ -1,0 +1,1 @@
+"""Skills, agents and the dispatcher. Nothing here touches a socket or imports a sibling package."""

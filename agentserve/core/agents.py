@@ -1,0 +1,67 @@
+"""An agent: a named, versioned set of skills."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, InitVar, dataclass, field
+from datetime import date
+from typing import Any, Unpack, overload
+
+from agentserve.core.calls import Middleware
+from agentserve.core.principals import Auth
+from agentserve.core.skills import F, Skill, SkillOptions, Status, check_use, collect, options_of
+
+
+@dataclass(eq=False, repr=False)
+class Agent:
+    """A definition only: it holds no running state, so several servers can serve the same one.
+
+    `lifespan` is a generator or context manager function, sync or async, that may take the agent.
+    What it yields becomes `ctx.state`. `extensions` are merged into the descriptor, last.
+    """
+
+    name: str
+    _: KW_ONLY
+    skills: InitVar[Iterable[object]] = ()
+    version: str = "0.1.0"
+    description: str | None = None
+    lifespan: Callable[..., Any] | None = None
+    middleware: Sequence[Middleware] = ()
+    auth: Auth | None = None
+    scopes: Sequence[str] = ()
+    rate_limit: str | None = None
+    default: bool = False
+    private: bool = False
+    tenant: str | None = None
+    status: Status = "active"
+    sunset: date | str | None = None
+    url: str | None = None
+    provider: str | Mapping[str, str] | None = None
+    documentation_url: str | None = None
+    environment: str | None = None
+    interaction_model: Sequence[str] = ()
+    supported_versions: Mapping[str, str] = field(default_factory=dict)
+    authentication: Mapping[str, Any] = field(default_factory=dict)
+    extensions: Mapping[str, Any] = field(default_factory=dict)
+    offered: list[Skill] = field(init=False)
+
+    def __post_init__(self, skills: Iterable[object]) -> None:
+        sources = skills if isinstance(skills, Iterable) else [skills]
+        self.offered = [found for source in sources for found in collect(source)]
+
+    def __repr__(self) -> str:
+        return f"Agent({self.name!r}, version={self.version!r})"
+
+    @overload
+    def skill(self, function: F, /, **options: Unpack[SkillOptions]) -> F: ...
+    @overload
+    def skill(self, /, **options: Unpack[SkillOptions]) -> Callable[[F], F]: ...
+    def skill(self, function: F | None = None, /, **options: Unpack[SkillOptions]) -> F | Callable[[F], F]:
+        """Add a skill to this agent. Takes the options of `@skill`."""
+        check_use(function, options)
+
+        def add(function: F) -> F:
+            self.offered.append(Skill(function, (options_of(function) or {}) | options))
+            return function
+
+        return add if function is None else add(function)

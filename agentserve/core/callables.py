@@ -1,0 +1,104 @@
+"""What can be learnt about a user's callable, once, at start-up."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import typing
+from collections.abc import Callable, Iterator
+from types import NoneType, SimpleNamespace, UnionType
+from typing import Annotated, Any
+
+from agentserve.core.problems import DefinitionError
+
+
+def layers(function: Any) -> Iterator[Any]:
+    """The callable, then each thing that it wraps, down to the function that the user wrote."""
+    while True:
+        yield function
+        if isinstance(function, functools.partial):
+            function = function.func
+        elif hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        elif not inspect.isroutine(function) and not inspect.isclass(function):
+            function = function.__call__
+        else:
+            return
+
+
+def name_of(function: Any) -> str:
+    for layer in layers(function):
+        if hasattr(layer, "__name__"):
+            return str(layer.__name__)
+        if not isinstance(layer, functools.partial):
+            break
+    return type(layer).__name__
+
+
+def docstring_of(function: Any) -> str:
+    written = (
+        inspect.getdoc(layer) for layer in layers(function) if not isinstance(layer, functools.partial)
+    )
+    return next((text for text in written if text and text != "Call self as a function."), "")
+
+
+def is_async(function: Any) -> bool:
+    """A plain wrapper around async code only hands on its coroutine, so it counts as async."""
+    return any(
+        inspect.iscoroutinefunction(layer) or inspect.isasyncgenfunction(layer) for layer in layers(function)
+    )
+
+
+def is_generator(function: Any) -> bool:
+    return any(
+        inspect.isgeneratorfunction(layer) or inspect.isasyncgenfunction(layer) for layer in layers(function)
+    )
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """The signature, with annotations resolved in the module that wrote them. A missing one is Any."""
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError) as error:
+        raise DefinitionError(
+            f"its signature cannot be read ({error}). Wrap it in a typed function."
+        ) from None
+    *_, written = layers(function)
+    module = sys.modules.get(getattr(written, "__module__", ""))
+    namespace = getattr(written, "__globals__", None) or getattr(module, "__dict__", {})
+    parameters = [
+        parameter.replace(annotation=_resolve(parameter.annotation, namespace, f"parameter {name!r}"))
+        for name, parameter in signature.parameters.items()
+    ]
+    returned = function if inspect.isclass(function) else signature.return_annotation
+    return signature.replace(
+        parameters=parameters, return_annotation=_resolve(returned, namespace, "the result")
+    )
+
+
+def split_annotated(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
+    if typing.get_origin(annotation) is Annotated:
+        return annotation.__origin__, annotation.__metadata__
+    return annotation, ()
+
+
+def without_none(annotation: Any) -> Any:
+    if typing.get_origin(annotation) in (typing.Union, UnionType):
+        others = [choice for choice in typing.get_args(annotation) if choice is not NoneType]
+        if len(others) == 1:
+            return others[0]
+    return annotation
+
+
+def _resolve(annotation: Any, namespace: dict[str, Any], where: str) -> Any:
+    if annotation is inspect.Signature.empty:
+        return Any
+    try:
+        holder = SimpleNamespace(__annotations__={"value": annotation})
+        return typing.get_type_hints(holder, namespace, include_extras=True)["value"]
+    except Exception as error:
+        raise DefinitionError(
+            f"the type of {where} cannot be resolved ({error}). Define or import that name at the top "
+            "level of the module, outside `if TYPE_CHECKING`."
+        ) from None

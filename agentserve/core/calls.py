@@ -1,0 +1,149 @@
+"""The seam: a transport hands over a `Call` and gets `Event`s back."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from time import monotonic
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from agentserve.core import jsontext
+from agentserve.core.parameters import as_object
+from agentserve.core.principals import NO_PEER, Peer, Principal
+from agentserve.core.problems import Problem
+from agentserve.core.values import to_json
+
+if TYPE_CHECKING:
+    from agentserve.core.catalog import CompiledSkill
+    from agentserve.core.ports import Journal, Respondent
+
+FINAL_EVENTS = frozenset({"result", "accepted", "error"})
+
+
+class Event:
+    """One thing that happened in a call. `data` is JSON text on one line, written once for all transports."""
+
+    __slots__ = ("data", "kind", "problem", "seq")
+
+    def __init__(
+        self, kind: str, data: bytes = b"null", problem: Problem | None = None, seq: int | None = None
+    ) -> None:
+        self.kind = kind
+        self.data = data  # for `error` and `rejected`, the problem document
+        self.problem = problem
+        self.seq = seq  # the number in a task's log
+
+    @classmethod
+    def of(cls, kind: str, value: Any) -> Event:
+        return cls(kind, to_json(value))
+
+    @classmethod
+    def error(cls, problem: Problem, kind: str = "error") -> Event:
+        return cls(kind, to_json(problem.to_dict()), problem)
+
+    @property
+    def value(self) -> Any:
+        return jsontext.loads(self.data)
+
+    def __repr__(self) -> str:
+        return f"Event({self.kind!r}, {self.data[:200]!r})"
+
+
+class Call:
+    """One request, from its arrival to its last event.
+
+    Attributes that few calls use are class-level defaults, so that a plain call stays cheap to make.
+    """
+
+    # Set by the transport, where it has them.
+    op: str = "call"  # or an operation such as `describe`, whose arguments are the payload
+    query: Sequence[tuple[str, str]] = ()  # parameters given as text; the payload wins over them
+    fetch: bool = False  # made by a method that promises no side effects, such as GET
+    input: AsyncIterator[bytes] | None = None  # JSON texts for an input stream
+    input_only: bool = False  # the request is nothing but an input stream, so the skill must take one
+    respondent: Respondent | None = None  # answers `ctx.ask`
+    brokered: bool = False  # nothing tells when the caller goes, so only its follow-ups renew the timeout
+    deadline: float = math.inf  # the caller's, on the `time.monotonic` clock
+    base_url: str | None = None  # where the caller reached us, for documents that hold addresses
+
+    # Set from inside the server.
+    principal: Principal | None = None  # given beforehand, it replaces authentication but not scopes
+    parent: Call | None = None  # the call whose skill made this one
+    task_id: str | None = None  # this is an attempt at a task, which was admitted when submitted
+    journal: Journal | None = None
+    target: CompiledSkill | None = None
+    reply_meta: Mapping[str, str] = {}  # what HTTP sends as response headers; replace it, never change it
+
+    # The dispatcher's own.
+    stopped: Problem | None = None
+    finished: bool = False
+    started: float = 0.0
+    timeout: float = math.inf
+    expires: float = math.inf
+    stalled_since: float | None = None
+    runner: asyncio.Task[Any] | None = None
+    interrupted: bool = False
+    _request_id: str | None = None
+
+    def __init__(
+        self,
+        agent: str | None,
+        skill: str | None,
+        payload: bytes,
+        meta: Mapping[str, str],
+        transport: str,
+        peer: Peer = NO_PEER,
+    ) -> None:
+        self.agent = agent
+        self.skill = skill
+        self.payload = payload
+        self.meta = meta
+        self.transport = transport
+        self.peer = peer
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """A copy of the parameters as the caller sent them. Assign to replace them."""
+        return as_object(self.payload)
+
+    @params.setter
+    def params(self, value: Mapping[str, Any]) -> None:
+        self.payload = to_json(value)
+
+    @property
+    def request_id(self) -> str:
+        if self._request_id is None:
+            self._request_id = os.urandom(12).hex()
+        return self._request_id
+
+    def cancel(self, reason: Problem | None = None) -> None:
+        """End the call with `reason`. Only the first request counts, so clean-up is never cut short."""
+        if self.stopped is not None or self.finished:
+            return
+        self.stopped = reason or Problem.of("cancelled", "The caller cancelled the call.")
+        if self.runner is not None and self.runner is not asyncio.current_task():
+            self.interrupted = self.runner.cancel()
+
+    def renew(self) -> None:
+        """Start the timeout again, though never past the caller's deadline."""
+        self.expires = min(monotonic() + self.timeout, self.deadline)
+
+
+# Takes every event but the last. It waits while the reader is behind.
+Emit: TypeAlias = Callable[[Event], Awaitable[None]]
+# Returns the last event, or raises a Problem.
+Handler: TypeAlias = Callable[[Call, Emit], Awaitable[Event]]
+Middleware: TypeAlias = Callable[[Handler], Handler]
+
+
+async def discard(event: Event) -> None:
+    """The `Emit` of a caller that wants only the last event."""
+
+
+def wrap(handler: Handler, middleware: Sequence[Middleware]) -> Handler:
+    """The first middleware is the outermost."""
+    for layer in reversed(middleware):
+        handler = layer(handler)
+    return handler

@@ -1,0 +1,167 @@
+"""The agents of one server, checked and compiled, and how a call's names find them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias, TypeVar
+
+from agentserve.core import callables, definitions
+from agentserve.core.access import Gate
+from agentserve.core.agents import Agent
+from agentserve.core.dependencies import Overrides
+from agentserve.core.principals import Auth
+from agentserve.core.problems import DefinitionError, Problem, quoted, suggestion
+from agentserve.core.signatures import Signature
+from agentserve.core.skills import Skill
+
+T = TypeVar("T")
+
+Agents: TypeAlias = Agent | Sequence[Agent] | Callable[[], Agent | Sequence[Agent]]
+
+
+class CompiledSkill:
+    def __init__(self, agent: CompiledAgent, skill_id: str, skill: Skill, overrides: Overrides) -> None:
+        options = skill.options
+        definitions.check_skill_id(skill_id)
+        definitions.check_options(options)
+        self.agent = agent
+        self.id = skill_id
+        self.options = options
+        self.signature = Signature(skill.function, overrides)
+        self.name = options.get("name") or definitions.readable(skill_id)
+        self.description = options.get("description") or self.signature.description or self.name
+        self.read_only = options.get("read_only", False)
+        self.idempotent = self.read_only or options.get("idempotent", False)
+        self.destructive = options.get("destructive", False)
+        self.task = options.get("task", False)
+        self.resume = options.get("resume", False)
+        self.sunset = definitions.sunset_time(options.get("sunset"))
+        # None leaves it to the server's limit.
+        self.timeout = (options["timeout"] or math.inf) if "timeout" in options else None
+        public = options.get("public", False)
+        scopes = [*(() if public else agent.definition.scopes), *options.get("scopes", ())]
+        self.gate = Gate(options.get("auth") or agent.gate.authenticators, scopes, public)
+        self._refuse_contradictions()
+
+    def __str__(self) -> str:
+        return f"{self.agent.key}/{self.id}"
+
+    def _refuse_contradictions(self) -> None:
+        if self.read_only and self.destructive:
+            raise DefinitionError("it is both read_only and destructive. Remove one.")
+        if self.gate.public and self.gate.scopes:
+            raise DefinitionError("it is public, yet has scopes. Remove one.")
+        if self.task and self.signature.input_name:
+            raise DefinitionError(
+                f"parameter {self.signature.input_name!r} is an input stream, which a task cannot store. "
+                "Take a list, or remove task=True."
+            )
+
+
+class CompiledAgent:
+    def __init__(self, agent: Agent, auth: Auth | None, overrides: Overrides) -> None:
+        with _blaming(f"Agent {agent.name!r}"):
+            definitions.check_agent_name(agent.name)
+            definitions.check_options(vars(agent))
+            if agent.tenant is not None:
+                definitions.check_name("a tenant", agent.tenant)
+            if not agent.offered:
+                raise DefinitionError(
+                    "it has no skills. Pass skills=[...], or decorate a function with its .skill."
+                )
+            self.gate = Gate(agent.auth or auth, agent.scopes)
+        self.definition = agent
+        self.name = agent.name
+        self.key = f"{agent.tenant}/{agent.name}" if agent.tenant else agent.name  # in frames and topics
+        self.path = f"/tenants/{self.key}" if agent.tenant else f"/{self.key}"  # in URLs and URIs
+        self.description = agent.description or definitions.readable(agent.name)
+        self.private = agent.private
+        self.sunset = definitions.sunset_time(agent.sunset)
+        self.skills: dict[str, CompiledSkill] = {}
+        for skill in agent.offered:
+            skill_id = skill.options.get("id") or callables.name_of(skill.function)
+            with _blaming(f"Skill {skill_id!r} of agent {agent.name!r}"):
+                if skill_id in self.skills:
+                    raise DefinitionError("that id is used twice. Give one of them another with id=.")
+                self.skills[skill_id] = CompiledSkill(self, skill_id, skill, overrides)
+        with _blaming(f"Agent {agent.name!r}"):
+            self.default_skill = _default(self.skills, lambda skill: skill.options.get("default", False))
+
+    def find(self, skill_id: str | None) -> CompiledSkill:
+        found = self.skills.get(skill_id) if skill_id else self.default_skill
+        if found is not None:
+            return found
+        if not skill_id:
+            known = ", ".join(list(self.skills)[:20])
+            raise Problem.of(
+                "skill-not-found", f"Agent {self.key!r} has no default skill. Name one of: {known}."
+            )
+        detail = f"Agent {self.key!r} has no skill {quoted(skill_id)}."
+        raise Problem.of("skill-not-found", detail + suggestion(skill_id, self.skills))
+
+
+class Catalog:
+    """Raises DefinitionError for any mistake, so that none is left to surface in a call."""
+
+    def __init__(self, agents: Agents, auth: Auth | None = None, overrides: Overrides | None = None) -> None:
+        self.agents: dict[str, CompiledAgent] = {}
+        for definition in as_agents(agents):
+            agent = CompiledAgent(definition, auth, overrides or {})
+            if agent.key in self.agents:
+                raise DefinitionError(f"Two agents are named {agent.key!r}. Rename one.")
+            self.agents[agent.key] = agent
+        with _blaming("The server"):
+            self.default_agent = _default(self.agents, lambda agent: agent.definition.default)
+
+    def __iter__(self) -> Iterator[CompiledAgent]:
+        return iter(self.agents.values())
+
+    def skills(self) -> Iterator[CompiledSkill]:
+        return (skill for agent in self for skill in agent.skills.values())
+
+    def require_authenticators(self) -> None:
+        """Refuse scopes that no caller could ever prove."""
+        for skill in self.skills():
+            if skill.gate.scopes and not skill.gate.authenticators:
+                raise DefinitionError(
+                    f"Skill {skill.id!r} of agent {skill.agent.name!r}: it has scopes, but no authenticator. "
+                    "Set auth= on the skill, the agent or the server."
+                )
+
+    def find(self, key: str | None) -> CompiledAgent:
+        found = self.agents.get(key) if key else self.default_agent
+        if found is not None:
+            return found
+        listed = [agent.key for agent in self if not agent.private and not agent.definition.tenant]
+        if not key:
+            known = ", ".join(listed[:20])
+            raise Problem.of("agent-not-found", f"This server has no default agent. Name one of: {known}.")
+        raise Problem.of("agent-not-found", f"There is no agent {quoted(key)}." + suggestion(key, listed))
+
+
+def as_agents(agents: Agents) -> list[Agent]:
+    given = agents() if callable(agents) else agents
+    listed = list(given) if isinstance(given, Sequence) else [given]
+    if not listed or not all(isinstance(agent, Agent) for agent in listed):
+        raise DefinitionError(
+            f"Expected an Agent, a list of them, or a function that returns either, but got {quoted(given)}."
+        )
+    return listed
+
+
+def _default(choices: dict[str, T], is_default: Callable[[T], bool]) -> T | None:
+    chosen = [name for name, choice in choices.items() if is_default(choice)]
+    if len(chosen) > 1:
+        raise DefinitionError(f"{chosen[0]!r} and {chosen[1]!r} both have default=True. Keep one.")
+    names = chosen or list(choices)
+    return choices[names[0]] if len(names) == 1 else None
+
+
+@contextlib.contextmanager
+def _blaming(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except DefinitionError as error:
+        raise DefinitionError(f"{subject}: {error}") from None

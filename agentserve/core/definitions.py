@@ -1,0 +1,127 @@
+"""Checks on what users write in `@skill(...)` and `Agent(...)`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, date, datetime, time
+from typing import Any, get_args
+
+from agentserve.core.problems import DefinitionError
+from agentserve.core.skills import Status
+from agentserve.core.values import to_plain
+
+RESERVED_AGENTS = frozenset(
+    {"a2a", "agents", "console", "healthz", "mcp", "metrics", "readyz", "tasks", "tenants", "ws"}
+)
+_RESERVED_SKILL = re.compile(r"agent\.json|agent\.proto|openapi\.json|v[0-9]+")
+# Safe as one segment of a path and one level of a topic.
+_NAME = re.compile(r"\w[\w.-]{0,127}")
+_SCOPE = re.compile(r"[!#-\[\]-~]+")  # RFC 6749, section 3.3
+_NUMBER = r"(0|[1-9][0-9]*)"
+_LABELS = r"[0-9A-Za-z-]+(\.[0-9A-Za-z-]+)*"
+SEMVER = re.compile(rf"{_NUMBER}\.{_NUMBER}\.{_NUMBER}(-{_LABELS})?(\+{_LABELS})?")
+
+
+def check_name(kind: str, name: object) -> None:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise DefinitionError(
+            f"{name!r} cannot be used as {kind}. Use letters, digits, '_', '-' and '.', "
+            "starting with a letter or a digit."
+        )
+
+
+def check_agent_name(name: str) -> None:
+    check_name("a name", name)
+    if name in RESERVED_AGENTS:
+        raise DefinitionError(
+            f"the server's own routes use that name. Choose another, such as '{name}-agent'."
+        )
+
+
+def check_skill_id(skill_id: str) -> None:
+    check_name("an id (set one with id=)", skill_id)
+    if _RESERVED_SKILL.fullmatch(skill_id):
+        raise DefinitionError("the server's own routes use that id. Choose another with id=.")
+
+
+def agent_name_from(module: str) -> str:
+    """A usable agent name for a module, whose own name the user should not have to change."""
+    name = re.sub(r"[^\w.-]", "-", module.rpartition(".")[2]).lstrip(".-")[:100] or "agent"
+    return f"{name}-agent" if name in RESERVED_AGENTS else name
+
+
+def readable(identifier: str) -> str:
+    """`get_weather` and `getWeather` both become `Get weather`."""
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[_.-]+", " ", identifier).strip()
+    return words.capitalize() or identifier
+
+
+def sunset_time(sunset: date | str | None) -> datetime | None:
+    """A date means the start of that day, and a time without an offset is UTC."""
+    if sunset is None:
+        return None
+    moment = datetime.fromisoformat(sunset) if isinstance(sunset, str) else sunset
+    if not isinstance(moment, datetime):
+        moment = datetime.combine(moment, time())
+    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _listed(fits: Callable[[Any], object]) -> Callable[[Any], bool]:
+    return lambda value: (
+        isinstance(value, Sequence | set | frozenset) and not isinstance(value, str) and all(map(fits, value))
+    )
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def _is_object(value: Any) -> bool:
+    return isinstance(value, Mapping) and isinstance(to_plain(value), dict)
+
+
+def _is_dependency(value: Any) -> bool:
+    return (value if isinstance(value, str) else value["uri"]).startswith("agent")
+
+
+def _are_content_types(value: Any) -> bool:
+    return set(value) <= {"accepts", "produces"} and all(
+        map(_listed(lambda kind: "/" in kind), value.values())
+    )
+
+
+_RULES: dict[str, tuple[Callable[[Any], object], str]] = {
+    "name": (_is_text, "a string"),
+    "description": (_is_text, "a string"),
+    "version": (SEMVER.fullmatch, 'a semantic version such as "1.0.0"'),
+    "status": (get_args(Status).__contains__, '"active", "deprecated" or "experimental"'),
+    "sunset": (sunset_time, 'a date such as "2030-01-31"'),
+    "tags": (_listed(_is_text), 'a list of strings, such as ["search"]'),
+    "scopes": (_listed(_SCOPE.fullmatch), 'a list of scopes without spaces or quotes, such as ["read"]'),
+    "timeout": (lambda value: value > 0, "a positive number of seconds, or None for no limit"),
+    "concurrency": (lambda value: isinstance(value, int) and value > 0, "a positive integer"),
+    "depends": (_listed(_is_dependency), 'a list of agent:// URIs, or of objects with a "uri"'),
+    "examples": (_listed(_is_object), "a list of parameter objects"),
+    "content_types": (_are_content_types, 'like {"accepts": ["text/plain"], "produces": ["image/png"]}'),
+    "extensions": (_is_object, "a mapping that can be written as JSON"),
+    "authentication": (_is_object, "a mapping that can be written as JSON"),
+    "supported_versions": (_is_object, "a mapping from versions to paths"),
+    "interaction_model": (_listed(_is_text), 'a list of strings, such as ["openapi"]'),
+    "provider": (lambda value: _is_text(value) or value["organization"], 'a name, or has an "organization"'),
+    "middleware": (_listed(callable), "a list of functions that wrap a handler"),
+    "lifespan": (callable, "a function that yields, not the result of calling it"),
+}
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    for name, value in options.items():
+        if name not in _RULES or (value is None and name != "version"):
+            continue
+        fits, expected = _RULES[name]
+        try:
+            accepted = fits(value)
+        except (TypeError, ValueError, KeyError, AttributeError):
+            accepted = False
+        if not accepted:
+            raise DefinitionError(f"{name}={value!r} is not valid. It should be {expected}.")

@@ -1,0 +1,329 @@
+"""The one place where a call is routed, admitted, run, timed, cancelled and recorded."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from time import monotonic
+from typing import Any
+
+from agentserve.core import jsontext, meta
+from agentserve.core.calls import Call, Emit, Event, Handler, Middleware, wrap
+from agentserve.core.catalog import Catalog, CompiledSkill
+from agentserve.core.failures import error_event
+from agentserve.core.lifespans import open_lifespan
+from agentserve.core.limits import Limits
+from agentserve.core.problems import Problem, quoted, suggestion, too_large, unavailable
+from agentserve.core.runner import Resources, Runner
+from agentserve.core.watchdog import Watchdog
+
+log = logging.getLogger("agentserve")
+
+# A producer whose reader keeps up never has to wait, so it is made to share the loop this often.
+_EVENTS_PER_TURN = 128
+# How long cancelled calls get for their clean-up at shutdown.
+_CLEAN_UP_SECONDS = 2.0
+
+
+class Dispatcher:
+    """A call passes, in order: admission, routing, its gate, `stages`, then either `submit` or the
+    users' middleware and the skill. A task's attempt starts at the middleware.
+
+    Fill the public attributes before entering `running()`.
+    """
+
+    def __init__(self, catalog: Catalog, limits: Limits, middleware: Sequence[Middleware] = ()) -> None:
+        self.catalog = catalog
+        self.limits = limits
+        self.resources = Resources(limits)
+        self.operations: dict[str, Handler] = {}  # such as `describe` and `task.get`
+        self.stages: list[Callable[[CompiledSkill, Handler], Handler]] = []  # first is outermost
+        self.submit: Handler | None = None  # stores an admitted call as a task
+        self.observers: list[Callable[[Call, Event], None]] = []  # told of each call's last event
+        self.draining = False
+        self._middleware = middleware
+        self._admitted: dict[CompiledSkill, Handler] = {}
+        self._attempts: dict[CompiledSkill, Handler] = {}
+        self._live: set[Call] = set()
+        self._lingering: set[asyncio.Task[Any]] = set()  # answered, but still on a thread or cleaning up
+        self._watchdog = Watchdog(self._live, limits.stall_timeout)
+        self._emptied = asyncio.Event()
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._live) + len(self._lingering)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Run the agents' lifespans. Leaving ends any call that is still going, then tears down."""
+        for skill in self.catalog.skills():
+            self._compile(skill)
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(self.resources.pool.close)
+            stack.callback(self._watchdog.stop)
+            for agent in self.catalog:
+                self.resources.states[agent] = await open_lifespan(
+                    agent.definition, stack, self.resources.pool
+                )
+            stack.push_async_callback(self.drain, 0)
+            yield
+
+    async def dispatch(self, call: Call, emit: Emit) -> Event:
+        """Handle a call on the current asyncio task and return its last event. A failure is an event too."""
+        call.started = monotonic()
+        call.runner = task = asyncio.current_task()
+        assert task is not None
+        try:
+            self._admit(call)
+            if call.op != "call":
+                event = await self._operate(call, emit)
+            elif call.task_id is not None:
+                event = await self._attempts[self._route(call)](call, emit)
+            else:
+                skill = call.target = self._find(call) or await self._find_privately(call)
+                self._start_clock(call, skill.timeout or self.limits.timeout)
+                if not skill.gate.open:
+                    await skill.gate.admit(call)
+                if call.query or call.fetch or call.input_only:
+                    _fit_request(call, skill)
+                event = await self._admitted[skill](call, emit)
+            if call.stopped is not None:
+                event = error_event(call, call.stopped)
+        except (Exception, BaseExceptionGroup, asyncio.CancelledError, SystemExit) as error:
+            if isinstance(error, asyncio.CancelledError) and task.cancelling() > call.interrupted:
+                call.stopped = call.stopped or Problem.of("cancelled", "The caller went away.")
+                self._record(call, error_event(call, call.stopped))
+                raise  # whoever owns this task is ending it
+            expected = isinstance(error, asyncio.CancelledError | Problem)
+            event = error_event(call, call.stopped if call.stopped and expected else error)
+        finally:
+            if call.interrupted:
+                task.uncancel()
+            call.finished = True
+            call.runner = None
+            self._live.discard(call)
+            if self.draining:
+                self._emptied.set()
+        if self.observers:
+            self._record(call, event)
+        return event
+
+    async def is_same_caller(self, call: Call, credentials: Mapping[str, str]) -> bool:
+        """Whether a follow-up that came by a shared channel is from whoever made the call."""
+        gates = [call.target.gate] if call.target else [skill.gate for skill in self.catalog.skills()]
+        for gate in {gate.authenticators: gate for gate in gates if gate.authenticators}.values():
+            try:
+                original = call.principal or await gate.identify(call)
+                follower = await gate.identify(call, credentials)
+            except Problem:
+                return False
+            if (original and original.identity) != (follower and follower.identity):
+                return False
+        return True
+
+    async def drain(self, grace: float) -> None:
+        """Refuse new calls, give those in flight `grace` seconds, then cancel the rest."""
+        self.draining = True
+        for call in list(self._live):
+            if call.op == "task.watch":  # it would never end by itself, and resumes elsewhere without loss
+                call.cancel(unavailable("The server is shutting down. Watch again from the last event."))
+        await self._wait_until_empty(grace)
+        for call in list(self._live):
+            call.cancel(Problem.of("interrupted", "The server shut down before the call finished."))
+        await self._wait_until_empty(_CLEAN_UP_SECONDS)
+        stuck = [*self._lingering, *(call.runner for call in self._live if call.runner)]
+        for task in stuck:
+            task.cancel()
+        if stuck:
+            log.warning("Abandoned %d calls that did not stop when cancelled.", len(stuck))
+            await asyncio.wait(stuck, timeout=_CLEAN_UP_SECONDS / 10)
+            self._live.clear()
+            self._lingering.clear()
+
+    def _admit(self, call: Call) -> None:
+        if call.stopped is not None:
+            raise call.stopped
+        limits = self.limits
+        if call.task_id is None:
+            # A call made by a skill is part of work that a drain is waiting for.
+            if self.draining and call.parent is None:
+                raise unavailable("The server is shutting down.")
+            if len(self._live) + len(self._lingering) >= limits.max_calls:
+                raise unavailable(f"The server is at its limit of {limits.max_calls} calls (max_calls).")
+            if len(call.payload) > limits.max_message:
+                raise too_large("The input", limits.max_message)
+        self._live.add(call)
+
+    def _find(self, call: Call) -> CompiledSkill | None:
+        agent = self.catalog.find(call.agent)
+        if agent.private and call.skill not in agent.skills:
+            return None
+        skill = agent.find(call.skill)
+        call.agent, call.skill = agent.key, skill.id
+        return skill
+
+    async def _find_privately(self, call: Call) -> CompiledSkill:
+        """A private agent's skills are suggested only to those who may read its descriptor."""
+        agent = self.catalog.find(call.agent)
+        if call.skill or agent.default_skill is None:
+            await agent.gate.admit(call)
+        skill = agent.find(call.skill)
+        call.agent, call.skill = agent.key, skill.id
+        return skill
+
+    def _route(self, call: Call) -> CompiledSkill:
+        skill = call.target = call.target or self.catalog.find(call.agent).find(call.skill)
+        self._start_clock(call, skill.timeout or math.inf)
+        return skill
+
+    def _start_clock(self, call: Call, timeout: float) -> None:
+        if "timeout" in call.meta:
+            asked = meta.seconds("timeout", call.meta["timeout"])
+            if call.brokered:
+                timeout = min(timeout, asked)
+            else:
+                call.deadline = min(call.deadline, call.started + asked)
+        call.timeout = timeout
+        expires = call.started + timeout
+        call.expires = expires = expires if expires < call.deadline else call.deadline
+        if expires < self._watchdog.due:
+            self._watchdog.wake_by(expires)
+
+    async def _operate(self, call: Call, emit: Emit) -> Event:
+        operation = self.operations.get(call.op)
+        if operation is None:
+            raise Problem.of(
+                "malformed", f"There is no op {quoted(call.op)}." + suggestion(call.op, self.operations)
+            )
+        endless = call.op == "task.watch" and not call.brokered
+        self._start_clock(call, math.inf if endless else self.limits.timeout)
+        return await operation(call, self._paced(call, emit, renews=False))
+
+    def _compile(self, skill: CompiledSkill) -> None:
+        """Build the skill's two chains, leaving out every link that it does not need."""
+        runner = Runner(skill, self.resources)
+        middleware = [*self._middleware, *skill.agent.definition.middleware]
+        run = chain = wrap(runner.run, middleware)
+        if runner.emits or middleware:
+            renews = skill.signature.streams
+
+            def run(call: Call, emit: Emit) -> Any:
+                return chain(call, self._paced(call, emit, renews and not call.brokered))
+
+        def run_or_submit(call: Call, emit: Emit) -> Any:
+            if skill.task or ("prefer" in call.meta and "respond-async" in meta.preferences(call.meta)):
+                return self._store(call, skill, emit)
+            return run(call, emit)
+
+        admitted: Handler = run_or_submit
+        for stage in reversed(self.stages):
+            admitted = stage(skill, admitted)
+        self._admitted[skill] = self._detached(admitted) if runner.may_use_thread else admitted
+        self._attempts[skill] = self._detached(run) if runner.may_use_thread else run
+
+    async def _store(self, call: Call, skill: CompiledSkill, emit: Emit) -> Event:
+        if skill.signature.input is not None:
+            raise Problem.of(
+                "malformed", "A skill that reads a stream cannot run as a task. Drop `respond-async`."
+            )
+        if self.submit is None:
+            raise unavailable("This server has no task store.")
+        skill.signature.parameters.read(call.payload, self.limits.max_depth)  # refuse now, not after a 202
+        # The skill's own timeout is for the task; only the caller's bounds the wait for it.
+        self._start_clock(call, self.limits.timeout)
+        return await self.submit(call, self._paced(call, emit, renews=False))
+
+    def _detached(self, handler: Handler) -> Handler:
+        """Lets the caller be answered at once on a cancel, while a thread keeps all that it holds."""
+
+        async def detached(call: Call, emit: Emit) -> Event:
+            work = asyncio.create_task(_outcome(handler, call, emit))
+            try:
+                outcome = await asyncio.shield(work)
+            except asyncio.CancelledError:
+                if work.cancel():
+                    self._lingering.add(work)
+                    work.add_done_callback(self._forget)
+                raise
+            if isinstance(outcome, Event):
+                return outcome
+            raise outcome
+
+        return detached
+
+    def _forget(self, work: asyncio.Task[Any]) -> None:
+        self._lingering.discard(work)
+        self._emptied.set()
+        if not work.cancelled() and not isinstance(outcome := work.result(), Event | Problem):
+            log.error("A cancelled call failed while cleaning up.", exc_info=outcome)
+
+    def _paced(self, call: Call, emit: Emit, renews: bool) -> Emit:
+        """Wrap a transport's `emit` with the rules for stalled readers and finished calls."""
+        watchdog, stall_timeout = self._watchdog, self.limits.stall_timeout
+        count = 0
+
+        async def paced(event: Event) -> None:
+            nonlocal count
+            if call.finished and call.stopped is None:
+                return  # from work that the skill left behind
+            if call.stopped is not None:
+                raise asyncio.CancelledError
+            call.stalled_since = now = monotonic()
+            if now + stall_timeout < watchdog.due:
+                watchdog.wake_by(now + stall_timeout)
+            if renews:
+                call.expires = call.deadline  # a slow reader's time is not the skill's
+            try:
+                await emit(event)
+            finally:
+                call.stalled_since = None
+                if renews:
+                    call.renew()
+                    if call.expires < watchdog.due:
+                        watchdog.wake_by(call.expires)
+            if count % _EVENTS_PER_TURN == 0:
+                await asyncio.sleep(0)
+            count += 1
+
+        return paced
+
+    def _record(self, call: Call, event: Event) -> None:
+        for observer in self.observers:
+            try:
+                observer(call, event)
+            except Exception:
+                log.exception("An observer failed.")
+
+    async def _wait_until_empty(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.in_flight:
+                    self._emptied.clear()
+                    await self._emptied.wait()
+
+
+async def _outcome(handler: Handler, call: Call, emit: Emit) -> Event | BaseException:
+    """SystemExit must not escape a task, or it stops the whole loop."""
+    try:
+        return await handler(call, emit)
+    except (Exception, BaseExceptionGroup, SystemExit) as error:
+        return error
+
+
+def _fit_request(call: Call, skill: CompiledSkill) -> None:
+    """Apply the rules for requests that are not simply a JSON object of parameters."""
+    if call.fetch and not skill.read_only and (call.query or skill.destructive or skill.task):
+        raise Problem.of(
+            "method-not-allowed",
+            f"Call {skill.id!r} with POST. GET is for skills that are marked read_only.",
+            headers={"allow": "POST"},
+        )
+    if call.input_only and skill.signature.input is None:
+        raise Problem.of("unsupported-media-type", f"{skill.id!r} reads no stream. Send one JSON object.")
+    if call.query:
+        given = call.params
+        pairs = [(name, text) for name, text in call.query if name not in given]
+        call.payload = jsontext.dumps(skill.signature.parameters.from_text(pairs) | given)

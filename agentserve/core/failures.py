@@ -1,0 +1,55 @@
+"""Turns whatever ended a call into the error event that its caller may see."""
+
+from __future__ import annotations
+
+import logging
+
+from agentserve.core import meta
+from agentserve.core.calls import Call, Event
+from agentserve.core.problems import Problem, quoted
+
+log = logging.getLogger("agentserve")
+
+
+def error_event(call: Call, error: BaseException) -> Event:
+    problem = _problem(call, error)
+    # A copy, since a skill may raise one shared Problem for many calls.
+    own = Problem.from_dict(problem.to_dict())
+    own.headers = problem.headers
+    own.instance = problem.instance or f"urn:agentserve:request:{call.request_id}"
+    try:
+        return Event.error(own)
+    except ValueError as unwritable:
+        return error_event(call, unwritable)
+
+
+def _problem(call: Call, error: BaseException) -> Problem:
+    if isinstance(error, BaseExceptionGroup) and error.split(Problem)[1] is None:
+        return _problem(call, error.exceptions[0])  # raised inside the skill's own task group
+    if not isinstance(error, Problem):
+        log.error(
+            "%s failed (request %s)",
+            f"Skill {call.target}" if call.target and call.op == "call" else f"Operation {quoted(call.op)}",
+            call.request_id,
+            exc_info=error,
+            extra={"request_id": call.request_id, "trace_id": meta.trace_id(call.meta)},
+        )
+        detail = (
+            f"The server failed to handle the call. Its log has the cause under request {call.request_id}."
+        )
+        return Problem.of("internal", detail, request_id=call.request_id)
+    if error.upstream is None:
+        return error
+    log.warning(
+        "Skill %s called %s, which failed (request %s): %r",
+        call.target,
+        quoted(error.upstream),
+        call.request_id,
+        str(error),
+    )
+    return Problem.of(
+        "bad-gateway",
+        f"An agent that this skill relies on failed with {error.status} {error.code[:80]}.",
+        upstream={"status": error.status, "code": error.code[:80]},
+        request_id=call.request_id,
+    )

@@ -1,0 +1,97 @@
+"""JSON text, read and written by the same rules everywhere.
+
+pydantic-core does the parsing because it keeps integers of any size exact.
+"""
+
+from __future__ import annotations
+
+import codecs
+from itertools import accumulate
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from agentserve.core.problems import Problem
+
+# The parser gives up a little beyond this, so no setting may exceed it.
+DEPTH_CEILING = 190
+
+_LINE_BREAKS = [(char.encode(), b"\\u%04x" % ord(char)) for char in "\u2028\u2029\u0085"]
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_WIDE_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+]
+
+
+def dumps(value: Any) -> bytes:
+    """Compact JSON that is one line for any line splitter."""
+    return one_line(to_json(value))
+
+
+def one_line(text: bytes) -> bytes:
+    """Escape the characters that JSON allows in a string but some readers take for a line end."""
+    if not text.isascii():
+        for character, escaped in _LINE_BREAKS:
+            text = text.replace(character, escaped)
+    return text
+
+
+def loads(text: bytes, what: str = "The message") -> Any:
+    """Parse JSON from the wire, or raise `malformed`.
+
+    NaN gets through here so that validation can refuse it by its pointer.
+    """
+    try:
+        return from_json(text)
+    except ValueError as error:
+        if text.startswith(codecs.BOM_UTF8):
+            return loads(text[3:].lstrip(codecs.BOM_UTF8), what)
+        raise unreadable(text, what, str(error)) from None
+
+
+def unreadable(text: bytes, what: str, reason: str) -> Problem:
+    """The problem for text that did not parse, naming a wrong encoding where that is the cause."""
+    if _wide_encoding(text) or b"\x00" in text[:2]:
+        return Problem.of("malformed", f"{what} is encoded as UTF-16 or UTF-32. Send it as UTF-8.")
+    try:
+        text.decode()
+    except UnicodeDecodeError as error:
+        return Problem.of("malformed", f"{what} is not valid UTF-8 (at byte {error.start}).")
+    if "recursion limit" in reason:
+        return Problem.of("malformed", f"{what} is nested too deeply (max_depth).")
+    return Problem.of("malformed", f"{what} is not valid JSON: {reason}.")
+
+
+def deeper_than(text: bytes, limit: int) -> bool:
+    """Whether JSON text nests beyond `limit`, found without parsing it."""
+    if len(text) <= 2 * limit:
+        return False
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = text.translate(_DEPTH_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
+    if b'"' in marks:
+        marks = b"".join(marks.split(b'"')[::2])
+    return len(marks) > limit and max(accumulate(memoryview(marks).cast("b"))) > limit
+
+
+def decode_file(content: bytes, what: str) -> str:
+    """The text of a file as editors and shells save it: UTF-8 or UTF-16, marked or not."""
+    encoding = _wide_encoding(content) or "utf-8-sig"
+    if encoding == "utf-8-sig" and content[:2].count(0) == 1:
+        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
+    try:
+        return content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        name = encoding.removesuffix("-sig").upper()
+        raise Problem.of(
+            "malformed", f"{what} is not valid {name} (line {line}). Save it as UTF-8."
+        ) from None
+
+
+def _wide_encoding(content: bytes) -> str | None:
+    return next((name for mark, name in _WIDE_MARKS if content.startswith(mark)), None)

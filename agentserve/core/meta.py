@@ -1,0 +1,49 @@
+"""The entries of a call's meta that have a syntax of their own."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from urllib.parse import unquote
+
+from agentserve.core.problems import Problem, quoted
+
+_TRACEPARENT = re.compile(
+    r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}(-.*)?"
+)
+_MOST_BAGGAGE = 8192  # bytes, as W3C Baggage allows
+
+
+def seconds(name: str, text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise Problem.of("malformed", f"{name} is a positive number of seconds, not {quoted(text)}.")
+    return value
+
+
+def preferences(meta: Mapping[str, str]) -> dict[str, str]:
+    """RFC 7240 preferences by name. The first mention of each counts."""
+    found: dict[str, str] = {}
+    for entry in meta.get("prefer", "").split(","):
+        name, _, value = entry.partition(";")[0].partition("=")
+        found.setdefault(name.strip().lower(), value.strip().strip('"'))
+    return found
+
+
+def baggage(meta: Mapping[str, str]) -> dict[str, str]:
+    """W3C Baggage, decoded. Broken entries are skipped, as that standard asks."""
+    text = meta.get("baggage", "")
+    if len(text) > _MOST_BAGGAGE:
+        text = text[: _MOST_BAGGAGE + 1].rpartition(",")[0]
+    entries = (entry.partition(";")[0].partition("=") for entry in text.split(","))
+    return {key.strip(): unquote(value.strip()) for key, equals, value in entries if equals and key.strip()}
+
+
+def trace_id(meta: Mapping[str, str]) -> str | None:
+    """The trace that a valid `traceparent` names."""
+    match = _TRACEPARENT.fullmatch(meta.get("traceparent", "").strip())
+    return match[1] if match else None

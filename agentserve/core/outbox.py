@@ -1,0 +1,70 @@
+"""A bounded queue between many calls and one writer, which sends what has gathered in a single write."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+_HIGH_WATER = 64 * 1024
+
+
+class Outbox(Generic[T]):
+    """Once closed it drops what it is given, so that producers need no error handling."""
+
+    def __init__(self) -> None:
+        self.closed = False
+        self._items: list[T] = []
+        self._size = 0
+        self._waiting = 0
+        self._filled = asyncio.Event()
+        self._room = asyncio.Event()
+        self._turn = asyncio.Lock()
+
+    async def put(self, item: T, size: int) -> None:
+        """Waits while the writer is behind. Items keep the order of the calls to `put`."""
+        if self._size >= _HIGH_WATER or self._waiting:
+            self._waiting += 1
+            try:
+                async with self._turn:
+                    while self._size >= _HIGH_WATER and not self.closed:
+                        self._room.clear()
+                        await self._room.wait()
+            finally:
+                self._waiting -= 1
+        if not self.closed:
+            if not self._items:
+                self._filled.set()
+            self._items.append(item)
+            self._size += size
+
+    def offer(self, item: T) -> None:
+        """Queue something that only matters on a silent line, such as a heartbeat."""
+        if not self._items and not self.closed:
+            self._items.append(item)
+            self._filled.set()
+
+    def close(self) -> None:
+        """What is queued is still written."""
+        self.closed = True
+        self._filled.set()
+        self._room.set()
+
+    async def take(self) -> list[T]:
+        """Everything queued, once there is something. Empty when closed and drained."""
+        while not self._items and not self.closed:
+            self._filled.clear()
+            await self._filled.wait()
+        items, self._items, self._size = self._items, [], 0
+        self._room.set()
+        return items
+
+    async def pump(self, write: Callable[[list[T]], Awaitable[None]]) -> None:
+        """Write until closed. `write` must bound its own wait; if it raises, the outbox closes."""
+        try:
+            while items := await self.take():
+                await write(items)
+        finally:
+            self.close()

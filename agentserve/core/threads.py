@@ -1,0 +1,146 @@
+"""Runs users' blocking code off the event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import queue
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_IDLE_SECONDS = 30
+# A thread that has waited on the loop for this long lends its place to another call.
+_LEND_AFTER_SECONDS = 0.02
+
+_running = threading.local()
+
+
+class ThreadPool:
+    """At most `size` functions compute at once. Threads that wait on the loop do not count.
+
+    The standard executor would not do: its size is fixed, and a stuck thread blocks the process's exit.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._places = asyncio.Semaphore(size)
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._idle = threading.Semaphore(0)
+
+    async def run(self, function: Callable[[], T], *, urgent: bool = False) -> T:
+        """A thread cannot be stopped, so a cancellation is raised only once the function has returned.
+
+        `urgent` work takes no place: clean-up must not queue behind calls that wait for what it releases.
+        """
+        if not urgent:
+            await self._places.acquire()
+        job = _Job(function, self._places, has_place=not urgent)
+        try:
+            if not self._idle.acquire(blocking=False):
+                threading.Thread(target=self._work, name="agentserve-skill", daemon=True).start()
+            self._jobs.put(job)
+            try:
+                await job.done.wait()
+            except asyncio.CancelledError:
+                job.cancel()
+                await job.done.wait()
+                raise
+        finally:
+            job.leave_place()
+        if job.error is not None:
+            raise job.error
+        return job.result  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        while self._idle.acquire(blocking=False):
+            self._jobs.put(None)
+
+    def _work(self) -> None:
+        while True:
+            try:
+                job = self._jobs.get(timeout=_IDLE_SECONDS)
+            except queue.Empty:
+                if self._idle.acquire(blocking=False):
+                    return
+                continue
+            if job is None:
+                return
+            job.execute()
+            self._idle.release()
+            with contextlib.suppress(RuntimeError):  # the loop closed without waiting for this thread
+                job.loop.call_soon_threadsafe(job.done.set)
+            del job
+
+
+class _Job:
+    def __init__(self, function: Callable[[], Any], places: asyncio.Semaphore, has_place: bool) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.done = asyncio.Event()
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self._function = function
+        self._context = contextvars.copy_context()
+        self._places = places
+        self._has_place = has_place
+        self._cancelled = False
+        self._waits: set[asyncio.Task[Any]] = set()
+
+    def execute(self) -> None:
+        _running.job = self
+        try:
+            self.result = self._context.run(self._function)
+        except BaseException as error:
+            self.error = error
+        finally:
+            _running.job = None
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        for wait in self._waits:
+            wait.cancel()
+
+    def leave_place(self) -> None:
+        if self._has_place:
+            self._has_place = False
+            self._places.release()
+
+    def wait_for(self, start: Callable[[], Awaitable[T]]) -> T:
+        value, error = asyncio.run_coroutine_threadsafe(self._on_loop(start), self.loop).result()
+        if error is not None:
+            raise error
+        return value  # type: ignore[no-any-return]
+
+    async def _on_loop(self, start: Callable[[], Awaitable[Any]]) -> tuple[Any, BaseException | None]:
+        """Returns the error instead of raising it, so that a cancellation keeps its type across threads."""
+        if self._cancelled:
+            return None, asyncio.CancelledError()
+        task = asyncio.current_task()
+        assert task is not None
+        self._waits.add(task)
+        lend = self.loop.call_later(_LEND_AFTER_SECONDS, self.leave_place)
+        try:
+            try:
+                return await start(), None
+            finally:
+                lend.cancel()
+                if not self._has_place and not self._cancelled:
+                    await self._places.acquire()
+                    if self._has_place:  # another of the skill's own threads got it back first
+                        self._places.release()
+                    self._has_place = True
+        except BaseException as error:
+            return None, error
+        finally:
+            self._waits.discard(task)
+
+
+def portal() -> Callable[[Callable[[], Awaitable[T]]], T]:
+    """From a pool thread: a function that runs something on the loop and blocks until it is done.
+
+    It raises CancelledError once the call is cancelled, and other threads may share it.
+    """
+    job: _Job = _running.job
+    return job.wait_for

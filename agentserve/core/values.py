@@ -1,0 +1,133 @@
+"""Compiled conversions between JSON text and typed Python values."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Iterable
+from functools import cache, lru_cache
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails, from_json
+
+from agentserve.core import jsontext
+from agentserve.core.problems import Problem, quoted, suggestion
+from agentserve.core.schemas import Schema, json_schema
+from agentserve.core.wire_types import COERCED, EXACT, input_validator, output_serializer
+
+_MOST_ERRORS = 20
+
+
+class Reader:
+    """Turns a caller's JSON into a value of one type."""
+
+    def __init__(self, annotation: Any) -> None:
+        adapter = _adapter(annotation)
+        self.schema: Schema = json_schema(adapter, "validation")
+        self._validate = input_validator(adapter).validate_json
+
+    def read(self, text: bytes, what: str, max_depth: int = jsontext.DEPTH_CEILING) -> Any:
+        """Raises `malformed` or `invalid-input`; `what` names the text in the message."""
+        if len(text) > 2 * max_depth and jsontext.deeper_than(text, max_depth):
+            raise Problem.of("malformed", f"{what} is nested too deeply (max_depth).")
+        try:
+            return self._validate(text)
+        except ValidationError as error:
+            if text.startswith(codecs.BOM_UTF8):
+                return self.read(text.lstrip(codecs.BOM_UTF8), what, max_depth)
+            faults = error.errors(include_url=False, include_input=False, include_context=False)
+        raise self._refusal(faults, jsontext.loads(text, what), what)
+
+    def _refusal(self, faults: list[ErrorDetails], document: Any, what: str) -> Problem:
+        errors: list[dict[str, str]] = []
+        for fault in faults:
+            if EXACT in fault["loc"]:
+                continue
+            error = {"pointer": _pointer(fault, document), "detail": self._explain(fault)}
+            if error not in errors:
+                errors.append(error)
+            if len(errors) == _MOST_ERRORS:
+                break
+        summary = " ".join(
+            f"{quoted(error['pointer'])[1:-1]}: {error['detail']}".removeprefix(": ") for error in errors[:3]
+        )
+        return Problem.of("invalid-input", f"{what} is not valid. {summary}", errors=errors)
+
+    def _explain(self, fault: ErrorDetails) -> str:
+        if fault["type"] == "extra_forbidden" and len(fault["loc"]) == 1:
+            return "Unknown parameter." + suggestion(str(fault["loc"][0]), self.schema.get("properties", ()))
+        return fault["msg"].removeprefix("Value error, ")[:300].rstrip(".") + "."
+
+
+class Writer:
+    """Turns a value into JSON that satisfies the published schema of one type."""
+
+    def __init__(self, annotation: Any) -> None:
+        adapter = _adapter(annotation)
+        self.schema: Schema = json_schema(adapter, "serialization")
+        self._validate = adapter.validator.validate_python
+        self._serialize = output_serializer(adapter).to_json
+
+    def write(self, value: Any) -> bytes:
+        """Raises ValueError for a value of the wrong shape, or one that JSON cannot hold."""
+        text = self._serialize(self._validate(value, by_name=True), by_alias=True, warnings="error")
+        if text.find(b"NaN") >= 0 or text.find(b"Infinity") >= 0:
+            try:
+                from_json(text, allow_inf_nan=False)
+            except ValueError:
+                raise ValueError("JSON cannot hold NaN or infinity") from None
+        return text if text.isascii() else jsontext.one_line(text)
+
+
+def reader_for(annotation: Any) -> Reader:
+    """A shared reader, for a type that is only known once a call is running."""
+    try:
+        hash(annotation)
+    except TypeError:
+        return Reader(annotation)
+    # Literal["a", "b"] equals Literal["b", "a"], yet their schemas differ in order.
+    return _cached_reader(annotation, repr(annotation))
+
+
+def to_json(value: Any) -> bytes:
+    """JSON text for a value of undeclared type, by the wire's rules. Raises ValueError."""
+    return _any_writer().write(value)
+
+
+def to_plain(value: Any) -> Any:
+    """The value as a caller would see it after parsing."""
+    return from_json(to_json(value))
+
+
+def json_pointer(path: Iterable[str | int]) -> str:
+    return "".join("/" + str(step)[:200].replace("~", "~0").replace("/", "~1") for step in path)
+
+
+@lru_cache(maxsize=512)
+def _cached_reader(annotation: Any, _spelling: str) -> Reader:
+    return Reader(annotation)
+
+
+@cache
+def _any_writer() -> Writer:
+    return Writer(Any)
+
+
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    adapter = TypeAdapter[Any](annotation)
+    adapter.rebuild(raise_errors=True)  # an undefined name must fail now, not on the first call
+    return adapter
+
+
+def _pointer(fault: ErrorDetails, document: Any) -> str:
+    """Follow the location through the caller's own document, which drops the names of union branches."""
+    path: list[str | int] = []
+    location = [step for step in fault["loc"] if step != COERCED]
+    for position, step in enumerate(location, 1):
+        in_list = isinstance(document, list) and isinstance(step, int) and step < len(document)
+        if in_list or (isinstance(document, dict) and step in document):
+            document = document[step]
+            path.append(step)
+        elif position == len(location) and fault["type"] == "missing":
+            path.append(step)
+    return json_pointer(path)

@@ -1,0 +1,59 @@
+"""One timer for every call's deadline. A timer per call would cost more than a short call does."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Collection
+from time import monotonic
+
+from agentserve.core.calls import Call
+from agentserve.core.problems import Problem
+
+# Each sweep reads every live call, so sweeps are spaced out.
+_LEAST_GAP = 0.01
+
+
+class Watchdog:
+    def __init__(self, calls: Collection[Call], stall_timeout: float) -> None:
+        self.due = math.inf
+        self._calls = calls
+        self._stall_timeout = stall_timeout
+        self._timer: asyncio.TimerHandle | None = None
+
+    def wake_by(self, moment: float) -> None:
+        """Call when a deadline is set or moves earlier. One that moves later needs nothing."""
+        if moment < self.due:
+            self.stop()
+            self.due = moment
+            delay = max(moment - monotonic(), _LEAST_GAP)
+            self._timer = asyncio.get_running_loop().call_later(min(delay, 3600), self._sweep)
+
+    def stop(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = None
+        self.due = math.inf
+
+    def _sweep(self) -> None:
+        self.stop()
+        now = monotonic()
+        soonest = math.inf
+        for call in list(self._calls):
+            if call.stopped is not None:
+                continue
+            stalls = math.inf if call.stalled_since is None else call.stalled_since + self._stall_timeout
+            if call.expires <= now:
+                call.cancel(_timed_out(call))
+            elif stalls <= now:
+                detail = f"The caller read nothing for {self._stall_timeout:g} s (stall_timeout)."
+                call.cancel(Problem.of("timeout", detail))
+            else:
+                soonest = min(soonest, call.expires, stalls)
+        self.wake_by(soonest)
+
+
+def _timed_out(call: Call) -> Problem:
+    if call.deadline <= call.expires:
+        return Problem.of("timeout", "The call did not finish before the caller's deadline.")
+    return Problem.of("timeout", f"The call ran into its timeout of {call.timeout:g} s.")

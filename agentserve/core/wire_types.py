@@ -1,0 +1,186 @@
+"""Holds any Pydantic type to the wire's rules, inside users' own models too.
+
+A model's configuration cannot be overridden from outside, so the rules are written into a copy of
+its core schema: bytes are base64, numbers are finite, and no integer is rounded.
+"""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from decimal import Decimal
+from enum import Enum
+from functools import lru_cache
+from typing import Any
+
+from pydantic import BaseModel, EncodedBytes, PydanticSchemaGenerationError, TypeAdapter
+from pydantic_core import SchemaSerializer, SchemaValidator, core_schema
+
+Node = dict[str, Any]
+
+# Labels of the two branches that a number is tried on. They appear in error locations.
+EXACT, COERCED = "\x00exact", "\x00coerced"
+
+_LARGEST_EXACT_FLOAT = 2**53
+_URL_SAFE = str.maketrans("-_", "+/", "\r\n")
+_PLAIN = frozenset({str, int, bool, float, type(None)})
+# Members of a node that hold users' data or functions, and so no schema.
+_OPAQUE = frozenset({"metadata", "default", "expected", "members", "config", "custom_error_context"})
+
+
+def input_validator(adapter: TypeAdapter[Any]) -> SchemaValidator:
+    return SchemaValidator(_rewrite(adapter.core_schema, _for_input), _use_prebuilt=False)
+
+
+def output_serializer(adapter: TypeAdapter[Any]) -> SchemaSerializer:
+    schema = _rewrite(adapter.core_schema, _for_output)
+    # Written as constants, NaN and infinity can be found afterwards; the default hides them as null.
+    return SchemaSerializer(schema, {"ser_json_inf_nan": "constants"}, _use_prebuilt=False)
+
+
+def _rewrite(node: Any, change: Callable[[Node], Node]) -> Any:
+    if type(node) in (list, tuple):
+        return type(node)(_rewrite(item, change) for item in node)
+    if not isinstance(node, dict):
+        return node
+    if not isinstance(node.get("type"), str):  # a mapping of field names or union tags
+        return {key: _rewrite(value, change) for key, value in node.items()}
+    if _has_own_encoding(node):
+        return node
+    copy = {
+        key: value if key in _OPAQUE or key == "serialization" else _rewrite(value, change)
+        for key, value in node.items()
+    }
+    if (serialization := node.get("serialization")) and change is _for_output:
+        copy["serialization"] = _rewrite_serialization(serialization)
+    return change(copy)
+
+
+def _rewrite_serialization(serialization: Node) -> Node:
+    if serialization["type"] == "any":
+        return _serialized_by(_plain)
+    if not serialization["type"].startswith("function-"):
+        return _rewrite(serialization, _for_output)  # type: ignore[no-any-return]
+    inner = {key: serialization[key] for key in ("schema", "return_schema") if key in serialization}
+    return serialization | {key: _rewrite(value, _for_output) for key, value in inner.items()}
+
+
+def _has_own_encoding(node: Node) -> bool:
+    function = node["function"].get("function") if isinstance(node.get("function"), dict) else None
+    return isinstance(getattr(function, "__self__", None), EncodedBytes)
+
+
+def _for_input(node: Node) -> Node:
+    kind = node["type"]
+    if kind not in ("int", "float", "bytes", "any"):
+        return node
+    ref = node.pop("ref", None)
+    checked: Any
+    if kind == "bytes":
+        checked = core_schema.no_info_before_validator_function(_from_base64, node)
+    elif kind == "any":
+        checked = core_schema.no_info_after_validator_function(_all_finite, node)
+    else:
+        checked = _number(node)
+    return {**checked, "ref": ref} if ref else dict(checked)
+
+
+def _number(node: Node) -> Any:
+    """Numbers that need no coercion stay in compiled code; the rest are looked at in Python."""
+    exact = node | {"strict": True}
+    if node["type"] == "int":
+        coerced = core_schema.no_info_before_validator_function(_losslessly_int, node)
+    else:
+        finite = node | {"allow_inf_nan": False}
+        coerced = core_schema.no_info_before_validator_function(_losslessly_float, finite)
+        exact["gt"] = max(node.get("gt", -math.inf), -_LARGEST_EXACT_FLOAT)
+        exact["lt"] = min(node.get("lt", math.inf), _LARGEST_EXACT_FLOAT)
+    return core_schema.union_schema([(exact, EXACT), (coerced, COERCED)], mode="left_to_right")
+
+
+def _losslessly_int(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be an integer, not a boolean")
+    if isinstance(value, float) and _LARGEST_EXACT_FLOAT <= abs(value) < math.inf:
+        raise ValueError("An integer this large must be written without a fraction or an exponent")
+    return value
+
+
+def _losslessly_float(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number, not a boolean")
+    if isinstance(value, int):
+        nearest = float(Decimal(value))
+        if value not in (nearest, Decimal(repr(nearest))):
+            raise ValueError("This integer cannot be held exactly by a floating-point number")
+    return value
+
+
+def _from_base64(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    text = value.translate(_URL_SAFE)
+    try:
+        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+    except (binascii.Error, ValueError):
+        raise ValueError("Input should be base64") from None
+
+
+def _all_finite(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("Input should be a finite number")
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _all_finite(item)
+    return value
+
+
+def _for_output(node: Node) -> Node:
+    kind = node["type"]
+    if "config" in node:
+        node["config"] = node["config"] | {"ser_json_inf_nan": "constants"}
+    if kind == "model" and node.get("config", {}).get("extra_fields_behavior") == "allow":
+        node["schema"].setdefault("extras_schema", _for_output({"type": "any"}))
+    if kind in ("bytes", "any") and "serialization" not in node:
+        node["serialization"] = _serialized_by(_to_base64 if kind == "bytes" else _plain)
+    return node
+
+
+def _serialized_by(function: Callable[[Any], Any]) -> Node:
+    return dict(core_schema.plain_serializer_function_ser_schema(function))
+
+
+def _to_base64(value: bytes) -> str:
+    return base64.b64encode(value).decode()
+
+
+def _plain(value: Any) -> Any:
+    """An undeclared value, with the same rules applied to whatever it turns out to hold."""
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset | Iterator):
+        return [_plain(item) for item in value]
+    if isinstance(value, bytes | bytearray):
+        return _to_base64(bytes(value))
+    if isinstance(value, Enum):
+        return _plain(value.value)
+    if isinstance(value, BaseModel) or dataclasses.is_dataclass(value):
+        kind: type = type(value)
+        if serializer := _serializer_of(kind):
+            return serializer.to_python(value, mode="json", by_alias=True, warnings="error")
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    return value
+
+
+@lru_cache(maxsize=1024)
+def _serializer_of(kind: type) -> SchemaSerializer | None:
+    try:
+        adapter = TypeAdapter[Any](kind)
+    except PydanticSchemaGenerationError:
+        return None
+    return output_serializer(adapter) if adapter.pydantic_complete else None

@@ -1,0 +1,1 @@
+"""The published documents, each built from the compiled agents."""

@@ -1,0 +1,111 @@
+"""The agent:// descriptor (draft-narvaneni-agent-uri-03, section 7)."""
+
+from __future__ import annotations
+
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from agentserve.core.catalog import CompiledAgent, CompiledSkill
+from agentserve.descriptors.addresses import Addresses
+
+MEDIA_TYPE = "application/agent+json"
+CONFORMANCE_LEVEL = 2
+
+
+def descriptor(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
+    definition = agent.definition
+    provider = definition.provider
+    document = {
+        "name": agent.name,
+        "version": definition.version,
+        "description": agent.description,
+        "url": definition.url or agent_uri(agent, addresses),
+        "status": definition.status,
+        "conformanceLevel": CONFORMANCE_LEVEL,
+        "environment": definition.environment,
+        "provider": {"organization": provider} if isinstance(provider, str) else provider,
+        "documentationUrl": definition.documentation_url,
+        "interactionModel": list(definition.interaction_model),
+        "supportedVersions": dict(definition.supported_versions),
+        "transport": _transport(agent, addresses),
+        "authentication": dict(definition.authentication),
+        "skills": [_skill(skill) for skill in agent.skills.values()],
+        # Clients of draft -01 refuse a descriptor without this list.
+        "capabilities": [
+            {
+                "name": skill.id,
+                "version": skill.options.get("version", definition.version),
+                "description": skill.description,
+            }
+            for skill in agent.skills.values()
+        ],
+    }
+    return without_empty(document)
+
+
+def agent_url(agent: CompiledAgent, addresses: Addresses) -> str | None:
+    return addresses.http and addresses.http + quote(agent.path)
+
+
+def agent_uri(agent: CompiledAgent, addresses: Addresses) -> str | None:
+    """Resolution starts at a host's root, so under a path prefix only an explicit binding finds us."""
+    if addresses.http is None:
+        return None
+    base = urlsplit(addresses.http)
+    scheme = "agent" if base.scheme == "https" and not base.path else f"agent+{base.scheme}"
+    return f"{scheme}://{base.netloc}{base.path}{quote(agent.path)}"
+
+
+def without_empty(document: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in document.items() if value not in (None, [], {})}
+
+
+def _transport(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
+    path = quote(agent.path)
+    return without_empty(
+        {
+            "endpoint": agent_url(agent, addresses),
+            "https": agent_url(agent, addresses),
+            "wss": addresses.websocket and addresses.websocket + path,
+            "grpc": addresses.grpc,
+            "mqtt": addresses.mqtt and f"{addresses.mqtt}/agents/{quote(agent.key)}/invoke",
+            "unix": addresses.unix,
+        }
+    )
+
+
+def _skill(skill: CompiledSkill) -> dict[str, Any]:
+    options, signature = skill.options, skill.signature
+    ours = {
+        "readOnly": skill.read_only,
+        "destructive": skill.destructive,
+        "task": skill.task,
+        "resume": skill.resume,
+        "default": skill is skill.agent.default_skill,
+        "public": skill.gate.public,
+        "scopes": sorted(skill.gate.scopes),
+        "sunset": skill.sunset and skill.sunset.isoformat(),
+        "inputStream": signature.input
+        and {"parameter": signature.input_name, "schema": signature.input.schema},
+    }
+    entry = without_empty(
+        {
+            "id": skill.id,
+            "name": skill.name,
+            "description": skill.description,
+            "version": options.get("version"),
+            "status": options.get("status"),
+            "tags": list(options.get("tags", ())),
+            "input": signature.parameters.schema,
+            "contentTypes": {side: list(kinds) for side, kinds in options.get("content_types", {}).items()},
+            "streaming": signature.streams,
+            "streamingFormat": "ndjson" if signature.streams else None,
+            "idempotent": skill.idempotent,
+            "depends": [
+                {"uri": need} if isinstance(need, str) else dict(need) for need in options.get("depends", ())
+            ],
+            "examples": list(options.get("examples", ())),
+            "x-agentserve": {name: value for name, value in ours.items() if value},
+        }
+    )
+    return entry | {"output": signature.output.schema} | dict(options.get("extensions", {}))

@@ -1,0 +1,1 @@
+"""Authenticators, keys and TLS."""

@@ -1,0 +1,90 @@
+"""What `agentserve run` prints once it is ready."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from agentserve.core.catalog import CompiledSkill
+from agentserve.core.values import to_json
+from agentserve.security.hosts import authority, is_wildcard
+from agentserve.server.runtime import Runtime
+
+_SAMPLES: dict[str, Any] = {
+    "string": "hello",
+    "integer": 1,
+    "number": 1,
+    "boolean": True,
+    "array": [],
+    "object": {},
+}
+_MOST_SKILLS = 8
+
+
+def banner(runtime: Runtime) -> str:
+    bound = runtime.site.bound
+    lines = ["agentserve is ready", ""]
+    for agent in runtime.catalog:
+        skills = list(agent.skills)
+        more = f" and {len(skills) - _MOST_SKILLS} more" if len(skills) > _MOST_SKILLS else ""
+        lines.append(f"  {agent.key} {agent.definition.version}: {', '.join(skills[:_MOST_SKILLS])}{more}")
+    listeners = {
+        "HTTP": bound.http,
+        "WebSocket": bound.websocket and f"{bound.websocket}/ws",
+        "gRPC": bound.grpc,
+        "MQTT": bound.mqtt,
+        "Unix": bound.unix,
+        "Public": runtime.site.public.http,
+    }
+    lines += ["", *(f"  {name:<10} {address}" for name, address in listeners.items() if address)]
+    if runtime.notes:
+        lines += ["", *(f"  {note}" for note in runtime.notes)]
+    return "\n".join([*lines, "", "Try it:", f"  {_curl(runtime)}", ""])
+
+
+def _curl(runtime: Runtime) -> str:
+    """A call that needs no credentials and changes as little as possible, or else the registry."""
+    base = urlsplit(runtime.site.bound.http or "")
+    host = "127.0.0.1" if is_wildcard(base.hostname or "") else base.hostname or ""
+    url = f"{base.scheme}://{authority(host, base.port)}"
+    words = ["curl"]
+    if (tls := runtime.tls) is not None:
+        # A certificate of the operator's own is seldom issued for the address that we listen on.
+        words += ["--cacert", str(tls.development_ca)] if tls.development_ca else ["--insecure"]
+        if tls.client_ca:
+            words += ["--cert", "YOUR-CLIENT-CERTIFICATE.pem"]
+    harmless = (skill for skill in runtime.catalog.skills() if _can_be_tried(skill))
+    for skill in sorted(
+        harmless, key=lambda skill: (not skill.read_only, skill.task, not skill.options.get("examples"))
+    ):
+        if (body := _sample(skill)) is not None:
+            return shlex.join([*words, url + quote(f"{skill.agent.path}/{skill.id}"), "-d", body])
+    return shlex.join([*words, f"{url}/.well-known/agents.json"])
+
+
+def _can_be_tried(skill: CompiledSkill) -> bool:
+    return (skill.gate.open or skill.gate.public) and not skill.destructive and skill.signature.input is None
+
+
+def _sample(skill: CompiledSkill) -> str | None:
+    parameters = skill.signature.parameters
+    properties = parameters.schema["properties"]
+    made_up = {name: _sample_value(name, properties[name]) for name in parameters.schema.get("required", ())}
+    text = to_json(next(iter(skill.options.get("examples", ())), made_up))
+    try:
+        parameters.read(text, max_depth=32)
+    except Exception:  # the user's own validators run here
+        return None
+    return json.dumps(json.loads(text))
+
+
+def _sample_value(name: str, schema: dict[str, Any]) -> Any:
+    if offered := schema.get("examples") or schema.get("enum"):
+        return offered[0]
+    return (
+        "World"
+        if name == "name" and schema.get("type") == "string"
+        else _SAMPLES.get(str(schema.get("type")))
+    )

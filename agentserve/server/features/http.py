@@ -1,0 +1,37 @@
+"""HTTP and WebSocket."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel, Field
+
+from agentserve.server.setting_types import Port, Several
+from agentserve.transports.http.routes import add_document_routes, add_health_routes
+from agentserve.transports.sockets import bind_tcp
+from agentserve.transports.websocket import WebSocketEndpoint
+
+if TYPE_CHECKING:
+    from agentserve.server.runtime import Runtime
+
+
+class HttpSettings(BaseModel):
+    port: Port = Field(8443, description="Port for HTTP and WebSocket; 0 takes a free one.")
+    allow_origins: Several = Field((), description="Origins of web pages that may call, or *.")
+    allow_hosts: Several = Field(
+        (), description="Host names to answer to, beside loopback and the public URL's."
+    )
+
+
+def install(runtime: Runtime) -> None:
+    app, settings = runtime.http, runtime.settings
+    websocket = app.websocket = WebSocketEndpoint(runtime.dispatcher)
+    add_document_routes(app)
+    add_health_routes(app, runtime.troubles)
+    if runtime.listening:
+        from agentserve.transports.http.listener import HttpListener
+
+        tls = runtime.tls.server_context() if runtime.tls else None
+        listening = runtime.stack.enter_context(bind_tcp(settings.host, settings.port, "--port"))
+        limits = runtime.dispatcher.limits
+        runtime.services["http"] = HttpListener(app, websocket.sessions, limits, runtime.site, listening, tls)

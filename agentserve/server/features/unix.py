@@ -1,0 +1,44 @@
+"""The Unix socket."""
+
+from __future__ import annotations
+
+import itertools
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel, Field
+
+from agentserve.core.catalog import Catalog
+from agentserve.security.files import runtime_folder
+from agentserve.transports.unix import SocketFile, SocketInUse, UnixListener
+
+if TYPE_CHECKING:
+    from agentserve.server.runtime import Runtime
+
+
+class UnixSettings(BaseModel):
+    unix: Path | None = Field(
+        None, description="Path of the Unix socket. Default: in the user's runtime folder."
+    )
+    no_unix: bool = Field(False, description="Serve no Unix socket.")
+
+
+def install(runtime: Runtime) -> None:
+    if runtime.listening and not runtime.settings.no_unix:
+        file = claim_socket(runtime.settings.unix, runtime.catalog)
+        runtime.stack.callback(file.close)
+        runtime.services["unix"] = UnixListener(runtime.dispatcher, runtime.site, file.socket)
+
+
+def claim_socket(path: Path | None, catalog: Catalog) -> SocketFile:
+    """A default path is numbered when another server of the same name has it."""
+    if path is not None:
+        return SocketFile(path)
+    named = [agent.name for agent in (catalog.default_agent, *catalog) if agent and not agent.private]
+    stem = named[0].encode()[:32].decode(errors="ignore") if named else "server"  # socket paths are short
+    for number in itertools.count(1):
+        try:
+            return SocketFile(runtime_folder() / (f"{stem}.sock" if number == 1 else f"{stem}-{number}.sock"))
+        except SocketInUse:
+            continue
+    raise AssertionError

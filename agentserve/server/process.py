@@ -1,0 +1,67 @@
+"""Runs a server as the whole of a process, until a signal ends it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Callable
+
+import uvloop
+
+from agentserve.server.server import Server
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+def serve_until_signalled(server: Server, on_ready: Callable[[Server], None]) -> None:
+    """The first signal drains. Ctrl-C after that exits at once."""
+    loop = uvloop.new_event_loop()
+    try:
+        # Not asyncio.run, which would wait without end for a skill that ignores its cancellation.
+        loop.run_until_complete(_serve(server, on_ready))
+    finally:
+        leftovers = asyncio.all_tasks(loop)
+        for task in leftovers:
+            task.cancel()
+        if leftovers:
+            loop.run_until_complete(asyncio.wait(leftovers, timeout=1))
+        loop.run_until_complete(asyncio.wait([loop.create_task(loop.shutdown_asyncgens())], timeout=1))
+        loop.close()
+
+
+async def _serve(server: Server, on_ready: Callable[[Server], None]) -> None:
+    loop = asyncio.get_running_loop()
+    main = asyncio.current_task()
+    stop = asyncio.Event()
+    ready = signalled = False
+
+    def on_signal(number: int, frame: object) -> None:
+        # A plain handler, not the loop's, so that the second press works while a skill blocks the loop.
+        nonlocal signalled
+        if not signalled:
+            signalled = True
+            loop.call_soon_threadsafe(begin_stopping)
+        elif number == signal.SIGINT:
+            os._exit(128 + number)
+
+    def begin_stopping() -> None:
+        stop.set()
+        if not ready and main is not None:
+            main.cancel()
+
+    for number in _SIGNALS:
+        signal.signal(number, on_signal)
+    with contextlib.suppress(asyncio.CancelledError):
+        async with server:
+            ready = True
+            on_ready(server)
+            await stop.wait()
+            if busy := server.runtime.dispatcher.in_flight:
+                grace = server.settings.grace
+                print(
+                    f"Waiting up to {grace:g} s for {busy} running call(s). Ctrl-C exits now.",
+                    file=sys.stderr,
+                )

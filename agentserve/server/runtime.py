@@ -1,0 +1,75 @@
+"""What one run of a server is made of. Each feature adds itself to it."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from agentserve.core.calls import Middleware
+from agentserve.core.catalog import Catalog
+from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.ports import Service
+from agentserve.descriptors.addresses import Addresses, Site
+from agentserve.descriptors.publisher import Publisher
+from agentserve.security.files import state_folder
+from agentserve.security.hosts import is_loopback, is_wildcard
+from agentserve.security.tls import TlsFiles
+from agentserve.transports.http.app import HttpApp
+from agentserve.transports.http.origins import OriginPolicy
+
+if TYPE_CHECKING:
+    from agentserve.server.settings import Settings
+
+
+class Runtime:
+    def __init__(
+        self, catalog: Catalog, settings: Settings, middleware: Sequence[Middleware], listening: bool
+    ) -> None:
+        self.settings = settings
+        self.catalog = catalog
+        self.listening = listening  # False inside another application, or a TestClient
+        self.loopback = is_loopback(settings.host)
+        self.dispatcher = Dispatcher(catalog, settings.limits, middleware)
+        self.site = Site(Addresses(settings.public_url, settings.public_grpc_url, settings.public_mqtt_url))
+        self.publisher = Publisher(catalog, self.site)
+        self.dispatcher.operations |= {
+            "describe": self.publisher.describe,
+            "agents": self.publisher.list_agents,
+        }
+        policy = OriginPolicy(
+            self.loopback if listening else None,
+            settings.public_url,
+            settings.allow_hosts,
+            settings.allow_origins,
+        )
+        self.http = HttpApp(self.dispatcher, policy)
+        self.services: dict[str, Service] = {}  # started in this order, and stopped in reverse
+        self.stack = AsyncExitStack()  # unwound last, also when start-up fails
+        self.notes: list[str] = []  # for the banner
+
+    @cached_property
+    def state_dir(self) -> Path:
+        return state_folder(self.settings.state_dir)
+
+    @cached_property
+    def tls(self) -> TlsFiles | None:
+        settings = self.settings
+        if settings.no_tls:
+            return None
+        if settings.tls_cert is not None:
+            return TlsFiles(settings.tls_cert, settings.tls_key or settings.tls_cert, settings.client_ca)
+        from agentserve.security.development_ca import development_tls
+
+        public = (urlsplit(url).hostname for url in (settings.public_url, settings.public_grpc_url) if url)
+        own = socket.gethostname() if is_wildcard(settings.host) else settings.host
+        named = (urlsplit(f"//{host}").hostname for host in settings.allow_hosts if host != "*")
+        return development_tls(self.state_dir, filter(None, [own, *public, *named]), settings.client_ca)
+
+    def troubles(self) -> dict[str, str]:
+        found = {name: trouble for name, service in self.services.items() if (trouble := service.trouble())}
+        return found | ({"server": "shutting down"} if self.dispatcher.draining else {})

@@ -1,0 +1,136 @@
+"""Start-up and drain."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Sequence
+from types import TracebackType
+from typing import Any, Self
+
+from starlette.routing import Router
+from starlette.types import Receive, Scope, Send
+
+from agentserve.core.calls import Middleware
+from agentserve.core.catalog import Agents, Catalog
+from agentserve.core.dependencies import Overrides
+from agentserve.core.principals import Auth
+from agentserve.core.problems import Problem, SetupError
+from agentserve.descriptors.addresses import Addresses
+from agentserve.server.features import access, grpc, http, mqtt, outbound, tasks, unix
+from agentserve.server.runtime import Runtime
+from agentserve.server.settings import load_settings
+from agentserve.transports.http.replies import refuse
+from agentserve.transports.http.requests import Request
+
+log = logging.getLogger("agentserve")
+
+# Listeners come last, so that they open after all that they rely on and close before it.
+_FEATURES = (access, outbound, tasks, http, grpc, unix, mqtt)
+
+_NOT_STARTED = (
+    "The agentserve application is mounted, but was never started. Give the outer application its "
+    "lifespan: `app = FastAPI(lifespan=server.lifespan)`, then `app.mount('/agents', server.asgi)`."
+)
+
+
+class Server:
+    """Serves agents on every transport while its `async with` block runs, and drains on leaving it.
+
+    `settings` are the flags of `agentserve run`, with underscores. `auth` guards the agents that have
+    none of their own, `middleware` wraps every skill, and `overrides` replaces dependencies.
+    Raises SetupError, here or on entering, for anything that stops it from serving.
+    """
+
+    def __init__(
+        self,
+        agents: Agents,
+        *,
+        auth: Auth | None = None,
+        middleware: Sequence[Middleware] = (),
+        overrides: Overrides | None = None,
+        **settings: Any,
+    ) -> None:
+        self.settings = load_settings(settings)
+        self.asgi = _Application(self)
+        """The HTTP and WebSocket bindings, for another ASGI server or to mount in another application."""
+        self._catalog = Catalog(agents, access.server_auth(self.settings, auth), overrides)
+        self._middleware = middleware
+        self._runtime: Runtime | None = None
+        self._entered = contextlib.AsyncExitStack()
+
+    @property
+    def addresses(self) -> Addresses:
+        """Where each live listener is bound."""
+        return self.runtime.site.bound
+
+    @property
+    def ca(self) -> str | None:
+        """The file that callers must trust, if the certificate is from the development CA."""
+        tls = self.runtime.tls if self.runtime.listening else None
+        return str(tls.development_ca) if tls and tls.development_ca else None
+
+    @property
+    def runtime(self) -> Runtime:
+        """The parts of the running server. Not a stable interface."""
+        if self._runtime is None:
+            raise RuntimeError("The server is not running. Enter it first: `async with server:`.")
+        return self._runtime
+
+    async def __aenter__(self) -> Self:
+        await self._entered.enter_async_context(self._running(listening=True))
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await self._entered.aclose()
+
+    def lifespan(self, app: object = None) -> contextlib.AbstractAsyncContextManager[None]:
+        """Runs the agents without listeners, as the lifespan of an application that mounts `asgi`."""
+        return self._running(listening=False)
+
+    @contextlib.asynccontextmanager
+    async def _running(self, listening: bool) -> AsyncIterator[None]:
+        if self._runtime is not None:
+            raise SetupError(
+                "This server is already running. Make a second Server to serve the agents twice."
+            )
+        runtime = Runtime(self._catalog, self.settings, self._middleware, listening)
+        async with runtime.stack as stack:
+            self._runtime = runtime
+            stack.callback(setattr, self, "_runtime", None)
+            for feature in _FEATURES:
+                feature.install(runtime)
+            for service in runtime.services.values():
+                await service.open(stack)
+            await stack.enter_async_context(runtime.dispatcher.running())
+            for service in runtime.services.values():
+                stack.push_async_callback(service.close)
+                await service.start()
+            stack.push_async_callback(self._drain, runtime)
+            yield
+
+    async def _drain(self, runtime: Runtime) -> None:
+        runtime.dispatcher.draining = True
+        try:
+            await asyncio.gather(*(service.stop_accepting() for service in runtime.services.values()))
+        finally:
+            await runtime.dispatcher.drain(self.settings.grace)
+
+
+class _Application:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._lifespan = Router(lifespan=server.lifespan)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        runtime = self._server._runtime
+        if scope["type"] == "lifespan":
+            await self._lifespan(scope, receive, send)
+        elif runtime is None:
+            log.error(_NOT_STARTED)
+            await refuse(Request(scope, receive, send), Problem.of("unavailable", _NOT_STARTED))
+        else:
+            await runtime.http(scope, receive, send)

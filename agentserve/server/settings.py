@@ -1,0 +1,64 @@
+"""Every setting, each of which is also a flag of `agentserve run` and an AGENTSERVE_* variable."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
+
+from agentserve.core.problems import SetupError, suggestion
+from agentserve.server.features.access import AccessSettings
+from agentserve.server.features.grpc import GrpcSettings
+from agentserve.server.features.http import HttpSettings
+from agentserve.server.features.mqtt import MqttSettings
+from agentserve.server.features.outbound import OutboundSettings
+from agentserve.server.features.tasks import TaskSettings
+from agentserve.server.features.unix import UnixSettings
+from agentserve.server.general_settings import LimitSettings, NetworkSettings, ProcessSettings
+
+ENV_PREFIX = "AGENTSERVE_"
+
+
+class Settings(
+    LimitSettings,
+    OutboundSettings,
+    AccessSettings,
+    TaskSettings,
+    ProcessSettings,
+    MqttSettings,
+    UnixSettings,
+    GrpcSettings,
+    HttpSettings,
+    NetworkSettings,
+    BaseSettings,
+):
+    """Fields are listed from the last base to the first."""
+
+    model_config = SettingsConfigDict(
+        env_prefix=ENV_PREFIX, env_ignore_empty=True, enable_decoding=False, extra="forbid", frozen=True
+    )
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def load_settings(given: Mapping[str, Any]) -> Settings:
+    """What is given wins over the environment. Raises SetupError, which never repeats a value."""
+    for name in given:
+        if name not in Settings.model_fields:
+            raise SetupError(f"There is no setting {name!r}." + suggestion(name, Settings.model_fields))
+    try:
+        return Settings(**given)
+    except SettingsError as error:
+        raise SetupError(str(error)) from None
+    except ValidationError as error:
+        fault = error.errors()[0]
+        reason = fault["msg"].removeprefix("Value error, ").rstrip(".")
+        if not fault["loc"]:
+            raise SetupError(f"{reason}.") from None
+        name = str(fault["loc"][0])
+        source = flag_of(name) if name in given else ENV_PREFIX + name.upper()
+        raise SetupError(f"{source} is not valid: {reason}.") from None

@@ -1,0 +1,1 @@
+"""Durable calls: the record, and the stores that keep it."""

@@ -1,0 +1,1 @@
+"""The HTTP binding: an ASGI application, and the listener that serves it."""

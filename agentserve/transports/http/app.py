@@ -1,0 +1,195 @@
+"""The ASGI application. Calls take a short path of their own; Starlette routes the rest."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route, Router
+from starlette.types import Receive, Scope, Send
+
+from agentserve.core import jsontext
+from agentserve.core.calls import Call, Emit, Event, discard
+from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.problems import Problem
+from agentserve.transports.http.origins import OriginPolicy
+from agentserve.transports.http.paths import split_skill
+from agentserve.transports.http.replies import refuse, reply
+from agentserve.transports.http.requests import Request
+from agentserve.transports.http.streams import EventStream, asks_for_stream
+
+Endpoint = Callable[[Request], Awaitable[None]]
+
+_REQUEST = "agentserve.request"
+_EXPOSED = [
+    "location",
+    "retry-after",
+    "etag",
+    "link",
+    "sunset",
+    "www-authenticate",
+    "ratelimit",
+    "ratelimit-policy",
+]
+_PLAIN_ACCEPTS = frozenset({None, "*/*", "application/json"})
+
+
+class HttpApp:
+    """Features add their routes with `route` and `agent_route`. An endpoint may raise a Problem."""
+
+    def __init__(self, dispatcher: Dispatcher, policy: OriginPolicy) -> None:
+        self.dispatcher = dispatcher
+        self.router = Router(redirect_slashes=False, default=_Endpoint(self._unrouted))
+        self.websocket: Endpoint | None = None
+        self._limits = dispatcher.limits
+        self._policy = policy
+        self._with_cors = CORSMiddleware(
+            _Endpoint(self._route),
+            allow_origins=policy.origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=_EXPOSED,
+        )
+        self._skills: dict[str, tuple[str, str, bool]] = {}
+        for skill in dispatcher.catalog.skills():
+            entry = (skill.agent.key, skill.id, skill.signature.streams)
+            self._skills[f"{skill.agent.path}/{skill.id}"] = entry
+            if skill is skill.agent.default_skill:
+                self._skills[skill.agent.path] = entry
+
+    def route(self, path: str, endpoint: Endpoint, methods: Sequence[str] = ("GET",)) -> None:
+        """The path's parameters are in `request.scope["path_params"]`."""
+        self.router.routes.append(Route(path, _Endpoint(endpoint), methods=methods))
+
+    def agent_route(self, suffix: str, op: str) -> None:
+        """Serve an operation's result under every agent's base."""
+
+        async def endpoint(request: Request) -> None:
+            names = request.scope["path_params"]
+            key = f"{names['tenant']}/{names['agent']}" if "tenant" in names else names["agent"]
+            await self.operate(request, op, agent=key)
+
+        self.route("/tenants/{tenant}/{agent}" + suffix, endpoint)
+        self.route("/{agent}" + suffix, endpoint)
+
+    async def operate(
+        self,
+        request: Request,
+        op: str,
+        operands: Mapping[str, Any] | None = None,
+        *,
+        agent: str | None = None,
+        stream: bool = False,
+    ) -> None:
+        """Answer with one of the dispatcher's operations."""
+        call = request.call(agent, None, jsontext.dumps(operands or {}))
+        call.op = op
+        if stream:
+            await self._stream(request, call, always=True)
+        else:
+            await reply(request, call, await self.dispatch(request, call, discard))
+
+    def dispatch(self, request: Request, call: Call, emit: Emit) -> Awaitable[Event]:
+        """Run a call that is cancelled if its caller goes away."""
+        link = request.link
+        if link is None:
+            return self._dispatch_watching(request, call, emit)
+        link.on_lost = call.cancel
+        if link.lost:
+            call.cancel()
+        return self.dispatcher.dispatch(call, emit)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive, send)
+        headers = request.headers
+        try:
+            request.base_url = self._policy.base_url(request)
+            if ("origin" in headers or "sec-fetch-site" in headers) and self._policy.is_cross_origin(request):
+                await self._with_cors({**scope, _REQUEST: request}, receive, send)
+                return
+        except Problem as problem:
+            await refuse(request, problem)
+            return
+        await self._route(request)
+
+    async def _route(self, request: Request) -> None:
+        scope = request.scope
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        try:
+            if scope["type"] == "http" and (known := self._skills.get(path)):
+                await self._invoke(request, *known)
+                return
+            # Starlette sets a scope's `app`, and raises its refusals instead of writing them, only inside an app.
+            inner = {
+                **scope,
+                "path": path.rstrip("/") or "/",
+                "root_path": "",
+                "app": self,
+                "path_params": {},
+            }
+            await self.router({**inner, _REQUEST: request}, request.receive, request.send)
+        except Problem as problem:
+            await refuse(request, problem)
+        except HTTPException as error:
+            await refuse(request, Problem(error.status_code, error.detail, headers=error.headers))
+        finally:
+            if request.link is not None:
+                request.link.on_lost = None
+
+    async def _unrouted(self, request: Request) -> None:
+        if request.scope["type"] == "websocket" and self.websocket is not None:
+            await self.websocket(request)
+        elif request.scope["path"] == "/" and request.scope["method"] != "POST":
+            await self.operate(request, "agents")  # a browser's first visit must not run a skill
+        else:
+            await self._invoke(request, *split_skill(request.scope["path"]), may_stream=True)
+
+    async def _invoke(self, request: Request, agent: str | None, skill: str | None, may_stream: bool) -> None:
+        method = request.scope["method"]
+        if method != "POST" and method != "GET":
+            detail = f"{method} never runs a skill. Use POST, or GET for one that is read_only."
+            raise Problem.of("method-not-allowed", detail, headers={"allow": "GET, POST"})
+        call = await request.invocation(agent, skill, self._limits)
+        accept = request.headers.get("accept")
+        if may_stream or (accept not in _PLAIN_ACCEPTS and asks_for_stream(accept or "")):
+            await self._stream(request, call)
+        else:
+            await reply(request, call, await self.dispatch(request, call, discard))
+
+    async def _stream(self, request: Request, call: Call, always: bool = False) -> None:
+        stream = EventStream(request, call, self._limits, always)
+        try:
+            await stream.finish(await self.dispatch(request, call, stream.emit))
+        finally:
+            stream.close()
+
+    async def _dispatch_watching(self, request: Request, call: Call, emit: Emit) -> Event:
+        """Under another server, only ASGI's own message tells of a disconnect."""
+
+        async def watch() -> None:
+            if request.body_read is not None:
+                await request.body_read.wait()
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+            call.cancel()
+
+        watcher = asyncio.create_task(watch())
+        try:
+            return await self.dispatcher.dispatch(call, emit)
+        finally:
+            watcher.cancel()
+
+
+class _Endpoint:
+    """Hands an endpoint the request that is already parsed, with what the layers between have changed."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request: Request = scope.pop(_REQUEST)
+        request.scope, request.send = scope, send
+        await self._endpoint(request)

@@ -1,0 +1,129 @@
+"""Serves the ASGI application on uvicorn's protocols, leaving signals and shutdown to the server."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+import ssl
+from contextlib import AsyncExitStack
+from email.utils import formatdate
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from starlette.types import ASGIApp
+from uvicorn.config import Config
+from uvicorn.server import ServerState
+
+from agentserve.core.limits import Limits
+from agentserve.core.ports import Service
+from agentserve.descriptors.addresses import Site
+from agentserve.security.hosts import authority
+from agentserve.transports.http.protocols import HttpProtocol, WebSocketProtocol
+from agentserve.transports.http.requests import READ_SECONDS
+from agentserve.transports.lines import FLUSH_SECONDS, LineSessions
+from agentserve.transports.sockets import BACKLOG, StallMeter
+
+# Longer than the usual minute of a load balancer, which would otherwise reuse a connection as we close it.
+_KEEP_ALIVE_SECONDS = 75
+
+
+class HttpListener(Service):
+    def __init__(
+        self,
+        app: ASGIApp,
+        websockets: LineSessions,
+        limits: Limits,
+        site: Site,
+        listening: socket.socket,
+        tls: ssl.SSLContext | None,
+    ) -> None:
+        self._websockets = websockets
+        self._limits = limits
+        self._site = site
+        self._socket = listening
+        self._tls = tls
+        self._state = ServerState()
+        self._server: asyncio.Server | None = None
+        self._sweeper: asyncio.Task[None] | None = None
+        self._config = Config(
+            app,
+            interface="asgi3",
+            http=HttpProtocol,
+            ws=WebSocketProtocol,
+            ws_max_size=limits.max_message + len("\r\n"),
+            ws_ping_interval=limits.heartbeat,
+            ws_ping_timeout=limits.stall_timeout,
+            # Compression costs memory per connection, and lets a small message grow past the limit.
+            ws_per_message_deflate=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            lifespan="off",
+            log_config=None,
+            proxy_headers=False,
+        )
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        host, port = self._socket.getsockname()[:2]
+        self._site.announce(http=f"{'https' if self._tls else 'http'}://{authority(host, port)}")
+
+    async def start(self) -> None:
+        loop = asyncio.get_running_loop()
+
+        def protocol() -> HttpProtocol:
+            made = HttpProtocol(self._config, self._state, {}, loop)
+            made.access_log = False
+            return made
+
+        self._config.load()
+        self._sweeper = asyncio.create_task(self._sweep())
+        timers: dict[str, Any] = {"ssl_handshake_timeout": READ_SECONDS} if self._tls else {}
+        self._server = await loop.create_server(
+            protocol, sock=self._socket, ssl=self._tls, backlog=BACKLOG, **timers
+        )
+
+    async def stop_accepting(self) -> None:
+        if self._server is not None:
+            self._server.close()
+        for connection in list(self._state.connections):
+            connection.retire(within=0)
+
+    async def close(self) -> None:
+        await self.stop_accepting()
+        await self._websockets.flush()
+        for connection in list(self._state.connections):
+            connection.shutdown()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(FLUSH_SECONDS):
+                # An idle TLS caller may never acknowledge the close, so only unsent bytes are waited for.
+                while self._state.tasks or any(map(_unsent, self._state.connections)):
+                    await asyncio.sleep(0.005)
+        for connection in list(self._state.connections):
+            connection.transport.abort()
+        owned = [*self._state.tasks, *filter(None, [self._sweeper])]
+        for task in owned:
+            task.cancel()
+        if owned:
+            await asyncio.wait(owned, timeout=FLUSH_SECONDS)
+
+    async def _sweep(self) -> None:
+        """One pass over the connections at intervals, in place of several timers for each request."""
+        meters = WeakKeyDictionary[object, StallMeter]()
+        while True:
+            self._state.default_headers = [(b"date", formatdate(usegmt=True).encode())]
+            for connection in list(self._state.connections):
+                if not _unsent(connection):
+                    meters.pop(connection, None)
+                elif meters.setdefault(connection, StallMeter(self._limits.stall_timeout)).stalled(
+                    connection.transport
+                ):
+                    connection.transport.abort()
+                if isinstance(connection, HttpProtocol):
+                    connection.check_pace()
+            await asyncio.sleep(min(1.0, self._limits.stall_timeout / 4))
+
+
+def _unsent(connection: Any) -> int:
+    try:
+        return connection.transport.get_write_buffer_size()  # type: ignore[no-any-return]
+    except AttributeError:  # a TLS transport that has closed no longer knows
+        return 0

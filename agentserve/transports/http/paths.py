@@ -1,0 +1,20 @@
+"""The agent and the skill that a path names."""
+
+from __future__ import annotations
+
+from agentserve.core.problems import Problem, quoted
+
+
+def split_agent(path: str) -> tuple[str | None, list[str]]:
+    """The agent's key, and the segments after it."""
+    segments = path.strip("/").split("/")
+    if segments[0] == "tenants" and len(segments) >= 3:
+        return "/".join(segments[1:3]), segments[3:]
+    return segments[0] or None, segments[1:]
+
+
+def split_skill(path: str) -> tuple[str | None, str | None]:
+    agent, rest = split_agent(path)
+    if len(rest) > 1 or agent in ("-", ".well-known"):
+        raise Problem.of("not-found", f"There is nothing at {quoted(path)}.")
+    return agent, rest[0] if rest else None

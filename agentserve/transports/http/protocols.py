@@ -1,0 +1,127 @@
+"""uvicorn's protocols, with the bounds and the facts about a connection that they lack."""
+
+from __future__ import annotations
+
+import asyncio
+from time import monotonic
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+
+from agentserve.core import jsontext
+from agentserve.core.principals import Peer
+from agentserve.core.problems import Problem
+from agentserve.transports.http.link import LINK, TOO_LARGE, Link
+from agentserve.transports.http.message_limit import MessageLimit
+from agentserve.transports.http.requests import READ_SECONDS
+
+_LONGEST_HEAD = 64 * 1024
+# An empty, masked, final continuation frame.
+_END_OF_MESSAGE = b"\x80\x80\x00\x00\x00\x00"
+
+
+class HttpProtocol(HttpToolsProtocol):
+    _head_size = 0
+    _head_since: float | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        tls = transport.get_extra_info("ssl_object")
+        self.link = Link(
+            Peer(self.client[0] if self.client else None, tls and tls.getpeercert(binary_form=True))
+        )
+        self.app_state = {LINK: self.link}
+        self._head_since = monotonic()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self.link.lose()
+
+    def data_received(self, data: bytes) -> None:
+        reading = self.scope
+        super().data_received(data)
+        cycle = self.cycle
+        if cycle is not None and cycle.scope is self.scope:
+            self._head_since = None
+            self.link.whole_request = not cycle.more_body and not self.pipeline
+            if cycle.response_complete and not cycle.more_body:  # the rest of a refused body: now it is idle
+                self._head_since = monotonic()
+        elif self in self.connections:  # in the middle of a head, which httptools would buffer without end
+            fresh = self.scope is not reading
+            self._head_size = (0 if cycle else len(data)) if fresh else self._head_size + len(data)
+            if self._head_since is None:
+                self._head_since = monotonic()
+            if self._head_size > _LONGEST_HEAD:
+                self._refuse(
+                    Problem(
+                        431, f"The request's head is larger than {_LONGEST_HEAD} bytes.", code="too-large"
+                    )
+                )
+
+    def send_400_response(self, msg: str) -> None:
+        self._refuse(Problem.of("malformed", "The request is not valid HTTP/1.1."))
+
+    def check_pace(self) -> None:
+        """Called at intervals: a caller may not hold a connection by never finishing a request."""
+        cycle = self.cycle
+        if cycle is not None and not cycle.response_complete:
+            return
+        if cycle is not None and cycle.more_body and self._head_since is None:
+            self._head_since = monotonic()  # still sending a body that was already refused
+        if self._head_since is not None and monotonic() - self._head_since > READ_SECONDS:
+            if self.scope is None or (cycle is not None and cycle.scope is self.scope):
+                self.transport.close()
+            else:
+                self._refuse(Problem(408, "The request's head arrived too slowly."))
+
+    def _refuse(self, problem: Problem) -> None:
+        if not self.transport.is_closing():
+            body = jsontext.dumps(problem.to_dict())
+            head = (
+                b"content-type: application/problem+json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n"
+            )
+            if self.cycle is None or self.cycle.response_complete or not self.cycle.response_started:
+                self.transport.write(STATUS_LINE[problem.status] + head % len(body) + body)
+            self.transport.close()
+
+
+class WebSocketProtocol(WebSocketsSansIOProtocol):
+    """uvicorn closes the connection on an oversized message. This skips it, and the other calls go on."""
+
+    _heard = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.link: Link = self.app_state[LINK]
+        self._limit = MessageLimit(self.config.ws_max_size)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self.link.lose()
+
+    def data_received(self, data: bytes) -> None:
+        self._heard = True
+        if not self.handshake_initiated:
+            super().data_received(data)
+            return
+        for piece in self._limit.filter(data):
+            if isinstance(piece, bytes):
+                super().data_received(piece)
+                continue
+            if piece.partly_passed:
+                self.frames, self.curr_msg_data_type = [], "bytes"
+                super().data_received(_END_OF_MESSAGE)
+            self.queue.put_nowait({"type": "websocket.receive", TOO_LARGE: True})  # type: ignore[arg-type]
+
+    def send_keepalive_ping(self) -> None:
+        self._heard = False
+        super().send_keepalive_ping()
+
+    def keepalive_timeout(self) -> None:
+        # While input is held back, the pong waits behind it.
+        if self._heard or self.read_paused:
+            self.stop_keepalive()
+            self.schedule_ping()
+        else:
+            super().keepalive_timeout()

@@ -1,0 +1,87 @@
+"""A call's last event as an HTTP response."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from email.utils import parsedate_to_datetime
+from urllib.parse import quote
+
+from agentserve.core.calls import Call, Event
+from agentserve.core.failures import error_event
+from agentserve.core.problems import Problem
+from agentserve.transports.http.requests import Request
+
+_JSON = (b"content-type", b"application/json")
+_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
+_PRINTABLE = "".join(map(chr, range(32, 127)))
+_FRAMING = ("content-length", "transfer-encoding")
+
+
+async def reply(request: Request, call: Call, event: Event) -> None:
+    if event.kind == "result" and not call.reply_meta:
+        headers = [_JSON, (b"content-length", b"%d" % len(event.data))]
+        await request.send({"type": "http.response.start", "status": 200, "headers": headers})
+        await request.send({"type": "http.response.body", "body": event.data})
+        return
+    status, extra = 200, {"content-type": "application/json", **call.reply_meta}
+    if event.problem is not None:
+        status = event.problem.status
+        extra |= _problem_headers(event.problem)
+    elif event.kind == "accepted":
+        status = 202
+        extra |= {"location": f"{request.base_url}/tasks/{event.value['id']}", "retry-after": "1"}
+    elif request.scope["method"] in ("GET", "HEAD") and _is_fresh(request.headers, extra):
+        status = 304
+    await respond(request, status, extra, event.data)
+
+
+async def refuse(request: Request, problem: Problem) -> None:
+    """Answer a request that never became a call, a WebSocket handshake included."""
+    event = error_event(request.call(None, None), problem)
+    await respond(request, problem.status, _problem_headers(problem), event.data)
+
+
+async def respond(request: Request, status: int, headers: Mapping[str, str], body: bytes = b"") -> None:
+    prefix = ""
+    if request.scope["type"] == "websocket":
+        if "websocket.http.response" not in request.scope.get("extensions", {}):
+            await request.send({"type": "websocket.close", "code": 1008})
+            return
+        prefix = "websocket."
+    encoded = encode_headers(headers)
+    if status in (204, 304):
+        body = b""
+    else:
+        encoded.append((b"content-length", b"%d" % len(body)))
+    await request.send({"type": f"{prefix}http.response.start", "status": status, "headers": encoded})
+    await request.send({"type": f"{prefix}http.response.body", "body": body})
+
+
+def encode_headers(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
+    """Values may hold users' text, which must not be able to end the header or the response."""
+    return [
+        (name.lower().encode(), quote(str(value), safe=_PRINTABLE, errors="replace").encode())
+        for name, value in headers.items()
+        if _TOKEN.fullmatch(name.lower()) and name.lower() not in _FRAMING
+    ]
+
+
+def _problem_headers(problem: Problem) -> dict[str, str]:
+    headers = {name.lower(): value for name, value in problem.headers.items()}
+    if "retry_after" in problem.extensions:
+        headers.setdefault("retry-after", str(problem.extensions["retry_after"]))
+    return headers | {"content-type": "application/problem+json", "cache-control": "no-store"}
+
+
+def _is_fresh(asked: Mapping[str, str], offered: Mapping[str, str]) -> bool:
+    """RFC 9110, section 13.2.2: an entity tag, where one is sent, overrules the date."""
+    if "if-none-match" in asked:
+        tags = {tag.strip().removeprefix("W/") for tag in asked["if-none-match"].split(",")}
+        return "etag" in offered and ("*" in tags or offered["etag"] in tags)
+    try:
+        return parsedate_to_datetime(offered["last-modified"]) <= parsedate_to_datetime(
+            asked["if-modified-since"]
+        )
+    except (KeyError, ValueError, TypeError):
+        return False

@@ -1,0 +1,160 @@
+"""One HTTP or WebSocket request, and how its body becomes a call's parameters."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from urllib.parse import parse_qsl
+
+from starlette.types import Receive, Scope, Send
+
+from agentserve.core.calls import Call
+from agentserve.core.frames import LineSplitter
+from agentserve.core.limits import Limits
+from agentserve.core.principals import Peer
+from agentserve.core.problems import Problem, quoted, too_large
+from agentserve.transports.http.link import LINK, Link
+
+NDJSON = "application/x-ndjson"
+NDJSON_TYPES = (NDJSON, "application/ndjson", "application/jsonl", "application/x-jsonlines")
+# A request's head must arrive within this time, and its body must grow by the step below as often.
+READ_SECONDS = 10.0
+_BODY_STEP = 4096
+_FORM = "application/x-www-form-urlencoded"
+_MOST_FIELDS = 10_000
+
+
+class Request:
+    """Lighter than Starlette's, since one is made for every call."""
+
+    __slots__ = ("base_url", "body_read", "headers", "link", "receive", "scope", "send")
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.scope = scope
+        self.receive = receive
+        self.send = send
+        raw = scope["headers"]
+        self.headers: dict[str, str] = {
+            name.decode("latin-1"): value.decode("latin-1") for name, value in raw
+        }
+        if len(self.headers) != len(raw):
+            self.headers = _joined(raw)
+        self.link: Link | None = scope["state"].get(LINK) if "state" in scope else None
+        self.base_url = ""
+        self.body_read: asyncio.Event | None = None  # only while the body feeds an input stream
+
+    @property
+    def peer(self) -> Peer:
+        return self.link.peer if self.link else Peer((self.scope.get("client") or [None])[0])
+
+    @property
+    def query(self) -> list[tuple[str, str]]:
+        return _pairs(self.scope["query_string"], "The query")
+
+    def call(self, agent: str | None, skill: str | None, payload: bytes = b"{}") -> Call:
+        call = Call(agent, skill, payload, self.headers, "http", self.peer)
+        call.base_url = self.base_url
+        return call
+
+    async def invocation(self, agent: str | None, skill: str | None, limits: Limits) -> Call:
+        """The call that a GET or a POST makes."""
+        call = self.call(agent, skill)
+        if self.scope["query_string"]:
+            call.query = self.query
+        if self.scope["method"] == "GET":
+            call.fetch = True
+            return call
+        declared = self.headers.get("content-type")
+        if "content-encoding" in self.headers and self.headers["content-encoding"].lower() != "identity":
+            raise Problem.of("unsupported-media-type", "Send the body without a Content-Encoding.")
+        if declared is None or declared == "application/json":
+            call.payload = await self.body(limits.max_message) or b"{}"
+            return call
+        media_type = declared.partition(";")[0].strip().lower()
+        if media_type in NDJSON_TYPES:
+            self.body_read = asyncio.Event()
+            call.input, call.input_only = self._lines(limits.max_message, self.body_read), True
+            return call
+        body = await self.body(limits.max_message)
+        if media_type == _FORM and not _looks_like_json(body):
+            call.query = [*call.query, *_pairs(body, "The form")]
+        elif media_type in (_FORM, "application/json", "") or media_type.endswith("+json") or not body:
+            call.payload = body or b"{}"
+        else:
+            raise Problem.of(
+                "unsupported-media-type", f"The body's type is {quoted(media_type)}. Send application/json."
+            )
+        return call
+
+    async def body(self, limit: int) -> bytes:
+        """Raises `too-large` as soon as that is known, and `cancelled` if the caller goes away."""
+        if self.link is not None and self.link.whole_request:
+            body = _content(await self.receive())
+            if len(body) > limit:
+                raise too_large("The body", limit)
+            return body
+        declared = self.headers.get("content-length", "")
+        if declared.isascii() and declared.isdigit() and (len(declared) > 18 or int(declared) > limit):
+            raise too_large("The body", limit)
+        parts: list[bytes] = []
+        size = renewed_at = 0
+        try:
+            async with asyncio.timeout(READ_SECONDS) as timer:
+                async for part in self._parts():
+                    parts.append(part)
+                    size += len(part)
+                    if size > limit:
+                        raise too_large("The body", limit)
+                    if size - renewed_at >= _BODY_STEP:
+                        renewed_at = size
+                        timer.reschedule(asyncio.get_running_loop().time() + READ_SECONDS)
+        except TimeoutError:
+            raise Problem(408, "The body arrived too slowly.", headers={"connection": "close"}) from None
+        return b"".join(parts)
+
+    async def _parts(self) -> AsyncIterator[bytes]:
+        while True:
+            message = await self.receive()
+            yield _content(message)
+            if not message.get("more_body"):
+                return
+
+    async def _lines(self, limit: int, done: asyncio.Event) -> AsyncIterator[bytes]:
+        splitter = LineSplitter(limit)
+        more = True
+        while more:
+            message = await self.receive()
+            more = message.get("more_body", False)
+            if not more:
+                done.set()
+            for line in splitter.feed(_content(message) + (b"" if more else b"\n")):
+                if isinstance(line, Problem):
+                    raise line
+                yield line
+
+
+def _content(message: Scope) -> bytes:
+    if message["type"] == "http.disconnect":
+        raise Problem.of("cancelled", "The caller went away.")
+    return message.get("body", b"")  # type: ignore[no-any-return]
+
+
+def _looks_like_json(body: bytes) -> bool:
+    """curl labels any `-d` body as a form. UTF-16 counts, so that its refusal names the encoding."""
+    return body[:64].lstrip(b" \t\r\n\xef\xbb\xbf\xff\xfe\x00")[:1] in (b"{", b"[", b'"', b"")
+
+
+def _pairs(text: bytes, what: str) -> list[tuple[str, str]]:
+    try:
+        return parse_qsl(text.decode(), keep_blank_values=True, errors="strict", max_num_fields=_MOST_FIELDS)
+    except UnicodeDecodeError:
+        raise Problem.of("malformed", f"{what} is not valid UTF-8.") from None
+    except ValueError:
+        raise Problem.of("too-large", f"{what} has more than {_MOST_FIELDS} fields.") from None
+
+
+def _joined(raw: list[tuple[bytes, bytes]]) -> dict[str, str]:
+    grouped: dict[bytes, list[bytes]] = {}
+    for name, value in raw:
+        grouped.setdefault(name, []).append(value)
+    return {name.decode("latin-1"): b", ".join(values).decode("latin-1") for name, values in grouped.items()}

@@ -1,0 +1,58 @@
+"""The WebSocket binding: each message holds one or more frames, as lines."""
+
+from __future__ import annotations
+
+from agentserve.core.calls import Call
+from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.problems import too_large
+from agentserve.transports.http.link import TOO_LARGE
+from agentserve.transports.http.paths import split_skill
+from agentserve.transports.http.requests import Request
+from agentserve.transports.lines import LineSession, LineSessions
+
+
+class WebSocketEndpoint:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.sessions = LineSessions()
+        self._dispatcher = dispatcher
+
+    async def __call__(self, request: Request) -> None:
+        path = request.scope["path"]
+        agent, skill = (None, None) if path == "/ws" else split_skill(path)
+        if agent is not None:
+            self._dispatcher.catalog.find(
+                agent
+            )  # a wrong path fails the handshake, where it is easiest to see
+        await request.receive()
+        await request.send({"type": "websocket.accept"})
+
+        async def write(lines: bytes) -> None:
+            try:
+                await request.send({"type": "websocket.send", "text": lines.decode()})
+            except RuntimeError as closed:  # how ASGI servers refuse a send after the close
+                raise ConnectionResetError from closed
+
+        def prepare(call: Call) -> None:
+            call.base_url = request.base_url
+
+        session = LineSession(
+            self._dispatcher,
+            write,
+            "websocket",
+            peer=request.peer,
+            meta=request.headers,
+            agent=agent,
+            skill=skill,
+            prepare=prepare,
+        )
+        if request.link is not None:
+            request.link.on_lost = session.abandon  # reading may be paused
+        async with self.sessions.holding(session):
+            while (message := await request.receive())["type"] == "websocket.receive":
+                if TOO_LARGE in message:
+                    await session.connection.refuse(
+                        None, too_large("The message", self._dispatcher.limits.max_message)
+                    )
+                    continue
+                data = message.get("bytes") or (message.get("text") or "").encode()
+                await session.feed(data if data.endswith(b"\n") else data + b"\n")

@@ -1,0 +1,6 @@
+from agentserve import skill
+
+
+@skill
+def hello(name: str) -> str:
+    return f"Hello, {name}!"

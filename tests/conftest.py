@@ -1,0 +1,100 @@
+import contextlib
+import os
+import pkgutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import uvloop
+from hypothesis import HealthCheck, settings
+
+from agentserve import Server
+from tests.support import fixtures, wires
+from tests.support.processes import FREE_PORTS, ServerProcess
+
+pytest_plugins = [f"{fixtures.__name__}.{module.name}" for module in pkgutil.iter_modules(fixtures.__path__)]
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch):
+    """No test reads the developer's settings or leaves anything in their folders."""
+    for name in [name for name in os.environ if name.startswith("AGENTSERVE_") or name == "PORT"]:
+        monkeypatch.delenv(name)
+    with tempfile.TemporaryDirectory(prefix="as-", dir="/tmp") as folder:  # short, for socket paths
+        for name in ("RUNTIME_DIR", "CONFIG_HOME", "STATE_HOME"):
+            monkeypatch.setenv(f"XDG_{name}", folder)
+        monkeypatch.setenv("AGENTSERVE_MQTT", "off")
+        yield Path(folder)
+
+
+@pytest.fixture
+async def stack():
+    async with contextlib.AsyncExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def serve(stack, tmp_path):
+    """Starts a Server in this process, on free loopback ports."""
+
+    async def start(agents, **options):
+        defaults = {"port": 0, "state_dir": tmp_path / "state", "grace": 0}
+        from agentserve.server.settings import Settings
+
+        if "grpc_port" in Settings.model_fields:
+            defaults["grpc_port"] = 0
+        return await stack.enter_async_context(Server(agents, **(defaults | options)))
+
+    return start
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Starts `agentserve run` in the test's folder. Call `.ready()` on what it returns."""
+    started = []
+
+    def start(target, *flags, **options):
+        started.append(ServerProcess(["run", target, *FREE_PORTS, *flags], tmp_path, **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+@pytest.fixture(params=wires.NAMES)
+def wire_class(request):
+    return wires.wire_class(request.param)
+
+
+@pytest.fixture
+def connect(stack, wire_class):
+    """Opens a raw client of the test's transport to a running server."""
+
+    async def open_wire(server, **options):
+        wire = wire_class(server)
+        await wire.connect(**options)
+        stack.push_async_callback(wire.disconnect)
+        return wire
+
+    return open_wire
+
+
+@pytest.fixture
+def wire_to(request, serve, connect, wire_class):
+    """Serves agents and connects to them, once for each transport."""
+    needed = wire_class.settings(request)
+
+    async def start(agents, **options):
+        return await connect(await serve(agents, **(needed | options)))
+
+    return start
