@@ -6,6 +6,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from agentserve.client.client import Client
+    from agentserve.client.sync import SyncClient
     from agentserve.core.agents import Agent
     from agentserve.core.calls import Call, Emit, Event, Handler
     from agentserve.core.context import Context, SyncContext
@@ -13,11 +15,17 @@ if TYPE_CHECKING:
     from agentserve.core.principals import Credentials, Principal
     from agentserve.core.problems import DefinitionError, Problem, SetupError
     from agentserve.core.skills import skill
+    from agentserve.security.api_keys import APIKeys
+    from agentserve.security.jwt import JWT
+    from agentserve.security.peers import MutualTLS, UnixPeer
     from agentserve.server.server import Server
 
 __all__ = [
+    "JWT",
+    "APIKeys",
     "Agent",
     "Call",
+    "Client",
     "Context",
     "Credentials",
     "DefinitionError",
@@ -25,11 +33,14 @@ __all__ = [
     "Emit",
     "Event",
     "Handler",
+    "MutualTLS",
     "Principal",
     "Problem",
     "Server",
     "SetupError",
+    "SyncClient",
     "SyncContext",
+    "UnixPeer",
     "skill",
 ]
 
@@ -42,6 +53,11 @@ _HOMES = {
     "core.principals": ["Credentials", "Principal"],
     "core.problems": ["DefinitionError", "Problem", "SetupError"],
     "core.skills": ["skill"],
+    "client.client": ["Client"],
+    "client.sync": ["SyncClient"],
+    "security.api_keys": ["APIKeys"],
+    "security.jwt": ["JWT"],
+    "security.peers": ["MutualTLS", "UnixPeer"],
     "server.server": ["Server"],
 }
 

@@ -18,7 +18,19 @@ from agentserve.core.dependencies import Overrides
 from agentserve.core.principals import Auth
 from agentserve.core.problems import Problem, SetupError
 from agentserve.descriptors.addresses import Addresses
-from agentserve.server.features import access, grpc, http, mqtt, outbound, tasks, unix
+from agentserve.server.features import (
+    access,
+    audit,
+    grpc,
+    http,
+    mqtt,
+    outbound,
+    rate_limits,
+    signing,
+    tasks,
+    unix,
+    webhooks,
+)
 from agentserve.server.runtime import Runtime
 from agentserve.server.settings import load_settings
 from agentserve.transports.http.replies import refuse
@@ -27,7 +39,7 @@ from agentserve.transports.http.requests import Request
 log = logging.getLogger("agentserve")
 
 # Listeners come last, so that they open after all that they rely on and close before it.
-_FEATURES = (access, outbound, tasks, http, grpc, unix, mqtt)
+_FEATURES = (access, audit, rate_limits, signing, outbound, tasks, webhooks, http, grpc, unix, mqtt)
 
 _NOT_STARTED = (
     "The agentserve application is mounted, but was never started. Give the outer application its "

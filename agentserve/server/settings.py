@@ -10,12 +10,16 @@ from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from agentserve.core.problems import SetupError, suggestion
 from agentserve.server.features.access import AccessSettings
+from agentserve.server.features.audit import AuditSettings
 from agentserve.server.features.grpc import GrpcSettings
 from agentserve.server.features.http import HttpSettings
 from agentserve.server.features.mqtt import MqttSettings
 from agentserve.server.features.outbound import OutboundSettings
+from agentserve.server.features.rate_limits import RateLimitSettings
+from agentserve.server.features.signing import SigningSettings
 from agentserve.server.features.tasks import TaskSettings
 from agentserve.server.features.unix import UnixSettings
+from agentserve.server.features.webhooks import WebhookSettings
 from agentserve.server.general_settings import LimitSettings, NetworkSettings, ProcessSettings
 
 ENV_PREFIX = "AGENTSERVE_"
@@ -24,7 +28,11 @@ ENV_PREFIX = "AGENTSERVE_"
 class Settings(
     LimitSettings,
     OutboundSettings,
+    SigningSettings,
+    AuditSettings,
+    RateLimitSettings,
     AccessSettings,
+    WebhookSettings,
     TaskSettings,
     ProcessSettings,
     MqttSettings,
