@@ -61,6 +61,9 @@ class Call:
     op: str = "call"  # or an operation such as `describe`, whose arguments are the payload
     query: Sequence[tuple[str, str]] = ()  # parameters given as text; the payload wins over them
     fetch: bool = False  # made by a method that promises no side effects, such as GET
+    version: str | None = None  # of the agent, where the path names one
+    content_type: str | None = None  # of a payload that is not JSON
+    accept: str | None = None  # the media types that the caller can read, where the transport has a choice
     input: AsyncIterator[bytes] | None = None  # JSON texts for an input stream
     input_only: bool = False  # the request is nothing but an input stream, so the skill must take one
     respondent: Respondent | None = None  # answers `ctx.ask`
@@ -74,6 +77,7 @@ class Call:
     task_id: str | None = None  # this is an attempt at a task, which was admitted when submitted
     journal: Journal | None = None
     target: CompiledSkill | None = None
+    reply_type: str | None = None  # the type that the result was negotiated to have, if not plain JSON
     reply_meta: Mapping[str, str] = {}  # what HTTP sends as response headers; replace it, never change it
 
     # The dispatcher's own.

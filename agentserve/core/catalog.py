@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
-from agentserve.core import callables, definitions
+from agentserve.core import callables, definitions, media
 from agentserve.core.access import Gate
 from agentserve.core.agents import Agent
 from agentserve.core.dependencies import Overrides
@@ -43,12 +43,33 @@ class CompiledSkill:
         public = options.get("public", False)
         scopes = [*(() if public else agent.definition.scopes), *options.get("scopes", ())]
         self.gate = Gate(options.get("auth") or agent.gate.authenticators, scopes, public)
+        content_types = options.get("content_types", {})
+        self.accepts = tuple(content_types.get("accepts", ()))
+        self.produces = tuple(content_types.get("produces", ()))
+        self.body_parameter = self._find_body_parameter()
         self._refuse_contradictions()
 
     def __str__(self) -> str:
         return f"{self.agent.key}/{self.id}"
 
+    def _find_body_parameter(self) -> str | None:
+        """The parameter that takes a body of a type other than JSON: the first `bytes` one, or else `str`."""
+        if all(media.is_json(kind) or kind in media.NDJSON_TYPES for kind in self.accepts):
+            return None
+        properties = self.signature.parameters.schema["properties"]
+        texts = [
+            name for name, part in properties.items() if part.get("type") == "string" and "enum" not in part
+        ]
+        if not texts:
+            raise DefinitionError(
+                "it accepts a type other than JSON, so it needs a str or bytes parameter for the body."
+            )
+        return min(texts, key=lambda name: "contentEncoding" not in properties[name])  # type: ignore[no-any-return]
+
     def _refuse_contradictions(self) -> None:
+        raw = [kind for kind in self.produces if not media.is_json(kind) and kind not in media.STREAM_TYPES]
+        if raw and (self.signature.streams or self.signature.output.schema.get("type") != "string"):
+            raise DefinitionError(f"it produces {raw[0]}, so it must return one str or bytes value.")
         if self.read_only and self.destructive:
             raise DefinitionError("it is both read_only and destructive. Remove one.")
         if self.gate.public and self.gate.scopes:
@@ -76,6 +97,8 @@ class CompiledAgent:
         self.name = agent.name
         self.key = f"{agent.tenant}/{agent.name}" if agent.tenant else agent.name  # in frames and topics
         self.path = f"/tenants/{self.key}" if agent.tenant else f"/{self.key}"  # in URLs and URIs
+        self.numbers, self.prerelease, self.precedence = definitions.version_order(agent.version)
+        self.versions = [self]  # all that are served under this key, oldest first
         self.description = agent.description or definitions.readable(agent.name)
         self.private = agent.private
         self.sunset = definitions.sunset_time(agent.sunset)
@@ -88,6 +111,16 @@ class CompiledAgent:
                 self.skills[skill_id] = CompiledSkill(self, skill_id, skill, overrides)
         with _blaming(f"Agent {agent.name!r}"):
             self.default_skill = _default(self.skills, lambda skill: skill.options.get("default", False))
+
+    @property
+    def is_latest(self) -> bool:
+        return self is _newest(self.versions)
+
+    @property
+    def pinned_path(self) -> str:
+        """A path that leads to this version, whichever is the latest."""
+        of_major = _newest([agent for agent in self.versions if agent.numbers[0] == self.numbers[0]])
+        return f"{self.path}/v{self.numbers[0] if self is of_major else self.definition.version}"
 
     def find(self, skill_id: str | None) -> CompiledSkill:
         found = self.skills.get(skill_id) if skill_id else self.default_skill
@@ -106,20 +139,32 @@ class Catalog:
     """Raises DefinitionError for any mistake, so that none is left to surface in a call."""
 
     def __init__(self, agents: Agents, auth: Auth | None = None, overrides: Overrides | None = None) -> None:
-        self.agents: dict[str, CompiledAgent] = {}
-        for definition in as_agents(agents):
-            agent = CompiledAgent(definition, auth, overrides or {})
-            if agent.key in self.agents:
-                raise DefinitionError(f"Two agents are named {agent.key!r}. Rename one.")
-            self.agents[agent.key] = agent
+        self.every_version = [
+            CompiledAgent(definition, auth, overrides or {}) for definition in as_agents(agents)
+        ]
+        families: dict[str, list[CompiledAgent]] = {}
+        for agent in self.every_version:
+            agent.versions = family = families.setdefault(agent.key, [])
+            if any(other.precedence == agent.precedence for other in family):
+                raise DefinitionError(
+                    f"Two agents are named {agent.key!r}, both at version {agent.definition.version}. "
+                    "Rename one, or give it another version."
+                )
+            family.append(agent)
+            family.sort(key=lambda member: member.precedence)
+        self.agents = {key: _newest(family) for key, family in families.items()}
         with _blaming("The server"):
-            self.default_agent = _default(self.agents, lambda agent: agent.definition.default)
+            self.default_agent = _default(
+                self.agents, lambda latest: any(agent.definition.default for agent in latest.versions)
+            )
 
     def __iter__(self) -> Iterator[CompiledAgent]:
+        """The latest version of each agent."""
         return iter(self.agents.values())
 
     def skills(self) -> Iterator[CompiledSkill]:
-        return (skill for agent in self for skill in agent.skills.values())
+        """Those of every version."""
+        return (skill for agent in self.every_version for skill in agent.skills.values())
 
     def require_authenticators(self) -> None:
         """Refuse scopes that no caller could ever prove."""
@@ -130,10 +175,11 @@ class Catalog:
                     "Set auth= on the skill, the agent or the server."
                 )
 
-    def find(self, key: str | None) -> CompiledAgent:
+    def find(self, key: str | None, version: str | None = None) -> CompiledAgent:
+        """The latest version, or the one that can carry on work begun under `version`."""
         found = self.agents.get(key) if key else self.default_agent
         if found is not None:
-            return found
+            return found if version is None else _heir(found, version)
         listed = [agent.key for agent in self if not agent.private and not agent.definition.tenant]
         if not key:
             known = ", ".join(listed[:20])
@@ -149,6 +195,19 @@ def as_agents(agents: Agents) -> list[Agent]:
             f"Expected an Agent, a list of them, or a function that returns either, but got {quoted(given)}."
         )
     return listed
+
+
+def _newest(versions: list[CompiledAgent]) -> CompiledAgent:
+    """A pre-release is the default only where there is nothing else."""
+    return max(versions, key=lambda agent: (not agent.prerelease, agent.precedence))
+
+
+def _heir(latest: CompiledAgent, version: str) -> CompiledAgent:
+    major = version.partition(".")[0]
+    compatible = [agent for agent in latest.versions if str(agent.numbers[0]) == major]
+    if not compatible:
+        raise Problem.of("gone", f"Version {major} of agent {latest.key!r} is no longer served.")
+    return next((agent for agent in compatible if agent.definition.version == version), _newest(compatible))
 
 
 def _default(choices: dict[str, T], is_default: Callable[[T], bool]) -> T | None:

@@ -14,7 +14,8 @@ from agentserve.core.values import to_plain
 RESERVED_AGENTS = frozenset(
     {"a2a", "agents", "console", "healthz", "mcp", "metrics", "readyz", "tasks", "tenants", "ws"}
 )
-_RESERVED_SKILL = re.compile(r"agent\.json|agent\.proto|openapi\.json|v[0-9]+")
+VERSION_SEGMENT = re.compile(r"v[0-9]+(\.[0-9]+\.[0-9]+([-+][0-9A-Za-z.+-]+)?)?")
+_RESERVED_SKILL = re.compile(rf"agent\.json|agent\.proto|openapi\.json|{VERSION_SEGMENT.pattern}")
 # Safe as one segment of a path and one level of a topic.
 _NAME = re.compile(r"\w[\w.-]{0,127}")
 _SCOPE = re.compile(r"[!#-\[\]-~]+")  # RFC 6749, section 3.3
@@ -55,6 +56,14 @@ def readable(identifier: str) -> str:
     """`get_weather` and `getWeather` both become `Get weather`."""
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[_.-]+", " ", identifier).strip()
     return words.capitalize() or identifier
+
+
+def version_order(version: str) -> tuple[tuple[int, ...], bool, tuple[Any, ...]]:
+    """A semantic version's three numbers, whether it is a pre-release, and a key that sorts by precedence."""
+    core, _, labels = version.partition("+")[0].partition("-")
+    numbers = tuple(map(int, core.split(".")))
+    ranked = [(0, int(label), "") if label.isdigit() else (1, 0, label) for label in labels.split(".")]
+    return numbers, bool(labels), (numbers, not labels, ranked)
 
 
 def sunset_time(sunset: date | str | None) -> datetime | None:

@@ -10,14 +10,16 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
-from agentserve.core import jsontext, meta
+from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event, Handler, Middleware, wrap
 from agentserve.core.catalog import Catalog, CompiledSkill
 from agentserve.core.failures import error_event
+from agentserve.core.fitting import PLAIN_ACCEPTS, fit_request
 from agentserve.core.lifespans import open_lifespan
 from agentserve.core.limits import Limits
 from agentserve.core.problems import Problem, quoted, suggestion, too_large, unavailable
 from agentserve.core.runner import Resources, Runner
+from agentserve.core.versions import lifecycle_stage, may_ask_for_version, select_agent
 from agentserve.core.watchdog import Watchdog
 
 log = logging.getLogger("agentserve")
@@ -64,7 +66,7 @@ class Dispatcher:
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(self.resources.pool.close)
             stack.callback(self._watchdog.stop)
-            for agent in self.catalog:
+            for agent in self.catalog.every_version:
                 self.resources.states[agent] = await open_lifespan(
                     agent.definition, stack, self.resources.pool
                 )
@@ -83,12 +85,22 @@ class Dispatcher:
             elif call.task_id is not None:
                 event = await self._attempts[self._route(call)](call, emit)
             else:
-                skill = call.target = self._find(call) or await self._find_privately(call)
+                versioned = may_ask_for_version(call)
+                agent = select_agent(self.catalog, call) if versioned else self.catalog.find(call.agent)
+                if (
+                    agent.private
+                    and call.skill not in agent.skills
+                    and (call.skill or not agent.default_skill)
+                ):
+                    await agent.gate.admit(call)  # or the refusal would suggest its skills to anyone
+                skill = call.target = agent.find(call.skill)
+                call.agent, call.skill = agent.key, skill.id
                 self._start_clock(call, skill.timeout or self.limits.timeout)
                 if not skill.gate.open:
                     await skill.gate.admit(call)
-                if call.query or call.fetch or call.input_only:
-                    _fit_request(call, skill)
+                irregular = call.query or call.fetch or call.input_only or call.content_type
+                if irregular or skill.produces or call.accept not in PLAIN_ACCEPTS:
+                    fit_request(call, skill)
                 event = await self._admitted[skill](call, emit)
             if call.stopped is not None:
                 event = error_event(call, call.stopped)
@@ -157,23 +169,6 @@ class Dispatcher:
                 raise too_large("The input", limits.max_message)
         self._live.add(call)
 
-    def _find(self, call: Call) -> CompiledSkill | None:
-        agent = self.catalog.find(call.agent)
-        if agent.private and call.skill not in agent.skills:
-            return None
-        skill = agent.find(call.skill)
-        call.agent, call.skill = agent.key, skill.id
-        return skill
-
-    async def _find_privately(self, call: Call) -> CompiledSkill:
-        """A private agent's skills are suggested only to those who may read its descriptor."""
-        agent = self.catalog.find(call.agent)
-        if call.skill or agent.default_skill is None:
-            await agent.gate.admit(call)
-        skill = agent.find(call.skill)
-        call.agent, call.skill = agent.key, skill.id
-        return skill
-
     def _route(self, call: Call) -> CompiledSkill:
         skill = call.target = call.target or self.catalog.find(call.agent).find(call.skill)
         self._start_clock(call, skill.timeout or math.inf)
@@ -219,7 +214,7 @@ class Dispatcher:
             return run(call, emit)
 
         admitted: Handler = run_or_submit
-        for stage in reversed(self.stages):
+        for stage in reversed([lifecycle_stage, *self.stages]):
             admitted = stage(skill, admitted)
         self._admitted[skill] = self._detached(admitted) if runner.may_use_thread else admitted
         self._attempts[skill] = self._detached(run) if runner.may_use_thread else run
@@ -311,19 +306,3 @@ async def _outcome(handler: Handler, call: Call, emit: Emit) -> Event | BaseExce
         return await handler(call, emit)
     except (Exception, BaseExceptionGroup, SystemExit) as error:
         return error
-
-
-def _fit_request(call: Call, skill: CompiledSkill) -> None:
-    """Apply the rules for requests that are not simply a JSON object of parameters."""
-    if call.fetch and not skill.read_only and (call.query or skill.destructive or skill.task):
-        raise Problem.of(
-            "method-not-allowed",
-            f"Call {skill.id!r} with POST. GET is for skills that are marked read_only.",
-            headers={"allow": "POST"},
-        )
-    if call.input_only and skill.signature.input is None:
-        raise Problem.of("unsupported-media-type", f"{skill.id!r} reads no stream. Send one JSON object.")
-    if call.query:
-        given = call.params
-        pairs = [(name, text) for name, text in call.query if name not in given]
-        call.payload = jsontext.dumps(skill.signature.parameters.from_text(pairs) | given)

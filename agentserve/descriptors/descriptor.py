@@ -6,10 +6,11 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from agentserve.core.catalog import CompiledAgent, CompiledSkill
+from agentserve.core.versions import PROFILE
 from agentserve.descriptors.addresses import Addresses
 
 MEDIA_TYPE = "application/agent+json"
-CONFORMANCE_LEVEL = 2
+CONFORMANCE_LEVEL = 3
 
 
 def descriptor(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
@@ -26,7 +27,7 @@ def descriptor(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
         "provider": {"organization": provider} if isinstance(provider, str) else provider,
         "documentationUrl": definition.documentation_url,
         "interactionModel": list(definition.interaction_model),
-        "supportedVersions": dict(definition.supported_versions),
+        "supportedVersions": _other_versions(agent) | dict(definition.supported_versions),
         "transport": _transport(agent, addresses),
         "authentication": dict(definition.authentication),
         "skills": [_skill(skill) for skill in agent.skills.values()],
@@ -43,8 +44,16 @@ def descriptor(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
     return without_empty(document)
 
 
+def media_type(agent: CompiledAgent) -> str:
+    return f'{MEDIA_TYPE}; profile="{PROFILE}{agent.numbers[0]}"'
+
+
+def path_of(agent: CompiledAgent) -> str:
+    return quote(agent.path if agent.is_latest else agent.pinned_path)
+
+
 def agent_url(agent: CompiledAgent, addresses: Addresses) -> str | None:
-    return addresses.http and addresses.http + quote(agent.path)
+    return addresses.http and addresses.http + path_of(agent)
 
 
 def agent_uri(agent: CompiledAgent, addresses: Addresses) -> str | None:
@@ -53,15 +62,20 @@ def agent_uri(agent: CompiledAgent, addresses: Addresses) -> str | None:
         return None
     base = urlsplit(addresses.http)
     scheme = "agent" if base.scheme == "https" and not base.path else f"agent+{base.scheme}"
-    return f"{scheme}://{base.netloc}{base.path}{quote(agent.path)}"
+    return f"{scheme}://{base.netloc}{base.path}{path_of(agent)}"
 
 
 def without_empty(document: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in document.items() if value not in (None, [], {})}
 
 
+def _other_versions(agent: CompiledAgent) -> dict[str, str]:
+    others = (other for other in agent.versions if other is not agent and not other.private)
+    return {other.definition.version: f"{quote(other.pinned_path)}/" for other in others}
+
+
 def _transport(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
-    path = quote(agent.path)
+    path = path_of(agent)
     return without_empty(
         {
             "endpoint": agent_url(agent, addresses),

@@ -19,6 +19,7 @@ from agentserve.descriptors.publisher import Publisher
 from agentserve.security.files import state_folder
 from agentserve.security.hosts import is_loopback, is_wildcard
 from agentserve.security.tls import TlsFiles
+from agentserve.server.shared import Shared
 from agentserve.transports.http.app import HttpApp
 from agentserve.transports.http.origins import OriginPolicy
 
@@ -28,8 +29,14 @@ if TYPE_CHECKING:
 
 class Runtime:
     def __init__(
-        self, catalog: Catalog, settings: Settings, middleware: Sequence[Middleware], listening: bool
+        self,
+        catalog: Catalog,
+        settings: Settings,
+        middleware: Sequence[Middleware],
+        listening: bool,
+        shared: Shared | None = None,
     ) -> None:
+        self.shared = shared  # set in each of several workers
         self.settings = settings
         self.catalog = catalog
         self.listening = listening  # False inside another application, or a TestClient

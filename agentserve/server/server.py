@@ -33,6 +33,7 @@ from agentserve.server.features import (
 )
 from agentserve.server.runtime import Runtime
 from agentserve.server.settings import load_settings
+from agentserve.server.shared import Shared
 from agentserve.transports.http.replies import refuse
 from agentserve.transports.http.requests import Request
 
@@ -69,6 +70,7 @@ class Server:
         """The HTTP and WebSocket bindings, for another ASGI server or to mount in another application."""
         self._catalog = Catalog(agents, access.server_auth(self.settings, auth), overrides)
         self._middleware = middleware
+        self.shared: Shared | None = None
         self._runtime: Runtime | None = None
         self._entered = contextlib.AsyncExitStack()
 
@@ -109,7 +111,7 @@ class Server:
             raise SetupError(
                 "This server is already running. Make a second Server to serve the agents twice."
             )
-        runtime = Runtime(self._catalog, self.settings, self._middleware, listening)
+        runtime = Runtime(self._catalog, self.settings, self._middleware, listening, self.shared)
         async with runtime.stack as stack:
             self._runtime = runtime
             stack.callback(setattr, self, "_runtime", None)

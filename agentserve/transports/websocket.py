@@ -18,7 +18,7 @@ class WebSocketEndpoint:
 
     async def __call__(self, request: Request) -> None:
         path = request.scope["path"]
-        agent, skill = (None, None) if path == "/ws" else split_skill(path)
+        agent, version, skill = (None, None, None) if path == "/ws" else split_skill(path)
         if agent is not None:
             self._dispatcher.catalog.find(
                 agent
@@ -34,6 +34,8 @@ class WebSocketEndpoint:
 
         def prepare(call: Call) -> None:
             call.base_url = request.base_url
+            if version is not None and call.agent == agent:
+                call.version = version
 
         session = LineSession(
             self._dispatcher,

@@ -14,12 +14,13 @@ from starlette.types import Receive, Scope, Send
 from agentserve.core import jsontext
 from agentserve.core.calls import Call, Emit, Event, discard
 from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.fitting import PLAIN_ACCEPTS
 from agentserve.core.problems import Problem
 from agentserve.transports.http.origins import OriginPolicy
 from agentserve.transports.http.paths import split_skill
 from agentserve.transports.http.replies import refuse, reply
 from agentserve.transports.http.requests import Request
-from agentserve.transports.http.streams import EventStream, asks_for_stream
+from agentserve.transports.http.streams import EventStream, stream_type
 
 Endpoint = Callable[[Request], Awaitable[None]]
 
@@ -30,11 +31,11 @@ _EXPOSED = [
     "etag",
     "link",
     "sunset",
+    "x-agent-version",
     "www-authenticate",
     "ratelimit",
     "ratelimit-policy",
 ]
-_PLAIN_ACCEPTS = frozenset({None, "*/*", "application/json"})
 
 
 class HttpApp:
@@ -53,12 +54,13 @@ class HttpApp:
             allow_headers=["*"],
             expose_headers=_EXPOSED,
         )
-        self._skills: dict[str, tuple[str, str, bool]] = {}
-        for skill in dispatcher.catalog.skills():
-            entry = (skill.agent.key, skill.id, skill.signature.streams)
-            self._skills[f"{skill.agent.path}/{skill.id}"] = entry
-            if skill is skill.agent.default_skill:
-                self._skills[skill.agent.path] = entry
+        self._skills: dict[str, tuple[str, None, str | None, bool]] = {}
+        for agent in dispatcher.catalog:
+            for skill_id, skill in [*agent.skills.items(), (None, agent.default_skill)]:
+                if skill is not None:  # another version's skill of that id may stream
+                    may_stream = skill.signature.streams or len(agent.versions) > 1
+                    path = f"{agent.path}/{skill_id}" if skill_id else agent.path
+                    self._skills[path] = (agent.key, None, skill_id, may_stream)
 
     def route(self, path: str, endpoint: Endpoint, methods: Sequence[str] = ("GET",)) -> None:
         """The path's parameters are in `request.scope["path_params"]`."""
@@ -70,10 +72,11 @@ class HttpApp:
         async def endpoint(request: Request) -> None:
             names = request.scope["path_params"]
             key = f"{names['tenant']}/{names['agent']}" if "tenant" in names else names["agent"]
-            await self.operate(request, op, agent=key)
+            await self.operate(request, op, agent=key, version=names.get("version"))
 
-        self.route("/tenants/{tenant}/{agent}" + suffix, endpoint)
-        self.route("/{agent}" + suffix, endpoint)
+        for base in ("/tenants/{tenant}/{agent}", "/{agent}"):
+            self.route(base + suffix, endpoint)
+            self.route(base + "/v{version}" + suffix, endpoint)
 
     async def operate(
         self,
@@ -82,11 +85,13 @@ class HttpApp:
         operands: Mapping[str, Any] | None = None,
         *,
         agent: str | None = None,
+        version: str | None = None,
         stream: bool = False,
     ) -> None:
         """Answer with one of the dispatcher's operations."""
         call = request.call(agent, None, jsontext.dumps(operands or {}))
-        call.op = op
+        call.op, call.version, call.query = op, version, request.query
+        call.accept = request.headers.get("accept")
         if stream:
             await self._stream(request, call, always=True)
         else:
@@ -147,14 +152,17 @@ class HttpApp:
         else:
             await self._invoke(request, *split_skill(request.scope["path"]), may_stream=True)
 
-    async def _invoke(self, request: Request, agent: str | None, skill: str | None, may_stream: bool) -> None:
+    async def _invoke(
+        self, request: Request, agent: str | None, version: str | None, skill: str | None, may_stream: bool
+    ) -> None:
         method = request.scope["method"]
         if method != "POST" and method != "GET":
             detail = f"{method} never runs a skill. Use POST, or GET for one that is read_only."
             raise Problem.of("method-not-allowed", detail, headers={"allow": "GET, POST"})
         call = await request.invocation(agent, skill, self._limits)
-        accept = request.headers.get("accept")
-        if may_stream or (accept not in _PLAIN_ACCEPTS and asks_for_stream(accept or "")):
+        if version is not None:
+            call.version = version
+        if may_stream or (call.accept not in PLAIN_ACCEPTS and stream_type(call.accept or "")):
             await self._stream(request, call)
         else:
             await reply(request, call, await self.dispatch(request, call, discard))

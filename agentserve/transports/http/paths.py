@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from agentserve.core.definitions import VERSION_SEGMENT
 from agentserve.core.problems import Problem, quoted
 
 
@@ -13,8 +14,10 @@ def split_agent(path: str) -> tuple[str | None, list[str]]:
     return segments[0] or None, segments[1:]
 
 
-def split_skill(path: str) -> tuple[str | None, str | None]:
+def split_skill(path: str) -> tuple[str | None, str | None, str | None]:
+    """The agent, its version and the skill."""
     agent, rest = split_agent(path)
+    version = rest.pop(0) if rest and VERSION_SEGMENT.fullmatch(rest[0]) else None
     if len(rest) > 1 or agent in ("-", ".well-known"):
         raise Problem.of("not-found", f"There is nothing at {quoted(path)}.")
-    return agent, rest[0] if rest else None
+    return agent, version, rest[0] if rest else None

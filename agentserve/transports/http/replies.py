@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import re
 from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
@@ -9,6 +10,7 @@ from urllib.parse import quote
 
 from agentserve.core.calls import Call, Event
 from agentserve.core.failures import error_event
+from agentserve.core.media import is_json
 from agentserve.core.problems import Problem
 from agentserve.transports.http.requests import Request
 
@@ -19,7 +21,7 @@ _FRAMING = ("content-length", "transfer-encoding")
 
 
 async def reply(request: Request, call: Call, event: Event) -> None:
-    if event.kind == "result" and not call.reply_meta:
+    if event.kind == "result" and not call.reply_meta and call.reply_type is None:
         headers = [_JSON, (b"content-length", b"%d" % len(event.data))]
         await request.send({"type": "http.response.start", "status": 200, "headers": headers})
         await request.send({"type": "http.response.body", "body": event.data})
@@ -31,6 +33,9 @@ async def reply(request: Request, call: Call, event: Event) -> None:
     elif event.kind == "accepted":
         status = 202
         extra |= {"location": f"{request.base_url}/tasks/{event.value['id']}", "retry-after": "1"}
+    elif call.reply_type is not None:
+        await _reply_as(request, call, call.reply_type, event)
+        return
     elif request.scope["method"] in ("GET", "HEAD") and _is_fresh(request.headers, extra):
         status = 304
     await respond(request, status, extra, event.data)
@@ -65,6 +70,20 @@ def encode_headers(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
         for name, value in headers.items()
         if _TOKEN.fullmatch(name.lower()) and name.lower() not in _FRAMING
     ]
+
+
+async def _reply_as(request: Request, call: Call, media_type: str, event: Event) -> None:
+    """A result that is text or bytes, sent as itself."""
+    body = event.data
+    if not is_json(media_type) and call.target is not None:
+        if "contentEncoding" in call.target.signature.output.schema:
+            body = base64.b64decode(event.value)
+        else:
+            body = event.value.encode()
+            media_type += "" if "charset" in media_type else "; charset=utf-8"
+    # A skill's HTML or SVG must not run with the rights of this origin.
+    guarded = {"content-security-policy": "sandbox", "x-content-type-options": "nosniff", "vary": "accept"}
+    await respond(request, 200, {**call.reply_meta, **guarded, "content-type": media_type}, body)
 
 
 def _problem_headers(problem: Problem) -> dict[str, str]:

@@ -11,12 +11,11 @@ from starlette.types import Receive, Scope, Send
 from agentserve.core.calls import Call
 from agentserve.core.frames import LineSplitter
 from agentserve.core.limits import Limits
+from agentserve.core.media import NDJSON_TYPES, is_json
 from agentserve.core.principals import Peer
-from agentserve.core.problems import Problem, quoted, too_large
+from agentserve.core.problems import Problem, too_large
 from agentserve.transports.http.link import LINK, Link
 
-NDJSON = "application/x-ndjson"
-NDJSON_TYPES = (NDJSON, "application/ndjson", "application/jsonl", "application/x-jsonlines")
 # A request's head must arrive within this time, and its body must grow by the step below as often.
 READ_SECONDS = 10.0
 _BODY_STEP = 4096
@@ -59,6 +58,7 @@ class Request:
     async def invocation(self, agent: str | None, skill: str | None, limits: Limits) -> Call:
         """The call that a GET or a POST makes."""
         call = self.call(agent, skill)
+        call.accept = self.headers.get("accept", "*/*")
         if self.scope["query_string"]:
             call.query = self.query
         if self.scope["method"] == "GET":
@@ -78,12 +78,10 @@ class Request:
         body = await self.body(limits.max_message)
         if media_type == _FORM and not _looks_like_json(body):
             call.query = [*call.query, *_pairs(body, "The form")]
-        elif media_type in (_FORM, "application/json", "") or media_type.endswith("+json") or not body:
+        elif media_type in (_FORM, "") or is_json(media_type) or not body:
             call.payload = body or b"{}"
         else:
-            raise Problem.of(
-                "unsupported-media-type", f"The body's type is {quoted(media_type)}. Send application/json."
-            )
+            call.payload, call.content_type = body, declared
         return call
 
     async def body(self, limit: int) -> bytes:

@@ -8,16 +8,17 @@ import contextlib
 from agentserve.core.calls import Call, Event
 from agentserve.core.frames import encode_anonymous
 from agentserve.core.limits import Limits
+from agentserve.core.media import NDJSON, SSE, STREAM_TYPES, parse_accept
 from agentserve.core.outbox import Outbox
 from agentserve.transports.http.replies import encode_headers, reply
-from agentserve.transports.http.requests import NDJSON, NDJSON_TYPES, Request
-
-SSE = "text/event-stream"
+from agentserve.transports.http.requests import Request
 
 
-def asks_for_stream(accept: str) -> bool:
-    accept = accept.lower()
-    return SSE in accept or any(media_type in accept for media_type in NDJSON_TYPES)
+def stream_type(accept: str) -> str | None:
+    """The kind of stream that the caller names. A wildcard asks for none."""
+    return next(
+        (found.type for found in parse_accept(accept) if found.type in STREAM_TYPES and found.quality), None
+    )
 
 
 class EventStream:
@@ -27,12 +28,12 @@ class EventStream:
     """
 
     def __init__(self, request: Request, call: Call, limits: Limits, always: bool = False) -> None:
-        accept = request.headers.get("accept", "")
+        asked = stream_type(request.headers.get("accept", ""))
         self._request = request
         self._call = call
         self._limits = limits
-        self._sse = SSE in accept.lower()
-        self._asked = always or asks_for_stream(accept)
+        self._sse = asked == SSE
+        self._asked = always or asked is not None
         self._outbox = Outbox[bytes]()
         self._writer: asyncio.Task[None] | None = None
         self._quiet = True
