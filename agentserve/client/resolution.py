@@ -1,0 +1,111 @@
+"""What resolving a URI yields: all that a connector needs to make the call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from urllib.parse import quote, urlsplit
+
+from agentserve.client.guard import PLAIN_SCHEMES
+from agentserve.client.uris import AgentUri
+from agentserve.security.hosts import authority, is_loopback
+
+# Each URL scheme's binding, which is its key in a descriptor's `transport`.
+BINDINGS = {
+    "https": "https",
+    "http": "https",
+    "wss": "wss",
+    "ws": "wss",
+    "grpcs": "grpc",
+    "grpc": "grpc",
+    "mqtts": "mqtt",
+    "mqtt": "mqtt",
+}
+PORTS = {
+    "https": 443,
+    "http": 80,
+    "wss": 443,
+    "ws": 80,
+    "grpcs": 443,
+    "grpc": 80,
+    "mqtts": 8883,
+    "mqtt": 1883,
+}
+
+
+class Endpoint(NamedTuple):
+    """Where an agent answers. The URL's scheme, not the binding, says whether there is TLS."""
+
+    binding: str  # https, wss, grpc, mqtt or unix
+    url: str  # the agent's, without the skill; for unix, a path
+
+    @property
+    def plain(self) -> bool:
+        return urlsplit(self.url).scheme in PLAIN_SCHEMES
+
+    @property
+    def host(self) -> str:
+        return urlsplit(self.url).hostname or ""
+
+    @property
+    def port(self) -> int:
+        parts = urlsplit(self.url)
+        return PORTS.get(parts.scheme, 0) if parts.port is None else parts.port
+
+
+class Step(NamedTuple):
+    """One thing that the resolver did."""
+
+    action: str  # such as registry, did, descriptor, signature, endpoint
+    target: str
+    outcome: str
+
+
+@dataclass(frozen=True, slots=True)
+class Resolution:
+    """Shared between calls, so its documents must not be changed."""
+
+    uri: AgentUri
+    agent: str | None  # as frames name it: `name` or `tenant/name`; None leaves it to the server
+    skill: str | None  # None leaves it to the agent
+    endpoints: tuple[Endpoint, ...]  # best first, never empty; each is still dialled through the guard
+    origin: str  # what the caller's credentials were given for; see `origin_of`
+    descriptor: Mapping[str, Any] | None = None
+    descriptor_url: str | None = None
+    entry: Mapping[str, Any] | None = None  # the skill's, in the descriptor
+    steps: tuple[Step, ...] = ()
+    signed: bool = False  # the descriptor's signature was verified
+
+    def skill_url(self, endpoint: Endpoint) -> str:
+        """The URL to call over HTTP."""
+        if self.skill is None:
+            return endpoint.url
+        parts = urlsplit(endpoint.url)
+        return parts._replace(path=f"{parts.path.rstrip('/')}/{quote(self.skill, safe='')}").geturl()
+
+    def may_send_credentials(self, endpoint: Endpoint, origin: str | None = None) -> bool:
+        """Whether credentials given for `origin` (by default the URI's own) may go to the endpoint.
+
+        gRPC and MQTT cannot share the HTTP port, so for them the same host is enough, unless the
+        credentials would leave this machine without the TLS that the origin has.
+        """
+        origin = origin or self.origin
+        if endpoint.binding == "unix":  # only ever a socket of the user's own server
+            return origin == self.origin
+        if origin_of(endpoint.url) == origin:
+            return True
+        home = urlsplit(origin)
+        if endpoint.binding not in ("grpc", "mqtt") or not home.hostname:
+            return False
+        if is_loopback(home.hostname) and is_loopback(endpoint.host):
+            return True
+        return endpoint.host == home.hostname and (not endpoint.plain or home.scheme in PLAIN_SCHEMES)
+
+
+def origin_of(url: str) -> str:
+    """`scheme://host:port`, with the port always written. WebSocket shares its origin with HTTP."""
+    parts = urlsplit(url)
+    scheme = {"ws": "http", "wss": "https"}.get(parts.scheme, parts.scheme)
+    port = PORTS.get(scheme) if parts.port is None else parts.port
+    return f"{scheme}://{authority(parts.hostname or '', port)}"
