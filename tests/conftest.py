@@ -24,6 +24,24 @@ def pytest_asyncio_loop_factories(config, item):
     return {"uvloop": uvloop.new_event_loop}
 
 
+def pytest_generate_tests(metafunc):
+    """A test that takes a wire runs once on each transport that can do what it asks."""
+    if "wire_class" not in metafunc.fixturenames:
+        return
+    marks = {mark.name: mark.args for mark in metafunc.definition.iter_markers()}
+    if any("wire_class" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")):
+        return
+    fitting = [
+        name
+        for name in wires.NAMES
+        if (wire := wires.wire_class(name))
+        and (wire.two_way or "two_way" not in marks)
+        and (wire.raw or "raw_frames" not in marks)
+        and wire.transport in marks.get("only_on", [wire.transport])
+    ]
+    metafunc.parametrize("wire_class", fitting, indirect=True)
+
+
 @pytest.fixture(autouse=True)
 def own_environment(monkeypatch):
     """No test reads the developer's settings or leaves anything in their folders."""
@@ -71,7 +89,7 @@ def run(tmp_path):
         process.kill()
 
 
-@pytest.fixture(params=wires.NAMES)
+@pytest.fixture
 def wire_class(request):
     return wires.wire_class(request.param)
 

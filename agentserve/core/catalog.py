@@ -61,9 +61,7 @@ class CompiledSkill:
             name for name, part in properties.items() if part.get("type") == "string" and "enum" not in part
         ]
         if not texts:
-            raise DefinitionError(
-                "it accepts a type other than JSON, so it needs a str or bytes parameter for the body."
-            )
+            raise DefinitionError("it accepts a type other than JSON, so it needs a str or bytes parameter.")
         return min(texts, key=lambda name: "contentEncoding" not in properties[name])  # type: ignore[no-any-return]
 
     def _refuse_contradictions(self) -> None:

@@ -112,7 +112,7 @@ def _matching(versions: list[CompiledAgent], text: str) -> CompiledAgent | None:
     if match is None:
         return None
     numbers = tuple(map(int, match[1].split(".")))
-    newest_first = sorted(reversed(versions), key=lambda agent: agent.prerelease)
+    newest_first = sorted(versions, key=lambda agent: (not agent.prerelease, agent.precedence), reverse=True)
     exact = (agent for agent in versions if agent.definition.version == match[1] + (match[2] or ""))
     starting = (agent for agent in newest_first if agent.numbers[: len(numbers)] == numbers)
     later = (agent for agent in newest_first if agent.numbers[0] == numbers[0] and agent.numbers >= numbers)

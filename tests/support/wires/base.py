@@ -37,7 +37,7 @@ class BaseWire:
 
     transport: str  # what ctx.transport says
     two_way = True  # carries follow-up frames
-    notices_disconnect = True
+    raw = True  # sends whatever it is given, and shows every frame
 
     @classmethod
     def settings(cls, request):

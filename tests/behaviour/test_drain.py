@@ -1,0 +1,51 @@
+import asyncio
+
+import pytest
+
+from tests.support.sample import sample_agent
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.raw_frames
+
+
+def shut_down(server):
+    return asyncio.create_task(server.__aexit__(None, None, None))
+
+
+async def test_calls_in_flight_finish_before_teardown(wire_to, probe):
+    def lifespan():
+        yield
+        probe.log.append("torn down")
+
+    wire = await wire_to(sample_agent(probe, lifespan=lifespan), grace=60)
+    dispatcher = wire.server.runtime.dispatcher
+    unary, stream = await wire.open("wait"), await wire.open("trickle")
+    await until(lambda: dispatcher.in_flight == 2)
+    stopping = shut_down(wire.server)
+    await until(lambda: dispatcher.draining)
+    probe.release.set()
+    assert (await unary.last())["data"] == "released"
+    assert [frame["data"] for frame in await stream.rest()] == ["first", "second", None]
+    await stopping
+    assert probe.log == ["waiting", "cleaned up", "cleaned up", "torn down"]
+
+
+async def test_a_call_that_outlasts_the_grace_is_told(wire, probe):
+    call = await wire.open("wait")
+    await until(lambda: probe.log)
+    await shut_down(wire.server)
+    assert (await call.last())["code"] == "interrupted"
+    assert probe.log == ["waiting", "cleaned up"]
+
+
+@pytest.mark.only_on("websocket", "unix")
+async def test_an_open_connection_gets_no_new_calls_in(wire_to, sample, probe):
+    wire = await wire_to(sample, grace=60)
+    dispatcher = wire.server.runtime.dispatcher
+    await wire.open("wait")
+    await until(lambda: probe.log)
+    stopping = shut_down(wire.server)
+    await until(lambda: dispatcher.draining)
+    assert (await wire.problem("add", {"a": 1}))["status"] == 503
+    probe.release.set()
+    await stopping
