@@ -1,0 +1,1 @@
+"""The gRPC binding. `codec` and `agent_pb2` can be imported without loading grpc itself."""
