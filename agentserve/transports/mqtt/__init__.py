@@ -1,0 +1,1 @@
+"""The MQTT 5 binding. `brokers`, `topics` and `local` import no MQTT library."""
