@@ -1,0 +1,133 @@
+"""What is stored about a task. Times are seconds since the epoch, since processes share them."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from pydantic_core import from_json, to_json
+
+from agentserve.core import jsontext
+from agentserve.core.calls import Event
+from agentserve.core.principals import Principal
+from agentserve.core.problems import Problem
+
+# The version of everything that a store holds. Raising it takes a migration in each store.
+FORMAT = 1
+
+Status: TypeAlias = Literal["queued", "running", "input-required", "succeeded", "failed", "cancelled"]
+FINISHED = frozenset({"succeeded", "failed", "cancelled"})
+STATUSES = ("queued", "running", "input-required", *sorted(FINISHED))
+
+# Each is an index of task ids by time. See `Task.schedule`.
+Index: TypeAlias = Literal["queued", "timer", "webhook"]
+INDEXES: tuple[Index, ...] = ("queued", "timer", "webhook")
+
+ANONYMOUS = ""
+TASK_ID = re.compile(r"[0-9a-f]{46}")
+
+
+class Logged(NamedTuple):
+    """An event in a task's log. Numbers start at 1 and have no gaps."""
+
+    seq: int
+    kind: str
+    data: bytes  # JSON text on one line
+    at: float
+
+    def event(self) -> Event:
+        problem = Problem.from_dict(from_json(self.data)) if self.kind == "error" else None
+        return Event(self.kind, self.data, problem, self.seq)
+
+
+@dataclass
+class Webhook:
+    """A URL that is sent a task's events, and how far that has got."""
+
+    id: str
+    url: str
+    style: str = "events"  # how the body is written
+    credentials: str | None = None  # already encrypted; opaque to the store
+    cursor: int = 0  # the last event that was delivered or given up on
+    failures: int = 0  # of the event after the cursor
+    retry_at: float = 0.0  # nothing is sent before this, so it also serves as a sender's lease
+
+
+@dataclass
+class OpenQuestion:
+    id: str
+    text: str
+    schema: dict[str, Any]
+    expires: float
+    # An answer waits here for the process that asked, which alone has the type to check it with.
+    offer: str | None = None
+    refused: str | None = None  # the last offer that did not fit
+    refusal: dict[str, Any] | None = None
+
+
+@dataclass
+class Task:
+    """Small, as it is rewritten on each change: the parameters are an entry, and the outcome is an event."""
+
+    id: str
+    agent: str
+    version: str
+    skill: str
+    created: float
+    updated: float
+    owner: str = ANONYMOUS
+    principal: dict[str, Any] | None = None
+    meta: dict[str, str] = field(default_factory=dict)
+    transport: str = ""
+    labels: dict[str, str] = field(default_factory=dict)
+    resumable: bool = False
+    status: Status = "queued"
+    progress: dict[str, Any] | None = None
+    question: OpenQuestion | None = None
+    webhooks: list[Webhook] = field(default_factory=list)
+    revision: int = 0  # how many times the record has been written
+    seq: int = 0  # the last event's number
+    asked: int = 0
+    attempt: int = 0  # rises with each claim, and fences off the writes of earlier ones
+    written: int = 0  # the attempt's count of its writes, so that one in doubt is not made twice
+    losses: int = 0  # attempts that ended with their process
+    lease: float | None = None  # a process holds the task until then
+    keep_until: float | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.status in FINISHED
+
+    def schedule(self) -> tuple[float | None, float | None, float | None]:
+        """The task's time in each of `INDEXES`, or None where it is not listed.
+
+        `queued` waits for a worker. `timer` is the end of its lease, of its parked question or of its
+        retention. `webhook` has an event to deliver.
+        """
+        timer = self.lease or (self.question.expires if self.question else self.keep_until)
+        unsent = [hook.retry_at for hook in self.webhooks if hook.cursor < self.seq]
+        return self.created if self.status == "queued" else None, timer, min(unsent) if unsent else None
+
+    def encode(self) -> bytes:
+        return to_json(vars(self))
+
+    @classmethod
+    def decode(cls, text: bytes) -> Task:
+        task = cls(**(fields := from_json(text)))
+        if fields.get("question"):
+            task.question = OpenQuestion(**fields["question"])
+        if fields.get("webhooks"):
+            task.webhooks = [Webhook(**hook) for hook in fields["webhooks"]]
+        return task
+
+
+def new_task_id() -> str:
+    """Ids sort by age, and 128 random bits make them unguessable."""
+    return f"{time.time_ns() // 1000:014x}{os.urandom(16).hex()}"
+
+
+def owner_of(principal: Principal | None) -> str:
+    return ANONYMOUS if principal is None else jsontext.dumps(principal.identity).decode()
