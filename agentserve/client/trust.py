@@ -1,0 +1,66 @@
+"""Which servers a client trusts, and the certificate that it shows them."""
+
+from __future__ import annotations
+
+import os
+import re
+import ssl
+from pathlib import Path
+from typing import TypeAlias
+
+from agentserve.core.jsontext import decode_file
+from agentserve.core.problems import Problem, SetupError
+
+File: TypeAlias = str | os.PathLike[str]
+# One PEM file with the chain and its key, or the two files.
+Certificate: TypeAlias = File | tuple[File, File]
+
+_PEM = re.compile(r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
+_DER_SEQUENCE = b"\x30\x82"
+
+
+def client_context(ca: File | None = None, cert: Certificate | None = None) -> ssl.SSLContext:
+    """Trusts the system's authorities and those in `ca`. Raises SetupError naming a file that is wrong."""
+    context = ssl.create_default_context()
+    if ca is not None:
+        try:
+            context.load_verify_locations(cadata=read_authorities(ca))
+        except ssl.SSLError:
+            raise SetupError(f"ca (--ca) {ca} holds a damaged certificate.") from None
+    if cert is not None:
+        chain, key = certificate_files(cert)
+
+        def refuse_password() -> str:
+            raise SetupError(f"The client key {key} is encrypted. Decrypt it with `openssl pkey`.")
+
+        try:
+            context.load_cert_chain(chain, key, password=refuse_password)
+        except OSError as error:
+            unusable = isinstance(error, ssl.SSLError)
+            cause = "they are not a PEM certificate and its key" if unusable else error.strerror
+            raise SetupError(
+                f"The client certificate {chain} and key {key} cannot be used: {cause}."
+            ) from None
+    return context
+
+
+def read_authorities(ca: File) -> str:
+    """The certificates in a PEM or DER file, as clean PEM."""
+    try:
+        content = Path(ca).read_bytes()
+        if content.startswith(_DER_SEQUENCE):
+            return ssl.DER_cert_to_PEM_cert(content)
+        try:
+            text = decode_file(content, str(ca))
+        except Problem:  # a bundle's comments may be in any encoding
+            text = content.decode("latin-1")
+    except OSError as error:
+        raise SetupError(f"ca (--ca) {ca} cannot be read ({error.strerror}).") from None
+    found = ["\n".join(map(str.strip, block.splitlines())) + "\n" for block in _PEM.findall(text)]
+    if not found:
+        raise SetupError(f"ca (--ca) {ca} holds no PEM or DER certificate.")
+    return "".join(found)
+
+
+def certificate_files(cert: Certificate) -> tuple[File, File]:
+    return cert if isinstance(cert, tuple) else (cert, cert)
