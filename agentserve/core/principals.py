@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
+
+from agentserve.core.problems import Problem
 
 
 @dataclass(frozen=True, init=False)
@@ -58,18 +61,57 @@ class Peer:
 NO_PEER = Peer()
 
 
+# Claims a name until a time (seconds since the epoch). False if another call has claimed it.
+Spend: TypeAlias = Callable[[str, float], Awaitable[bool]]
+
+
 class Credentials(dict[str, str]):
     """What an authenticator is given: the call's meta, with the connection's `peer` and `transport`."""
 
-    __slots__ = ("peer", "transport")
+    __slots__ = ("peer", "spend", "transport")
 
-    def __init__(self, meta: Mapping[str, str], peer: Peer, transport: str) -> None:
+    def __init__(
+        self, meta: Mapping[str, str], peer: Peer, transport: str, spend: Spend | None = None
+    ) -> None:
         super().__init__(meta)
         self.peer = peer
         self.transport = transport
+        self.spend = spend  # for credentials that are good for one call
+
+    @property
+    def bearer(self) -> str | None:
+        """The token of `Authorization: Bearer`."""
+        return bearer_token(self)
 
     def __repr__(self) -> str:
         return f"Credentials({sorted(self)})"  # the values are secrets
+
+
+def bearer_token(meta: Mapping[str, str]) -> str | None:
+    scheme, _, token = meta.get("authorization", "").strip().partition(" ")
+    return (token.strip() or None) if scheme.lower() == "bearer" else None
+
+
+class Unrecognised(Problem):
+    """Credentials that are not this authenticator's. A later one may know them; if none does, it is a 401."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__(401, detail)
+
+
+class Mechanism(ABC):
+    """A built-in authenticator, which can be described to callers."""
+
+    kind: ClassVar[str]
+    # It judges the connection, so it must not let in a call whose own credentials were turned down.
+    ambient: ClassVar[bool] = False
+
+    @abstractmethod
+    async def __call__(self, credentials: Credentials) -> Principal | None: ...
+
+    def recall(self, meta: Mapping[str, str], peer: Peer) -> Principal | None:
+        """The verdict on credentials that were verified before and still hold. None means a full check."""
+        return None
 
 
 # Returns None when it finds no credentials that it accepts, or raises a Problem to say why.
