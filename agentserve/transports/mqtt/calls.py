@@ -1,0 +1,253 @@
+"""Sorts the broker's one stream of messages into calls, each with a frame handler of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections import Counter, deque
+from collections.abc import Coroutine, Hashable
+from typing import Any
+
+from agentserve.core.calls import FINAL_EVENTS, Call, Event
+from agentserve.core.connection import Connection
+from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.frames import CallId
+from agentserve.core.problems import Problem, quoted, unavailable
+from agentserve.transports.mqtt import topics
+from agentserve.transports.mqtt.outbox import Outbox
+from agentserve.transports.mqtt.records import Record, Records
+from agentserve.transports.mqtt.replies import Replies, failure
+from agentserve.transports.mqtt.requests import Request
+
+log = logging.getLogger("agentserve")
+
+# Asked again, these should tell the present.
+_READING_OPS = ("describe", "agents", "task.get", "task.list", "task.watch")
+# Frames that wait for their caller to be checked. Beyond these, reading from the broker pauses.
+_MOST_WAITING = 1024
+_MOST_WAITING_BYTES = 32 * 1024 * 1024
+
+
+class Calls:
+    def __init__(self, dispatcher: Dispatcher, outbox: Outbox, instance: str) -> None:
+        self.dispatcher = dispatcher
+        self.records = Records()
+        self._outbox = outbox
+        self._instance = instance
+        self._live: dict[Hashable, list[BrokeredCall]] = {}  # several, if their callers differ
+        self._per_topic: Counter[str] = Counter()
+        self._running: set[bytes] = set()  # fingerprints
+        self._unanswered: set[BrokeredCall] = set()  # includes those whose last event waits for the outbox
+        self._waiting: dict[Hashable, deque[Request]] = {}
+        self._waiting_count = self._waiting_bytes = 0
+        self._progress = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._unanswered or self._tasks)
+
+    async def receive(self, request: Request, may_start: bool) -> None:
+        """Returns when the next message may be read. `may_start` is false on a topic for follow-ups."""
+        if fault := topics.response_topic_fault(request.reply_to):
+            log.warning("Ignored an MQTT request for %s: %s.", request.agent, fault)
+            return
+        try:
+            request.read(self.dispatcher.limits.max_message)
+        except Problem as problem:
+            await self._replies(request).refuse(None, failure(problem))
+            return
+        key = request.key
+        if not may_start and not request.is_follow_up:
+            detail = f"This topic takes follow-ups. Send a new call to {topics.invoke(request.agent)}."
+            await self._refuse(request, Problem.of("malformed", detail))
+        elif key in self._live or key in self._waiting:
+            await self._queue(request)
+        elif not request.is_follow_up:
+            await self._start(request)
+
+    async def close(self) -> None:
+        tasks = [*self._tasks, *(live.task for live in self._unanswered if live.task)]
+        for live in self._unanswered:
+            live.connection.abandon()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def ended(self, live: BrokeredCall, event: Event) -> None:
+        _, topic, _ = key = live.key
+        self._live[key].remove(live)
+        if not self._live[key]:
+            del self._live[key]
+        self._per_topic[topic] -= 1
+        if not self._per_topic[topic]:
+            del self._per_topic[topic]
+        if live.fingerprint is not None and live.record is not None:
+            self._running.discard(live.fingerprint)
+            # A refusal that invites a retry must not be the answer to that retry.
+            if event.problem is None or "retry_after" not in event.problem.extensions:
+                self.records.keep(live.fingerprint, live.record)
+
+    def answered(self, live: BrokeredCall) -> None:
+        self._unanswered.discard(live)
+
+    async def _queue(self, request: Request) -> None:
+        """Checking a caller can be slow. It keeps one call's frames in order, and holds up no other call."""
+        while self._waiting_count >= _MOST_WAITING or self._waiting_bytes >= _MOST_WAITING_BYTES:
+            self._progress.clear()
+            await self._progress.wait()
+        self._waiting_count += 1
+        self._waiting_bytes += request.size
+        key = request.key
+        if key not in self._waiting:
+            self._waiting[key] = deque()
+            self._spawn(self._work_through(key))
+        self._waiting[key].append(request)
+
+    async def _work_through(self, key: Hashable) -> None:
+        waiting = self._waiting[key]
+        while waiting:
+            request = waiting.popleft()
+            try:
+                await self._deliver(request)
+            except Exception as error:  # such as an authenticator's own
+                await self._replies(request).refuse(request.frame["id"], _rejection(error))
+            finally:
+                self._waiting_count -= 1
+                self._waiting_bytes -= request.size
+                self._progress.set()
+        del self._waiting[key]
+
+    async def _deliver(self, request: Request) -> None:
+        candidates = self._live.get(request.key, [])[::-1]
+        if request.is_follow_up:
+            # The frame handler checks the caller itself, so a lone call needs no search.
+            own = await self._callers_own(request, candidates) if len(candidates) > 1 else None
+            for live in [own] if own else candidates[:1]:
+                await live.connection.receive({**request.frame, "id": live.id})
+        elif request.fingerprint() in self._running:
+            return
+        elif request.frame["id"] != "" and await self._callers_own(request, candidates):
+            name = "That Correlation Data" if request.correlation else f"The id {quoted(request.frame['id'])}"
+            problem = Problem.of("conflict", f"{name} belongs to a call that is still running.")
+            await self._replies(request).refuse(request.frame["id"], _rejection(problem))
+        else:
+            await self._start(request)
+
+    async def _callers_own(self, request: Request, candidates: list[BrokeredCall]) -> BrokeredCall | None:
+        given = request.meta_given()
+        meta = {name: str(value) for name, value in given.items()} if type(given) is dict else {}
+        for live in candidates:
+            if live.call and await self.dispatcher.is_same_caller(live.call, meta) and not live.call.finished:
+                return live
+        return None
+
+    async def _start(self, request: Request) -> None:
+        fingerprint = None if request.frame.get("op") in _READING_OPS else request.fingerprint()
+        if self._lacks_room(request):
+            await asyncio.sleep(0)  # a burst is read before any of its calls has run
+        try:
+            self._check_agent(request)
+            if limit := self._lacks_room(request):
+                raise unavailable(limit)
+        except Problem as problem:
+            await self._refuse(request, problem)
+            return
+        if fingerprint is not None and (record := self.records.find(fingerprint)) is not None:
+            self._spawn(self._replay(request, record))
+            return
+        live = BrokeredCall(self, request, self._replies(request), fingerprint)
+        await live.connection.receive(request.frame)
+        if live.call is not None:
+            self._live.setdefault(live.key, []).append(live)
+            self._per_topic[request.reply_to] += 1
+            self._unanswered.add(live)
+            if fingerprint is not None:
+                self._running.add(fingerprint)
+
+    def _check_agent(self, request: Request) -> None:
+        """A broker's rules are about topics, so a frame may not reach past its own."""
+        named = request.frame.get("agent")
+        if named and type(named) is str and named != request.agent:
+            topic = topics.invoke(self.dispatcher.catalog.find(named).key)
+            raise Problem.of(
+                "malformed", f"The frame names another agent than its topic. Send it to {topic}."
+            )
+
+    def _lacks_room(self, request: Request) -> str | None:
+        limits = self.dispatcher.limits
+        if len(self._unanswered) + len(self._tasks) - len(self._waiting) >= limits.max_calls:
+            return f"The server is at its limit of {limits.max_calls} calls (max_calls)."
+        if self._per_topic[request.reply_to] >= (most := limits.max_connection_calls):
+            return f"This Response Topic is at its limit of {most} calls (max_connection_calls)."
+        return None
+
+    async def _replay(self, request: Request, record: Record) -> None:
+        replies = self._replies(request)
+        for event in record.events:
+            await replies.send(request.frame["id"], event)
+
+    async def _refuse(self, request: Request, problem: Problem) -> None:
+        call_id = request.frame["id"]
+        await self._replies(request).refuse(
+            call_id if type(call_id) in (str, int) else None, failure(problem)
+        )
+
+    def _replies(self, request: Request) -> Replies:
+        return Replies(self._outbox, request, topics.follow_ups(request.agent, self._instance))
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+class BrokeredCall:
+    call: Call | None = None  # stays None if the frame handler refuses the frame
+    task: asyncio.Task[Any] | None = None  # set while the last event waits for the outbox
+
+    def __init__(self, calls: Calls, request: Request, replies: Replies, fingerprint: bytes | None) -> None:
+        self.id: CallId = request.frame["id"]
+        self.key = request.key
+        self.fingerprint = fingerprint
+        self.record = None if fingerprint is None else Record()
+        self._calls = calls
+        self._replies = replies
+        self._deadline = request.deadline
+        self.connection = Connection(
+            calls.dispatcher,
+            self._send,
+            "mqtt",
+            meta=request.meta,
+            agent=request.agent,
+            brokered=True,
+            prepare=self._prepare,
+        )
+
+    def _prepare(self, call: Call) -> None:
+        self.call = call
+        call.deadline = self._deadline
+        # On a later turn of the loop, since a call cannot interrupt itself.
+        self._replies.on_failure = lambda problem: asyncio.get_running_loop().call_soon(call.cancel, problem)
+
+    async def _send(self, call_id: CallId, event: Event) -> None:
+        if self.call is None or event.kind == "rejected":
+            await self._replies.refuse(call_id, event)
+            return
+        if self.record is not None:
+            self.record.add(event)
+        if event.kind not in FINAL_EVENTS:
+            await self._replies.send(call_id, event)
+            return
+        self._calls.ended(self, event)
+        self.task = asyncio.current_task()
+        try:
+            await self._replies.send(call_id, event)
+        finally:
+            self._calls.answered(self)
+
+
+def _rejection(error: Exception) -> Event:
+    event = failure(error)
+    event.kind = "rejected"
+    return event

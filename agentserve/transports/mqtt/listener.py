@@ -1,0 +1,170 @@
+"""Keeps a connection to the broker for as long as the server runs."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import random
+import ssl
+from collections.abc import Callable
+from time import monotonic
+
+from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.frames import FRAME_OVERHEAD
+from agentserve.core.ports import Service
+from agentserve.core.problems import SetupError
+from agentserve.descriptors.publisher import Publisher
+from agentserve.transports.mqtt import topics
+from agentserve.transports.mqtt.brokers import Broker
+from agentserve.transports.mqtt.calls import Calls
+from agentserve.transports.mqtt.link import Link, LinkError
+from agentserve.transports.mqtt.outbox import Outbox
+from agentserve.transports.mqtt.requests import Request
+from agentserve.transports.mqtt.retained import Retained
+
+log = logging.getLogger("agentserve")
+
+_FIRST_DELAY, _LONGEST_DELAY = 0.1, 10.0
+_START_SECONDS = 5.0  # how long start-up waits for a broker that does not answer
+_STOP_SECONDS = 2.0
+_REFRESH_SECONDS = 1.0
+# The broker drops without a word what is larger than we accept. Up to here, the caller gets `too-large`.
+_LEAST_ACCEPTED = 32 * 1024 * 1024
+
+
+class MqttListener(Service):
+    """`revive` runs on a thread before each attempt to connect again."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        publisher: Publisher,
+        broker: Broker,
+        tls: ssl.SSLContext | None = None,
+        revive: Callable[[], None] | None = None,
+    ) -> None:
+        self._broker = broker
+        self._tls = tls
+        self._revive = revive
+        self._site = publisher.site
+        self._largest = max(2 * dispatcher.limits.max_message, _LEAST_ACCEPTED) + FRAME_OVERHEAD
+        self._instance = instance = os.urandom(6).hex()
+        self._outbox = Outbox()
+        self._calls = Calls(dispatcher, self._outbox, instance)
+        self._retained = Retained(publisher, self._outbox, instance)
+        keys = [agent.key for agent in dispatcher.catalog]
+        self._invoke_topics = {topics.invoke(key): key for key in keys}
+        self._follow_up_topics = {topics.follow_ups(key, to): key for key in keys for to in (instance, None)}
+        self._shared = [topics.shared(topic) for topic in self._invoke_topics]
+        self._live: Link | None = None
+        self._accepting = True
+        self._fault: LinkError | None = None
+        self._tried = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        self._task = asyncio.create_task(self._stay_connected())
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._tried.wait(), _START_SECONDS)
+        if self._fault is not None and self._fault.lasting:
+            raise SetupError(f"The MQTT broker at {self._broker.url} cannot be used: {self._fault}.")
+
+    async def stop_accepting(self) -> None:
+        """Other replicas get the new calls. Follow-ups still arrive."""
+        self._accepting = False
+        if self._live is not None:
+            with contextlib.suppress(LinkError, TimeoutError):
+                async with asyncio.timeout(_STOP_SECONDS):
+                    await self._live.unsubscribe(self._shared)
+            self._retained.withdraw()
+
+    async def close(self) -> None:
+        self._accepting = False
+        deadline = monotonic() + _STOP_SECONDS
+        while self._live and (self._calls.busy or not self._outbox.idle) and monotonic() < deadline:
+            await asyncio.sleep(0.005)
+        if self._task is not None:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        await self._calls.close()
+
+    def trouble(self) -> str | None:
+        return None if self._live else "not connected to the MQTT broker"
+
+    async def _stay_connected(self) -> None:
+        delay = _FIRST_DELAY
+        while True:
+            began = monotonic()
+            try:
+                await self._serve_one_connection()
+            except* LinkError as errors:
+                self._report(errors.exceptions[0])
+            except* Exception:
+                log.exception("The MQTT listener failed, and will connect again.")
+            self._tried.set()
+            if monotonic() - began > 3 * _LONGEST_DELAY:
+                delay = _FIRST_DELAY
+            await asyncio.sleep(delay * random.uniform(0.5, 1))  # so that replicas do not return as one
+            delay = min(2 * delay, _LONGEST_DELAY)
+            if self._revive is not None:
+                await asyncio.to_thread(self._revive)
+
+    def _report(self, error: Exception) -> None:
+        assert isinstance(error, LinkError)
+        stops_start_up = error.lasting and not self._tried.is_set()
+        if str(error) != str(self._fault) and not stops_start_up:
+            log.warning("No connection to the MQTT broker at %s: %s. Trying again.", self._broker.url, error)
+        self._fault = error
+
+    async def _serve_one_connection(self) -> None:
+        # One name for every attempt: the broker then ends a half-dead connection, and publishes its
+        # Will, before the new one says that we are present.
+        name, will = f"agentserve-{self._instance}", topics.presence(self._instance)
+        link = Link(self._broker, self._tls, name, will, self._outbox.flush)
+        try:
+            await link.connect(self._largest)
+            self._outbox.attach(link)
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._read(link))
+                await self._subscribe(link)
+                self._live = link
+                self._site.announce(mqtt=self._broker.url)
+                if self._fault is not None:
+                    log.info("Connected to the MQTT broker at %s.", self._broker.url)
+                self._fault = None
+                await self._keep_current()
+        finally:
+            self._live = None
+            self._site.announce(mqtt=None)
+            link.close()
+            self._outbox.detach()
+
+    async def _subscribe(self, link: Link) -> None:
+        await link.subscribe(self._retained.filters, retained=True)  # calls work without these
+        wanted = [*self._follow_up_topics, *(self._shared if self._accepting else ())]
+        if refused := await link.subscribe(wanted):
+            raise LinkError(
+                f"it refused the subscription to {refused[0]}; check its access rules", lasting=True
+            )
+
+    async def _keep_current(self) -> None:
+        self._retained.forget()
+        while True:
+            if self._accepting and not self._outbox.full:
+                self._retained.refresh()
+            self._tried.set()
+            self._calls.records.prune()
+            await asyncio.sleep(_REFRESH_SECONDS)
+
+    async def _read(self, link: Link) -> None:
+        while True:
+            message = await link.receive()
+            topic = message.topic
+            agent = self._invoke_topics.get(topic) or self._follow_up_topics.get(topic)
+            if agent is None:
+                self._retained.notice(message)
+            elif not message.retain:  # set on a stored copy, which has had its turn
+                await self._calls.receive(Request(message, agent), may_start=topic in self._invoke_topics)
+            link.acknowledge(message)

@@ -1,0 +1,85 @@
+"""Messages that wait for the broker. They outlast a connection, so a reconnect loses no reply."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import deque
+
+from agentserve.transports.mqtt.link import Link, LinkError
+from agentserve.transports.mqtt.messages import Outgoing, Refusal
+
+_MOST_MESSAGES = 1024
+_MOST_BYTES = 4 * 1024 * 1024
+# A broker may answer a message that it dislikes by hanging up. Sent for ever, it would keep us offline.
+_MOST_ATTEMPTS = 3
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self._link: Link | None = None
+        self._queue: deque[Outgoing] = deque()
+        self._bytes = 0
+        self._turn = asyncio.Lock()  # writers wait in order, and only the first of them is woken
+        self._room = asyncio.Event()
+
+    @property
+    def idle(self) -> bool:
+        return not self._queue and (self._link is None or self._link.idle)
+
+    @property
+    def full(self) -> bool:
+        return len(self._queue) >= _MOST_MESSAGES or self._bytes >= _MOST_BYTES
+
+    def attach(self, link: Link) -> None:
+        self._link = link
+        self.flush()
+
+    def detach(self) -> None:
+        """What the broker did not acknowledge goes first on the next connection."""
+        link, self._link = self._link, None
+        for message in reversed(link.unacknowledged.values()) if link else ():
+            self._queue.appendleft(message)
+            self._bytes += message.size
+
+    async def put(self, message: Outgoing) -> None:
+        """Waits while the broker is behind or away."""
+        if self.full or self._turn.locked():
+            async with self._turn:
+                while self.full:
+                    self._room.clear()
+                    await self._room.wait()
+        self.push(message)
+
+    async def put_refusal(self, message: Outgoing) -> None:
+        """Never waits for an acknowledgement, which may lie unread behind the requests being refused."""
+        if not self.full:
+            self.push(message)
+        elif (link := self._link) is not None:
+            with contextlib.suppress(LinkError):
+                await link.wait_writable()
+                message.qos = 0
+                self._publish(link, message)
+
+    def push(self, message: Outgoing) -> None:
+        """Ignores the bounds, so it is for messages whose number is bounded in another way."""
+        self._queue.append(message)
+        self._bytes += message.size
+        self.flush()
+
+    def flush(self) -> None:
+        link = self._link
+        while self._queue and link is not None and link.has_room(self._queue[0].qos):
+            message = self._queue.popleft()
+            self._bytes -= message.size
+            self._room.set()
+            self._publish(link, message)
+
+    def _publish(self, link: Link, message: Outgoing) -> None:
+        if message.size > link.largest_packet:
+            reason = f"its largest packet is {link.largest_packet} bytes"
+            message.refused(message, Refusal(reason, too_large=True))
+        elif message.attempts >= _MOST_ATTEMPTS:
+            message.refused(message, Refusal("the connection broke each time that it was sent"))
+        else:
+            link.publish(message)

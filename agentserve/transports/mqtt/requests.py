@@ -1,0 +1,75 @@
+"""What a caller's message says."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from typing import Any
+
+from paho.mqtt.client import MQTTMessage
+
+from agentserve.core.connection import FOLLOW_UPS
+from agentserve.core.frames import Frame, decode_frame
+from agentserve.core.problems import too_large
+
+_LONGEST_STAND_IN = 128
+
+
+class Request:
+    frame: Frame
+
+    def __init__(self, message: MQTTMessage, agent: str) -> None:
+        properties = vars(message.properties) if message.properties is not None else {}
+        self.agent = agent
+        self.payload = message.payload
+        self.qos = min(message.qos, 1)
+        self.reply_to: str = properties.get("ResponseTopic", "")
+        self.correlation: bytes | None = properties.get("CorrelationData") or None
+        self.meta: dict[str, str] = {
+            name.lower(): value for name, value in properties.get("UserProperty", ())
+        }
+        self.deadline: float = message.timestamp + properties.get("MessageExpiryInterval", math.inf)
+        self.size = len(self.payload) + sum(map(len, self.meta.values()))
+
+    def read(self, limit: int) -> None:
+        """Set `frame`, or raise a Problem."""
+        if len(self.payload) > limit and len(self.payload.rstrip(b"\r\n")) > limit:
+            raise too_large("The frame", limit)
+        self.frame = decode_frame(self.payload)
+        if self.frame.get("id") is None:
+            self.frame["id"] = _stand_in(self.correlation or b"")
+        if self.is_follow_up:
+            self.frame["meta"] = self.meta_given()
+
+    @property
+    def is_follow_up(self) -> bool:
+        op = self.frame.get("op")
+        return type(op) is str and op in FOLLOW_UPS
+
+    @property
+    def key(self) -> tuple[str, str, bytes | str]:
+        """With its caller, this is what a call is known by."""
+        return self.agent, self.reply_to, self.correlation or repr(self.frame["id"])
+
+    def meta_given(self) -> Any:
+        """The frame's meta over the user properties. One that is not an object is left to be refused."""
+        own = self.frame.get("meta") or {}
+        return self.meta | {name.lower(): value for name, value in own.items()} if type(own) is dict else own
+
+    def fingerprint(self) -> bytes | None:
+        """Equal for the copies of one QoS 1 message. It covers the credentials, and so the caller.
+
+        Without Correlation Data, nothing tells a copy from the same request made again.
+        """
+        if not self.qos or self.correlation is None:
+            return None
+        digest = hashlib.sha256(repr((self.key, self.meta)).encode())
+        digest.update(self.payload)
+        return digest.digest()
+
+
+def _stand_in(correlation: bytes) -> str:
+    try:
+        return correlation[:_LONGEST_STAND_IN].decode()
+    except UnicodeDecodeError:
+        return correlation[:_LONGEST_STAND_IN].hex()
