@@ -98,7 +98,8 @@ def _trusting(ca: Path | None) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
         # Only the comments in a PEM file can hold other characters.
-        context.load_verify_locations(cadata=decode_file(ca.read_bytes()).encode("ascii", "ignore").decode())
+        text = decode_file(ca.read_bytes(), "The CA file").encode("ascii", "ignore").decode()
+        context.load_verify_locations(cadata="\n".join(line.strip() for line in text.splitlines()))
     except (ssl.SSLError, ValueError, Problem):
         raise SetupError(f"--mqtt-ca {ca} holds no certificate in PEM form.") from None
     except OSError as error:

@@ -8,12 +8,11 @@ from collections import Counter, deque
 from collections.abc import Coroutine, Hashable
 from typing import Any
 
-from agentserve.core.calls import FINAL_EVENTS, Call, Event
-from agentserve.core.connection import Connection
+from agentserve.core.calls import Event
 from agentserve.core.dispatcher import Dispatcher
-from agentserve.core.frames import CallId
 from agentserve.core.problems import Problem, quoted, unavailable
 from agentserve.transports.mqtt import topics
+from agentserve.transports.mqtt.brokered_call import BrokeredCall
 from agentserve.transports.mqtt.outbox import Outbox
 from agentserve.transports.mqtt.records import Record, Records
 from agentserve.transports.mqtt.replies import Replies, failure
@@ -138,7 +137,7 @@ class Calls:
         given = request.meta_given()
         meta = {name: str(value) for name, value in given.items()} if type(given) is dict else {}
         for live in candidates:
-            if live.call and await self.dispatcher.is_same_caller(live.call, meta) and not live.call.finished:
+            if (call := live.call) and await self.dispatcher.is_same_caller(call, meta) and not call.finished:
                 return live
         return None
 
@@ -200,51 +199,6 @@ class Calls:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-
-
-class BrokeredCall:
-    call: Call | None = None  # stays None if the frame handler refuses the frame
-    task: asyncio.Task[Any] | None = None  # set while the last event waits for the outbox
-
-    def __init__(self, calls: Calls, request: Request, replies: Replies, fingerprint: bytes | None) -> None:
-        self.id: CallId = request.frame["id"]
-        self.key = request.key
-        self.fingerprint = fingerprint
-        self.record = None if fingerprint is None else Record()
-        self._calls = calls
-        self._replies = replies
-        self._deadline = request.deadline
-        self.connection = Connection(
-            calls.dispatcher,
-            self._send,
-            "mqtt",
-            meta=request.meta,
-            agent=request.agent,
-            brokered=True,
-            prepare=self._prepare,
-        )
-
-    def _prepare(self, call: Call) -> None:
-        self.call = call
-        call.deadline = self._deadline
-        # On a later turn of the loop, since a call cannot interrupt itself.
-        self._replies.on_failure = lambda problem: asyncio.get_running_loop().call_soon(call.cancel, problem)
-
-    async def _send(self, call_id: CallId, event: Event) -> None:
-        if self.call is None or event.kind == "rejected":
-            await self._replies.refuse(call_id, event)
-            return
-        if self.record is not None:
-            self.record.add(event)
-        if event.kind not in FINAL_EVENTS:
-            await self._replies.send(call_id, event)
-            return
-        self._calls.ended(self, event)
-        self.task = asyncio.current_task()
-        try:
-            await self._replies.send(call_id, event)
-        finally:
-            self._calls.answered(self)
 
 
 def _rejection(error: Exception) -> Event:

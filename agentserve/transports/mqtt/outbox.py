@@ -42,14 +42,13 @@ class Outbox:
             self._queue.appendleft(message)
             self._bytes += message.size
 
-    async def put(self, message: Outgoing) -> None:
+    async def wait_for_room(self) -> None:
         """Waits while the broker is behind or away."""
         if self.full or self._turn.locked():
             async with self._turn:
                 while self.full:
                     self._room.clear()
                     await self._room.wait()
-        self.push(message)
 
     async def put_refusal(self, message: Outgoing) -> None:
         """Never waits for an acknowledgement, which may lie unread behind the requests being refused."""
@@ -62,7 +61,7 @@ class Outbox:
                 self._publish(link, message)
 
     def push(self, message: Outgoing) -> None:
-        """Ignores the bounds, so it is for messages whose number is bounded in another way."""
+        """Call `wait_for_room` first, unless the number of such messages is bounded in another way."""
         self._queue.append(message)
         self._bytes += message.size
         self.flush()

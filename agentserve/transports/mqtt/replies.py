@@ -34,17 +34,12 @@ class Replies:
         self._failed = False
 
     async def send(self, call_id: CallId, event: Event) -> None:
-        if self._failed:
-            return
-        self._id = call_id
-        number = messages.user_property(topics.EVENT_NUMBER, str(self._count + 1))
-        self._count += 1
-        message = self._message(call_id, event, self._refused, number)
-        try:
-            await self._outbox.put(message)
-        except BaseException:
-            self._count -= 1  # cancelled while it waited, which must not look like a lost event
-            raise
+        await self._outbox.wait_for_room()
+        if not self._failed:
+            self._id = call_id
+            self._count += 1
+            number = messages.user_property(topics.EVENT_NUMBER, str(self._count))
+            self._outbox.push(self._message(call_id, event, self._refused, number))
 
     async def refuse(self, call_id: CallId, event: Event) -> None:
         """Answer a frame that started nothing."""
