@@ -39,7 +39,9 @@ class Wire(BaseWire):
             request.cancel()
         outcomes = await asyncio.gather(*self._requests, return_exceptions=True)
         await self.client.aclose()
-        assert not [outcome for outcome in outcomes if isinstance(outcome, Exception)]
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
 
     async def open(
         self, skill=None, params=None, *, agent="sample", meta=None, inputs=None, op=None, **operands
@@ -70,8 +72,11 @@ class Wire(BaseWire):
             async with self.client.stream(method, path, **request) as response:
                 call.response = response
                 if response.headers.get("content-type") == NDJSON:
-                    async for line in response.aiter_lines():
-                        self.deliver({"id": call.id, **json.loads(line)})
+                    rest = b""
+                    async for data in response.aiter_bytes():  # aiter_lines stops at a megabyte
+                        *lines, rest = (rest + data).split(b"\n")
+                        for line in lines:
+                            self.deliver({"id": call.id, **json.loads(line)})
                     return
                 body = json.loads(await response.aread() or "null")
                 if response.is_error:

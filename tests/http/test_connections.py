@@ -1,0 +1,49 @@
+"""Callers that misbehave below the level of a request."""
+
+import asyncio
+from urllib.parse import urlsplit
+
+import pytest
+
+from agentserve.transports.http import protocols, requests
+
+
+@pytest.fixture
+async def dial(serve, sample, stack):
+    server = await serve(sample, no_tls=True, max_message=1000, stall_timeout=0.2)
+    reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(server.addresses.http).port)
+    stack.callback(writer.close)
+
+    async def exchange(*pieces):
+        for piece in pieces:
+            writer.write(piece)
+        return await asyncio.wait_for(reader.readuntil(b"}"), 30)
+
+    return exchange
+
+
+POST = b"POST /sample/add HTTP/1.1\r\nhost: localhost\r\n"
+
+
+async def test_a_huge_body_is_refused_from_its_length_alone(dial):
+    assert (await dial(POST + b"content-length: 1000000000\r\n\r\n")).startswith(b"HTTP/1.1 413")
+
+
+async def test_an_endless_chunked_body_is_refused_once_past_the_limit(dial):
+    reply = await dial(POST + b"transfer-encoding: chunked\r\n\r\n", (b"200\r\n" + b"x" * 512 + b"\r\n") * 2)
+    assert reply.startswith(b"HTTP/1.1 413")
+
+
+async def test_an_endless_head_is_refused(dial):
+    assert (await dial(POST + b"x-long: " + b"x" * 70_000)).startswith(b"HTTP/1.1 431")
+
+
+@pytest.mark.parametrize("start", [POST, POST + b"content-length: 10\r\n\r\n{"], ids=["head", "body"])
+async def test_a_request_that_never_finishes_is_refused(dial, monkeypatch, start):
+    for module in (protocols, requests):
+        monkeypatch.setattr(module, "READ_SECONDS", 0.3)
+    assert (await dial(start)).startswith(b"HTTP/1.1 408")
+
+
+async def test_what_is_not_http_gets_a_problem(dial):
+    assert b'"code":"malformed"' in await dial(b"\x16\x03\x01 hello\r\n\r\n")

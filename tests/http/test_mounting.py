@@ -1,0 +1,71 @@
+import asyncio
+import contextlib
+import json
+import socket
+
+import httpx2
+import pytest
+import uvicorn
+from fastapi import FastAPI
+from websockets.asyncio.client import connect
+
+from agentserve import Server
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def server(sample, tmp_path):
+    return Server(sample, state_dir=tmp_path, grace=0)
+
+
+@pytest.fixture
+def host(stack):
+    """Serves an ASGI application with plain uvicorn."""
+
+    async def start(app):
+        listening = socket.create_server(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{listening.getsockname()[1]}"
+        outer = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="websockets-sansio"))
+        outer.capture_signals = contextlib.nullcontext
+        serving = asyncio.create_task(outer.serve([listening]))
+        stack.push_async_callback(asyncio.wait, [serving])
+        stack.callback(setattr, outer, "should_exit", True)
+        await until(lambda: outer.started)
+        return await stack.enter_async_context(httpx2.AsyncClient(base_url=url, trust_env=False))
+
+    return start
+
+
+async def test_mounted_in_fastapi(host, server, probe):
+    app = FastAPI(lifespan=server.lifespan)
+    app.mount("/ai", server.asgi)
+    http = await host(app)
+    assert (await http.post("/ai/sample/facts")).json()["state"] == "the state"
+    lines = await http.post(
+        "/ai/sample/total", content="1\n2\n", headers={"content-type": "application/x-ndjson"}
+    )
+    assert lines.json() == 3
+    transport = (await http.get("/ai/sample/agent.json")).json()["transport"]
+    assert (transport["https"], list(transport)) == (
+        f"{http.base_url}/ai/sample",
+        ["endpoint", "https", "wss"],
+    )
+    async with connect(transport["wss"] + "/add", proxy=None) as websocket:
+        await websocket.send('{"id": 1, "params": {"a": 2}}')
+        assert json.loads(await websocket.recv()) == {"id": 1, "event": "result", "data": 2}
+
+    waiting = asyncio.create_task(http.post("/ai/sample/wait"))
+    await until(lambda: "waiting" in probe.log)
+    waiting.cancel()
+    await until(lambda: "cleaned up" in probe.log)
+
+
+async def test_served_alone_by_another_asgi_server(host, server):
+    assert (await (await host(server.asgi)).get("/sample/add?a=4")).json() == 4
+
+
+async def test_mounted_without_its_lifespan_it_shows_the_fix(host, server):
+    app = FastAPI()
+    app.mount("/ai", server.asgi)
+    response = await (await host(app)).post("/ai/sample/add")
+    assert (response.status_code, "lifespan=server.lifespan" in response.json()["detail"]) == (503, True)
