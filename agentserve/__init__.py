@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from agentserve.client.client import Client
+    from agentserve.client.errors import (
+        AddressRefused,
+        AgentNotFound,
+        FetchFailed,
+        HostNotFound,
+        RegistryNotFound,
+        ResolutionError,
+    )
+    from agentserve.client.resolution import Resolution
     from agentserve.client.sync import SyncClient
+    from agentserve.client.uris import AgentUri
     from agentserve.core.agents import Agent
     from agentserve.core.calls import Call, Emit, Event, Handler
     from agentserve.core.context import Context, SyncContext
@@ -18,34 +28,57 @@ if TYPE_CHECKING:
     from agentserve.security.api_keys import APIKeys
     from agentserve.security.jwt import JWT
     from agentserve.security.peers import MutualTLS, UnixPeer
+    from agentserve.security.tokens import ClientCredentials, TokenExchange
     from agentserve.server.server import Server
 
 __all__ = [
     "JWT",
     "APIKeys",
+    "AddressRefused",
     "Agent",
+    "AgentNotFound",
+    "AgentUri",
     "Call",
     "Client",
+    "ClientCredentials",
     "Context",
     "Credentials",
     "DefinitionError",
     "Depends",
     "Emit",
     "Event",
+    "FetchFailed",
     "Handler",
+    "HostNotFound",
     "MutualTLS",
     "Principal",
     "Problem",
+    "RegistryNotFound",
+    "Resolution",
+    "ResolutionError",
     "Server",
     "SetupError",
     "SyncClient",
     "SyncContext",
+    "TokenExchange",
     "UnixPeer",
     "skill",
 ]
 
 # Loaded on first use, so that defining skills imports no network library.
 _HOMES = {
+    "client.client": ["Client"],
+    "client.errors": [
+        "AddressRefused",
+        "AgentNotFound",
+        "FetchFailed",
+        "HostNotFound",
+        "RegistryNotFound",
+        "ResolutionError",
+    ],
+    "client.resolution": ["Resolution"],
+    "client.sync": ["SyncClient"],
+    "client.uris": ["AgentUri"],
     "core.agents": ["Agent"],
     "core.calls": ["Call", "Emit", "Event", "Handler"],
     "core.context": ["Context", "SyncContext"],
@@ -53,11 +86,10 @@ _HOMES = {
     "core.principals": ["Credentials", "Principal"],
     "core.problems": ["DefinitionError", "Problem", "SetupError"],
     "core.skills": ["skill"],
-    "client.client": ["Client"],
-    "client.sync": ["SyncClient"],
     "security.api_keys": ["APIKeys"],
     "security.jwt": ["JWT"],
     "security.peers": ["MutualTLS", "UnixPeer"],
+    "security.tokens": ["ClientCredentials", "TokenExchange"],
     "server.server": ["Server"],
 }
 

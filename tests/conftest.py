@@ -65,11 +65,7 @@ def serve(stack, tmp_path):
     """Starts a Server in this process, on free loopback ports."""
 
     async def start(agents, **options):
-        defaults = {"port": 0, "state_dir": tmp_path / "state", "grace": 0}
-        from agentserve.server.settings import Settings
-
-        if "grpc_port" in Settings.model_fields:
-            defaults["grpc_port"] = 0
+        defaults = {"port": 0, "grpc_port": 0, "state_dir": tmp_path / "state", "grace": 0}
         return await stack.enter_async_context(Server(agents, **(defaults | options)))
 
     return start

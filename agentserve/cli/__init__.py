@@ -15,6 +15,7 @@ import typer
 
 from agentserve.cli import commands
 from agentserve.core.problems import SetupError
+from agentserve.server.logs import print_users_traceback
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -22,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         application(arguments[0] if arguments else None)(list(arguments), prog_name="agentserve")
     except SetupError as error:
-        _show_users_traceback(error.__cause__)
+        print_users_traceback(error)
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)
 
@@ -53,14 +54,3 @@ def _options(
     ] = False,
 ) -> None:
     """Serve typed Python functions as agents, and call them."""
-
-
-def _show_users_traceback(error: BaseException | None) -> None:
-    """From the first frame that is neither ours nor Python's import machinery."""
-    if error is None:
-        return
-    ours = (str(Path(__file__).parents[1]), "<frozen", str(Path(traceback.__file__).parent / "contextlib"))
-    frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(ours):
-        frames = frames.tb_next
-    traceback.print_exception(type(error), error, frames)

@@ -70,6 +70,7 @@ class Call:
     brokered: bool = False  # nothing tells when the caller goes, so only its follow-ups renew the timeout
     deadline: float = math.inf  # the caller's, on the `time.monotonic` clock
     base_url: str | None = None  # where the caller reached us, for documents that hold addresses
+    resource: str | None = None  # the path under base_url that an HTTP caller asked for
 
     # Set from inside the server.
     principal: Principal | None = None  # given beforehand, it replaces authentication but not scopes

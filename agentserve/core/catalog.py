@@ -42,7 +42,9 @@ class CompiledSkill:
         self.timeout = (options["timeout"] or math.inf) if "timeout" in options else None
         public = options.get("public", False)
         scopes = [*(() if public else agent.definition.scopes), *options.get("scopes", ())]
-        self.gate = Gate(options.get("auth") or agent.gate.authenticators, scopes, public)
+        self.gate = Gate(
+            options.get("auth") or agent.gate.authenticators, scopes, public, agent.definition.tenant
+        )
         content_types = options.get("content_types", {})
         self.accepts = tuple(content_types.get("accepts", ()))
         self.produces = tuple(content_types.get("produces", ()))
@@ -90,7 +92,7 @@ class CompiledAgent:
                 raise DefinitionError(
                     "it has no skills. Pass skills=[...], or decorate a function with its .skill."
                 )
-            self.gate = Gate(agent.auth or auth, agent.scopes)
+            self.gate = Gate(agent.auth or auth, agent.scopes, tenant=agent.tenant)
         self.definition = agent
         self.name = agent.name
         self.key = f"{agent.tenant}/{agent.name}" if agent.tenant else agent.name  # in frames and topics

@@ -25,7 +25,8 @@ _MOST_SKILLS = 8
 
 def banner(runtime: Runtime) -> str:
     bound = runtime.site.bound
-    lines = ["agentserve is ready", ""]
+    workers = f", with {runtime.settings.workers} workers" if runtime.shared else ""
+    lines = [f"agentserve is ready{workers}", ""]
     for agent in runtime.catalog:
         skills = list(agent.skills)
         more = f" and {len(skills) - _MOST_SKILLS} more" if len(skills) > _MOST_SKILLS else ""

@@ -42,6 +42,7 @@ class NetworkSettings(BaseModel):
 
 class ProcessSettings(BaseModel):
     state_dir: Path = Field(Path(".agentserve"), description="Folder for tasks, keys and the development CA.")
+    workers: Count = Field(1, description="Processes that share the listeners and the store.")
     grace: float = Field(25, ge=0, description="Seconds that running calls get to finish at shutdown.")
 
 

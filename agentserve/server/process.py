@@ -7,21 +7,25 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import uvloop
 
+from agentserve.server.logs import configure_logging
 from agentserve.server.server import Server
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
-def serve_until_signalled(server: Server, on_ready: Callable[[Server], None]) -> None:
+def serve_until_signalled(
+    server: Server, on_ready: Callable[[], None], signals: Sequence[int] = _SIGNALS
+) -> None:
     """The first signal drains. Ctrl-C after that exits at once."""
+    configure_logging()
     loop = uvloop.new_event_loop()
     try:
         # Not asyncio.run, which would wait without end for a skill that ignores its cancellation.
-        loop.run_until_complete(_serve(server, on_ready))
+        loop.run_until_complete(_serve(server, on_ready, signals))
     finally:
         leftovers = asyncio.all_tasks(loop)
         for task in leftovers:
@@ -32,7 +36,7 @@ def serve_until_signalled(server: Server, on_ready: Callable[[Server], None]) ->
         loop.close()
 
 
-async def _serve(server: Server, on_ready: Callable[[Server], None]) -> None:
+async def _serve(server: Server, on_ready: Callable[[], None], signals: Sequence[int]) -> None:
     loop = asyncio.get_running_loop()
     main = asyncio.current_task()
     stop = asyncio.Event()
@@ -52,12 +56,12 @@ async def _serve(server: Server, on_ready: Callable[[Server], None]) -> None:
         if not ready and main is not None:
             main.cancel()
 
-    for number in _SIGNALS:
+    for number in signals:
         signal.signal(number, on_signal)
     with contextlib.suppress(asyncio.CancelledError):
         async with server:
             ready = True
-            on_ready(server)
+            on_ready()
             await stop.wait()
             if busy := server.runtime.dispatcher.in_flight:
                 grace = server.settings.grace

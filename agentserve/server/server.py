@@ -68,7 +68,7 @@ class Server:
         self.settings = load_settings(settings)
         self.asgi = _Application(self)
         """The HTTP and WebSocket bindings, for another ASGI server or to mount in another application."""
-        self._catalog = Catalog(agents, access.server_auth(self.settings, auth), overrides)
+        self.catalog = Catalog(agents, access.server_auth(self.settings, auth), overrides)
         self._middleware = middleware
         self.shared: Shared | None = None
         self._runtime: Runtime | None = None
@@ -111,7 +111,11 @@ class Server:
             raise SetupError(
                 "This server is already running. Make a second Server to serve the agents twice."
             )
-        runtime = Runtime(self._catalog, self.settings, self._middleware, listening, self.shared)
+        if self.settings.workers > 1 and self.shared is None and listening:
+            raise SetupError(
+                "Each worker imports the agents itself, so use `agentserve run TARGET --workers N`."
+            )
+        runtime = Runtime(self.catalog, self.settings, self._middleware, listening, self.shared)
         async with runtime.stack as stack:
             self._runtime = runtime
             stack.callback(setattr, self, "_runtime", None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, Field
@@ -32,6 +33,10 @@ def install(runtime: Runtime) -> None:
         from agentserve.transports.http.listener import HttpListener
 
         tls = runtime.tls.server_context() if runtime.tls else None
-        listening = runtime.stack.enter_context(bind_tcp(settings.host, settings.port, "--port"))
+        if runtime.shared is None:
+            listening = bind_tcp(settings.host, settings.port, "--port")
+        else:
+            listening = socket.socket(fileno=runtime.shared.http_descriptor)
+        runtime.stack.enter_context(listening)
         limits = runtime.dispatcher.limits
         runtime.services["http"] = HttpListener(app, websocket.sessions, limits, runtime.site, listening, tls)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import socket
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,10 +25,15 @@ class UnixSettings(BaseModel):
 
 
 def install(runtime: Runtime) -> None:
-    if runtime.listening and not runtime.settings.no_unix:
+    if not runtime.listening or runtime.settings.no_unix:
+        return
+    if runtime.shared is None:
         file = claim_socket(runtime.settings.unix, runtime.catalog)
         runtime.stack.callback(file.close)
-        runtime.services["unix"] = UnixListener(runtime.dispatcher, runtime.site, file.socket)
+        listening = file.socket
+    else:
+        listening = runtime.stack.enter_context(socket.socket(fileno=runtime.shared.unix_descriptor))
+    runtime.services["unix"] = UnixListener(runtime.dispatcher, runtime.site, listening)
 
 
 def claim_socket(path: Path | None, catalog: Catalog) -> SocketFile:

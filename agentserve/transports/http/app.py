@@ -121,8 +121,7 @@ class HttpApp:
         await self._route(request)
 
     async def _route(self, request: Request) -> None:
-        scope = request.scope
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        scope, path = request.scope, request.path
         try:
             if scope["type"] == "http" and (known := self._skills.get(path)):
                 await self._invoke(request, *known)

@@ -26,7 +26,7 @@ _MOST_FIELDS = 10_000
 class Request:
     """Lighter than Starlette's, since one is made for every call."""
 
-    __slots__ = ("base_url", "body_read", "headers", "link", "receive", "scope", "send")
+    __slots__ = ("base_url", "body_read", "headers", "link", "path", "receive", "scope", "send")
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.scope = scope
@@ -40,6 +40,7 @@ class Request:
             self.headers = _joined(raw)
         self.link: Link | None = scope["state"].get(LINK) if "state" in scope else None
         self.base_url = ""
+        self.path: str = scope["path"].removeprefix(scope.get("root_path", ""))  # under base_url
         self.body_read: asyncio.Event | None = None  # only while the body feeds an input stream
 
     @property
@@ -53,6 +54,7 @@ class Request:
     def call(self, agent: str | None, skill: str | None, payload: bytes = b"{}") -> Call:
         call = Call(agent, skill, payload, self.headers, "http", self.peer)
         call.base_url = self.base_url
+        call.resource = self.path
         return call
 
     async def invocation(self, agent: str | None, skill: str | None, limits: Limits) -> Call:

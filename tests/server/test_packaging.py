@@ -1,0 +1,41 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.processes import ROOT
+from tests.support.wires.http import http_client
+
+
+def test_defining_skills_imports_no_network_library():
+    program = "import sys; from agentserve import Agent, Context, skill; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=True
+    )
+    assert not {"starlette", "uvicorn", "grpc", "httpx2", "cryptography"} & set(loaded.stdout.split())
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+async def test_an_install_runs_outside_the_checkout(run, tmp_path, source):
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+    def shell(*command):
+        subprocess.run(command, cwd=tmp_path, env=env, check=True)
+
+    requirement = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        shell(sys.executable, "-m", "build", "--outdir", "dist", ROOT)  # by way of the source archive
+        (requirement,) = (tmp_path / "dist").glob("*.whl")
+    shell(sys.executable, "-m", "venv", "env")
+    shell("env/bin/pip", "install", "--quiet", "--no-compile", requirement)
+    shutil.copy(ROOT / "examples/hello.py", tmp_path)
+    assert list(tmp_path.glob("env/lib/*/site-packages/agentserve/py.typed"))
+
+    server = run("hello", command=[tmp_path / "env/bin/agentserve"], env={"PYTHONPATH": ""}).ready()
+    async with http_client(server) as http:
+        assert (await http.post("/hello", json={"name": "Ada"})).json() == "Hello, Ada!"
+    assert server.stop() == 0
