@@ -74,4 +74,4 @@ conda_program() {
   return 1
 }
 
-missing() { say "The tests need $1, and it could not be installed. Install it and run this again."; exit 1; }
+missing() { say "This needs $1, and it could not be installed. Install it and run this again."; exit 1; }

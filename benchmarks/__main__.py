@@ -1,0 +1,50 @@
+"""Prints the table of costs beside the peers', and draws the chart."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import pkgutil
+import tempfile
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import uvloop
+
+from benchmarks import report, suites
+from benchmarks.harness import Bench, Row
+
+_FIRST = ["http", "frames"]
+NAMES = [
+    *_FIRST,
+    *(module.name for module in pkgutil.iter_modules(suites.__path__) if module.name not in _FIRST),
+]
+
+
+async def measure(names: list[str], rounds: int, seconds: float) -> list[Row]:
+    rows = []
+    print(report.HEADER)
+    for name in names:
+        suite = importlib.import_module(f"{suites.__name__}.{name}")
+        async with AsyncExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            async for row in suite.measure(Bench(stack, folder, rounds, seconds)):
+                print(report.table_row(row), flush=True)
+                rows.append(row)
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(NAMES)}; all by default")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=1.0, help="the length of a round")
+    parser.add_argument("--chart", type=Path, default=Path("performance.svg"), help="where to draw the chart")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(NAMES):
+        parser.error(f"there is no suite {min(unknown)!r}")
+    rows = uvloop.run(measure(options.suites or NAMES, options.rounds, options.seconds))
+    report.draw(rows, options.chart)
+
+
+main()

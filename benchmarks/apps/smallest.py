@@ -1,0 +1,6 @@
+from agentserve import skill
+
+
+@skill
+async def add(a: int, b: int) -> int:
+    return a + b

@@ -1,0 +1,183 @@
+"""Starts servers on loopback, and measures their CPU time in interleaved rounds."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[1]
+
+# Makes one or more calls, checks every reply, and returns how many it made.
+Driver = Callable[[], Awaitable[int]]
+
+
+@dataclass
+class Process:
+    process: psutil.Process
+    port: int
+    ports: Mapping[str, int] = field(default_factory=dict)
+    unix: str = ""
+    state: Path = Path()
+
+    def family(self) -> list[psutil.Process]:
+        """With its workers, but without a broker, which no peer is charged for either."""
+        return [self.process, *(child for child in self.process.children() if child.name() != "mosquitto")]
+
+    def cpu_seconds(self) -> float:
+        return sum(sum(member.cpu_times()[:2]) for member in self.family())
+
+    def megabytes(self) -> float:
+        return sum(member.memory_info().rss for member in self.family()) / 1e6
+
+
+@dataclass
+class Lane:
+    """`server` is the process whose CPU time is counted. The drivers run at once."""
+
+    server: Process
+    drivers: Sequence[Driver]
+
+
+@dataclass
+class Figures:
+    cpu: float  # µs a call, the median of the rounds
+    rate: float  # calls a second
+    p50: float  # ms for one turn of a driver
+    p99: float
+
+
+@dataclass
+class Row:
+    path: str
+    ours: float
+    peer_name: str
+    peer: float
+    unit: str = "µs"
+    at_most: float | None = None
+    at_least: float | None = None
+    figures: Figures | None = None
+
+    @property
+    def ratio(self) -> float:
+        return self.ours / self.peer
+
+    @property
+    def met(self) -> bool | None:
+        if self.at_most is not None:
+            return self.ratio <= self.at_most
+        return None if self.at_least is None else self.ratio >= self.at_least
+
+    @classmethod
+    def of_cpu(
+        cls, path: str, ours: Figures, peer_name: str, peer: Figures, at_most: float | None = None
+    ) -> Row:
+        return cls(path, ours.cpu, peer_name, peer.cpu, at_most=at_most, figures=ours)
+
+
+@dataclass
+class Bench:
+    """What it starts lasts until `stack` unwinds."""
+
+    stack: AsyncExitStack
+    folder: Path
+    rounds: int
+    seconds: float
+
+    async def start(self, *arguments: object, port: int, env: Mapping[str, str] | None = None) -> Process:
+        """Runs Python with `arguments`, and returns once it listens on `port`."""
+        log = self.folder / f"{port}.log"
+        with log.open("w") as output:
+            child = subprocess.Popen(
+                [sys.executable, *map(str, arguments)],
+                cwd=ROOT,
+                env={**os.environ, "FASTMCP_CHECK_FOR_UPDATES": "off", **(env or {})},
+                stdout=output,
+                stderr=output,
+            )
+        self.stack.callback(child.wait)
+        self.stack.callback(child.terminate)
+        deadline = time.monotonic() + 120
+        while not _listens(port) or ("agentserve" in arguments and "Try it" not in log.read_text()):
+            if child.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"{arguments} did not start:\n{log.read_text()}")
+            await asyncio.sleep(0.005)
+        return Process(psutil.Process(child.pid), port)
+
+    async def ours(
+        self, *flags: object, target: str = "benchmarks.apps.ours", env: Mapping[str, str] | None = None
+    ) -> Process:
+        """With default settings but for free ports, and `flags`."""
+        port, ports = free_port(), {"grpc": free_port(), "mqtt": free_port()}
+        state, unix = self.folder / f"state-{port}", self.folder / f"{port}.sock"
+        places = ["--port", port, "--grpc-port", ports["grpc"], "--mqtt-port", ports["mqtt"], "--unix", unix]
+        command = ["-m", "agentserve", "run", target, *places, "--state-dir", state, "--grace", 1, *flags]
+        started = await self.start(*command, port=port, env=env)
+        return Process(started.process, port, ports, str(unix), state)
+
+    async def uvicorn(self, app: str, *flags: object, env: Mapping[str, str] | None = None) -> Process:
+        """At its fastest: uvloop, httptools and no access log."""
+        port = free_port()
+        tuned = ["--loop", "uvloop", "--http", "httptools", "--no-access-log", "--no-proxy-headers"]
+        patient = ["--timeout-keep-alive", 600, "--timeout-graceful-shutdown", 1]
+        return await self.start(
+            "-m", "uvicorn", app, "--port", port, *tuned, *patient, *flags, port=port, env=env
+        )
+
+    async def compare(self, *lanes: Lane) -> list[Figures]:
+        """The lanes take turns, so that whatever else the machine does falls on all alike."""
+        for lane in lanes:
+            await _round(lane, self.seconds / 2, [])  # warms up
+        latencies: list[list[float]] = [[] for _ in lanes]
+        rounds = [
+            [await _round(lane, self.seconds, times) for lane, times in zip(lanes, latencies, strict=True)]
+            for _ in range(self.rounds)
+        ]
+        figures = []
+        for own, times in zip(zip(*rounds, strict=True), latencies, strict=True):
+            cpu, rate = (statistics.median(column) for column in zip(*own, strict=True))
+            times.sort()
+            figures.append(
+                Figures(cpu, rate, times[len(times) // 2] * 1e3, times[len(times) * 99 // 100] * 1e3)
+            )
+        return figures
+
+
+async def _round(lane: Lane, seconds: float, latencies: list[float]) -> tuple[float, float]:
+    cpu, began = lane.server.cpu_seconds(), time.perf_counter()
+
+    async def repeat(driver: Driver) -> int:
+        calls = 0
+        while (now := time.perf_counter()) < began + seconds:
+            calls += await driver()
+            latencies.append(time.perf_counter() - now)
+        return calls
+
+    async with asyncio.timeout(seconds + 60):
+        calls = sum(await asyncio.gather(*map(repeat, lane.drivers)))
+    return (lane.server.cpu_seconds() - cpu) / calls * 1e6, calls / (time.perf_counter() - began)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def expect(found: object, wanted: object) -> None:
+    if found != wanted:
+        raise AssertionError(f"expected {str(wanted)[:300]}, got {str(found)[:300]}")
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
