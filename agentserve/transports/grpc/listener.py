@@ -135,6 +135,8 @@ def _options(limits: Limits) -> list[tuple[str, int]]:
         "grpc.max_metadata_size": _MOST_METADATA,
         "grpc.absolute_max_metadata_size": _MOST_METADATA,
         "grpc.max_concurrent_streams": limits.max_connection_calls,
+        # Otherwise finished streams count until they are freed, and a caller within the limit is refused.
+        "grpc.http.overload_protection": 0,
         # By default, a burst beyond 1,000 calls is cancelled before the dispatcher can answer it.
         "grpc.server.max_pending_requests": max(limits.max_calls, 1000),
         "grpc.server.max_pending_requests_hard_limit": max(limits.max_calls, 3000),

@@ -94,9 +94,12 @@ class AgentService:
             calls.append(call)
 
         feed = self._feed(rpc, send, prepare)
-        self._spawn(self._read_input(rpc, feed, outcome))
+        sending_headers = asyncio.Lock()
+        self._spawn(self._read_input(rpc, feed, outcome, sending_headers))
         try:
             event = await outcome
+            # If the headers were still on their way, gRPC would send them again and lose the answer.
+            await sending_headers.acquire()
         finally:
             self._let_go(feed)
         conclude(rpc, event, calls[0].reply_meta if calls else None)
@@ -172,7 +175,9 @@ class AgentService:
             feed.connection.end_of_frames()
             await _finish(feed, writer)
 
-    async def _read_input(self, rpc: Rpc, feed: Feed, outcome: asyncio.Future[Event]) -> None:
+    async def _read_input(
+        self, rpc: Rpc, feed: Feed, outcome: asyncio.Future[Event], sending_headers: asyncio.Lock
+    ) -> None:
         connection, opened = feed.connection, False
         try:
             while (message := await _read(rpc)) is not None and not outcome.done():
@@ -185,7 +190,8 @@ class AgentService:
                 raise Problem.of("malformed", "The stream ended before its first request, which is the call.")
             if not outcome.done():
                 # A read cannot tell a half-close from a cancel, but only after a cancel does this fail.
-                await rpc.send_initial_metadata(())
+                async with sending_headers:
+                    await rpc.send_initial_metadata(())
                 await connection.receive({"id": _ONLY_CALL, "op": "end"})
         except Problem as problem:
             await connection.refuse(_ONLY_CALL, problem)
