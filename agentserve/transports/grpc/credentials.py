@@ -25,9 +25,9 @@ class Certificates:
     def credentials(self) -> grpc.ServerCredentials:
         """Raises SetupError naming the file that is wrong."""
         self._seen = self._stamps()
-        return grpc.dynamic_ssl_server_credentials(
-            self._load(), self._renewal, self._files.client_ca is not None
-        )
+        certified = self._files.client_ca is not None
+        # The type stubs do not know that None means "no change".
+        return grpc.dynamic_ssl_server_credentials(self._load(), self._renewal, certified)  # type: ignore[arg-type]
 
     def _renewal(self) -> grpc.ServerCertificateConfiguration | None:
         """gRPC calls this before each handshake, from a thread of its own."""

@@ -54,7 +54,9 @@ def problem_of(code: str, message: str | None, trailers: Iterable[tuple[str, Any
 
 
 def _abridged(document: dict[str, Any]) -> dict[str, Any]:
-    kept = {name: _cut(document[name], most) for name, most in _MOST_TEXT.items() if name in document}
+    kept: dict[str, Any] = {
+        name: _cut(document[name], most) for name, most in _MOST_TEXT.items() if name in document
+    }
     kept |= {"status": document["status"], "truncated": True}
     further = {name: value for name, value in document.items() if name not in kept}
     # Lists go last, because they can be shortened to fit whatever room is left.
