@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from agentserve.core.problems import Problem
 
@@ -22,10 +22,6 @@ class ResolutionError(Problem):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.detail,), self.__dict__
-
-    def again(self) -> Self:
-        """A copy to raise for another caller, who must not share this one's traceback."""
-        return type(self)(self.detail, **self.extensions)
 
 
 class HostNotFound(ResolutionError):
@@ -47,7 +43,10 @@ class AgentNotFound(ResolutionError):
 
 
 class FetchFailed(ResolutionError):
-    """A descriptor, or a document on the way to it, cannot be fetched or read."""
+    """A descriptor, or a document on the way to it, cannot be fetched or read.
+
+    Its `reason` member is connection, certificate, protocol, timeout, status, size or content.
+    """
 
     CODE = "fetch-failed"
 

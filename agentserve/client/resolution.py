@@ -76,6 +76,8 @@ class Resolution:
     entry: Mapping[str, Any] | None = None  # the skill's, in the descriptor
     steps: tuple[Step, ...] = ()
     signed: bool = False  # the descriptor's signature was verified
+    version: str | None = None  # what the caller asked for, such as `2`; send it as x-agent-version
+    skill_named: bool = False  # by the URI, rather than being the agent's default
 
     def skill_url(self, endpoint: Endpoint) -> str:
         """The URL to call over HTTP."""
@@ -91,8 +93,8 @@ class Resolution:
         credentials would leave this machine without the TLS that the origin has.
         """
         origin = origin or self.origin
-        if endpoint.binding == "unix":  # only ever a socket of the user's own server
-            return origin == self.origin
+        if origin == self.origin and (endpoint.binding == "unix" or self.descriptor is None):
+            return True  # no stranger's document chose this endpoint
         if origin_of(endpoint.url) == origin:
             return True
         home = urlsplit(origin)

@@ -146,3 +146,13 @@ def _host_and_port(authority: str) -> tuple[str, int | None]:
         if stray := _NOT_IN_A_HOST.search(host):
             raise ValueError(f"a host name cannot hold {stray[0]!r}")
     return host, int(digits) if digits else None
+
+
+def did_web_url(did: str) -> str:
+    """Where a did:web document is published. Raises InvalidUri."""
+    domain, *path = did.split(":")[2:]
+    domain = unquote(domain).lower()
+    match = re.fullmatch(r"[a-z0-9_.-]+(?::([0-9]{1,5}))?", domain)
+    if not match or int(match[1] or 0) > 65535 or any(unquote(name) in ("", ".", "..") for name in path):
+        raise InvalidUri(f"{quoted(did)} does not have the form did:web:host[%3Aport][:path].")
+    return f"https://{domain}/{'/'.join(path) or '.well-known'}/did.json"

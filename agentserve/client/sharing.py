@@ -1,0 +1,52 @@
+"""Lets callers who want the same thing at the same time wait for one piece of work."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+from collections.abc import Callable, Coroutine, Hashable
+from typing import Any, Generic, TypeVar
+
+from agentserve.client.errors import ResolutionError
+from agentserve.core.problems import Problem
+
+T = TypeVar("T")
+
+
+class SharedWork(Generic[T]):
+    """Owns its tasks, so that one caller's cancellation does not fail the others.
+
+    The work must bound its own time.
+    """
+
+    def __init__(self) -> None:
+        self._running: dict[Hashable, asyncio.Task[T]] = {}
+
+    async def join(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        task = self._running.get(key)
+        if task is None or task.done():
+            task = self._running[key] = asyncio.create_task(work())
+            task.add_done_callback(lambda done: self._finished(key, done))
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise ResolutionError("The client was closed while it was resolving.")
+        if isinstance(error := task.exception(), Problem):
+            raise own_copy(error) from error.__cause__
+        return task.result()
+
+    async def aclose(self) -> None:
+        tasks = list(self._running.values())
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _finished(self, key: Hashable, task: asyncio.Task[T]) -> None:
+        if self._running.get(key) is task:
+            del self._running[key]
+        if not task.cancelled():
+            task.exception()  # every caller may have left, and that is no fault to log
+
+
+def own_copy(problem: Problem) -> Problem:
+    """Raising an exception changes it, so callers cannot share one."""
+    return copy.copy(problem)
