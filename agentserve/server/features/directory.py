@@ -34,7 +34,7 @@ class _Listing(Service):
         agents = {
             latest.key: [
                 jsontext.loads(runtime.publisher.descriptor(agent).body)
-                for agent in sorted(reversed(latest.versions), key=lambda agent: not agent.is_latest)
+                for agent in sorted(latest.versions[::-1], key=lambda agent: not agent.is_latest)
                 if not agent.private
             ]
             for latest in runtime.catalog
