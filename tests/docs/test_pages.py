@@ -1,0 +1,52 @@
+"""The manual is held to the product."""
+
+import re
+import sys
+from types import ModuleType
+
+import pytest
+
+from agentserve import Agent, Server
+from agentserve.core.skills import marked_members
+from agentserve.server.settings import Settings, flag_of
+from tests.support.processes import ROOT
+
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+EXAMPLES = [
+    pytest.param(code, id=f"{page.name}-{number}")
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S), 1)
+]
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_an_example_runs_and_its_agents_compile(code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    module = ModuleType("example")
+    monkeypatch.setitem(sys.modules, "example", module)
+    exec(compile(code, "example.py", "exec"), vars(module))
+    agents = [value for value in vars(module).values() if isinstance(value, Agent) and value.offered]
+    if any(marked_members(module)):
+        agents.append(Agent("example", skills=[module]))
+    for agent in agents:
+        assert list(Server(agent).catalog.skills())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]
+
+
+def test_every_setting_is_documented():
+    manual = "".join(page.read_text() for page in PAGES)
+    assert [
+        name for name in Settings.model_fields if not re.search(rf"{flag_of(name)}(?![\w-])", manual)
+    ] == []
