@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import AsyncGenerator, Coroutine, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, Field
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
     import httpx2
 
+    from agentserve.client.outbound import ServerCalls
+    from agentserve.core.calls import Call
     from agentserve.server.runtime import Runtime
 
 
@@ -48,7 +51,33 @@ class Outgoing:
         """Shared. It follows no redirect, and its requests may raise HostNotFound or AddressRefused."""
         return self.guard.http_client(self.ssl_context)
 
+    @cached_property
+    def calls(self) -> ServerCalls:
+        from agentserve.client.connectors.dialling import Dialling
+        from agentserve.client.outbound import ServerCalls
+
+        runtime, settings = self._runtime, self._runtime.settings
+        broker = getattr(settings, "mqtt", None) or ""  # its login goes to that broker alone
+        brokers = [broker] if "://" in broker else []
+        return ServerCalls(
+            runtime.dispatcher,
+            runtime.site,
+            lambda: Dialling(self.guard, settings.ca, None, brokers, max_message=settings.max_message),
+        )
+
+    def call(
+        self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any
+    ) -> Coroutine[Any, Any, Any]:
+        return self.calls.call(parent, uri, params, **options)
+
+    def stream(
+        self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any
+    ) -> AsyncGenerator[Any, None]:
+        return self.calls.stream(parent, uri, params, **options)
+
     async def _close(self) -> None:
+        if "calls" in vars(self):
+            await self.calls.aclose()
         if "http" in vars(self):
             await self.http.aclose()
 
@@ -62,4 +91,4 @@ def outgoing(runtime: Runtime) -> Outgoing:
 
 
 def install(runtime: Runtime) -> None:
-    outgoing(runtime)
+    runtime.dispatcher.resources.outbound = outgoing(runtime)

@@ -1,0 +1,133 @@
+"""A skill's call: how its request is made, and what becomes of its events."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from agentserve.client import payloads
+from agentserve.client.following import Follower, give_up
+from agentserve.client.invocation import MOST_ASKINGS, Invocation
+from agentserve.client.messages import Request, Update, bad_reply
+from agentserve.client.options import Options
+from agentserve.client.routes import Locator, Route, Target
+from agentserve.client.uris import AgentUri
+from agentserve.core.problems import Problem
+
+
+class SkillCall(Invocation):
+    _borrowed_task = False  # made a task only so that questions could be answered over HTTP
+    _key: str | None = None
+
+    def __init__(
+        self, locator: Locator, uri: str | AgentUri, params: Any, options: Options, limit: int
+    ) -> None:
+        super().__init__(locator, uri, options, limit)
+        params, inputs = payloads.separate_inputs(params, options.get("inputs"))
+        self._params = payloads.encode(params, "The input", limit)
+        if self._params[:1] != b"{":
+            raise Problem.of("malformed", "Parameters travel by name: give them as a mapping.")
+        if inputs is not None:
+            self.inputs = payloads.InputStream(inputs, limit)
+        self._invites = options.get("on_ask") is not None and options.get("invite_questions", True)
+        self._submitting = self._eventful = False
+
+    async def submit(self) -> dict[str, Any]:
+        """The task that the server has stored."""
+        self._submitting = True
+        async with contextlib.aclosing(self.updates(self._plan, lambda target: False)) as updates:
+            async for update in updates:
+                if update.kind == "accepted":
+                    return _task_in(update)
+                if update.kind == "result":
+                    break
+        detail = "The agent ran the call at once instead of making it a task."
+        raise Problem(502, detail, code="invalid-reply", value=update.data)
+
+    async def outputs(self, eventful: bool) -> AsyncGenerator[Update, None]:
+        """Chunks, `restarted` and `truncated`, then the result. Other events go to the callbacks."""
+        self._eventful = eventful or self.options.get("on_progress") is not None
+        unsettled: list[tuple[dict[str, Any], int]] = []
+        updates = self.updates(self._plan, self._needs_two_way)
+        try:
+            async for update in updates:
+                kind = update.kind
+                if kind == "result" or kind == "chunk":
+                    yield update
+                elif kind == "progress":
+                    await self.report(update.data)
+                elif kind == "ask" and isinstance(update.data, dict):
+                    unsettled = [*unsettled[-15:], (update.data, 1)]
+                    self.answer_in_band(update.data.get("id", ""), await self.ask(update.data))
+                elif kind == "rejected":
+                    await self._ask_again(unsettled, update.data)
+                elif kind == "error":
+                    raise update.data
+        finally:
+            await updates.aclose()
+        if update.kind == "accepted":
+            async with contextlib.aclosing(self._follow(_task_in(update)["id"])) as followed:
+                async for update in followed:
+                    yield update
+
+    async def _follow(self, task: str) -> AsyncGenerator[Update, None]:
+        follower = Follower(self._locator, self.uri, self.options, self.limit, task, known=True)
+        follower.deadline, self.task = self.deadline, task
+        try:
+            await self.notify(self.options.get("on_task"), task)
+            async with contextlib.aclosing(follower.outputs()) as outputs:
+                async for update in outputs:
+                    yield update
+        finally:
+            if self._borrowed_task:
+                await give_up(follower, "task.delete")
+            elif self.options.get("cancel_task") and not follower.finished:
+                await give_up(follower, "task.cancel")
+
+    async def _ask_again(self, unsettled: list[tuple[dict[str, Any], int]], refusal: Problem) -> None:
+        if refusal.code == "conflict":
+            return  # the question timed out, and the skill has gone on
+        if not unsettled or refusal.code != "invalid-input":
+            raise refusal
+        # Without the question's id in the refusal, it is taken to be about the latest.
+        named = (entry for entry in unsettled if entry[0].get("id") == refusal.extensions.get("question"))
+        question, askings = entry = next(named, unsettled[-1])
+        if askings >= MOST_ASKINGS:
+            raise refusal
+        unsettled[unsettled.index(entry)] = (question, askings + 1)
+        self.answer_in_band(question.get("id", ""), await self.ask(question, refusal))
+
+    def _needs_two_way(self, target: Target) -> bool:
+        duplex = self.inputs is not None and bool(target.entry.get("streaming") or self._eventful)
+        return duplex or (self._invites and not target.has("task"))
+
+    def _plan(self, target: Target, route: Route) -> tuple[Request, bool]:
+        entry, meta = target.entry, dict(self.meta)
+        params = payloads.with_query(self._params, target) if target.query else self._params
+        request = Request(
+            target.agent, target.skill, meta, "call", params, eventful=self._eventful, entry=entry
+        )
+        self.streams = entry.get("streaming") is True
+        if self.inputs is not None:
+            request.inputs = self.inputs.items()
+        elif isinstance(stream := target.has("inputStream"), dict):
+            payloads.require_list(params, str(stream.get("parameter")))
+
+        task = self._submitting or bool(target.has("task"))
+        self._borrowed_task = self._invites and route.binding == "https" and not task and not self.inputs
+        if self._submitting or self._borrowed_task:
+            meta["prefer"] = ", ".join(filter(None, ["respond-async", meta.get("prefer")]))
+        idempotent = entry.get("idempotent") is True
+        # A key makes a second submit find the first one's task. A read needs none, and a stream is not replayed.
+        wants_key = task or (idempotent and not (target.has("readOnly") or self.streams or self.inputs))
+        if wants_key and self.options.get("retries") != 0 and "idempotency-key" not in meta:
+            meta["idempotency-key"] = self._key = self._key or os.urandom(16).hex()
+        return request, idempotent or "idempotency-key" in meta
+
+
+def _task_in(update: Update) -> dict[str, Any]:
+    if not isinstance(update.data, dict) or not isinstance(update.data.get("id"), str):
+        raise bad_reply("The agent accepted the call as a task, but gave no id for it.")
+    return update.data

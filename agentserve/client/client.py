@@ -1,0 +1,70 @@
+"""The asynchronous client."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self, Unpack
+
+from agentserve.client.caller import Caller
+from agentserve.client.connectors.dialling import CONNECT_TIMEOUT, MAX_MESSAGE, Dialling
+from agentserve.client.guard import Guard
+from agentserve.client.network import Network
+from agentserve.client.options import DEFAULT_NAMES, Defaults, check_options
+from agentserve.client.trust import Certificate, File
+
+_RESOLVING = frozenset(
+    {"trusted_keys", "static", "did_methods", "allow_redirects", "consent", "max_document"}
+)
+
+
+class Settings(Defaults, total=False):
+    """With the defaults for calls, what goes to the resolver."""
+
+    trusted_keys: Any
+    static: Mapping[str, Any] | None
+    did_methods: Mapping[str, Any] | None
+    allow_redirects: Iterable[str]
+    consent: Any
+    max_document: int
+
+
+class Client(Caller):
+    """Calls any agent by its URI. Use it as `async with Client() as client:`, on one event loop.
+
+    `ca` adds to the system's trusted authorities, and `cert` is a client certificate. Private addresses
+    are refused unless they are in `allow_networks`. `brokers` lists MQTT URLs with their user and password.
+    """
+
+    def __init__(
+        self,
+        *,
+        ca: File | None = None,
+        cert: Certificate | None = None,
+        allow_networks: str | Iterable[str] = (),
+        require_signed: bool = False,
+        brokers: Sequence[str] = (),
+        connect_timeout: float = CONNECT_TIMEOUT,
+        max_message: int = MAX_MESSAGE,
+        guard: Guard | None = None,
+        **settings: Unpack[Settings],
+    ) -> None:
+        check_options(settings, DEFAULT_NAMES | _RESOLVING)
+        if guard is not None and allow_networks:
+            raise TypeError("Give allow_networks to the guard, not beside it.")
+        defaults: Any = {name: value for name, value in settings.items() if name not in _RESOLVING}
+        resolving = {name: value for name, value in settings.items() if name in _RESOLVING}
+        dialling = Dialling(guard or Guard(allow_networks), ca, cert, brokers, connect_timeout, max_message)
+        self._network = Network(
+            dialling, {"require_signed": require_signed, "timeout": connect_timeout, **resolving}
+        )
+        super().__init__(self._network, defaults, max_message)
+
+    async def aclose(self) -> None:
+        """Cancels the calls in flight. Tasks go on."""
+        await self._network.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()

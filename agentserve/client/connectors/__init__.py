@@ -1,0 +1,1 @@
+"""One connector per binding. Each translates; none retries or decides."""

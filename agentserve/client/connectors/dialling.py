@@ -1,0 +1,38 @@
+"""What every network connector is given."""
+
+from __future__ import annotations
+
+import ssl
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from agentserve.client.guard import Guard
+from agentserve.client.trust import Certificate, File, client_context
+from agentserve.core.frames import FRAME_OVERHEAD
+from agentserve.core.limits import Limits
+
+CONNECT_TIMEOUT = 10.0
+MAX_MESSAGE = Limits().max_message
+
+
+@dataclass
+class Dialling:
+    guard: Guard
+    ca: File | None
+    cert: Certificate | None
+    brokers: Sequence[str]
+    connect_timeout: float = CONNECT_TIMEOUT
+    max_message: int = MAX_MESSAGE
+
+    def __post_init__(self) -> None:
+        if self.ca is not None or self.cert is not None:
+            self.ssl_context = client_context(self.ca, self.cert)  # a bad file fails now, not at first use
+
+    @cached_property
+    def ssl_context(self) -> ssl.SSLContext:
+        return client_context()
+
+    @property
+    def max_frame(self) -> int:
+        return self.max_message + FRAME_OVERHEAD

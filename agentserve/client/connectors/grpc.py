@@ -1,0 +1,116 @@
+"""gRPC: many calls on one `Session` stream."""
+
+from __future__ import annotations
+
+import asyncio
+import ssl
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from agentserve.client.connectors.dialling import Dialling
+from agentserve.client.connectors.sessions import Link, SessionPool
+from agentserve.client.messages import Connector, Update, bad_reply
+from agentserve.client.multiplexer import Multiplexer
+from agentserve.client.resolution import Endpoint
+from agentserve.client.trust import certificate_files, read_authorities
+from agentserve.core.frames import Frame
+from agentserve.core.problems import Problem
+from agentserve.security.hosts import authority
+from agentserve.transports.grpc import codec, statuses
+
+_LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.UNKNOWN)
+_NEXT_ADDRESS_AFTER = 3.0
+
+
+def connector(endpoint: Endpoint, dialling: Dialling) -> Connector:
+    async def dial() -> _GrpcLink:
+        # gRPC dials for itself, so it is given the checked address, and the name only to verify.
+        *others, last = await dialling.guard.check(endpoint.host, endpoint.port, plain=endpoint.plain)
+        for address in others:
+            try:
+                async with asyncio.timeout(_NEXT_ADDRESS_AFTER):
+                    return await _connect(address, endpoint, dialling)
+            except OSError as error:
+                if "handshake" in str(error).lower():  # it is the right server, and this is the real cause
+                    raise
+        return await _connect(last, endpoint, dialling)
+
+    return SessionPool(endpoint.url, dial, dialling.connect_timeout)
+
+
+async def _connect(address: str, endpoint: Endpoint, dialling: Dialling) -> _GrpcLink:
+    target = f"{'ipv6' if ':' in address else 'ipv4'}:{authority(address, endpoint.port)}"
+    options = [
+        ("grpc.default_authority", authority(endpoint.host.encode("idna").decode(), endpoint.port)),
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.enable_retries", 0),
+        ("grpc.max_receive_message_length", dialling.max_frame),
+    ]
+    if endpoint.plain:
+        channel = grpc.aio.insecure_channel(target, options)
+    else:
+        channel = grpc.aio.secure_channel(target, _credentials(dialling), options)
+    try:
+        link = _GrpcLink(channel)
+        state = channel.get_state(try_to_connect=True)
+        while state not in (grpc.ChannelConnectivity.READY, grpc.ChannelConnectivity.TRANSIENT_FAILURE):
+            await channel.wait_for_state_change(state)
+            state = channel.get_state(try_to_connect=True)
+        if state is not grpc.ChannelConnectivity.READY:
+            raise ConnectionError(await link.stream.details())
+    except BaseException:
+        await channel.close()
+        raise
+    return link
+
+
+def _credentials(dialling: Dialling) -> grpc.ChannelCredentials:
+    trusted = dialling.ssl_context.get_ca_certs(binary_form=True)
+    roots = "".join(map(ssl.DER_cert_to_PEM_cert, trusted))
+    if dialling.ca is not None:
+        roots += read_authorities(dialling.ca)  # the list above leaves out a server's own certificate
+    chain, key = (
+        (Path(file).read_bytes() for file in certificate_files(dialling.cert))
+        if dialling.cert
+        else (None, None)
+    )
+    return grpc.ssl_channel_credentials(roots.encode() or None, key, chain)
+
+
+class _GrpcLink(Link[bytes]):
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        self._channel = channel
+        self.stream: Any = channel.stream_stream(codec.SESSION)()
+
+    def encode(self, frame: Frame) -> tuple[bytes, int]:
+        message = codec.encode_requests(frame)
+        return message, len(message)
+
+    async def write(self, items: list[bytes]) -> None:
+        try:
+            for message in codec.batches(items) if items else ():
+                await self.stream.write(message)
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError) as error:
+            raise ConnectionResetError("the stream ended") from error
+
+    async def read(self, calls: Multiplexer) -> None:
+        try:
+            while (message := await self.stream.read()) is not grpc.aio.EOF:
+                try:
+                    updates = [
+                        (call_id, Update.from_event(event)) for call_id, event in codec.decode_events(message)
+                    ]
+                except Problem as problem:
+                    raise bad_reply(f"The agent's reply cannot be read. {problem.detail}") from None
+                for call_id, update in updates:
+                    await calls.receive(call_id, update)
+        except grpc.aio.AioRpcError as error:
+            if error.code() in _LOST:
+                raise ConnectionResetError(error.details()) from error
+            raise statuses.problem_of(error.code().name, error.details(), error.trailing_metadata()) from None
+
+    async def close(self) -> None:
+        await self._channel.close()

@@ -1,0 +1,136 @@
+"""Operations on tasks, and following one through lost connections and restarts."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncGenerator, Mapping
+from time import monotonic
+from typing import Any
+
+from agentserve.client.invocation import MOST_ASKINGS, Invocation, is_passing
+from agentserve.client.messages import Request, Update
+from agentserve.client.options import Options
+from agentserve.client.routes import Locator, Route, Target
+from agentserve.client.uris import AgentUri
+from agentserve.core.problems import Problem
+
+# How long a task's server may stay away before its follower gives up: enough for a restart or a deploy.
+PATIENCE = 120.0
+_GIVE_UP_SECONDS = 2.0
+# These belong to the submit, and would mean something else to an operation.
+_NOT_FOR_OPERATIONS = ("idempotency-key", "prefer", "webhook")
+_OUTPUTS = frozenset({"chunk", "restarted", "truncated", "result"})
+
+
+class Operation(Invocation):
+    """Each task operation can be repeated without harm."""
+
+    async def run(self, op: str, **operands: Any) -> Any:
+        async with contextlib.aclosing(self.events(op, operands)) as updates:
+            async for update in updates:
+                if update.kind == "result":
+                    return update.data
+
+    def events(self, op: str, operands: Mapping[str, Any]) -> AsyncGenerator[Update, None]:
+        def plan(target: Target, route: Route) -> tuple[Request, bool]:
+            meta = {name: text for name, text in self.meta.items() if name not in _NOT_FOR_OPERATIONS}
+            given = {name: value for name, value in operands.items() if value is not None}
+            return Request(target.agent, None, meta, op, operands=given, eventful=op == "task.watch"), True
+
+        self.heard = False
+        return self.updates(plan, lambda target: False)
+
+
+class Follower(Operation):
+    """`known` says that the task's server has been reached before, and so is worth waiting for."""
+
+    def __init__(
+        self, locator: Locator, uri: str | AgentUri, options: Options, limit: int, task: str, known: bool
+    ) -> None:
+        super().__init__(locator, uri, options, limit)
+        self.task = task
+        self.finished = False
+        self._known = known
+
+    async def log(self, after: int = 0) -> AsyncGenerator[Update, None]:
+        """Every numbered event after `after`, once each, ending with the task's result or error."""
+        failures, away_since = 0, monotonic()
+        while True:
+            try:
+                watch = self.events("task.watch", {"task": self.task, "after": after})
+                async with contextlib.aclosing(watch) as updates:
+                    async for update in updates:
+                        last = update.kind in ("result", "error")
+                        if last or (update.seq is not None and update.seq > after):
+                            after, self.finished = update.seq or after, last
+                            yield update
+                return
+            except Problem as problem:
+                if self.heard:
+                    failures, away_since, self._known = 0, monotonic(), True
+                failures += 1
+                # A brokered watch is timed out by the server, and an expired token ends one.
+                ended = self.heard and problem.status in (401, 504)
+                if (
+                    not (self._known and (is_passing(problem) or ended))
+                    or monotonic() - away_since > PATIENCE
+                ):
+                    raise
+                await self.pause(failures, problem)
+
+    async def outputs(self) -> AsyncGenerator[Update, None]:
+        """As `SkillCall.outputs`. A problem names the task, so that its work can still be found."""
+        try:
+            async with contextlib.aclosing(self.log()) as updates:
+                async for update in updates:
+                    if update.kind in _OUTPUTS:
+                        yield update
+                    elif update.kind == "progress":
+                        await self.report(update.data)
+                    elif update.kind == "ask" and isinstance(update.data, dict):
+                        await self._answer(update.data)
+                    elif update.kind == "error":
+                        raise update.data
+        except Problem as problem:
+            problem.extensions.setdefault("task", self.task)
+            raise
+
+    async def _answer(self, question: dict[str, Any]) -> None:
+        task = await self._patiently("task.get")
+        if (task.get("question") or {}).get("id") != question.get("id"):
+            return  # the log also holds questions that were answered long ago
+        refusal = None
+        for _ in range(MOST_ASKINGS):
+            data = await self.ask(question, refusal)
+            try:
+                await self._patiently("task.answer", question=question.get("id"), data=data)
+            except Problem as problem:
+                if problem.code == "invalid-input":
+                    refusal = problem
+                    continue
+                if problem.code != "conflict":  # someone else was quicker, or the question expired
+                    raise
+            return
+        assert refusal is not None
+        raise refusal
+
+    async def _patiently(self, op: str, **operands: Any) -> Any:
+        """An answer that a person took time over must not be lost to a restart."""
+        operation = Operation(self._locator, self.uri, self.options, self.limit)
+        operation.deadline, started, failures = self.deadline, monotonic(), 0
+        while True:
+            try:
+                return await operation.run(op, task=self.task, **operands)
+            except Problem as problem:
+                if not is_passing(problem) or monotonic() - started > PATIENCE:
+                    raise
+                failures += 1
+                await self.pause(failures, problem)
+
+
+async def give_up(follower: Follower, op: str) -> None:
+    """Cancel or delete the task if that can be done at once. The caller is already on its way out."""
+    follower.deadline = monotonic() + _GIVE_UP_SECONDS
+    follower.options = {**follower.options, "timeout": _GIVE_UP_SECONDS, "retries": 0}
+    with contextlib.suppress(Problem):
+        await follower.run(op, task=follower.task)

@@ -1,0 +1,91 @@
+"""A task, from its caller's side."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
+
+from agentserve.client import payloads, results
+from agentserve.client.following import Follower
+from agentserve.client.messages import Update
+from agentserve.client.options import Options
+from agentserve.client.uris import AgentUri
+from agentserve.core.problems import Problem
+
+if TYPE_CHECKING:
+    from agentserve.client.caller import Caller
+
+T = TypeVar("T")
+
+
+class TaskHandle:
+    """Holds no connection. Keep `uri` and `id`, and `Client.task` makes another in any process."""
+
+    def __init__(
+        self, caller: Caller, uri: str | AgentUri, task_id: str, options: Options, known: bool = False
+    ) -> None:
+        if not isinstance(task_id, str) or not task_id.strip("."):
+            raise Problem.of("task-not-found", f"{task_id!r} is not a task's id.")
+        self.id = task_id
+        self.uri = uri
+        self.streams = False
+        self._caller = caller
+        self._options = options
+        self._known = known
+
+    def __repr__(self) -> str:
+        return f"TaskHandle({self.id!r})"
+
+    async def info(self) -> dict[str, Any]:
+        """The task's record, as it is now."""
+        return await self._operate("task.get")
+
+    async def status(self) -> str:
+        return str((await self.info())["status"])
+
+    @overload
+    async def result(self, *, returns: type[T], **options: Unpack[Options]) -> T: ...
+    @overload
+    async def result(self, *, returns: Any = Any, **options: Unpack[Options]) -> Any: ...
+    async def result(self, *, returns: Any = Any, **options: Unpack[Options]) -> Any:
+        """Wait for the end, through restarts. Giving up, as by `timeout`, leaves the task running."""
+        follower = self._follower(options)
+        return await results.gather(follower, follower.outputs(), returns)
+
+    def stream(self, *, returns: Any = Any, **options: Unpack[Options]) -> AsyncGenerator[Any, None]:
+        """The task's chunks, from the first."""
+        follower = self._follower(options)
+        return results.each(follower, follower.outputs(), returns)
+
+    def events(self, after: int = 0, **options: Unpack[Options]) -> AsyncGenerator[Update, None]:
+        """The task's log with no gap and no repeat, ending with its `result` or `error`."""
+        return self._follower(options).log(after)
+
+    async def answer(self, data: Any, question: str | None = None) -> dict[str, Any]:
+        """Answer the question of that id, or else the one that is open now."""
+        if question is None:
+            task = await self.info()
+            if not task.get("question"):
+                raise Problem.of("conflict", f"The task is {task['status']}, and has no open question.")
+            question = task["question"]["id"]
+        text = payloads.encode(data, "The answer", self._caller.max_message)
+        return await self._operate("task.answer", question=question, data=text)
+
+    async def cancel(self) -> dict[str, Any]:
+        return await self._operate("task.cancel")
+
+    async def delete(self) -> None:
+        """Erase the task, stopping it if it still runs."""
+        await self._operate("task.delete")
+
+    async def _operate(self, op: str, **operands: Any) -> dict[str, Any]:
+        outcome: dict[str, Any] = await self._follower({}).run(op, task=self.id, **operands)
+        self._known = True
+        return outcome
+
+    def _follower(self, options: Options) -> Follower:
+        caller = self._caller
+        merged = caller.options_for(options, self._options)
+        follower = Follower(caller.locator, self.uri, merged, caller.max_message, self.id, self._known)
+        follower.streams = self.streams
+        return follower

@@ -1,0 +1,211 @@
+"""One call from start to end: its deadline, its choice of route, and when it is tried again."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import math
+import random
+import sys
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from time import monotonic
+from typing import Any, TypeVar
+
+from agentserve.client import payloads
+from agentserve.client.connectors.replies import retry_after
+from agentserve.client.credentials import Keyring
+from agentserve.client.errors import FetchFailed, HostNotFound, ResolutionError
+from agentserve.client.messages import Conversation, Progress, Question, Request, Unreachable, Update
+from agentserve.client.options import Options, meta_of
+from agentserve.client.routes import Locator, Route, Target
+from agentserve.client.uris import AgentUri
+from agentserve.core.calls import FINAL_EVENTS
+from agentserve.core.problems import Problem
+
+T = TypeVar("T")
+
+RETRIES = 2
+MOST_ASKINGS = 3  # of one question, whose answers are refused
+# A server that asks for a longer wait than this is not retried: its caller should know.
+_LONGEST_WAIT = 10.0
+_PASSING = frozenset({408, 429, 502, 503})
+_UNHEARD = frozenset({"heartbeat", "credit", "opened"})
+
+
+class Invocation:
+    """`plan` makes each attempt's request, and says whether running it twice would be harmless."""
+
+    streams = False  # the descriptor says that the skill does
+    task: str | None = None  # the id of the task being followed
+
+    def __init__(self, locator: Locator, uri: str | AgentUri, options: Options, limit: int) -> None:
+        self.uri = uri
+        self.options = options
+        self.limit = limit
+        self.meta = meta_of(options)
+        self.keyring = Keyring(options, self.meta, locator.http, locator.parent)
+        self.inputs: payloads.InputStream | None = None
+        self.heard = False  # the server has sent an event
+        timeout = options.get("timeout")
+        self.deadline = monotonic() + timeout if timeout else math.inf
+        self._locator = locator
+        self._conversation: Conversation | None = None
+        self._keyed = False
+        if "opentelemetry.trace" in sys.modules and locator.parent is None and "traceparent" not in self.meta:
+            from opentelemetry.propagate import inject  # only a program that traces has a span to continue
+
+            inject(self.meta)
+
+    def within(self, work: Awaitable[T]) -> Awaitable[T]:
+        return work if self.deadline == math.inf else self._timed(work)
+
+    def locate(self) -> Awaitable[Target]:
+        return self.within(self._locator.locate(self.uri, self.options, self.keyring))
+
+    async def updates(
+        self, plan: Callable[[Target, Route], tuple[Request, bool]], two_way: Callable[[Target], bool]
+    ) -> AsyncGenerator[Update, None]:
+        """Every event up to and with the last. A failure is raised, unless it is numbered: a task's own."""
+        retries, renewed, lost = self.options.get("retries", RETRIES), False, False
+        attempt = 0
+        while True:
+            target, repeatable, committed = None, False, False
+            try:
+                target = await self.locate()
+                routes = target.routes
+                if target.upgrade is not None and two_way(target):
+                    routes = [target.upgrade, *(route for route in routes if route is not target.upgrade)]
+                first_failure = None
+                for route in routes:
+                    request, repeatable = plan(target, route)
+                    try:
+                        conversation = await self._open(request, target, route)
+                        try:
+                            while True:
+                                update = await self.within(conversation.next())
+                                if update.kind == "error" and update.seq is None:
+                                    raise update.data
+                                self.heard = True
+                                if update.kind not in _UNHEARD:
+                                    committed = committed or update.kind != "progress"
+                                    last = update.kind in FINAL_EVENTS
+                                    if last:
+                                        await conversation.aclose()  # the caller need not read on
+                                    yield update
+                                    if last:
+                                        return
+                        finally:
+                            await conversation.aclose()
+                    except (Unreachable, ResolutionError) as problem:
+                        lost = lost or _was_sent(problem)
+                        if committed or not self._may_repeat(problem, repeatable):
+                            raise
+                        first_failure = problem if _was_sent(problem) else first_failure or problem
+                assert first_failure is not None
+                raise first_failure
+            except Problem as problem:
+                if isinstance(problem, Unreachable) or problem.code in ("agent-not-found", "skill-not-found"):
+                    self._locator.forget(self.uri)
+                if committed or (self.inputs is not None and self.inputs.spent):
+                    raise
+                if problem.status == 401 and not renewed and self._was_turned_away(problem):
+                    renewed = True
+                    continue
+                attempt += 1
+                passing = is_passing(problem) or (lost and problem.code == "conflict" and self._keyed)
+                if not (passing and attempt <= retries and self._may_repeat(problem, repeatable)):
+                    raise _explained(problem, target, lost) from problem.__cause__
+                await self.pause(attempt, problem)
+
+    async def pause(self, attempt: int, problem: Problem) -> None:
+        """Back off, or raise the problem if the wait would be too long to be of use."""
+        asked = retry_after(problem.extensions.get("retry_after", problem.headers.get("retry-after")))
+        wait = max(asked or 0, min(0.1 * 2 ** min(attempt, 6), 4.0) * random.uniform(0.5, 1))
+        if wait > _LONGEST_WAIT or monotonic() + wait >= self.deadline:
+            raise problem
+        await asyncio.sleep(wait)
+
+    def answer_in_band(self, question: str, data: bytes) -> None:
+        assert self._conversation is not None
+        self._conversation.answer(question, data)
+
+    async def notify(self, callback: Callable[..., Any] | None, *arguments: Any) -> Any:
+        outcome = callback(*arguments) if callback is not None else None
+        return await self.within(outcome) if inspect.isawaitable(outcome) else outcome
+
+    async def report(self, data: Any) -> None:
+        if isinstance(data, dict):
+            progress = Progress(data.get("done", 0), data.get("total"), data.get("message"))
+            await self.notify(self.options.get("on_progress"), progress)
+
+    async def ask(self, data: Mapping[str, Any], refusal: Problem | None = None) -> bytes:
+        """The caller's answer, as JSON text."""
+        on_ask = self.options.get("on_ask")
+        if on_ask is None:
+            raise Problem.of(
+                "input-required",
+                f"The skill asks {str(data.get('text'))[:200]!r}. Pass on_ask= to answer its questions.",
+                question=dict(data),
+            )
+        question = Question(data.get("id", ""), str(data.get("text")), data.get("schema") or {}, refusal)
+        return payloads.encode(await self.notify(on_ask, question), "The answer", self.limit)
+
+    async def _open(self, request: Request, target: Target, route: Route) -> Conversation:
+        meta = request.meta
+        meta.update(route.credentials)
+        if target.version is not None:
+            meta.setdefault("x-agent-version", target.version)
+        if self.deadline != math.inf:
+            meta["timeout"] = f"{max(self.deadline - monotonic(), 0.001):.3f}"
+        self._keyed = "idempotency-key" in meta
+        request.window, request.prepare = self.options.get("window"), target.prepare
+        self._conversation = await self.within(route.connector().open(request))
+        return self._conversation
+
+    async def _timed(self, work: Awaitable[T]) -> T:
+        timer = asyncio.timeout(self.deadline - monotonic())
+        try:
+            async with timer:
+                if monotonic() >= self.deadline:
+                    await asyncio.Future()  # work that never waits must not outrun the deadline either
+                return await work
+        except TimeoutError:
+            if not timer.expired():
+                raise
+            detail = f"The call did not finish within its timeout of {self.options['timeout']:g} s."
+            raise Problem.of("timeout", detail) from None
+        finally:
+            if inspect.iscoroutine(work):
+                work.close()
+
+    def _may_repeat(self, problem: Problem, repeatable: bool) -> bool:
+        if self.inputs is not None and self.inputs.spent:
+            return False
+        return repeatable or (isinstance(problem, Unreachable | ResolutionError) and not _was_sent(problem))
+
+    def _was_turned_away(self, problem: Problem) -> bool:
+        return problem.code == "unauthenticated" and not self.heard and self.keyring.renew()
+
+
+def is_passing(problem: Problem) -> bool:
+    """Whether the same request could succeed a little later."""
+    if isinstance(problem, ResolutionError):
+        return isinstance(problem, FetchFailed | HostNotFound)
+    if problem.code in ("invalid-reply", "invalid-result"):
+        return False
+    return problem.status in _PASSING or problem.code == "interrupted"
+
+
+def _was_sent(problem: Problem) -> bool:
+    return isinstance(problem, Unreachable) and problem.sent
+
+
+def _explained(problem: Problem, target: Target | None, lost: bool) -> Problem:
+    if problem.status == 401 and target is not None and target.withheld:
+        problem.detail += (
+            f" Your credentials were not sent, because the agent answers at another origin, {target.withheld}."
+            " To send them there, give token= a mapping from origins to tokens."
+        )
+    if lost and isinstance(problem, Unreachable | ResolutionError) and not _was_sent(problem):
+        return Unreachable(f"{problem.detail} An earlier attempt was sent, and may have run.", sent=True)
+    return problem

@@ -1,0 +1,121 @@
+"""What passes between the client and its connectors, and what it hands to callbacks."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from agentserve.core import jsontext
+from agentserve.core.calls import Call, Event
+from agentserve.core.frames import Frame
+from agentserve.core.problems import Problem
+
+
+class Update(NamedTuple):
+    """One event of a call or a task. For `error` and `rejected`, `data` is the Problem."""
+
+    kind: str
+    data: Any = None
+    seq: int | None = None  # the number in a task's log
+
+    @classmethod
+    def from_frame(cls, frame: Frame) -> Update:
+        kind, seq = frame.get("event"), frame.get("seq")
+        if kind is None and "status" in frame and "title" in frame:
+            kind = "error"  # the draft's own form: a bare problem within the stream
+        data = Problem.from_dict(frame) if kind in ("error", "rejected") else frame.get("data")
+        return cls(str(kind), data, seq if type(seq) is int else None)
+
+    @classmethod
+    def from_event(cls, event: Event) -> Update:
+        # Read back from its text, a problem shares nothing with the server's own.
+        value = jsontext.loads(event.data)
+        failed = event.kind in ("error", "rejected")
+        return cls(event.kind, Problem.from_dict(value) if failed else value, event.seq)
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    done: float
+    total: float | None = None
+    message: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    id: str
+    text: str
+    schema: Mapping[str, Any] = field(default_factory=dict)
+    refusal: Problem | None = None  # why the last answer was not taken, when it is asked again
+
+
+class Unreachable(Problem):
+    """The connection failed. Unless `sent`, the agent provably never got the call."""
+
+    def __init__(self, detail: str, sent: bool = False) -> None:
+        super().__init__(503, detail, code="unreachable", sent=sent)
+        self.sent = sent
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.detail, self.sent), self.__dict__
+
+    @classmethod
+    def dialling(cls, place: str, error: object) -> Unreachable:
+        cause = _cause(error)
+        hint = " To trust its issuer, pass ca= (--ca)." if "CERTIFICATE_VERIFY_FAILED" in cause else ""
+        return cls(f"Cannot connect to {place}: {cause}.{hint}")
+
+    @classmethod
+    def losing(cls, place: str, error: object) -> Unreachable:
+        return cls(f"The connection to {place} was lost ({_cause(error)}); the call may have run.", sent=True)
+
+
+@dataclass(slots=True)
+class Request:
+    """A call or an operation, ready for any connector."""
+
+    agent: str | None
+    skill: str | None
+    meta: dict[str, str]
+    op: str = "call"
+    params: bytes = b"{}"
+    operands: Mapping[str, Any] | None = None
+    inputs: AsyncIterator[bytes] | None = None
+    eventful: bool = False  # the caller wants more than the last event
+    window: int | None = None
+    entry: Mapping[str, Any] | None = None  # the skill's, in the descriptor
+    prepare: Callable[[Call], None] | None = None  # in this process only
+
+
+class Conversation(Protocol):
+    """One request in flight."""
+
+    async def next(self) -> Update:
+        """Raises Unreachable, a Problem for an unreadable reply, or what the input stream raised."""
+
+    def answer(self, question: str, data: bytes) -> None: ...
+
+    async def aclose(self) -> None:
+        """Always call it. It cancels a call that has not ended."""
+
+
+class Connector(Protocol):
+    """Reaches one endpoint."""
+
+    @property
+    def idle(self) -> bool: ...
+
+    async def open(self, request: Request) -> Conversation: ...
+
+    async def aclose(self) -> None: ...
+
+
+def bad_reply(detail: str) -> Problem:
+    return Problem(502, detail, code="invalid-reply")
+
+
+def _cause(error: object) -> str:
+    if isinstance(error, TimeoutError):
+        return "it timed out"
+    return str(getattr(error, "strerror", None) or error).rstrip(".") or type(error).__name__

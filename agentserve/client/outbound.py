@@ -1,0 +1,180 @@
+"""`ctx.call` and `ctx.stream`: a skill's calls to other agents."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import math
+import os
+from collections.abc import AsyncGenerator, Callable, Mapping
+from functools import cached_property
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from agentserve.client.caller import Caller
+from agentserve.client.connectors.dialling import Dialling
+from agentserve.client.credentials import Keyring
+from agentserve.client.neighbours import Neighbours, is_short, split
+from agentserve.client.options import Options
+from agentserve.client.resolution import PORTS, Resolution, origin_of
+from agentserve.client.routes import Target
+from agentserve.client.uris import AgentUri
+from agentserve.core import meta as meta_entries
+from agentserve.core.calls import Call
+from agentserve.core.catalog import CompiledSkill
+from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.problems import Problem
+from agentserve.descriptors.addresses import Site
+from agentserve.security.hosts import is_loopback, is_wildcard
+
+if TYPE_CHECKING:
+    from agentserve.client.network import Network
+
+TRANSPORT = "inprocess"
+# A mark for each call that led to this one, so that a loop is seen even across servers.
+CHAIN = "agent-call-chain"
+MOST_HOPS = 16
+_MOST_CARRIED = 8192
+_SALT = os.urandom(16)  # so that a mark tells other servers nothing about the parameters
+
+
+class ServerCalls:
+    """Fills the `Outbound` port."""
+
+    def __init__(self, dispatcher: Dispatcher, site: Site, dialling: Callable[[], Dialling]) -> None:
+        self.neighbours = Neighbours(dispatcher, TRANSPORT)
+        self._limit = dispatcher.limits.max_message
+        self._site = site
+        self._dialling = dialling
+
+    @cached_property
+    def network(self) -> Network:
+        from agentserve.client.network import Network
+
+        return Network(self._dialling(), {})
+
+    async def call(self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any) -> Any:
+        return await self._caller(parent, options).call(uri, params, **options)
+
+    async def stream(
+        self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any
+    ) -> AsyncGenerator[Any, None]:
+        async with contextlib.aclosing(
+            self._caller(parent, options).stream(uri, params, **options)
+        ) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def aclose(self) -> None:
+        if "network" in vars(self):
+            await self.network.aclose()
+
+    def own_names(self, uri: str | AgentUri, home: CompiledSkill | None) -> list[str] | None:
+        """The path within this server, if that is where the URI leads.
+
+        The Host of the running call is not consulted: its sender chose it.
+        """
+        names, _ = split(uri)
+        if is_short(uri):
+            return self.neighbours.expand(names, home.agent if home else None)
+        parsed = AgentUri.parse(uri)
+        if parsed.binding == "unix":
+            return names if self._site.bound.unix and names[0] in self.neighbours.catalog.agents else None
+        if parsed.binding == "local" or parsed.did is not None:
+            return None
+        port = parsed.port or (80 if parsed.binding in ("http", "ws") else 443)
+        for address in filter(None, [self._site.public.http, self._site.bound.http]):
+            own = urlsplit(address)
+            host, prefix = own.hostname or "", [name for name in own.path.split("/") if name]
+            by_another_name = (host == "127.0.0.1" and parsed.host == "localhost") or (
+                is_wildcard(host) and is_loopback(parsed.host)
+            )
+            same = (parsed.host == host or by_another_name) and port == (own.port or PORTS[own.scheme])
+            if same and names[: len(prefix)] == prefix:
+                return names[len(prefix) :]
+        return None
+
+    def own_origin(self) -> str:
+        return origin_of(self._site.public.http or self._site.bound.http or "https://localhost")
+
+    def _caller(self, parent: Call, options: dict[str, Any]) -> Caller:
+        # A streaming skill's `expires` moves on with each event, so only its caller's deadline is handed down.
+        target = parent.target
+        moving = target is not None and (target.signature.streams or target.signature.input is not None)
+        deadline = parent.deadline if moving else parent.expires
+        if deadline != math.inf:
+            remaining = max(deadline - monotonic(), 0.001)
+            options["timeout"] = min(options.get("timeout") or remaining, remaining)
+        options["meta"] = {**_carried(parent), **(options.get("meta") or {}), CHAIN: _chain(parent)}
+        return Caller(_FromCall(self, parent), {"cancel_task": True}, self._limit)
+
+
+class _FromCall:
+    """The locator for one running call's own calls."""
+
+    def __init__(self, server: ServerCalls, parent: Call) -> None:
+        self.parent = parent
+        self._server = server
+
+    async def http(self, method: str, url: str, headers: Mapping[str, str], body: bytes) -> tuple[int, bytes]:
+        return await self._server.network.http(method, url, headers, body)
+
+    async def locate(self, uri: str | AgentUri, options: Options, keyring: Keyring) -> Target:
+        server, parent = self._server, self.parent
+        names = server.own_names(uri, parent.target)
+        if names is None:
+            return await server.network.locate(uri, options, keyring)
+        credentials = {} if keyring.empty else await keyring.for_origin(server.own_origin())
+
+        def prepare(call: Call, skill: CompiledSkill | None) -> None:
+            call.parent = parent
+            if keyring.empty and _vouches_alike(parent.target, skill):
+                call.principal = parent.principal
+
+        return server.neighbours.target(names, split(uri)[1], options.get("version"), credentials, prepare)
+
+    async def resolve(self, uri: str | AgentUri, options: Options, keyring: Keyring) -> Resolution:
+        return await self._server.network.resolve(uri, options, keyring)
+
+    def forget(self, uri: str | AgentUri) -> None:
+        if self._server.own_names(uri, self.parent.target) is None:
+            self._server.network.forget(uri)
+
+
+def _vouches_alike(home: CompiledSkill | None, callee: CompiledSkill | None) -> bool:
+    """The caller stays who it is only where the same credentials would have let it in directly."""
+    return (
+        home is not None
+        and callee is not None
+        and home.gate.authenticators == callee.gate.authenticators
+        and home.agent.definition.tenant == callee.agent.definition.tenant
+    )
+
+
+def _carried(parent: Call) -> dict[str, str]:
+    """Trace context and baggage, and nothing else. What is broken is dropped, as those standards ask."""
+    names = ["baggage", *(("traceparent", "tracestate") if meta_entries.trace_id(parent.meta) else ())]
+    found = {name: parent.meta.get(name, "").strip() for name in names}
+    if len(found["baggage"]) > _MOST_CARRIED:
+        found["baggage"] = found["baggage"][: _MOST_CARRIED + 1].rpartition(",")[0]
+    return {
+        name: text
+        for name, text in found.items()
+        if 0 < len(text) <= _MOST_CARRIED and text.isascii() and text.isprintable()
+    }
+
+
+def _chain(parent: Call) -> str:
+    """Raises `loop-detected` if this same call is among those that led here, or they are too many."""
+    marks = [mark for mark in parent.meta.get(CHAIN, "").split(",") if mark.isalnum() and mark.isascii()]
+    own = hashlib.blake2b(
+        f"{id(parent.target)}:".encode() + parent.payload, digest_size=8, key=_SALT
+    ).hexdigest()
+    if own in marks and not (parent.target and parent.target.signature.input):
+        detail = f"Calls have gone in a loop: {parent.target} was called again with the same parameters."
+    elif len(marks) >= MOST_HOPS:
+        detail = f"Calls have gone {MOST_HOPS} agents deep, which is taken for a loop."
+    else:
+        return ",".join([*(mark[:16] for mark in marks), own])
+    raise Problem(508, detail, code="loop-detected")

@@ -1,0 +1,57 @@
+"""Where a URI leads: what a locator finds, and all that an invocation needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from agentserve.client.credentials import Keyring
+from agentserve.client.messages import Connector
+from agentserve.client.options import Options
+from agentserve.client.resolution import Resolution
+from agentserve.client.uris import AgentUri
+from agentserve.core.calls import Call
+
+if TYPE_CHECKING:
+    from agentserve.security.issuers import Http
+
+
+class Route(NamedTuple):
+    binding: str
+    connector: Callable[[], Connector]  # made on first use, as its library is imported
+    credentials: Mapping[str, str]
+
+
+@dataclass(slots=True)
+class Target:
+    agent: str | None
+    skill: str | None
+    routes: Sequence[Route]  # best first, never empty
+    entry: Mapping[str, Any] = field(default_factory=dict)  # the skill's, in the descriptor, if known
+    query: Sequence[tuple[str, str]] = ()
+    version: str | None = None
+    upgrade: Route | None = None  # a two-way route to take instead, for a call that needs one
+    withheld: str | None = None  # the endpoint's origin, if the caller's credentials are not for it
+    prepare: Callable[[Call], None] | None = None
+
+    def has(self, trait: str) -> Any:
+        """One of the skill's `x-agentserve` members."""
+        ours = self.entry.get("x-agentserve")
+        return ours.get(trait) if isinstance(ours, dict) else None
+
+
+class Locator(Protocol):
+    @property
+    def parent(self) -> Call | None: ...
+
+    @property
+    def http(self) -> Http:
+        """For token sources."""
+
+    async def locate(self, uri: str | AgentUri, options: Options, keyring: Keyring) -> Target: ...
+
+    async def resolve(self, uri: str | AgentUri, options: Options, keyring: Keyring) -> Resolution: ...
+
+    def forget(self, uri: str | AgentUri) -> None:
+        """What `locate` gave has proved stale."""
