@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from agentserve.client.client import Client
+    from agentserve.client.consent import Consent
     from agentserve.client.errors import (
         AddressRefused,
         AgentNotFound,
@@ -41,6 +42,7 @@ __all__ = [
     "Call",
     "Client",
     "ClientCredentials",
+    "Consent",
     "Context",
     "Credentials",
     "DefinitionError",
@@ -68,6 +70,7 @@ __all__ = [
 # Loaded on first use, so that defining skills imports no network library.
 _HOMES = {
     "client.client": ["Client"],
+    "client.consent": ["Consent"],
     "client.errors": [
         "AddressRefused",
         "AgentNotFound",

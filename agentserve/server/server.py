@@ -21,6 +21,7 @@ from agentserve.descriptors.addresses import Addresses
 from agentserve.server.features import (
     access,
     audit,
+    directory,
     grpc,
     http,
     mqtt,
@@ -40,7 +41,20 @@ from agentserve.transports.http.requests import Request
 log = logging.getLogger("agentserve")
 
 # Listeners come last, so that they open after all that they rely on and close before it.
-_FEATURES = (access, audit, rate_limits, signing, outbound, tasks, webhooks, http, grpc, unix, mqtt)
+_FEATURES = (
+    access,
+    audit,
+    rate_limits,
+    signing,
+    outbound,
+    tasks,
+    webhooks,
+    http,
+    grpc,
+    unix,
+    mqtt,
+    directory,
+)
 
 _NOT_STARTED = (
     "The agentserve application is mounted, but was never started. Give the outer application its "
