@@ -105,6 +105,7 @@ class Mechanism(ABC):
     kind: ClassVar[str]
     # It judges the connection, so it must not let in a call whose own credentials were turned down.
     ambient: ClassVar[bool] = False
+    authorization_server: str | None = None  # where a caller gets credentials for it
 
     @abstractmethod
     async def __call__(self, credentials: Credentials) -> Principal | None: ...

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import ssl
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeAlias
@@ -88,7 +87,7 @@ async def discover(http: Http, issuer: str, member: str) -> str:
     raise IssuerError("; ".join(faults))
 
 
-def direct_http(ca: str | os.PathLike[str] | None) -> Http:
+def direct_http(trust: ssl.SSLContext | None) -> Http:
     """For addresses that the operator configured, which may well be private ones."""
 
     async def http(method: str, url: str, headers: Mapping[str, str], body: bytes) -> tuple[int, bytes]:
@@ -97,12 +96,10 @@ def direct_http(ca: str | os.PathLike[str] | None) -> Http:
         plain = {**headers, "accept-encoding": "identity"}  # so that the bound is on what is kept
         content = bytearray()
         try:
-            trust = ssl.create_default_context()
-            if ca is not None:
-                trust.load_verify_locations(ca)
+            verify = trust or ssl.create_default_context()
             local = is_loopback(urlsplit(url).hostname or "")  # which no proxy can reach
             async with (
-                httpx2.AsyncClient(verify=trust, trust_env=not local) as client,
+                httpx2.AsyncClient(verify=verify, trust_env=not local) as client,
                 client.stream(method, url, headers=plain, content=body or None) as response,
             ):
                 async for part in response.aiter_bytes():

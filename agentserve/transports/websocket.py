@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from agentserve.core.calls import Call
 from agentserve.core.dispatcher import Dispatcher
-from agentserve.core.problems import too_large
+from agentserve.core.problems import Problem, too_large
 from agentserve.transports.http.link import TOO_LARGE
 from agentserve.transports.http.paths import split_skill
 from agentserve.transports.http.requests import Request
 from agentserve.transports.lines import LineSession, LineSessions
+
+# A browser cannot set a handshake's headers, but it can offer subprotocols.
+SUBPROTOCOL = "agentserve"
+BEARER_SUBPROTOCOL = "agentserve.bearer."
 
 
 class WebSocketEndpoint:
@@ -20,11 +24,11 @@ class WebSocketEndpoint:
         path = request.scope["path"]
         agent, version, skill = (None, None, None) if path == "/ws" else split_skill(path)
         if agent is not None:
-            self._dispatcher.catalog.find(
-                agent
-            )  # a wrong path fails the handshake, where it is easiest to see
+            # A wrong path fails the handshake, where it is easiest to see.
+            self._dispatcher.catalog.find(agent)
+        subprotocol, meta = _negotiate(request.headers)
         await request.receive()
-        await request.send({"type": "websocket.accept"})
+        await request.send({"type": "websocket.accept", "subprotocol": subprotocol})
 
         async def write(lines: bytes) -> None:
             try:
@@ -42,7 +46,7 @@ class WebSocketEndpoint:
             write,
             "websocket",
             peer=request.peer,
-            meta=request.headers,
+            meta=meta,
             agent=agent,
             skill=skill,
             prepare=prepare,
@@ -58,3 +62,19 @@ class WebSocketEndpoint:
                     continue
                 data = message.get("bytes") or (message.get("text") or "").encode()
                 await session.feed(data if data.endswith(b"\n") else data + b"\n")
+
+
+def _negotiate(headers: dict[str, str]) -> tuple[str | None, dict[str, str]]:
+    """The subprotocol to answer with, which is never the token, and the calls' default meta."""
+    meta = dict(headers)
+    offered = [name.strip() for name in meta.pop("sec-websocket-protocol", "").split(",")]
+    tokens = [
+        name.removeprefix(BEARER_SUBPROTOCOL) for name in offered if name.startswith(BEARER_SUBPROTOCOL)
+    ]
+    if tokens:
+        if len(tokens) > 1 or SUBPROTOCOL not in offered:
+            raise Problem.of(
+                "malformed", f"Offer two subprotocols: {SUBPROTOCOL} and one {BEARER_SUBPROTOCOL}TOKEN."
+            )
+        meta["authorization"] = f"Bearer {tokens[0]}"
+    return SUBPROTOCOL if SUBPROTOCOL in offered else None, meta
