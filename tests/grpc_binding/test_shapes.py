@@ -34,6 +34,7 @@ async def test_invoke_returns_the_last_event(grpc_to):
         (call("add", a="x"), "INVALID_ARGUMENT", "invalid-input"),
         (pb.Call(skill="add", params_json="{"), "INVALID_ARGUMENT", "malformed"),
         (pb.Call(op="describe", params_json="[]"), "INVALID_ARGUMENT", "malformed"),
+        (pb.Call(op="describe", params_json='{"agent":"other"}'), "NOT_FOUND", "agent-not-found"),
         (pb.Call(op="descibe"), "INVALID_ARGUMENT", "malformed"),
         (call("greet"), "FAILED_PRECONDITION", "input-required"),
         (call("misbehave", how="refuse"), "FAILED_PRECONDITION", "name-taken"),

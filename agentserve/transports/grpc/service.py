@@ -147,7 +147,10 @@ class AgentService:
         if given.op not in ("", "call"):
             if len(call.payload) > self._limits.max_message:
                 raise too_large("The input", self._limits.max_message)
-            call.op, call.payload = given.op, jsontext.dumps(codec.operands(given))
+            operands = codec.operands(given)
+            call.op, call.payload = given.op, jsontext.dumps(operands)
+            if isinstance(agent := operands.get("agent"), str):  # it may be in params_json, as in a Session
+                call.agent = agent
         return call
 
     def _feed(self, rpc: Rpc, send: Send, also: Callable[[Call], None] | None = None) -> Feed:
