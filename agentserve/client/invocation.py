@@ -28,6 +28,8 @@ RETRIES = 2
 MOST_ASKINGS = 3  # of one question, whose answers are refused
 # A server that asks for a longer wait than this is not retried: its caller should know.
 _LONGEST_WAIT = 10.0
+# The server has the deadline too. Left to end the call itself, it records a timeout and not a cancel.
+_GRACE = 0.25
 _PASSING = frozenset({408, 429, 502, 503})
 _UNHEARD = frozenset({"heartbeat", "credit", "opened"})
 
@@ -56,8 +58,8 @@ class Invocation:
 
             inject(self.meta)
 
-    def within(self, work: Awaitable[T]) -> Awaitable[T]:
-        return work if self.deadline == math.inf else self._timed(work)
+    def within(self, work: Awaitable[T], grace: float = 0) -> Awaitable[T]:
+        return work if self.deadline == math.inf else self._timed(work, self.deadline + grace)
 
     def locate(self) -> Awaitable[Target]:
         return self.within(self._locator.locate(self.uri, self.options, self.keyring))
@@ -80,9 +82,10 @@ class Invocation:
                     request, repeatable = plan(target, route)
                     try:
                         conversation = await self._open(request, target, route)
+                        grace = _GRACE if request.op == "call" else 0
                         try:
                             while True:
-                                update = await self.within(conversation.next())
+                                update = await self.within(conversation.next(), grace)
                                 if update.kind == "error" and update.seq is None:
                                     raise update.data
                                 self.heard = True
@@ -156,17 +159,17 @@ class Invocation:
         if target.version is not None:
             meta.setdefault("x-agent-version", target.version)
         if self.deadline != math.inf:
-            meta["timeout"] = f"{max(self.deadline - monotonic(), 0.001):.3f}"
+            meta["timeout"] = f"{max(self.deadline - monotonic(), 0) + 0.002:.3f}"
         self._keyed = "idempotency-key" in meta
         request.window, request.prepare = self.options.get("window"), target.prepare
         self._conversation = await self.within(route.connector().open(request))
         return self._conversation
 
-    async def _timed(self, work: Awaitable[T]) -> T:
-        timer = asyncio.timeout(self.deadline - monotonic())
+    async def _timed(self, work: Awaitable[T], deadline: float) -> T:
+        timer = asyncio.timeout(deadline - monotonic())
         try:
             async with timer:
-                if monotonic() >= self.deadline:
+                if monotonic() >= deadline:
                     await asyncio.Future()  # work that never waits must not outrun the deadline either
                 return await work
         except TimeoutError:

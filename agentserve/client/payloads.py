@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterable, Collection, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from agentserve.client.routes import Target
@@ -48,13 +48,17 @@ def separate_inputs(params: Any, inputs: Inputs | None) -> tuple[Any, Inputs | N
 
 def with_query(params: bytes, target: Target) -> bytes:
     """A URI's query adds parameters, read by their declared types. Those given in code win."""
-    given, schema = as_object(params), target.entry.get("input")
+    given = as_object(params)
     pairs = [(name, text) for name, text in target.query if name not in given]
+    return jsontext.dumps(from_text(pairs, target.entry.get("input")) | given)
+
+
+def from_text(pairs: Sequence[tuple[str, str]], schema: Any) -> dict[str, Any]:
+    """Where the schema is missing or broken, values stay text, for the server to coerce."""
     try:
-        values = values_from_text(schema if isinstance(schema, dict) else {}, pairs)
+        return values_from_text(schema, pairs)
     except (AttributeError, LookupError, TypeError, RecursionError):  # the schema is someone else's
-        values = values_from_text({}, pairs)
-    return jsontext.dumps(values | given)
+        return values_from_text({}, pairs)
 
 
 def parse(value: Any, annotation: Any, what: str = "The result") -> Any:

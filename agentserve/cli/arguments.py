@@ -1,0 +1,145 @@
+"""A call's parameters, as they are given in a shell."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import typer
+from pydantic_core import from_json
+
+from agentserve.cli.reach import USAGE, printable
+from agentserve.cli.stdin import Stdin
+from agentserve.client.payloads import from_text
+from agentserve.core.jsontext import decode_file
+from agentserve.core.problems import Problem, quoted
+
+_BLANK = b" \t\r\n\xef\xbb\xbf\xff\xfe\x00"
+
+
+class Arguments:
+    """Files come first, in order; then `name:=json` and `name=text` replace what they hold."""
+
+    def __init__(self, items: Sequence[str], stdin: Stdin) -> None:
+        self._stdin = stdin
+        self._documents: list[dict[str, Any] | None] = []  # None stands for standard input
+        self._values: dict[str, Any] = {}
+        self._texts: list[tuple[str, str]] = []
+        with as_usage():
+            for item in items:
+                self._add(item)
+
+    async def params(self, entry: Mapping[str, Any], in_uri: bool) -> dict[str, Any]:
+        """`entry` is the skill's in the descriptor, whose types say how text is read."""
+        stream = input_stream(entry)
+        given = in_uri or self._documents or self._values or self._texts
+        params: dict[str, Any] = {}
+        with as_usage():
+            if not given and not stream and await self._is_on_stdin(entry):
+                self._documents.append(None)
+            for document in self._documents:
+                params |= (
+                    _object(await self._stdin.read_all(), "Standard input") if document is None else document
+                )
+            params |= from_text(self._texts, entry.get("input")) | self._values
+        if stream and (items := [text for name, text in self._texts if name == stream["parameter"]]):
+            params[stream["parameter"]] = [value_of(text, stream.get("schema")) for text in items]
+        return params
+
+    async def _is_on_stdin(self, entry: Mapping[str, Any]) -> bool:
+        """A pipe may instead hold answers, or be one that a script left open and will never write to."""
+        if self._stdin.is_terminal:
+            return False
+        schema = entry.get("input")
+        schema = schema if isinstance(schema, dict) else {"properties": True}
+        waiting = (await self._stdin.peek()).lstrip(_BLANK)
+        if schema.get("required"):
+            return bool(waiting) or not self._stdin.ended
+        return bool(schema.get("properties")) and waiting.startswith(b"{")
+
+    def _add(self, item: str) -> None:
+        if not item.isascii() and any("\ud800" <= char <= "\udfff" for char in item):
+            raise Problem.of("malformed", f"The argument {quoted(item)} is not valid UTF-8.")
+        name, equals, text = item.partition("=")
+        if item in ("-", "@-"):
+            self._documents.append(None)
+        elif item.lstrip().startswith("{"):
+            self._documents.append(_object(item.encode(), "The argument"))
+        elif item.startswith("@") or (not equals and (item.endswith(".json") or Path(item).exists())):
+            path = item.removeprefix("@")
+            self._documents.append(_object(_content(path), path))
+        elif not equals or not name.removesuffix(":"):
+            raise Problem.of("malformed", f"{quoted(item)} is not name=text, name:=json, a JSON file or -.")
+        elif not name.endswith(":"):
+            self._texts.append((name, text))
+        elif text.startswith("@"):
+            self._values[name[:-1]] = json_of(_content(text[1:]), text[1:])
+        else:
+            self._values[name[:-1]] = json_of(text.encode(), f"The value of {name[:-1]}")
+
+
+def input_stream(entry: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    ours = entry.get("x-agentserve")
+    stream = ours.get("inputStream") if isinstance(ours, dict) else None
+    return stream if isinstance(stream, dict) and isinstance(stream.get("parameter"), str) else None
+
+
+async def items_from(stdin: Stdin, schema: Any) -> AsyncIterator[Any]:
+    """One item a line. A blank line is an item only where items are text."""
+    while (line := await stdin.line()) is not None:
+        if line.strip() or (isinstance(schema, dict) and schema.get("type") == "string"):
+            yield value_of(line, schema)
+
+
+def value_of(text: str, schema: Any) -> Any:
+    """Text stays text if the schema takes a string, and is otherwise read as JSON."""
+    schema = schema if isinstance(schema, dict) else {}
+    return from_text([("value", text)], {"properties": {"value": schema}, "$defs": schema.get("$defs", {})})[
+        "value"
+    ]
+
+
+def json_of(content: bytes, what: str) -> Any:
+    text = decode_file(content, what).lstrip("\ufeff")
+    if not text.strip():
+        raise Problem.of("malformed", f"{what} is empty.")
+    try:
+        return from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        hint = " It has curly quotes; JSON takes only straight ones." if "\u201c" in text else ""
+        raise Problem.of("malformed", f"{what} is not valid JSON: {error}.{hint}") from None
+
+
+def pairs_of(items: Sequence[str] | None, flag: str) -> dict[str, str]:
+    with as_usage():
+        if wrong := [item for item in items or () if "=" not in item]:
+            raise Problem.of(
+                "malformed", f"{flag} takes name=value, not {quoted(wrong[0].partition(':')[0])}."
+            )
+    return {name.strip(): value for name, _, value in (item.partition("=") for item in items or ())}
+
+
+@contextlib.contextmanager
+def as_usage() -> Iterator[None]:
+    """A fault in what was typed has its own exit code: nothing has been sent."""
+    try:
+        yield
+    except (Problem, ValueError) as error:
+        typer.echo(f"error: {printable(getattr(error, 'detail', error))}", err=True)
+        raise typer.Exit(USAGE) from None
+
+
+def _content(path: str) -> bytes:
+    try:
+        return Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise Problem.of("malformed", f"{path} cannot be read ({error.strerror}).") from None
+
+
+def _object(content: bytes, what: str) -> dict[str, Any]:
+    document = json_of(content, what)
+    if not isinstance(document, dict):
+        raise Problem.of("malformed", f"{what} must hold a JSON object, since parameters travel by name.")
+    return document

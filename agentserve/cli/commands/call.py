@@ -1,0 +1,66 @@
+"""`agentserve call`."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Annotated
+
+import typer
+
+from agentserve.cli.arguments import Arguments, input_stream, items_from
+from agentserve.cli.connecting import with_client
+from agentserve.cli.reach import AsJson
+from agentserve.cli.stdin import Stdin
+from agentserve.cli.terminal import Answers, Quiet, Raw, Terminal
+from agentserve.client.client import Client
+from agentserve.client.options import Options
+from agentserve.client.uris import AgentUri
+
+Items = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[PARAMS]...", help="name=text, name:=json, a JSON file, or - for stdin."),
+]
+
+
+@with_client
+async def command(
+    client: Client,
+    uri: AgentUri,
+    items: Items = None,
+    file: Annotated[
+        list[str] | None,
+        typer.Option("--file", "-f", metavar="FILE", help="A JSON file of parameters, or -."),
+    ] = None,
+    answer: Answers = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Make it a task, print that, and leave.")] = False,
+    idempotency_key: Annotated[str | None, typer.Option(help="A repeat gets the first outcome.")] = None,
+    webhook: Annotated[str | None, typer.Option(metavar="URL", help="Where a task's events go.")] = None,
+    raw: Raw = False,
+    quiet: Quiet = False,
+    as_json: AsJson = False,
+) -> None:
+    """Call a skill and print its result as JSON; for a stream, one line for each chunk."""
+    stdin = Stdin(client.max_message)
+    arguments = Arguments([*(f"@{name}" for name in file or ()), *(items or ())], stdin)
+    entry = (await client.resolve(uri)).entry or {}
+    params = await arguments.params(entry, in_uri=bool(uri.query))
+    options: Options = {"idempotency_key": idempotency_key, "webhook": webhook}
+    with Terminal(stdin, as_json, raw, quiet, answer or ()) as terminal:
+        if detach:
+            terminal.show(await (await client.submit(uri, params, **options)).info())
+            return
+        if (stream := input_stream(entry)) and stream["parameter"] not in params:
+            options["inputs"] = items_from(stdin, stream.get("schema"))
+            terminal.reads_answers = False
+        options |= terminal.callbacks
+        options["invite_questions"] = await terminal.can_answer(surely=uri.binding is not None)
+        if entry and not entry.get("streaming"):
+            terminal.show(await client.call(uri, params, **options))
+            return
+        silent = not entry  # without a descriptor, a result of null looks like a stream of no chunks
+        async with contextlib.aclosing(client.stream(uri, params, **options)) as chunks:
+            async for chunk in chunks:
+                terminal.show(chunk, one_line=True)
+                silent = False
+        if silent:
+            terminal.show(None)

@@ -1,0 +1,162 @@
+"""A call's progress, questions and output in a shell. Only results go to stdout."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+import typer
+
+from agentserve.cli.arguments import value_of
+from agentserve.cli.reach import print_json, printable
+from agentserve.cli.stdin import Stdin
+from agentserve.client.messages import Progress, Question
+from agentserve.client.options import Options
+from agentserve.core.problems import Problem
+
+if TYPE_CHECKING:
+    import rich.progress
+
+Answers = Annotated[
+    list[str] | None, typer.Option("--answer", help="The answer to the next question; repeat for more.")
+]
+Raw = Annotated[bool, typer.Option("--raw", help="Print text as it is, and not as JSON.")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
+
+_YES_OR_NO = {"y": True, "yes": True, "n": False, "no": False}
+_BROKEN_PIPE = 141  # as if by SIGPIPE
+
+
+class Terminal:
+    def __init__(
+        self, stdin: Stdin, as_json: bool, raw: bool = False, quiet: bool = False, answers: Sequence[str] = ()
+    ) -> None:
+        self.task: str | None = None
+        self.reads_answers = True  # unless standard input has another use
+        self._stdin = stdin
+        self._as_json = as_json
+        self._raw = raw
+        self._quiet = quiet
+        self._answers = list(answers)
+        self._bar: rich.progress.Progress | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._clear_bar()
+        ended = isinstance(error, Problem) and error.code not in ("timeout", "input-required", "unreachable")
+        if error is not None and self.task is not None and not ended:
+            self.note(f"Task {self.task} may still be running: see `agentserve tasks`.")
+
+    @property
+    def callbacks(self) -> Options:
+        return {
+            "on_progress": None if self._quiet else self._show_progress,
+            "on_ask": self._ask,
+            "on_task": self._note_task,
+            "on_restart": lambda: self.note("The task restarted, and its output starts again."),
+        }
+
+    async def can_answer(self, surely: bool) -> bool:
+        """A pipe that is still empty may bring answers later, but not `surely`."""
+        if self._answers:
+            return True
+        if not self.reads_answers:
+            return False
+        return self._stdin.is_terminal or bool(await self._stdin.peek()) or not (surely or self._stdin.ended)
+
+    def show(self, value: Any, one_line: bool = False) -> None:
+        if sys.stdout.isatty():
+            self._clear_bar()
+        try:
+            if self._raw and isinstance(value, str):
+                print("\n".join(map(printable, value.split("\n"))) if sys.stdout.isatty() else value)
+            elif one_line or self._as_json:
+                text = json.dumps(value, ensure_ascii=False)
+                print(text if text.isprintable() else json.dumps(value))
+            else:
+                print_json(value)
+            sys.stdout.flush()
+        except BrokenPipeError:  # as after `| head`; leaving cancels the call
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise typer.Exit(_BROKEN_PIPE) from None
+
+    def note(self, text: str, event: str = "note") -> None:
+        if not self._quiet:
+            self._clear_bar()
+            print(
+                json.dumps({"event": event, "data": text}) if self._as_json else printable(text),
+                file=sys.stderr,
+            )
+
+    def _note_task(self, task: str) -> None:
+        self.task = task
+        self.note(task if self._as_json else f"task {task}", "task")
+
+    def _show_progress(self, progress: Progress) -> None:
+        done, total, message = progress.done, progress.total, printable(progress.message or "")
+        numbers = isinstance(done, int | float) and isinstance(total, int | float | None)
+        if self._as_json:
+            data = {"done": done, "total": total, "message": progress.message}
+            print(json.dumps({"event": "progress", "data": data}), file=sys.stderr)
+        elif not (numbers and sys.stderr.isatty()):
+            self.note(f"[{done}{'' if total is None else f'/{total}'}] {message}".rstrip())
+        else:
+            bar = self._bar = self._bar or _started_bar()
+            bar.update(bar.task_ids[0], completed=done, total=total, description=message, refresh=True)
+
+    async def _ask(self, question: Question) -> Any:
+        self._clear_bar()
+        if question.refusal is not None:
+            print(printable(question.refusal.detail), file=sys.stderr)
+        text = self._answers.pop(0) if self._answers else None
+        if text is None and self.reads_answers and not (self._stdin.ended and question.refusal):
+            prompt = printable(f"{question.text}{_hint(question.schema)} ")
+            print(prompt, end="" if self._stdin.is_terminal else "\n", file=sys.stderr, flush=True)
+            text = await self._stdin.line()
+        if text is None:
+            detail = f"The skill asks {question.text!r}, and nobody answered. Pass --answer."
+            raise question.refusal or Problem.of("input-required", detail)
+        return answer_of(text, question.schema)
+
+    def _clear_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+
+
+def answer_of(text: str, schema: Any) -> Any:
+    if isinstance(schema, dict) and schema.get("type") == "boolean" and text.strip().lower() in _YES_OR_NO:
+        return _YES_OR_NO[text.strip().lower()]
+    return value_of(text, schema)
+
+
+def _hint(schema: Any) -> str:
+    schema = schema if isinstance(schema, dict) else {}
+    if isinstance(schema.get("enum"), list):
+        return f" [{'/'.join(map(str, schema['enum']))}]"
+    if isinstance(schema.get("properties"), dict):
+        return f" [JSON with {', '.join(schema['properties'])}]"
+    kind = schema.get("type", "string")
+    return "" if kind == "string" else " [y/n]" if kind == "boolean" else f" [{kind}]"
+
+
+def _started_bar() -> rich.progress.Progress:
+    from rich import console, progress
+
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        console=console.Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+    bar.add_task("", total=None)
+    bar.start()
+    return bar
