@@ -157,7 +157,7 @@ def _check(response: SimpleNamespace, body: bytes, key_id: str, key: PublicKey, 
     rsa = algorithms.RSA_V1_5_SHA256 if named == "rsa-v1_5-sha256" else algorithms.RSA_PSS_SHA512
     verifier = HTTPMessageVerifier(
         signature_algorithm=_BY_CURVE.get(str(key.get("crv")), rsa),
-        key_resolver=MappingKeyResolver(public_keys={key_id: key.public_key}),
+        key_resolver=MappingKeyResolver(public_keys={key_id: key.public_key}, private_keys={}),
     )
     verifier.max_clock_skew, verifier.require_created = _CLOCK_SKEW, False
     try:
