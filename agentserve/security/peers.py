@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Iterable, Mapping
@@ -99,14 +100,12 @@ def _scopes(given: Iterable[str]) -> tuple[str, ...]:
 
 
 def _names(certificate: x509.Certificate) -> list[str]:
-    try:
+    others: Iterable[x509.GeneralName] = ()
+    with contextlib.suppress(x509.ExtensionNotFound):
         others = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-    except x509.ExtensionNotFound:
-        others = x509.SubjectAlternativeName([])
     names = (
-        *others.get_values_for_type(x509.UniformResourceIdentifier),
+        *(name.value for name in others if isinstance(name, x509.UniformResourceIdentifier)),
         *(str(name.value) for name in certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)),
-        *others.get_values_for_type(x509.DNSName),
-        *others.get_values_for_type(x509.RFC822Name),
+        *(name.value for name in others if isinstance(name, x509.DNSName | x509.RFC822Name)),
     )
     return [name for name in names if name]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+
 from agentserve.core.calls import Call
 from agentserve.core.dispatcher import Dispatcher
 from agentserve.core.problems import Problem, too_large
@@ -19,6 +21,7 @@ class WebSocketEndpoint:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.sessions = LineSessions()
         self._dispatcher = dispatcher
+        logging.getLogger("uvicorn.error").addFilter(_holds_no_credentials)
 
     async def __call__(self, request: Request) -> None:
         path = request.scope["path"]
@@ -78,3 +81,8 @@ def _negotiate(headers: dict[str, str]) -> tuple[str | None, dict[str, str]]:
             )
         meta["authorization"] = f"Bearer {tokens[0]}"
     return SUBPROTOCOL if SUBPROTOCOL in offered else None, meta
+
+
+def _holds_no_credentials(record: logging.LogRecord) -> bool:
+    """At debug level, uvicorn logs each header and frame that a WebSocket receives."""
+    return record.levelno > logging.DEBUG or not str(record.msg).startswith("< ")
