@@ -14,7 +14,8 @@ from agentserve.core.exchange import Exchange, Send
 from agentserve.core.failures import error_event
 from agentserve.core.frames import CallId, Frame, decode_frame
 from agentserve.core.principals import NO_PEER, Peer
-from agentserve.core.problems import Problem, quoted, unavailable
+from agentserve.core.problems import Problem, quoted
+from agentserve.core.quotas import at_capacity
 
 FOLLOW_UPS = frozenset({"input", "end", "answer", "cancel", "credit"})
 
@@ -134,7 +135,8 @@ class Connection:
             finishing = self._tasks - {exchange.task for exchange in self._live.values()}
             await asyncio.wait(finishing, return_when=asyncio.FIRST_COMPLETED)
         if len(self._tasks) >= limit:
-            raise unavailable(f"This connection is at its limit of {limit} calls (max_connection_calls).")
+            detail = f"This connection is at its limit of {limit} calls (max_connection_calls)."
+            raise at_capacity(detail, "max_connection_calls", limit)
 
     def _start(self, call_id: CallId, op: str, frame: Frame) -> None:
         agent, skill = frame.get("agent"), frame.get("skill")

@@ -18,6 +18,7 @@ from agentserve.core.fitting import PLAIN_ACCEPTS, fit_request
 from agentserve.core.lifespans import open_lifespan
 from agentserve.core.limits import Limits
 from agentserve.core.problems import Problem, quoted, suggestion, too_large, unavailable
+from agentserve.core.quotas import at_capacity
 from agentserve.core.runner import Resources, Runner
 from agentserve.core.versions import lifecycle_stage, may_ask_for_version, select_agent
 from agentserve.core.watchdog import Watchdog
@@ -164,7 +165,8 @@ class Dispatcher:
             if self.draining and call.parent is None:
                 raise unavailable("The server is shutting down.")
             if len(self._live) + len(self._lingering) >= limits.max_calls:
-                raise unavailable(f"The server is at its limit of {limits.max_calls} calls (max_calls).")
+                detail = f"The server is at its limit of {limits.max_calls} calls (max_calls)."
+                raise at_capacity(detail, "max_calls", limits.max_calls)
             if len(call.payload) > limits.max_message:
                 raise too_large("The input", limits.max_message)
         self._live.add(call)

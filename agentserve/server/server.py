@@ -19,16 +19,24 @@ from agentserve.core.principals import Auth
 from agentserve.core.problems import Problem, SetupError
 from agentserve.descriptors.addresses import Addresses
 from agentserve.server.features import (
+    a2a,
     access,
     audit,
+    compatibility,
+    console,
     directory,
+    documents,
     grpc,
     http,
+    matrix,
+    mcp,
     mqtt,
     outbound,
     rate_limits,
+    search,
     signing,
     tasks,
+    telemetry,
     unix,
     webhooks,
 )
@@ -40,8 +48,9 @@ from agentserve.transports.http.requests import Request
 
 log = logging.getLogger("agentserve")
 
-# Listeners come last, so that they open after all that they rely on and close before it.
+# Services start in this order and stop in reverse, so a listener opens after all that it relies on.
 _FEATURES = (
+    telemetry,
     access,
     audit,
     rate_limits,
@@ -53,6 +62,13 @@ _FEATURES = (
     grpc,
     unix,
     mqtt,
+    matrix,
+    documents,
+    compatibility,
+    mcp,
+    a2a,
+    search,
+    console,
     directory,
 )
 

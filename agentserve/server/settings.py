@@ -9,15 +9,23 @@ from pydantic import ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from agentserve.core.problems import SetupError, suggestion
+from agentserve.server.features.a2a import A2aSettings
 from agentserve.server.features.access import AccessSettings
 from agentserve.server.features.audit import AuditSettings
+from agentserve.server.features.compatibility import CompatibilitySettings
+from agentserve.server.features.console import ConsoleSettings
+from agentserve.server.features.documents import DocumentSettings
 from agentserve.server.features.grpc import GrpcSettings
 from agentserve.server.features.http import HttpSettings
+from agentserve.server.features.matrix import MatrixSettings
+from agentserve.server.features.mcp import McpSettings
 from agentserve.server.features.mqtt import MqttSettings
 from agentserve.server.features.outbound import OutboundSettings
 from agentserve.server.features.rate_limits import RateLimitSettings
+from agentserve.server.features.search import SearchSettings
 from agentserve.server.features.signing import SigningSettings
 from agentserve.server.features.tasks import TaskSettings
+from agentserve.server.features.telemetry import TelemetrySettings
 from agentserve.server.features.unix import UnixSettings
 from agentserve.server.features.webhooks import WebhookSettings
 from agentserve.server.general_settings import LimitSettings, NetworkSettings, ProcessSettings
@@ -27,6 +35,14 @@ ENV_PREFIX = "AGENTSERVE_"
 
 class Settings(
     LimitSettings,
+    TelemetrySettings,
+    ConsoleSettings,
+    SearchSettings,
+    MatrixSettings,
+    CompatibilitySettings,
+    DocumentSettings,
+    A2aSettings,
+    McpSettings,
     OutboundSettings,
     SigningSettings,
     AuditSettings,
