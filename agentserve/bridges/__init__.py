@@ -1,0 +1,1 @@
+"""Other agent protocols on the same dispatcher. Like a transport, a bridge only translates."""
