@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import logging
 import math
 import os
 import ssl
 import threading
-import warnings
 from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
@@ -16,7 +16,8 @@ from time import monotonic
 from typing import Any, TypeAlias
 
 from joserfc.errors import JoseError
-from joserfc.jwk import Key, RSAKey, import_key
+from joserfc.jwk import Key, import_key
+from joserfc.util import base64_to_int
 
 from agentserve.core.problems import SetupError, unavailable
 from agentserve.security.issuers import (
@@ -42,6 +43,7 @@ RETRY_PAUSE = 2.0  # after a failure
 FETCH_TIMEOUT = 5.0
 
 _SHORTEST_RSA = 2048
+_NEEDED = f'A key needs a kty of "EC", "OKP" or "RSA" ({_SHORTEST_RSA} bits or more) and undamaged members.'
 _PUBLIC_MEMBERS = ("kty", "kid", "alg", "crv", "n", "e", "x", "y")
 
 
@@ -107,7 +109,8 @@ class IssuerKeys:
         """One load at a time, on a thread: no caller can cancel it, and any event loop can wait for it."""
         with self._starting:
             if self._loading is None or self._loading.done():
-                self._loading = loading = Future()
+                loading: Future[None] = Future()
+                self._loading = loading
                 loading.set_running_or_notify_cancel()
                 threading.Thread(
                     target=self._run, args=[loading], name="agentserve-jwks", daemon=True
@@ -146,33 +149,30 @@ def signature_keys(document: Any, what: str) -> list[Key]:
         entries = [document] if "kty" in document else document.get("keys")
     if not isinstance(entries, list):
         raise SetupError(f'{what} is not a JWK Set, which looks like {{"keys": [{{"kty": ...}}]}}.')
-    return [key for entry in entries if (key := _signature_key(entry)) is not None]
+    keys = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            if entry.get("use") != "enc" and "verify" in (entry.get("key_ops") or ["verify"]):
+                keys.append(_public_key(entry))
+        except (JoseError, ValueError, TypeError, KeyError, AttributeError):
+            _warn_once(f"{what}: key {number} is passed over. {_NEEDED}")
+    return keys
 
 
-def _signature_key(entry: Any) -> Key | None:
-    if not isinstance(entry, Mapping) or entry.get("kty") not in ("RSA", "EC", "OKP"):
-        return None
-    operations = entry.get("key_ops") or ["verify"]
-    if (
-        entry.get("use") not in (None, "sig")
-        or not isinstance(operations, list)
-        or "verify" not in operations
-    ):
-        return None
-    public = {name: entry[name] for name in _PUBLIC_MEMBERS if entry.get(name) is not None}
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about a short key, which is dropped below
-            key = import_key(public)
-    except (JoseError, ValueError, TypeError, KeyError):
-        return None
-    return None if isinstance(key, RSAKey) and key.public_key.key_size < _SHORTEST_RSA else key
+def _public_key(entry: Mapping[str, Any]) -> Key:
+    if entry["kty"] not in ("RSA", "EC", "OKP"):
+        raise ValueError("not a public key")
+    if entry["kty"] == "RSA" and base64_to_int(entry["n"]).bit_length() < _SHORTEST_RSA:
+        raise ValueError("too short")
+    return import_key({name: entry[name] for name in _PUBLIC_MEMBERS if entry.get(name) is not None})
+
+
+@functools.lru_cache(maxsize=256)
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def _some_keys(document: Any, what: str) -> list[Key]:
     if keys := signature_keys(document, what):
         return keys
-    raise SetupError(
-        f"{what} holds no usable signature key. It needs an undamaged EC or OKP key, "
-        f"or an RSA key of at least {_SHORTEST_RSA} bits."
-    )
+    raise SetupError(f"{what} holds no usable signature key. {_NEEDED}")

@@ -243,3 +243,11 @@ def test_a_chain_passes_only_if_it_narrows_and_then_gives_what_all_share(granted
     else:
         with pytest.raises(Problem):
             delegation(claims)
+
+
+async def test_a_damaged_key_is_reported_and_the_others_serve(issuer, caplog):
+    keys = [issuer.key.jwk | {"use": "enc"}, issuer.key.jwk | {"kty": "ec"}, issuer.key.jwk]
+    assert (
+        await check(JWT(issuer=issuer.url, audience=AUDIENCE, jwks={"keys": keys}), issuer.token()) == "alice"
+    )
+    assert [message.partition(" is")[0] for message in caplog.messages] == ["jwks=: key 2"]

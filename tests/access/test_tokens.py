@@ -4,11 +4,12 @@ import time
 
 import pytest
 
-from agentserve import Call, Principal, Problem, SetupError
+from agentserve import Agent, Call, Context, Principal, Problem, SetupError
 from agentserve.security import tokens
 from agentserve.security.issuers import direct_http
 from agentserve.security.tokens import ClientCredentials, TokenExchange
 from tests.support.issuer import bearer
+from tests.support.wires.http import http_client
 
 http = direct_http(None)
 
@@ -72,3 +73,28 @@ async def test_failures_hold_no_secret(issuer):
     for options in ({}, {"token_url": "http://auth.example.com/token"}):
         with pytest.raises(SetupError):
             ClientCredentials(client_id="a", **options)
+
+
+async def test_a_skill_calls_for_its_caller_only_when_it_asks_to(serve, issuer):
+    editor = Agent("editor")
+
+    @editor.skill
+    async def polish(ctx: Context) -> list:
+        return [ctx.principal.subject, ctx.principal.actors]
+
+    remote = await serve(editor, **issuer.settings)
+    uri = f"agent+{remote.addresses.http}/editor/polish"
+    issuer.grant = lambda form: (200, {"access_token": issuer.token(act={"sub": "library"})})
+    exchange = TokenExchange(issuer=issuer.url, client_id="library", client_secret="s")
+    library = Agent("library")
+
+    @library.skill
+    async def review(ctx: Context, delegate: bool) -> list:
+        return await ctx.call(uri, **({"token": exchange} if delegate else {}))
+
+    alice = issuer.token()
+    server = await serve(library, ca=remote.ca, allow_networks="127.0.0.0/8", **issuer.settings)
+    async with http_client(server, headers=bearer(alice)) as client:
+        assert (await client.post("/library", json={"delegate": True})).json() == ["alice", ["library"]]
+        assert (await client.post("/library", json={"delegate": False})).json()["upstream"]["status"] == 401
+    assert [grant["subject_token"] for grant in issuer.grants] == [alice]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import stat
@@ -58,6 +59,8 @@ def list_keys(file: File = DEFAULT_FILE, as_json: AsJson = False) -> None:
     if as_json:
         print(json.dumps(listed))
         return
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
     for facts in listed:
         key_id = facts.pop("id")
         print(key_id, *(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in facts.items()))
