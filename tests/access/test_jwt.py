@@ -245,9 +245,10 @@ def test_a_chain_passes_only_if_it_narrows_and_then_gives_what_all_share(granted
             delegation(claims)
 
 
-async def test_a_damaged_key_is_reported_and_the_others_serve(issuer, caplog):
-    keys = [issuer.key.jwk | {"use": "enc"}, issuer.key.jwk | {"kty": "ec"}, issuer.key.jwk]
-    assert (
-        await check(JWT(issuer=issuer.url, audience=AUDIENCE, jwks={"keys": keys}), issuer.token()) == "alice"
-    )
-    assert [message.partition(" is")[0] for message in caplog.messages] == ["jwks=: key 2"]
+async def test_a_damaged_key_is_reported_once_and_the_others_serve(issuer, tmp_path, caplog):
+    path, good = tmp_path / "jwks.json", issuer.key.jwk
+    path.write_text(json.dumps({"keys": [good | {"use": "enc"}, good | {"kty": "ec"}, good]}))
+    for _ in range(2):
+        assert await check(JWT(issuer=issuer.url, audience=AUDIENCE, jwks=path), issuer.token()) == "alice"
+    (warning,) = caplog.messages
+    assert f"{path}: key 2 is passed over" in warning
