@@ -18,7 +18,7 @@ from typing import Any
 from paho.mqtt.client import Client, MQTTMessage, MQTTv5
 from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 from paho.mqtt.packettypes import PacketTypes
-from paho.mqtt.properties import MalformedPacket, Properties
+from paho.mqtt.properties import MalformedPacket, Properties  # type: ignore[attr-defined]
 from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
@@ -36,7 +36,7 @@ _INBOX_MESSAGES = 4 * _MOST_UNACKNOWLEDGED
 _INBOX_BYTES = 32 * 1024 * 1024
 _PACKETS_PER_TURN = 32
 _BAD_CREDENTIALS = (0x86, 0x87)
-_TOO_LARGE = (0x83, 0x95)  # Mosquitto's message_size_limit gives either, by version
+_TOO_LARGE = 0x95
 
 
 class LinkError(Exception):
@@ -67,6 +67,7 @@ class Link:
         self, broker: Broker, tls: ssl.SSLContext | None, name: str, will: str, on_room: Callable[[], None]
     ) -> None:
         self.largest_packet = LARGEST_PACKET
+        self.largest_taken = 0
         self.unacknowledged: dict[int, Outgoing] = {}
         self.lost: LinkError | None = None
         self._broker = broker
@@ -201,7 +202,9 @@ class Link:
     def _on_publish(self, _: Client, __: Any, packet_id: int, code: ReasonCode, ___: Any) -> None:
         message = self.unacknowledged.pop(packet_id, None)
         if message is not None and code.is_failure:
-            self._refusals.append((message, Refusal(f"it said {str(code)!r}", code.value in _TOO_LARGE)))
+            self._refusals.append((message, Refusal(f"it said {str(code)!r}", code.value == _TOO_LARGE)))
+        elif message is not None:
+            self.largest_taken = max(self.largest_taken, message.size)
 
     async def _answer(self, packet_id: int | None) -> Any:
         self._watch()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections import deque
+from time import monotonic
 
 from agentserve.transports.mqtt.link import Link, LinkError
 from agentserve.transports.mqtt.messages import Outgoing, Refusal
@@ -13,6 +14,8 @@ _MOST_MESSAGES = 1024
 _MOST_BYTES = 4 * 1024 * 1024
 # A broker may answer a message that it dislikes by hanging up. Sent for ever, it would keep us offline.
 _MOST_ATTEMPTS = 3
+# Mosquitto's message_size_limit shows in no other way. It is a guess, so it is forgotten again.
+_GUESS_SECONDS = 600
 
 
 class Outbox:
@@ -20,6 +23,9 @@ class Outbox:
         self._link: Link | None = None
         self._queue: deque[Outgoing] = deque()
         self._bytes = 0
+        self._largest_taken = 0
+        self._fatal_size = 0
+        self._fatal_until = 0.0
         self._turn = asyncio.Lock()  # writers wait in order, and only the first of them is woken
         self._room = asyncio.Event()
 
@@ -38,7 +44,10 @@ class Outbox:
     def detach(self) -> None:
         """What the broker did not acknowledge goes first on the next connection."""
         link, self._link = self._link, None
-        for message in reversed(link.unacknowledged.values()) if link else ():
+        if link is None:
+            return
+        self._largest_taken = max(self._largest_taken, link.largest_taken)
+        for message in reversed(link.unacknowledged.values()):
             self._queue.appendleft(message)
             self._bytes += message.size
 
@@ -69,13 +78,20 @@ class Outbox:
     def flush(self) -> None:
         link = self._link
         while self._queue and link is not None and link.has_room(self._queue[0].qos):
+            if link.unacknowledged and next(iter(link.unacknowledged.values())).attempts > 1:
+                break  # a message that is sent again goes alone, so that no other is blamed for a hang-up
             message = self._queue.popleft()
             self._bytes -= message.size
             self._room.set()
             self._publish(link, message)
 
     def _publish(self, link: Link, message: Outgoing) -> None:
-        if message.size > link.largest_packet:
+        if message.attempts >= _MOST_ATTEMPTS and message.size > self._largest_taken:
+            self._fatal_size, self._fatal_until = message.size, monotonic() + _GUESS_SECONDS
+        if message.size >= self._fatal_size > 0 and monotonic() < self._fatal_until:
+            reason = f"it hangs up on a packet of {self._fatal_size} bytes"
+            message.refused(message, Refusal(reason, too_large=True))
+        elif message.size > link.largest_packet:
             reason = f"its largest packet is {link.largest_packet} bytes"
             message.refused(message, Refusal(reason, too_large=True))
         elif message.attempts >= _MOST_ATTEMPTS:

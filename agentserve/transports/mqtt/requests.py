@@ -21,7 +21,7 @@ class Request:
     def __init__(self, message: MQTTMessage, agent: str) -> None:
         properties = vars(message.properties) if message.properties is not None else {}
         self.agent = agent
-        self.payload = message.payload
+        self.payload = bytes(message.payload)
         self.qos = min(message.qos, 1)
         self.reply_to: str = properties.get("ResponseTopic", "")
         self.correlation: bytes | None = properties.get("CorrelationData") or None
