@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -14,6 +15,7 @@ import uvloop
 from agentserve.server.logs import configure_logging
 from agentserve.server.server import Server
 
+_YOUNG_OBJECTS = 20_000
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
@@ -61,6 +63,7 @@ async def _serve(server: Server, on_ready: Callable[[], None], signals: Sequence
     with contextlib.suppress(asyncio.CancelledError):
         async with server:
             ready = True
+            _spare_the_collector()
             on_ready()
             await stop.wait()
             if busy := server.runtime.dispatcher.in_flight:
@@ -69,3 +72,12 @@ async def _serve(server: Server, on_ready: Callable[[], None], signals: Sequence
                     f"Waiting up to {grace:g} s for {busy} running call(s). Ctrl-C exits now.",
                     file=sys.stderr,
                 )
+
+
+def _spare_the_collector() -> None:
+    """What start-up made lasts for good, and what a call makes is freed by its reference counts."""
+    gc.collect()
+    gc.freeze()
+    youngest, *older = gc.get_threshold()
+    if youngest:  # 0 means that the user has turned collection off
+        gc.set_threshold(max(youngest, _YOUNG_OBJECTS), *older)

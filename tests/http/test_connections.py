@@ -1,6 +1,7 @@
 """Callers that misbehave below the level of a request."""
 
 import asyncio
+import re
 from urllib.parse import urlsplit
 
 import pytest
@@ -47,3 +48,17 @@ async def test_a_request_that_never_finishes_is_refused(dial, monkeypatch, start
 
 async def test_what_is_not_http_gets_a_problem(dial):
     assert b'"code":"malformed"' in await dial(b"\x16\x03\x01 hello\r\n\r\n")
+
+
+async def test_pipelined_requests_are_answered_in_order_and_an_idle_connection_is_closed(
+    serve, sample, monkeypatch
+):
+    monkeypatch.setattr(protocols, "IDLE_SECONDS", 0.1)
+    server = await serve(sample, no_tls=True, stall_timeout=0.2)
+    reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(server.addresses.http).port)
+    writer.write(b"".join(POST + b'content-length: 7\r\n\r\n{"a":%d}' % number for number in range(3)))
+    first, second, third = (await asyncio.wait_for(reader.read(), 30)).split(b"HTTP/1.1 200 OK")[1:]
+    writer.close()
+    assert [reply[-1:] for reply in (first, second, third)] == [b"0", b"1", b"2"]
+    # The last takes the short path that needs no ASGI, and must look the same.
+    assert re.sub(rb"date: .*", b"", third[:-1]) == re.sub(rb"date: .*", b"", first[:-1])

@@ -13,10 +13,11 @@ TOO_LARGE = "agentserve.too_large"
 
 
 class Link:
-    __slots__ = ("lost", "on_lost", "peer", "whole_request")
+    __slots__ = ("lost", "on_lost", "peer", "send_result", "whole_request")
 
-    def __init__(self, peer: Peer) -> None:
+    def __init__(self, peer: Peer, send_result: Callable[[object, bytes], bool]) -> None:
         self.peer = peer
+        self.send_result = send_result  # given the request's own scope; False means use ASGI
         self.lost = False
         # Learning of a disconnect this way saves a watching task per call.
         self.on_lost: Callable[[], None] | None = None
@@ -24,5 +25,6 @@ class Link:
 
     def lose(self) -> None:
         self.lost = True
+        self.send_result = lambda scope, body: False  # and no cycle keeps the protocol alive
         if self.on_lost is not None:
             self.on_lost()

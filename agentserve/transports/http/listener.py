@@ -24,9 +24,6 @@ from agentserve.transports.http.requests import READ_SECONDS
 from agentserve.transports.lines import FLUSH_SECONDS, LineSessions
 from agentserve.transports.sockets import BACKLOG, StallMeter
 
-# Longer than the usual minute of a load balancer, which would otherwise reuse a connection as we close it.
-_KEEP_ALIVE_SECONDS = 75
-
 
 class HttpListener(Service):
     def __init__(
@@ -56,7 +53,6 @@ class HttpListener(Service):
             ws_ping_timeout=limits.stall_timeout,
             # Compression costs memory per connection, and lets a small message grow past the limit.
             ws_per_message_deflate=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             lifespan="off",
             log_config=None,
             proxy_headers=False,

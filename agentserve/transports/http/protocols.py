@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from time import monotonic
 from typing import Any
 
@@ -16,6 +17,9 @@ from agentserve.transports.http.link import LINK, TOO_LARGE, Link
 from agentserve.transports.http.message_limit import MessageLimit
 from agentserve.transports.http.requests import READ_SECONDS
 
+# Longer than the usual minute of a load balancer, which would otherwise reuse a connection as we close it.
+IDLE_SECONDS = 75
+_RESULT = b"HTTP/1.1 200 OK\r\ndate: %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
 _LONGEST_HEAD = 64 * 1024
 # An empty, masked, final continuation frame.
 _END_OF_MESSAGE = b"\x80\x80\x00\x00\x00\x00"
@@ -23,14 +27,14 @@ _END_OF_MESSAGE = b"\x80\x80\x00\x00\x00\x00"
 
 class HttpProtocol(HttpToolsProtocol):
     _head_size = 0
+    _idle_since = math.inf
     _head_since: float | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         tls = transport.get_extra_info("ssl_object")
-        self.link = Link(
-            Peer(self.client[0] if self.client else None, tls and tls.getpeercert(binary_form=True))
-        )
+        peer = Peer(self.client[0] if self.client else None, tls and tls.getpeercert(binary_form=True))
+        self.link = Link(peer, self.send_result)
         self.app_state = {LINK: self.link}
         self._head_since = monotonic()
 
@@ -45,8 +49,6 @@ class HttpProtocol(HttpToolsProtocol):
         if cycle is not None and cycle.scope is self.scope:
             self._head_since = None
             self.link.whole_request = not cycle.more_body and not self.pipeline
-            if cycle.response_complete and not cycle.more_body:  # the rest of a refused body: now it is idle
-                self._head_since = monotonic()
         elif self in self.connections:  # in the middle of a head, which httptools would buffer without end
             fresh = self.scope is not reading
             self._head_size = (0 if cycle else len(data)) if fresh else self._head_size + len(data)
@@ -59,6 +61,24 @@ class HttpProtocol(HttpToolsProtocol):
                     )
                 )
 
+    def send_result(self, scope: object, body: bytes) -> bool:
+        """Write a plain 200 in one system call, where ASGI takes two. False if that is not safe now."""
+        cycle = self.cycle
+        if cycle.scope is not scope or cycle.disconnected or not cycle.keep_alive or self.flow.write_paused:
+            return False
+        self.transport.write(_RESULT % (self.server_state.default_headers[0][1], len(body), body))
+        cycle.response_started = cycle.response_complete = True
+        cycle.message_event.set()
+        self.on_response_complete()
+        return True
+
+    def on_response_complete(self) -> None:
+        if self.pipeline:
+            super().on_response_complete()
+        elif not self.transport.is_closing():  # `check_pace` ends idle connections, so no timer is set
+            self.flow.resume_reading()
+            self._idle_since = monotonic()
+
     def send_400_response(self, msg: str) -> None:
         self._refuse(Problem.of("malformed", "The request is not valid HTTP/1.1."))
 
@@ -67,10 +87,12 @@ class HttpProtocol(HttpToolsProtocol):
         cycle = self.cycle
         if cycle is not None and not cycle.response_complete:
             return
-        if cycle is not None and cycle.more_body and self._head_since is None:
-            self._head_since = monotonic()  # still sending a body that was already refused
-        if self._head_since is not None and monotonic() - self._head_since > READ_SECONDS:
-            if self.scope is None or (cycle is not None and cycle.scope is self.scope):
+        if self._head_since is None:
+            # It may still be sending a body that was refused.
+            if monotonic() - self._idle_since > (READ_SECONDS if cycle.more_body else IDLE_SECONDS):
+                self.transport.close()
+        elif monotonic() - self._head_since > READ_SECONDS:
+            if self.scope is None:
                 self.transport.close()
             else:
                 self._refuse(Problem(408, "The request's head arrived too slowly."))

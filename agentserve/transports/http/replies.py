@@ -22,6 +22,8 @@ _FRAMING = ("content-length", "transfer-encoding")
 
 async def reply(request: Request, call: Call, event: Event) -> None:
     if event.kind == "result" and not call.reply_meta and call.reply_type is None:
+        if request.link is not None and request.link.send_result(request.scope, event.data):
+            return
         headers = [_JSON, (b"content-length", b"%d" % len(event.data))]
         await request.send({"type": "http.response.start", "status": 200, "headers": headers})
         await request.send({"type": "http.response.body", "body": event.data})
