@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from agentserve.security.jwt import JWT
     from agentserve.security.peers import MutualTLS, UnixPeer
     from agentserve.security.tokens import ClientCredentials, TokenExchange
+    from agentserve.core.attachments import File, Image, Audio
     from agentserve.server.server import Server
 
 __all__ = [
@@ -64,36 +65,33 @@ __all__ = [
     "SyncContext",
     "TokenExchange",
     "UnixPeer",
+    "File",
+    "Image",
+    "Audio",
     "skill",
 ]
 
 # Loaded on first use, so that defining skills imports no network library.
 _HOMES = {
-    "client.client": ["Client"],
-    "client.consent": ["Consent"],
-    "client.errors": [
-        "AddressRefused",
-        "AgentNotFound",
-        "FetchFailed",
-        "HostNotFound",
-        "RegistryNotFound",
-        "ResolutionError",
-    ],
-    "client.resolution": ["Resolution"],
-    "client.sync": ["SyncClient"],
-    "client.uris": ["AgentUri"],
-    "core.agents": ["Agent"],
-    "core.calls": ["Call", "Emit", "Event", "Handler"],
-    "core.context": ["Context", "SyncContext"],
-    "core.dependencies": ["Depends"],
-    "core.principals": ["Credentials", "Principal"],
-    "core.problems": ["DefinitionError", "Problem", "SetupError"],
-    "core.skills": ["skill"],
-    "security.api_keys": ["APIKeys"],
-    "security.jwt": ["JWT"],
-    "security.peers": ["MutualTLS", "UnixPeer"],
-    "security.tokens": ["ClientCredentials", "TokenExchange"],
-    "server.server": ["Server"],
+    'client.client': ['Client'],
+    'client.consent': ['Consent'],
+    'client.errors': ['AddressRefused', 'AgentNotFound', 'FetchFailed', 'HostNotFound', 'RegistryNotFound', 'ResolutionError'],
+    'client.resolution': ['Resolution'],
+    'client.sync': ['SyncClient'],
+    'client.uris': ['AgentUri'],
+    'core.agents': ['Agent'],
+    'core.attachments': ['Audio', 'File', 'Image'],
+    'core.calls': ['Call', 'Emit', 'Event', 'Handler'],
+    'core.context': ['Context', 'SyncContext'],
+    'core.dependencies': ['Depends'],
+    'core.principals': ['Credentials', 'Principal'],
+    'core.problems': ['DefinitionError', 'Problem', 'SetupError'],
+    'core.skills': ['skill'],
+    'security.api_keys': ['APIKeys'],
+    'security.jwt': ['JWT'],
+    'security.peers': ['MutualTLS', 'UnixPeer'],
+    'security.tokens': ['ClientCredentials', 'TokenExchange'],
+    'server.server': ['Server'],
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
