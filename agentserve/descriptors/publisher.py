@@ -9,16 +9,19 @@ from email.utils import formatdate
 from functools import lru_cache
 from typing import Any
 
+from agentserve.core import media
 from agentserve.core.calls import Call, Emit, Event
 from agentserve.core.catalog import Catalog, CompiledAgent
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import to_json
+from agentserve.core.versions import select_agent, signal_lifecycle
 from agentserve.descriptors.addresses import Addresses, Site
-from agentserve.descriptors.descriptor import MEDIA_TYPE, agent_url, descriptor
+from agentserve.descriptors.descriptor import MEDIA_TYPE, agent_url, descriptor, media_type
 
 MAX_AGE = 60
 # The Host header picks the addresses, so callers decide how many variants of a document there are.
 _VARIANTS = 4
+_READABLE_AS = [MEDIA_TYPE, "application/json", "application/ld+json"]
 
 Amendment = Callable[[dict[str, Any], CompiledAgent, Addresses], None]
 
@@ -48,7 +51,7 @@ class Publisher:
         self.catalog = catalog
         self.site = site
         self.amendments: list[Amendment] = []  # each adds a feature's own members to a descriptor
-        remember = lru_cache(maxsize=_VARIANTS * (len(catalog.agents) + 4))
+        remember = lru_cache(maxsize=_VARIANTS * (sum(len(agent.versions) for agent in catalog) + 4))
         self._descriptor = remember(self._build_descriptor)
         self._registry = remember(self._build_registry)
 
@@ -56,9 +59,13 @@ class Publisher:
         """Unchecked: the caller of this method answers for a private agent's."""
         return self._descriptor(agent, self.site.seen_from(base_url))
 
+    def forget(self) -> None:
+        """Something that an amendment publishes has changed."""
+        self._descriptor.cache_clear()
+
     async def readable_agent(self, call: Call) -> CompiledAgent:
         """The agent that the call names, if its caller may read about it."""
-        agent = self.catalog.find(call.agent)
+        agent = select_agent(self.catalog, call)
         if agent.private:
             await agent.gate.admit(call)
         return agent
@@ -69,7 +76,12 @@ class Publisher:
         return [agent for agent in agents if not agent.private or await agent.gate.vouches_for(call)]
 
     async def describe(self, call: Call, emit: Emit) -> Event:
-        return self.descriptor(await self.readable_agent(call), call.base_url).as_reply(call)
+        agent = await self.readable_agent(call)
+        call.reply_meta = {**call.reply_meta, "vary": "accept, x-agent-version"}
+        signal_lifecycle(call, agent)
+        if call.accept and media.negotiate(call.accept, _READABLE_AS) is None:
+            raise Problem.of("not-acceptable", f"A descriptor is {MEDIA_TYPE}, which Accept leaves out.")
+        return self.descriptor(agent, call.base_url).as_reply(call)
 
     async def list_agents(self, call: Call, emit: Emit) -> Event:
         """`agents.json`, for the server or for the tenant that the operation names."""
@@ -83,7 +95,8 @@ class Publisher:
         document = descriptor(agent, addresses)
         for amend in self.amendments:
             amend(document, agent, addresses)
-        return Document.of(to_json(document | dict(agent.definition.extensions)), MEDIA_TYPE, agent.private)
+        body = to_json(document | dict(agent.definition.extensions))
+        return Document.of(body, media_type(agent), agent.private)
 
     def _build_registry(self, agents: tuple[CompiledAgent, ...], addresses: Addresses) -> Document:
         entries = {agent.name: f"{agent_url(agent, addresses) or agent.path}/agent.json" for agent in agents}

@@ -1,16 +1,91 @@
+"""Signed descriptors."""
+
 from __future__ import annotations
 
+import asyncio
+from contextlib import AsyncExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
+
+from agentserve.core.ports import Service
+from agentserve.core.problems import SetupError
+from agentserve.descriptors.signatures import JWKS_PATH, Signatures
+from agentserve.security.shared_redis import redis_url
+from agentserve.security.signing.replica_keys import LEASE, ReplicaKeys
+from agentserve.server.setting_types import Several
+from agentserve.transports.http.requests import Request
 
 if TYPE_CHECKING:
     from agentserve.server.runtime import Runtime
 
+KEY_FILE = "signing-key.pem"
+
 
 class SigningSettings(BaseModel):
-    pass
+    signing_key: Several = Field(
+        (), description="PEM files of P-256 keys. The first key signs descriptors; all are published."
+    )
+    no_signing: bool = Field(False, description="Serve descriptors without signatures.")
+
+
+def signatures(runtime: Runtime) -> Signatures | None:
+    """For features that sign documents of their own; None under --no-signing."""
+    service = runtime.services.get("signing")
+    return service.signatures if isinstance(service, _Signing) else None
 
 
 def install(runtime: Runtime) -> None:
-    pass
+    settings = runtime.settings
+    if settings.no_signing:
+        if settings.signing_key:
+            raise SetupError("--signing-key and --no-signing contradict each other. Remove one.")
+        return
+    given = [Path(name).absolute() for name in settings.signing_key]
+    signing = Signatures(runtime.publisher, lambda: given or [runtime.state_dir / KEY_FILE], create=not given)
+    if given:
+        signing.signer()
+    runtime.publisher.amendments.append(signing.name_keys)
+    operations = runtime.dispatcher.operations
+    operations["describe.jws"] = signing.detached(operations["describe"])
+    operations["describe"] = signing.signed(operations["describe"])
+    operations["jwks"] = signing.key_set
+
+    async def key_set(request: Request) -> None:
+        await runtime.http.operate(request, "jwks")
+
+    runtime.http.route(JWKS_PATH, key_set)
+    runtime.http.agent_route("/-/agent.jws", "describe.jws")
+    runtime.services["signing"] = _Signing(signing, redis_url(getattr(settings, "store", None)))
+
+
+class _Signing(Service):
+    """Keeps this replica's public keys known to the others."""
+
+    def __init__(self, signatures: Signatures, redis: str | None) -> None:
+        self.signatures = signatures
+        self._redis = redis
+        self._renewing: asyncio.Task[None] | None = None
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        if self._redis is not None:
+            self.signatures.signer()
+
+    async def start(self) -> None:
+        if self._redis is not None:
+            self.signatures.replicas = ReplicaKeys(self._redis)
+            await self.signatures.public_keys()
+            self._renewing = asyncio.create_task(self._renew())
+
+    async def close(self) -> None:
+        if self._renewing is not None:
+            self._renewing.cancel()
+            await asyncio.wait([self._renewing])
+        if self.signatures.replicas is not None:
+            await self.signatures.replicas.close()
+
+    async def _renew(self) -> None:
+        while True:
+            await asyncio.sleep(LEASE / 10)
+            await self.signatures.public_keys()

@@ -1,0 +1,153 @@
+"""Signs published documents, and publishes the keys. The signing libraries load at first use."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable, Sequence
+from email.utils import formatdate, parsedate_to_datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from agentserve.core.calls import Call, Emit, Event, Handler
+from agentserve.core.catalog import CompiledAgent
+from agentserve.core.problems import Problem, SetupError, unavailable
+from agentserve.core.values import to_json
+from agentserve.descriptors.addresses import Addresses
+from agentserve.descriptors.publisher import Document, Publisher
+from agentserve.security.signing.replica_keys import ReplicaKeys
+
+if TYPE_CHECKING:
+    from agentserve.security.signing.signer import Signer
+
+log = logging.getLogger("agentserve")
+
+JWKS_PATH = "/.well-known/jwks.json"
+# Signatures are renewed well within the day that verifiers commonly allow, and dated a little early
+# for those whose clocks are slow.
+RENEWAL, LIFETIME, BACKDATING = 6 * 3600, 24 * 3600, 300
+
+
+class Signatures:
+    def __init__(self, publisher: Publisher, files: Callable[[], Sequence[Path]], create: bool) -> None:
+        self.replicas: ReplicaKeys | None = None
+        self.clock = time.time
+        self._publisher = publisher
+        self._files = files
+        self._create = create
+        self._signer: Signer | None = None
+        self._seen: object = None
+        self._changed = 0.0
+        self._shared: Signer | None = None
+        remember = lru_cache(maxsize=16 * (len(publisher.catalog.agents) + 4))
+        self._fields = remember(self._sign_response)
+        self._detached = remember(self._sign_detached)
+
+    def signer(self) -> Signer:
+        """With the keys that the files hold now. Raises SetupError if there never was a usable one."""
+        from agentserve.security.signing.keys import KeyRing, ensure_key
+        from agentserve.security.signing.signer import Signer
+
+        seen = self._file_versions()
+        if self._signer is None or seen != self._seen:
+            try:
+                if self._create:
+                    ensure_key(self._files()[0])
+                signer = Signer(KeyRing.read(self._files()))
+            except SetupError as error:
+                if self._signer is None:
+                    raise
+                log.error("%s The keys that were read before stay in use.", error)
+            else:
+                if self._signer is None or signer.ring.public_keys() != self._signer.ring.public_keys():
+                    self._signer, self._changed = signer, self.clock()
+                    self._publisher.forget()
+            self._seen = seen
+        return self._signer
+
+    def signed(self, operation: Handler) -> Handler:
+        """Wrap an operation that answers with a `Document`, so that its HTTP responses are signed."""
+
+        async def signing(call: Call, emit: Emit) -> Event:
+            if call.transport != "http":
+                return await operation(call, emit)
+            signer = await self._ready_signer()
+            event = await operation(call, emit)
+            created = int(self.clock() - BACKDATING) // RENEWAL * RENEWAL
+            headers = tuple(call.reply_meta.items())
+            call.reply_meta = {**call.reply_meta, **self._fields(signer, event.data, headers, created)}
+            return event
+
+        return signing
+
+    def detached(self, operation: Handler) -> Handler:
+        """An operation that answers with the detached JWS of another's document, under the same rules."""
+
+        async def signature(call: Call, emit: Emit) -> Event:
+            signer = await self._ready_signer()
+            call.accept = None
+            body = (await operation(call, emit)).data
+            private = "private" in call.reply_meta.get("cache-control", "")
+            return self._detached(signer, body, private).as_reply(call)
+
+        return signature
+
+    async def key_set(self, call: Call, emit: Emit) -> Event:
+        await self._ready_signer()
+        document = Document.of(to_json({"keys": await self.public_keys()}), "application/jwk-set+json")
+        # A cache that held this past a rotation would make good signatures fail.
+        headers = {name: value for name, value in document.headers.items() if name != "last-modified"}
+        return Document(document.body, headers | {"cache-control": "no-cache"}).as_reply(call)
+
+    async def public_keys(self) -> list[dict[str, Any]]:
+        signer = self.signer()
+        own = signer.ring.public_keys()
+        keys = own if self.replicas is None else await self.replicas.exchange(own)
+        self._shared = signer
+        return keys
+
+    def name_keys(self, document: dict[str, Any], agent: CompiledAgent, addresses: Addresses) -> None:
+        """The amendment that tells a verifier where our keys are."""
+        stated = document.setdefault("authentication", {})
+        stated.setdefault("schemes", [])
+        if addresses.http is not None and "jwksUri" not in stated:
+            stated["jwksUri"] = addresses.http + JWKS_PATH
+        elif "jwks" not in stated:
+            stated["jwks"] = {"keys": self.signer().ring.public_keys()}
+
+    async def _ready_signer(self) -> Signer:
+        """Every replica knows a key before any response is signed with it."""
+        try:
+            signer = self.signer() if self._signer else await asyncio.to_thread(self.signer)
+        except SetupError as error:
+            log.error("%s", error)
+            raise unavailable("The server cannot use its signing key. Its log has the cause.") from None
+        if signer is not self._shared:
+            await self.public_keys()
+        return signer
+
+    def _file_versions(self) -> object:
+        try:
+            return [(found.st_ino, found.st_mtime_ns, found.st_size) for found in map(os.stat, self._files())]
+        except OSError:
+            return None
+
+    def _sign_response(
+        self, signer: Signer, body: bytes, pairs: tuple[tuple[str, str], ...], created: int
+    ) -> dict[str, str]:
+        headers = dict(pairs)
+        modified = parsedate_to_datetime(headers["last-modified"]).timestamp()
+        # Some caches keep their old headers after a 304, so a new signature is a new version.
+        return signer.response_fields(body, headers, created, created + LIFETIME) | {
+            "etag": f'{headers["etag"][:-1]}-{signer.key_id[:8]}-{created // RENEWAL:x}"',
+            "last-modified": formatdate(max(modified, self._changed, created + BACKDATING), usegmt=True),
+        }
+
+    def _sign_detached(self, signer: Signer, body: bytes, private: bool) -> Document:
+        try:
+            return Document.of(to_json(signer.detached(body)), "application/jose+json", private)
+        except ValueError as error:
+            raise Problem.of("not-found", f"This document has no RFC 8785 form to sign: {error}.") from None

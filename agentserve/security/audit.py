@@ -1,0 +1,159 @@
+"""The audit log: one line of JSON for each call that ends, and nothing that a call carried."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import fcntl
+import hashlib
+import json
+import logging
+import os
+import re
+import time
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from agentserve.core import meta
+from agentserve.core.calls import Call, Event
+from agentserve.core.ports import Service
+from agentserve.core.problems import Problem, SetupError
+
+log = logging.getLogger("agentserve")
+
+BACKLOG = 50_000
+_TEXT_LIMIT = 256
+_FILE = re.compile(r"audit-(\d{4}-\d\d-\d\d)\.jsonl")
+_REFUSALS = (401, 403, 429)
+
+
+def record_of(call: Call, event: Event) -> dict[str, Any]:
+    principal, problem = call.principal, event.problem
+    failure = problem and ("refused" if problem.status in _REFUSALS else "failed")
+    record = {
+        "time": _now(),
+        "request": call.request_id,
+        "parent": call.parent and call.parent.request_id,
+        "trace": meta.trace_id(call.meta),
+        "transport": call.transport,
+        "address": call.peer.address,
+        "uid": call.peer.uid,
+        "subject": principal and principal.subject,
+        "issuer": principal and principal.issuer,
+        "tenant": principal and principal.tenant,
+        "actors": principal and [actor[:_TEXT_LIMIT] for actor in principal.actors[:16]],
+        "op": "task.run" if call.op == "call" and call.task_id else call.op,
+        "agent": call.agent,
+        "skill": call.skill,
+        "version": call.target and call.target.agent.definition.version,
+        "task": _task_digest(call, event),
+        "outcome": failure or ("accepted" if event.kind == "accepted" else "succeeded"),
+        "status": problem.status if problem else 202 if event.kind == "accepted" else 200,
+        "code": problem and problem.code,
+        "ms": round((time.monotonic() - call.started) * 1000, 1) if call.started else None,
+    }
+    return {
+        name: value[:_TEXT_LIMIT] if isinstance(value, str) else value
+        for name, value in record.items()
+        if value not in (None, "", [])
+    }
+
+
+def _task_digest(call: Call, event: Event) -> str | None:
+    """An anonymous task's id is the key to it, so the id itself is not logged."""
+    task = call.task_id
+    with contextlib.suppress(Problem):
+        if event.kind == "accepted":
+            task = event.value.get("id")
+        elif call.op.startswith("task."):
+            task = call.params.get("task")
+    return hashlib.sha256(task.encode(errors="replace")).hexdigest()[:16] if isinstance(task, str) else None
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+class AuditLog(Service):
+    """Writes a file a day, off the loop, and deletes those that are older than `days`."""
+
+    def __init__(self, folder: Path, days: int) -> None:
+        self._folder = folder
+        self._days = days
+        self._backlog: list[dict[str, Any]] = []
+        self._lost = 0
+        self._wake = asyncio.Event()
+        self._closing = self._failing = False
+        self._swept = ""
+
+    def observe(self, call: Call, event: Event) -> None:
+        if len(self._backlog) < BACKLOG:
+            self._backlog.append(record_of(call, event))
+        else:
+            self._lost += 1
+        self._wake.set()
+
+    async def open(self, stack: contextlib.AsyncExitStack) -> None:
+        try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._append([])
+        except OSError as error:
+            raise SetupError(
+                f"The audit folder {self._folder} cannot be used ({error.strerror}). Choose another with --audit-dir."
+            ) from None
+        # On the stack, which unwinds last, so that calls ended by the shutdown are recorded too.
+        stack.push_async_callback(self._finish, asyncio.create_task(self._write()))
+
+    def trouble(self) -> str | None:
+        return "the audit log cannot be written" if self._failing else None
+
+    async def _finish(self, writer: asyncio.Task[None]) -> None:
+        self._closing = True
+        self._wake.set()
+        await writer
+        if self._backlog:
+            await self._flush()
+        if self._backlog:
+            log.error("%d audit records were never written.", len(self._backlog) + self._lost)
+
+    async def _write(self) -> None:
+        while not self._closing:
+            with contextlib.suppress(TimeoutError):  # an idle server still deletes old files
+                async with asyncio.timeout(1 if self._failing else 600):
+                    await self._wake.wait()
+            self._wake.clear()
+            await self._flush()
+            if not self._closing:
+                await asyncio.sleep(0.02)  # a busy server's records share one write
+
+    async def _flush(self) -> None:
+        records, lost = self._backlog[:], self._lost
+        gap = [{"time": _now(), "op": "audit.lost", "count": lost}] if lost else []
+        try:
+            await asyncio.to_thread(self._append, records + gap)
+        except OSError as error:
+            if not self._failing:
+                log.error("The audit log in %s cannot be written (%s).", self._folder, error.strerror)
+            self._failing = True
+        else:
+            del self._backlog[: len(records)]
+            self._lost -= lost
+            self._failing = False
+
+    def _append(self, records: list[dict[str, Any]]) -> None:
+        today = datetime.now(UTC).date()
+        if self._swept != str(today):
+            oldest = str(today - timedelta(self._days))
+            for path in self._folder.iterdir():
+                if (dated := _FILE.fullmatch(path.name)) and dated[1] < oldest:
+                    path.unlink(missing_ok=True)
+            self._swept = str(today)
+        # ASCII only: nothing that a caller wrote can end a line or steer a terminal.
+        text = "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records).encode()
+        flags = os.O_RDWR | os.O_APPEND | os.O_CREAT
+        with open(os.open(self._folder / f"audit-{today}.jsonl", flags, 0o600), "ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)  # against the other workers
+            size = os.fstat(file.fileno()).st_size
+            torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"  # by a crash or a full disk
+            file.write(b"\n" + text if torn else text)
