@@ -84,7 +84,7 @@ async def test_two_processes_admit_exactly_the_limit(run, tmp_path, request, bac
         "from agentserve import skill\n@skill\nasync def ping() -> int: return 1\n"
     )
     flags = ["--rate-limit", "40/hour; 1000/day", "--no-tls", "--no-unix"]
-    flags += ["--store", request.getfixturevalue("redis_url")] if backend == "redis" else []
+    flags += ["--store", request.getfixturevalue("redis_store_url")] if backend == "redis" else []
     servers = [run("app", *flags) for _ in range(2)]
     async with http_client(servers[0].ready()) as one, http_client(servers[1].ready()) as two:
         answers = await asyncio.gather(*(web.post("/app/ping") for web in [one, two] * 50))

@@ -148,8 +148,8 @@ async def test_keys_come_from_the_first_source_that_has_them(tmp_path, source):
     assert await refusal(verify_descriptor(200, partly, body, fetch=fetch, did_document=did)) == "invalid"
 
 
-async def test_replicas_serve_the_same_keys(site, tmp_path, redis_url):
-    one, two = [await site(store=redis_url, state_dir=tmp_path / name) for name in "ab"]
+async def test_replicas_serve_the_same_keys(site, tmp_path, redis_store_url):
+    one, two = [await site(store=redis_store_url, state_dir=tmp_path / name) for name in "ab"]
     sets = [(await web.get("/.well-known/jwks.json")).json() for web in (one, two)]
     assert sets[0] == sets[1]
     assert {key["kid"] for key in sets[0]["keys"]} == {(await web.verified()).key_id for web in (one, two)}

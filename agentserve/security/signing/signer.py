@@ -22,11 +22,10 @@ class Signer:
     def __init__(self, ring: KeyRing) -> None:
         self.ring = ring
         self.key_id = ring.key_id
+        private: Any = ring.keys[0].private_key
         self._messages = HTTPMessageSigner(
             signature_algorithm=algorithms.ECDSA_P256_SHA256,
-            key_resolver=MappingKeyResolver(
-                public_keys={}, private_keys={self.key_id: ring.keys[0].raw_value}
-            ),  # type: ignore[dict-item]
+            key_resolver=MappingKeyResolver(public_keys={}, private_keys={self.key_id: private}),
         )
 
     def response_fields(

@@ -155,9 +155,10 @@ def _signatures(fields: Mapping[str, str]) -> list[tuple[Mapping[str, Any], dict
 def _check(response: SimpleNamespace, body: bytes, key_id: str, key: PublicKey, named: Any) -> None:
     # The key decides the algorithm; the library refuses a signature that names another.
     rsa = algorithms.RSA_V1_5_SHA256 if named == "rsa-v1_5-sha256" else algorithms.RSA_PSS_SHA512
+    public: Any = key.public_key
     verifier = HTTPMessageVerifier(
         signature_algorithm=_BY_CURVE.get(str(key.get("crv")), rsa),
-        key_resolver=MappingKeyResolver(public_keys={key_id: key.public_key}, private_keys={}),
+        key_resolver=MappingKeyResolver(public_keys={key_id: public}, private_keys={}),
     )
     verifier.max_clock_skew, verifier.require_created = _CLOCK_SKEW, False
     try:
