@@ -208,6 +208,8 @@ class Resolver:
                 f"Agent {quoted(descriptor['name'])} has no version {version}; it serves {quoted(served)}."
             )
             raise Problem.of("not-acceptable", detail, versions=served)
+        if version and lead.url != url and url is not None:  # another version's place on a static site
+            lead = replace(lead, base=None)
         endpoints = await self._endpoints(uri, replace(lead, url=url), descriptor, trail)
         entry = skill_entry(descriptor, target.skill)
         return Resolution(
