@@ -52,6 +52,14 @@ class Document:
             reason = problem.extensions.get("reason", "content")
             raise FetchFailed(problem.detail, url=self.url, reason=reason) from None
 
+    @cached_property
+    def size(self) -> int:
+        """What it counts for in a cache, which also holds what was read from it."""
+        try:
+            return len(self._inflated())
+        except FetchFailed:
+            return len(self.body)
+
     def _inflated(self) -> bytes:
         if self.headers.get("content-encoding", "identity").lower() == "identity":
             return self.body
@@ -131,13 +139,13 @@ class DocumentCache:
         self._drop(key)
         document.fresh_until = asked_at + _seconds_fresh(response)
         self._stored[key] = document
-        self._bytes += len(document.body)
+        self._bytes += document.size
         while len(self._stored) > _MAX_ENTRIES or self._bytes > _MAX_BYTES:
             self._drop(next(iter(self._stored)))
 
     def _drop(self, key: Key) -> None:
         if (document := self._stored.pop(key, None)) is not None:
-            self._bytes -= len(document.body)
+            self._bytes -= document.size
 
 
 def _response(document: Document) -> hishel.Response:

@@ -60,7 +60,7 @@ async def _on_the_web(uri: AgentUri, fetcher: Fetcher, trail: Trail) -> Lead:
     except RegistryNotFound:
         pass
     except (AgentNotFound, FetchFailed) as error:
-        if error.extensions.get("reason") not in (None, "status", "content"):
+        if _is_unreachable(error):
             raise
         failure = error
     for length in range(max(1, len(names) - _LONGEST_TARGET), len(names)):
@@ -69,8 +69,8 @@ async def _on_the_web(uri: AgentUri, fetcher: Fetcher, trail: Trail) -> Lead:
                 return await _listed(root + encoded(names[:length]), inner, fetcher, trail)
             except AgentNotFound as error:
                 failure = error
-            except (RegistryNotFound, FetchFailed) as error:
-                if error.extensions.get("reason") not in (None, "status", "content"):
+            except Problem as problem:  # a guess at a prefix may meet anything, such as a login page
+                if _is_unreachable(problem):
                     raise
     if failure is not None:
         raise failure
@@ -81,6 +81,10 @@ async def _on_the_web(uri: AgentUri, fetcher: Fetcher, trail: Trail) -> Lead:
         path = target.path
     url = f"{uri.binding}://{authority(uri.host, uri.port)}{path}"
     return Lead(target, endpoint=Endpoint(BINDINGS[uri.binding], url))
+
+
+def _is_unreachable(problem: Problem) -> bool:
+    return isinstance(problem, FetchFailed) and problem.extensions.get("reason") not in ("status", "content")
 
 
 async def _beside_the_web(uri: AgentUri, fetcher: Fetcher, guard: Guard, trail: Trail) -> Lead:

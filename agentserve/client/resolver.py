@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from agentserve.security.signing.pins import Pin
 
 _MAX_REMEMBERED = 256
+_MAX_REMEMBERED_BYTES = 32 * 2**20
 _LONGEST_REMEMBERED = 60  # for what no cache header governs, such as a port that serves no registry
 _LOCAL_SECONDS = 1
 _FETCHES_IN_A_ROW = 3
@@ -53,6 +54,7 @@ class _Remembered(NamedTuple):
     until: float
     authority: str
     documents: list[Document]
+    size: int = 0
 
 
 class Resolver:
@@ -175,9 +177,10 @@ class Resolver:
     def _keep(self, key: Hashable, known: _Remembered) -> None:
         self._remembered.pop(key, None)
         if known.until > self._clock():
-            self._remembered[key] = known
-        if len(self._remembered) > _MAX_REMEMBERED:
-            self._remembered.popitem(last=False)
+            self._remembered[key] = known._replace(size=sum(document.size for document in known.documents))
+        total = sum(other.size for other in self._remembered.values())
+        while len(self._remembered) > _MAX_REMEMBERED or total > _MAX_REMEMBERED_BYTES:
+            total -= self._remembered.popitem(last=False)[1].size
 
     async def _resolve(self, uri: AgentUri, version: str | None, trail: Trail) -> Resolution:
         lead = await self._discover(uri, version, trail)

@@ -37,7 +37,8 @@ class SignaturePolicy:
         from agentserve.security.signing.verifier import verify_descriptor
 
         async def fetch(url: str, fresh: bool) -> Any:
-            return content_of(await self._fetcher.get(url, trail, "keys", fresh=fresh), "The document")
+            anonymous = Trail(trail.origin, steps=trail.steps)
+            return content_of(await self._fetcher.get(url, anonymous, "keys", fresh=fresh), "The document")
 
         try:
             verified = await verify_descriptor(
@@ -56,5 +57,6 @@ class SignaturePolicy:
                 f"{document.url}: {error}", url=document.url, reason=error.reason
             ) from None
         assert verified is not None
-        trail.note("signature", document.url, f"valid, by key {verified.thumbprint} ({verified.source})")
+        source = ", ".join(filter(None, [verified.source, verified.key_url]))
+        trail.note("signature", document.url, f"valid, by key {verified.thumbprint} ({source})")
         return True

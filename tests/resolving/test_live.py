@@ -43,9 +43,8 @@ def search(query: str, limit: int = 10, order: Literal["new", "old"] | None = No
 def shelve() -> None: ...
 
 
-class Password:
-    async def authenticate(self, credentials):
-        return Principal("ann") if credentials.meta.get("authorization") == "Bearer open" else None
+async def password(credentials):
+    return Principal("ann") if credentials.bearer == "open" else None
 
 
 def library(**options):
@@ -98,7 +97,7 @@ async def test_versions(serve, resolver_for, local):
 
 
 async def test_a_private_agent_needs_credentials_and_is_in_no_note(serve, resolver_for):
-    server = await serve([library(), Agent("vault", skills=[search], private=True, auth=Password())])
+    server = await serve([library(), Agent("vault", skills=[search], private=True, auth=password)])
     resolver, uri = resolver_for(server), at(server) + "/vault"
     assert (await resolver.resolve(uri, {"authorization": "Bearer open"})).skill == "search"
     for hidden in (uri, "agent+unix://vault"):

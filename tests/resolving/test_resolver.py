@@ -145,6 +145,12 @@ async def test_an_explicit_binding_needs_no_registry(internet, uri, agent, skill
         await internet.resolver(require_signed=True).resolve(uri)
 
 
+async def test_a_guarded_path_is_not_taken_for_a_registry(internet):
+    internet.put("example.com/a/.well-known/agents.json", status=401)
+    found = await internet.resolver().resolve("agent+https://example.com/a/b")
+    assert found.skill_url(found.endpoints[0]) == "https://example.com/a/b"
+
+
 async def test_a_failing_registry_is_not_taken_for_a_missing_one(internet):
     internet.put(REGISTRY, status=503)
     for binding in ("https", "wss"):
@@ -299,10 +305,11 @@ def publish_signed(internet, key, keys_url="https://other.example/keys"):
     }
     HTTPMessageSigner(
         signature_algorithm=algorithms.ECDSA_P256_SHA256,
-        key_resolver=MappingKeyResolver(private_keys={"k": key.private_key}),
+        key_resolver=MappingKeyResolver(public_keys={}, private_keys={"k": key.private_key}),
     ).sign(
         SimpleNamespace(status_code=200, headers=headers, request=None),
         key_id="k",
+        use_existing_digest=True,
         covered_component_ids=("@status", "content-type", "content-digest"),
     )
     internet.put(PLACE, body, **headers)
