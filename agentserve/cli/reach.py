@@ -147,12 +147,15 @@ def exit_code(problem: Problem) -> int:
 
 def printable(text: object) -> str:
     """A stranger's text, with whatever would steer a terminal shown as an escape."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+    shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+    encoding = sys.stdout.encoding or "ascii"
+    return shown.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def print_json(value: Any) -> None:
     text = json.dumps(value, indent=2, ensure_ascii=False)
-    print(text if text.replace("\n", "").isprintable() else json.dumps(value, indent=2))
+    joined = text.replace("\n", "")
+    print(text if printable(joined) == joined else json.dumps(value, indent=2))
 
 
 def _failure(problem: Problem, as_json: bool) -> typer.Exit:

@@ -1,6 +1,7 @@
 """The resolver and its commands against running servers."""
 
 import asyncio
+import io
 import json
 import os
 import pty
@@ -295,3 +296,11 @@ def test_loopback_is_allowed_only_where_it_was_typed():
     for uri in ("agent://example.com/a", "agent://localhost.example.com/a", "agent+unix://localhost"):
         assert reach.Reach(uri).allow_networks == []
     assert reach.Reach("agent://h", token="\ufeffabc\r\n").headers == {"authorization": "Bearer abc"}
+
+
+def test_output_suits_a_terminal_that_knows_only_ascii(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert reach.printable("é\x9b") == "\\xe9\\x9b"
+    reach.print_json({"name": "é"})
+    terminal.seek(0)
+    assert json.load(terminal) == {"name": "é"}
