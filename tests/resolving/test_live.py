@@ -252,16 +252,18 @@ async def test_commands_reach_a_local_server_without_a_flag(serve, no_tls):
     uri = at(server).replace("127.0.0.1", "localhost") + "/library"
     described = await command("describe", uri)
     assert described.exit_code == 0, described.stderr
-    assert described.stdout.startswith("library 1.2.0\n") and "\x1b" not in described.stdout
+    assert described.stdout.startswith("library 1.2.0  [signed]\n") and "\x1b" not in described.stdout
     signature = 'search(query: string, limit: integer = 10, order: "new" | "old" | null = null) -> [string]'
     assert (
         f"{signature}  [read-only]\n" in described.stdout and "query: What to look for." in described.stdout
     )
     assert json.loads((await command("describe", uri + "/search", "--json")).stdout)["id"] == "search"
     resolved = await command("resolve", uri + "/search")
-    assert [line.split()[0] for line in resolved.stdout.splitlines()[:3]] == [
+    assert [line.split()[0] for line in resolved.stdout.splitlines()[:5]] == [
         "registry",
         "descriptor",
+        "keys",
+        "signature",
         "endpoint",
     ]
     direct = await command("resolve", at(server, "grpc", "grpc") + "/library", "--json")
