@@ -3,6 +3,7 @@ from datetime import UTC, datetime, timedelta
 
 from agentserve import Agent, Principal
 from tests.support.waiting import until
+from tests.support.wires.http import http_client
 
 FORGED = 'ann\n{"subject":"root"}\u2028\x1b[2J'
 
@@ -41,3 +42,15 @@ async def test_only_audit_files_past_their_retention_are_deleted(serve, tmp_path
         path.touch()
     await serve(Agent("sample", skills=[echo]), audit_dir=tmp_path, audit_days=7)
     assert [path.exists() for path in paths] == [False, True, True]
+
+
+async def test_records_wait_while_the_folder_is_gone(serve, tmp_path):
+    folder = tmp_path / "audit"
+    server = await serve(Agent("sample", skills=[echo]), audit_dir=folder)
+    folder.rename(tmp_path / "away")
+    async with http_client(server) as web:
+        assert (await web.post("/sample/echo", json={"text": "hi"})).json() == "hi"
+    await until(lambda: "audit" in server.runtime.troubles())
+    folder.mkdir()
+    await until(lambda: "audit" not in server.runtime.troubles())
+    assert [json.loads(path.read_text())["skill"] for path in folder.iterdir()] == ["echo"]

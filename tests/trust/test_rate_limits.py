@@ -89,3 +89,17 @@ async def test_two_processes_admit_exactly_the_limit(run, tmp_path, request, bac
     async with http_client(servers[0].ready()) as one, http_client(servers[1].ready()) as two:
         answers = await asyncio.gather(*(web.post("/app/ping") for web in [one, two] * 50))
     assert Counter(answer.status_code for answer in answers) == {200: 40, 429: 60}
+
+
+async def test_limited_calls_are_refused_while_redis_is_away(serve, redis_server):
+    server = await serve(Agent("a", skills=[ping]), rate_limit="9/hour", store=redis_server.url)
+    async with http_client(server) as web:
+        assert (await web.post("/a/ping")).status_code == 200
+        redis_server.kill()
+        assert (await web.post("/a/ping")).status_code == 503
+        redis_server.start()
+
+        async def admitted():
+            return (await web.post("/a/ping")).is_success
+
+        await until(admitted)

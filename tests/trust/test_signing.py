@@ -8,7 +8,8 @@ from typing import Annotated
 import pytest
 from pydantic import Field
 
-from agentserve import Agent
+from agentserve import Agent, Client
+from agentserve.client.errors import UntrustedDescriptor
 from agentserve.core.problems import SetupError
 from agentserve.security.signing.errors import SignatureError
 from agentserve.security.signing.keys import rotate_key
@@ -149,7 +150,10 @@ async def test_keys_come_from_the_first_source_that_has_them(tmp_path, source):
 
 
 async def test_replicas_serve_the_same_keys(site, tmp_path, redis_store_url):
-    one, two = [await site(store=redis_store_url, state_dir=tmp_path / name) for name in "ab"]
+    one, two = [
+        await site(store=f"{redis_store_url}?durability=unchecked", state_dir=tmp_path / name)
+        for name in "ab"
+    ]
     sets = [(await web.get("/.well-known/jwks.json")).json() for web in (one, two)]
     assert sets[0] == sets[1]
     assert {key["kid"] for key in sets[0]["keys"]} == {(await web.verified()).key_id for web in (one, two)}
@@ -177,3 +181,17 @@ async def test_node_libraries_verify_both_signatures(site):
     assert verdicts() == {"message": True, "detached": True}
     assert verdicts(body=got.text.replace("Adds", "Subs")) == {"message": False, "detached": False}
     assert verdicts(status=203) == {"message": False, "detached": True}
+
+
+async def test_the_client_follows_a_rotation_unless_it_pinned_the_old_key(site, tmp_path):
+    web = await site()
+    uri = web.server.addresses.http.replace("https", "agent") + "/sums/add"
+    options = {"ca": web.server.ca, "allow_networks": ["127.0.0.0/8"], "require_signed": True}
+    pin = (await web.verified()).thumbprint
+    async with Client(trusted_keys=pin, **options) as client:
+        assert await client.call(uri, {"a": 1}) == 2
+    rotate_key(tmp_path / "state/signing-key.pem")
+    async with Client(**options) as client, Client(trusted_keys=pin, **options) as pinned:
+        assert await client.call(uri, {"a": 1}) == 2
+        with pytest.raises(UntrustedDescriptor, match="not one of the pinned keys"):
+            await pinned.resolve(uri)

@@ -14,7 +14,7 @@ from agentserve.core.problems import DefinitionError, SetupError, quoted, sugges
 from agentserve.core.quotas import quota_fields
 from agentserve.security.rate_limits.limiter import FailedLogins, Limiter, caller_of
 from agentserve.security.rate_limits.rules import Counters, Rule, parse_rules
-from agentserve.security.shared_redis import redis_url
+from agentserve.server.replica_store import redis_url
 from agentserve.server.setting_types import Several
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class _RateLimits(Service):
             skill.gate.logins = skill.agent.gate.logins = guards.get(skill.agent.definition.tenant)
 
     def _counters(self) -> Counters:
-        if url := redis_url(getattr(self._runtime.settings, "store", None)):
+        if url := redis_url(self._runtime.settings):
             from agentserve.security.rate_limits.redis_counters import RedisCounters
 
             return RedisCounters(url)

@@ -12,8 +12,8 @@ from pydantic import BaseModel, Field
 from agentserve.core.ports import Service
 from agentserve.core.problems import SetupError
 from agentserve.descriptors.signatures import JWKS_PATH, Signatures
-from agentserve.security.shared_redis import redis_url
 from agentserve.security.signing.replica_keys import LEASE, ReplicaKeys
+from agentserve.server.replica_store import redis_url
 from agentserve.server.setting_types import Several
 from agentserve.transports.http.requests import Request
 
@@ -57,7 +57,7 @@ def install(runtime: Runtime) -> None:
 
     runtime.http.route(JWKS_PATH, key_set)
     runtime.http.agent_route("/-/agent.jws", "describe.jws")
-    runtime.services["signing"] = _Signing(signing, redis_url(getattr(settings, "store", None)))
+    runtime.services["signing"] = _Signing(signing, redis_url(settings))
 
 
 class _Signing(Service):
