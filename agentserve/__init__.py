@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from agentserve.client.sync import SyncClient
     from agentserve.client.uris import AgentUri
     from agentserve.core.agents import Agent
+    from agentserve.core.attachments import Audio, File, Image
     from agentserve.core.calls import Call, Emit, Event, Handler
     from agentserve.core.context import Context, SyncContext
     from agentserve.core.dependencies import Depends
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
     from agentserve.security.jwt import JWT
     from agentserve.security.peers import MutualTLS, UnixPeer
     from agentserve.security.tokens import ClientCredentials, TokenExchange
-    from agentserve.core.attachments import File, Image, Audio
     from agentserve.server.server import Server
 
 __all__ = [
@@ -40,6 +40,7 @@ __all__ = [
     "Agent",
     "AgentNotFound",
     "AgentUri",
+    "Audio",
     "Call",
     "Client",
     "ClientCredentials",
@@ -51,8 +52,10 @@ __all__ = [
     "Emit",
     "Event",
     "FetchFailed",
+    "File",
     "Handler",
     "HostNotFound",
+    "Image",
     "MutualTLS",
     "Principal",
     "Problem",
@@ -65,33 +68,37 @@ __all__ = [
     "SyncContext",
     "TokenExchange",
     "UnixPeer",
-    "File",
-    "Image",
-    "Audio",
     "skill",
 ]
 
 # Loaded on first use, so that defining skills imports no network library.
 _HOMES = {
-    'client.client': ['Client'],
-    'client.consent': ['Consent'],
-    'client.errors': ['AddressRefused', 'AgentNotFound', 'FetchFailed', 'HostNotFound', 'RegistryNotFound', 'ResolutionError'],
-    'client.resolution': ['Resolution'],
-    'client.sync': ['SyncClient'],
-    'client.uris': ['AgentUri'],
-    'core.agents': ['Agent'],
-    'core.attachments': ['Audio', 'File', 'Image'],
-    'core.calls': ['Call', 'Emit', 'Event', 'Handler'],
-    'core.context': ['Context', 'SyncContext'],
-    'core.dependencies': ['Depends'],
-    'core.principals': ['Credentials', 'Principal'],
-    'core.problems': ['DefinitionError', 'Problem', 'SetupError'],
-    'core.skills': ['skill'],
-    'security.api_keys': ['APIKeys'],
-    'security.jwt': ['JWT'],
-    'security.peers': ['MutualTLS', 'UnixPeer'],
-    'security.tokens': ['ClientCredentials', 'TokenExchange'],
-    'server.server': ['Server'],
+    "client.client": ["Client"],
+    "client.consent": ["Consent"],
+    "client.errors": [
+        "AddressRefused",
+        "AgentNotFound",
+        "FetchFailed",
+        "HostNotFound",
+        "RegistryNotFound",
+        "ResolutionError",
+    ],
+    "client.resolution": ["Resolution"],
+    "client.sync": ["SyncClient"],
+    "client.uris": ["AgentUri"],
+    "core.agents": ["Agent"],
+    "core.attachments": ["Audio", "File", "Image"],
+    "core.calls": ["Call", "Emit", "Event", "Handler"],
+    "core.context": ["Context", "SyncContext"],
+    "core.dependencies": ["Depends"],
+    "core.principals": ["Credentials", "Principal"],
+    "core.problems": ["DefinitionError", "Problem", "SetupError"],
+    "core.skills": ["skill"],
+    "security.api_keys": ["APIKeys"],
+    "security.jwt": ["JWT"],
+    "security.peers": ["MutualTLS", "UnixPeer"],
+    "security.tokens": ["ClientCredentials", "TokenExchange"],
+    "server.server": ["Server"],
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name

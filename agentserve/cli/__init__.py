@@ -13,7 +13,7 @@ import typer
 
 from agentserve.cli import commands
 from agentserve.core.problems import SetupError
-from agentserve.server.logs import print_users_traceback
+from agentserve.server.tracebacks import print_users_traceback
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -14,6 +14,9 @@ from pydantic.fields import FieldInfo
 
 from agentserve.server.settings import Settings, flag_of
 
+Target = Annotated[str, typer.Argument(help="app:agents, app or path/app.py", show_default=False)]
+EnvFile = Annotated[Path | None, typer.Option(help="A file of NAME=value lines, read before the target.")]
+
 
 def with_server_flags(command: Callable[..., None]) -> Callable[..., None]:
     """The command takes `**settings`, and gets only the flags that were given, as text."""

@@ -30,6 +30,7 @@ class Agent:
     auth: Auth | None = None
     scopes: Sequence[str] = ()
     rate_limit: str | None = None
+    pick_skill: Callable[[dict[str, Any]], Any] | None = None  # an A2A message's skill id and parameters
     default: bool = False
     private: bool = False
     tenant: str | None = None

@@ -119,6 +119,7 @@ _RULES: dict[str, tuple[Callable[[Any], object], str]] = {
     "interaction_model": (_listed(_is_text), 'a list of strings, such as ["openapi"]'),
     "provider": (lambda value: _is_text(value) or value["organization"], 'a name, or has an "organization"'),
     "middleware": (_listed(callable), "a list of functions that wrap a handler"),
+    "pick_skill": (callable, "a function from an A2A message to a skill id and its parameters"),
     "lifespan": (callable, "a function that yields, not the result of calling it"),
 }
 

@@ -46,6 +46,7 @@ class Dispatcher:
         self.stages: list[Callable[[CompiledSkill, Handler], Handler]] = []  # first is outermost
         self.submit: Handler | None = None  # stores an admitted call as a task
         self.observers: list[Callable[[Call, Event], None]] = []  # told of each call's last event
+        self.around: list[Middleware] = []  # wraps `dispatch` itself, refusals and operations included
         self.draining = False
         self._middleware = middleware
         self._admitted: dict[CompiledSkill, Handler] = {}
@@ -64,6 +65,8 @@ class Dispatcher:
         """Run the agents' lifespans. Leaving ends any call that is still going, then tears down."""
         for skill in self.catalog.skills():
             self._compile(skill)
+        if self.around:
+            self.dispatch = wrap(self.dispatch, self.around)  # type: ignore[method-assign, assignment]
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(self.resources.pool.close)
             stack.callback(self._watchdog.stop)

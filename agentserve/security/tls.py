@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import ssl
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from agentserve.core.problems import SetupError
+
+log = logging.getLogger("agentserve")
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +53,51 @@ class TlsFiles:
             context.verify_mode = ssl.CERT_REQUIRED
         return context
 
+    def renewing_context(self) -> ssl.SSLContext:
+        """A context whose handshakes use the files as they are now."""
+        renewal = Renewal(self, self.server_context, "HTTP")
+        first = renewal.current
+
+        def on_hello(connection: ssl.SSLSocket | ssl.SSLObject, name: str | None, _: object) -> None:
+            renewal.refresh()
+            connection.context = renewal.current
+
+        first.sni_callback = on_hello
+        return first
+
     def _refuse_password(self) -> str:
         raise SetupError(f"--tls-key {self.key} is encrypted. Decrypt it with `openssl pkey`.")
+
+
+class Renewal(Generic[T]):
+    """What `load` makes of the files. Until changed files are whole and agree, the last good one stays."""
+
+    def __init__(self, files: TlsFiles, load: Callable[[], T], listener: str) -> None:
+        self._paths = [path for path in (files.cert, files.key, files.client_ca) if path is not None]
+        self._load = load
+        self._listener = listener
+        self._seen = self._stamps()
+        self.current = load()
+
+    def refresh(self) -> bool:
+        """Whether `current` has changed."""
+        if (stamps := self._stamps()) == self._seen:
+            return False
+        self._seen = stamps
+        try:
+            self.current = self._load()
+        except (SetupError, OSError) as error:
+            log.warning("%s keeps its previous certificate: %s", self._listener, error)
+            return False
+        return True
+
+    def _stamps(self) -> list[tuple[int, ...]]:
+        stamps: list[tuple[int, ...]] = []
+        for path in self._paths:
+            with contextlib.suppress(OSError):
+                stat = path.stat()
+                stamps.append((stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+        return stamps
 
 
 def _check_pem(flag: str, path: Path) -> None:

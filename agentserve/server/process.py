@@ -7,13 +7,12 @@ import contextlib
 import gc
 import os
 import signal
-import sys
 from collections.abc import Callable, Sequence
 
 import uvloop
 
-from agentserve.server.logs import configure_logging
 from agentserve.server.server import Server
+from agentserve.server.telemetry.logs import configure_logging, tell_operator
 
 _YOUNG_OBJECTS = 20_000
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -23,7 +22,7 @@ def serve_until_signalled(
     server: Server, on_ready: Callable[[], None], signals: Sequence[int] = _SIGNALS
 ) -> None:
     """The first signal drains. Ctrl-C after that exits at once."""
-    configure_logging()
+    configure_logging(server.settings.log_format, server.settings.log_level)
     loop = uvloop.new_event_loop()
     try:
         # Not asyncio.run, which would wait without end for a skill that ignores its cancellation.
@@ -68,9 +67,9 @@ async def _serve(server: Server, on_ready: Callable[[], None], signals: Sequence
             await stop.wait()
             if busy := server.runtime.dispatcher.in_flight:
                 grace = server.settings.grace
-                print(
+                tell_operator(
+                    server.settings.log_format,
                     f"Waiting up to {grace:g} s for {busy} running call(s). Ctrl-C exits now.",
-                    file=sys.stderr,
                 )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +22,7 @@ from agentserve.security.tls import TlsFiles
 from agentserve.server.shared import Shared
 from agentserve.transports.http.app import HttpApp
 from agentserve.transports.http.origins import OriginPolicy
+from agentserve.transports.http.proxies import TrustedProxies
 
 if TYPE_CHECKING:
     from agentserve.server.settings import Settings
@@ -54,9 +55,14 @@ class Runtime:
             settings.allow_hosts,
             settings.allow_origins,
         )
-        self.http = HttpApp(self.dispatcher, policy)
+        self.http = HttpApp(
+            self.dispatcher,
+            policy,
+            TrustedProxies(settings.trusted_proxies) if settings.trusted_proxies else None,
+        )
         self.services: dict[str, Service] = {}  # started in this order, and stopped in reverse
         self.stack = AsyncExitStack()  # unwound last, also when start-up fails
+        self.gauges: dict[str, tuple[str, Callable[[], Awaitable[float | None]]]] = {}  # for /metrics
         self.notes: list[str] = []  # for the banner
 
     @cached_property

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
+from pydantic import ConfigDict, ValidationError
 
 from agentserve.core.problems import SetupError, suggestion
+from agentserve.server.environment import read_environment
 from agentserve.server.features.a2a import A2aSettings
 from agentserve.server.features.access import AccessSettings
 from agentserve.server.features.audit import AuditSettings
@@ -29,8 +29,6 @@ from agentserve.server.features.telemetry import TelemetrySettings
 from agentserve.server.features.unix import UnixSettings
 from agentserve.server.features.webhooks import WebhookSettings
 from agentserve.server.general_settings import LimitSettings, NetworkSettings, ProcessSettings
-
-ENV_PREFIX = "AGENTSERVE_"
 
 
 class Settings(
@@ -56,13 +54,10 @@ class Settings(
     GrpcSettings,
     HttpSettings,
     NetworkSettings,
-    BaseSettings,
 ):
     """Fields are listed from the last base to the first."""
 
-    model_config = SettingsConfigDict(
-        env_prefix=ENV_PREFIX, env_ignore_empty=True, enable_decoding=False, extra="forbid", frozen=True
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 def flag_of(name: str) -> str:
@@ -74,15 +69,14 @@ def load_settings(given: Mapping[str, Any]) -> Settings:
     for name in given:
         if name not in Settings.model_fields:
             raise SetupError(f"There is no setting {name!r}." + suggestion(name, Settings.model_fields))
+    found = read_environment(name for name in Settings.model_fields if name not in given)
     try:
-        return Settings(**given)
-    except SettingsError as error:
-        raise SetupError(str(error)) from None
+        return Settings.model_validate({name: entry.value for name, entry in found.items()} | dict(given))
     except ValidationError as error:
         fault = error.errors()[0]
         reason = fault["msg"].removeprefix("Value error, ").rstrip(".")
         if not fault["loc"]:
             raise SetupError(f"{reason}.") from None
         name = str(fault["loc"][0])
-        source = flag_of(name) if name in given else ENV_PREFIX + name.upper()
+        source = found[name].variable if name in found else flag_of(name)
         raise SetupError(f"{source} is not valid: {reason}.") from None

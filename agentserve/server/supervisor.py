@@ -54,12 +54,21 @@ class Supervisor:
                 await asyncio.wait([started, signalled, *keepers], return_when=asyncio.FIRST_COMPLETED)
                 if started.done():
                     on_ready(started.result()[0])
-                    await signalled
+                    await self._keep_broker(claims, signalled)
             finally:
                 self._stopping.set()
                 started.cancel()
                 claims.stop_accepting()
                 await self._stop(keepers)
+
+    async def _keep_broker(self, claims: Claims, signalled: asyncio.Task[Any]) -> None:
+        """Until the signal. The local broker is this process's child, so no worker can restart it."""
+        while not (await asyncio.wait([signalled], timeout=1))[0]:
+            if claims.broker.local is not None:
+                try:
+                    claims.broker.local.revive()
+                except SetupError as error:
+                    log.error("%s", error)
 
     def _on_signal(self, number: int) -> None:
         if self._stopping.is_set() and number == signal.SIGINT:

@@ -11,11 +11,11 @@ import threading
 
 from agentserve.core.problems import SetupError
 from agentserve.server.banner import banner
-from agentserve.server.logs import print_users_traceback
 from agentserve.server.process import serve_until_signalled
 from agentserve.server.server import Server
 from agentserve.server.shared import Shared
 from agentserve.server.targets import load_agents
+from agentserve.server.tracebacks import print_users_traceback
 
 
 def main(descriptor: int) -> int:

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 class HttpSettings(BaseModel):
     port: Port = Field(8443, description="Port for HTTP and WebSocket; 0 takes a free one.")
+    trusted_proxies: Several = Field(
+        (), description="Addresses or networks whose X-Forwarded-* headers count."
+    )
     allow_origins: Several = Field((), description="Origins of web pages that may call, or *.")
     allow_hosts: Several = Field(
         (), description="Host names to answer to, beside loopback and the public URL's."
@@ -32,7 +35,7 @@ def install(runtime: Runtime) -> None:
     if runtime.listening:
         from agentserve.transports.http.listener import HttpListener
 
-        tls = runtime.tls.server_context() if runtime.tls else None
+        tls = runtime.tls.renewing_context() if runtime.tls else None
         if runtime.shared is None:
             listening = bind_tcp(settings.host, settings.port, "--port")
         else:

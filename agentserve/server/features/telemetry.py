@@ -1,16 +1,81 @@
+"""Metrics, traces and logs."""
+
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
+
+from agentserve.server.telemetry import logs
+from agentserve.server.telemetry.metrics import CONTENT_TYPE, Metrics
+from agentserve.transports.http.replies import respond
+from agentserve.transports.http.requests import Request
 
 if TYPE_CHECKING:
     from agentserve.server.runtime import Runtime
 
+_ASKS_FOR_TRACES = (
+    "OTEL_EXPORTER_OTLP_ENDPOINT",
+    "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
+    "OTEL_TRACES_EXPORTER",
+)
+
 
 class TelemetrySettings(BaseModel):
-    pass
+    no_metrics: bool = Field(False, description="Serve no /metrics.")
+    log_format: Literal["text", "json"] = Field("text", description="text or json.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "warning", description="debug, info, warning or error."
+    )
+    log_calls: bool = Field(False, description="Log a line for each call.")
 
 
 def install(runtime: Runtime) -> None:
-    pass
+    settings, dispatcher = runtime.settings, runtime.dispatcher
+    _install_tracing(runtime)
+    if settings.log_format == "json":
+        dispatcher.around.append(logs.with_call_in_logs)
+    if settings.log_calls:
+        logs.call_log.setLevel(logging.INFO)
+        dispatcher.observers.append(logs.log_call)
+    if not settings.no_metrics:
+        _install_metrics(runtime)
+
+
+def _install_tracing(runtime: Runtime) -> None:
+    """Off, it adds nothing to a call and imports nothing."""
+    asked = any(map(os.environ.get, _ASKS_FOR_TRACES)) and os.environ.get("OTEL_TRACES_EXPORTER") != "none"
+    if os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true" or not (
+        asked or "opentelemetry.trace" in sys.modules
+    ):
+        return
+    from agentserve.server.telemetry import spans
+
+    if asked and not spans.has_provider():
+        spans.install_provider(next(iter(runtime.catalog)).name, runtime.stack)
+    if spans.has_provider():
+        runtime.dispatcher.around.append(spans.tracing())
+
+
+def _install_metrics(runtime: Runtime) -> None:
+    shared = runtime.shared
+    metrics = Metrics(
+        runtime.dispatcher, Path(shared.folder) if shared else None, shared.index if shared else 0
+    )
+    metrics.gauges = runtime.gauges
+    runtime.dispatcher.observers.append(metrics.observe)
+    runtime.services["metrics"] = metrics
+    guarded = [agent for agent in runtime.catalog.every_version if agent.private or agent.definition.tenant]
+
+    # Not an operation of the dispatcher, which would refuse it just when the server is worth watching.
+    async def scrape(request: Request) -> None:
+        call = request.call(None, None)
+        hidden = {agent.key for agent in guarded if not await agent.gate.vouches_for(call)}
+        headers = {"content-type": CONTENT_TYPE, "cache-control": "no-store"}
+        await respond(request, 200, headers, await metrics.exposition(hidden))
+
+    runtime.http.route("/metrics", scrape)

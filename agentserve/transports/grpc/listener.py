@@ -22,7 +22,7 @@ from agentserve.descriptors.addresses import Site
 from agentserve.security.hosts import authority
 from agentserve.security.tls import TlsFiles
 from agentserve.transports.grpc import agent_pb2, health
-from agentserve.transports.grpc.credentials import Certificates
+from agentserve.transports.grpc.credentials import server_credentials
 from agentserve.transports.grpc.service import AgentService
 from agentserve.transports.lines import FLUSH_SECONDS
 
@@ -81,7 +81,7 @@ class GrpcListener(Service):
         self._services[service.full_name] = handlers
 
     async def open(self, stack: AsyncExitStack) -> None:
-        self._credentials = Certificates(self._tls).credentials() if self._tls else None
+        self._credentials = server_credentials(self._tls) if self._tls else None
         self._site.announce(grpc=f"{'grpcs' if self._tls else 'grpc'}://{self._address}")
 
     async def start(self) -> None:

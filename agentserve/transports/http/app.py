@@ -18,6 +18,7 @@ from agentserve.core.fitting import PLAIN_ACCEPTS
 from agentserve.core.problems import Problem
 from agentserve.transports.http.origins import OriginPolicy
 from agentserve.transports.http.paths import split_skill
+from agentserve.transports.http.proxies import TrustedProxies
 from agentserve.transports.http.replies import refuse, reply
 from agentserve.transports.http.requests import Request
 from agentserve.transports.http.streams import EventStream, stream_type
@@ -41,7 +42,10 @@ _EXPOSED = [
 class HttpApp:
     """Features add their routes with `route` and `agent_route`. An endpoint may raise a Problem."""
 
-    def __init__(self, dispatcher: Dispatcher, policy: OriginPolicy) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, policy: OriginPolicy, proxies: TrustedProxies | None = None
+    ) -> None:
+        self._proxies = proxies
         self.dispatcher = dispatcher
         self.router = Router(redirect_slashes=False, default=_Endpoint(self._unrouted))
         self.websocket: Endpoint | None = None
@@ -110,6 +114,8 @@ class HttpApp:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive, send)
         headers = request.headers
+        if self._proxies is not None:
+            self._proxies.apply(request)
         try:
             request.base_url = self._policy.base_url(request)
             if ("origin" in headers or "sec-fetch-site" in headers) and self._policy.is_cross_origin(request):

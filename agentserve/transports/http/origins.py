@@ -36,12 +36,12 @@ class OriginPolicy:
     def base_url(self, request: Request) -> str:
         """Where the caller reached the server. Raises if it may not use that name."""
         scope = request.scope
-        key = (request.headers.get("host"), scope.get("scheme", "http"), scope.get("root_path", ""))
+        key = (request.headers.get("host"), request.scheme, request.prefix)
         base = self._bases.get(key)
         if base is None:
             server = scope.get("server") or ("localhost", None)
             host = key[0] or (authority(*server) if server[1] else "localhost")
-            remember = self._check_host(host, server[0], scope["path"])
+            remember = self._check_host(host, server[0], request.path)
             scheme = "https" if key[1] in ("https", "wss") else "http"
             base = self._public_url or f"{scheme}://{host.lower()}{key[2].rstrip('/')}"
             if remember and key[0] and len(self._bases) < _MOST_REMEMBERED:

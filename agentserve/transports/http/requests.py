@@ -26,7 +26,19 @@ _MOST_FIELDS = 10_000
 class Request:
     """Lighter than Starlette's, since one is made for every call."""
 
-    __slots__ = ("base_url", "body_read", "headers", "link", "path", "receive", "scope", "send")
+    __slots__ = (
+        "base_url",
+        "body_read",
+        "headers",
+        "link",
+        "path",
+        "peer",
+        "prefix",
+        "receive",
+        "scheme",
+        "scope",
+        "send",
+    )
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.scope = scope
@@ -40,12 +52,11 @@ class Request:
             self.headers = _joined(raw)
         self.link: Link | None = scope["state"].get(LINK) if "state" in scope else None
         self.base_url = ""
-        self.path: str = scope["path"].removeprefix(scope.get("root_path", ""))  # under base_url
+        self.peer = self.link.peer if self.link else Peer((scope.get("client") or [None])[0])
+        self.scheme: str = scope.get("scheme", "http")
+        self.prefix: str = scope.get("root_path", "")
+        self.path: str = scope["path"].removeprefix(self.prefix)  # under base_url
         self.body_read: asyncio.Event | None = None  # only while the body feeds an input stream
-
-    @property
-    def peer(self) -> Peer:
-        return self.link.peer if self.link else Peer((self.scope.get("client") or [None])[0])
 
     @property
     def query(self) -> list[tuple[str, str]]:

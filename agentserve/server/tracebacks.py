@@ -1,17 +1,11 @@
-"""What a process that we own writes to stderr."""
+"""Shows where the user's own code stopped start-up."""
 
 from __future__ import annotations
 
-import logging
 import traceback
 from pathlib import Path
 
 from agentserve.core.problems import SetupError
-
-
-def configure_logging() -> None:
-    """Does nothing where the user's module has set up logging itself."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
 
 
 def print_users_traceback(error: SetupError) -> None:

@@ -1,0 +1,115 @@
+"""An OpenTelemetry span for each call. Loaded only when tracing is on."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from contextlib import AsyncExitStack
+from typing import Any
+
+from opentelemetry import context, propagate, trace
+from opentelemetry.trace import SpanKind, StatusCode
+
+from agentserve.core.calls import Call, Emit, Event, Handler, Middleware
+from agentserve.core.problems import SetupError
+
+_NEEDS_EXTRA = (
+    "OTEL_* settings ask for traces, which need opentelemetry-sdk and opentelemetry-exporter-otlp. "
+    "Install them (the `otel` extra), or set OTEL_SDK_DISABLED=true."
+)
+
+
+def has_provider() -> bool:
+    return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider | trace.NoOpTracerProvider)
+
+
+def install_provider(service_name: str, stack: AsyncExitStack) -> None:
+    """From the standard variables. It is the process's provider, so that skills' own spans join ours."""
+    try:
+        from opentelemetry.sdk.resources import Resource
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+        exporter = _exporter()
+    except ImportError:
+        raise SetupError(_NEEDS_EXTRA) from None
+    named = "OTEL_SERVICE_NAME" in os.environ or "service.name" in os.environ.get(
+        "OTEL_RESOURCE_ATTRIBUTES", ""
+    )
+    provider = TracerProvider(resource=Resource.create({} if named else {"service.name": service_name}))
+    provider.add_span_processor(BatchSpanProcessor(exporter))
+    trace.set_tracer_provider(provider)
+    stack.push_async_callback(asyncio.to_thread, provider.force_flush)
+
+
+def tracing() -> Middleware:
+    tracer = trace.get_tracer("agentserve")
+
+    def layer(dispatch: Handler) -> Handler:
+        async def traced(call: Call, emit: Emit) -> Event:
+            # A connection's reader may have another call's span as its current one.
+            parent = propagate.extract(call.meta, None if call.parent else context.Context())
+            kind = (
+                SpanKind.CONSUMER if call.task_id else SpanKind.INTERNAL if call.parent else SpanKind.SERVER
+            )
+            span = tracer.start_span("call", parent, kind)
+            own = trace.set_span_in_context(span, parent)
+            carried: dict[str, str] = {}
+            propagate.inject(carried, own)
+            carried.pop("baggage", None)  # it stays as the caller wrote it
+            call.meta = {**call.meta, **carried}  # what `ctx.call` sends on, and what a task stores
+            token = context.attach(own)
+            event = None
+            try:
+                event = await dispatch(call, emit)
+                return event
+            finally:
+                context.detach(token)
+                _describe(span, call, event)
+                span.end()
+
+        return traced
+
+    return layer
+
+
+def _describe(span: trace.Span, call: Call, event: Event | None) -> None:
+    """Names come from the catalog, never from the caller."""
+    if not span.is_recording():
+        return
+    attributes = {"agentserve.transport": call.transport, "agentserve.request_id": call.request_id}
+    if call.op != "call":
+        span.update_name(call.op if event and not event.problem else "operation")
+    elif call.target is not None:
+        span.update_name(str(call.target))
+        attributes |= {"gen_ai.agent.name": call.target.agent.key, "agentserve.skill": call.target.id}
+    if call.task_id is not None:
+        attributes["agentserve.task_id"] = call.task_id
+    if problem := (event.problem if event else call.stopped):
+        attributes["error.type"] = problem.code
+        if problem.status >= 500:
+            span.set_status(StatusCode.ERROR, problem.code)
+    span.set_attributes(attributes)
+
+
+def _exporter() -> Any:
+    choice = os.environ.get("OTEL_TRACES_EXPORTER") or "otlp"
+    protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get(
+        "OTEL_EXPORTER_OTLP_PROTOCOL"
+    )
+    if choice == "console":
+        from opentelemetry.sdk.trace.export import ConsoleSpanExporter
+
+        return ConsoleSpanExporter()
+    if choice != "otlp" or protocol not in (None, "", "grpc", "http/protobuf"):
+        raise SetupError(
+            "Traces can be sent to `console`, or by `otlp` with `grpc` or `http/protobuf`. "
+            "For anything else, set a tracer provider in your own module."
+        )
+    if protocol == "grpc":
+        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+
+        return over_grpc.OTLPSpanExporter()
+    from opentelemetry.exporter.otlp.proto.http import trace_exporter
+
+    return trace_exporter.OTLPSpanExporter()

@@ -1,0 +1,122 @@
+"""What a container platform and a proxy ask of the server."""
+
+import os
+import ssl
+
+import httpx2
+import pytest
+import trustme
+
+from agentserve import Agent, Principal, Server, SetupError
+from agentserve.server.environment import load_env_file
+from tests.support.processes import FREE_PORTS, ServerProcess
+
+
+def test_the_port_of_a_platform(sample, monkeypatch):
+    monkeypatch.setenv("PORT", "9000")
+    for name in ("AGENTSERVE_PORT", "AGENTSERVE_GRPC_PORT", "AGENTSERVE_PORT_8443_TCP"):
+        monkeypatch.setenv(name, "tcp://10.0.0.7:8443")
+    settings = Server(sample).settings
+    assert (settings.port, settings.grpc_port) == (9000, 50051)
+    monkeypatch.setenv("AGENTSERVE_PORT", "9001")
+    assert Server(sample).settings.port == 9001
+
+
+def test_a_secret_in_a_file(sample, monkeypatch, tmp_path):
+    monkeypatch.delenv("AGENTSERVE_MQTT")
+    monkeypatch.setenv("AGENTSERVE_MQTT_FILE", str(tmp_path / "secret"))
+    with pytest.raises(SetupError, match=r"AGENTSERVE_MQTT_FILE .* cannot be read"):
+        Server(sample)
+    (tmp_path / "secret").write_text("mqtt://ada:hunter2@localhost\r\n", "utf-8-sig")
+    assert Server(sample).settings.mqtt == "mqtt://ada:hunter2@localhost"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_env_file(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr(os, "environ", {"KEPT": "outer"})
+    path = tmp_path / ".env"
+    path.write_text("FIRST=é\n# a note\n\nexport KEY='a$b ${FIRST}'\nKEPT=inner\n", encoding, newline="\r\n")
+    load_env_file(path)
+    assert os.environ == {"KEPT": "outer", "FIRST": "é", "KEY": "a$b ${FIRST}"}
+    path.write_text("A=1\n\nKEY: hunter2\n", encoding)
+    with pytest.raises(SetupError, match=r"^Line 3 of --env-file \S+ is not NAME=value\.$"):
+        load_env_file(path)
+
+
+async def test_a_renewed_certificate_is_served_without_a_restart(serve, sample, tmp_path, caplog):
+    path = tmp_path / "tls.pem"
+
+    def issue():
+        authority, trust = trustme.CA(), ssl.create_default_context()
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(path)
+        authority.configure_trust(trust)
+        return trust
+
+    async def answers(trust):
+        async with httpx2.AsyncClient(verify=trust, trust_env=False) as http:
+            return (await http.get(f"{server.addresses.http}/healthz")).is_success
+
+    old = issue()
+    server = await serve(sample, tls_cert=path)
+    path.write_text("half writ")
+    assert await answers(old)
+    assert "keeps its previous certificate" in caplog.text
+    assert await answers(issue())
+    with pytest.raises(httpx2.ConnectError):
+        await answers(old)
+
+
+FORWARDED = {
+    "x-forwarded-for": "198.51.100.1, 203.0.113.9:4711, 127.0.0.2",
+    "x-forwarded-proto": "https",
+    "x-forwarded-host": "agents.example.com",
+    "x-forwarded-prefix": "/ai/",
+}
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+async def test_forwarded_headers_count_only_from_a_trusted_proxy(web, trusted):
+    seen = []
+
+    def ping() -> None: ...
+
+    def auth(meta):
+        seen.append(meta.peer.address)
+        return Principal("ada")
+
+    proxies = "127.0.0.0/8" if trusted else "192.0.2.1"
+    http = await web(
+        Agent("a", skills=[ping], auth=auth),
+        no_tls=True,
+        trusted_proxies=proxies,
+        allow_hosts="agents.example.com",
+    )
+    accepted = await http.post("/a/ping/", headers={**FORWARDED, "prefer": "respond-async"})
+    base = "https://agents.example.com/ai" if trusted else http.server.addresses.http
+    assert accepted.headers["location"] == f"{base}/tasks/{accepted.json()['id']}"
+    assert seen[0] == ("203.0.113.9" if trusted else "127.0.0.1")
+
+
+def test_dev_reloads_and_survives_a_syntax_error(tmp_path):
+    app = tmp_path / "app.py"
+    source = "from agentserve import skill\n@skill\ndef say() -> str: return {}\n"
+    app.write_text(source.format("'one'"))
+    dev = ServerProcess(["dev", "app", *FREE_PORTS], tmp_path)
+
+    def say():
+        return httpx2.post(f"{dev.ready().addresses.http}/app/say", trust_env=False).json()
+
+    try:
+        assert (say(), dev.addresses.http[:5]) == ("one", "http:")
+        dev.wait_for("app/say  ok")
+        app.write_text(source.format("'two"))
+        dev.wait_for("Waiting for a change")
+        assert "SyntaxError" in dev.stderr and 'app.py", line 3' in dev.stderr
+        app.write_text(source.format("'two'").replace("def say", "def more(): ...\n@skill\ndef say"))
+        dev.wait_for("more, say")
+        assert say() == "two"
+        assert dev.stop() == 0
+        with pytest.raises(httpx2.ConnectError):
+            say()
+    finally:
+        dev.kill()

@@ -1,0 +1,179 @@
+import asyncio
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import psutil
+import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from prometheus_client.parser import text_string_to_metric_families
+
+from agentserve import Agent, Principal, Problem
+from tests.support import wires
+from tests.support.processes import ROOT
+from tests.support.waiting import until
+from tests.support.wires.http import http_client
+
+TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
+TRACEPARENT = f"00-{TRACE}-00f067aa0ba902b7-01"
+
+
+async def scrape(server, name, **headers):
+    """The samples of one metric, by their labels' values in alphabetical order of label."""
+    async with http_client(server) as http:
+        families = text_string_to_metric_families((await http.get("/metrics", headers=headers)).text)
+    samples = (sample for family in families for sample in family.samples if sample.name == name)
+    return {tuple(value for _, value in sorted(sample.labels.items())): sample.value for sample in samples}
+
+
+@pytest.mark.raw_frames
+async def test_every_transport_is_counted(wire, probe):
+    for _ in range(2):
+        await wire.result("add", {"a": 1})
+    await wire.problem("add")
+    await wire.problem("made-up")
+    await wire.open("wait")
+    await until(lambda: probe.log)
+    assert await scrape(wire.server, "agentserve_calls_total") == {
+        ("sample", "ok", "add", wire.transport): 2,
+        ("sample", "invalid-input", "add", wire.transport): 1,
+        ("", "skill-not-found", "", wire.transport): 1,
+    }
+    buckets = await scrape(wire.server, "agentserve_call_duration_seconds_bucket")
+    assert buckets["sample", "+Inf", "add", wire.transport] == 3
+    assert await scrape(wire.server, "agentserve_calls_in_flight") == {(): 1}
+
+
+async def test_labels_are_bounded_and_name_no_private_agent(web):
+    def refuse(code: str) -> None:
+        raise Problem(409, code=code)
+
+    def auth(meta):
+        return Principal("ada") if "authorization" in meta else None
+
+    http = await web([Agent("a", skills=[refuse]), Agent("secret", skills=[refuse], private=True, auth=auth)])
+    await http.post("/secret", json={})
+    for number in range(120):
+        await http.post("/a", json={"code": f'code "{number}"\n'})
+    counts = await scrape(http.server, "agentserve_calls_total")
+    assert (len(counts) < 100, sum(counts.values())) == (True, 121)
+    assert {labels[0] for labels in counts} == {"a", "(private)"}
+    entitled = await scrape(http.server, "agentserve_calls_total", authorization="x")
+    assert {labels[0] for labels in entitled} == {"a", "secret"}
+
+
+async def test_counts_are_exact_across_workers_and_outlast_one(run):
+    server = run(ROOT / "tests/server/app.py", "--workers", 2).ready()
+    pids = []
+
+    async def both_have_answered():
+        async with http_client(server) as http:
+            pids.append((await http.get("/sample/pid")).json())
+        return len(set(pids)) == 2
+
+    await until(both_have_answered)
+    expected = {("sample", "ok", "pid", "http"): len(pids)}
+    for _ in range(4):
+        assert await scrape(server, "agentserve_calls_total") == expected
+    psutil.Process(pids[0]).kill()
+    server.wait_for("Starting another")
+    assert await scrape(server, "agentserve_calls_total") == expected
+
+
+@pytest.fixture
+def collector():
+    """Receives OTLP over HTTP. Its `spans` are (service, span) pairs."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            request = ExportTraceServiceRequest.FromString(
+                self.rfile.read(int(self.headers["content-length"]))
+            )
+            for batch in request.resource_spans:
+                facts = {entry.key: entry.value.string_value for entry in batch.resource.attributes}
+                server.spans += [
+                    (facts["service.name"], span) for scope in batch.scope_spans for span in scope.spans
+                ]
+            self.send_response(200)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.spans = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+FRONT = """
+import logging
+from agentserve import Context, skill
+
+@skill(task=True)
+async def relay(uri: str, ctx: Context) -> str:
+    logging.getLogger("front").warning("relaying\\n%s", "now", extra={"attempt": 1})
+    return await ctx.call(uri, {"name": "Ada"})
+"""
+
+
+async def test_one_trace_across_two_servers_two_transports_and_a_task(run, collector, tmp_path, stack):
+    (tmp_path / "front.py").write_text(FRONT)
+    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.server_port}"}
+    back = run(ROOT / "examples/hello.py", "--no-tls", "--state-dir", "back", env=env)
+    front = run("front", "--no-tls", "--allow-networks", "127.0.0.1/32", env=env).ready()
+    wire = wires.wire_class("grpc")(front)
+    await wire.connect()
+    stack.push_async_callback(wire.disconnect)
+    uri = f"agent+{back.ready().addresses.websocket}/hello/hello"
+    meta = {"traceparent": TRACEPARENT, "prefer": "wait=60"}
+    assert await wire.result("relay", {"uri": uri}, agent="front", meta=meta) == "Hello, Ada!"
+    assert [await asyncio.to_thread(server.stop) for server in (front, back)] == [0, 0]
+
+    children = {
+        span.parent_span_id.hex(): (service, span) for service, span in collector.spans if "/" in span.name
+    }
+    parent, chain = TRACEPARENT.split("-")[2], []
+    while parent in children:
+        service, span = children[parent]
+        facts = {entry.key: entry.value.string_value for entry in span.attributes}
+        chain.append(
+            (
+                span.trace_id.hex(),
+                service,
+                span.name,
+                facts["agentserve.transport"],
+                "agentserve.task_id" in facts,
+            )
+        )
+        parent = span.span_id.hex()
+    assert chain == [
+        (TRACE, "front", "front/relay", "grpc", False),
+        (TRACE, "front", "front/relay", "grpc", True),
+        (TRACE, "hello", "hello/hello", "websocket", False),
+    ]
+
+
+async def test_json_logs_carry_the_request_and_the_trace(run, tmp_path):
+    (tmp_path / "front.py").write_text(FRONT)
+    server = run(
+        "front", "--no-tls", "--log-format", "json", "--log-calls", "--unix", tmp_path / "s"
+    ).wait_for("curl")
+    reader, writer = await asyncio.open_unix_connection(tmp_path / "s")
+    frame = {"id": 1, "params": {"uri": "nowhere"}, "meta": {"traceparent": TRACEPARENT, "prefer": "wait=60"}}
+    writer.write(json.dumps(frame).encode() + b"\n")
+    while json.loads(await reader.readline())["event"] != "error":
+        pass
+    writer.close()
+    assert server.stop() == 0
+    lines = [json.loads(line) for line in server.stderr.splitlines()]
+    (own,) = [line for line in lines if line["logger"] == "front"]
+    assert (own["message"], own["attempt"], own["trace_id"]) == ("relaying\nnow", 1, TRACE)
+    (summary,) = [line for line in lines if line.get("transport") == "task"]
+    assert (summary["request_id"], summary["skill"], summary["code"]) == (
+        own["request_id"],
+        "front/relay",
+        "bad-gateway",
+    )
+
+
+async def test_tracing_that_is_off_adds_nothing_to_a_call(serve, sample):
+    assert (await serve(sample)).runtime.dispatcher.around == []
