@@ -57,7 +57,7 @@ def signal_lifecycle(call: Call, agent: CompiledAgent, skill: CompiledSkill | No
     headers = {"x-agent-version": agent.definition.version}
     if links:
         headers["link"] = ", ".join(f'<{url}>; rel="{relation}"' for relation, url in links.items())
-    sunset = min(filter(None, [agent.sunset, skill and skill.sunset]), default=None)
+    sunset = min(filter(None, [agent.sunset, skill.sunset if skill else None]), default=None)
     if sunset is not None:
         headers["sunset"] = format_datetime(sunset, usegmt=True)
     call.reply_meta = {**call.reply_meta, **headers}

@@ -51,7 +51,8 @@ class Supervisor:
             started = asyncio.gather(*first_reports)
             signalled = asyncio.create_task(self._stopping.wait())
             try:
-                await asyncio.wait([started, signalled, *keepers], return_when=asyncio.FIRST_COMPLETED)
+                endings: list[asyncio.Future[Any]] = [started, signalled, *keepers]
+                await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
                 if started.done():
                     on_ready(started.result()[0])
                     await self._keep_broker(claims, signalled)

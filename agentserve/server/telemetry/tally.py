@@ -48,7 +48,7 @@ class Tally:
 
     def of_all_workers(self) -> Iterator[tuple[Labels, list[float]]]:
         if self._folder is None:
-            yield from ((labels, row.tolist()) for labels, row in list(self.rows.items()))
+            yield from ((labels, [*row]) for labels, row in list(self.rows.items()))
             return
         for names in self._folder.glob("*.labels"):
             *lines, _unfinished = names.read_text().split("\n")
@@ -56,5 +56,5 @@ class Tally:
                 for line in lines:
                     yield (
                         tuple(json.loads(line)),
-                        memoryview(counts.read(self._width * _CELL)).cast("d").tolist(),
+                        [*memoryview(counts.read(self._width * _CELL)).cast("d")],
                     )
