@@ -16,6 +16,8 @@ if TYPE_CHECKING:
         RegistryNotFound,
         ResolutionError,
     )
+    from agentserve.client.handles import TaskHandle
+    from agentserve.client.messages import Progress, Question, Unreachable, Update
     from agentserve.client.resolution import Resolution
     from agentserve.client.sync import SyncClient
     from agentserve.client.uris import AgentUri
@@ -59,6 +61,8 @@ __all__ = [
     "MutualTLS",
     "Principal",
     "Problem",
+    "Progress",
+    "Question",
     "RegistryNotFound",
     "Resolution",
     "ResolutionError",
@@ -66,8 +70,11 @@ __all__ = [
     "SetupError",
     "SyncClient",
     "SyncContext",
+    "TaskHandle",
     "TokenExchange",
     "UnixPeer",
+    "Unreachable",
+    "Update",
     "skill",
 ]
 
@@ -83,6 +90,8 @@ _HOMES = {
         "RegistryNotFound",
         "ResolutionError",
     ],
+    "client.handles": ["TaskHandle"],
+    "client.messages": ["Progress", "Question", "Unreachable", "Update"],
     "client.resolution": ["Resolution"],
     "client.sync": ["SyncClient"],
     "client.uris": ["AgentUri"],

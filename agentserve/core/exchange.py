@@ -136,7 +136,11 @@ class Exchange:
         if entry is None or entry[1].done():
             raise Problem.of("conflict", f"The call has no open question {quoted(question_id)}.")
         question, answer = entry
-        answer.set_result(question.reader.read(data, "The answer", self._limits.max_depth))
+        try:
+            answer.set_result(question.reader.read(data, "The answer", self._limits.max_depth))
+        except Problem as problem:
+            problem.extensions["question"] = question_id  # several may be open
+            raise
 
     def notify(self) -> None:
         if self._changed is not None:
