@@ -97,7 +97,8 @@ class TestClient:
                 await self._leave.wait()
 
         self._holder = asyncio.create_task(hold())
-        await asyncio.wait([ready, self._holder], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [ready, self._holder]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if self._holder.done():
             self._holder.result()
         return ready.result()
@@ -179,7 +180,7 @@ def _scripted(options: Options) -> Options:
         return options
     if isinstance(answers, str):
         raise TypeError("answers is a list, or a mapping from each question's text to its answer.")
-    return options | {"answers": None, "on_ask": _script(answers)}
+    return {**options, "answers": None, "on_ask": _script(answers)}
 
 
 def _script(answers: Sequence[Any] | Mapping[str, Any]) -> Callable[[Question], Any]:

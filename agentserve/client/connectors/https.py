@@ -173,11 +173,15 @@ class _Exchange:
             body = self._noting_errors(body)
         connections = self._owner.connections
         silence = _WATCH_SILENCE if request.op == "task.watch" else None
-        self._connection = await connections.take()
-        self._response = await self._connection.handle_async_request(
-            connections.request(method, target, headers, body, silence)
-        )
-        return self._response
+        outgoing = connections.request(method, target, headers, body, silence)
+        while True:
+            self._connection = await connections.take()
+            try:
+                self._response = await self._connection.handle_async_request(outgoing)
+            except httpcore2.ConnectionNotAvailable:  # the server closed it while idle; nothing was sent
+                await self.aclose()
+            else:
+                return self._response
 
     async def _noting_errors(self, lines: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         """The caller's own OSError must not pass for a lost connection."""

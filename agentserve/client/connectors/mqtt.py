@@ -185,7 +185,7 @@ class _MqttLink(Link[messages.Outgoing]):
             return
         number = dict(properties.get("UserProperty", ())).get(topics.EVENT_NUMBER, "")
         try:
-            update = Update.from_frame(read_frame(message.payload, self._limit))
+            update = Update.from_frame(read_frame(bytes(message.payload), self._limit))
             if number.isascii() and number.isdigit() and len(number) < 20:
                 if int(number) <= call.events:
                     return  # a repeat
