@@ -93,6 +93,7 @@ class Task:
     asked: int = 0
     attempt: int = 0  # rises with each claim, and fences off the writes of earlier ones
     written: int = 0  # the attempt's count of its writes, so that one in doubt is not made twice
+    unstarted: int = 0  # claims that were given back before the skill began
     losses: int = 0  # attempts that ended with their process
     lease: float | None = None  # a process holds the task until then
     keep_until: float | None = None

@@ -110,10 +110,10 @@ class Delivery(Protocol):
         """Deliver nothing more to this process, and return promptly. May be called twice, or before `start`."""
 
 
-async def setdefault(store: Store, key: str, value: bytes) -> bytes:
-    """The value that all processes share for ever under `key`: the first that any of them proposed."""
+async def setdefault(store: Store, key: str, value: bytes, expires: float | None = None) -> bytes:
+    """The value that all processes share under `key`: the first that any of them proposed."""
     while (found := await store.get(key)) is None:
-        if await store.swap(Swap(key, None, value)):
+        if await store.swap(Swap(key, None, value, expires)):
             return value
     return found
 

@@ -1,0 +1,115 @@
+"""Joins a store, a delivery and the dispatcher, and acts on the times that run out."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+from contextlib import AsyncExitStack
+
+from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.ports import Service
+from agentserve.tasks import lifecycle
+from agentserve.tasks.idempotency import Idempotency
+from agentserve.tasks.ledger import Ledger, refusing_outages
+from agentserve.tasks.operations import Operations
+from agentserve.tasks.policy import Policy
+from agentserve.tasks.record import Task
+from agentserve.tasks.store import Delivery, Store, StoreError, setdefault
+from agentserve.tasks.submissions import Submissions
+from agentserve.tasks.worker import TaskWorker
+
+log = logging.getLogger("agentserve")
+
+_SWEEP_SECONDS = 0.25
+_TIDY_SECONDS = 30.0
+_SWEEP_BATCH = 256
+
+
+class TaskEngine(Service):
+    def __init__(self, dispatcher: Dispatcher, store: Store, delivery: Delivery, policy: Policy) -> None:
+        self.store = store
+        self.policy = policy
+        self.ledger = Ledger(store)
+        self.view = self.ledger.view
+        self.operations = Operations(dispatcher, self.ledger, policy)
+        self.worker = TaskWorker(dispatcher, self.ledger, policy)
+        self._submissions = Submissions(self.ledger, policy)
+        self.preparers = self._submissions.preparers
+        self._delivery = delivery
+        self._sweeping: asyncio.Task[None] | None = None
+        self.ledger.observers.append(self._offer)
+        dispatcher.submit = self._submissions.submit
+        dispatcher.stages.append(Idempotency(self.ledger, policy, self._submissions.submit).stage)
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        await self.store.open(self.ledger.changed)
+        stack.push_async_callback(self.store.close)
+
+    async def start(self) -> None:
+        with contextlib.suppress(StoreError):
+            await self._submissions.recount()
+        await self._delivery.start(self.worker)
+        self._sweeping = asyncio.create_task(self._sweep_for_ever())
+
+    async def stop_accepting(self) -> None:
+        self._submissions.stopping = True
+        self.ledger.changed(None)  # callers that wait for a result get their 202 now
+        self.worker.stop()
+        await self._delivery.stop()
+
+    async def close(self) -> None:
+        if self._sweeping is not None:
+            self._sweeping.cancel()
+            await asyncio.wait([self._sweeping])
+        await self.worker.close()
+        await self._delivery.stop()
+
+    def trouble(self) -> str | None:
+        return "the task store cannot be written" if self.ledger.failing else None
+
+    async def setdefault(self, key: str, value: str, expires: float | None = None) -> str:
+        """The first value that any process gave for the key. Raises `unavailable` in an outage."""
+        with refusing_outages():
+            return (await setdefault(self.store, f"shared:{key}", value.encode(), expires)).decode()
+
+    def _offer(self, task: Task) -> None:
+        if task.status == "queued":
+            self._delivery.offer(task)
+
+    async def _sweep_for_ever(self) -> None:
+        tidied = time.monotonic()
+        hold_off = 0.0
+        while True:
+            try:
+                if self.ledger.failing or time.monotonic() > tidied + _TIDY_SECONDS:
+                    if self.ledger.failing:  # nobody could renew a lease, so holders get time to catch up
+                        hold_off = time.monotonic() + self.policy.lease / 2
+                    await self.ledger.checked(self.store.tidy())
+                    tidied = time.monotonic()
+                await self._submissions.recount()
+                await self.worker.advertise()
+                while time.monotonic() >= hold_off and await self._sweep():
+                    pass
+            except StoreError:
+                hold_off = time.monotonic() + self.policy.lease / 2
+                with contextlib.suppress(StoreError):
+                    await self.ledger.checked(self.store.tidy())
+            except Exception:
+                log.exception("Looking after the task store failed.")
+            await asyncio.sleep(min(_SWEEP_SECONDS, self.policy.lease / 4))
+
+    async def _sweep(self) -> bool:
+        """Whether there may be more to do."""
+        due = await self.store.due("timer", time.time(), _SWEEP_BATCH)
+        others = [task_id for task_id in due if task_id not in self.worker.attempts]
+        for outcome in await asyncio.gather(*map(self._time_out, others), return_exceptions=True):
+            if isinstance(outcome, Exception):
+                raise outcome
+        return len(others) == _SWEEP_BATCH
+
+    async def _time_out(self, task_id: str) -> None:
+        task = await self.ledger.update(task_id, lambda change: lifecycle.time_out(change, self.policy))
+        if task is None or (task.keep_until is not None and task.keep_until <= time.time()):
+            await self.ledger.erase(task_id)

@@ -1,0 +1,197 @@
+"""`Idempotency-Key`: a repeat gets the first outcome instead of a second run."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import os
+import re
+import time
+from typing import Any, NamedTuple
+
+from agentserve.core import jsontext, meta
+from agentserve.core.calls import Call, Emit, Event, Handler
+from agentserve.core.catalog import CompiledSkill
+from agentserve.core.failures import error_event
+from agentserve.core.problems import Problem
+from agentserve.tasks.attempt import patiently
+from agentserve.tasks.ledger import Ledger, refusing_outages
+from agentserve.tasks.policy import Policy
+from agentserve.tasks.record import Logged, owner_of
+from agentserve.tasks.store import StoreError, Swap
+
+HEADER = "idempotency-key"
+
+_KEY = re.compile(r'"((?:[ !#-\[\]-~]|\\["\\]){1,255})"|([!#-~][ -~]{0,254})')
+# These say that the work was not done, so the same key may try again.
+_REFUSALS = frozenset({"malformed", "invalid-input", "rate-limited", "unavailable", "input-required"})
+_RECORDING_SECONDS = 2.0
+
+
+class Key(NamedTuple):
+    """A record is a line of JSON about the first call, then a line for each event that it sent."""
+
+    name: str
+    fingerprint: str
+
+    @classmethod
+    def of(cls, call: Call) -> Key:
+        match = _KEY.fullmatch(call.meta[HEADER].strip())
+        if match is None:
+            raise Problem.of("malformed", "An Idempotency-Key is 1 to 255 printable ASCII characters.")
+        given = match[2] or re.sub(r"\\(.)", r"\1", match[1])
+        return cls(
+            "idempotency:" + _hash([owner_of(call.principal), str(call.target), given]), _hash(call.params)
+        )
+
+    def record(self, lines: bytes = b"", **facts: Any) -> bytes:
+        return jsontext.dumps({"fingerprint": self.fingerprint, **facts}) + lines
+
+    def read(self, record: bytes) -> dict[str, Any]:
+        facts: dict[str, Any] = json.loads(record.partition(b"\n")[0])
+        if facts["fingerprint"] != self.fingerprint:
+            raise Problem.of(
+                "idempotency-mismatch", "That Idempotency-Key was used with other parameters. Use a new key."
+            )
+        return facts
+
+
+class Idempotency:
+    """A stage for direct calls. A task's key is written with its record, by `Submissions`."""
+
+    def __init__(self, ledger: Ledger, policy: Policy, submit: Handler) -> None:
+        self._ledger = ledger
+        self._policy = policy
+        self._submit = submit
+
+    def stage(self, skill: CompiledSkill, inner: Handler) -> Handler:
+        def handle(call: Call, emit: Emit) -> Any:
+            return self._once(skill, inner, call, emit) if HEADER in call.meta else inner(call, emit)
+
+        return handle
+
+    async def _once(self, skill: CompiledSkill, inner: Handler, call: Call, emit: Emit) -> Event:
+        if skill.task or "respond-async" in meta.preferences(call.meta):
+            return await inner(call, emit)
+        if skill.signature.input_name and skill.signature.input_name not in call.params:
+            detail = "An input stream cannot be compared with a repeat. Drop the Idempotency-Key, or give"
+            raise Problem.of("malformed", f"{detail} {skill.signature.input_name!r} as a list.")
+        hold = _Hold(self._ledger, self._policy, Key.of(call), skill.idempotent or skill.resume)
+        with refusing_outages():
+            record = await hold.acquire()
+        if record is None:
+            return await hold.run(inner, call, emit)
+        if "task" in hold.key.read(record):
+            return await self._submit(call, emit)
+        return await replay(hold.key, record, call, emit)
+
+
+async def replay(key: Key, record: bytes, call: Call, emit: Emit) -> Event:
+    """The outcome of the direct call that first used the key."""
+    facts = key.read(record)
+    if "until" in facts and facts["until"] > time.time():
+        raise Problem.of(
+            "conflict", "The first call with that Idempotency-Key is still running.", retry_after=1
+        )
+    if "until" in facts or facts.get("cut_off"):
+        raise Problem.of(
+            "interrupted",
+            "The first call with that Idempotency-Key was cut off, and may have had its effect. "
+            "Only a skill with idempotent=True or resume=True is run again; otherwise use a new key.",
+        )
+    if facts.get("too_long"):
+        raise Problem.of("gone", "The first call's stream was too long to keep for a repeat (max_task_log).")
+    call.reply_meta = {**call.reply_meta, "idempotent-replayed": "true"}
+    *chunks, last = (line.split(b" ", 1) for line in record.split(b"\n")[1:])
+    for _, data in chunks:
+        await emit(Event("chunk", data))
+    event = Logged(0, last[0].decode(), last[1], 0.0).event()
+    event.seq = None
+    return event
+
+
+class _Hold:
+    """A direct call's lease on its key."""
+
+    def __init__(self, ledger: Ledger, policy: Policy, key: Key, may_rerun: bool) -> None:
+        self.key = key
+        self._ledger = ledger
+        self._policy = policy
+        self._may_rerun = may_rerun
+        self._holder = os.urandom(8).hex()
+        self._lines = bytearray()
+
+    async def acquire(self) -> bytes | None:
+        """None once the key is ours, or else the record that is in the way."""
+        while True:
+            record = await self._ledger.store.get(self.key.name)
+            if record is not None:
+                abandoned = self.key.read(record).get("until", float("inf")) <= time.time()
+                if not (abandoned and self._may_rerun):
+                    return record
+            try:
+                if await self._swap(record, self._lease()):
+                    return None
+            except asyncio.CancelledError:
+                await self._settle(None, unconfirmed=True)
+                raise
+
+    async def run(self, inner: Handler, call: Call, emit: Emit) -> Event:
+        async def keeping(event: Event) -> None:
+            if event.kind == "chunk" and len(self._lines) <= self._policy.max_task_log:
+                self._lines += b"\nchunk " + event.data
+            await emit(event)
+
+        record = None if self._may_rerun else self.key.record(cut_off=True)
+        renewing = asyncio.create_task(self._renew())
+        try:
+            try:
+                event = await inner(call, keeping)
+            except Exception as error:
+                event = error_event(call, error)
+            if event.problem is not None and event.problem.code in _REFUSALS and not self._lines:
+                record = None
+            elif len(self._lines) > self._policy.max_task_log:
+                record = None if self._may_rerun else self.key.record(too_long=True)
+            elif call.stopped is None:
+                record = self.key.record(b"%b\n%b %b" % (self._lines, event.kind.encode(), event.data))
+            return event
+        finally:
+            renewing.cancel()
+            # A caller that leaves now must not undo the record of work that is done.
+            await asyncio.shield(asyncio.ensure_future(self._settle(record)))
+
+    def _lease(self) -> bytes:
+        return self.key.record(holder=self._holder, until=time.time() + self._policy.lease)
+
+    async def _renew(self) -> None:
+        while True:
+            await asyncio.sleep(self._policy.lease / 3)
+            with contextlib.suppress(StoreError):
+                await self._replace(self._lease())
+
+    async def _settle(self, record: bytes | None, unconfirmed: bool = False) -> None:
+        with contextlib.suppress(TimeoutError):  # the lease then runs out, which reads as cut off
+            async with asyncio.timeout(_RECORDING_SECONDS):
+                if unconfirmed:  # a write that changes nothing returns after the one in doubt
+                    await patiently(lambda: self._swap(b"", None))
+                await patiently(lambda: self._replace(record))
+
+    async def _replace(self, record: bytes | None) -> None:
+        while (current := await self._ledger.store.get(self.key.name)) is not None:
+            ours = json.loads(current.partition(b"\n")[0]).get("holder") == self._holder
+            if not ours or await self._swap(current, record):
+                return
+
+    async def _swap(self, expected: bytes | None, record: bytes | None) -> bool:
+        kept = self._policy.idempotency_retention + (
+            self._policy.lease if b'"until":' in (record or b"")[:160] else 0
+        )
+        swap = Swap(self.key.name, expected, record, time.time() + kept)
+        return bool(await self._ledger.checked(self._ledger.store.swap(swap)))
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,154 @@
+"""Steps' values as JSON that keeps their types, and arguments as digests that are the same in any process.
+
+Unlike pickle, reading one builds only models, dataclasses, enumerations and Pydantic's value types.
+"""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import hashlib
+import importlib
+import inspect
+import json
+from collections import Counter, OrderedDict, deque
+from collections.abc import Mapping
+from enum import Enum
+from functools import lru_cache
+from types import NoneType
+from typing import Any
+
+from pydantic import BaseModel, PydanticUserError, SecretBytes, SecretStr, TypeAdapter
+from pydantic_core import to_jsonable_python
+
+_PLAIN = (NoneType, bool, int, float, str)
+_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
+_MAPPINGS: dict[str, Any] = {"OrderedDict": OrderedDict, "Counter": lambda pairs: Counter(dict(pairs))}
+_DEEPEST_ARGUMENT = 24
+
+
+def freeze(value: Any) -> bytes:
+    """Raises TypeError for a value that could not be read back."""
+    try:
+        return json.dumps(_freeze(value), separators=(",", ":")).encode()
+    except (PydanticUserError, ValueError, RecursionError) as error:
+        raise TypeError(str(error).partition(". ")[0]) from None
+
+
+def thaw(text: bytes) -> Any:
+    """Raises LookupError, TypeError or ValueError if a type is gone or no longer fits."""
+    return _thaw(json.loads(text))
+
+
+def digest(value: Any) -> str:
+    """Equal for equal data. An object that is not data, such as a connection, counts only as its type."""
+    return hashlib.sha256(_describe(value, _DEEPEST_ARGUMENT).encode(errors="replace")).hexdigest()[:32]
+
+
+def _freeze(value: Any) -> Any:
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if kind in _SEQUENCES.values():
+        return [kind.__name__, [_freeze(item) for item in value]]
+    if isinstance(value, dict):
+        return ["dict", [[_freeze(key), _freeze(item)] for key, item in value.items()], kind.__name__]
+    if isinstance(value, bytes | bytearray):
+        return ["bytes", base64.b64encode(value).decode()]
+    name = [kind.__module__, kind.__qualname__]
+    if (fields := _fields(value)) is not None:
+        given = sorted(value.model_fields_set) if isinstance(value, BaseModel) else []
+        return ["fields", {field: _freeze(item) for field, item in fields.items()}, name, given]
+    if isinstance(value, Enum):
+        return ["value", _freeze(value.value), name]
+    if isinstance(value, SecretStr | SecretBytes):
+        return ["value", _freeze(value.get_secret_value()), name]
+    return ["value", _freeze(_adapter(kind).dump_python(value, mode="json", warnings="error")), name]
+
+
+def _thaw(frozen: Any) -> Any:
+    if not isinstance(frozen, list):
+        return frozen
+    tag, content, *rest = frozen
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag](map(_thaw, content))
+    if tag == "dict":
+        return _MAPPINGS.get(rest[0], dict)([(_thaw(key), _thaw(item)) for key, item in content])
+    if tag == "bytes":
+        return base64.b64decode(content)
+    kind = _find_class(*rest[0])
+    if tag == "value":
+        return _adapter(kind).validate_python(_thaw(content))
+    return _build(kind, {field: _thaw(item) for field, item in content.items()}, set(rest[1]))
+
+
+def _build(kind: Any, fields: dict[str, Any], given: set[str]) -> Any:
+    """Validators and `__post_init__` have had their turn, and a second one might change the value."""
+    if issubclass(kind, BaseModel):
+        built = kind.model_construct(given, **fields)
+        names = list(kind.model_fields)
+    elif issubclass(kind, tuple):
+        return kind(**fields)
+    else:
+        names = [field.name for field in dataclasses.fields(kind)]
+        built = object.__new__(kind)
+        for field in dataclasses.fields(kind):
+            if field.name in fields:
+                object.__setattr__(built, field.name, fields[field.name])
+            elif field.default_factory is not dataclasses.MISSING:
+                object.__setattr__(built, field.name, field.default_factory())
+    if missing := [name for name in names if not hasattr(built, name)]:
+        raise TypeError(f"{kind.__name__} now needs the field {missing[0]!r}")
+    return built
+
+
+def _fields(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, BaseModel):
+        return dict(BaseModel.__iter__(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return dict(value._asdict())
+    return None
+
+
+def _find_class(module: str, name: str) -> Any:
+    try:
+        found: Any = importlib.import_module(module)
+    except ImportError:
+        found = None
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if isinstance(found, type):
+        return found
+    # One that was defined in a function, or made from a generic model, has no path.
+    unvisited: list[type] = [object]
+    while unvisited:
+        kind = unvisited.pop()
+        if kind.__qualname__ == name and kind.__module__ == module:
+            return kind
+        unvisited += type.__subclasses__(kind)
+    raise LookupError(f"the type {name} no longer exists in {module}")
+
+
+@lru_cache(maxsize=256)
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def _describe(value: Any, depth: int) -> str:
+    if type(value) in _PLAIN or isinstance(value, bytes | bytearray | range):
+        return repr(value)
+    if depth == 0:
+        return "..."
+    if (members := value if isinstance(value, Mapping) else _fields(value)) is not None:
+        pairs = (f"{_describe(key, depth - 1)}:{_describe(item, depth - 1)}" for key, item in members.items())
+        return "{" + ",".join(sorted(pairs)) + "}"
+    if isinstance(value, list | tuple | set | frozenset | deque):
+        items = [_describe(item, depth - 1) for item in value]
+        return "[" + ",".join(sorted(items) if isinstance(value, set | frozenset) else items) + "]"
+    if inspect.isroutine(value) or inspect.isclass(value):
+        return str(getattr(value, "__qualname__", ""))
+    if hasattr(value, "__next__"):  # reading it would use it up
+        return type(value).__qualname__
+    return repr(to_jsonable_python(value, fallback=lambda unknown: type(unknown).__qualname__))

@@ -1,0 +1,140 @@
+"""Stores an admitted call as a task."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from agentserve.core import meta
+from agentserve.core.calls import Call, Emit, Event
+from agentserve.core.principals import Principal, bearer_token
+from agentserve.core.problems import Problem
+from agentserve.core.quotas import at_capacity
+from agentserve.tasks import idempotency, lifecycle
+from agentserve.tasks.ledger import Ledger, refusing_outages
+from agentserve.tasks.operations import needs_caller, patience
+from agentserve.tasks.policy import Policy
+from agentserve.tasks.record import Task, new_task_id, owner_of
+from agentserve.tasks.store import Change, StoreError, Swap
+
+# Any other entry could be a credential.
+_KEPT_META = ("traceparent", "tracestate", "baggage", "accept-language", "x-request-id", "x-session-id")
+_LONGEST_META = 8192
+_EVENTS_PER_READ = 256
+
+
+class Submissions:
+    def __init__(self, ledger: Ledger, policy: Policy) -> None:
+        # Each may add to a task, such as labels or a webhook, or refuse it, before it is stored.
+        self.preparers: list[Callable[[Call, Task], Awaitable[None]]] = []
+        self.stopping = False
+        self._ledger = ledger
+        self._policy = policy
+        self._queued = 0  # at the last count, plus those stored since
+        self._storing = 0
+
+    async def recount(self) -> None:
+        self._queued = await self._ledger.store.count("queued")
+
+    async def submit(self, call: Call, emit: Emit) -> Event:
+        key = idempotency.Key.of(call) if idempotency.HEADER in call.meta else None
+        task = None
+        with refusing_outages():
+            while task is None:
+                if key is None or (record := await self._ledger.store.get(key.name)) is None:
+                    task = await self._create(call, key)
+                elif "task" not in (facts := key.read(record)):
+                    return await idempotency.replay(key, record, call, emit)
+                elif (task := await self._ledger.store.load(facts["task"])) is None:
+                    raise Problem.of("gone", "The task that this Idempotency-Key started has been erased.")
+            accepted = await self._ledger.view(task)
+        with contextlib.suppress(StoreError):  # it is stored, so a 503 would be untrue
+            if seconds := patience(call):
+                return await self._wait(task, call, emit, seconds) or Event("accepted", accepted)
+        return Event("accepted", accepted)
+
+    async def _create(self, call: Call, key: idempotency.Key | None) -> Task | None:
+        """None if another call took the key first."""
+        skill, now = call.target, time.time()
+        assert skill is not None
+        task = Task(new_task_id(), skill.agent.key, skill.agent.definition.version, skill.id, now, now)
+        task.owner, task.transport = owner_of(call.principal), call.transport
+        task.principal = call.principal and _snapshot(call.principal, call.meta)
+        task.meta = {name: call.meta[name][:_LONGEST_META] for name in _KEPT_META if name in call.meta}
+        if "baggage" in task.meta and (session := meta.baggage(task.meta).get("session.id")):
+            task.labels["session.id"] = session
+        for prepare in self.preparers:
+            await prepare(call, task)
+        change = Change(task, entries={lifecycle.PARAMETERS: call.payload})
+        lifecycle.enqueue(change)
+        if key is not None:
+            change.swap = Swap(
+                key.name, None, key.record(task=task.id), now + self._policy.idempotency_retention
+            )
+        limit = self._policy.max_queued_tasks
+        if self._queued + self._storing >= limit:
+            await self.recount()
+        if self._queued + self._storing >= limit:
+            raise at_capacity(
+                f"{limit} tasks are waiting already (max_queued_tasks).", "max_queued_tasks", limit
+            )
+        self._storing += 1
+        try:
+            return task if await self._ledger.write(change) else None
+        finally:
+            self._storing -= 1
+            self._queued += 1
+
+    async def _wait(self, task: Task, call: Call, emit: Emit, seconds: float) -> Event | None:
+        """The outcome if it comes in time, or else the task as it is then."""
+        latest = await self._ledger.wait_until(
+            task.id, lambda now: self.stopping or needs_caller(now), seconds
+        )
+        if latest is None or not latest.finished:
+            return latest and Event("accepted", lifecycle.view(latest))
+        chunks: list[bytes] = []
+        seen = 0 if call.target and call.target.signature.streams else latest.seq - 1
+        while events := await self._ledger.store.events(task.id, seen, _EVENTS_PER_READ):
+            seen = events[-1].seq
+            for logged in events:
+                if logged.kind == "restarted":
+                    chunks.clear()
+                elif logged.kind == "chunk":
+                    chunks.append(logged.data)
+                elif logged.kind == "truncated":  # only a watch can say that chunks are missing
+                    return Event("accepted", await self._ledger.view(latest))
+            if seen == latest.seq:
+                for data in chunks:
+                    await emit(Event("chunk", data))
+                outcome = events[-1].event()
+                outcome.seq = None
+                return outcome
+            await asyncio.sleep(0)
+        return None
+
+
+def _snapshot(principal: Principal, given: Mapping[str, str]) -> dict[str, Any]:
+    """An authenticator may have put the credential itself among the claims."""
+    secrets = {bearer_token(given), given.get("authorization"), given.get("x-api-key")}
+
+    def scrubbed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: scrubbed(member) for name, member in value.items()}
+        if isinstance(value, list):
+            return [scrubbed(item) for item in value]
+        return None if isinstance(value, str) and value in secrets and value != principal.subject else value
+
+    claims = to_jsonable_python(dict(principal.claims), fallback=lambda _: None, bytes_mode="base64")
+    return {
+        "subject": principal.subject,
+        "scopes": sorted(principal.scopes),
+        "claims": scrubbed(claims),
+        "actors": list(principal.actors),
+        "issuer": principal.issuer,
+        "tenant": principal.tenant,
+    }

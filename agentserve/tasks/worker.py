@@ -1,0 +1,250 @@
+"""Claims queued tasks as there is room, and runs each attempt through the dispatcher."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import time
+from collections import Counter, deque
+from collections.abc import Coroutine
+from typing import Any
+
+from agentserve.core.calls import Call, Event
+from agentserve.core.catalog import CompiledSkill
+from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.principals import Principal
+from agentserve.core.problems import Problem
+from agentserve.tasks import lifecycle
+from agentserve.tasks.attempt import Attempt, patiently
+from agentserve.tasks.ledger import Ledger
+from agentserve.tasks.policy import Policy
+from agentserve.tasks.questions import Questions
+from agentserve.tasks.record import Task
+from agentserve.tasks.steps import StepJournal
+from agentserve.tasks.store import Change, StoreError, Swap
+
+log = logging.getLogger("agentserve")
+
+_CLEAN_UP_SECONDS = 1.0
+_LAST_WRITES_SECONDS = 3.0
+# How long a task whose skill is not served here is left for a process that does serve it.
+_STRANGER_SECONDS = 1.5
+
+
+class TaskWorker:
+    """Each skill has a line of its own, so one at its `concurrency` holds up no other."""
+
+    def __init__(self, dispatcher: Dispatcher, ledger: Ledger, policy: Policy) -> None:
+        self.attempts: dict[str, Attempt] = {}
+        self._dispatcher = dispatcher
+        self._ledger = ledger
+        self._policy = policy
+        self._lines: dict[CompiledSkill, deque[str]] = {}
+        self._known: dict[str, asyncio.Event] = {}  # set once the task needs no place here
+        self._running: Counter[CompiledSkill] = Counter()
+        self._busy: set[str] = set()  # running, and not waiting for an answer
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._stopped = False
+        self._context = contextvars.copy_context()  # an attempt inherits nothing from its submitter
+
+    def knows(self, task_id: str) -> bool:
+        return task_id in self._known
+
+    def take(self, task: Task) -> None:
+        if self._stopped or task.status != "queued" or task.id in self._known:
+            return
+        self._known[task.id] = asyncio.Event()
+        try:
+            skill = self._dispatcher.catalog.find(task.agent, task.version).find(task.skill)
+        except Problem:
+            self._spawn(self._give_up(task))
+            return
+        self._lines.setdefault(skill, deque()).append(task.id)
+        if not self._has_room(skill):
+            self._known[task.id].set()
+        self._advance()
+
+    async def attend(self, task_id: str) -> None:
+        with contextlib.suppress(StoreError):
+            if (task := await self._ledger.store.load(task_id)) is not None:
+                self.take(task)
+        if task_id in self._known:
+            await self._known[task_id].wait()
+
+    async def advertise(self) -> None:
+        """Tell processes that lack a skill that its queued tasks have a taker."""
+        store = self._ledger.store
+        for skill in list(self._lines):
+            key = _taker_key(skill.agent.key, skill.agent.definition.version, skill.id)
+            await store.swap(Swap(key, await store.get(key), b"1", time.time() + self._policy.lease))
+
+    def stop(self) -> None:
+        """Start nothing more, and hand back what can resume."""
+        self._stopped = True
+        for line in self._lines.values():
+            for task_id in line:
+                self._known.pop(task_id).set()
+        self._lines.clear()
+        for attempt in self.attempts.values():
+            if attempt.task.resumable:
+                attempt.release("The server is shutting down, and another will resume the task.")
+                # Clean-up gets a moment, but a skill that ignores the cancellation does not keep the task.
+                asyncio.get_running_loop().call_later(_CLEAN_UP_SECONDS, attempt.post, lifecycle.release)
+
+    async def close(self) -> None:
+        """After the dispatcher's drain."""
+        self.stop()
+        for attempt in self.attempts.values():
+            if not attempt.call.finished:
+                attempt.post(lambda change: self._conclude(change, None))
+        if self._tasks:
+            _, stuck = await asyncio.wait(self._tasks, timeout=_LAST_WRITES_SECONDS)
+            for task in stuck:
+                task.cancel()
+
+    def _has_room(self, skill: CompiledSkill) -> bool:
+        limit = skill.options.get("concurrency")
+        return not limit or self._running[skill] < limit
+
+    def _advance(self) -> None:
+        # Attempts count as calls, and those that wait for answers must leave room for the answers.
+        most_held = max(1, self._dispatcher.limits.max_calls // 2)
+        while len(self._busy) < self._policy.task_concurrency and self._running.total() < most_held:
+            ready = [skill for skill in self._lines if self._has_room(skill)]
+            if not ready:
+                return
+            skill = min(ready, key=lambda skill: self._lines[skill][0])
+            task_id = self._lines[skill].popleft()
+            if not self._lines[skill]:
+                del self._lines[skill]
+            self._running[skill] += 1
+            self._busy.add(task_id)
+            self._spawn(self._serve(skill, task_id))
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work, context=self._context.copy())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _serve(self, skill: CompiledSkill, task_id: str) -> None:
+        attempt = None
+        try:
+            if attempt := await self._claim(skill, task_id):
+                self.attempts[task_id] = attempt
+                running = self._spawn(self._run(attempt))
+                await attempt.keep()
+                await running
+        except StoreError:
+            pass  # it is still queued, so it will be delivered again
+        except Exception:
+            log.exception("The attempt at task %s failed.", task_id)
+        finally:
+            self.attempts.pop(task_id, None)
+            self._running[skill] -= 1
+            self._busy.discard(task_id)
+            self._known.pop(task_id).set()
+            if attempt is not None:
+                self.take(attempt.task)  # answered just as it was being parked
+            self._advance()
+
+    async def _claim(self, skill: CompiledSkill, task_id: str) -> Attempt | None:
+        task = await self._ledger.store.load(task_id)
+        payload = await self._ledger.store.entry(task_id, lifecycle.PARAMETERS)
+        while task is not None and payload is not None and task.status == "queued" and not self._stopped:
+            change = Change(task)
+            task.resumable = skill.resume or skill.idempotent
+            refusal = self._misfit(task, skill, payload)
+            if refusal is None:
+                lifecycle.claim(change, self._policy)
+            else:
+                lifecycle.finish(change, refusal, self._policy)
+            if await self._ledger.write(change):
+                call = Call(task.agent, task.skill, payload, task.meta, task.transport)
+                call.task_id, call.target = task.id, skill
+                call.principal = Principal(**task.principal) if task.principal else None
+                return None if refusal else Attempt(self._ledger, self._policy, task, call)
+            task = await self._ledger.store.load(task_id)
+        return None
+
+    def _misfit(self, task: Task, skill: CompiledSkill, payload: bytes) -> Event | None:
+        """Why the skill, as it is deployed now, cannot take the task."""
+        if task.attempt > task.unstarted and not task.resumable:
+            return lifecycle.interrupted("its server stopped, and the skill has changed since")
+        gate = skill.gate
+        if not (gate.open or gate.public or (task.principal and gate.permits(Principal(**task.principal)))):
+            detail = f"The access rules of {skill} changed, and no longer admit the task's owner."
+            return Event.error(Problem.of("forbidden", detail))
+        try:
+            skill.signature.parameters.read(payload, self._dispatcher.limits.max_depth)
+        except Problem as problem:
+            detail = f"The skill {skill} changed after the task was submitted. {problem.detail}"
+            return Event.error(Problem.of("conflict", detail, errors=problem.errors))
+        except Exception:  # a validator's own bug, which the attempt will log and report
+            return None
+        return None
+
+    async def _run(self, attempt: Attempt) -> None:
+        task_id, call = attempt.task.id, attempt.call
+
+        def waiting(waits: bool) -> None:
+            if self.attempts.get(task_id) is not attempt:
+                return
+            if waits:
+                self._busy.discard(task_id)
+                self._known[task_id].set()
+                self._advance()
+            else:
+                self._busy.add(task_id)
+
+        if self._stopped:  # claimed as the drain began, and not started
+            attempt.post(_unclaim)
+            return
+        call.journal = StepJournal(attempt)
+        call.respondent = Questions(attempt, call.journal, waiting)
+        outcome = None
+        try:
+            outcome = await self._dispatcher.dispatch(call, attempt.emit)
+        finally:
+            if attempt.releasing or (call.stopped is not None and call.stopped.code == "interrupted"):
+                outcome = None
+            attempt.post(lambda change: self._conclude(change, outcome))
+
+    def _conclude(self, change: Change, outcome: Event | None) -> None:
+        """No outcome means that this process cut the attempt short."""
+        if outcome is None and change.task.resumable:
+            lifecycle.release(change)
+        else:
+            lifecycle.finish(change, outcome or lifecycle.interrupted("its server shut down"), self._policy)
+
+    async def _give_up(self, task: Task) -> None:
+        """Fail a task whose skill is gone, unless it is only this process that lacks it."""
+        detail = (
+            f"The skill {task.agent}/{task.skill} (version {task.version}) was removed "
+            "after the task was submitted."
+        )
+
+        def fail(change: Change) -> bool:
+            if change.task.revision != task.revision:
+                return False
+            lifecycle.finish(change, Event.error(Problem.of("gone", detail)), self._policy)
+            return True
+
+        try:
+            await asyncio.sleep(_STRANGER_SECONDS)
+            key = _taker_key(task.agent, task.version, task.skill)
+            if not self._stopped and await patiently(lambda: self._ledger.store.get(key)) is None:
+                await patiently(lambda: self._ledger.update(task.id, fail))
+        finally:
+            self._known.pop(task.id).set()
+
+
+def _unclaim(change: Change) -> None:
+    change.task.unstarted += 1
+    lifecycle.enqueue(change)
+
+
+def _taker_key(agent: str, version: str, skill: str) -> str:
+    return f"taker:{agent}:{version.partition('.')[0]}:{skill}"
