@@ -66,6 +66,7 @@ class Operations:
         self._store = ledger.store
         self._policy = policy
         self._gates = [skill.gate for skill in self._catalog.skills()]
+        self._distinct_gates = [*{gate.authenticators: gate for gate in self._gates}.values()]
         for handler in (self.get, self.watch, self.answer, self.cancel, self.delete, self.list):
             dispatcher.operations[f"task.{handler.__name__}"] = _guarded(handler)
 
@@ -77,7 +78,7 @@ class Operations:
             if gate is not None:
                 await gate.admit(call)
             return task
-        identified = await self._identify(call)
+        identified = await self._identify(call, gate)
         for candidate, principal in identified.items():
             if task and owner_of(principal) == task.owner and _same_proof(gate, candidate):
                 call.principal = principal
@@ -86,7 +87,7 @@ class Operations:
                 return task
         presented = "authorization" in call.meta or "x-api-key" in call.meta
         if not identified and (presented or not any(gate.open or gate.public for gate in self._gates)):
-            await self._demand_credentials(call)
+            await self._demand_credentials(call)  # so that a client with an old token renews it
         raise task_not_found()
 
     async def get(self, call: Call, emit: Emit) -> Event:
@@ -188,9 +189,9 @@ class Operations:
             for candidate, principal in identified.items()
         )
 
-    async def _identify(self, call: Call) -> dict[Gate, Principal]:
+    async def _identify(self, call: Call, own: Gate | None = None) -> dict[Gate, Principal]:
         """Who the caller is to each set of authenticators. Two sets may give one name to different people."""
-        gates = {gate.authenticators: gate for gate in self._gates}.values()
+        gates = [own] if own and own.authenticators else self._distinct_gates
         if call.principal is not None:
             return dict.fromkeys(gates, call.principal)
         identified, refusal = {}, None
