@@ -115,3 +115,31 @@ def test_other_mistakes(keys, path):
     with pytest.raises(SetupError, match="No key"):
         keys("revoke", "abc")
     assert not path.exists()
+
+
+async def test_the_flags_guard_a_server_process(run, issuer, keys, path, tmp_path):
+    (tmp_path / "app.py").write_text(
+        "from agentserve import Context, skill\n"
+        "@skill(scopes=['read'])\n"
+        "def whoami(ctx: Context) -> str: return ctx.principal.subject\n"
+    )
+    (tmp_path / "jwks.json").write_text(json.dumps(issuer.documents["/jwks"]))
+    key, token = keys("create", "bob", "--scope", "read"), issuer.token()
+    flags = [
+        "--jwt-issuer",
+        issuer.url,
+        "--jwt-audience",
+        AUDIENCE,
+        "--jwks",
+        "jwks.json",
+        "--api-keys",
+        path,
+    ]
+    server = run("app", *flags).ready()
+    async with http_client(server) as client:
+        assert (await client.post("/app")).status_code == 401
+        assert [(await client.post("/app", headers=bearer(one))).json() for one in (key, token)] == [
+            "bob",
+            "alice",
+        ]
+    assert issuer.requests == [] and key not in server.stderr and token not in server.stderr
