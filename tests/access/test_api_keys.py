@@ -121,7 +121,7 @@ async def test_the_flags_guard_a_server_process(run, issuer, keys, path, tmp_pat
     (tmp_path / "app.py").write_text(
         "from agentserve import Context, skill\n"
         "@skill(scopes=['read'])\n"
-        "def whoami(ctx: Context) -> str: return ctx.principal.subject\n"
+        "async def whoami(ctx: Context) -> str: return ctx.principal.subject\n"
     )
     (tmp_path / "jwks.json").write_text(json.dumps(issuer.documents["/jwks"]))
     key, token = keys("create", "bob", "--scope", "read"), issuer.token()

@@ -1,5 +1,6 @@
 """One access decision, on every transport."""
 
+import logging
 import time
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from agentserve import Agent, Context
 from agentserve.security import jwt
 from tests.support.issuer import SigningKey, b64, bearer
+from tests.support.waiting import until
 
 
 @pytest.fixture
@@ -70,6 +72,61 @@ async def test_identity_is_per_call(wire_to, issuer, agents, monkeypatch):
     monkeypatch.setattr(jwt, "time", lambda: time.time() + 601)
     assert "expired" in (await wire.problem("whoami", meta=alice))["detail"]
     assert await wire.result("whoami", meta=issuer.meta(exp=time.time() + 2000))
+
+
+async def test_a_task_belongs_to_its_caller_and_holds_no_secret(
+    wire_to, issuer, agents, runs, tmp_path, caplog
+):
+    caplog.set_level(logging.DEBUG, "agentserve")
+    wire = await wire_to(agents, **issuer.settings)
+    alice = issuer.meta(tenant="acme")
+    started = alice | {"prefer": "respond-async", "idempotency-key": "k"}
+    task = (await wire.call("converse", agent="acme/sample", meta=started))["data"]["id"]
+
+    async def question():
+        return (await wire.result(op="task.get", agent=None, task=task, meta=alice)).get("question")
+
+    answer = {"question": (await until(question))["id"], "data": "x"}
+    for other in (issuer.meta(sub="bob", tenant="acme"), issuer.meta(tenant="globex"), issuer.meta()):
+        for op in ("get", "watch", "cancel", "delete", "answer"):
+            operands = answer if op == "answer" else {}
+            problem = await wire.problem(op=f"task.{op}", agent=None, task=task, meta=other, **operands)
+            assert (op, problem["code"]) == (op, "task-not-found")
+        assert task not in str(await wire.result(op="task.list", agent=None, meta=other))
+    assert (await wire.problem(op="task.get", agent=None, task=task))["status"] in (401, 404)
+    assert task in str(await wire.result(op="task.list", agent=None, meta=alice))
+    assert await question()
+    kept = b"".join(path.read_bytes() for path in (tmp_path / "state").rglob("*") if path.is_file())
+    signature = alice["authorization"].rpartition(".")[2]
+    assert task.encode() in kept
+    assert signature.encode() not in kept
+    assert not [record for record in caplog.records if signature in record.getMessage()]
+
+
+async def test_an_idempotency_record_belongs_to_its_caller(wire_to, issuer, agents, runs):
+    wire = await wire_to(agents, **issuer.settings)
+    key = {"idempotency-key": "same"}
+    for claims in ({}, {"sub": "bob"}, {"tenant": "globex"}, {}):
+        result = await wire.result("whoami", meta=issuer.meta(**claims) | key)
+        assert result["subject"] == claims.get("sub", "alice")
+    assert [(who.subject, who.tenant) for who in runs] == [
+        ("alice", None),
+        ("bob", None),
+        ("alice", "globex"),
+    ]
+    assert (await wire.problem("whoami", meta=key))["status"] == 401
+
+
+async def test_a_single_use_token_is_spent_for_every_server_on_the_store(wire_to, issuer, agents, runs):
+    first = await wire_to(agents, **issuer.settings, jwt_single_use=True)
+    token = issuer.meta(jti="1")
+    assert await first.result("whoami", meta=token)
+    assert "used before" in (await first.problem("whoami", meta=token))["detail"]
+    assert "jti" in (await first.problem("whoami", meta=issuer.meta()))["detail"]
+    second = await wire_to(agents, **issuer.settings, jwt_single_use=True)
+    assert "used before" in (await second.problem("whoami", meta=token))["detail"]
+    assert await second.result("whoami", meta=issuer.meta(jti="2"))
+    assert len(runs) == 2
 
 
 @pytest.mark.parametrize("wire_class", ["mqtt"], indirect=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, cast
 
 from pydantic import BaseModel, Field, model_validator
 
@@ -27,6 +27,7 @@ from agentserve.transports.http.requests import Request
 if TYPE_CHECKING:
     from agentserve.server.runtime import Runtime
     from agentserve.server.settings import Settings
+    from agentserve.tasks.engine import TaskEngine
 
 
 class AccessSettings(BaseModel):
@@ -145,6 +146,13 @@ def _prepare_tokens(runtime: Runtime, gates: list[Gate]) -> None:
                 _require_client_ca(runtime, "require_bound (--jwt-require-bound)")
             if checker.keys.trust is None and runtime.settings.ca is not None:
                 checker.keys.trust = client_context(runtime.settings.ca)
+            if checker.single_use:
+                gate.ledger = functools.partial(_record_use, runtime)
+
+
+async def _record_use(runtime: Runtime, key: str, value: str, until: float) -> str:
+    engine = cast("TaskEngine", runtime.services["tasks"])  # installed after this feature
+    return await engine.setdefault(key, value, until)
 
 
 def _publish_metadata(runtime: Runtime) -> None:
