@@ -1,13 +1,16 @@
 """What a container platform and a proxy ask of the server."""
 
+import asyncio
 import os
 import ssl
 
 import httpx2
 import pytest
 import trustme
+import typer
 
 from agentserve import Agent, Principal, Server, SetupError
+from agentserve.cli.commands import health
 from agentserve.server.environment import load_env_file
 from tests.support.processes import FREE_PORTS, ServerProcess
 
@@ -120,3 +123,21 @@ def test_dev_reloads_and_survives_a_syntax_error(tmp_path):
             say()
     finally:
         dev.kill()
+
+
+@pytest.mark.parametrize("mode", ["plain", "tls", "client certificates"])
+async def test_the_health_command(serve, sample, tmp_path, capsys, mode):
+    with pytest.raises(typer.Exit):
+        health.command()
+    trustme.CA().cert_pem.write_to_path(tmp_path / "clients.pem")
+    settings = {
+        "plain": {"no_tls": True},
+        "tls": {},
+        "client certificates": {"client_ca": tmp_path / "clients.pem"},
+    }
+    server = await serve(sample, **settings[mode])
+    await asyncio.to_thread(health.command)
+    await server.runtime.services["http"].stop_accepting()
+    with pytest.raises(typer.Exit):
+        await asyncio.to_thread(health.command)
+    assert capsys.readouterr().out == "ok\n"

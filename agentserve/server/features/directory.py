@@ -34,7 +34,9 @@ class _Listing(Service):
         agents = {
             latest.key: [
                 jsontext.loads(runtime.publisher.descriptor(agent).body)
-                for agent in sorted(latest.versions[::-1], key=lambda agent: not agent.is_latest)
+                for agent in sorted(
+                    latest.versions, key=lambda agent: (agent.is_latest, agent.precedence), reverse=True
+                )
                 if not agent.private
             ]
             for latest in runtime.catalog

@@ -1,0 +1,35 @@
+import runpy
+
+from fastapi.testclient import TestClient
+
+from agentserve import Agent
+from tests.support.processes import ROOT
+from tests.support.wires import mqtt
+
+
+def example(name):
+    return runpy.run_path(str(ROOT / "examples" / name))
+
+
+async def test_the_assistant_streams_its_model_s_tokens(wire_to, monkeypatch):
+    monkeypatch.delenv("MODEL", raising=False)
+    wire = await wire_to(Agent("sample", skills=[example("assistant.py")["chat"]]))
+    *chunks, result = await (await wire.open("chat", {"prompt": "Hello"})).rest()
+    assert (len(chunks) > 5, result["event"]) == (True, "result")
+    assert "".join(chunk["data"] for chunk in chunks).startswith("No model is set, so this is a stand-in.")
+
+
+async def test_the_sensor_answers_over_mqtt(serve, stack):
+    wire = mqtt.Wire(await serve(example("sensor.py")["agent"], mqtt="local"))
+    await wire.connect()
+    stack.push_async_callback(wire.disconnect)
+    assert (await wire.result(agent="sensor"))["load"] >= 0
+    frames = await (await wire.open("watch", {"count": 2, "seconds": 0.01}, agent="sensor")).rest()
+    assert [frame["event"] for frame in frames] == ["chunk", "chunk", "result"]
+
+
+def test_the_shop_inside_fastapi(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with TestClient(example("inside_fastapi.py")["app"]) as http:
+        assert http.get("/agents/shop/price?sku=tea").json() == http.get("/menu").json()["tea"] == 350
+        assert http.get("/agents/shop/price?sku=gin").json()["status"] == 404
