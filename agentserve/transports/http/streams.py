@@ -33,6 +33,7 @@ class EventStream:
         self._call = call
         self._limits = limits
         self._sse = asked == SSE
+        self._heartbeat = b": heartbeat\n\n" if self._sse else b'{"event":"heartbeat"}\n'
         self._asked = always or asked is not None
         self._outbox = Outbox[bytes]()
         self._writer: asyncio.Task[None] | None = None
@@ -41,6 +42,9 @@ class EventStream:
 
     async def emit(self, event: Event) -> None:
         if self._writer is None and not self._begin():
+            return
+        if event.kind == "opened":  # the response's head says as much, but proxies may hold a bare head back
+            self._outbox.offer(self._heartbeat)
             return
         data = encode_anonymous(event)
         if self._sse:
@@ -76,7 +80,7 @@ class EventStream:
         if self._writer is None and not self._begin():
             return
         if self._quiet:
-            self._outbox.offer(b": heartbeat\n\n" if self._sse else b'{"event":"heartbeat"}\n')
+            self._outbox.offer(self._heartbeat)
         self._quiet = True
         self._timer = asyncio.get_running_loop().call_later(self._limits.heartbeat / 2, self._beat)
 
