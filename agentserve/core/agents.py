@@ -44,6 +44,18 @@ class Agent:
     supported_versions: Mapping[str, str] = field(default_factory=dict)
     authentication: Mapping[str, Any] = field(default_factory=dict)
     extensions: Mapping[str, Any] = field(default_factory=dict)
+    # For catalogues and search.
+    capabilities: Sequence[str] = ()  # what it does, as short labels such as "translation"
+    languages: Sequence[str] = ()
+    tags: Sequence[str] = ()
+    license: str | None = None
+    certification: Mapping[str, Any] = field(default_factory=dict)
+    last_update: date | str | None = None
+    # For its AgentCard.
+    agent_id: str | None = None  # a ULID; by default a random one, kept in the store
+    pricing: Mapping[str, Any] = field(default_factory=dict)
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    goal_subscriptions: Sequence[str | Mapping[str, Any]] = ()
     offered: list[Skill] = field(init=False)
 
     def __post_init__(self, skills: Iterable[object]) -> None:

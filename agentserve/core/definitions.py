@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import UTC, date, datetime, time
 from typing import Any, get_args
 
@@ -22,6 +25,10 @@ _SCOPE = re.compile(r"[!#-\[\]-~]+")  # RFC 6749, section 3.3
 _NUMBER = r"(0|[1-9][0-9]*)"
 _LABELS = r"[0-9A-Za-z-]+(\.[0-9A-Za-z-]+)*"
 SEMVER = re.compile(rf"{_NUMBER}\.{_NUMBER}\.{_NUMBER}(-{_LABELS})?(\+{_LABELS})?")
+ULID = re.compile(r"[0-9A-HJKMNP-TV-Z]{26}")
+CAPABILITY_ID = re.compile(r"[a-z0-9][a-z0-9._-]*")
+_WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+_LANGUAGE = re.compile(r"[A-Za-z]{2,8}(-[A-Za-z0-9]{1,8})*")
 
 
 def check_name(kind: str, name: object) -> None:
@@ -56,6 +63,28 @@ def readable(identifier: str) -> str:
     """`get_weather` and `getWeather` both become `Get weather`."""
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[_.-]+", " ", identifier).strip()
     return words.capitalize() or identifier
+
+
+def capability_ids(skill_ids: Collection[str]) -> dict[str, str]:
+    """Each skill's id as an AgentCard may write it: `getWeather` becomes `get_weather`.
+
+    One that would clash ends in a digest of the skill's own id, so the order of the skills does not matter.
+    """
+    plain = {skill_id: _lower_ascii(skill_id) for skill_id in skill_ids}
+    uses = Counter(plain.values())
+    return {
+        skill_id: name
+        if name == skill_id or (name and uses[name] == 1 and not _RESERVED_SKILL.fullmatch(name))
+        else f"{name or 'skill'}-{hashlib.sha256(skill_id.encode()).hexdigest()[:8]}"
+        for skill_id, name in plain.items()
+    }
+
+
+def _lower_ascii(skill_id: str) -> str:
+    if CAPABILITY_ID.fullmatch(skill_id):
+        return skill_id
+    letters = re.sub(r"[^A-Za-z0-9._-]", "", unicodedata.normalize("NFKD", skill_id))
+    return _WORD_START.sub("_", letters).lower().strip("._-")
 
 
 def version_order(version: str) -> tuple[tuple[int, ...], bool, tuple[Any, ...]]:
@@ -118,6 +147,18 @@ _RULES: dict[str, tuple[Callable[[Any], object], str]] = {
     "supported_versions": (_is_object, "a mapping from versions to paths"),
     "interaction_model": (_listed(_is_text), 'a list of strings, such as ["openapi"]'),
     "provider": (lambda value: _is_text(value) or value["organization"], 'a name, or has an "organization"'),
+    "capabilities": (_listed(_is_text), 'a list of strings, such as ["translation"]'),
+    "languages": (_listed(_LANGUAGE.fullmatch), 'a list of language tags, such as ["en", "pt-BR"]'),
+    "license": (_is_text, 'a string, such as "Apache-2.0"'),
+    "certification": (_is_object, "a mapping that can be written as JSON"),
+    "last_update": (sunset_time, 'a date such as "2030-01-31"'),
+    "agent_id": (ULID.fullmatch, "a ULID: 26 digits and capital letters, without I, L, O and U"),
+    "pricing": (_is_object, 'a mapping such as {"base_cost_joules": 0.5}'),
+    "metadata": (_is_object, "a mapping that can be written as JSON"),
+    "goal_subscriptions": (
+        _listed(lambda goal: _is_text(goal) or _is_object(goal)),
+        'a list of goal ids, or of objects with a "goal_id"',
+    ),
     "middleware": (_listed(callable), "a list of functions that wrap a handler"),
     "pick_skill": (callable, "a function from an A2A message to a skill id and its parameters"),
     "lifespan": (callable, "a function that yields, not the result of calling it"),

@@ -1,0 +1,126 @@
+"""Any document about an agent or the server, served by the same rules as the descriptor."""
+
+from __future__ import annotations
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from agentserve.core.calls import Call, Emit, Event, Handler
+from agentserve.core.catalog import CompiledAgent
+from agentserve.core.problems import Problem
+from agentserve.core.values import to_json
+from agentserve.core.versions import select_agent, signal_lifecycle
+from agentserve.descriptors.addresses import Addresses
+from agentserve.descriptors.descriptor import agent_url
+from agentserve.descriptors.publisher import MAX_AGE, Document, Publisher
+
+# The Host header picks the addresses, so callers decide how many variants of a document there are.
+_VARIANTS = 4
+
+# A mapping is JSON. Text, such as a .proto file, travels in frames as a JSON string.
+Content: TypeAlias = Mapping[str, Any] | str | Document
+# The URL at which another protocol reaches an agent, or None if it does not.
+Locate: TypeAlias = Callable[[CompiledAgent, Addresses], str | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Publication:
+    """A kind of document. A builder may be async, and may raise a Problem, which is not cached."""
+
+    op: str  # the dispatcher operation that answers with it
+    media_type: str
+    of_agent: Callable[[CompiledAgent, Addresses], Content | Awaitable[Content]] | None = None
+    path: str | None = None  # under each agent's base
+    root_path: str | None = None  # where the default agent's is too, or else the server's
+    of_server: Callable[[Addresses], Content | Awaitable[Content]] | None = None
+    max_age: int = MAX_AGE
+    public_only: bool = False  # a private agent has none, even for a caller with access
+    link: str | None = None  # the name under which other documents point to it, such as `openapi_url`
+    stamp: Callable[[], Hashable] | None = None  # it is built again when this changes
+
+
+class Publications:
+    def __init__(self, publisher: Publisher) -> None:
+        self.publisher = publisher
+        self.kinds: dict[str, Publication] = {}
+        self.protocols: dict[str, Locate] = {}  # beside the descriptor's transports, such as `mcp`
+        self._built: OrderedDict[Hashable, Document] = OrderedDict()
+
+    def add(self, publication: Publication) -> Handler:
+        """Returns its operation."""
+        self.kinds[publication.op] = publication
+
+        async def operation(call: Call, emit: Emit) -> Event:
+            agent = await self._subject(publication, call)
+            document = await self.document(publication, agent, call.base_url)
+            event = document.as_reply(call)
+            if call.transport != "http" and "json" not in publication.media_type:
+                return Event.of("result", document.body.decode())
+            return event
+
+        return operation
+
+    async def document(
+        self, publication: Publication, agent: CompiledAgent | None, base_url: str | None = None
+    ) -> Document:
+        """Unchecked: the caller of this method answers for a private agent's."""
+        addresses = self.publisher.site.seen_from(base_url)
+        key = (publication.op, agent, addresses, publication.stamp and publication.stamp())
+        if (document := self._built.get(key)) is None:
+            document = await _build(publication, agent, addresses)
+            document = self._built.setdefault(key, document)
+        self._built.move_to_end(key)
+        if len(self._built) > _VARIANTS * len(self.kinds) * (len(self.publisher.catalog.every_version) + 1):
+            self._built.popitem(last=False)
+        return document
+
+    def links(self, agent: CompiledAgent, addresses: Addresses) -> dict[str, str]:
+        """Where the agent's documents are, by their `link` names."""
+        if (base := agent_url(agent, addresses)) is None:
+            return {}
+        return {"descriptor_url": f"{base}/agent.json"} | {
+            kind.link: base + kind.path
+            for kind in self.kinds.values()
+            if kind.link and kind.path and not (kind.public_only and agent.private)
+        }
+
+    async def _subject(self, publication: Publication, call: Call) -> CompiledAgent | None:
+        """The agent whose document the call may have, or None for the server's."""
+        if publication.of_agent is None:
+            return None
+        if call.agent or publication.of_server is None:
+            return await self._agent(publication, call)
+        # The root always answers, so it passes over a default agent that is private or retired.
+        unchanged = call.reply_meta
+        try:
+            if not select_agent(self.publisher.catalog, call).private:
+                return await self._agent(publication, call)
+        except Problem:
+            call.reply_meta = unchanged
+        return None
+
+    async def _agent(self, publication: Publication, call: Call) -> CompiledAgent:
+        if publication.public_only and select_agent(self.publisher.catalog, call).private:
+            raise Problem.of("not-found", "This document is published for public agents only.")
+        agent = await self.publisher.readable_agent(call)
+        call.reply_meta = {**call.reply_meta, "vary": "accept, x-agent-version"}
+        signal_lifecycle(call, agent)
+        return agent
+
+
+async def _build(publication: Publication, agent: CompiledAgent | None, addresses: Addresses) -> Document:
+    if agent is not None and publication.of_agent is not None:
+        made = publication.of_agent(agent, addresses)
+    elif publication.of_server is not None:
+        made = publication.of_server(addresses)
+    else:
+        raise Problem.of("not-found", "This document is about an agent, so name one.")
+    content = await made if inspect.isawaitable(made) else made
+    if not isinstance(content, Document):
+        body = content.encode() if isinstance(content, str) else to_json(content)
+        content = Document.of(body, publication.media_type)
+    caching = "private, no-cache" if agent and agent.private else f"max-age={publication.max_age}"
+    return Document(content.body, {**content.headers, "cache-control": caching})
