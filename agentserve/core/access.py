@@ -91,29 +91,32 @@ class Gate:
         """Who the call's credentials, or those in `meta`, belong to."""
         meta = call.meta if meta is None else meta
         known = self._recall(meta, call.peer) if self._recall is not None else None
-        return known or await self._verify(call, meta)
+        return known or await self._verify(call, meta, probing=True)
 
-    async def _verify(self, call: Call, meta: Mapping[str, str]) -> Principal | None:
+    async def _verify(self, call: Call, meta: Mapping[str, str], probing: bool = False) -> Principal | None:
+        """A probe may bring credentials that are good at another gate, so it fails a login only if it could guess."""
         if not self.authenticators:
             return None
         logins, presented = self.logins, _presents_credentials(meta)
         if logins is not None and (presented or self._reads_any_meta):
             await logins.check(call)
+        strict = not probing or self._reads_any_meta
         spend = functools.partial(_spend, self.ledger, call) if self.ledger is not None else None
         try:
             principal = await self._ask_in_order(Credentials(meta, call.peer, call.transport, spend))
         except Problem as problem:
-            if logins is not None and problem.status in (401, 403):
+            counts = strict or not isinstance(problem, Unrecognised) or problem.guessable
+            if logins is not None and counts and problem.status in (401, 403):
                 await logins.failed(call)
             if problem.status != 401 or "www-authenticate" in map(str.lower, problem.headers):
                 raise
             raise self._challenged(call, problem, "invalid_token") from None
-        if principal is None and presented and logins is not None:
+        if principal is None and presented and strict and logins is not None:
             await logins.failed(call)
         return principal
 
     async def _ask_in_order(self, credentials: Credentials) -> Principal | None:
-        doubts: dict[str, None] = {}
+        doubts: dict[str, bool] = {}
         for authenticator, awaited in zip(self.authenticators, self._awaited, strict=True):
             if doubts and isinstance(authenticator, Mechanism) and authenticator.ambient:
                 continue
@@ -126,14 +129,14 @@ class Gate:
                 )
                 principal = await found if inspect.isawaitable(found) else found
             except Unrecognised as doubt:
-                doubts[doubt.detail] = None
+                doubts[doubt.detail] = doubt.guessable or doubts.get(doubt.detail, False)
                 continue
             if isinstance(principal, Principal):
                 return principal
             if principal is not None:
                 raise TypeError(f"An authenticator returns a Principal or None, not {type(principal)}.")
         if doubts:
-            raise Problem.of("unauthenticated", " ".join(doubts))
+            raise Unrecognised(" ".join(doubts), any(doubts.values()))
         return None
 
     def _challenged(self, call: Call, problem: Problem, error: str | None, **parameters: str) -> Problem:

@@ -95,8 +95,9 @@ def bearer_token(meta: Mapping[str, str]) -> str | None:
 class Unrecognised(Problem):
     """Credentials that are not this authenticator's. A later one may know them; if none does, it is a 401."""
 
-    def __init__(self, detail: str) -> None:
+    def __init__(self, detail: str, guessable: bool = False) -> None:
         super().__init__(401, detail)
+        self.guessable = guessable  # enough tries of this kind could hit on good credentials
 
 
 class Mechanism(ABC):

@@ -11,7 +11,7 @@ from time import monotonic, time
 
 from agentserve.core.principals import Credentials, Mechanism, Principal, Unrecognised
 from agentserve.core.problems import DefinitionError, Problem, SetupError, unavailable
-from agentserve.security.key_file import PREFIX, digest, read_entries
+from agentserve.security.key_file import PREFIX, digest, is_generated, read_entries
 
 log = logging.getLogger("agentserve")
 
@@ -54,14 +54,15 @@ class APIKeys(Mechanism):
                 self._reload(self._file)
             except SetupError as error:
                 log.error("%s No API key is accepted until that is mended.", error)
+        is_jwt = not credentials.get("x-api-key") and key.startswith("ey") and key.count(".") == 2
         if self._holders is None:  # the edit that broke the file may have been meant to revoke a key
-            if not credentials.get("x-api-key") and key.count(".") == 2:
-                raise Unrecognised("The API key is not known.")  # a JWT, which a later authenticator judges
+            if is_jwt:
+                raise Unrecognised("The API key is not known.")  # a later authenticator judges it
             raise unavailable("API keys cannot be checked just now.")
         # Looking up a hash tells a caller who times it nothing about any key.
         found = self._holders.get(digest(key))
         if found is None:
-            raise Unrecognised("The API key is not known.")
+            raise Unrecognised("The API key is not known.", guessable=not is_jwt and not is_generated(key))
         if time() >= found[1]:
             raise Problem(401, "The API key has expired.")
         return found[0]

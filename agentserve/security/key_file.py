@@ -62,6 +62,11 @@ def new_key() -> str:
     return PREFIX + secrets.token_urlsafe(32)
 
 
+def is_generated(key: str) -> bool:
+    """Whether it has the shape that `new_key` gives."""
+    return key.startswith(PREFIX) and len(key) == len(PREFIX) + 43
+
+
 def digest(key: str) -> str:
     """A fast hash is enough, since a key is random and cannot be guessed as a password can."""
     return hashlib.sha256(key.encode(errors="replace")).hexdigest()

@@ -5,6 +5,7 @@ from websockets.exceptions import InvalidStatus
 
 from agentserve import JWT, Agent, APIKeys, Context, Principal, Problem, UnixPeer
 from agentserve.security.development_ca import development_tls
+from agentserve.security.key_file import new_key
 from tests.support.issuer import AUDIENCE, Issuer, bearer
 from tests.support.wires.http import http_client
 
@@ -158,3 +159,32 @@ async def test_a_browser_offers_its_token_as_a_subprotocol(serve, connect, issue
     assert (await in_url.problem())["status"] == 401
     ours = [record for record in caplog.records if record.name != "websockets.client"]
     assert not [record.name for record in ours if token in record.getMessage()]
+
+
+async def test_credentials_that_are_good_at_one_gate_fail_no_login_at_another(serve, issuer):
+    key, failures = new_key(), []
+
+    class Guard:
+        async def check(self, call):
+            pass
+
+        async def failed(self, call):
+            failures.append(call)
+
+    agents = [
+        Agent("tokens", skills=[whoami], private=True, auth=JWT(issuer=issuer.url, audience=AUDIENCE)),
+        Agent("keys", skills=[whoami], private=True, auth=APIKeys({key: "bob"})),
+    ]
+    server = await serve(agents)
+    for agent in server.runtime.catalog:
+        agent.gate.logins = agent.skills["whoami"].gate.logins = Guard()
+    async with http_client(server) as client:
+        for meta, name in ((issuer.meta(), "tokens"), (bearer(key), "keys"), ({"x-api-key": key}, "keys")):
+            assert list((await client.get("/.well-known/agents.json", headers=meta)).json()["agents"]) == [
+                name
+            ]
+            assert (await client.get("/tasks", headers=meta)).status_code == 200
+        assert failures == []
+        await client.get("/.well-known/agents.json", headers=bearer("password1"))
+        await client.post("/keys", headers=bearer(new_key()))
+        assert len(failures) == 2
