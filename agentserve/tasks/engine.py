@@ -69,6 +69,11 @@ class TaskEngine(Service):
     def trouble(self) -> str | None:
         return "the task store cannot be written" if self.ledger.failing else None
 
+    async def queue_depth(self) -> int | None:
+        with contextlib.suppress(StoreError):
+            return await self.store.count("queued")
+        return None
+
     async def setdefault(self, key: str, value: str, expires: float | None = None) -> str:
         """The first value that any process gave for the key. Raises `unavailable` in an outage."""
         with refusing_outages():

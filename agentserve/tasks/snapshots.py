@@ -85,7 +85,7 @@ def _thaw(frozen: Any) -> Any:
 def _build(kind: Any, fields: dict[str, Any], given: set[str]) -> Any:
     """Validators and `__post_init__` have had their turn, and a second one might change the value."""
     if issubclass(kind, BaseModel):
-        built = kind.model_construct(given, **fields)
+        built = kind.model_construct(_fields_set=given, **fields)
         names = list(kind.model_fields)
     elif issubclass(kind, tuple):
         return kind(**fields)

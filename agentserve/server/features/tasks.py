@@ -52,7 +52,8 @@ class TaskSettings(BaseModel):
 
 def install(runtime: Runtime) -> None:
     policy = Policy(**{field.name: getattr(runtime.settings, field.name) for field in fields(Policy)})
-    runtime.services["tasks"] = TaskEngine(runtime.dispatcher, *_backend(runtime, policy), policy)
+    engine = runtime.services["tasks"] = TaskEngine(runtime.dispatcher, *_backend(runtime, policy), policy)
+    runtime.gauges["agentserve_task_queue_depth"] = ("Tasks waiting to run.", engine.queue_depth)
     add_task_routes(runtime.http)
 
 

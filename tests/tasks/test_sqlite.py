@@ -1,0 +1,107 @@
+"""The SQLite file: its format, and a disk that fills."""
+
+import asyncio
+import contextlib
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from agentserve import Agent, Context, skill
+from agentserve.core.problems import SetupError
+from agentserve.tasks.record import FORMAT
+from agentserve.tasks.sqlite import schema
+from tests.support.waiting import until
+from tests.support.wires.http import http_client
+
+FORMAT_1 = Path(__file__).with_name("format-1.sql")
+drafted = []
+
+
+@skill(task=True, resume=True)
+async def review(doc: str, ctx: Context) -> list:
+    draft = await ctx.step("draft", lambda text: drafted.append(text) or {"words": (1, 2)}, doc)
+    return [draft, await ctx.ask("Tone?")]
+
+
+@skill
+async def size(text: str) -> int:
+    await asyncio.sleep(0)
+    return len(text)
+
+
+agent = Agent("sample", skills=[review, size])
+
+
+def database(path, script):
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        db.executescript(script)
+    return path
+
+
+@pytest.mark.parametrize("later", [[], ["ALTER TABLE keys RENAME TO k; ALTER TABLE k RENAME TO keys"]])
+async def test_a_task_parked_in_format_1_resumes(serve, tmp_path, monkeypatch, later):
+    assert len(schema.MIGRATIONS) == FORMAT
+    monkeypatch.setattr(schema, "MIGRATIONS", schema.MIGRATIONS + later)
+    path = database(tmp_path / "old.db", FORMAT_1.read_text())
+    drafted.clear()
+    server = await serve(agent, store=str(path))
+    [task] = await server.runtime.services["tasks"].store.due("timer", 1e12, 9)
+    async with http_client(server) as client:
+        await client.post(f"/tasks/{task}/answer", json={"question": "q1", "data": "dry"})
+        stream = await client.get(
+            f"/tasks/{task}/events?after=1", headers={"accept": "text/event-stream", "last-event-id": "3"}
+        )
+    assert stream.text.startswith("event: answered\nid: 4\n")
+    assert stream.text.endswith('"data":[{"words":[1,2]},"dry"]}\n\n')
+    assert drafted == []
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        assert db.execute("PRAGMA user_version").fetchone() == (FORMAT + len(later),)
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("PRAGMA user_version = 99; CREATE TABLE later (x)", "has format 99"),
+        ("CREATE TABLE invoices (x)", "another program's database"),
+        (None, "not a database"),
+    ],
+)
+async def test_a_file_that_cannot_be_served_is_refused_untouched(serve, tmp_path, script, message):
+    path = tmp_path / "their file?.db"
+    database(path, script) if script else path.write_text("some notes\n" * 100)
+    before = path.read_bytes()
+    with pytest.raises(SetupError, match=message):
+        await serve(agent, store=f"sqlite:///{path}")
+    assert path.read_bytes() == before
+
+
+async def test_an_unknown_kind_of_store_is_refused_without_its_password(serve):
+    with pytest.raises(SetupError, match="--store takes") as refusal:
+        await serve(agent, store="postgres://ann:hunter2@localhost/db")
+    assert "hunter2" not in str(refusal.value)
+
+
+async def test_a_full_disk_refuses_tasks_serves_calls_and_recovers(serve):
+    server = await serve(agent)
+    engine = server.runtime.services["tasks"]
+
+    def allow_pages(count):  # SQLite then fails exactly as it does on a full disk
+        return engine.store._writer.write(
+            lambda db: bool(db.execute(f"PRAGMA max_page_count = {count}")), None
+        )
+
+    big = {"doc": "x" * 100_000}
+    async with http_client(server) as client:
+        await allow_pages(1)
+        refused = await client.post("/sample/review", json=big)
+        assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+        assert await engine.store.count("queued") == await engine.store.count("timer") == 0
+        assert (await client.post("/sample/size", json={"text": "abc"})).json() == 3
+        await allow_pages(10**6)
+        await until(lambda: not server.runtime.troubles())
+        accepted = await client.post("/sample/review", json=big)
+        assert accepted.status_code == 202
+        assert (await client.get(accepted.headers["location"])).json()["id"] == accepted.json()["id"]
+        assert (await client.get("/tasks")).status_code == 403
+        assert (await client.post(accepted.headers["location"] + "/answer", json=[])).status_code == 400
