@@ -156,7 +156,7 @@ class _Hold:
             elif len(self._lines) > self._policy.max_task_log:
                 record = None if self._may_rerun else self.key.record(too_long=True)
             elif call.stopped is None:
-                record = self.key.record(b"%b\n%b %b" % (self._lines, event.kind.encode(), event.data))
+                record = self.key.record(b"%b\n%b %b" % (bytes(self._lines), event.kind.encode(), event.data))
             return event
         finally:
             renewing.cancel()

@@ -149,7 +149,8 @@ class Operations:
             raise Problem.of("forbidden", "Anonymous callers cannot list tasks. Keep the id of each instead.")
         call.principal = next(iter(identified.values()))
         limit, cursor = asked.limit or 50, asked.cursor
-        views, size = [], 0
+        views: list[bytes] = []
+        size = 0
         for _ in range(_MOST_SCANNED // max(limit, 20)):
             owners = set(map(owner_of, identified.values()))
             found = [task for owner in owners for task in await self._store.owned(owner, cursor, limit + 1)]
@@ -177,7 +178,7 @@ class Operations:
         """None once the skill is no longer served."""
         with contextlib.suppress(Problem):
             skill = self._catalog.find(task.agent, task.version).skills.get(task.skill)
-            return skill and skill.gate
+            return skill.gate if skill else None
         return None
 
     def _may_see(self, task: Task, identified: dict[Gate, Principal]) -> bool:

@@ -46,7 +46,7 @@ def digest(value: Any) -> str:
 
 
 def _freeze(value: Any) -> Any:
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _PLAIN:
         return value
     if kind in _SEQUENCES.values():

@@ -64,7 +64,7 @@ class Submissions:
         assert skill is not None
         task = Task(new_task_id(), skill.agent.key, skill.agent.definition.version, skill.id, now, now)
         task.owner, task.transport = owner_of(call.principal), call.transport
-        task.principal = call.principal and _snapshot(call.principal, call.meta)
+        task.principal = _snapshot(call.principal, call.meta) if call.principal else None
         task.meta = {name: call.meta[name][:_LONGEST_META] for name in _KEPT_META if name in call.meta}
         if "baggage" in task.meta and (session := meta.baggage(task.meta).get("session.id")):
             task.labels["session.id"] = session
@@ -96,7 +96,7 @@ class Submissions:
             task.id, lambda now: self.stopping or needs_caller(now), seconds
         )
         if latest is None or not latest.finished:
-            return latest and Event("accepted", lifecycle.view(latest))
+            return Event("accepted", lifecycle.view(latest)) if latest else None
         chunks: list[bytes] = []
         seen = 0 if call.target and call.target.signature.streams else latest.seq - 1
         while events := await self._ledger.store.events(task.id, seen, _EVENTS_PER_READ):
