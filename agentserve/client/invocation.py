@@ -159,7 +159,9 @@ class Invocation:
         if target.version is not None:
             meta.setdefault("x-agent-version", target.version)
         if self.deadline != math.inf:
-            meta["timeout"] = f"{max(self.deadline - monotonic(), 0) + 0.002:.3f}"
+            # Rounded up, so that a skill's own timeout comes before that of a call which it makes.
+            remaining = max(self.deadline - monotonic(), 0) + 0.002
+            meta["timeout"] = str(min(round(remaining, 3), self.options.get("timeout") or math.inf))
         self._keyed = "idempotency-key" in meta
         request.window, request.prepare = self.options.get("window"), target.prepare
         self._conversation = await self.within(route.connector().open(request))

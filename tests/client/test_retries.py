@@ -1,0 +1,194 @@
+"""Only what is idempotent or provably unsent is tried again, and credentials stay with their origin."""
+
+import asyncio
+import socket
+
+import pytest
+
+from agentserve import Agent, Principal, Problem
+from agentserve.security.tokens import TokenSource
+from tests.support.fixtures.client import address_of
+from tests.support.sample import sample_agent
+from tests.support.waiting import until
+
+BUSY = (503, {"retry-after": "0"}, {"title": "Busy"})
+DONE = (200, {}, "done")
+
+
+@pytest.fixture
+def dead_port():
+    """Bound, so that nothing else takes it, but not listening."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
+
+
+async def test_an_idempotent_call_is_retried_under_one_key(scripted, make_client):
+    agent, client = await scripted(), await make_client()
+    agent.skill["idempotent"] = True
+    agent.replies = [None, (429, {"retry-after": "0.5"}, b"slow down"), DONE]
+    assert await client.call(agent.uri) == "done"
+    assert len({call["idempotency-key"] for call in agent.calls}) == 1
+    assert agent.calls[2]["at"] - agent.calls[1]["at"] >= 0.49
+    assert agent.calls[0]["accept"] == "application/json"
+
+
+@pytest.mark.parametrize(("reply", "code"), [(None, "unreachable"), (BUSY, "unavailable")])
+async def test_another_call_is_sent_once_unless_it_has_a_key(scripted, make_client, reply, code):
+    agent, client = await scripted(), await make_client()
+    agent.replies = [reply, reply, DONE]
+    with pytest.raises(Problem, match=code):
+        await client.call(agent.uri)
+    assert len(agent.calls) == 1 and "idempotency-key" not in agent.calls[0]
+    assert await client.call(agent.uri, idempotency_key="order-7") == "done"
+
+
+@pytest.mark.parametrize(
+    ("reply", "options", "tries"),
+    [
+        (BUSY, {"retries": 1}, 2),
+        (BUSY, {"retries": 0}, 1),
+        ((503, {"retry-after": "Fri, 31 Dec 2100 00:00:00 GMT"}, b""), {}, 1),
+        ((503, {"retry-after": "9"}, b""), {"timeout": 8}, 1),
+        ((500, {}, b"<html>oops"), {}, 1),
+        ((200, {}, b"<html>log in"), {}, 1),
+        ((307, {"location": "/elsewhere"}, b""), {}, 1),
+    ],
+)
+async def test_retries_stop_where_they_are_of_no_use(scripted, make_client, reply, options, tries):
+    agent, client = await scripted(), await make_client()
+    agent.skill["idempotent"], agent.replies = True, [reply] * 5
+    with pytest.raises(Problem) as raised:
+        await client.call(agent.uri, **options)
+    assert (len(agent.calls), raised.value.status) == (tries, reply[0] if reply[0] >= 400 else 502)
+
+
+async def test_a_stream_that_breaks_off_is_an_error_and_is_not_repeated(scripted, make_client):
+    agent, client = await scripted(), await make_client()
+    agent.skill["idempotent"] = True
+    agent.replies = [
+        (200, {"content-type": "application/x-ndjson"}, b'{"event":"new"}\r\n{"event":"chunk","data":1}')
+    ]
+    chunks = client.stream(agent.uri)
+    assert await anext(chunks) == 1
+    with pytest.raises(Problem, match="before its last event"):
+        await anext(chunks)
+    assert len(agent.calls) == 1
+
+
+async def test_another_server_s_202_is_polled_at_its_own_origin_only(scripted, make_client):
+    agent, elsewhere, client = await scripted(), await scripted(), await make_client(token="secret")
+    agent.replies = [
+        (202, {"location": "/jobs/1", "retry-after": "0"}, b""),
+        (202, {"retry-after": "0"}, {}),
+        DONE,
+    ]
+    assert await client.call(agent.uri) == "done"
+    assert [call["line"] for call in agent.calls] == ["POST /other/work", "GET /jobs/1", "GET /jobs/1"]
+    agent.replies = [(202, {"location": f"{elsewhere.url}/jobs/1"}, b"")]
+    with pytest.raises(Problem, match="elsewhere"):
+        await client.call(agent.uri)
+    assert elsewhere.calls == []
+
+
+async def test_an_unsent_call_falls_back_to_the_next_transport(serve, make_client, sample, dead_port):
+    server = await serve(sample)
+    descriptor = dict((await (await make_client(server)).resolve(address_of(server))).descriptor)
+    dead = {"https": f"https://127.0.0.1:{dead_port}/sample", "wss": f"wss://127.0.0.1:{dead_port}/sample"}
+    descriptor["transport"] = dead | {"grpc": server.addresses.grpc}
+    client = await make_client(server, static={"agent://named": descriptor})
+    assert (await client.call("agent://named/facts"))["transport"] == "grpc"
+    with pytest.raises(Problem, match="Cannot connect") as raised:
+        await client.call("agent+wss://named/facts", retries=1)
+    assert not raised.value.sent
+
+
+@pytest.mark.parametrize("binding", ["https", "wss", "mqtt"])
+@pytest.mark.parametrize("idempotent", [False, True])
+async def test_a_lost_connection_repeats_only_idempotent_work(client_to, cords, idempotent):
+    runs, agent = [], Agent("sample")
+
+    @agent.skill(read_only=idempotent)
+    async def charge() -> int:
+        runs.append(None)
+        if len(runs) == 1:
+            cords.cut()
+            await asyncio.Event().wait()
+        return len(runs)
+
+    client, uri = await client_to(agent, guard=cords.guard)
+    if not idempotent:
+        with pytest.raises(Problem, match="may have run") as raised:
+            await client.call(uri)
+        assert (raised.value.sent, len(runs)) == (True, 1)
+    assert await client.call(uri) == 2
+
+
+async def test_an_agent_that_has_gone_is_provably_not_called(client_to, sample):
+    client, uri = await client_to(sample, retries=0)
+    assert await client.call(f"{uri}/add", {"a": 1}) == 1
+    await client.server.__aexit__(None, None, None)
+
+    async def unsent():
+        with pytest.raises(Problem) as raised:
+            await client.call(f"{uri}/add", {"a": 1}, timeout=10)
+        return raised.value.code in ("unreachable", "agent-not-found") and not raised.value.extensions.get(
+            "sent"
+        )
+
+    assert await unsent() or await unsent()  # the first may have met a connection that was just closing
+
+
+async def test_credentials_go_only_to_their_origin(scripted, make_client):
+    front, back = await scripted(), await scripted()
+    front.transport = {"https": f"{back.url}/other"}
+    back.replies = [(401, {}, {"title": "No"}), DONE, DONE]
+    secrets = {"token": "secret", "api_key": "key", "meta": {"Cookie": "a=b", "note": "open"}}
+    with pytest.raises(Problem, match=f"not sent.*{back.url}"):
+        await (await make_client(**secrets)).call(front.uri)
+    assert back.calls[0].keys().isdisjoint({"authorization", "x-api-key", "cookie"})
+    assert back.calls[0]["note"] == "open"
+    await (await make_client(token={front.url: "front", back.url: lambda: "back\n"})).call(front.uri)
+    await (await make_client(token={front.url: "front"})).call(back.uri)
+    assert [call.get("authorization") for call in back.calls[1:]] == ["Bearer back", None]
+
+
+async def test_each_call_on_a_shared_connection_has_its_own_identity(client_to, probe):
+    def by_token(meta):
+        return Principal(meta["authorization"].removeprefix("Bearer ")) if "authorization" in meta else None
+
+    async def fetched():
+        return "bob"
+
+    client, uri = await client_to(sample_agent(probe, auth=by_token), token="ada")
+    facts = await asyncio.gather(client.call(f"{uri}/facts"), client.call(f"{uri}/facts", token=fetched))
+    assert [fact["subject"] for fact in facts] == ["ada", "bob"]
+    assert await client.call(f"{uri}/total", inputs=range(100)) == 4950  # follow-ups prove it too
+    with pytest.raises(Problem, match="401"):
+        await client.call(f"{uri}/facts", token=None)
+
+
+async def test_a_refused_token_is_renewed_once(scripted, make_client):
+    class FromIssuer(TokenSource):
+        async def token(self, http, parent):
+            return (await http("POST", f"{issuer.url}/token", {}, b"grant"))[1].decode()
+
+        def forget(self, token):
+            return True
+
+    agent, issuer, client = await scripted(), await scripted(), await make_client(token=FromIssuer())
+    refusal = (401, {}, {"title": "No", "code": "unauthenticated"})
+    issuer.replies = [(200, {}, b"t%d" % number) for number in range(4)]
+    agent.replies = [refusal, DONE, refusal, refusal]
+    assert await client.call(agent.uri) == "done"
+    with pytest.raises(Problem, match="401"):
+        await client.call(agent.uri)
+    assert [call["authorization"] for call in agent.calls] == [f"Bearer t{number}" for number in range(4)]
+
+
+@pytest.mark.parametrize("binding", ["https"])
+async def test_the_timeout_also_bounds_a_callback(client_to, sample):
+    client, uri = await client_to(sample)
+    with pytest.raises(Problem, match=r"timeout of 0\.5 s"):
+        await client.call(f"{uri}/greet", on_ask=lambda question: asyncio.Event().wait(), timeout=0.5)
+    await until(lambda: client.server.runtime.dispatcher.in_flight == 0)
