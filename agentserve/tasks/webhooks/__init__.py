@@ -1,0 +1,1 @@
+"""Webhooks: a task's events, posted in order to a URL that its caller named."""

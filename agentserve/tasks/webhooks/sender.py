@@ -1,0 +1,135 @@
+"""Works through the store's `webhook` index.
+
+A webhook is a cursor in its task's log, so there is no second copy of an event to lose. A sender claims
+one by moving its `retry_at` ahead, and if it dies the webhook simply falls due again.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeAlias
+
+from agentserve.tasks.ledger import Ledger
+from agentserve.tasks.record import Logged, Task, Webhook
+from agentserve.tasks.store import Change, Store, StoreError
+from agentserve.tasks.webhooks.retries import Failure, Retries
+
+log = logging.getLogger("agentserve")
+
+Deliver: TypeAlias = Callable[[Task, Webhook, Logged], Awaitable[Failure | None]]
+
+_TASKS_AT_ONCE = 32
+_EVENTS_PER_TURN = 100
+_TURN_SECONDS = 1.0  # no further event is begun after this, so that progress is recorded
+_POLL_SECONDS = 0.5
+_CLOSE_SECONDS = 2.0
+
+
+class Sender:
+    def __init__(
+        self, store: Store, ledger: Ledger, deliver: Deliver, retries: Retries, timeout: float
+    ) -> None:
+        self._store = store
+        self._ledger = ledger
+        self._deliver = deliver
+        self._retries = retries
+        self._timeout = timeout
+        self._turns: dict[str, asyncio.Task[None]] = {}
+        self._wake = asyncio.Event()
+        self._closing = False
+        ledger.observers.append(self._written)
+        self._loop = asyncio.create_task(self._run())
+
+    async def close(self) -> None:
+        """Whatever is left stays in the store, for another replica or the next start."""
+        self._closing = True
+        self._wake.set()
+        running = [self._loop, *self._turns.values()]
+        for _ in range(3):  # the first cancellation still lets a turn record how far it got
+            await asyncio.wait(running, timeout=_CLOSE_SECONDS)
+            for task in running:
+                task.cancel()
+
+    def _written(self, task: Task) -> None:
+        if task.webhooks and task.id not in self._turns:
+            self._wake.set()
+
+    async def _run(self) -> None:
+        while not self._closing:
+            self._wake.clear()
+            with contextlib.suppress(StoreError):  # the engine reports it
+                for task_id in await self._store.due("webhook", time.time(), 2 * _TASKS_AT_ONCE):
+                    if task_id not in self._turns and len(self._turns) < _TASKS_AT_ONCE and not self._closing:
+                        self._turns[task_id] = asyncio.create_task(self._serve(task_id))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min(_POLL_SECONDS, self._retries.first_wait)):
+                    await self._wake.wait()
+
+    async def _serve(self, task_id: str) -> None:
+        claimed: list[Webhook] = []
+        try:
+            task = await self._ledger.update(task_id, partial(self._claim, claimed))
+            if task is not None and claimed:
+                async with asyncio.TaskGroup() as turns:
+                    for hook in claimed:
+                        turns.create_task(self._turn(task, hook))
+                self._wake.set()
+        except* StoreError:
+            pass  # the claim runs out by itself
+        except* Exception:
+            log.exception("Sending the webhooks of task %s failed.", task_id)
+        finally:
+            del self._turns[task_id]
+
+    def _claim(self, claimed: list[Webhook], change: Change) -> bool:
+        task, now = change.task, time.time()
+        claimed.clear()  # this runs again if the write loses a race
+        for hook in task.webhooks:
+            if hook.cursor < task.seq and hook.retry_at <= now:
+                hook.retry_at = now + 2 * _TURN_SECONDS + self._timeout
+                claimed.append(dataclasses.replace(hook))
+        return bool(claimed)
+
+    async def _turn(self, task: Task, claim: Webhook) -> None:
+        cursor, failure = claim.cursor, None
+        last_start = claim.retry_at - self._timeout - _TURN_SECONDS
+        try:
+            for event in await self._store.events(task.id, cursor, min(_EVENTS_PER_TURN, task.seq - cursor)):
+                if cursor > claim.cursor and (self._closing or time.time() > last_start):
+                    break
+                if failure := await self._deliver(task, claim, event):
+                    break
+                cursor = event.seq
+        finally:
+            await self._record(task.id, claim, cursor, failure)
+
+    async def _record(self, task_id: str, claim: Webhook, cursor: int, failure: Failure | None) -> None:
+        gave_up = False
+
+        def settle(change: Change) -> bool:
+            nonlocal gave_up
+            # One that differs was removed, replaced, or taken over after this claim ran out.
+            hook = next((hook for hook in change.task.webhooks if hook == claim), None)
+            gave_up = hook is not None and self._retries.settle(
+                change.task, hook, cursor, failure, time.time()
+            )
+            return hook is not None
+
+        await self._ledger.update(task_id, settle)
+        if failure is not None:
+            level = logging.WARNING if gave_up or not claim.failures else logging.DEBUG
+            ending = "Giving up" if gave_up else "It will be tried again"
+            log.log(
+                level,
+                "A webhook for event %d of task %s failed: %s. %s.",
+                cursor + 1,
+                task_id,
+                failure.reason,
+                ending,
+            )

@@ -1,0 +1,200 @@
+"""Takes on webhooks for tasks, and turns their events into signed requests."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import logging
+import os
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from email.utils import parsedate_to_datetime
+from typing import Protocol
+
+from agentserve.core.calls import Call
+from agentserve.core.ports import Service
+from agentserve.core.problems import Problem, SetupError, quoted, unavailable
+from agentserve.tasks.ledger import Ledger
+from agentserve.tasks.record import Logged, Task, Webhook
+from agentserve.tasks.store import Change, Store, StoreError, setdefault
+from agentserve.tasks.webhooks.keys import Keys, new_secret
+from agentserve.tasks.webhooks.origins import AllowedOrigins, Origin
+from agentserve.tasks.webhooks.payloads import Style, event_payload
+from agentserve.tasks.webhooks.retries import Failure, Retries
+from agentserve.tasks.webhooks.sender import Sender
+
+log = logging.getLogger("agentserve")
+
+MOST_PER_TASK = 10
+_MOST_HEADER_TEXT = 8192
+_HEADER_NAME = re.compile(r"[a-z0-9!#$%&'*+.^_`|~-]+")
+_HEADER_VALUE = re.compile(r"[!-~]([ -~]*[!-~])?")
+_OURS = re.compile(r"webhook-.*|proxy-.*|host|connection|upgrade|expect|te|content-length|transfer-encoding")
+
+
+class Network(Protocol):
+    """The way out, through the address guard."""
+
+    async def check(self, origin: Origin) -> None:
+        """Raise a Problem if the origin is at an address that may not be dialled."""
+
+    async def post(self, url: str, headers: Mapping[str, str], body: bytes) -> tuple[int, str]:
+        """The reply's status and Retry-After. Raises OSError, in words without the URL, if none came."""
+
+
+class Webhooks(Service):
+    """`runtime.services["webhooks"]`. A bridge adds to `styles`, then uses `new` and `attach`.
+
+    `publish_secret` is told the secret that the store shares, which is used where `secrets` is empty.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        ledger: Ledger,
+        network: Network,
+        *,
+        origins: AllowedOrigins,
+        secrets: Sequence[str],
+        publish_secret: Callable[[str], None],
+        retries: Retries,
+        timeout: float,
+    ) -> None:
+        self.origins = origins  # false while webhooks are off
+        self.styles: dict[str, Style] = {"events": event_payload}
+        self._store = store
+        self._ledger = ledger
+        self._network = network
+        self._given_keys = Keys(secrets) if secrets else None
+        self._publish_secret = publish_secret
+        self._retries = retries
+        self._timeout = timeout
+        self._sender: Sender | None = None
+
+    async def start(self) -> None:
+        if self.origins:
+            self._keys = self._given_keys or await self._shared_keys()
+            self._sender = Sender(self._store, self._ledger, self._deliver, self._retries, self._timeout)
+
+    async def close(self) -> None:
+        if self._sender is not None:
+            await self._sender.close()
+
+    async def prepare(self, call: Call, task: Task) -> None:
+        """Gives a task that is about to be stored the webhook that its caller named."""
+        if url := call.meta.get("webhook", "").strip():
+            task.webhooks.append(await self.new(url))
+
+    async def new(
+        self,
+        url: str,
+        *,
+        id: str | None = None,
+        style: str = "events",
+        headers: Mapping[str, str] | None = None,
+    ) -> Webhook:
+        """A checked webhook, not yet on any task. Raises the Problem for whoever asked for it."""
+        origin = self.origins.check(url)
+        if style not in self.styles:
+            raise ValueError(f"No webhook style {style!r} is registered.")
+        sealed = self._keys.seal(_checked(headers)) if headers else None
+        await self._network.check(origin)
+        return Webhook(id or os.urandom(8).hex(), url, style, sealed)
+
+    def headers(self, hook: Webhook) -> dict[str, str]:
+        """The webhook's own headers, decrypted, with their names in lower case."""
+        return self._keys.unseal(hook.credentials) if hook.credentials else {}
+
+    async def attach(self, task_id: str, hook: Webhook) -> None:
+        """Add it to a stored task, or replace the one with its id. Check the task's owner first.
+
+        It gets the events from now on; on a finished task, the last one.
+        """
+
+        def add(change: Change) -> bool:
+            task = change.task
+            others = [other for other in task.webhooks if other.id != hook.id]
+            if len(others) >= MOST_PER_TASK:
+                raise Problem.of("conflict", f"A task can have {MOST_PER_TASK} webhooks. Remove one first.")
+            replaced = (other.cursor for other in task.webhooks if other.id == hook.id)
+            hook.cursor = next(replaced, task.seq - task.finished)
+            task.webhooks = [*others, hook]
+            return True
+
+        await self._edit(task_id, add)
+
+    async def detach(self, task_id: str, hook_id: str) -> None:
+        """Does nothing if the task has no such webhook."""
+
+        def remove(change: Change) -> bool:
+            before = change.task.webhooks
+            change.task.webhooks = [hook for hook in before if hook.id != hook_id]
+            return change.task.webhooks != before
+
+        await self._edit(task_id, remove)
+
+    async def _edit(self, task_id: str, edit: Callable[[Change], bool]) -> None:
+        try:
+            task = await self._ledger.update(task_id, edit)
+        except StoreError:
+            raise unavailable("The task store cannot be written just now.") from None
+        if task is None:
+            raise Problem.of("task-not-found", f"There is no task {quoted(task_id)}.")
+
+    async def _shared_keys(self) -> Keys:
+        try:
+            secret = (await setdefault(self._store, "webhook-secret", new_secret().encode())).decode()
+        except StoreError as error:
+            raise SetupError(
+                f"The webhook secret cannot be stored ({error}). Give --webhook-secret."
+            ) from None
+        self._publish_secret(secret)
+        return Keys([secret])
+
+    async def _deliver(self, task: Task, hook: Webhook, event: Logged) -> Failure | None:
+        # What this process cannot send is retried, since another replica, or the next deploy, may be able to.
+        try:
+            async with asyncio.timeout(self._timeout):
+                origin = self.origins.check(hook.url)
+                if hook.style not in self.styles:
+                    return Failure(f"its style {quoted(hook.style)} is not known here")
+                if (body := await self.styles[hook.style](task, event)) is None:
+                    return None
+                # A webhook's id may be a caller's text, and a message's id must be fit for a header.
+                message_id = f"msg_{task.id}_{hashlib.sha256(hook.id.encode()).hexdigest()[:16]}_{event.seq}"
+                headers = {"content-type": "application/json", **self.headers(hook)}
+                headers |= self._keys.sign(message_id, time.time(), body)
+                status, retry_after = await self._network.post(hook.url, headers, body)
+        except TimeoutError:
+            return Failure(f"no reply came in {self._timeout:g} s (--webhook-timeout)")
+        except (Problem, OSError, ValueError, StoreError) as error:
+            return Failure(str(error).rstrip("."))
+        except Exception:
+            log.exception("The webhook style %s failed.", quoted(hook.style))
+            return Failure("its body could not be written")
+        if 200 <= status < 300:
+            return None
+        return Failure(f"{origin} answered {status}", _wait_asked(retry_after), status == 410)
+
+
+def _wait_asked(retry_after: str) -> float:
+
+    try:
+        if retry_after.isdigit():
+            return float(retry_after)
+        return parsedate_to_datetime(retry_after).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return 0.0
+
+
+def _checked(headers: Mapping[str, str]) -> dict[str, str]:
+    lowered = {name.lower(): value for name, value in headers.items()}
+    for name, value in lowered.items():
+        if not _HEADER_NAME.fullmatch(name) or _OURS.fullmatch(name):
+            raise Problem.of("malformed", f"A webhook cannot have the header {quoted(name)}.")
+        if not _HEADER_VALUE.fullmatch(value):
+            raise Problem.of("malformed", f"The webhook's header {quoted(name)} must be one line of ASCII.")
+    if sum(len(name) + len(value) for name, value in lowered.items()) > _MOST_HEADER_TEXT:
+        raise Problem.of("too-large", f"A webhook's headers can hold {_MOST_HEADER_TEXT} characters.")
+    return lowered
