@@ -1,0 +1,45 @@
+"""Short forms of benchmarks/faults.py."""
+
+from tests.support.faults import Fleet, Note, Report, judge_runs, judge_task, storm, takeover
+
+
+async def test_kills_lose_nothing_and_repeat_nothing(tmp_path, store_url):
+    async with Fleet(tmp_path, 2, store_url) as fleet:
+        report = await storm(fleet, tasks=40, kills=2, seed=7)
+    assert not report.faults
+    assert (report.counts["resumable"], report.counts["once"]) == (40, 8)
+    assert report.counts["restarts"], "no kill cut off a task"
+
+
+async def test_three_replicas_outlive_a_restart_of_redis_and_the_loss_of_one(tmp_path, redis_server):
+    async with Fleet(tmp_path, 3, redis_server.url) as fleet:
+        report = await storm(fleet, tasks=30, kills=1, seed=7, redis=redis_server)
+        assert not report.faults
+        assert report.counts["resumable"] == 30
+        (tmp_path / "runs.log").write_text("")
+        assert len(await takeover(fleet, 6)) >= 2
+
+
+def test_the_judge_sees_each_kind_of_fault():
+    report = Report()
+    done = {"status": "succeeded", "result": 3, "error": None}
+    log = [{"seq": 1, "event": "status"}, {"seq": 2, "event": "result"}]
+    judge_task(report, "resumable", 0, done, log)
+    assert not report.faults
+    judge_task(report, "resumable", 1, None, [])
+    judge_task(report, "resumable", 2, {"status": "running"}, [])
+    judge_task(report, "once", 3, done, log[1:])
+    judge_task(report, "once", 4, done, log)
+    runs = [("began", 1, "a"), ("finished", 1, "-"), ("began", 1, "a"), ("began", 2, "a"), ("began", 2, "b")]
+    runs += [("once", 3, "-")] * 2
+    judge_runs(report, [Note(1, 0, what, number, 0, key) for what, number, key in runs])
+    assert set(report.faults) == {
+        "lost",
+        "stuck",
+        "gap in the event log",
+        "wrong outcome",
+        "finished step run again",
+        "step_key changed",
+        "step_key shared",
+        "ran twice though not resumable",
+    }

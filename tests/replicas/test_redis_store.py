@@ -1,0 +1,215 @@
+"""What only the Redis store has: its checks at start-up, its format, and Docket's delivery."""
+
+import asyncio
+import logging
+import sys
+import time
+import traceback
+
+import pytest
+
+from agentserve.core.problems import SetupError
+from agentserve.tasks.record import Logged, Task, new_task_id
+from agentserve.tasks.redis import connect, startup
+from agentserve.tasks.store import Change, StoreError, Swap
+from tests.support.waiting import until
+
+PASSWORD = "hunter2-of-redis"
+
+
+@pytest.fixture
+def opened(stack):
+    async def open_store(url, changed=lambda task_id: None, lease=0.5):
+        store, delivery = connect(url, lease=lease, concurrency=4)
+        await store.open(changed)
+        stack.push_async_callback(store.close)
+        return store, delivery
+
+    return open_store
+
+
+def queued():
+    return Task(new_task_id(), "a", "1.0.0", "s", time.time(), time.time(), owner="ann", revision=1)
+
+
+def contents(server):
+    with server.client() as client:
+        return {key: client.dump(key) for key in client.keys()}  # noqa: SIM118
+
+
+async def refusal(opened, url):
+    with pytest.raises(SetupError) as caught:
+        await opened(url)
+    assert PASSWORD not in "".join(traceback.format_exception(caught.value, limit=0))
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [({"appendonly": "no"}, "appendonly yes"), ({"maxmemory_policy": "allkeys-lru"}, "noeviction")],
+)
+async def test_a_redis_that_could_lose_tasks_is_refused(opened, start_redis, options, remedy):
+    server = start_redis(**options)
+    message = await refusal(opened, server.url)
+    assert remedy in message and "durability=unchecked" in message
+    assert contents(server) == {}
+    store, _ = await opened(server.url + "?durability=unchecked")
+    assert await store.write(Change(queued()))
+
+
+async def test_lazy_flushing_gets_a_warning_and_withheld_commands_are_borne(opened, start_redis, caplog):
+    server = start_redis(appendfsync="everysec")
+    await opened(server.url)
+    assert "appendfsync always" in caplog.text
+    with server.client() as client:
+        client.execute_command("ACL", "SETUSER", "default", "-config")
+        await opened(server.url)
+        client.execute_command("ACL", "SETUSER", "default", "-info")
+    assert "does not allow INFO" in await refusal(opened, server.url)
+
+
+async def test_no_message_holds_the_password(opened, start_redis, caplog):
+    caplog.set_level(logging.DEBUG)
+    server = start_redis(requirepass=PASSWORD)
+    place = f"127.0.0.1:{server.port}"
+    assert "refused the login" in await refusal(opened, f"redis://:{PASSWORD}x@{place}")
+    assert "refused the login" in await refusal(opened, server.url)
+    for url in (f"redis://:{PASSWORD}@{place}/0", f"redis://{place}/0?password={PASSWORD}"):
+        store, _ = await opened(url)
+        server.kill()
+        with pytest.raises(StoreError, match=place) as caught:
+            await store.tidy()
+        assert PASSWORD not in f"{caught.value} {store.location!r}"
+        assert place in await refusal(opened, url)
+        await asyncio.to_thread(server.start)
+    assert PASSWORD not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        f"redis://:{PASSWORD}/x@127.0.0.1:1",
+        f"redis://:{PASSWORD}#x@127.0.0.1:1",
+        f"redis://:[{PASSWORD}@127.0.0.1:1",
+        f"redis://127.0.0.1:1?{PASSWORD}@127.0.0.1:1",
+        f"redis://127.0.0.1:1/{PASSWORD}",
+        f"redis://127.0.0.1:1?socket_timeout={PASSWORD}",
+        f"redis://127.0.0.1:1?durability={PASSWORD}",
+        f"redis://127.0.0.1:1?pasword={PASSWORD}",
+        "redis://",
+    ],
+)
+def test_a_broken_url_is_refused_without_being_repeated(url):
+    with pytest.raises(SetupError, match="--store") as caught:
+        connect(url, lease=1, concurrency=1)
+    assert PASSWORD not in str(caught.value)
+
+
+def test_without_the_extra_the_message_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "docket", None)
+    with pytest.raises(SetupError, match=r"pydocket.*pip install '\.\[redis\]'"):
+        connect("redis://127.0.0.1:1", lease=1, concurrency=1)
+
+
+@pytest.mark.parametrize(("found", "words"), [("2", "has format 2"), ("0", "no format"), ("x", "no format")])
+async def test_a_format_that_is_not_ours_is_left_untouched(
+    opened, shared_redis, redis_store_url, found, words
+):
+    running, _ = await opened(redis_store_url)
+    task = queued()
+    await running.write(Change(task))
+    with shared_redis.client() as client:
+        client.set("agentserve:format", found)
+    before = contents(shared_redis)
+    assert words in await refusal(opened, redis_store_url)
+    for write in (running.write(Change(queued())), running.erase(task.id), running.tidy()):
+        with pytest.raises(StoreError, match="format"):
+            await write
+    assert contents(shared_redis) == before
+
+
+async def test_migrations_run_once_and_in_order(opened, shared_redis, redis_store_url, monkeypatch):
+    await opened(redis_store_url)
+    ran = []
+
+    async def migrate(redis):
+        ran.append(await redis.get("agentserve:format"))
+
+    monkeypatch.setattr(startup, "FORMAT", 3)
+    monkeypatch.setattr(startup, "MIGRATIONS", {1: migrate, 2: migrate})
+    await asyncio.gather(opened(redis_store_url), opened(redis_store_url))
+    assert ran == [b"1", b"2"]
+    with shared_redis.client() as client:
+        assert client.get("agentserve:format") == b"3"
+
+
+async def test_a_full_redis_takes_no_part_of_a_write_and_can_still_be_emptied(opened, redis_server):
+    store, _ = await opened(redis_server.url)
+    await store.write(Change(old := queued()))
+    before = contents(redis_server)
+    with redis_server.client() as client:
+        client.config_set("maxmemory", 1)
+        with pytest.raises(StoreError, match="maxmemory"):
+            await store.write(Change(queued(), [Logged(1, "status", b"{}", 1.0)], swap=Swap("k", None, b"v")))
+        with pytest.raises(StoreError):
+            await store.tidy()
+        assert contents(redis_server) == before
+        await store.erase(old.id)
+    assert list(contents(redis_server)) == [b"agentserve:format"]
+
+
+async def test_other_processes_hear_of_writes_also_after_an_outage(opened, redis_server):
+    heard = []
+    writer, _ = await opened(redis_server.url)
+    await opened(redis_server.url, heard.append)
+    await until(lambda: None in heard)
+    redis_server.kill()
+    await asyncio.to_thread(redis_server.start)
+
+    async def heard_of_a_write():
+        await writer.write(Change(queued()))
+        return any(heard)
+
+    await until(heard_of_a_write)
+    assert heard.count(None) >= 2
+
+
+class Holder:
+    """A worker that takes each task out of the queue and keeps it running."""
+
+    def __init__(self, store):
+        self.store, self.held = store, []
+
+    def knows(self, task_id):
+        return task_id in self.held
+
+    async def attend(self, task_id):
+        task = await self.store.load(task_id)
+        if task.status == "queued":
+            task.status, task.revision = "running", task.revision + 1
+            await self.store.write(Change(task))
+            self.held.append(task_id)
+            await asyncio.Event().wait()
+
+
+async def test_a_task_that_was_stored_but_never_enqueued_is_delivered(opened, redis_store_url):
+    store, delivery = await opened(redis_store_url)
+    await delivery.start(worker := Holder(store))
+    await store.write(Change(task := queued()))
+    assert await until(lambda: worker.held) == [task.id]
+
+
+async def test_a_busy_worker_takes_new_tasks_after_an_outage_up_to_its_room(opened, redis_server):
+    store, delivery = await opened(redis_server.url)
+    await delivery.start(worker := Holder(store))
+    await store.write(Change(queued()))
+    await until(lambda: worker.held)
+    redis_server.kill()
+    await asyncio.to_thread(redis_server.start)
+    for _ in range(5):
+        await store.write(Change(queued()))
+    await until(lambda: len(worker.held) >= 4)
+    other_store, other = await opened(redis_server.url)
+    await other.start(second := Holder(other_store))
+    await until(lambda: len(worker.held) + len(second.held) == 6)
+    assert (len(worker.held), len(second.held)) == (4, 2)
