@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from agentserve.client.messages import Conversation, Request, Unreachable
 from agentserve.client.multiplexer import Multiplexer
+from agentserve.client.sharing import own_copy
 from agentserve.core.connection import FOLLOW_UPS
 from agentserve.core.frames import Frame
 from agentserve.core.problems import Problem
@@ -136,7 +137,7 @@ class SessionPool:
             if attempt.cancelled():
                 raise Problem.of("cancelled", "The client was closed.")
             if (problem := attempt.result()) is not None:
-                raise problem.with_traceback(None)
+                raise own_copy(problem)
             dialled = True
         return session.calls.open(request)
 
