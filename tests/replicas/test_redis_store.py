@@ -213,3 +213,14 @@ async def test_a_busy_worker_takes_new_tasks_after_an_outage_up_to_its_room(open
     await other.start(second := Holder(other_store))
     await until(lambda: len(worker.held) + len(second.held) == 6)
     assert (len(worker.held), len(second.held)) == (4, 2)
+
+
+async def test_workers_that_left_long_ago_are_forgotten(opened, shared_redis, redis_store_url):
+    queue = "agentserve:docket:stream", "docket-workers"
+    with shared_redis.client() as client:
+        client.xgroup_create(*queue, mkstream=True)
+        client.xgroup_createconsumer(*queue, "departed")
+        await until(lambda: client.xinfo_consumers(*queue)[0]["idle"] > 500)
+        store, delivery = await opened(redis_store_url, lease=0.05)
+        await delivery.start(Holder(store))
+        await until(lambda: b"departed" not in [reader["name"] for reader in client.xinfo_consumers(*queue)])

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from agentserve import Agent, Context
+from agentserve.core.problems import SetupError
+from agentserve.security.development_ca import development_tls
 from tests.support.waiting import until
 from tests.support.wires.http import http_client
 
@@ -96,7 +98,7 @@ async def test_a_replica_that_shuts_down_hands_over_without_waiting_for_the_leas
 
 
 @pytest.mark.parametrize("outage", ["killed", "frozen"])
-async def test_without_redis_submits_get_503_and_the_server_recovers(replica, redis_server, outage):
+async def test_without_redis_submits_get_503_and_the_server_recovers(redis_server, replica, outage):
     http = await replica(redis_server.url + ("?socket_timeout=0.5" if outage == "frozen" else ""), lease=1)
     held = await submit(http, "hold")
     await until(lambda: http.ran)
@@ -142,3 +144,22 @@ async def test_a_store_in_format_1_is_read_and_its_work_goes_on(replica, shared_
     await http.post(f"/tasks/{tasks['asking']}/answer", json={"question": question["id"], "data": "Bo"})
     assert (await reaches(http, tasks["asking"], "succeeded"))["result"] == "Hello, Bo"
     assert "choose" not in http.ran
+
+
+async def test_no_part_of_a_server_writes_to_a_newer_store(replica, shared_redis, redis_store_url):
+    with shared_redis.client() as client:
+        client.set("agentserve:format", 2)
+        with pytest.raises(SetupError, match="has format 2"):
+            await replica(redis_store_url)
+        assert client.keys() == [b"agentserve:format"]
+
+
+async def test_a_task_runs_over_tls_with_a_password(start_redis, replica, tmp_path, free_tcp_port):
+    tls = development_tls(tmp_path, [], None)
+    files = {"tls_cert_file": tls.cert, "tls_key_file": tls.key}
+    start_redis(tls_port=free_tcp_port, tls_auth_clients="no", requirepass="a/b@c", **files)
+    url = f"rediss://:a%2Fb%40c@127.0.0.1:{free_tcp_port}/3"
+    with pytest.raises(SetupError, match="certificate"):
+        await replica(url)
+    http = await replica(f"{url}?ssl_ca_certs={tls.development_ca}")
+    await reaches(http, await submit(http, "greet"), "input-required")

@@ -8,6 +8,7 @@ import pytest
 from standardwebhooks import Webhook as Verifier
 
 from agentserve import Agent, Problem
+from agentserve.security.development_ca import development_tls
 from agentserve.tasks.webhooks.keys import new_secret
 from tests.support.waiting import until
 from tests.support.wires.http import http_client
@@ -246,3 +247,18 @@ async def test_a_bridges_webhooks_are_bounded_and_checked(receiver, start):
         await webhooks.attach(task["id"], await webhooks.new(receiver.url, id=str(number)))
     with pytest.raises(Problem, match="10 webhooks"):
         await webhooks.attach(task["id"], await webhooks.new(receiver.url))
+
+
+async def test_an_https_receiver_is_sent_to_only_when_its_certificate_is_trusted(
+    receiver, start, tmp_path, caplog
+):
+    tls = development_tls(tmp_path, [], None)
+    async with await asyncio.start_server(receiver, "127.0.0.1", 0, ssl=tls.server_context()) as listener:
+        origin = f"https://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+        doubting = await start(webhook_origins=origin)
+        await doubting.submit(url=origin)
+        await until(lambda: "CERTIFICATE_VERIFY_FAILED" in caplog.text)
+        await doubting.__aexit__(None, None, None)
+        assert receiver.posts == []
+        await start(webhook_origins=origin, ca=tls.development_ca)
+        assert in_order(await receiver.all())

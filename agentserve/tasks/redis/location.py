@@ -51,7 +51,7 @@ class Location:
             options,
         )
         try:
-            ConnectionPool.from_url(location.url()).make_connection()
+            ConnectionPool.from_url(location.url()).make_connection()  # type: ignore[no-untyped-call]
         except Exception:
             raise SetupError("--store has an option after its `?` that redis-py does not accept.") from None
         return location
