@@ -18,6 +18,8 @@ from agentserve.tasks.store import Change, StoreError
 T = TypeVar("T")
 
 RETRY_SECONDS = 0.25
+# A change may come between the claim and the listening for changes. A short task ends before this look.
+_FIRST_LOOK_SECONDS = 0.02
 _MOST_PENDING = 256
 _MOST_PENDING_BYTES = 1024 * 1024
 _EVENT_OVERHEAD = 64  # what a row costs beyond its data, so that tiny events reach the cap too
@@ -47,11 +49,11 @@ class Attempt:
         """Write edits, renew the lease and notice others' changes, until the task is no longer held."""
         loop = asyncio.get_running_loop()
         stored = self._stored
-        self._wake.set()  # a change may have come since the claim
+        pause = _FIRST_LOOK_SECONDS
         try:
             with self.ledger.listening(self.task.id, self._wake.set):
                 while self.held:
-                    renewal = loop.call_later(self._until_renewal(), self._wake.set)
+                    renewal = loop.call_later(pause, self._wake.set)
                     await self._wake.wait()
                     renewal.cancel()
                     self._wake.clear()
@@ -60,6 +62,7 @@ class Attempt:
                     await self._write(edits)
                     stored.set()
                     self.refreshed.set()
+                    pause = self._until_renewal()
         finally:
             self.held = False
             self.call.cancel(
@@ -135,7 +138,7 @@ class Attempt:
                     edit(change)
             return True
 
-        task = await patiently(lambda: self.ledger.update(self.task.id, apply))
+        task = await patiently(lambda: self.ledger.update(self.task.id, apply, self.task if edits else None))
         self.task = task or self.task
         self.held = task is not None and self._holds(task)
 

@@ -35,10 +35,16 @@ class Ledger:
                 observer(change.task)
         return bool(written)
 
-    async def update(self, task_id: str, edit: Edit) -> Task | None:
-        """The task after the edit, or None if there is no such task."""
+    async def update(self, task_id: str, edit: Edit, guess: Task | None = None) -> Task | None:
+        """The task after the edit, or None if there is none. A `guess` at the record saves a read if right."""
         await self._take_turn(task_id)
         try:
+            if (
+                guess is not None
+                and edit(change := Change(guess.copy())) is not False
+                and await self.write(change)
+            ):
+                return change.task
             while (task := await self.store.load(task_id)) is not None:
                 change = Change(task)
                 if edit(change) is False or await self.write(change):

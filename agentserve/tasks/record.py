@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from pydantic_core import from_json, to_json
@@ -111,6 +111,14 @@ class Task:
         timer = self.lease or (self.question.expires if self.question else self.keep_until)
         unsent = [hook.retry_at for hook in self.webhooks if hook.cursor < self.seq]
         return self.created if self.status == "queued" else None, timer, min(unsent) if unsent else None
+
+    def copy(self) -> Task:
+        """One that a change may edit. Changes replace the dictionaries, so those can be shared."""
+        twin = object.__new__(Task)
+        vars(twin).update(vars(self))
+        twin.question = self.question and replace(self.question)
+        twin.webhooks = [replace(hook) for hook in self.webhooks]
+        return twin
 
     def encode(self) -> bytes:
         return to_json(vars(self))

@@ -64,7 +64,7 @@ class TaskWorker:
         self._lines.setdefault(skill, deque()).append(task.id)
         if not self._has_room(skill):
             self._known[task.id].set()
-        self._advance()
+        self._advance(task)
 
     async def attend(self, task_id: str) -> None:
         with contextlib.suppress(StoreError):
@@ -108,7 +108,7 @@ class TaskWorker:
         limit = skill.options.get("concurrency")
         return not limit or self._running[skill] < limit
 
-    def _advance(self) -> None:
+    def _advance(self, newest: Task | None = None) -> None:
         # Attempts count as calls, and those that wait for answers must leave room for the answers.
         most_held = max(1, self._dispatcher.limits.max_calls // 2)
         while len(self._busy) < self._policy.task_concurrency and self._running.total() < most_held:
@@ -121,7 +121,9 @@ class TaskWorker:
                 del self._lines[skill]
             self._running[skill] += 1
             self._busy.add(task_id)
-            self._spawn(self._serve(skill, task_id))
+            self._spawn(
+                self._serve(skill, task_id, newest.copy() if newest and newest.id == task_id else None)
+            )
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work, context=self._context.copy())
@@ -129,10 +131,10 @@ class TaskWorker:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _serve(self, skill: CompiledSkill, task_id: str) -> None:
+    async def _serve(self, skill: CompiledSkill, task_id: str, known: Task | None) -> None:
         attempt = None
         try:
-            if attempt := await self._claim(skill, task_id):
+            if attempt := await self._claim(skill, task_id, known):
                 self.attempts[task_id] = attempt
                 running = self._spawn(self._run(attempt))
                 await attempt.keep()
@@ -150,8 +152,8 @@ class TaskWorker:
                 self.take(attempt.task)  # answered just as it was being parked
             self._advance()
 
-    async def _claim(self, skill: CompiledSkill, task_id: str) -> Attempt | None:
-        task = await self._ledger.store.load(task_id)
+    async def _claim(self, skill: CompiledSkill, task_id: str, known: Task | None) -> Attempt | None:
+        task = known or await self._ledger.store.load(task_id)
         payload = await self._ledger.store.entry(task_id, lifecycle.PARAMETERS)
         while task is not None and payload is not None and task.status == "queued" and not self._stopped:
             change = Change(task)

@@ -67,7 +67,7 @@ class Node:
         record = await self.engine.store.load(task)
         return record.question is not None and record.lease is None and not self.engine.worker.attempts
 
-    def cut_off(self):
+    async def cut_off(self):
         """From now on it writes nothing, which to the others is the same as its death."""
 
         async def refuse(*_):
@@ -75,6 +75,7 @@ class Node:
 
         store = self.engine.store
         store.write = store.swap = store.tidy = refuse
+        await self.engine._delivery.stop()
 
     def reconnect(self):
         for name in ("write", "swap", "tidy"):
@@ -249,7 +250,7 @@ async def test_a_dead_servers_task_is_taken_over_and_its_late_writes_are_fenced(
     dead = await node(work, lease=0.3)
     task = await dead.submit("work")
     await until(lambda: gates)
-    dead.cut_off()
+    await dead.cut_off()
     gates[0].set()
     heir = await node(work)
     await until(lambda: len(gates) == 2)
@@ -269,7 +270,7 @@ async def test_work_that_may_not_run_again_is_interrupted(node, options, end, na
     first = await node(hanging(started, **options), lease=0.3)
     task = await first.submit("hang")
     await until(lambda: started)
-    first.cut_off() if end == "dies" else await first.stop()
+    await (first.cut_off() if end == "dies" else first.stop())
     error = (await (await node(hanging(started, **options), task_attempts=1)).settled(task))["error"]
     assert error["code"] == "interrupted" and named in error["detail"]
     assert started == [0]
