@@ -1,0 +1,142 @@
+"""The search index: BM25 alone, or with embeddings."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from agentserve.registry.ranking.embedder import Embedder
+from agentserve.registry.ranking.lexical import Lexicon
+from agentserve.registry.ranking.words import LONGEST_TEXT
+
+# Without a model, one word that only this row has scores a half.
+_WORD_WEIGHT = math.log(2)
+_STAMP_BYTES = 16
+
+
+class Passage(NamedTuple):
+    skill: str | None  # None for the agent as a whole
+    text: str
+
+
+class Match(NamedTuple):
+    entry_id: str
+    score: float  # that of its best passage
+    skills: list[tuple[str, float]]
+
+
+class Index:
+    """Every change and every scoring runs in order on one thread of its own, so it needs no lock."""
+
+    def __init__(self, embedder: Embedder | None = None) -> None:
+        self.method = "hybrid" if embedder else "lexical"
+        self._embedder = embedder
+        self._thread = ThreadPoolExecutor(1, "agentserve-index")
+        self._embedding = asyncio.Semaphore(2)  # new entries leave threads free for queries
+        self._lexicon = Lexicon()
+        self._rows: dict[str, list[int]] = {}
+        self._owners: list[tuple[str, str | None]] = []
+        self._free_rows: list[int] = []
+        if embedder is not None:
+            from agentserve.registry.ranking.vectors import Vectors  # numpy comes with the extra
+
+            self._vectors = Vectors(embedder.dimensions)
+
+    async def prepare(self, passages: Sequence[Passage]) -> bytes:
+        """The vectors to store with an entry."""
+        if self._embedder is None:
+            return b""
+        async with self._embedding:
+            return self._stamp(passages) + await asyncio.to_thread(_embed_all, self._embedder, passages)
+
+    async def put(self, entry_id: str, passages: Sequence[Passage], vectors: bytes = b"") -> bytes | None:
+        """Add or replace an entry. Returns new vectors to store, if those given are of another text or model."""
+        stale = self._embedder is not None and not vectors.startswith(self._stamp(passages))
+        vectors = await self.prepare(passages) if stale else vectors
+        await self._in_order(self._put, entry_id, passages, vectors[_STAMP_BYTES:])
+        return vectors if stale else None
+
+    def remove(self, entry_id: str) -> None:
+        self._thread.submit(self._remove, entry_id)
+
+    async def search(self, query: str, accept: Callable[[str], bool], limit: int) -> list[Match]:
+        """The best entries that `accept` lets through. It is asked about few more than are needed."""
+        query = query[:LONGEST_TEXT]
+        vector = await asyncio.to_thread(self._embedder.embed, query) if self._embedder else None
+        wanted = 4 * limit
+        while True:
+            candidates: list[Match] = await self._in_order(self._best, query, vector, wanted)
+            accepted = []
+            for match in candidates:
+                if len(accepted) < limit and accept(match.entry_id):
+                    accepted.append(match)
+            if len(accepted) == limit or len(candidates) < wanted:
+                return accepted
+            wanted *= 16
+
+    def _in_order(self, function: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
+        return asyncio.wrap_future(self._thread.submit(function, *arguments))
+
+    def _stamp(self, passages: Sequence[Passage]) -> bytes:
+        assert self._embedder is not None
+        texts = ascii([passage.text for passage in passages]).encode()
+        return hashlib.sha256(self._embedder.fingerprint + texts).digest()[:_STAMP_BYTES]
+
+    def _put(self, entry_id: str, passages: Sequence[Passage], vectors: bytes) -> None:
+        self._remove(entry_id)
+        rows = self._rows[entry_id] = []
+        size = len(vectors) // max(len(passages), 1)
+        for position, passage in enumerate(passages):
+            row = self._free_rows.pop() if self._free_rows else len(self._owners)
+            self._owners[row : row + 1] = [(entry_id, passage.skill)]
+            rows.append(row)
+            self._lexicon.add(row, passage.text)
+            if self._embedder is not None:
+                self._vectors.set(row, vectors[position * size : (position + 1) * size])
+
+    def _remove(self, entry_id: str) -> None:
+        for row in self._rows.pop(entry_id, ()):
+            self._lexicon.remove(row)
+            self._free_rows.append(row)
+            if self._embedder is not None:
+                self._vectors.set(row, None)
+
+    def _best(self, query: str, vector: Any, wanted: int) -> list[Match]:
+        lexical = self._lexicon.scores(query)
+        if vector is None:
+            order = sorted(lexical, key=lexical.__getitem__, reverse=True)
+            return self._matches(order, lambda row: 1 - math.exp(-_WORD_WEIGHT * lexical.get(row, 0)), wanted)
+        from agentserve.registry.ranking.vectors import best_first
+
+        scores = self._vectors.scores(vector, lexical)
+        return self._matches(best_first(scores), lambda row: float(scores[row]), wanted)
+
+    def _matches(self, order: Iterable[int], score: Callable[[int], float], wanted: int) -> list[Match]:
+        matches: dict[str, Match] = {}
+        for best in order:
+            if len(matches) == wanted:
+                break
+            entry_id = self._owners[best][0]
+            if entry_id not in matches:
+                scored = ((self._owners[row][1], score(row)) for row in self._rows[entry_id])
+                skills = [(skill, value) for skill, value in scored if skill is not None and value > 0]
+                matches[entry_id] = Match(entry_id, score(best), sorted(skills, key=lambda pair: -pair[1]))
+        return list(matches.values())
+
+
+def _embed_all(embedder: Embedder, passages: Sequence[Passage]) -> bytes:
+    """A text is read with its name and without, since a name is as often a brand as a description."""
+    import numpy as np
+
+    from agentserve.registry.ranking.vectors import STORED
+
+    stored = []
+    for passage in passages:
+        views = filter(None, [passage.text, passage.text.partition(". ")[2]])
+        total = np.sum([embedder.embed(f"{view}.") for view in views] or [embedder.embed("")], axis=0)
+        stored.append((total / (np.linalg.norm(total) or 1)).astype(STORED).tobytes())
+    return b"".join(stored)

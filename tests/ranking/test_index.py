@@ -1,0 +1,90 @@
+import pytest
+
+from agentserve import SetupError
+from agentserve.registry.ranking import DEFAULT_MODEL, Embedder, Index, Passage, passage_text
+
+ENTRIES = {
+    "weather": [
+        Passage(None, passage_text("skyWatch", "Forecasts for any city.")),
+        Passage("rain", passage_text("rain", "Chance of rain by the hour.")),
+        Passage("pollen", passage_text("pollen_count", "Pollen levels for people with allergies.")),
+    ],
+    "money": [Passage(None, passage_text("fx", "Converts between currencies at the café rate."))],
+    "translate": [Passage(None, passage_text("翻訳", "日本語を英語に翻訳する"))],
+}
+
+
+async def filled(embedder=None):
+    index = Index(embedder)
+    for entry_id, passages in ENTRIES.items():
+        await index.put(entry_id, passages)
+    return index
+
+
+async def found(index, query, accept=lambda entry_id: True, limit=5):
+    return [match.entry_id for match in await index.search(query, accept, limit)]
+
+
+async def test_words_match_by_stem_case_and_accent_in_any_script():
+    index = await filled()
+    for query, expected in [
+        ("Can you CONVERT a currency for me?", ["money"]),
+        ("cafe", ["money"]),
+        ("sky", ["weather"]),
+        ("英語", ["translate"]),
+        ("the of a", []),
+        ("", []),
+    ]:
+        assert await found(index, query) == expected
+
+
+async def test_skills_are_scored_from_0_to_1():
+    (match,) = await (await filled()).search("pollen allergy, hourly rain or pollen", bool, 5)
+    assert [skill for skill, _ in match.skills] == ["pollen", "rain"]
+    assert 1 > match.score == match.skills[0][1] > match.skills[1][1] > 0
+
+
+async def test_a_single_entry_still_scores_well():
+    index = Index()
+    await index.put("money", ENTRIES["money"])
+    assert (await index.search("convert currency", bool, 1))[0].score > 0.7
+
+
+async def test_entries_are_replaced_and_removed():
+    index = await filled()
+    await index.put("money", [Passage(None, "Pollen futures")])
+    index.remove("weather")
+    index.remove("never there")
+    assert (await found(index, "pollen"), await found(index, "currency rain")) == (["money"], [])
+
+
+async def test_a_filter_reaches_past_the_best_candidates():
+    index = Index()
+    for number in range(100):
+        await index.put(str(number), [Passage(None, "tea " + "and cake " * number)])
+    assert await found(index, "tea", limit=2) == ["0", "1"]
+    assert await found(index, "tea", lambda entry_id: int(entry_id) > 97, 2) == ["98", "99"]
+
+
+def test_a_model_that_cannot_be_had_is_explained(tmp_path):
+    with pytest.raises(SetupError, match="has no onnx/model"):
+        Embedder.load(str(tmp_path))
+    for name in ("model.onnx", "tokenizer.json"):
+        (tmp_path / name).write_text("not a model")
+    with pytest.raises(SetupError, match="cannot be loaded"):
+        Embedder.load(str(tmp_path))
+
+
+@pytest.mark.slow
+async def test_embeddings_find_meaning_and_are_reused_until_the_text_changes():
+    index = await filled(Embedder.load(DEFAULT_MODEL))
+    best = (await index.search("will I need an umbrella", bool, 1))[0]
+    assert (best.entry_id, best.skills[0][0], 0 < best.score < 1) == ("weather", "rain", True)
+    assert (await found(index, "dollars to yen"))[0] == "money"
+
+    stored = await index.prepare(ENTRIES["money"])
+    for number in range(100):
+        assert await index.put(f"copy {number}", ENTRIES["money"], stored) is None
+    assert await index.put("money", ENTRIES["weather"], stored) == await index.prepare(ENTRIES["weather"])
+    index.remove("weather")
+    assert await found(index, "will I need an umbrella", limit=1) == ["money"]
