@@ -1,16 +1,80 @@
+"""The agents as MCP tools."""
+
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import importlib.util
+from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
+
+from agentserve.core.catalog import CompiledAgent
+from agentserve.core.problems import SetupError
+from agentserve.descriptors.addresses import Addresses
+from agentserve.descriptors.descriptor import MEDIA_TYPE, path_of
+from agentserve.server.setting_types import Count, Seconds
 
 if TYPE_CHECKING:
+    from agentserve.bridges.mcp.bridge import Bridge
     from agentserve.server.runtime import Runtime
 
 
 class McpSettings(BaseModel):
-    pass
+    mcp: bool = Field(False, description="Serve the skills as MCP tools, at /mcp and /mcp/{agent}.")
+    mcp_question_timeout: Seconds = Field(600, description="Seconds that an MCP client has for an answer.")
+    mcp_max_waiting: Count = Field(
+        1000, description="MCP calls that may wait between requests for an answer, in each worker."
+    )
 
 
 def install(runtime: Runtime) -> None:
-    pass
+    if not runtime.settings.mcp:
+        return
+    expose_document(runtime, "agent.json", "describe", "The agent's skills and addresses.", MEDIA_TYPE)
+    from agentserve.bridges.mcp.http import StreamableHttp
+
+    endpoint = StreamableHttp(bridge_of(runtime))
+    for path in ("/mcp", "/mcp/{agent:path}"):
+        runtime.http.route(path, endpoint, ("POST", "GET", "DELETE"))
+        routes = runtime.http.router.routes
+        routes.insert(0, routes.pop())  # ahead of the patterns that would take `mcp` for an agent's name
+    runtime.publisher.amendments.append(_announce)
+    runtime.notes.append("MCP is at /mcp for all agents, and at /mcp/{agent} for one.")
+
+
+def expose_document(
+    runtime: Runtime, name: str, op: str, description: str, media_type: str = "application/json"
+) -> None:
+    """Offer each agent's document as a resource, if MCP is on. Any feature's `install` may call this.
+
+    `op` is the dispatcher's operation that returns the document for `call.agent`.
+    """
+    if runtime.settings.mcp:
+        from agentserve.bridges.mcp.documents import DocumentResource
+
+        bridge_of(runtime).documents.append(DocumentResource(name, op, description, media_type))
+
+
+def bridge_of(runtime: Runtime) -> Bridge:
+    require_sdk()
+    from agentserve.bridges.mcp.bridge import Bridge
+
+    bridge, settings = runtime.services.get("mcp"), runtime.settings
+    if not isinstance(bridge, Bridge):
+        bridge = Bridge(runtime.dispatcher, settings.mcp_max_waiting, settings.mcp_question_timeout)
+        runtime.services["mcp"] = bridge
+    return bridge
+
+
+def require_sdk() -> None:
+    # A package of its own since version 2 of the SDK, so this also catches an older one.
+    if importlib.util.find_spec("mcp_types") is None:
+        raise SetupError(
+            "MCP needs version 2 of the `mcp` library. Install it with `pip install 'mcp>=2.4,<3'`, "
+            "or with `pip install '.[mcp]'` in agentserve's source folder."
+        )
+
+
+def _announce(document: dict[str, Any], agent: CompiledAgent, addresses: Addresses) -> None:
+    document["interactionModel"] = list(dict.fromkeys([*document.get("interactionModel", ()), "mcp"]))
+    if addresses.http:
+        document["x-mcp-url"] = f"{addresses.http}/mcp{path_of(agent)}"

@@ -1,0 +1,30 @@
+"""Answer types that an MCP client supplies without its user. Elsewhere they are ordinary questions."""
+
+from __future__ import annotations
+
+from pydantic import BaseModel, ConfigDict
+
+# The keyword that marks their schemas. Its value is the client capability that answers.
+MARK = "x-mcp-capability"
+
+
+class ModelReply(BaseModel):
+    """What the caller's language model says to the question."""
+
+    model_config = ConfigDict(json_schema_extra={MARK: "sampling"})
+
+    text: str
+    model: str | None = None
+
+
+class Root(BaseModel):
+    uri: str
+    name: str | None = None
+
+
+class Roots(BaseModel):
+    """The folders that the caller is working in."""
+
+    model_config = ConfigDict(json_schema_extra={MARK: "roots"})
+
+    roots: list[Root]

@@ -1,0 +1,43 @@
+"""All that one server keeps for MCP."""
+
+from __future__ import annotations
+
+from agentserve.bridges.mcp.calling import ToolCalls
+from agentserve.bridges.mcp.documents import DocumentResource
+from agentserve.bridges.mcp.endpoint import LIST_TOOLS, Endpoint
+from agentserve.bridges.mcp.toolbox import Toolbox
+from agentserve.core.calls import Call, Emit, Event
+from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.ports import Service
+from agentserve.core.problems import Problem, quoted
+
+
+class Bridge(Service):
+    def __init__(self, dispatcher: Dispatcher, most_waiting: int, patience: float) -> None:
+        self.dispatcher = dispatcher
+        self.documents: list[DocumentResource] = []
+        self._calls = ToolCalls(dispatcher, most_waiting, patience)
+        catalog = dispatcher.catalog
+        self._agents = {agent.pinned_path: agent for agent in catalog.every_version}
+        self._agents |= {agent.path: agent for agent in catalog}
+        self._endpoints: dict[str, Endpoint] = {}
+        dispatcher.operations[LIST_TOOLS] = self._list_tools
+
+    def endpoint(self, path: str) -> Endpoint:
+        """For an agent's path, or for all agents if it is empty. Each is compiled on its first use."""
+        if path not in self._endpoints:
+            catalog = self.dispatcher.catalog
+            if path and path not in self._agents:
+                catalog.find(path.removeprefix("/tenants").lstrip("/"))  # its refusal suggests a name
+                raise Problem.of("not-found", f"There is no MCP endpoint at {quoted('/mcp' + path)}.")
+            agents = [self._agents[path]] if path else list(catalog)
+            toolbox = Toolbox(agents, named=bool(path))
+            self._endpoints[path] = Endpoint(self.dispatcher, toolbox, self._calls, self.documents, path)
+        return self._endpoints[path]
+
+    async def close(self) -> None:
+        await self._calls.waiting.close()
+
+    async def _list_tools(self, call: Call, emit: Emit) -> Event:
+        toolbox = self.endpoint(str(call.params.get("path", ""))).toolbox
+        return Event.of("result", [tool.name for tool in await toolbox.shown_tools(call)])

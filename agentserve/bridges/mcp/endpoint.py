@@ -1,0 +1,181 @@
+"""The SDK's server for one toolbox. The SDK checks each message's shape; the handlers here translate."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from importlib import metadata
+from typing import Any
+
+from mcp.server.caching import CacheHint
+from mcp.server.connection import Connection
+from mcp.server.context import ServerRequestContext
+from mcp.server.lowlevel import Server
+from mcp.server.runner import modern_error_data, serve_one
+from mcp.shared.exceptions import MCPError
+from mcp_types import INVALID_PARAMS, METHOD_NOT_FOUND, RequestParams, SetLevelRequestParams
+from pydantic import BaseModel, Field
+
+from agentserve.bridges.mcp.calling import ToolCalls
+from agentserve.bridges.mcp.documents import DocumentResource
+from agentserve.bridges.mcp.exchange import TASKS_EXTENSION, Exchange, Message
+from agentserve.bridges.mcp.messages import failure, protocol_error
+from agentserve.bridges.mcp.results import Result
+from agentserve.bridges.mcp.tasks import TaskMethods, operate
+from agentserve.bridges.mcp.toolbox import Toolbox
+from agentserve.bridges.mcp.tools import Tool
+from agentserve.core.calls import discard
+from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.problems import Problem, quoted, suggestion
+
+LIST_TOOLS = "mcp.tools"
+
+# Private, since what is listed depends on who asks.
+_CACHING = CacheHint(ttl_ms=60_000, scope="private")
+_RESOURCE_NOT_FOUND = -32002  # before 2026-07-28
+
+
+class _Unchecked(BaseModel):
+    """The SDK has already checked a core method's parameters against its revision."""
+
+
+class _TaskParams(RequestParams):
+    task_id: str = Field(alias="taskId")
+    input_responses: dict[str, dict[str, Any]] | None = Field(default=None, alias="inputResponses")
+
+
+class Endpoint:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        toolbox: Toolbox,
+        calls: ToolCalls,
+        documents: Sequence[DocumentResource],
+        path: str,
+    ) -> None:
+        self.toolbox = toolbox
+        self._dispatcher = dispatcher
+        self._calls = calls
+        self._documents = documents
+        self._path = path
+        self._server = server = _named_server(toolbox)
+        server.middleware.clear()  # the dispatcher traces each call
+        server.extensions[TASKS_EXTENSION] = {}
+        core = {
+            "tools/list": self._list_tools,
+            "tools/call": self._call_tool,
+            "resources/list": self._list_resources,
+            "resources/templates/list": self._list_templates,
+            "resources/read": self._read_resource,
+        }
+        for method, handler in core.items():
+            server.add_request_handler(method, _Unchecked, _adapted(handler))
+        server.add_request_handler("logging/setLevel", SetLevelRequestParams, _adapted(self._set_level))
+        tasks = TaskMethods(dispatcher, toolbox)
+        for name, handler in {"get": tasks.get, "update": tasks.update, "cancel": tasks.cancel}.items():
+            server.add_request_handler(f"tasks/{name}", _TaskParams, _adapted(handler))
+
+    def tool_named(self, message: Message) -> Tool | None:
+        name = (message.get("params") or {}).get("name") if message.get("method") == "tools/call" else None
+        return self.toolbox.tools.get(name) if isinstance(name, str) else None
+
+    async def answer(self, exchange: Exchange) -> Message:
+        """The response to a request, which is an error if anything goes wrong."""
+        connection = Connection.from_envelope(exchange.version, None, None)
+        try:
+            if exchange.method.startswith("tasks/") and not exchange.modern:
+                raise MCPError(METHOD_NOT_FOUND, "The tasks extension needs revision 2026-07-28.")
+            result = await serve_one(
+                self._server,
+                exchange,
+                exchange.method,
+                exchange.params,
+                connection=connection,
+                lifespan_state=None,
+            )
+        except Exception as error:
+            found = modern_error_data(error)
+            return failure(exchange.request_id, MCPError(found.code, found.message, found.data))
+        return {"jsonrpc": "2.0", "id": exchange.request_id, "result": result}
+
+    async def _list_tools(self, exchange: Exchange) -> Result:
+        names = await operate(self._dispatcher, exchange, LIST_TOOLS, path=self._path)
+        return {"tools": [self.toolbox.tools[name].definition for name in names]}
+
+    async def _call_tool(self, exchange: Exchange) -> Result:
+        name = (exchange.params or {})["name"]
+        tool = self.toolbox.tools.get(name)
+        if tool is None or await self.toolbox.is_secret(tool, exchange.call):
+            exchange.call.principal = None  # it is good for that one tool's gate alone
+            shown = await operate(self._dispatcher, exchange, LIST_TOOLS, path=self._path)
+            raise Problem.of("skill-not-found", f"There is no tool {quoted(name)}." + suggestion(name, shown))
+        return await self._calls.call(exchange, tool)
+
+    async def _list_resources(self, exchange: Exchange) -> Result:
+        resources = [
+            {
+                "uri": document.uri(agent),
+                "name": f"{agent.key}/{document.name}",
+                "description": document.description,
+                "mimeType": document.media_type,
+            }
+            for agent in await self.toolbox.shown_agents(exchange.call)
+            for document in self._documents
+        ]
+        return {"resources": resources}
+
+    async def _list_templates(self, exchange: Exchange) -> Result:
+        return {"resourceTemplates": []}
+
+    async def _read_resource(self, exchange: Exchange) -> Result:
+        uri = (exchange.params or {})["uri"]
+        for agent in await self.toolbox.shown_agents(exchange.call):
+            for document in (one for one in self._documents if one.uri(agent) == uri):
+                call = exchange.operation(document.op)
+                call.agent, call.version = agent.key, agent.definition.version
+                event = await self._dispatcher.dispatch(call, discard)
+                if event.problem is not None:
+                    raise event.problem
+                return {
+                    "contents": [{"uri": uri, "mimeType": document.media_type, "text": event.data.decode()}]
+                }
+        code = INVALID_PARAMS if exchange.modern else _RESOURCE_NOT_FOUND
+        raise MCPError(code, f"There is no resource {quoted(uri)}.", {"uri": uri})
+
+    async def _set_level(self, exchange: Exchange) -> Result:
+        exchange.log_level = (exchange.params or {})["level"]  # its transport keeps it for later requests
+        return {}
+
+
+def _named_server(toolbox: Toolbox) -> Server[Any]:
+    """It names its agent only where any caller who gets this far may know of it."""
+    hints: Any = dict.fromkeys(
+        ("tools/list", "resources/list", "resources/templates/list", "resources/read"), _CACHING
+    )
+    agent = toolbox.agents[0]
+    if len(toolbox.agents) > 1 or agent.private:
+        return Server("agentserve", version=_own_version(), cache_hints=hints)
+    return Server(
+        agent.name, version=agent.definition.version, instructions=agent.description, cache_hints=hints
+    )
+
+
+def _own_version() -> str:
+    try:
+        return metadata.version("agentserve")
+    except metadata.PackageNotFoundError:  # run from a source tree
+        return "0"
+
+
+def _adapted(
+    handler: Callable[[Exchange], Awaitable[Result]],
+) -> Callable[[ServerRequestContext[Any, Any], Any], Awaitable[Result]]:
+    async def handle(context: ServerRequestContext[Any, Any], params: Any) -> Result:
+        assert isinstance(context.request, Exchange)
+        try:
+            return await handler(context.request)
+        except Problem as problem:
+            if problem.status in (400, 404):
+                raise protocol_error(problem, INVALID_PARAMS) from None
+            raise protocol_error(problem) from None
+
+    return handle

@@ -1,0 +1,192 @@
+"""Streamable HTTP, in both revisions.
+
+The SDK's own HTTP runner is not used: it answers 200 before a tool's gate can give its 401, keeps every
+session in one process, and cancels in a way that cuts a skill's clean-up short.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Callable
+
+from mcp.shared.exceptions import MCPError
+from mcp.shared.inbound import (
+    ERROR_CODE_HTTP_STATUS,
+    InboundLadderRejection,
+    classify_inbound_request,
+    validate_mcp_param_headers,
+)
+from mcp_types import INVALID_PARAMS, INVALID_REQUEST, PROTOCOL_VERSION_META_KEY
+from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION
+
+from agentserve.bridges.mcp.bridge import Bridge
+from agentserve.bridges.mcp.endpoint import LIST_TOOLS, Endpoint
+from agentserve.bridges.mcp.exchange import Exchange, Message
+from agentserve.bridges.mcp.messages import InFlight, failure, is_request, protocol_error, read_message
+from agentserve.bridges.mcp.replying import Reply, respond_json
+from agentserve.bridges.mcp.sessions import Sessions
+from agentserve.bridges.mcp.tools import Tool
+from agentserve.core.calls import Call, discard
+from agentserve.core.media import is_json
+from agentserve.core.problems import Problem
+from agentserve.transports.http.replies import respond
+from agentserve.transports.http.requests import Request
+
+_SESSION = "mcp-session-id"
+
+
+class StreamableHttp:
+    def __init__(self, bridge: Bridge) -> None:
+        self._bridge = bridge
+        self._limits = bridge.dispatcher.limits
+        self._sessions = Sessions()
+        self._in_flight: dict[tuple[str, str], InFlight] = {}  # by session and caller
+
+    async def __call__(self, request: Request) -> None:
+        endpoint = self._bridge.endpoint(request.scope["path"].removeprefix("/mcp"))
+        message: Message = {}
+        try:
+            if request.scope["method"] == "POST":
+                message = await self._read(request)
+            call = request.call(None, None)
+            call.transport = "mcp"
+            caller = await self._identify(endpoint, call, endpoint.tool_named(message))
+            if is_request(message):
+                await self._serve(request, endpoint, message, call, caller)
+            else:
+                await self._follow_up(request, message, caller)
+        except Problem as problem:
+            refusal = failure(message.get("id"), protocol_error(problem))
+            await respond_json(request, problem.status, refusal, problem.headers)
+        except MCPError as error:
+            status = ERROR_CODE_HTTP_STATUS.get(error.code, 429)
+            await respond_json(request, status, failure(message.get("id"), error))
+
+    async def _read(self, request: Request) -> Message:
+        declared = request.headers.get("content-type", "")
+        if declared != "application/json" and not is_json(declared.partition(";")[0].strip().lower()):
+            raise Problem.of("unsupported-media-type", "Send the message as application/json.")
+        return read_message(await request.body(self._limits.max_message))
+
+    async def _identify(self, endpoint: Endpoint, call: Call, tool: Tool | None) -> str:
+        try:
+            principal = await endpoint.toolbox.identify(call, tool)
+        except Problem as problem:
+            # The dispatcher ends the call, so that its observers see this refusal like any other.
+            if tool is None:
+                call.op = LIST_TOOLS
+            else:
+                call.agent, call.skill = tool.skill.agent.key, tool.skill.id
+            call.cancel(problem)
+            await self._bridge.dispatcher.dispatch(call, discard)
+            raise
+        return "" if principal is None else repr(principal.identity)
+
+    async def _follow_up(self, request: Request, message: Message, caller: str) -> None:
+        method, session = request.scope["method"], request.headers.get(_SESSION)
+        if session is not None:
+            self._sessions.read(session, caller)
+        in_flight = self._in_flight.get((session or "", caller), InFlight())
+        if method == "POST":
+            in_flight.follow_up(message)
+            await respond(request, 202, {})
+        elif method == "DELETE" and session is not None:
+            self._sessions.end(session)
+            for exchange in in_flight.values():
+                exchange.stop()
+            await respond(request, 204, {})
+        else:
+            detail = "This is an MCP endpoint. POST messages to it; it has no stream of its own to GET."
+            raise Problem.of("method-not-allowed", detail, headers={"allow": "POST, DELETE"})
+
+    async def _serve(
+        self, request: Request, endpoint: Endpoint, message: Message, call: Call, caller: str
+    ) -> None:
+        reply = Reply(request, self._limits)
+        try:
+            exchange = Exchange(message, call, reply.send)
+            exchange.caller = caller
+            asked = request.headers.get("mcp-protocol-version", LATEST_HANDSHAKE_VERSION)
+            if asked not in HANDSHAKE_PROTOCOL_VERSIONS or PROTOCOL_VERSION_META_KEY in exchange.meta:
+                _read_envelope(request, message, exchange, endpoint.tool_named(message))
+                # In this revision, closing the response is how a client cancels.
+                response = await _answer(request, endpoint, exchange, functools.partial(exchange.stop, True))
+                await _finish(reply, exchange, response)
+            elif exchange.method == "initialize":
+                await self._initialize(endpoint, exchange, reply)
+            else:
+                response = await self._answer_in_session(request, endpoint, exchange)
+                await _finish(reply, exchange, response)
+        finally:
+            reply.close()
+
+    async def _initialize(self, endpoint: Endpoint, exchange: Exchange, reply: Reply) -> None:
+        exchange.version = LATEST_HANDSHAKE_VERSION
+        response, headers = await endpoint.answer(exchange), {}
+        if "result" in response:
+            agreed, offered = response["result"]["protocolVersion"], (exchange.params or {})["capabilities"]
+            headers[_SESSION] = self._sessions.begin(agreed, offered, exchange.caller)
+        await reply.finish(response, 200, headers)
+
+    async def _answer_in_session(self, request: Request, endpoint: Endpoint, exchange: Exchange) -> Message:
+        session = request.headers.get(_SESSION)
+        if session is None:
+            raise MCPError(INVALID_REQUEST, "Send `initialize` first, then its Mcp-Session-Id header.")
+        exchange.version, exchange.capabilities = self._sessions.read(session, exchange.caller)
+        exchange.log_level = level = self._sessions.note(session)
+        key = (session, exchange.caller)
+        in_flight = self._in_flight.setdefault(key, InFlight())
+        in_flight.add(exchange, self._limits.max_connection_calls)
+        try:
+            response = await _answer(request, endpoint, exchange, exchange.stop)
+        finally:
+            del in_flight[exchange.request_id]
+            if not in_flight:
+                del self._in_flight[key]
+        if exchange.log_level is not None and exchange.log_level != level:
+            self._sessions.remember(session, exchange.log_level)
+        return response
+
+
+def _read_envelope(request: Request, message: Message, exchange: Exchange, tool: Tool | None) -> None:
+    named_by = "taskId" if exchange.method.startswith("tasks/") else None
+    route = classify_inbound_request(message, headers=request.headers, name_param=named_by)
+    if not isinstance(route, InboundLadderRejection) and tool is not None and tool.has_headers:
+        arguments = (exchange.params or {}).get("arguments") or {}
+        route = validate_mcp_param_headers(tool.input_schema, arguments, request.headers) or route
+    if isinstance(route, InboundLadderRejection):
+        raise MCPError(route.code, route.message, route.data)
+    exchange.take_envelope(route)
+
+
+async def _answer(
+    request: Request, endpoint: Endpoint, exchange: Exchange, on_lost: Callable[[], None]
+) -> Message:
+    if (link := request.link) is not None:
+        link.on_lost = on_lost
+        if link.lost:
+            on_lost()
+        return await endpoint.answer(exchange)
+
+    async def watch() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        on_lost()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        return await endpoint.answer(exchange)
+    finally:
+        watcher.cancel()
+
+
+async def _finish(reply: Reply, exchange: Exchange, response: Message) -> None:
+    if (problem := exchange.challenge) is not None:
+        refusal = failure(exchange.request_id, protocol_error(problem))
+        await reply.finish(refusal, problem.status, problem.headers)
+        return
+    code = response["error"]["code"] if exchange.modern and "error" in response else None
+    # A fault in the envelope was refused earlier, so this code is now about a name or a state.
+    status = 200 if code in (None, INVALID_PARAMS) else ERROR_CODE_HTTP_STATUS.get(code, 200)
+    await reply.finish(response, status, {})

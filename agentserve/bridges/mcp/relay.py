@@ -1,0 +1,72 @@
+"""Passes a call's progress and chunks on as they happen, and gathers the chunks for its result."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from agentserve.bridges.mcp.exchange import Exchange
+from agentserve.bridges.mcp.results import Result, as_text, content_of, tool_error, tool_result
+from agentserve.bridges.mcp.tools import Tool
+from agentserve.core import jsontext
+from agentserve.core.attachments import find_attachments
+from agentserve.core.calls import Event
+from agentserve.core.problems import too_large
+
+# Each report must be further on than the last, also where the skill's own count has not moved.
+_NUDGE = 1e-6
+
+
+class Relay:
+    def __init__(self, tool: Tool, exchange: Exchange | None, limit: int) -> None:
+        self.tool = tool
+        self.exchange = exchange  # None while no request is there to be told
+        self._limit = limit
+        self._chunks: list[bytes] = []
+        self._size = 0
+        self._reported = -math.inf
+
+    async def emit(self, event: Event) -> None:
+        self.gather(event)
+        exchange = self.exchange
+        if exchange is None:
+            return
+        if event.kind == "progress":
+            report = event.value
+            await exchange.progress(self._advance(report["done"]), report["total"], report["message"])
+        elif event.kind == "chunk":
+            chunk = self._without_bytes(event.value)
+            if exchange.progress_token is not None:
+                # A skill with a context may report its own count, which its chunks must not outrun.
+                count = 0 if self.tool.skill.signature.needs else len(self._chunks)
+                await exchange.progress(self._advance(count), None, as_text(chunk))
+            if exchange.wants_log:
+                entry = {"level": "info", "logger": self.tool.name, "data": chunk}
+                await exchange.notify("notifications/message", entry)
+
+    def gather(self, event: Event) -> None:
+        if event.kind == "restarted":
+            self._chunks, self._size = [], 0
+        elif event.kind == "chunk":
+            self._size += len(event.data) + 1
+            if self._size > self._limit:
+                raise too_large("The stream, which MCP returns as one result,", self._limit)
+            self._chunks.append(event.data)
+
+    def result(self, last: Event) -> Result:
+        chunks = jsontext.loads(b"[%b]" % b",".join(self._chunks)) if self.tool.streams else None
+        if last.problem is not None:
+            return tool_error(last.problem, content_of(self.tool, chunks) if chunks else None)
+        return tool_result(self.tool, last.value if chunks is None else chunks)
+
+    def _advance(self, done: float) -> float:
+        last = self._reported
+        self._reported = done if done > last else max(last + _NUDGE, math.nextafter(last, math.inf))
+        return self._reported
+
+    def _without_bytes(self, chunk: Any) -> Any:
+        if self.tool.has_attachments:
+            schema = self.tool.skill.signature.output.schema
+            for attachment in list(find_attachments(chunk, schema, schema)):
+                del attachment["data"]
+        return chunk

@@ -1,0 +1,85 @@
+"""What a call produced, as a tool's result."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+from typing import Any
+from urllib.parse import quote
+
+from agentserve.bridges.mcp.tools import Tool
+from agentserve.core import jsontext
+from agentserve.core.attachments import find_attachments
+from agentserve.core.media import is_json
+from agentserve.core.problems import Problem
+
+Result = dict[str, Any]
+
+PROBLEM_KEY = "agentserve/problem"
+
+_ADVICE = {
+    "invalid-input": "Correct the arguments and call again.",
+    "malformed": "Correct the arguments and call again.",
+    "unauthenticated": "The user must sign in or supply credentials; calling again will not help.",
+    "forbidden": "The user lacks this permission; calling again will not help.",
+    "declined": "Do not call again unless the user asks.",
+    "timeout": "Part of the work may have been done.",
+    "interrupted": "Part of the work may have been done.",
+}
+
+
+def tool_result(tool: Tool, value: Any) -> Result:
+    """`value` is the parsed result, or a stream's chunks as a list."""
+    return {"content": content_of(tool, value), "structuredContent": tool.structured(value), "isError": False}
+
+
+def tool_error(problem: Problem, earlier: list[Result] | None = None) -> Result:
+    """`earlier` is the content that a stream gave before it failed."""
+    lines = [f"{problem.title} ({problem.status} {problem.code}): {problem.detail}"]
+    members = {name: value for name, value in problem.extensions.items() if name != "challenge"}
+    if members:
+        lines.append(jsontext.dumps(members).decode())
+    if "retry_after" in members:
+        lines.append(f"Call again in {members['retry_after']} s.")
+    elif problem.code in _ADVICE:
+        lines.append(_ADVICE[problem.code])
+    if earlier:
+        lines.append("The output before the failure follows.")
+    content = [_text("\n".join(lines)), *(earlier or ())]
+    return {"content": content, "isError": True, "_meta": {PROBLEM_KEY: problem.to_dict()}}
+
+
+def content_of(tool: Tool, value: Any) -> list[Result]:
+    """Moves the bytes of each attachment out of `value`, into a block of its own."""
+    if not tool.has_attachments:
+        if tool.streams and all(isinstance(chunk, str) for chunk in value):
+            value = "".join(value)
+        return [_text(value)]
+    schema = tool.result_schema
+    found = list(find_attachments(value, schema, schema))
+    blocks = {id(one): _attached(one, number) for number, one in enumerate(found, 1)}
+    parts = value if isinstance(value, list) else [value]
+    if all(isinstance(part, str) or id(part) in blocks for part in parts):
+        return [blocks.get(id(part)) or _text(part) for part in parts]
+    return [_text(value), *blocks.values()]
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else jsontext.dumps(value).decode()
+
+
+def _text(value: Any) -> Result:
+    return {"type": "text", "text": as_text(value)}
+
+
+def _attached(attachment: dict[str, Any], number: int) -> Result:
+    data, media_type = attachment.pop("data"), attachment["media_type"]
+    family = media_type.partition("/")[0].lower()
+    if family in ("image", "audio"):
+        return {"type": family, "data": data, "mimeType": media_type}
+    body = {"blob": data}
+    if family == "text" or is_json(media_type):
+        with contextlib.suppress(UnicodeDecodeError):
+            body = {"text": base64.b64decode(data).decode()}
+    uri = f"attachment:///{number}/{quote(attachment['name'] or 'file', safe='')}"
+    return {"type": "resource", "resource": {"uri": uri, "mimeType": media_type, **body}}

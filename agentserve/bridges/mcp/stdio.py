@@ -1,0 +1,141 @@
+"""One client on the process's standard input and output, in either revision."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from mcp.shared.exceptions import MCPError
+from mcp.shared.inbound import InboundLadderRejection, classify_inbound_request
+from mcp_types import INVALID_REQUEST, PROTOCOL_VERSION_META_KEY
+from mcp_types.version import LATEST_HANDSHAKE_VERSION
+
+from agentserve.bridges.mcp.endpoint import Endpoint
+from agentserve.bridges.mcp.exchange import Exchange, Message
+from agentserve.bridges.mcp.messages import InFlight, failure, is_request, protocol_error, read_message
+from agentserve.bridges.mcp.streams import Streams
+from agentserve.core import jsontext
+from agentserve.core.calls import Call
+from agentserve.core.frames import LineSplitter
+from agentserve.core.limits import Limits
+from agentserve.core.outbox import Outbox
+from agentserve.core.principals import Peer
+from agentserve.core.problems import Problem
+
+_FLUSH_SECONDS = 2.0
+
+
+class Stdio:
+    """`credentials` is the meta of every call. The client is this process's parent, so it is the peer."""
+
+    def __init__(self, streams: Streams, limits: Limits, credentials: Mapping[str, str]) -> None:
+        self._streams = streams
+        self._limits = limits
+        self._credentials = credentials
+        self._peer = Peer(uid=os.getuid(), gid=os.getgid())
+        self._outbox = Outbox[bytes]()
+        self._in_flight = InFlight()
+        self._answering: set[asyncio.Task[None]] = set()
+        self._pumps: list[asyncio.Task[None]] = []
+        self._agreed: tuple[str, Mapping[str, Any]] | None = None
+        self._log_level: str | None = None
+
+    def start(self, endpoint: Endpoint, grace: float, on_end: Callable[[], None]) -> None:
+        """`on_end` is called when the input has ended and its requests have had `grace` seconds."""
+        self._pumps = [asyncio.create_task(self._write()), asyncio.create_task(self._read(endpoint, grace))]
+        self._pumps[1].add_done_callback(lambda reader: reader.cancelled() or on_end())
+
+    async def close(self) -> None:
+        """Deliver the last responses, once the dispatcher has drained."""
+        for reader in self._pumps[1:]:
+            reader.cancel()
+        if self._answering:
+            await asyncio.wait(self._answering, timeout=_FLUSH_SECONDS)
+        self._outbox.close()
+        if self._pumps:
+            await asyncio.wait(self._pumps, timeout=_FLUSH_SECONDS)
+        for task in (*self._pumps, *self._answering):
+            task.cancel()
+
+    async def _read(self, endpoint: Endpoint, grace: float) -> None:
+        splitter = LineSplitter(self._limits.max_message)
+        while True:
+            data = await self._streams.read()
+            for line in splitter.feed(data) if data else splitter.finish():
+                await self._receive(endpoint, line)
+            if not data:
+                break
+        for exchange in self._in_flight.values():
+            exchange.go_mute()
+        if self._answering:
+            await asyncio.wait(self._answering, timeout=grace)
+        self._stop_all()
+
+    async def _receive(self, endpoint: Endpoint, line: bytes | Problem) -> None:
+        message: Message = {}
+        try:
+            if isinstance(line, Problem):
+                raise protocol_error(line, INVALID_REQUEST)
+            message = read_message(line)
+            if not is_request(message):
+                self._in_flight.follow_up(message)
+                return
+            exchange = Exchange(
+                message, Call(None, None, b"{}", self._credentials, "mcp", self._peer), self._send
+            )
+            self._settle_revision(message, exchange)
+            self._in_flight.add(exchange, self._limits.max_connection_calls)
+        except MCPError as error:
+            await self._send(failure(message.get("id"), error))
+            return
+        if exchange.method in ("initialize", "logging/setLevel"):  # what follows depends on these
+            await self._answer(endpoint, exchange)
+        else:
+            task = asyncio.create_task(self._answer(endpoint, exchange))
+            self._answering.add(task)
+            task.add_done_callback(self._answering.discard)
+
+    def _settle_revision(self, message: Message, exchange: Exchange) -> None:
+        exchange.log_level = self._log_level
+        if PROTOCOL_VERSION_META_KEY in exchange.meta:
+            route = classify_inbound_request(message)
+            if isinstance(route, InboundLadderRejection):
+                raise MCPError(route.code, route.message, route.data)
+            exchange.take_envelope(route)
+        elif self._agreed is not None:
+            exchange.version, exchange.capabilities = self._agreed
+        elif exchange.method in ("initialize", "ping"):
+            exchange.version = LATEST_HANDSHAKE_VERSION
+        else:
+            raise MCPError(INVALID_REQUEST, "Send `initialize` first, or name the revision in `_meta`.")
+
+    async def _answer(self, endpoint: Endpoint, exchange: Exchange) -> None:
+        try:
+            response = await endpoint.answer(exchange)
+            if exchange.method == "logging/setLevel":
+                self._log_level = exchange.log_level
+            elif exchange.method == "initialize" and "result" in response:
+                self._agreed = (
+                    response["result"]["protocolVersion"],
+                    (exchange.params or {})["capabilities"],
+                )
+            if not exchange.withdrawn:
+                await self._send(response)
+        finally:
+            del self._in_flight[exchange.request_id]
+
+    async def _send(self, message: Message) -> None:
+        line = jsontext.dumps(message) + b"\n"
+        await self._outbox.put(line, len(line))
+
+    async def _write(self) -> None:
+        with contextlib.suppress(OSError):
+            await self._outbox.pump(lambda lines: self._streams.write(b"".join(lines)))
+        self._stop_all()
+
+    def _stop_all(self) -> None:
+        for exchange in self._in_flight.values():
+            exchange.stop()

@@ -1,0 +1,122 @@
+"""A skill as a tool: its name, its schemas and its hints."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from agentserve.core.attachments import MARK, holds_attachments
+from agentserve.core.catalog import CompiledSkill
+from agentserve.core.schemas import JSON_TYPES, Schema, admitted_types
+
+# Narrower than MCP allows, because clients hand the names on to model APIs that allow only this.
+_UNFIT = re.compile(r"[^A-Za-z0-9_-]")
+_LONGEST_NAME = 64
+
+
+class Tool:
+    def __init__(self, name: str, skill: CompiledSkill) -> None:
+        self.name = name
+        self.skill = skill
+        output = skill.signature.output.schema
+        self.streams = skill.signature.streams
+        self.has_attachments = holds_attachments(output)
+        self.result_schema = _list_of(output) if self.streams else output
+        kinds = admitted_types(self.result_schema, self.result_schema)
+        self._untyped = kinds == JSON_TYPES
+        self._wraps = kinds != {"object"}
+        self.input_schema = _input_schema(skill)
+        self.has_headers = "x-mcp-header" in str(self.input_schema)
+        self.definition: dict[str, Any] = {
+            "name": name,
+            "title": skill.name,
+            "description": skill.description,
+            "inputSchema": self.input_schema,
+            "outputSchema": self._output_schema(),
+            "annotations": {
+                "readOnlyHint": skill.read_only,
+                "idempotentHint": skill.idempotent,
+                "destructiveHint": skill.destructive,
+            },
+        }
+
+    @property
+    def retired(self) -> bool:
+        sunsets = (self.skill.sunset, self.skill.agent.sunset)
+        return any(sunset is not None and sunset <= datetime.now(UTC) for sunset in sunsets)
+
+    def structured(self, value: Any) -> Any:
+        bare = isinstance(value, dict) if self._untyped else not self._wraps
+        return value if bare else {"result": value}
+
+    def _output_schema(self) -> Schema:
+        if self._untyped:
+            return {"type": "object"}
+        schema = copy.deepcopy(self.result_schema)
+        for part in (schema, *schema.get("$defs", {}).values()):
+            if MARK in part:  # its bytes travel once, as a content block
+                del part["properties"]["data"]
+                part["required"].remove("data")
+        if not self._wraps:
+            return schema | {"type": "object"}
+        inner, shared = _apart(schema)
+        return {"type": "object", "properties": {"result": inner}, "required": ["result"], **shared}
+
+
+def name_tools(skills: Sequence[CompiledSkill], qualified: bool) -> dict[str, Tool]:
+    """A name that is unfit or shared gains a digest of its skill, so that it never depends on order."""
+    wanted = [f"{one.agent.key.replace('/', '_')}_{one.id}" if qualified else one.id for one in skills]
+    uses = Counter(wanted)
+    tools = {}
+    for name, skill in zip(wanted, skills, strict=True):
+        if uses[name] > 1 or len(name) > _LONGEST_NAME or _UNFIT.search(name):
+            digest = hashlib.sha256(str(skill).encode()).hexdigest()[:8]
+            name = f"{_UNFIT.sub('_', name)[: _LONGEST_NAME - 9]}_{digest}"
+        tools[name] = Tool(name, skill)
+    return tools
+
+
+def _input_schema(skill: CompiledSkill) -> Schema:
+    signature = skill.signature
+    schema = signature.parameters.schema
+    if signature.input is None:
+        return schema
+    # The stream's own definitions get a prefix, since a parameter's may have the same name.
+    items, shared = _apart(_prefixed(_list_of(signature.input.schema), "Input"))
+    definitions = schema.get("$defs", {}) | shared.get("$defs", {})
+    return schema | {
+        "properties": schema["properties"] | {signature.input_name: items},
+        "required": [*schema.get("required", ()), signature.input_name],
+        **({"$defs": definitions} if definitions else {}),
+    }
+
+
+def _list_of(schema: Schema) -> Schema:
+    item, shared = _apart(schema)
+    if MARK in item:  # attachments are looked for at the root and among the definitions
+        shared = {"$defs": shared.get("$defs", {}) | {item["title"]: item}}
+        item = {"$ref": f"#/$defs/{item['title']}"}
+    return {"type": "array", "items": item, **shared}
+
+
+def _apart(schema: Schema) -> tuple[Schema, Schema]:
+    """A schema that is about to be nested, and the definitions that must stay at the root."""
+    inner = {key: value for key, value in schema.items() if key != "$defs"}
+    return inner, {"$defs": schema["$defs"]} if "$defs" in schema else {}
+
+
+def _prefixed(schema: Schema, prefix: str) -> Schema:
+    def renamed(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: renamed(value) for key, value in node.items()}
+        if isinstance(node, list):
+            return [renamed(item) for item in node]
+        return node.replace("#/$defs/", f"#/$defs/{prefix}.") if isinstance(node, str) else node
+
+    inner, shared = _apart(renamed(schema))
+    return inner | {"$defs": {f"{prefix}.{name}": part for name, part in shared.get("$defs", {}).items()}}
