@@ -66,6 +66,7 @@ class Endpoint:
             "resources/list": self._list_resources,
             "resources/templates/list": self._list_templates,
             "resources/read": self._read_resource,
+            "prompts/list": self._list_prompts,  # some clients ask without looking at the capabilities
         }
         for method, handler in core.items():
             server.add_request_handler(method, _Unchecked, _adapted(handler))
@@ -126,6 +127,9 @@ class Endpoint:
     async def _list_templates(self, exchange: Exchange) -> Result:
         return {"resourceTemplates": []}
 
+    async def _list_prompts(self, exchange: Exchange) -> Result:
+        return {"prompts": []}
+
     async def _read_resource(self, exchange: Exchange) -> Result:
         uri = (exchange.params or {})["uri"]
         for agent in await self.toolbox.shown_agents(exchange.call):
@@ -149,7 +153,8 @@ class Endpoint:
 def _named_server(toolbox: Toolbox) -> Server[Any]:
     """It names its agent only where any caller who gets this far may know of it."""
     hints: Any = dict.fromkeys(
-        ("tools/list", "resources/list", "resources/templates/list", "resources/read"), _CACHING
+        ("tools/list", "prompts/list", "resources/list", "resources/templates/list", "resources/read"),
+        _CACHING,
     )
     agent = toolbox.agents[0]
     if len(toolbox.agents) > 1 or agent.private:
@@ -170,12 +175,14 @@ def _adapted(
     handler: Callable[[Exchange], Awaitable[Result]],
 ) -> Callable[[ServerRequestContext[Any, Any], Any], Awaitable[Result]]:
     async def handle(context: ServerRequestContext[Any, Any], params: Any) -> Result:
-        assert isinstance(context.request, Exchange)
+        exchange = context.request
+        assert isinstance(exchange, Exchange)
         try:
-            return await handler(context.request)
+            result = await handler(exchange)
         except Problem as problem:
             if problem.status in (400, 404):
                 raise protocol_error(problem, INVALID_PARAMS) from None
             raise protocol_error(problem) from None
+        return {"resultType": "complete", **result} if exchange.modern else result
 
     return handle

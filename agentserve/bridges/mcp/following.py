@@ -8,12 +8,12 @@ import re
 from typing import Any
 
 from agentserve.bridges.mcp.exchange import Exchange, Message
-from agentserve.bridges.mcp.prompts import DECLINED
+from agentserve.bridges.mcp.inquiries import DECLINED
 from agentserve.bridges.mcp.questions import Asker
 from agentserve.bridges.mcp.relay import Relay
 from agentserve.bridges.mcp.results import Result
 from agentserve.bridges.mcp.rounds import input_required, responses_of, unknown_state
-from agentserve.bridges.mcp.tasks import operate, prompt_of
+from agentserve.bridges.mcp.tasks import inquiry_of, operate
 from agentserve.core.calls import Call, Event
 from agentserve.core.dispatcher import Dispatcher
 from agentserve.core.problems import Problem
@@ -63,7 +63,7 @@ class Follower:
         question, responses = task.get("question"), responses_of(self._exchange)
         if question and question["id"] in responses:
             try:
-                await self._answer(question, prompt_of(question).answer(responses[question["id"]]))
+                await self._answer(question, inquiry_of(question).answer(responses[question["id"]]))
             except Problem as problem:
                 if problem.status == 400:
                     return self._ask_in_round(question, problem)
@@ -83,9 +83,9 @@ class Follower:
         still_open = (await self._operate("task.get")).get("question")
         if not still_open or still_open["id"] != question["id"]:
             return
-        prompt = prompt_of(question)
-        if not self._exchange.offers(prompt.capability):
-            raise prompt.unanswerable()
+        inquiry = inquiry_of(question)
+        if not self._exchange.offers(inquiry.capability):
+            raise inquiry.unanswerable()
         if self._exchange.modern:
             self._round = self._ask_in_round(question)
             raise Problem.of("input-required", "The task has a question.")
@@ -94,12 +94,12 @@ class Follower:
         self._asking.add(asyncio.create_task(self._ask_in_session(question)))
 
     def _ask_in_round(self, question: Message, refusal: Problem | None = None) -> Result:
-        request = prompt_of(question).request(refusal)
+        request = inquiry_of(question).request(refusal)
         return input_required({question["id"]: request}, f"{TASK_STATE}{self._task}.{self._seen}")
 
     async def _ask_in_session(self, question: Message) -> None:
         try:
-            await self._asker.settle(prompt_of(question), lambda answer: self._answer(question, answer))
+            await self._asker.settle(inquiry_of(question), lambda answer: self._answer(question, answer))
         except Problem as problem:
             self._watch.cancel(problem)
 

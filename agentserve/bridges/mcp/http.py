@@ -150,7 +150,7 @@ class StreamableHttp:
 
 
 def _read_envelope(request: Request, message: Message, exchange: Exchange, tool: Tool | None) -> None:
-    named_by = "taskId" if exchange.method.startswith("tasks/") else None
+    named_by = "taskId" if exchange.method in ("tasks/get", "tasks/update", "tasks/cancel") else None
     route = classify_inbound_request(message, headers=request.headers, name_param=named_by)
     if not isinstance(route, InboundLadderRejection) and tool is not None and tool.has_headers:
         arguments = (exchange.params or {}).get("arguments") or {}

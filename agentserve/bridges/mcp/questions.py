@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from agentserve.bridges.mcp.exchange import Exchange, Message
-from agentserve.bridges.mcp.prompts import MOST_ASKINGS, Prompt
+from agentserve.bridges.mcp.inquiries import MOST_ASKINGS, Inquiry
 from agentserve.core import jsontext
 from agentserve.core.ports import Question
 from agentserve.core.problems import Problem
@@ -31,20 +31,20 @@ class Asker:
         async def read(answer: Any) -> Any:
             return question.reader.read(jsontext.dumps(answer), "The answer", self._max_depth)
 
-        return await self.settle(Prompt(question.text, question.reader.schema), read, question.timeout)
+        return await self.settle(Inquiry(question.text, question.reader.schema), read, question.timeout)
 
     async def settle(
-        self, prompt: Prompt, accept: Callable[[Any], Awaitable[T]], timeout: float | None = None
+        self, inquiry: Inquiry, accept: Callable[[Any], Awaitable[T]], timeout: float | None = None
     ) -> T:
         """Ask until `accept` takes an answer, telling the user what was wrong with the last one."""
-        if not self._exchange.offers(prompt.capability):
-            raise prompt.unanswerable()
+        if not self._exchange.offers(inquiry.capability):
+            raise inquiry.unanswerable()
         seconds = min(timeout or self._patience, self._patience)
         refusal: Problem | None = None
         try:
             async with asyncio.timeout(seconds):
                 for _ in range(MOST_ASKINGS):
-                    answer = prompt.answer(await self._put(prompt.key, prompt.request(refusal)))
+                    answer = inquiry.answer(await self._put(inquiry.key, inquiry.request(refusal)))
                     try:
                         return await accept(answer)
                     except Problem as problem:

@@ -9,8 +9,8 @@ from mcp.shared.exceptions import MCPError
 from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, MISSING_REQUIRED_CLIENT_CAPABILITY
 
 from agentserve.bridges.mcp.exchange import TASKS_EXTENSION, Exchange, Message
+from agentserve.bridges.mcp.inquiries import DECLINED, Inquiry
 from agentserve.bridges.mcp.messages import protocol_error
-from agentserve.bridges.mcp.prompts import DECLINED, Prompt
 from agentserve.bridges.mcp.relay import Relay
 from agentserve.bridges.mcp.results import Result, tool_error
 from agentserve.bridges.mcp.rounds import responses_of
@@ -40,8 +40,8 @@ async def operate(dispatcher: Dispatcher, exchange: Exchange, op: str, **operand
     return event.value
 
 
-def prompt_of(question: Mapping[str, Any]) -> Prompt:
-    return Prompt(question["text"], question["schema"])
+def inquiry_of(question: Mapping[str, Any]) -> Inquiry:
+    return Inquiry(question["text"], question["schema"])
 
 
 def task_created(task: Message) -> Result:
@@ -57,7 +57,7 @@ class TaskMethods:
         task, tool = await self._find(exchange)
         found = _summary(task)
         if question := task.get("question"):
-            return found | {"inputRequests": {question["id"]: prompt_of(question).request()}}
+            return found | {"inputRequests": {question["id"]: inquiry_of(question).request()}}
         if found["status"] != "completed":
             return found
         problem = Problem.from_dict(task["error"]) if task.get("error") else None
@@ -75,7 +75,7 @@ class TaskMethods:
         question, responses = task.get("question"), responses_of(exchange)
         if question and question["id"] in responses:
             try:
-                answer = prompt_of(question).answer(responses[question["id"]])
+                answer = inquiry_of(question).answer(responses[question["id"]])
                 await self._operate(exchange, "task.answer", question=question["id"], data=answer)
             except Problem as problem:
                 if problem.code == DECLINED:

@@ -19,7 +19,7 @@ _MOST_TOKENS = 4096
 _WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
 
 
-class Prompt:
+class Inquiry:
     def __init__(self, text: str, schema: Schema) -> None:
         self._text = text
         self._schema = schema
