@@ -12,7 +12,7 @@ from mcp.shared.exceptions import MCPError
 from mcp_types import ElicitResult
 
 from tests.mcp_bridge.app import make_agent
-from tests.support.mcp_clients import MODES, NEW, OLD, official
+from tests.support.mcp_clients import NEW, OLD, official
 from tests.support.processes import ROOT
 from tests.support.waiting import until
 
@@ -29,7 +29,7 @@ class User:
         return ElicitResult(action="accept", content={"answer": answer})
 
 
-async def value(client, name, **arguments):
+async def value(client, name, /, **arguments):
     result = await client.call_tool(name, arguments)
     assert not result.is_error, result.content
     return result.structured_content["result"]
@@ -163,7 +163,8 @@ async def test_over_stdio(tmp_path, revision):
         cwd=tmp_path,
     )
     user = User()
-    async with Client(command, mode=MODES[revision], elicitation_callback=user) as client:
+    mode = "legacy" if revision == OLD else revision  # probing gives up on a server that is slow to start
+    async with Client(command, mode=mode, elicitation_callback=user) as client:
         assert client.protocol_version == revision
         for scene in SCENES:
             await scene(client, user)

@@ -1,9 +1,11 @@
 """Calls that wait between requests, and the tasks extension."""
 
 import asyncio
+import contextlib
 
 import pytest
 
+from agentserve import Agent, Context, Problem
 from tests.mcp_bridge.app import make_agent
 from tests.support.mcp_clients import FORMS, TASKS, accept, begin_session, last_message, post, request, send
 from tests.support.waiting import until
@@ -64,6 +66,22 @@ async def test_a_late_answer_learns_of_the_timeout(web):
     assert (
         "notifications/cancelled" in response.text and code_of(last_message(response)["result"]) == "timeout"
     )
+
+
+async def test_a_late_answer_is_not_taken_for_the_next_question(web):
+    moved_on = asyncio.Event()
+
+    async def review(ctx: Context) -> bool:
+        with contextlib.suppress(Problem):
+            await ctx.ask("Save it?", bool, timeout=0.2)
+        moved_on.set()
+        return await ctx.ask("Delete it?", bool)
+
+    http = await web(Agent("a", skills=[review]), mcp=True)
+    asked = await send(http, "tools/call", {"name": "review"})
+    await moved_on.wait()
+    asked = await send(http, "tools/call", answering(asked, True))
+    assert asked["inputRequests"]["answer"]["params"]["message"] == "Delete it?"
 
 
 async def test_a_client_that_cannot_answer(web):

@@ -58,7 +58,9 @@ class StreamableHttp:
                 await self._follow_up(request, message, caller)
         except Problem as problem:
             refusal = failure(message.get("id"), protocol_error(problem))
-            await respond_json(request, problem.status, refusal, problem.headers)
+            wait = problem.extensions.get("retry_after")
+            headers = problem.headers | ({} if wait is None else {"retry-after": str(wait)})
+            await respond_json(request, problem.status, refusal, headers)
         except MCPError as error:
             status = ERROR_CODE_HTTP_STATUS.get(error.code, 429)
             await respond_json(request, status, failure(message.get("id"), error))

@@ -49,6 +49,7 @@ class Run:
         self._waiting = waiting
         self._open: dict[str, tuple[Message, asyncio.Future[Message]]] = {}
         self._volunteered: dict[str, Message] = dict(responses_of(exchange))  # sent before being asked
+        self._put_to_client: dict[str, asyncio.Future[Message]] = {}
         self._changed = asyncio.Event()
 
     async def put(self, key: str, request: Message) -> Message:
@@ -67,7 +68,8 @@ class Run:
             del self._open[name]
 
     def take(self, responses: Mapping[str, Message]) -> None:
-        for key, (_, response) in self._open.items():
+        """Only for the questions of the last round: one that has lapsed may have left its key to another."""
+        for key, response in self._put_to_client.items():
             if key in responses and not response.done():
                 response.set_result(responses[key])
 
@@ -85,6 +87,7 @@ class Run:
                     await asyncio.sleep(0)
                 if requests := self._unanswered():
                     self._volunteered.clear()
+                    self._put_to_client = {key: self._open[key][1] for key in requests}
                     return input_required(requests, self._waiting.park(self))
             return self.work.result()
         except asyncio.CancelledError:
