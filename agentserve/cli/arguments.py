@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,12 @@ from agentserve.core.jsontext import decode_file
 from agentserve.core.problems import Problem, quoted
 
 _BLANK = b" \t\r\n\xef\xbb\xbf\xff\xfe\x00"
+_SLIPS = [
+    (r"^\s*```", " Remove the Markdown fence around it."),
+    (r"^\s*(//|/\*|#)", " JSON has no comments."),
+    (r"[{,:\[]\s*\u201c", " It has curly quotes; JSON takes only straight ones."),
+    (r"[,:\[]\s*(NaN|-?Infinity)\b", " JSON has no NaN or Infinity."),
+]
 
 
 class Arguments:
@@ -108,7 +115,7 @@ def json_of(content: bytes, what: str) -> Any:
     try:
         return from_json(text, allow_inf_nan=False)
     except ValueError as error:
-        hint = " It has curly quotes; JSON takes only straight ones." if "\u201c" in text else ""
+        hint = next((hint for slip, hint in _SLIPS if re.search(slip, text, re.MULTILINE)), "")
         raise Problem.of("malformed", f"{what} is not valid JSON: {error}.{hint}") from None
 
 

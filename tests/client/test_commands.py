@@ -106,7 +106,9 @@ async def test_a_wrong_argument_is_named_and_nothing_is_called(shell, uri, tmp_p
         ('{"a":\n"é"}'.encode("cp1252"), "params.json is not valid UTF-8 (line 2)"),
         (b'{"a": 1,\n}', "trailing comma at line 2"),
         ("{“a”: 1}".encode(), "curly quotes"),
-        (b'{"a": NaN}', "not valid JSON"),
+        (b'{"a": NaN}', "no NaN"),
+        (b"// mine\n{}", "no comments"),
+        (b"```json\n{}\n```", "Markdown fence"),
         (b"\r\n", "is empty"),
         (b"[1]", "JSON object"),
     ]:

@@ -168,6 +168,16 @@ async def test_each_call_on_a_shared_connection_has_its_own_identity(client_to, 
         await client.call(f"{uri}/facts", token=None)
 
 
+async def test_no_log_shows_a_token(client_to, sample, caplog):
+    client, uri = await client_to(sample, token="hunter2")
+    with caplog.at_level("DEBUG"):
+        assert await client.call(f"{uri}/add", {"a": 1}) == 1
+    assert not [
+        record for record in caplog.records if "client" in record.name and " TEXT " in record.getMessage()
+    ]
+    assert "hunter2" not in caplog.text
+
+
 async def test_a_refused_token_is_renewed_once(scripted, make_client):
     class FromIssuer(TokenSource):
         async def token(self, http, parent):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, ConnectionClosedOK, InvalidStatus, WebSocketException
@@ -21,6 +22,10 @@ from agentserve.core.problems import too_large
 _SHARED_MESSAGE = 1024
 _MESSAGE_TOO_BIG = 1009
 
+# At DEBUG the library logs every frame, with its credentials, so it must not inherit that level.
+_log = logging.getLogger("agentserve.client.websockets")
+_log.setLevel(logging.INFO)
+
 
 def connector(endpoint: Endpoint, dialling: Dialling) -> Connector:
     async def dial() -> _WebSocketLink:
@@ -32,6 +37,7 @@ def connector(endpoint: Endpoint, dialling: Dialling) -> Connector:
                 sock=socket,
                 ssl=None if endpoint.plain else dialling.ssl_context,
                 proxy=None,
+                logger=_log,
                 compression=None,
                 open_timeout=None,
                 ping_timeout=60,
