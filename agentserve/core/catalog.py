@@ -111,6 +111,8 @@ class CompiledAgent:
                 self.skills[skill_id] = CompiledSkill(self, skill_id, skill, overrides)
         with _blaming(f"Agent {agent.name!r}"):
             self.default_skill = _default(self.skills, lambda skill: skill.options.get("default", False))
+        self.capability_ids = definitions.capability_ids(self.skills)  # as an AgentCard writes them
+        self._aliases = {alias: self.skills[own] for own, alias in self.capability_ids.items()}
 
     @property
     def is_latest(self) -> bool:
@@ -123,7 +125,7 @@ class CompiledAgent:
         return f"{self.path}/v{self.numbers[0] if self is of_major else self.definition.version}"
 
     def find(self, skill_id: str | None) -> CompiledSkill:
-        found = self.skills.get(skill_id) if skill_id else self.default_skill
+        found = (self.skills.get(skill_id) or self._aliases.get(skill_id)) if skill_id else self.default_skill
         if found is not None:
             return found
         if not skill_id:

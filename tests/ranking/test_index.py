@@ -39,7 +39,7 @@ async def test_words_match_by_stem_case_and_accent_in_any_script():
 
 
 async def test_skills_are_scored_from_0_to_1():
-    (match,) = await (await filled()).search("pollen allergy, hourly rain or pollen", bool, 5)
+    (match,) = await (await filled()).search("pollen levels for an allergy, or rain", bool, 5)
     assert [skill for skill, _ in match.skills] == ["pollen", "rain"]
     assert 1 > match.score == match.skills[0][1] > match.skills[1][1] > 0
 
