@@ -4,6 +4,7 @@ import asyncio
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 from typing import Annotated
 
 import pytest
@@ -12,6 +13,7 @@ from agentserve import Agent, Context, Depends, Principal, Problem, SetupError, 
 from agentserve.client.guard import LOOPBACK
 from agentserve.testing import TestClient
 from tests.support.fixtures.client import address_of
+from tests.support.processes import ROOT
 from tests.support.sample import Tone, sample_agent
 
 
@@ -159,3 +161,10 @@ async def test_the_blocking_client(serve, sample, probe):
 
     await asyncio.to_thread(use)
     assert probe.log == ["cleaned up"]
+
+
+async def test_the_manual_s_own_tests_pass():
+    page, example = (ROOT / "docs/testing.md").read_text(), ModuleType("example")
+    exec(page.split("```python\n")[1].split("```")[0], vars(example))
+    await asyncio.to_thread(example.test_an_order)
+    await example.test_a_bad_order()
