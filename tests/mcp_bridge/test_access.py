@@ -72,7 +72,11 @@ async def test_callers_list_only_what_they_may_call(web):
     for name, code in [("shop_edit", "forbidden"), ("acme_books_sum", "forbidden"), ("shop_old", "gone")]:
         assert (await call(name, "ann"))["_meta"]["agentserve/problem"]["code"] == code
     assert (await post(http, "tools/call", {"name": "shop_any"})).status_code == 401
-    assert "vault" not in json.dumps(await send(http, "resources/list", headers=as_("ann")))
+    for token, agents in [("ann", ["shop"]), ("ann:secret:acme", ["shop", "vault", "acme/books"])]:
+        listed = [
+            one["name"] for one in (await send(http, "resources/list", headers=as_(token)))["resources"]
+        ]
+        assert [name.removesuffix("/agent.json") for name in listed if name.endswith("/agent.json")] == agents
     read = await send(http, "resources/read", {"uri": "agentserve://agents/vault/agent.json"})
     assert read["code"] == -32602
 

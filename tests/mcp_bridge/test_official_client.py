@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import json
 import os
 import sys
 
@@ -139,8 +140,10 @@ async def listings(client, user):
     assert (move.annotations.idempotent_hint, move.annotations.destructive_hint) == (False, True)
     schema = tools["total"].input_schema
     assert schema["properties"]["points"]["items"]["required"] == ["x"]
-    (resource,) = (await client.list_resources()).resources
-    assert '"interactionModel":["mcp"]' in (await client.read_resource(resource.uri)).contents[0].text
+    resource = next(one for one in (await client.list_resources()).resources if one.name == "desk/agent.json")
+    assert json.loads((await client.read_resource(resource.uri)).contents[0].text)["interactionModel"] == [
+        "mcp"
+    ]
 
 
 SCENES = [calls, streams, questions, cancels, refusals, attachments, listings]

@@ -34,11 +34,11 @@ HELLO = request(
 )
 
 
-def converse(tmp_path, lines, *flags):
+def converse(tmp_path, lines, *flags, target="noisy"):
     (tmp_path / "noisy.py").write_text(NOISY)
     text = "\ufeff" + "\r\n\r\n".join(line if isinstance(line, str) else json.dumps(line) for line in lines)
     env = {**os.environ, "PYTHONPATH": str(ROOT)}
-    command = [*COMMAND, "mcp", "noisy", *flags]
+    command = [*COMMAND, "mcp", target, *flags]
     return subprocess.run(command, input=text, cwd=tmp_path, env=env, capture_output=True, encoding="utf-8")
 
 
@@ -69,3 +69,12 @@ def test_access_rules_hold(tmp_path):
 def test_an_unknown_agent_stops_start_up(tmp_path):
     done = converse(tmp_path, [], "--agent", "nosy")
     assert (done.returncode, done.stdout) == (1, "") and "Did you mean 'noisy'" in done.stderr
+
+
+def test_the_user_who_started_it_can_be_the_caller(tmp_path):
+    (tmp_path / "settings.env").write_text("AGENTSERVE_UNIX_AUTH=true\n")
+    lines = [HELLO, request("tools/call", {"name": "facts"})]
+    done = converse(tmp_path, lines, "--env-file", "settings.env", target="tests.mcp_bridge.app:make_agent")
+    assert (
+        json.loads(done.stdout.splitlines()[-1])["result"]["structuredContent"]["who"] == f"uid:{os.getuid()}"
+    )

@@ -45,7 +45,7 @@ class ToolCalls:
         if (problem := outcome.problem) is not None:
             exchange.note_challenge(problem)
             if exchange.modern and problem.code == "input-required" and "capability" in problem.extensions:
-                needed = {"requiredCapabilities": {problem.extensions["capability"]: {}}}
+                needed: Result = {"requiredCapabilities": {problem.extensions["capability"]: {}}}
                 raise MCPError(MISSING_REQUIRED_CLIENT_CAPABILITY, problem.detail, needed)
         return relay.result(outcome)
 

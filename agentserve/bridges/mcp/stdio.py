@@ -46,7 +46,7 @@ class Stdio:
     def start(self, endpoint: Endpoint, grace: float, on_end: Callable[[], None]) -> None:
         """`on_end` is called when the input has ended and its requests have had `grace` seconds."""
         self._pumps = [asyncio.create_task(self._write()), asyncio.create_task(self._read(endpoint, grace))]
-        self._pumps[1].add_done_callback(lambda reader: reader.cancelled() or on_end())
+        self._pumps[1].add_done_callback(lambda reader: None if reader.cancelled() else on_end())
 
     async def close(self) -> None:
         """Deliver the last responses, once the dispatcher has drained."""

@@ -60,7 +60,13 @@ class Toolbox:
 
     async def shown_agents(self, call: Call) -> list[CompiledAgent]:
         passes = _Verdicts(call).passes
-        return [agent for agent in self.agents if self._in_view(agent) or await passes(agent.gate)]
+        return [
+            agent
+            for agent in self.agents
+            # As in the registry, the server's own list does not tell strangers who its tenants are.
+            if (self._in_view(agent) and (self.named or agent.gate.open or agent.gate.tenant is None))
+            or await passes(agent.gate)
+        ]
 
     async def shown_tools(self, call: Call) -> list[Tool]:
         passes = _Verdicts(call).passes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
@@ -9,9 +10,9 @@ from typing import Annotated, Any, Self
 import typer
 
 from agentserve.bridges.mcp.streams import Streams
-from agentserve.cli.commands.run import Target
-from agentserve.cli.flags import with_server_flags
+from agentserve.cli.flags import EnvFile, Target, with_server_flags
 from agentserve.core.problems import Problem, SetupError
+from agentserve.server.environment import load_env_file
 from agentserve.server.features.mcp import bridge_of, require_sdk
 from agentserve.server.process import serve_until_signalled
 from agentserve.server.server import Server
@@ -20,16 +21,22 @@ from agentserve.server.targets import load_agents
 Agent = Annotated[str | None, typer.Option(help="Serve this agent alone.", metavar="NAME")]
 Token = Annotated[
     str | None,
-    typer.Option(envvar="AGENTSERVE_TOKEN", help="A bearer token or API key that every call is made with."),
+    typer.Option(help="A bearer token or API key for every call. Also AGENTSERVE_TOKEN."),
 ]
 
 
 @with_server_flags
-def command(target: Target, agent: Agent = None, token: Token = None, **settings: Any) -> None:
+def command(
+    target: Target, agent: Agent = None, token: Token = None, env_file: EnvFile = None, **settings: Any
+) -> None:
     """Serve agents as MCP tools on standard input and output, with no listener."""
     require_sdk()
     streams = Streams()
-    server = _StdioServer(load_agents(target), **settings | {"mcp": True})
+    if env_file is not None:
+        load_env_file(env_file)
+    token = token or os.environ.get("AGENTSERVE_TOKEN")  # after the file, which may set it
+    settings["mcp"] = True
+    server = _StdioServer(load_agents(target), **settings)
     server.attach(streams, agent, {"authorization": f"Bearer {token}"} if token else {})
     serve_until_signalled(server, lambda: None)
 

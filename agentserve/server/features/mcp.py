@@ -11,6 +11,7 @@ from agentserve.core.catalog import CompiledAgent
 from agentserve.core.problems import SetupError
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.descriptor import MEDIA_TYPE, path_of
+from agentserve.server.features.documents import publications
 from agentserve.server.setting_types import Count, Seconds
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ def install(runtime: Runtime) -> None:
         routes = runtime.http.router.routes
         routes.insert(0, routes.pop())  # ahead of the patterns that would take `mcp` for an agent's name
     runtime.publisher.amendments.append(_announce)
+    publications(runtime).protocols["mcp"] = _url
     runtime.notes.append("MCP is at /mcp for all agents, and at /mcp/{agent} for one.")
 
 
@@ -76,5 +78,9 @@ def require_sdk() -> None:
 
 def _announce(document: dict[str, Any], agent: CompiledAgent, addresses: Addresses) -> None:
     document["interactionModel"] = list(dict.fromkeys([*document.get("interactionModel", ()), "mcp"]))
-    if addresses.http:
-        document["x-mcp-url"] = f"{addresses.http}/mcp{path_of(agent)}"
+    if url := _url(agent, addresses):
+        document["x-mcp-url"] = url
+
+
+def _url(agent: CompiledAgent, addresses: Addresses) -> str | None:
+    return addresses.http and f"{addresses.http}/mcp{path_of(agent)}"
