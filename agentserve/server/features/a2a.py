@@ -1,16 +1,69 @@
+"""The agents over A2A."""
+
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
+
+from agentserve.core.problems import SetupError
+from agentserve.descriptors.publications import Publication
+from agentserve.server.features.documents import publications, publish
 
 if TYPE_CHECKING:
+    from agentserve.core.catalog import CompiledAgent
+    from agentserve.descriptors.addresses import Addresses
     from agentserve.server.runtime import Runtime
+    from agentserve.tasks.engine import TaskEngine
+    from agentserve.tasks.webhooks.service import Webhooks
+    from agentserve.transports.grpc.listener import GrpcListener
 
 
 class A2aSettings(BaseModel):
-    pass
+    a2a: bool = Field(False, description="Serve each agent over A2A, at /a2a/{agent} and on the gRPC port.")
 
 
 def install(runtime: Runtime) -> None:
-    pass
+    if not runtime.settings.a2a:
+        return
+    try:
+        import a2a.compat.v0_3.request_handler  # noqa: F401
+    except ImportError as error:
+        raise SetupError(
+            f"--a2a needs the a2a-sdk library ({error}). Install it with `pip install 'a2a-sdk[grpc]>=1.4,<2'`, "
+            "or with `pip install '.[a2a]'` in agentserve's source folder."
+        ) from None
+    from agentserve.bridges.a2a.bridge import Bridge
+    from agentserve.bridges.a2a.handler import Handler
+    from agentserve.bridges.a2a.http import HttpBindings
+
+    services = runtime.services
+    engine, webhooks = cast("TaskEngine", services["tasks"]), cast("Webhooks", services["webhooks"])
+    bridge = Bridge(runtime.dispatcher, engine, webhooks)
+    services["a2a"], handler = bridge.tasks, Handler(bridge)
+    _publish_cards(runtime, bridge.push.enabled)
+    HttpBindings(runtime.http, bridge, handler)
+    if "grpc" in services:
+        from agentserve.bridges.a2a.grpc import GrpcBindings
+
+        GrpcBindings(runtime.dispatcher, runtime.site, bridge, handler).add_to(
+            cast("GrpcListener", services["grpc"])
+        )
+    runtime.notes.append("A2A is at /a2a/{agent}, with the card at .well-known/agent-card.json under it.")
+
+
+def _publish_cards(runtime: Runtime, push: bool) -> None:
+    from agentserve.bridges.a2a import card
+
+    def build(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
+        return card.agent_card(
+            agent, addresses, default=runtime.catalog.default_agent in agent.versions, push=push
+        )
+
+    def amend(descriptor: dict[str, Any], agent: CompiledAgent, addresses: Addresses) -> None:
+        card.announce(descriptor, build(agent, addresses))
+
+    path = card.CARD_PATH
+    publish(runtime, Publication(card.CARD_OP, "application/json", build, path, path, link="a2a_card_url"))
+    publications(runtime).protocols["a2a"] = card.base_url
+    runtime.publisher.amendments.append(amend)

@@ -1,0 +1,100 @@
+"""One A2A request on any binding, and the calls that it makes on the dispatcher."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from agentserve.bridges.a2a.errors import refusal
+from agentserve.core import jsontext
+from agentserve.core.calls import Call, Emit, Event, discard
+from agentserve.core.catalog import CompiledSkill
+from agentserve.core.failures import error_event
+from agentserve.core.principals import Peer
+from agentserve.core.problems import Problem, quoted
+from agentserve.tasks.ledger import refusing_outages
+from agentserve.tasks.record import Task
+
+T = TypeVar("T")
+
+# The bridge's own operations. As calls, they are limited, timed, drained and recorded like any other.
+OPERATIONS = ("task.a2a.pick", "task.a2a.read", "task.a2a.follow", "task.a2a.push")
+
+
+class BridgeCall(Call):
+    work: Callable[[Call, Emit], Awaitable[Any]]  # what one of `OPERATIONS` does
+    outcome: Any = None
+    translate: Callable[[CompiledSkill], None]  # fills in a skill's call once it has passed the gate
+    prepare: Callable[[Task], Awaitable[None]]  # adds to its task, if it becomes one
+
+
+@dataclass(slots=True)
+class Caller:
+    agent: str | None
+    body: bytes  # the request as it came, for the dispatcher's size limit
+    meta: Mapping[str, str]
+    peer: Peer
+    dispatch: Callable[[Call, Emit], Awaitable[Event]]
+    base_url: str | None = None
+    resource: str | None = None
+    deadline: float = math.inf
+    legacy: bool = False  # speaks 0.3
+    reply_meta: dict[str, str] = field(default_factory=dict)
+    # A call that was let in to the request's task. Later ones go on its word, also in a drain.
+    admitted: Call | None = None
+    # One for all its calls, so that a single-use token is spent once.
+    request_id: str = field(default_factory=lambda: os.urandom(12).hex())
+
+    def call(self, op: str, payload: bytes | None = None, skill: str | None = None) -> BridgeCall:
+        call = BridgeCall(
+            self.agent, skill, self.body if payload is None else payload, self.meta, "a2a", self.peer
+        )
+        call.op, call.base_url, call.resource, call.deadline = op, self.base_url, self.resource, self.deadline
+        call._request_id = self.request_id
+        if self.admitted is not None:
+            call.parent, call.principal = self.admitted, self.admitted.principal
+        return call
+
+    async def run(self, call: Call, emit: Emit = discard) -> Event:
+        """Raises the call's problem."""
+        event = await self.dispatch(call, emit)
+        self.reply_meta |= call.reply_meta
+        if event.problem is not None:
+            raise event.problem
+        return event
+
+    async def operate(self, op: str, **operands: Any) -> Any:
+        """The result of one of the core's operations."""
+        return (await self.run(self.call(op, jsontext.dumps(operands)))).value
+
+    async def work(self, op: str, work: Callable[[Call, Emit], Awaitable[T]], emit: Emit = discard) -> T:
+        call = self.call(op)
+        call.work = work
+        await self.run(call, emit)
+        return call.outcome  # type: ignore[no-any-return]
+
+    def require_version(self, asked: str | None) -> None:
+        """A request that names no version is taken at the one that its method or path belongs to."""
+        spoken = "0.3" if self.legacy else "1.0"
+        if asked and asked.strip().split(".")[:2] != spoken.split("."):
+            detail = f"This is a request of A2A {spoken}, but A2A-Version is {quoted(asked)}."
+            raise refusal("version-not-supported", f"{detail} The server speaks 1.0 and 0.3.")
+
+    def problem(self, error: Exception) -> Problem:
+        """What the caller is told. Anything unexpected is logged."""
+        problem = error_event(self.call("a2a"), error).problem
+        assert problem is not None
+        return problem
+
+
+async def perform(call: Call, emit: Emit) -> Event:
+    """The handler of all `OPERATIONS`."""
+    if not isinstance(call, BridgeCall):
+        raise Problem.of("malformed", f"The op {quoted(call.op)} is only for the A2A bridge.")
+    call.reply_meta = {**call.reply_meta, "cache-control": "no-store"}
+    with refusing_outages():
+        call.outcome = await call.work(call, emit)
+    return Event("result")

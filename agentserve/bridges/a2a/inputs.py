@@ -1,0 +1,157 @@
+"""A message's parts as a skill's parameters, or as the answer to its question."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from agentserve.bridges.a2a.numbers import refuse_rounded
+from agentserve.bridges.a2a.requests import Json, Message, Part
+from agentserve.core import jsontext
+from agentserve.core.attachments import is_attachment
+from agentserve.core.catalog import CompiledSkill
+from agentserve.core.problems import Problem, quoted
+from agentserve.core.schemas import Schema, admitted_types, item_schema
+
+
+class Inputs:
+    """Which of a skill's parameters each kind of part can fill. The dispatcher validates the outcome."""
+
+    def __init__(self, skill: CompiledSkill) -> None:
+        self._skill = skill.id
+        self._schema = root = skill.signature.parameters.schema
+        self._properties: Json = root["properties"]
+        self._required: list[str] = root.get("required", [])
+        self._lists = self._names(lambda part: is_attachment(item_schema(part, root), root))
+        self._bytes = self._names(lambda part: _says(part, "contentEncoding"))
+        self._links = self._names(lambda part: _says(part, "format", "uri"))
+        self._files = self._names(lambda part: is_attachment(part, root)) + self._bytes + self._lists
+        strings = self._names(lambda part: "string" in admitted_types(part, root))
+        self._texts = [name for name in strings if name not in self._files]
+
+    @property
+    def modes(self) -> list[str]:
+        """The media types for the card."""
+        by_text = len(self._required) <= 1 and set(self._required) <= set(self._texts)
+        return [*["text/plain"] * by_text, "application/json", *["*/*"] * bool(self._files)]
+
+    def parameters(self, message: Message) -> Json:
+        given: Json = {}
+        for part in message.parts:
+            if part.is_data:
+                self._take_data(part.data, given)
+        for part in message.parts:
+            if part.raw is not None or part.url is not None:
+                self._take_file(part, given)
+        if texts := [part.text for part in message.parts if part.text is not None]:
+            self._take_text("\n".join(texts), given, alone=len(texts) == len(message.parts))
+        refuse_rounded(given, self._schema)
+        return given
+
+    def _names(self, test: Callable[[Schema], bool]) -> list[str]:
+        return [name for name, part in self._properties.items() if test(part)]
+
+    def _missing(self, given: Json) -> list[str]:
+        return [name for name in self._required if name not in given]
+
+    def _take_data(self, value: Any, given: Json) -> None:
+        if not isinstance(value, dict):
+            only = self._missing(given) or list(self._properties)
+            if value is not None and len(only) != 1:
+                raise Problem.of(
+                    "invalid-input", "Parameters travel by name: send the data as a JSON object."
+                )
+            value = {} if value is None else {only[0]: value}
+        if twice := given.keys() & value.keys():
+            raise Problem.of("invalid-input", f"Two parts give the parameter {quoted(min(twice))}.")
+        given |= value
+
+    def _take_file(self, part: Part, given: Json) -> None:
+        takers = self._links if part.url is not None else self._files
+        if part.raw is not None and part.media_type.startswith("text/") and not takers:
+            takers = [name for name in self._texts if name in self._required]
+        asked = part.metadata.get("parameter")
+        free = (name for name in takers if name not in given or name in self._lists)
+        name = next((name for name in free if asked in (None, name)), None)
+        if name is None:
+            what = f"the file {quoted(part.filename)}" if part.filename else "a file"
+            advice = " The server fetches no URL: send the bytes." if part.url is not None else ""
+            detail = f"Skill {self._skill!r} has no parameter left that takes {what}.{advice}"
+            raise Problem.of("unsupported-media-type", detail)
+        if part.url is not None or name in self._bytes:
+            given[name] = part.raw if part.url is None else part.url
+        elif name in self._texts:
+            given[name] = _text_of(part)
+        elif name not in self._lists:
+            given[name] = _attachment(part)
+        elif isinstance(earlier := given.get(name, []), list):
+            given[name] = [*earlier, _attachment(part)]
+        else:
+            raise Problem.of("invalid-input", f"Two parts give the parameter {quoted(name)}.")
+
+    def _take_text(self, text: str, given: Json, alone: bool) -> None:
+        missing = self._missing(given)
+        takers = [name for name in missing if name in self._texts]
+        if len(takers) == 1 and (len(missing) == 1 or not alone):
+            given[takers[0]] = text
+        elif alone and isinstance(parsed := _parsed(text), dict):  # as a model that can only send text does
+            given |= parsed
+        elif not missing:
+            free = [name for name in self._texts if name not in given]
+            if len(self._texts) == 1 and free:
+                given[free[0]] = text
+        elif alone and len(missing) == 1:
+            given[missing[0]] = _parsed(text)
+        elif alone:
+            detail = f"Text cannot fill the parameters of {self._skill!r}. Send a data part with"
+            raise Problem.of("invalid-input", f"{detail} {', '.join(missing)}.")
+
+
+def answer_in(message: Message, schema: Schema) -> Any:
+    """The first data part, or else a file where the question asks for one, or else the text."""
+    types = admitted_types(schema, schema)
+    for part in message.parts:
+        if part.is_data:
+            value = part.data
+            # 0.3's data is always an object, so a bare value comes wrapped under a name of any kind.
+            if isinstance(value, dict) and len(value) == 1 and "object" not in types:
+                [value] = value.values()
+            refuse_rounded(value, schema)
+            return value
+    for part in message.parts:
+        if part.raw is not None and is_attachment(schema, schema):
+            return _attachment(part)
+        if part.raw is not None and _says(schema, "contentEncoding"):
+            return part.raw
+    texts = [part.text for part in message.parts if part.text is not None]
+    if not texts:
+        raise Problem.of("unsupported-media-type", "The question takes a text or data part, not a file.")
+    return "\n".join(texts) if "string" in types else _parsed("\n".join(texts))
+
+
+def _says(schema: Any, keyword: str, value: str | None = None) -> bool:
+    choices = [schema, *schema.get("anyOf", ())] if isinstance(schema, dict) else []
+    return any(keyword in choice and value in (None, choice[keyword]) for choice in choices)
+
+
+def _attachment(part: Part) -> Json:
+    facts = {"media_type": part.media_type, "name": part.filename}
+    return {"data": part.raw} | {name: fact for name, fact in facts.items() if fact}
+
+
+def _text_of(part: Part) -> str:
+    what = f"The file {quoted(part.filename)}" if part.filename else "The file"
+    encoded = (part.raw or "").translate({ord("-"): "+", ord("_"): "/"}).rstrip("=")
+    try:
+        content = base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
+    except ValueError:
+        raise Problem.of("invalid-input", f"{what} is not base64.") from None
+    return jsontext.decode_file(content, what)
+
+
+def _parsed(text: str) -> Any:
+    with contextlib.suppress(Problem):
+        return jsontext.loads(text.encode())
+    return text

@@ -1,0 +1,68 @@
+"""A caller's tasks as A2A lists them: counted, and with the last to change first."""
+
+from __future__ import annotations
+
+from datetime import datetime
+
+from a2a.types.a2a_pb2 import TaskState
+
+from agentserve.bridges.a2a.callers import Caller
+from agentserve.bridges.a2a.requests import Json, Listing
+from agentserve.bridges.a2a.tasks import Tasks
+from agentserve.bridges.a2a.timeline import SESSION_LABEL, STATES
+from agentserve.core import jsontext
+from agentserve.core.calls import Call, Emit
+from agentserve.core.problems import Problem, quoted
+
+# The store orders tasks by age, so each page sorts them anew. This bounds that work.
+_MOST_READS = 20
+_PER_READ = 500
+_NAMES = TaskState.keys()
+_STATUS_OF = {state: status for status, state in STATES.items()}
+
+
+async def list_tasks(tasks: Tasks, caller: Caller, asked: Listing, agent: str, most_bytes: int) -> Json:
+    keys = sorted(await _keys(caller, asked, agent), reverse=True)
+    left = [key for key in keys if not asked.page_token or key < asked.page_token]
+
+    async def read(call: Call, emit: Emit) -> Json:
+        page, size, last = [], 0, ""
+        for key in left[: asked.page_size]:
+            if task := await tasks.store.load(key.partition("_")[2]):  # `task.list` has vouched for it
+                page.append(await tasks.snapshot(task, asked.history_length, asked.include_artifacts))
+                size += len(jsontext.dumps(page[-1]))
+            last = key
+            if size > most_bytes:
+                break
+        token = last if left and last != left[-1] else ""
+        return {"tasks": page, "nextPageToken": token, "pageSize": asked.page_size, "totalSize": len(keys)}
+
+    return await caller.work("task.a2a.read", read)
+
+
+async def _keys(caller: Caller, asked: Listing, agent: str) -> list[str]:
+    """Each is a task's time and its id, which also makes a page token."""
+    state = (
+        {number: name for name, number in TaskState.items()}.get(asked.status)
+        if isinstance(asked.status, int)
+        else asked.status
+    )
+    if state not in _NAMES:
+        raise Problem.of("invalid-input", f"There is no task state {quoted(asked.status)}.")
+    filters = {
+        "agent": agent,
+        "status": _STATUS_OF.get(state),
+        "labels": {SESSION_LABEL: asked.context_id} if asked.context_id else None,
+    }
+    since, keys, cursor = asked.status_timestamp_after, [], None
+    for _ in range(_MOST_READS):
+        found = await caller.operate("task.list", limit=_PER_READ, cursor=cursor, **filters)
+        keys += [
+            f"{task['updated']}_{task['id']}"
+            for task in found["tasks"]
+            if state in (_NAMES[0], STATES[task["status"]])
+            and (since is None or datetime.fromisoformat(task["updated"]) >= since)
+        ]
+        if (cursor := found["next"]) is None:
+            break
+    return keys

@@ -1,0 +1,69 @@
+"""A skill's result, or one of its chunks, as parts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from agentserve.bridges.a2a.numbers import spelled
+from agentserve.bridges.a2a.requests import Json
+from agentserve.core import jsontext, media
+from agentserve.core.attachments import find_attachments, holds_attachments
+from agentserve.core.catalog import CompiledSkill
+from agentserve.core.schemas import admitted_types
+
+_BYTES = "application/octet-stream"
+_TEXT = "text/plain"
+
+
+class Outputs:
+    """Without a skill, as for a task whose skill is no longer served, the value alone decides."""
+
+    def __init__(self, skill: CompiledSkill | None) -> None:
+        self._schema = schema = skill.signature.output.schema if skill else {}
+        produced = [kind for kind in skill.produces if kind not in media.STREAM_TYPES] if skill else []
+        self._produces = next((kind for kind in produced if not media.is_json(kind)), None)
+        strings = [part for part in schema.get("anyOf", [schema]) if part.get("type") == "string"]
+        self._bytes = bool(strings) and all("contentEncoding" in part for part in strings)
+        self._attaches = holds_attachments(schema)
+
+    @property
+    def modes(self) -> list[str]:
+        """The media types for the card."""
+        types = admitted_types(self._schema, self._schema)
+        strings = [self._produces or (_BYTES if self._bytes else _TEXT)] * ("string" in types)
+        return [*strings, *[media.JSON] * bool(types - {"string"}), *["*/*"] * self._attaches]
+
+    def parts(self, data: bytes, as_text: bool = False) -> list[Json]:
+        """`as_text` is for a caller that takes text but no JSON."""
+        value = jsontext.loads(data)
+        if isinstance(value, str):
+            if self._bytes:
+                return [{"raw": value, "mediaType": self._produces or _BYTES}]
+            return [{"text": value, "mediaType": self._produces} if self._produces else {"text": value}]
+        found = list(find_attachments(value, self._schema, self._schema)) if self._attaches else []
+        files = [_file_part(attachment) for attachment in found]
+        bare = value if isinstance(value, list) else [value]
+        if found and list(map(id, found)) == list(map(id, bare)):
+            return files
+        for position, attachment in enumerate(found, 1):  # the bytes are sent once, in a part of their own
+            del attachment["data"]
+            attachment["part"] = position
+        return [{"text": jsontext.dumps(value).decode()} if as_text else data_part(value), *files]
+
+
+def data_part(value: Any) -> Json:
+    value, pointers = spelled(value)
+    part = {"data": value, "mediaType": media.JSON}
+    return part | {"metadata": {"integers": pointers}} if pointers else part
+
+
+def wants_text(accepted: Sequence[str]) -> bool:
+    modes = {mode.partition(";")[0].strip().lower() for mode in accepted}
+    takes_json = modes & {media.JSON, "application/*", "*/*", "data"}
+    return bool(modes & {_TEXT, "text/*", "text"}) and not takes_json
+
+
+def _file_part(attachment: Json) -> Json:
+    named = {"filename": attachment["name"]} if attachment["name"] else {}
+    return {"raw": attachment["data"], "mediaType": attachment["media_type"], **named}

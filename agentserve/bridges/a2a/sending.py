@@ -1,0 +1,235 @@
+"""A message: the start of a skill's call, or the answer to its question."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import inspect
+import json
+import time
+from collections.abc import Awaitable
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from agentserve.bridges.a2a import tasks
+from agentserve.bridges.a2a.callers import BridgeCall, Caller
+from agentserve.bridges.a2a.errors import refusal
+from agentserve.bridges.a2a.inputs import Inputs, answer_in
+from agentserve.bridges.a2a.numbers import refuse_rounded
+from agentserve.bridges.a2a.outputs import data_part, wants_text
+from agentserve.bridges.a2a.push import Push
+from agentserve.bridges.a2a.requests import Json, Send
+from agentserve.bridges.a2a.timeline import TEXT_LABEL, context_of
+from agentserve.core import callables, jsontext, meta
+from agentserve.core.calls import Call, Emit, Event, Handler
+from agentserve.core.catalog import CompiledSkill
+from agentserve.core.dependencies import Needs
+from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.problems import DefinitionError, Problem, too_large
+from agentserve.core.values import to_json
+from agentserve.core.versions import select_agent
+from agentserve.tasks.engine import TaskEngine
+from agentserve.tasks.record import Task, owner_of
+
+# A skill's extension that overrules how it is answered: "message" or "task".
+REPLY = "x-a2a-reply"
+
+
+class Started(NamedTuple):
+    task: str
+    since: int  # the event at which this message's turn begins
+
+
+class Sending:
+    def __init__(self, dispatcher: Dispatcher, engine: TaskEngine, followed: tasks.Tasks, push: Push) -> None:
+        self._dispatcher = dispatcher
+        self._catalog = catalog = dispatcher.catalog
+        self._engine = engine
+        self._tasks = followed
+        self._push = push
+        self._inputs = {skill: Inputs(skill) for skill in catalog.skills()}
+        self._replies = {skill: _reply_of(skill) for skill in catalog.skills()}
+        # First, since the idempotency stage needs the parameters.
+        dispatcher.stages.insert(0, _translating)
+        engine.preparers.append(_prepare)
+
+    async def send(self, caller: Caller, request: Send) -> Json | Started:
+        """The reply if it is a plain message, or else the task to follow."""
+        if request.configuration.task_push_notification_config is not None:
+            self._push.require()
+        return await (self._answer if request.message.task_id else self._start)(caller, request)
+
+    async def _start(self, caller: Caller, request: Send) -> Json | Started:
+        message, configuration = request.message, request.configuration
+        skill_id, picked = await self._choose(caller, request)
+        call = caller.call("call", skill=skill_id)
+        as_text, push = (
+            wants_text(configuration.accepted_output_modes),
+            configuration.task_push_notification_config,
+        )
+        context_id = key = ""
+
+        def translate(skill: CompiledSkill) -> None:
+            nonlocal context_id, key
+            if picked is None:
+                params = self._inputs[skill].parameters(message)
+            else:
+                refuse_rounded(params := picked, skill.signature.parameters.schema)
+            call.payload = jsontext.dumps(params)
+            key = _digest(owner_of(call.principal), call.agent, message.context_id, message.message_id)
+            # A new context's id follows from the message, so a resent one is told the same.
+            context_id = (
+                message.context_id
+                or meta.baggage(call.meta).get("session.id")
+                or _digest(key, json.dumps(params, sort_keys=True))
+            )
+            reply = self._replies[skill]
+            detached = reply == "task" or (reply == "either" and (configuration.return_immediately or push))
+            call.meta = {
+                **call.meta,
+                "idempotency-key": f"a2a-{key}",
+                "baggage": _with_session(call.meta.get("baggage", ""), context_id),
+                "prefer": "respond-async" if detached else "",
+            }
+
+        async def prepare(task: Task) -> None:
+            if as_text:
+                task.labels[TEXT_LABEL] = "true"
+            if push is not None:
+                task.webhooks.append(await self._push.hook(push, task.id, caller.legacy))
+
+        chunks: list[bytes] = []
+        size, limit = 0, self._dispatcher.limits.max_message
+
+        async def gather(event: Event) -> None:
+            nonlocal size
+            if event.kind == "chunk":
+                chunks.append(event.data)
+                if (size := size + len(event.data)) > limit:
+                    raise too_large("The reply", limit)
+
+        call.translate, call.prepare = translate, prepare
+        try:
+            event = await caller.run(call, gather)
+        except Problem as problem:
+            if problem.code == "idempotency-mismatch":
+                problem.detail = "That messageId was used for a message with other content. Use a new one."
+            raise
+        finally:
+            del call.translate, call.prepare  # they refer back to it
+        if event.kind == "accepted":
+            caller.admitted, task_id = call, event.value["id"]
+            await self._tasks.remember(task_id, tasks.FIRST_MESSAGE, message)
+            return Started(task_id, 1)
+        assert call.target is not None
+        outputs = self._tasks.outputs[call.target]
+        values = chunks if call.target.signature.streams else [event.data]
+        parts = [part for data in values for part in outputs.parts(data, as_text)] or [data_part(None)]
+        return {"messageId": _digest(key), "contextId": context_id, "role": "ROLE_AGENT", "parts": parts}
+
+    async def _choose(self, caller: Caller, request: Send) -> tuple[str | None, Json | None]:
+        """The skill's id, where it is not the default, and its parameters, where the agent picked them."""
+        named = request.message.metadata.get("skill", request.metadata.get("skill"))
+        if named is not None and not isinstance(named, str):
+            raise Problem.of("invalid-input", "metadata.skill is the id of a skill, as a string.")
+        latest = self._catalog.agents.get(caller.agent) if caller.agent else self._catalog.default_agent
+        if named or latest is None or not any(agent.definition.pick_skill for agent in latest.versions):
+            return named, None
+        return await caller.work("task.a2a.pick", functools.partial(self._pick, request))
+
+    async def _pick(self, request: Send, call: Call, emit: Emit) -> tuple[str | None, Json | None]:
+        agent = select_agent(self._catalog, call)
+        if (picker := agent.definition.pick_skill) is None:
+            return None, None
+        await agent.gate.admit(call)
+        message = request.message.as_json()
+        name = "a2a-pick:" + _digest(owner_of(call.principal), agent.key, json.dumps(message, sort_keys=True))
+        choose = functools.partial(picker, message)
+        choice = choose() if callables.is_async(picker) else await self._dispatcher.resources.pool.run(choose)
+        match await choice if inspect.isawaitable(choice) else choice:
+            case None:
+                picked = b"[null,null]"
+            case (str() | None as skill_id, dict() | None as params):
+                picked = to_json([skill_id, params])
+            case other:
+                raise TypeError(
+                    f"pick_skill returns (skill id, parameters) or None, not {type(other).__name__}."
+                )
+        # A model may pick otherwise for a resent message, which would then run again. The first pick holds.
+        until = time.time() + self._engine.policy.idempotency_retention
+        skill_id, params = json.loads(await self._engine.setdefault(name, picked.decode(), until))
+        return skill_id, params
+
+    async def _answer(self, caller: Caller, request: Send) -> Started:
+        message = request.message
+
+        async def bind(call: Call, emit: Emit) -> tuple[Task, str | None]:
+            """A message is tied to its question first, or a resent one could answer the next."""
+            task = await self._tasks.owned(caller, call, message.task_id)
+            if message.context_id not in ("", context_of(task)):
+                raise Problem.of("invalid-input", "The task belongs to another context than contextId names.")
+            asked = task.question
+            if bound := await self._tasks.store.entry(task.id, tasks.binding(message)):
+                return task, asked.id if asked and asked.id == bound.decode() else None
+            if asked is None:
+                state = "has ended" if task.finished else "has no open question"
+                advice = "Leave out taskId to start another task in the same context."
+                raise refusal("unsupported-operation", f"The task {state}, so it takes no message. {advice}")
+            await self._tasks.record(task.id, {tasks.binding(message): asked.id.encode()})
+            return task, asked.id
+
+        task, question_id = await caller.work("task.a2a.read", bind)
+        if task.question is None or question_id is None:
+            return Started(task.id, task.seq)
+        answer = answer_in(message, task.question.schema)
+        if (push := request.configuration.task_push_notification_config) is not None:
+            await self._push.create(caller, push.model_copy(update={"task_id": task.id}))
+        await caller.operate("task.answer", task=task.id, question=question_id, data=answer)
+        await self._tasks.remember(task.id, tasks.answer_message(question_id), message)
+        return Started(task.id, task.seq + 2)  # past `answered`, and the status that follows it
+
+
+def _translating(skill: CompiledSkill, inner: Handler) -> Handler:
+    """A stage, so that nothing is read against a skill's schema for a caller whom its gate refuses."""
+
+    def handle(call: Call, emit: Emit) -> Awaitable[Event]:
+        if type(call) is BridgeCall:
+            call.translate(skill)
+        return inner(call, emit)
+
+    return handle
+
+
+async def _prepare(call: Call, task: Task) -> None:
+    if type(call) is BridgeCall:
+        await call.prepare(task)
+
+
+def _reply_of(skill: CompiledSkill) -> str:
+    """`task` where the skill may have more to say than one result, and else `either`, as the caller likes."""
+    signature = skill.signature
+    chosen = skill.options.get("extensions", {}).get(REPLY)
+    possible = ["task"] if skill.task else ["message"] if signature.input else ["message", "task"]
+    if chosen is not None and chosen not in possible:
+        raise DefinitionError(
+            f"Skill {skill.id!r} of agent {skill.agent.name!r}: its {REPLY} is {chosen!r}. "
+            f"Make it {' or '.join(map(repr, possible))}, or remove it."
+        )
+    if chosen or len(possible) == 1:
+        return chosen or possible[0]
+    return "task" if signature.streams or _has_context(signature.needs) else "either"
+
+
+def _has_context(needs: Needs) -> bool:
+    return bool(needs.contexts) or any(_has_context(provider.needs) for provider in needs.providers.values())
+
+
+def _with_session(baggage: str, context_id: str) -> str:
+    others = (
+        entry for entry in baggage.split(",") if entry.partition("=")[0].strip() not in ("", "session.id")
+    )
+    return ",".join([f"session.id={quote(context_id, safe='')}", *others])
+
+
+def _digest(*facts: Any) -> str:
+    return hashlib.sha256(jsontext.dumps(facts)).hexdigest()[:32]

@@ -1,0 +1,189 @@
+"""Reads and follows our tasks for A2A callers. The task engine says whose a task is."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hashlib
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
+from time import monotonic
+from typing import TypeAlias
+
+from agentserve.bridges.a2a.callers import Caller
+from agentserve.bridges.a2a.numbers import spelled
+from agentserve.bridges.a2a.outputs import Outputs
+from agentserve.bridges.a2a.requests import Json, Message
+from agentserve.bridges.a2a.timeline import Timeline
+from agentserve.core import jsontext
+from agentserve.core.calls import Call, Emit, Event
+from agentserve.core.catalog import Catalog
+from agentserve.core.ports import Service
+from agentserve.core.problems import Problem, unavailable
+from agentserve.tasks.engine import TaskEngine
+from agentserve.tasks.ledger import task_not_found
+from agentserve.tasks.operations import needs_caller
+from agentserve.tasks.record import Logged, Task
+from agentserve.tasks.store import Change, StoreError
+
+# Takes one of a stream's responses. It waits while the reader is behind.
+Publish: TypeAlias = Callable[[Json], Awaitable[None]]
+
+FIRST_MESSAGE = "a2a:message"
+_EVENTS_PER_READ = 256
+
+
+def answer_message(question_id: str) -> str:
+    return f"a2a:answer:{question_id}"
+
+
+def binding(message: Message) -> str:
+    """The entry that says which question a message answers, or that it began the task."""
+    return "a2a:id:" + hashlib.sha256(message.message_id.encode()).hexdigest()
+
+
+class _Update(Event):
+    """Carries a response through the dispatcher's pacing without writing it as JSON first."""
+
+    def __init__(self, response: Json) -> None:
+        super().__init__("chunk")
+        self.response = response
+
+
+class Tasks(Service):
+    def __init__(self, catalog: Catalog, engine: TaskEngine) -> None:
+        self.store = engine.store
+        self._catalog = catalog
+        self._engine = engine
+        self._ledger = engine.ledger
+        self.outputs = {skill: Outputs(skill) for skill in catalog.skills()}
+        self._stopping = False
+
+    async def stop_accepting(self) -> None:
+        self._stopping = True
+        self._ledger.changed(None)
+
+    async def owned(self, caller: Caller, call: Call, task_id: str) -> Task:
+        """The task, if it is the caller's and this agent's."""
+        agent = self._catalog.find(call.agent)
+        task = await self._engine.operations.owned(call, task_id)
+        if task.agent != agent.key:
+            raise task_not_found()
+        caller.admitted = caller.admitted or call
+        return task
+
+    async def find(self, caller: Caller, task_id: str) -> Task:
+        return await caller.work("task.a2a.read", lambda call, _: self.owned(caller, call, task_id))
+
+    async def get(self, caller: Caller, task_id: str, history: int | None) -> Json:
+        async def work(call: Call, emit: Emit) -> Json:
+            return await self.snapshot(await self.owned(caller, call, task_id), history)
+
+        return await caller.work("task.a2a.read", work)
+
+    async def wait(self, caller: Caller, task_id: str, history: int | None) -> Json:
+        """The task once it has ended or asks; or as it is, just before the call's time runs out."""
+
+        async def work(call: Call, emit: Emit) -> Json:
+            task = await self.owned(caller, call, task_id)
+            latest = await self._ledger.wait_until(
+                task.id,
+                lambda now: needs_caller(now) or self._is_elsewhere(now),
+                0.9 * (call.expires - monotonic()),
+            )
+            if latest is None:
+                raise task_not_found()
+            return await self.snapshot(latest, history)
+
+        return await caller.work("task.a2a.follow", work)
+
+    async def follow(
+        self, caller: Caller, task_id: str, publish: Publish, *, since: int, history: int | None, turn: bool
+    ) -> None:
+        """Publish the task as it was at event `since`, then each update. A `turn` also ends at a question."""
+
+        async def work(call: Call, emit: Emit) -> None:
+            call.timeout, call.expires = math.inf, call.deadline  # as for any watch
+            task: Task | None = await self.owned(caller, call, task_id)
+            assert task is not None
+            timeline = await self._replay(task, min(since, task.seq))
+            await emit(_Update({"task": timeline.snapshot(await self._history(task, timeline, history))}))
+            timeline.keeping = False
+            changed = asyncio.Event()
+            with self._ledger.listening(task_id, changed.set):
+                while (task := await self.store.load(task_id)) is not None:
+                    timeline.task = task
+                    async for event in self._events(task.id, timeline.seq, task.seq):
+                        for update in timeline.apply(event):
+                            await emit(_Update(update))
+                    if task.finished or (turn and task.question is not None):
+                        return
+                    if self._is_elsewhere(task):
+                        raise unavailable("The server is shutting down. The task goes on: subscribe again.")
+                    await changed.wait()
+                    changed.clear()
+            raise task_not_found()
+
+        def forward(event: Event) -> Awaitable[None]:
+            assert isinstance(event, _Update)
+            return publish(event.response)
+
+        await caller.work("task.a2a.follow", work, forward)
+
+    async def snapshot(self, task: Task, history: int | None, artifacts: bool = True) -> Json:
+        timeline = await self._replay(task, task.seq)
+        return timeline.snapshot(await self._history(task, timeline, history), artifacts)
+
+    def timeline(self, task: Task) -> Timeline:
+        skill = None
+        with contextlib.suppress(Problem):
+            skill = self._catalog.find(task.agent, task.version).skills.get(task.skill)
+        return Timeline(task, self.outputs[skill] if skill else Outputs(None))
+
+    async def record(self, task_id: str, entries: dict[str, bytes]) -> None:
+        def edit(change: Change) -> None:
+            change.entries |= entries
+
+        await self._ledger.update(task_id, edit)
+
+    async def remember(self, task_id: str, name: str, message: Message) -> None:
+        """Keep a message for the task's history. The work is already stored, so an outage is not told."""
+        with contextlib.suppress(StoreError):
+            if await self.store.entry(task_id, name) is None:
+                await self.record(task_id, {name: jsontext.dumps(spelled(message.as_json())[0])})
+
+    def _is_elsewhere(self, task: Task) -> bool:
+        """Whether a drain would wait in vain for this process to finish the task."""
+        return self._stopping and (task.status != "running" or task.id not in self._engine.worker.attempts)
+
+    async def _replay(self, task: Task, until: int) -> Timeline:
+        timeline = self.timeline(task)
+        async for event in self._events(task.id, 0, until):
+            timeline.apply(event)
+        return timeline
+
+    async def _events(self, task_id: str, after: int, until: int) -> AsyncIterator[Logged]:
+        while after < until:
+            events = await self.store.events(task_id, after, min(_EVENTS_PER_READ, until - after))
+            if not events:
+                raise task_not_found()
+            for event in events:
+                yield event
+            after = events[-1].seq
+            if after < until:
+                await asyncio.sleep(0)
+
+    async def _history(self, task: Task, timeline: Timeline, length: int | None) -> list[Json]:
+        """The first message, then each question that is no longer the status, with its answer."""
+        if length == 0:
+            return []
+        turns: list[Json | str] = [FIRST_MESSAGE]
+        for question_id in timeline.answered:
+            turns += [timeline.questions[question_id], answer_message(question_id)]
+        found = []
+        for turn in turns[-length:] if length else turns:
+            if not isinstance(turn, str):
+                found.append(turn)
+            elif stored := await self.store.entry(task.id, turn):
+                found.append(jsontext.loads(stored))
+        return found

@@ -1,0 +1,113 @@
+"""A task's log, told as A2A's task and its updates. Nothing here waits or touches a store."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime
+
+from agentserve.bridges.a2a.numbers import spelled
+from agentserve.bridges.a2a.outputs import Outputs
+from agentserve.bridges.a2a.requests import Json
+from agentserve.core import jsontext
+from agentserve.tasks.record import Logged, Task
+
+SESSION_LABEL = "session.id"
+TEXT_LABEL = "a2a.text"  # the caller takes text but no JSON
+
+STATES = {
+    "queued": "TASK_STATE_SUBMITTED",
+    "running": "TASK_STATE_WORKING",
+    "input-required": "TASK_STATE_INPUT_REQUIRED",
+    "succeeded": "TASK_STATE_COMPLETED",
+    "failed": "TASK_STATE_FAILED",
+    "cancelled": "TASK_STATE_CANCELED",
+}
+_TRUNCATED = "The output outgrew the task's log (max_task_log), so its end is missing."
+
+
+def context_of(task: Task) -> str:
+    """A task that was started on another transport may have no session."""
+    return task.labels.get(SESSION_LABEL) or task.id
+
+
+class Timeline:
+    """All of a task's output is one artifact, `result`, with a part for each chunk."""
+
+    def __init__(self, task: Task, outputs: Outputs) -> None:
+        self.seq = 0
+        self.begun = False  # the artifact has parts
+        self.keeping = True  # parts and questions, for a snapshot; a stream has no more need of them
+        self.questions: dict[str, Json] = {}
+        self.answered: list[str] = []
+        self.task = task
+        self._outputs = outputs
+        self._ids = {"taskId": task.id, "contextId": context_of(task)}
+        self._parts: list[Json] = []
+        self._truncated = False
+        self._status = _status("queued", task.created)
+
+    def snapshot(self, history: list[Json] | None = None, artifacts: bool = True) -> Json:
+        task: Json = {"id": self.task.id, "contextId": self._ids["contextId"], "status": self._status}
+        if self._parts and artifacts:
+            task["artifacts"] = [self._artifact(self._parts)]
+        if history:
+            task["history"] = [message | self._ids for message in history]
+        return task | {
+            "metadata": {"skill": self.task.skill} | ({"truncated": True} if self._truncated else {})
+        }
+
+    def apply(self, event: Logged) -> list[Json]:
+        """The updates that the next event makes."""
+        self.seq = event.seq
+        if event.kind == "chunk":
+            return [self._add(event, last=False)]
+        if event.kind == "result":
+            last = [self._add(event, last=True)] if event.data != b"null" else []
+            return [*last, self._enter("succeeded", event, _TRUNCATED if self._truncated else None)]
+        facts = spelled(jsontext.loads(event.data))[0]
+        match event.kind:
+            case "status":
+                return [self._enter(facts["status"], event)]
+            case "error":
+                cancelled = self.task.status == "cancelled"
+                return [
+                    self._enter("cancelled" if cancelled else "failed", event, facts["detail"], problem=facts)
+                ]
+            case "ask":
+                update = self._enter("input-required", event, facts["text"], question=facts)
+                if self.keeping:
+                    self.questions[facts["id"]] = self._status["message"]
+                return [update]
+            case "answered" if self.keeping:
+                self.answered.append(facts["question"])
+            case "progress" if self._status["state"] != STATES["input-required"]:
+                done = f"{facts['done']}" + ("" if facts["total"] is None else f" of {facts['total']}")
+                return [self._enter("running", event, facts["message"] or done, progress=facts)]
+            case "restarted":  # the next chunk does not append, so it replaces the earlier ones
+                self._parts, self.begun, self._truncated = [], False, False
+            case "truncated":
+                self._truncated = True
+                return [self._enter("running", event, _TRUNCATED, truncated=facts)]
+        return []
+
+    def _artifact(self, parts: list[Json]) -> Json:
+        return {"artifactId": "result", "name": self.task.skill, "parts": parts}
+
+    def _add(self, event: Logged, last: bool) -> Json:
+        parts = self._outputs.parts(event.data, TEXT_LABEL in self.task.labels)
+        update = {**self._ids, "artifact": self._artifact(parts), "append": self.begun, "lastChunk": last}
+        self.begun = True
+        if self.keeping:
+            self._parts += parts
+        return {"artifactUpdate": update}
+
+    def _enter(self, status: str, event: Logged, text: str | None = None, **metadata: Json) -> Json:
+        self._status = _status(status, event.at)
+        if text is not None:
+            message = {"messageId": f"{self.task.id}-{event.seq}", **self._ids, "role": "ROLE_AGENT"}
+            self._status["message"] = message | {"parts": [{"text": text}], "metadata": metadata}
+        return {"statusUpdate": {**self._ids, "status": self._status}}
+
+
+def _status(status: str, moment: float) -> Json:
+    timestamp = datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
+    return {"state": STATES[status], "timestamp": timestamp}
