@@ -118,9 +118,7 @@ class Listing(_Model):
     status: str | int = 0
     page_size: int = Field(50, ge=1, le=100)
     page_token: str = Field("", pattern=r"^([0-9T:.Z-]{24}_[0-9a-f]+)?$")
-    history_length: Data = Annotated[Any, AfterValidator(whole)]
-Metadata = Annotated[Json, AfterValidator(whole)]
-Length = 0
+    history_length: Length = 0
     status_timestamp_after: AwareDatetime | None = None
     include_artifacts: bool = False
 
