@@ -44,7 +44,7 @@ class Document:
     def json(self) -> Any:
         """Raises FetchFailed. Static sites serve files as they were saved, so any usual encoding is read."""
         try:
-            text = jsontext.decode_file(self._inflated(), self.url)
+            text = jsontext.decode_file(self.content, self.url)
             if text.lstrip().startswith("<"):
                 raise FetchFailed(f"{self.url} is a web page, not JSON.", url=self.url, reason="content")
             return jsontext.loads(text.encode(), self.url)
@@ -56,11 +56,13 @@ class Document:
     def size(self) -> int:
         """What it counts for in a cache, which also holds what was read from it."""
         try:
-            return len(self._inflated())
+            return len(self.content)
         except FetchFailed:
             return len(self.body)
 
-    def _inflated(self) -> bytes:
+    @property
+    def content(self) -> bytes:
+        """The body without its Content-Encoding. Raises FetchFailed."""
         if self.headers.get("content-encoding", "identity").lower() == "identity":
             return self.body
         try:

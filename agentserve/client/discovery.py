@@ -18,6 +18,7 @@ from agentserve.client.local import running_servers
 from agentserve.client.resolution import BINDINGS, PORTS, Endpoint
 from agentserve.client.targets import Target, encoded, names_in, required
 from agentserve.client.uris import AgentUri
+from agentserve.client.well_known import by_convention
 from agentserve.core.problems import Problem, quoted, suggestion
 from agentserve.security.hosts import authority
 
@@ -43,10 +44,21 @@ def web_root(uri: AgentUri, plain: bool = False) -> str:
 
 async def by_registry(uri: AgentUri, fetcher: Fetcher, guard: Guard, trail: Trail) -> Lead:
     if uri.binding is None:
-        return await _listed(web_root(uri), required(Target.read(names_in(uri)), uri), fetcher, trail)
+        target = required(Target.read(names_in(uri)), uri)
+        try:
+            return await _listed(web_root(uri), target, fetcher, trail)
+        except RegistryNotFound:
+            if lead := await by_other_formats(uri, target, fetcher, trail):
+                return lead
+            raise
     if BINDINGS[uri.binding] in ("https", "wss"):
         return await _on_the_web(uri, fetcher, trail)
     return await _beside_the_web(uri, fetcher, guard, trail)
+
+
+async def by_other_formats(uri: AgentUri, target: Target, fetcher: Fetcher, trail: Trail) -> Lead | None:
+    found = await by_convention(web_root(uri), target, fetcher, trail)
+    return found and Lead(found[0], url=found[1], base=web_root(uri) + replace(found[0], version=None).path)
 
 
 async def _on_the_web(uri: AgentUri, fetcher: Fetcher, trail: Trail) -> Lead:
@@ -116,9 +128,15 @@ async def _beside_the_web(uri: AgentUri, fetcher: Fetcher, guard: Guard, trail: 
 async def _listed(root: str, target: Target, fetcher: Fetcher, trail: Trail) -> Lead:
     url = f"{root}/.well-known/agents.json{encoded([target.tenant])}"
     document = await fetcher.get(url, trail, "registry")
+    if document.status == 404 and target.tenant:
+        if (await fetcher.get(url.rpartition("/")[0], trail, "registry")).status == 200:
+            # On a static host `agents.json` is a file, so it cannot also be the tenants' folder.
+            beside = f"{root}{encoded(['tenants', target.tenant])}/.well-known/agents.json"
+            if (document := await fetcher.get(beside, trail, "registry")).status != 200:
+                raise AgentNotFound(
+                    f"{root} lists no agents for the tenant {quoted(target.tenant)}.", url=url
+                )
     if document.status == 404:
-        if target.tenant and (await fetcher.get(url.rpartition("/")[0], trail, "registry")).status == 200:
-            raise AgentNotFound(f"{root} lists no agents for the tenant {quoted(target.tenant)}.", url=url)
         raise RegistryNotFound(
             f"There is no registry at {url}. To call an agent without one, write agent+https://.", url=url
         )

@@ -7,12 +7,13 @@ import contextlib
 import ssl
 from collections.abc import Iterable
 
-from agentserve.client.errors import AddressRefused, HostNotFound, NoTransport, ResolutionError
+from agentserve.client.errors import AddressRefused, AgentNotFound, HostNotFound, NoTransport, ResolutionError
 from agentserve.client.fetching import Trail, joined, web_url
-from agentserve.client.formats import Descriptor, member
+from agentserve.client.formats import Descriptor, Translated, member
 from agentserve.client.guard import PLAIN_SCHEMES, Guard
 from agentserve.client.resolution import BINDINGS, Endpoint
 from agentserve.core.problems import quoted
+from agentserve.security.hosts import is_loopback
 
 LOCAL_BINDINGS = ("unix", "local")
 _PREFERENCE = ("endpoint", "https", "wss", "grpc", "mqtt")
@@ -21,16 +22,63 @@ _TLS_ALERT, _TLS_HANDSHAKE = b"\x15", b"\x16"
 
 
 def offered(descriptor: Descriptor, base: str, trail: Trail) -> list[Endpoint]:
-    """The network endpoints, the descriptor's default first. `base` completes a relative URL."""
-    transport, found = member(descriptor, "transport", dict), []
-    for key in _PREFERENCE:
-        if not isinstance(stated := transport.get(key), str):
+    """The network endpoints: those with TLS first, then as the document ranks them.
+
+    `base` completes a relative URL.
+    """
+    if isinstance(descriptor, Translated):
+        listed = [(offer.protocol, offer.url) for offer in descriptor.profile.endpoints]
+    else:
+        listed = [(key, member(descriptor, "transport", dict).get(key)) for key in _PREFERENCE]
+    found = []
+    for key, stated in listed:
+        if key not in _PREFERENCE or not isinstance(stated, str):
             continue
         try:
             found.append(_endpoint(key, stated, base))
         except ResolutionError as error:
             trail.note("endpoint", key, f"left out: {error.detail}")
-    return list(dict.fromkeys(found))
+    return sorted(dict.fromkeys(found), key=lambda endpoint: endpoint.plain)
+
+
+def not_weaker(endpoints: list[Endpoint], source: str, binding: str | None, trail: Trail) -> list[Endpoint]:
+    """A descriptor that came with TLS leads to no endpoint without it.
+
+    The exceptions are a binding that the URI names, and a broker on this machine, as `--mqtt local` runs.
+    """
+    if not source.startswith("https:") or binding in PLAIN_SCHEMES:
+        return endpoints
+    weaker = [one for one in endpoints if one.plain and not (one.binding == "mqtt" and is_loopback(one.host))]
+    for endpoint in weaker:
+        trail.note("endpoint", endpoint.url, "left out: it lacks the TLS that the descriptor came with")
+    if weaker and weaker == endpoints:
+        raise _downgrade(source, weaker[0].url)
+    return [endpoint for endpoint in endpoints if endpoint not in weaker]
+
+
+def translated_endpoints(descriptor: Translated, trail: Trail) -> list[Endpoint]:
+    """Those of another format, which has no default to fall back on. Raises why there is none."""
+    profile = descriptor.profile
+    if profile.agents is not None:
+        raise AgentNotFound(
+            f"{profile.source} describes a whole server, so name one of {quoted(list(profile.agents)[:10])}."
+        )
+    for offer in profile.refused:
+        trail.note("endpoint", offer.url, "left out: it lacks the TLS that the document came with")
+    if found := offered(descriptor, profile.source, trail):
+        return found
+    if weaker := [offer for offer in profile.refused if offer.protocol in _PREFERENCE]:
+        raise _downgrade(profile.source, weaker[0].url)
+    others = quoted(list(dict.fromkeys(offer.protocol for offer in profile.endpoints)))
+    raise NoTransport(
+        f"Agent {quoted(profile.name)} has no endpoint that this client can use. It offers {others}."
+    )
+
+
+def _downgrade(source: str, url: str) -> AddressRefused:
+    return AddressRefused(
+        f"{source} came with TLS, but offers only endpoints without it, such as {quoted(url)}."
+    )
 
 
 def _endpoint(key: str, stated: str, base: str) -> Endpoint:

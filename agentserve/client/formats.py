@@ -1,44 +1,61 @@
-"""Reads a fetched document as a descriptor. Another format needs only a function in `READERS`."""
+"""Reads a fetched document, in any format that describes an agent, as a descriptor."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from agentserve.client.errors import FetchFailed
+from agentserve.core.problems import Problem
+from agentserve.descriptors.reading.profiles import Profile, read_profile
+from agentserve.descriptors.reading.profiles import member as member
+from agentserve.descriptors.reading.recognition import recognise
 
-Descriptor = Mapping[str, Any]
-# Takes the document and where it came from. Returns it in the draft's shape (`name`, `version`, `skills`
-# and perhaps `transport`), or None if it is not of this reader's format.
-Reader = Callable[[Mapping[str, Any], str], Descriptor | None]
+Descriptor = Mapping[str, Any]  # in the draft's shape: `name`, `version`, `skills` and perhaps `transport`
+
+UNVERSIONED = "0.0.0"
 
 
-def _agent_descriptor(document: Mapping[str, Any], source: str) -> Descriptor | None:
-    return document if "skills" in document else None
+class Translated(dict[str, Any]):
+    """Another format in a descriptor's shape. Its profile has every endpoint; `transport`, each best one."""
+
+    def __init__(self, profile: Profile) -> None:
+        best = {offer.protocol: offer.url for offer in reversed(profile.endpoints)}
+        super().__init__(
+            name=profile.name,
+            version=profile.version or UNVERSIONED,
+            description=profile.description,
+            transport={offer.protocol: best[offer.protocol] for offer in profile.endpoints},
+            skills=list(profile.skills),
+        )
+        self.profile = profile
 
 
-def _first_draft(document: Mapping[str, Any], source: str) -> Descriptor | None:
+def _first_draft(document: Mapping[str, Any]) -> Descriptor:
     """Draft -01 lists `capabilities` by name, and its endpoints under `endpoints`."""
-    listed = document.get("capabilities")
-    if not isinstance(listed, list):
-        return None
-    skills = [{"id": entry.get("name"), **entry} if isinstance(entry, dict) else entry for entry in listed]
-    return {"transport": document.get("endpoints"), **document, "skills": skills}
-
-
-READERS: list[Reader] = [_agent_descriptor, _first_draft]
+    listed = document["capabilities"]
+    named = [{"id": entry.get("name"), **entry} if isinstance(entry, dict) else entry for entry in listed]
+    ids = [entry["id"] for entry in named if isinstance(entry, dict)]
+    others = [entry for entry in member(document, "skills", list) if member(entry, "id", str) not in ids]
+    return {"transport": document.get("endpoints"), **document, "skills": [*named, *others]}
 
 
 def read_descriptor(document: Any, source: str) -> Descriptor:
     """Checks what resolving relies on, and no more. Raises FetchFailed."""
+    kind = recognise(document)
+    if kind in ("agentcard", "ax", "a2a"):
+        try:
+            return Translated(read_profile(document, source))
+        except Problem as problem:
+            raise FetchFailed(problem.detail, url=source, reason="content") from None
     if not isinstance(document, Mapping):
         raise _unfit(source, "it is not a JSON object")
-    descriptor = next(filter(None, (reader(document, source) for reader in READERS)), None)
-    if descriptor is None:
+    descriptor = _first_draft(document) if kind == "descriptor-01" else document
+    if "skills" not in descriptor:
         raise _unfit(source, "it has no `skills`")
-    for member in ("name", "version"):
-        if not isinstance(descriptor.get(member), str) or not descriptor[member]:
-            raise _unfit(source, f"its `{member}` is missing or is not text")
+    for name in ("name", "version"):
+        if not member(descriptor, name, str):
+            raise _unfit(source, f"its `{name}` is missing or is not text")
     skills = descriptor["skills"]
     if not isinstance(skills, list):
         raise _unfit(source, "its `skills` is not a list")
@@ -57,12 +74,6 @@ def skill_entry(descriptor: Descriptor, skill: str | None) -> Mapping[str, Any] 
         return next((entry for entry in skills if entry["id"] == skill), None)
     marked = (entry for entry in skills if member(entry, "x-agentserve", dict).get("default"))
     return skills[0] if len(skills) == 1 else next(marked, None)
-
-
-def member(document: Mapping[str, Any], name: str, kind: type) -> Any:
-    """An optional member, or an empty one where it is missing or of another type."""
-    value = document.get(name)
-    return value if isinstance(value, kind) else kind()
 
 
 def _unfit(source: str, fault: str) -> FetchFailed:

@@ -69,7 +69,9 @@ class Resolution:
     uri: AgentUri
     agent: str | None  # as frames name it: `name` or `tenant/name`; None leaves it to the server
     skill: str | None  # None leaves it to the agent
-    endpoints: tuple[Endpoint, ...]  # best first, never empty; each is still dialled through the guard
+    endpoints: tuple[
+        Endpoint, ...
+    ]  # best first, empty only from `inspect`; each is dialled through the guard
     origin: str  # what the caller's credentials were given for; see `origin_of`
     descriptor: Mapping[str, Any] | None = None
     descriptor_url: str | None = None

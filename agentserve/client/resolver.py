@@ -17,7 +17,15 @@ from agentserve.client.caching import NEGATIVE_SECONDS, Document, Headers
 from agentserve.client.consent import Consent
 from agentserve.client.did import DidMethod
 from agentserve.client.discovery import Lead, fits
-from agentserve.client.endpoints import LOCAL_BINDINGS, guarded, offered, on_binding
+from agentserve.client.documents import Documents
+from agentserve.client.endpoints import (
+    LOCAL_BINDINGS,
+    guarded,
+    not_weaker,
+    offered,
+    on_binding,
+    translated_endpoints,
+)
 from agentserve.client.errors import (
     FetchFailed,
     HostNotFound,
@@ -27,7 +35,7 @@ from agentserve.client.errors import (
     UntrustedDescriptor,
 )
 from agentserve.client.fetching import Fetcher, Trail, Trust, content_of, joined
-from agentserve.client.formats import Descriptor, member, read_descriptor, skill_entry
+from agentserve.client.formats import Descriptor, Translated, member, read_descriptor, skill_entry
 from agentserve.client.guard import Guard
 from agentserve.client.resolution import BINDINGS, Endpoint, Resolution, origin_of
 from agentserve.client.sharing import SharedWork, own_copy
@@ -89,6 +97,7 @@ class Resolver:
             clock=clock,
         )
         self._signatures = SignaturePolicy(self._fetcher, require_signed, trusted_keys)
+        self.documents = Documents(self._fetcher, self._signatures)
         self._static = StaticMap(static or {})
         self._did_methods = {
             name.removeprefix("did:"): method for name, method in (did_methods or {}).items()
@@ -118,6 +127,12 @@ class Resolver:
         else:
             raise own_copy(known.outcome)
         return found if found.uri is uri else replace(found, uri=uri)
+
+    async def inspect(self, uri: str | AgentUri, headers: Mapping[str, str] | None = None) -> Resolution:
+        """As `resolve`, for an agent that need not be callable: `endpoints` may be empty."""
+        uri = AgentUri.parse(uri)
+        trail = Trail(self.origin(uri), tuple((headers or {}).items()))
+        return await self._traced(uri, None, trail, calling=False)
 
     def origin(self, uri: str | AgentUri) -> str:
         """What credentials given with this URI are meant for."""
@@ -160,19 +175,24 @@ class Resolver:
         lifetime = _LOCAL_SECONDS if uri.binding in LOCAL_BINDINGS else _LONGEST_REMEMBERED
         trail = Trail(self.origin(uri), credentials, fresh_until=self._clock() + lifetime)
         try:
+            resolution = await self._traced(uri, version, trail, calling=True)
+        except HostNotFound as error:
+            self._keep(key, _Remembered(error, self._clock() + NEGATIVE_SECONDS, uri.authority, []))
+            raise
+        self._keep(key, _Remembered(resolution, trail.fresh_until, uri.authority, trail.documents))
+        return resolution
+
+    async def _traced(self, uri: AgentUri, version: str | None, trail: Trail, calling: bool) -> Resolution:
+        try:
             try:
                 async with asyncio.timeout(self._patience):
-                    resolution = await self._resolve(uri, _asked(version), trail)
+                    return await self._resolve(uri, _asked(version), trail, calling)
             except TimeoutError:
                 detail = f"{uri.authority} was not resolved within {self._patience:g} seconds."
                 raise FetchFailed(detail, reason="timeout") from None
         except ResolutionError as error:
             error.steps = tuple(trail.steps)
-            if isinstance(error, HostNotFound):
-                self._keep(key, _Remembered(error, self._clock() + NEGATIVE_SECONDS, uri.authority, []))
             raise
-        self._keep(key, _Remembered(resolution, trail.fresh_until, uri.authority, trail.documents))
-        return resolution
 
     def _keep(self, key: Hashable, known: _Remembered) -> None:
         self._remembered.pop(key, None)
@@ -182,8 +202,10 @@ class Resolver:
         while len(self._remembered) > _MAX_REMEMBERED or total > _MAX_REMEMBERED_BYTES:
             total -= self._remembered.popitem(last=False)[1].size
 
-    async def _resolve(self, uri: AgentUri, version: str | None, trail: Trail) -> Resolution:
+    async def _resolve(self, uri: AgentUri, version: str | None, trail: Trail, calling: bool) -> Resolution:
         lead = await self._discover(uri, version, trail)
+        if not calling and lead.endpoint is not None and lead.endpoint.binding in ("https", "wss"):
+            lead = await discovery.by_other_formats(uri, lead.target, self._fetcher, trail) or lead
         target = lead.target
         version = version or target.version
         if lead.endpoint is not None:
@@ -213,7 +235,12 @@ class Resolver:
             raise Problem.of("not-acceptable", detail, versions=served)
         if version and lead.url != url and url is not None:  # another version's place on a static site
             lead = replace(lead, base=None)
-        endpoints = await self._endpoints(uri, replace(lead, url=url), descriptor, trail)
+        try:
+            endpoints = await self._endpoints(uri, replace(lead, url=url), descriptor, trail)
+        except ResolutionError:
+            if calling or not isinstance(descriptor, Translated):
+                raise
+            endpoints = ()
         entry = skill_entry(descriptor, target.skill)
         return Resolution(
             uri,
@@ -278,11 +305,14 @@ class Resolver:
                 raise NoTransport(f"Agent {quoted(name)} has no Unix socket that a local server announced.")
             trail.note("endpoint", path, "unix")
             return (Endpoint("unix", path),)
+        if isinstance(descriptor, Translated):
+            endpoints = on_binding(translated_endpoints(descriptor, trail), uri.binding, name)
+            return await guarded(endpoints, self._guard, trail)
         if not transport and (base := lead.base or (lead.url and joined(lead.url, ".").rstrip("/"))):
             trail.note("transport", base, "the descriptor names none, so this is the default")
             descriptor = {"transport": {"wss" if uri.binding in ("ws", "wss") else "https": base}}
         endpoints = on_binding(offered(descriptor, lead.url or "", trail), uri.binding, name)
-        return await guarded(endpoints, self._guard, trail)
+        return await guarded(not_weaker(endpoints, lead.url or "", uri.binding, trail), self._guard, trail)
 
 
 def _asked(version: str | None) -> str | None:

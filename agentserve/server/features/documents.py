@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from agentserve.core.catalog import Catalog, CompiledAgent
 from agentserve.core.ports import Service
+from agentserve.core.problems import DefinitionError
+from agentserve.descriptors import agentcard, exchange
+from agentserve.descriptors.addresses import Addresses
+from agentserve.descriptors.descriptor import without_empty
 from agentserve.descriptors.publications import Publication, Publications
+from agentserve.server.features.signing import signatures
+from agentserve.tasks.engine import TaskEngine
 from agentserve.transports.http.requests import Request
 
 if TYPE_CHECKING:
@@ -15,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class DocumentSettings(BaseModel):
-    pass
+    hide_limits: bool = Field(False, description="Leave rate and size limits out of the AX document.")
 
 
 def publications(runtime: Runtime) -> Publications:
@@ -44,7 +51,78 @@ def publish(runtime: Runtime, publication: Publication) -> None:
 
 
 def install(runtime: Runtime) -> None:
-    pass
+    _check_cards(runtime.catalog)
+    runtime.publisher.amendments.append(_add_catalogue_facts)
+    _publish_agentcard(runtime)
+    _publish_exchange(runtime)
+
+
+def _check_cards(catalog: Catalog) -> None:
+    owners: dict[str, str] = {}
+    for agent in catalog.every_version:
+        agentcard.check_options(agent)
+        if (given := agent.definition.agent_id) and owners.setdefault(given, agent.key) != agent.key:
+            raise DefinitionError(
+                f"Agents {owners[given]!r} and {agent.key!r} have the same agent_id. Give each its own."
+            )
+
+
+def _add_catalogue_facts(document: dict[str, Any], agent: CompiledAgent, addresses: Addresses) -> None:
+    if facts := agentcard.catalogue_facts(agent):
+        document["x-agentserve"] = document.get("x-agentserve", {}) | facts
+
+
+def _publish_agentcard(runtime: Runtime) -> None:
+    async def build(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
+        engine = runtime.services["tasks"]
+        assert isinstance(engine, TaskEngine)
+        # An agent's versions are one identity.
+        given = (one.definition.agent_id for one in (agent, *reversed(agent.versions)))
+        agent_id = next(filter(None, given), None) or await engine.setdefault(
+            f"agent-id:{agent.key}", agentcard.new_ulid()
+        )
+        links = publications(runtime).links(agent, addresses)
+        links.pop("agentcard_url", None)
+        return agentcard.agentcard(agent, addresses, agent_id, links, runtime.settings.client_ca is not None)
+
+    card = Publication(
+        "agentcard",
+        agentcard.MEDIA_TYPE,
+        build,
+        path=agentcard.PATH,
+        root_path=agentcard.PATH,
+        max_age=agentcard.MAX_AGE,
+        link="agentcard_url",
+    )
+    publish(runtime, card)
+
+
+def _publish_exchange(runtime: Runtime) -> None:
+    settings = runtime.settings
+    limits = {
+        "rate_limit": None if settings.rate_limit == "off" else settings.rate_limit,
+        "max_concurrency": settings.max_calls * settings.workers,
+        "max_message_bytes": settings.max_message,
+        "timeout_seconds": settings.timeout,
+    }
+    builder = exchange.Exchange(
+        publications(runtime),
+        signatures(runtime),
+        None if settings.hide_limits else without_empty(limits),
+        mutual_tls=settings.client_ca is not None,
+        callbacks=bool(settings.webhook_origins),
+    )
+    document = Publication(
+        "agent-exchange",
+        exchange.MEDIA_TYPE,
+        builder.of_agent,
+        path=exchange.PATH,
+        root_path=exchange.PATH,
+        of_server=builder.of_server,
+        public_only=True,
+        stamp=builder.key_id,
+    )
+    publish(runtime, document)
 
 
 class _Documents(Service):

@@ -1,0 +1,83 @@
+"""`agentserve validate`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import typer
+
+from agentserve.cli import reach
+from agentserve.cli.reach import print_json, printable
+from agentserve.cli.sources import is_url, origin_uri, read_file
+from agentserve.client.errors import FetchFailed, UntrustedDescriptor
+from agentserve.client.resolver import Resolver
+from agentserve.core.problems import Problem
+from agentserve.descriptors.reading.recognition import TITLES, Format, recognise
+from agentserve.descriptors.reading.saved import parse_saved
+from agentserve.descriptors.reading.validation import Fault, validate
+
+
+def command(
+    source: Annotated[str, typer.Argument(metavar="FILE|URL", help="A document, or - for standard input.")],
+    kind: Annotated[
+        Format | None, typer.Option("--format", help="Check it as this format. Default: recognised.")
+    ] = None,
+    ca: reach.Ca = None,
+    token: reach.Token = None,
+    allow_networks: reach.AllowNetworks = None,
+    allow_redirects: reach.AllowRedirects = None,
+    require_signed: reach.RequireSigned = False,
+    trusted_keys: reach.TrustedKeys = None,
+    as_json: reach.AsJson = False,
+) -> None:
+    """Check a discovery document, and list every fault with its JSON pointer. Exits with 1 if it has any."""
+    signed = False
+    if is_url(source):
+        way = reach.Reach(origin_uri(source), ca, token, allow_networks)
+        resolver = way.resolver(allow_redirects, require_signed=require_signed, trusted_keys=trusted_keys)
+        kind, faults, signed = reach.run(_check_url(resolver, source, way.headers, kind), as_json)
+    elif "://" in source:
+        raise typer.BadParameter("Give a file, or the https:// URL of a document. `resolve` shows a URI's.")
+    elif require_signed or trusted_keys:
+        raise typer.BadParameter("Signatures are checked for a URL, and not for a file.")
+    else:
+        kind, faults = _check(read_file(source), "The file", kind)
+    if as_json:
+        listed = [
+            {name: value for name, value in fault._asdict().items() if value is not None} for fault in faults
+        ]
+        print_json({"format": kind, "valid": not faults, "signed": signed, "errors": listed})
+    else:
+        title = TITLES[kind] if kind else "discovery document"
+        count = f"{len(faults)} fault{'' if len(faults) == 1 else 's'}"
+        print(
+            f"Not a valid {title}: {count}." if faults else f"A valid {title}{', signed' if signed else ''}."
+        )
+        for fault in faults:
+            print(printable(f"  {fault}"))
+    if faults:
+        raise typer.Exit(reach.REFUSED)
+
+
+def _check(content: bytes, what: str, kind: Format | None) -> tuple[Format | None, list[Fault]]:
+    try:
+        document, repeats = parse_saved(content, what)
+    except Problem as problem:
+        return kind, [Fault("", problem.detail)]
+    return kind or recognise(document), [*repeats, *validate(document, kind)]
+
+
+async def _check_url(
+    resolver: Resolver, url: str, headers: dict[str, Any], kind: Format | None
+) -> tuple[Format | None, list[Fault], bool]:
+    async with resolver:
+        kind, faults = _check((await resolver.documents.fetch(url, headers)).content, "The answer", kind)
+        try:
+            return kind, faults, (await resolver.documents.read(url, headers)).signed
+        except UntrustedDescriptor as error:
+            pointer = error.extensions.get("pointer", "/security/signature" if kind == "ax" else "")
+            faults.append(Fault(pointer, error.detail.removeprefix(f"{error.extensions['url']}: ")))
+        except FetchFailed:
+            if not faults:  # otherwise they say why it cannot be read
+                raise
+        return kind, faults, False

@@ -1,0 +1,1 @@
+"""Reads and checks anyone's discovery documents. Nothing here does I/O."""

@@ -1,0 +1,181 @@
+"""What any discovery document says about an agent, in one shape. Members of a wrong type are passed over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from agentserve.core.problems import Problem
+from agentserve.descriptors.reading.offers import Offer, ranked
+from agentserve.descriptors.reading.recognition import TITLES, Format, recognise, unwrapped
+
+_OURS = "x-agentserve"
+_A2A_SCHEMES = {
+    "apiKeySecurityScheme": "apiKey",
+    "httpAuthSecurityScheme": "http",
+    "oauth2SecurityScheme": "oauth2",
+    "openIdConnectSecurityScheme": "openIdConnect",
+    "mtlsSecurityScheme": "mutualTLS",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """All of it is the publisher's own claim."""
+
+    format: Format
+    name: str
+    description: str = ""
+    version: str = ""
+    skills: tuple[dict[str, Any], ...] = ()  # as a descriptor writes them; each has an `id`
+    endpoints: tuple[Offer, ...] = ()  # on the network, best first, none weaker than `source`
+    id: str = ""
+    provider: str = ""
+    capabilities: tuple[str, ...] = ()
+    languages: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
+    agents: Mapping[str, str] | None = None  # of a document that lists agents: where each one's own is
+    source: str = ""
+    refused: tuple[Offer, ...] = field(default=(), repr=False)  # without the TLS that `source` has
+
+
+def read_profile(document: Any, source: str = "") -> Profile:
+    """`source` is the URL that the document came by, if any. Raises `malformed` if it names no agent."""
+    document = unwrapped(document)
+    kind = recognise(document)
+    if kind is None:
+        raise Problem.of("malformed", f"{source or 'The document'} is in no known discovery format.")
+    profile = _READERS[kind](document)
+    if not profile.name and kind != "registry":
+        raise Problem.of("malformed", f"{source or 'The document'}, an {TITLES[kind]}, has no name.")
+    kept, refused = ranked(profile.endpoints, source)
+    return replace(profile, format=kind, source=source, endpoints=kept, refused=refused)
+
+
+def member(document: Any, name: str, kind: type) -> Any:
+    """An optional member, or an empty one where it is missing or of another type."""
+    value = document.get(name) if isinstance(document, Mapping) else None
+    return value if isinstance(value, kind) else kind()
+
+
+def _registry(document: Mapping[str, Any]) -> Profile:
+    return Profile("registry", "", agents=_text_values(member(document, "agents", dict)))
+
+
+def _descriptor(document: Mapping[str, Any]) -> Profile:
+    auth = _texts(member(document, "authentication", dict), "schemes")
+    stated = _text_values(member(document, "transport", dict) or member(document, "endpoints", dict))
+    # Draft -01 lists `capabilities` by name, with or without `skills` beside them.
+    named = ({**entry, "id": entry.get("name")} for entry in _objects(document, "capabilities"))
+    return _described(
+        "descriptor",
+        document,
+        member(document, _OURS, dict),
+        [*_objects(document, "skills"), *(() if recognise(document) == "descriptor" else named)],
+        [Offer(key, url, auth) for key, url in stated.items() if key not in ("unix", "local")],
+    )
+
+
+def _agentcard(document: Mapping[str, Any]) -> Profile:
+    endpoint, metadata = member(document, "endpoint", dict), member(document, "metadata", dict)
+    ours = {name.removeprefix("agentserve:"): value for name, value in metadata.items()}
+    renamed = {"input_schema": "input", "output_schema": "output"}
+    auth = member(member(endpoint, "auth", dict), "scheme", str) or "none"
+    profile = _described(
+        "agentcard",
+        {"description": ours.get("description"), **document},
+        ours,
+        (
+            {renamed.get(name, name): value for name, value in entry.items()}
+            for entry in _objects(document, "capabilities")
+        ),
+        [Offer(member(endpoint, "protocol", str), member(endpoint, "url", str), (auth,))],
+    )
+    return replace(profile, id=member(document, "agent_id", str))
+
+
+def _exchange(document: Mapping[str, Any]) -> Profile:
+    ours = member(member(document, "extensions", dict), _OURS, dict)
+    intents = _texts(member(document, "capabilities", dict), "intents")
+    profile = _described(
+        "ax",
+        member(document, "agent", dict),
+        ours,
+        [*_objects(ours, "skills"), *({"id": intent} for intent in intents)],
+        [
+            Offer(member(entry, "protocol", str), member(entry, "url", str), _texts(entry, "auth"))
+            for entry in _objects(document, "endpoints")
+        ],
+    )
+    return (
+        replace(profile, agents=_text_values(member(ours, "agents", dict))) if "agents" in ours else profile
+    )
+
+
+def _a2a(document: Mapping[str, Any]) -> Profile:
+    schemes = _objects({"all": list(member(document, "securitySchemes", dict).values())}, "all")
+    kinds = (
+        member(scheme, "type", str) or _A2A_SCHEMES.get(next(iter(scheme), ""), "") for scheme in schemes
+    )
+    auth = tuple(dict.fromkeys(filter(None, kinds)))
+    places = [
+        document,
+        *_objects(document, "supportedInterfaces"),
+        *_objects(document, "additionalInterfaces"),
+    ]
+    offers = [Offer("a2a", member(place, "url", str), auth) for place in places]
+    return _described("a2a", document, {}, _objects(document, "skills"), offers)
+
+
+def _described(
+    kind: Format,
+    about: Mapping[str, Any],
+    facts: Mapping[str, Any],
+    skills: Iterable[Mapping[str, Any]],
+    offers: Iterable[Offer],
+) -> Profile:
+    by_id: dict[str, dict[str, Any]] = {}
+    for skill in skills:
+        if skill_id := member(skill, "id", str):
+            said = {
+                "name": member(skill, "name", str) or skill_id,
+                "description": member(skill, "description", str),
+                "tags": list(_texts(skill, "tags")),
+            }
+            by_id.setdefault(skill_id, {**skill, **said})
+    return Profile(
+        kind,
+        member(about, "name", str),
+        member(about, "description", str),
+        member(about, "version", str),
+        tuple(by_id.values()),
+        tuple(offers),
+        provider=member(about, "provider", str) or member(about.get("provider"), "organization", str),
+        capabilities=_texts(facts, "capabilities"),
+        languages=_texts(facts, "languages"),
+        tags=_texts(facts, "tags"),
+    )
+
+
+def _objects(document: Mapping[str, Any], name: str) -> list[Mapping[str, Any]]:
+    return [entry for entry in member(document, name, list) if isinstance(entry, Mapping)]
+
+
+def _texts(document: Mapping[str, Any], name: str) -> tuple[str, ...]:
+    entries = member(document, name, list) or [member(document, name, str)]
+    return tuple(entry for entry in entries if isinstance(entry, str) and entry)
+
+
+def _text_values(members: Mapping[str, Any]) -> dict[str, str]:
+    return {name: value for name, value in members.items() if isinstance(value, str)}
+
+
+_READERS: dict[Format, Callable[[Mapping[str, Any]], Profile]] = {
+    "registry": _registry,
+    "descriptor": _descriptor,
+    "descriptor-01": _descriptor,
+    "agentcard": _agentcard,
+    "ax": _exchange,
+    "a2a": _a2a,
+}

@@ -1,0 +1,128 @@
+"""Finds every fault in a discovery document, each with its JSON pointer."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from jsonschema import Draft202012Validator, FormatChecker, ValidationError, validators
+from jsonschema.exceptions import best_match
+from rfc3986_validator import validate_rfc3986
+
+from agentserve.core.problems import Problem
+from agentserve.core.values import json_pointer
+from agentserve.descriptors.reading.recognition import TITLES, Format, recognise, unwrapped
+from agentserve.descriptors.reading.schemas import SCHEMAS, Schema
+
+_NAMESPACED = re.compile(r"x-.+|.+[.:/].+")
+_LONGEST_SHOWN = 60
+
+
+class Fault(NamedTuple):
+    pointer: str  # RFC 6901; empty for the document as a whole
+    detail: str
+    rule: int | None = None  # its number in section 5 of the AgentCard draft
+
+    def __str__(self) -> str:
+        return f"{self.pointer or '(document)'}: {self.detail}" + (
+            f" (rule {self.rule})" if self.rule else ""
+        )
+
+
+def validate(document: Any, kind: Format | None = None) -> list[Fault]:
+    """The faults of a parsed document, or of the embedded-string form of one. None means that it is valid."""
+    try:
+        document = unwrapped(document)
+    except Problem as problem:
+        return [Fault("", problem.detail)]
+    kind = kind or recognise(document)
+    if kind is None:
+        return [Fault("", f"It is none of these: {', '.join(TITLES.values())}.")]
+    try:
+        errors = _Validator(SCHEMAS[kind], format_checker=_FORMATS).iter_errors(document)
+        faults = [*(fault for error in errors for fault in _faults(error)), *_not_json(document, ())]
+    except RecursionError:
+        return [Fault("", "It is nested too deeply to be checked.")]
+    return list(dict.fromkeys(faults))
+
+
+def _faults(error: ValidationError) -> Iterator[Fault]:
+    schema: Any = error.schema
+    instance: Any = error.instance
+    at = json_pointer(error.absolute_path)
+    if error.validator == "required":
+        for name in (name for name in schema["required"] if name not in instance):
+            wanted = schema.get("properties", {}).get(name, {})
+            yield Fault(at + json_pointer([name]), "It is required, and missing.", wanted.get("rule"))
+    elif error.validator in _KEYWORDS:
+        yield Fault(at, error.message)
+    else:
+        yield Fault(at, f"It must be {schema['title']}, not {_shown(instance)}.", schema.get("rule"))
+
+
+def _not_json(value: Any, path: tuple[str | int, ...]) -> Iterator[Fault]:
+    """Parsers let NaN and Infinity through, and no bound catches them."""
+    if isinstance(value, float) and not math.isfinite(value):
+        yield Fault(json_pointer(path), "It must be a finite number, as JSON has no other.")
+    elif isinstance(value, dict | list):
+        for step, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _not_json(inner, (*path, step))
+
+
+def _shown(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return text if len(text) <= _LONGEST_SHOWN else text[:_LONGEST_SHOWN] + "..."
+
+
+def _holds_schema(validator: Any, wanted: Any, instance: Any, schema: Schema) -> Iterator[ValidationError]:
+    if not isinstance(instance, dict):
+        return
+    dialect: Any = Draft202012Validator
+    if isinstance(instance.get("$schema"), str) and validate_rfc3986(instance["$schema"]):
+        dialect = validators.validator_for(instance, default=dialect)
+    for error in dialect(dialect.META_SCHEMA).iter_errors(instance):
+        cause = best_match([error])
+        message = cause.message.replace(repr(cause.instance), _shown(cause.instance), 1)
+        yield ValidationError(f"It is not valid JSON Schema: {message}.", path=cause.absolute_path)
+
+
+def _distinct(validator: Any, name: str, instance: Any, schema: Schema) -> Iterator[ValidationError]:
+    first: dict[str, int] = {}
+    for position, entry in enumerate(instance if isinstance(instance, list) else ()):
+        value = entry.get(name) if isinstance(entry, dict) else None
+        if isinstance(value, str) and first.setdefault(value, position) != position:
+            yield ValidationError(f"Entry {first[value]} has the same {name}.", path=[position, name])
+
+
+def _schemes_for(validator: Any, schemes: Any, instance: Any, schema: Schema) -> Iterator[ValidationError]:
+    if isinstance(instance, dict) and isinstance(url := instance.get("url"), str) and _is_uri(url):
+        allowed = [f"{scheme}://" for scheme in schemes.get(str(instance.get("protocol")), ())]
+        if allowed and not re.match(rf"({'|'.join(allowed)})[^/?#]", url, re.IGNORECASE):
+            detail = f"For the protocol {instance['protocol']}, it must be {' or '.join(allowed)} and a host."
+            yield ValidationError(detail, path=["url"])
+
+
+def _namespaced(validator: Any, wanted: Any, instance: Any, schema: Schema) -> Iterator[ValidationError]:
+    for name in instance if isinstance(instance, dict) else ():
+        if not _NAMESPACED.fullmatch(name):
+            detail = "Its name must have a namespace, as in com.example.name, example:name or x-example."
+            yield ValidationError(detail, path=[name])
+
+
+def _is_uri(text: Any, rule: str = "URI") -> bool:
+    return not isinstance(text, str) or (text.isprintable() and bool(validate_rfc3986(text, rule=rule)))
+
+
+_KEYWORDS = {
+    "holdsSchema": _holds_schema,
+    "distinct": _distinct,
+    "schemesFor": _schemes_for,
+    "namespaced": _namespaced,
+}
+_Validator: Any = validators.extend(Draft202012Validator, _KEYWORDS)  # type: ignore[no-untyped-call]
+_FORMATS = FormatChecker(())
+_FORMATS.checks("uri")(_is_uri)
+_FORMATS.checks("uri-reference")(lambda text: _is_uri(text, "URI_reference"))
