@@ -128,14 +128,12 @@ async def _beside_the_web(uri: AgentUri, fetcher: Fetcher, guard: Guard, trail: 
 async def _listed(root: str, target: Target, fetcher: Fetcher, trail: Trail) -> Lead:
     url = f"{root}/.well-known/agents.json{encoded([target.tenant])}"
     document = await fetcher.get(url, trail, "registry")
-    if document.status == 404 and target.tenant:
-        if (await fetcher.get(url.rpartition("/")[0], trail, "registry")).status == 200:
-            # On a static host `agents.json` is a file, so it cannot also be the tenants' folder.
-            beside = f"{root}{encoded(['tenants', target.tenant])}/.well-known/agents.json"
-            if (document := await fetcher.get(beside, trail, "registry")).status != 200:
-                raise AgentNotFound(
-                    f"{root} lists no agents for the tenant {quoted(target.tenant)}.", url=url
-                )
+    missing = document.status == 404 and target.tenant
+    if missing and (await fetcher.get(url.rpartition("/")[0], trail, "registry")).status == 200:
+        # On a static host `agents.json` is a file, so it cannot also be the tenants' folder.
+        beside = f"{root}{encoded(['tenants', target.tenant])}/.well-known/agents.json"
+        if (document := await fetcher.get(beside, trail, "registry")).status != 200:
+            raise AgentNotFound(f"{root} lists no agents for the tenant {quoted(target.tenant)}.", url=url)
     if document.status == 404:
         raise RegistryNotFound(
             f"There is no registry at {url}. To call an agent without one, write agent+https://.", url=url

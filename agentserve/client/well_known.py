@@ -17,6 +17,7 @@ AT_ROOT = tuple(
     f"/.well-known/{name}" for name in ("agent.json", "agent-exchange", "agentcard", "agent-card.json")
 )
 _UNDER_AGENT = AT_ROOT[1:]
+_UNREACHABLE = ("connection", "certificate", "protocol", "timeout")
 
 
 async def by_convention(
@@ -52,10 +53,7 @@ async def _first(base: str, paths: tuple[str, ...], fetcher: Fetcher, trail: Tra
             if document.status == 200:
                 return read_profile(document.json, document.url)
         except Problem as problem:
-            if isinstance(problem, FetchFailed) and problem.extensions.get("reason") not in (
-                "status",
-                "content",
-            ):
+            if isinstance(problem, FetchFailed) and problem.extensions.get("reason") in _UNREACHABLE:
                 raise
     return None
 

@@ -60,7 +60,9 @@ async def test_failures_are_remembered_briefly(internet):
             await resolver.resolve("agent://example.com/planner")
         with pytest.raises(HostNotFound):
             await resolver.resolve("agent://nowhere.example/planner")
-    assert (internet.statuses, internet.looked_up.count("nowhere.example")) == ([404], 1)
+    places = [seen.place for seen in internet.seen]
+    assert places[0].endswith("/agents.json") and len(places) == len(set(places))
+    assert internet.looked_up.count("nowhere.example") == 1
     internet.now = 6
     assert (await resolver.resolve(internet.publish())).agent == "planner"
 
