@@ -37,6 +37,7 @@ def banner(runtime: Runtime) -> str:
         "gRPC": bound.grpc,
         "MQTT": bound.mqtt,
         "Unix": bound.unix,
+        "Console": runtime.settings.console and f"{runtime.site.seen_from().http}/console",
         "Public": runtime.site.public.http,
     }
     lines += ["", *(f"  {name:<10} {address}" for name, address in listeners.items() if address)]

@@ -25,7 +25,14 @@ def command(target: Target, env_file: EnvFile = None, **settings: Any) -> None:
     import watchfiles
 
     tls = any(name in settings for name in ("tls_cert", "client_ca"))
-    settings = {"no_tls": not tls, "log_calls": True, "log_level": "info", "grace": 0.5, **settings}
+    settings = {
+        "no_tls": not tls,
+        "console": True,
+        "log_calls": True,
+        "log_level": "info",
+        "grace": 0.5,
+        **settings,
+    }
     load_settings(settings)  # a bad flag is no mistake that an edit could mend
     env = {
         PREFIX + name.upper(): ",".join(value) if isinstance(value, list) else str(value)

@@ -1,0 +1,1 @@
+"""The web console: static files that call the server as any other client does."""

@@ -1,0 +1,42 @@
+// The only way that the console makes elements. A string child is always a text node.
+
+export function el(tag, attributes = {}, ...children) {
+  const element = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (typeof value === "function") element.addEventListener(name, value);
+    else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : value);
+  }
+  element.append(...children.flat().filter((child) => child !== false && child != null));
+  return element;
+}
+
+export const card = (title, ...children) => el("section", { class: "card" }, title && el("h2", {}, title), ...children);
+
+export const badge = (text) => el("span", { class: `badge ${/^[a-z-]+$/.test(text) ? text : ""}` }, text);
+
+export const link = (...parts) => `#${parts.map(encodeURIComponent).join("/")}`;
+
+export function form(submit, attributes, ...children) {
+  const made = el("form", attributes, ...children);
+  made.addEventListener("submit", (event) => {
+    event.preventDefault();
+    submit();
+  });
+  made.addEventListener("keydown", (event) => {
+    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
+      event.preventDefault();
+      made.requestSubmit();
+    }
+  });
+  return made;
+}
+
+export function table(headings, rows, attributes = {}) {
+  const line = (tag, cells) => el("tr", {}, cells.map((cell) => el(tag, {}, cell)));
+  return el("table", attributes, el("thead", {}, line("th", headings)), el("tbody", {}, rows.map((row) => line("td", row))));
+}
+
+export function problemView(problem) {
+  const heading = problem.status ? `${problem.status} ${problem.code}: ` : "";
+  return el("p", { class: "problem", role: "alert" }, el("strong", {}, heading), problem.detail ?? problem.message);
+}

@@ -1,0 +1,73 @@
+// Lists the agents, and shows the view that the address's fragment names.
+
+import { el, link, problemView } from "./dom.js";
+import { metricsView } from "./metrics-view.js";
+import { searchView } from "./search-view.js";
+import { caller, operate } from "./server.js";
+import { skillView } from "./skill-view.js";
+import { tasksView, taskView } from "./tasks-view.js";
+
+const byId = (id) => document.getElementById(id);
+let agents = new Map();
+let visit = new AbortController();
+
+async function loadAgents() {
+  const sidebar = byId("agents");
+  agents = new Map();
+  try {
+    const { tenant } = caller;
+    const names = Object.keys((await operate("agents", tenant ? { tenant } : {})).agents);
+    const keys = names.map((name) => (tenant ? `${tenant}/${name}` : name));
+    const described = await Promise.allSettled(keys.map((agent) => operate("describe", { agent })));
+    const sections = described.flatMap(({ value, reason }, index) => {
+      const key = keys[index];
+      if (reason) return [el("h2", {}, key), problemView(reason)];
+      agents.set(key, value);
+      const items = value.skills.map((skill) => el("li", {}, el("a", { href: link("skill", key, skill.id) }, skill.id)));
+      return [el("h2", { title: value.description }, key, " ", el("small", {}, value.version)), el("ul", {}, items)];
+    });
+    sidebar.replaceChildren(...sections);
+  } catch (problem) {
+    sidebar.replaceChildren(problemView(problem));
+  }
+}
+
+function viewOf([name, ...rest], leaving) {
+  if (name === "tasks") return rest.length ? taskView(rest[0], leaving) : tasksView();
+  if (name === "metrics") return metricsView(leaving);
+  if (name === "search") return searchView(agents);
+  const [agent = agents.keys().next().value, id] = rest;
+  const descriptor = agents.get(agent);
+  const skill = descriptor?.skills.find((entry) => !id || entry.id === id);
+  if (!skill) throw { detail: "There is no such skill for you to see. It may need a credential or a tenant." };
+  history.replaceState(null, "", link("skill", agent, skill.id));
+  return skillView(agent, descriptor, skill, leaving);
+}
+
+async function show() {
+  visit.abort();
+  const { signal } = (visit = new AbortController());
+  let content;
+  try {
+    content = await viewOf(location.hash.slice(1).split("/").map(decodeURIComponent), signal);
+  } catch (problem) {
+    content = [problemView(problem)];
+  }
+  if (signal.aborted) return;
+  byId("view").replaceChildren(...content);
+  for (const anchor of document.querySelectorAll("nav a")) {
+    if (anchor.hash === location.hash) anchor.setAttribute("aria-current", "page");
+    else anchor.removeAttribute("aria-current");
+  }
+}
+
+byId("credentials").addEventListener("submit", (event) => {
+  event.preventDefault();
+  const secret = byId("secret").value.trim().replace(/^Bearer\s+/i, "");
+  caller.meta = !secret ? {} : byId("kind").value === "token" ? { authorization: `Bearer ${secret}` } : { "x-api-key": secret };
+  caller.tenant = byId("tenant").value.trim();
+  loadAgents().then(show);
+});
+byId("skip").addEventListener("click", () => byId("view").focus());
+addEventListener("hashchange", () => show().then(() => byId("view").focus()));
+loadAgents().then(show);

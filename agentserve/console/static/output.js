@@ -1,0 +1,130 @@
+// Shows one call's events as they arrive, and follows it on if it becomes a task.
+
+import { badge, el, form, link, problemView } from "./dom.js";
+import { field } from "./fields.js";
+import { number, pretty } from "./json.js";
+import { operate, start } from "./server.js";
+
+const MOST_CHUNKS = 5000;
+
+export class Output {
+  #status = el("span", { role: "status" });
+  #progress = el("div");
+  #chunks = el("pre", { tabindex: 0, "aria-label": "Chunks" });
+  #questions = new Map();
+  #asking = el("div");
+  #outcome = el("div", { "aria-live": "polite" });
+  #cancel = el("button", { type: "button", click: () => this.#requestCancel() }, "Cancel");
+  #began = performance.now();
+  #send = null;
+  #task = null;
+  #ended = false;
+
+  element = el("div", {}, el("div", { class: "row" }, this.#status, this.#cancel), this.#progress, this.#chunks, this.#asking, this.#outcome);
+
+  constructor(onProblem = () => {}) {
+    this.onProblem = onProblem;
+  }
+
+  call(frame) {
+    this.#show("running");
+    this.#send = start(frame, (event) => this.#take(event));
+    return this;
+  }
+
+  follow(task) {
+    this.#task = task;
+    return this.call({ op: "task.watch", task });
+  }
+
+  // A direct call is cancelled. A task goes on, and only its watch ends.
+  leave() {
+    if (!this.#ended) this.#send({ op: "cancel" });
+  }
+
+  #requestCancel() {
+    if (this.#task) operate("task.cancel", { task: this.#task }).catch((problem) => this.#outcome.replaceChildren(problemView(problem)));
+    else this.leave();
+  }
+
+  #show(status, ...more) {
+    const task = this.#task && el("a", { href: link("tasks", this.#task) }, ` task …${this.#task.slice(-8)}`);
+    this.#status.replaceChildren(badge(status), ...more, task || "");
+  }
+
+  #take(frame) {
+    const { data } = frame;
+    switch (frame.event) {
+      case "accepted": return this.follow(data.id);
+      case "status": return this.#show(data.status);
+      case "progress": return this.#showProgress(data);
+      case "chunk": return this.#addChunk(data);
+      case "restarted": return this.#chunks.replaceChildren();
+      case "truncated": return this.#chunks.append("\n(The task's log is full, so later chunks are not shown.)\n");
+      case "ask": return this.#ask(data);
+      case "answered": return this.#forget(data.question);
+      case "rejected": return this.#reopen(frame);
+      case "result": return this.#end("succeeded", !(data === null && this.#chunks.hasChildNodes()) && el("pre", { tabindex: 0, "aria-label": "Result" }, pretty(data)));
+      case "error":
+        this.onProblem(frame);
+        return this.#end(frame.code === "cancelled" ? "cancelled" : "failed", problemView(frame));
+    }
+  }
+
+  #showProgress({ done, total, message }) {
+    const amounts = total == null ? {} : { value: number(done), max: number(total) };
+    const text = `${number(done)}${total == null ? "" : ` of ${number(total)}`}${message ? `: ${message}` : ""}`;
+    this.#progress.replaceChildren(el("progress", { ...amounts, "aria-label": "Progress" }), el("small", {}, text));
+  }
+
+  #addChunk(data) {
+    this.#chunks.append(typeof data === "string" ? data : `${JSON.stringify(data)}\n`);
+    if (this.#chunks.childNodes.length > MOST_CHUNKS) {
+      this.#chunks.childNodes[1].remove();
+      this.#chunks.firstChild.data = "(Earlier chunks are not shown.)\n";
+    }
+  }
+
+  #ask({ id, text, schema }) {
+    const answer = field(text, schema, schema, true);
+    const submit = async () => {
+      try {
+        const members = { question: id, data: answer.read() ?? null };
+        if (this.#task) await operate("task.answer", { task: this.#task, ...members });
+        else this.#send({ op: "answer", ...members });
+        element.hidden = true; // kept, in case the answer is rejected
+        if (!this.#ended && !this.#task) this.#show("running");
+      } catch (problem) {
+        answer.complain(problem.detail);
+      }
+    };
+    const element = form(submit, { class: "question" }, answer.element, el("button", { class: "primary" }, "Answer"));
+    this.#questions.set(id, { element, answer });
+    this.#asking.append(element);
+    this.#show("input-required");
+    answer.input.focus();
+  }
+
+  #reopen(problem) {
+    const question = this.#questions.get(problem.question);
+    if (!question) return this.#outcome.replaceChildren(problemView(problem));
+    question.element.hidden = false;
+    question.answer.complain(problem.detail);
+    question.answer.input.focus();
+    this.#show("input-required");
+  }
+
+  #forget(id) {
+    this.#questions.get(id)?.element.remove();
+    this.#questions.delete(id);
+    this.#show("running");
+  }
+
+  #end(status, view) {
+    this.#ended = this.#cancel.hidden = true;
+    this.#asking.replaceChildren();
+    if (this.#progress.firstChild?.position < 0) this.#progress.firstChild.remove();
+    this.#outcome.replaceChildren(view || "");
+    this.#show(status, this.#task ? "" : el("small", {}, `${Math.round(performance.now() - this.#began)} ms`));
+  }
+}

@@ -1,0 +1,58 @@
+// The console is an ordinary client: frames over one WebSocket, each with the user's own credential.
+
+import { parse } from "./json.js";
+
+export const base = location.origin + document.documentElement.dataset.base;
+export const caller = { meta: {}, tenant: "" };
+
+const FINAL = new Set(["result", "accepted", "error"]);
+const LOST = { event: "error", detail: "The connection to the server was lost." };
+const listeners = new Map();
+let opening = null;
+let lastId = 0;
+
+function connect() {
+  opening ??= new Promise((resolve) => {
+    const socket = new WebSocket(`${base.replace(/^http/, "ws")}/ws`);
+    socket.onopen = () => resolve(socket);
+    socket.onmessage = ({ data }) => data.split("\n").filter(Boolean).map(parse).forEach(deliver);
+    socket.onclose = () => {
+      opening = null;
+      [...listeners.keys()].forEach((id) => deliver({ ...LOST, id }));
+    };
+  });
+  return opening;
+}
+
+function deliver(frame) {
+  const id = frame.id ?? lastId; // a frame that could not be read was most likely the last one sent
+  const listener = listeners.get(id);
+  if (FINAL.has(frame.event)) listeners.delete(id);
+  listener?.(frame);
+}
+
+// Starts a call, and returns a function that sends its follow-ups.
+export function start(frame, listener) {
+  const id = ++lastId;
+  listeners.set(id, listener);
+  const send = (members) => connect().then((socket) => socket.send(JSON.stringify({ id, ...members })));
+  send({ ...frame, meta: { ...caller.meta, ...frame.meta } });
+  return send;
+}
+
+export function operate(op, members = {}) {
+  return new Promise((resolve, reject) =>
+    start({ op, ...members }, (frame) => {
+      if (frame.event === "error") reject(frame);
+      else if (FINAL.has(frame.event)) resolve(frame.data);
+    }),
+  );
+}
+
+export async function request(path, body) {
+  const posted = body && { method: "POST", body: JSON.stringify(body) };
+  const headers = { ...caller.meta, ...(body && { "content-type": "application/json" }) };
+  const response = await fetch(base + path, { ...posted, headers, credentials: "same-origin" });
+  if (!response.ok) throw await response.json();
+  return response.text();
+}

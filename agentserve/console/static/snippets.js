@@ -1,0 +1,71 @@
+// The same call for other clients. A credential appears as a variable, never as its value.
+
+import { caller } from "./server.js";
+
+const trustsOwnCa = document.documentElement.dataset.ca === "development";
+const CA = ".agentserve/ca.pem";
+
+const quote = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+const command = (...words) => words.flat().filter(Boolean).join(" ");
+
+function credential() {
+  if (caller.meta.authorization) return { name: "authorization", value: "Bearer $TOKEN", option: "token" };
+  return caller.meta["x-api-key"] && { name: "x-api-key", value: "$TOKEN", option: "api_key" };
+}
+
+const header = () => credential() && `-H "${credential().name}: ${credential().value}"`;
+
+function curl({ transport, skill, params, task, streams }) {
+  const url = `${transport.https}/${encodeURIComponent(skill)}`;
+  const trust = trustsOwnCa && `--cacert ${CA}`;
+  return command("curl", streams && "-N", trust, header(), task && "-H 'prefer: respond-async'", quote(url), "-d", quote(JSON.stringify(params)));
+}
+
+function grpcurl({ transport, agent, skill, params, streams, meta }) {
+  const [scheme, address] = transport.grpc.split("://");
+  const trust = scheme === "grpc" ? "-plaintext" : trustsOwnCa && `-cacert ${CA}`;
+  const call = JSON.stringify({ agent, skill, params_json: JSON.stringify(params), meta });
+  return command("grpcurl", trust, header(), "-d", quote(call), quote(address), `agentserve.v1.AgentService/${streams ? "InvokeStream" : "Invoke"}`);
+}
+
+function mosquitto({ transport, skill, params, meta }) {
+  const url = new URL(transport.mqtt);
+  const secure = url.protocol === "mqtts:";
+  const place = ["-h", quote(url.hostname.replace(/^\[|\]$/g, "")), "-p", url.port || (secure ? "8883" : "1883"), secure && "--tls-use-os-certs"];
+  const property = credential() && `-D publish user-property ${credential().name} "${credential().value}"`;
+  const topic = quote(decodeURIComponent(url.pathname.slice(1)));
+  return command("mosquitto_rr", place, "-t", topic, "-e replies/$$ -W 300", property, "-m", quote(JSON.stringify({ skill, params, meta })));
+}
+
+function socat({ transport, agent, skill, params, meta }) {
+  const secret = credential();
+  const frame = JSON.stringify({ meta: secret ? { [secret.name]: secret.value, ...meta } : meta, id: 1, agent, skill, params });
+  const line = secret ? quote(frame).replace("$TOKEN", () => `'"$TOKEN"'`) : quote(frame);
+  return `printf '%s\\n' ${line} | socat -t 300 - ${quote(`UNIX:${transport.unix}`)}`;
+}
+
+function literal(value) {
+  if (value === null || typeof value === "boolean") return { null: "None", true: "True", false: "False" }[value];
+  if (Array.isArray(value)) return `[${value.map(literal).join(", ")}]`;
+  if (typeof value !== "object" || JSON.isRawJSON?.(value)) return JSON.stringify(value);
+  const entries = Object.entries(value).filter(([, member]) => member !== undefined);
+  return `{${entries.map(([name, member]) => `${JSON.stringify(name)}: ${literal(member)}`).join(", ")}}`;
+}
+
+function python({ transport, skill, params, streams }) {
+  const secret = credential();
+  const local = /^(localhost|127\.|\[::1\])/.test(new URL(transport.https).host);
+  const options = [trustsOwnCa && `ca="${CA}"`, local && 'allow_networks=["127.0.0.0/8", "::1"]', secret && `${secret.option}=os.environ["TOKEN"]`];
+  const call = `${JSON.stringify(`agent+${transport.https}/${encodeURIComponent(skill)}`)}, ${literal(params)}`;
+  const use = streams ? `for chunk in client.stream(${call}):\n        print(chunk)` : `print(client.call(${call}))`;
+  return `${secret ? "import os\n" : ""}from agentserve import SyncClient\n\nwith SyncClient(${options.filter(Boolean).join(", ")}) as client:\n    ${use}`;
+}
+
+// Each client, the transport that it needs, and how to write its call.
+export const CLIENTS = [
+  ["curl", "https", curl],
+  ["grpcurl", "grpc", grpcurl],
+  ["mosquitto_rr", "mqtt", mosquitto],
+  ["socat", "unix", socat],
+  ["Python", "https", python],
+];

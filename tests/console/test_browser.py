@@ -1,0 +1,153 @@
+"""The console in headless Chromium."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from playwright.async_api import async_playwright, expect
+
+from agentserve import Agent, Context, Principal, skill
+from tests.support.sample import sample_agent
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.slow
+
+MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture
+async def visit(serve, stack, tmp_path):
+    """Serves agents and opens their console. Any error in the page fails the test."""
+    errors = []
+
+    async def open_page(agents, fragment="", **options):
+        server = await serve(agents, console=True, state_dir=tmp_path / ".agentserve", **options)
+        playwright = await stack.enter_async_context(async_playwright())
+        browser = await playwright.chromium.launch(executable_path=shutil.which("chromium") or "chromium")
+        stack.push_async_callback(browser.close)
+        page = await browser.new_page(ignore_https_errors=True)
+        page.on("pageerror", errors.append)
+        page.on("dialog", errors.append)
+        page.on("console", lambda message: "Content Security" in message.text and errors.append(message.text))
+        await page.goto(f"{server.addresses.http}/console/#{fragment}")
+        return page
+
+    yield open_page
+    assert errors == []
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+async def choose(page, name):
+    await page.get_by_role("link", name=name, exact=True).click()
+    await expect(page.locator("h1")).to_contain_text(name)
+
+
+async def test_a_call_by_keyboard_alone_and_as_raw_json(visit, sample):
+    page = await visit(sample)
+    await expect(page.locator("h1")).to_have_text("sample / add")
+    for key in ("Tab", "Enter", "Tab"):  # the skip button, then the first field
+        await page.keyboard.press(key)
+    await page.keyboard.type(str(2**70))
+    await page.keyboard.press("Enter")
+    await expect(page.get_by_label("Result")).to_have_text(str(2**70))
+
+    await page.get_by_label("b integer").fill("1.5")
+    await button(page, "Call").click()
+    await expect(page.get_by_label("b integer")).to_have_attribute("aria-invalid", "true")
+    await page.get_by_label("Raw JSON").check()
+    await page.get_by_label("Parameters JSON").fill('{"a": 1, "b": 2}')
+    await button(page, "Call").click()
+    await expect(page.get_by_label("Result")).to_have_text("3")
+
+
+async def test_a_stream_a_cancel_progress_and_a_question(visit, sample, probe):
+    page = await visit(sample, "skill/sample/trickle")
+    await button(page, "Call").click()
+    await expect(page.get_by_label("Chunks")).to_have_text("first")
+    await button(page, "Cancel").click()
+    await expect(page.get_by_role("alert")).to_contain_text("499 cancelled")
+    await until(lambda: probe.log == ["cleaned up"])
+
+    await choose(page, "work")
+    await button(page, "Call").click()
+    await expect(page.get_by_text("1 of 2: half")).to_be_visible()
+
+    await choose(page, "greet")
+    await button(page, "Call").click()
+    await page.get_by_label("Which tone?").select_option("casual")
+    await button(page, "Answer").click()
+    await expect(page.get_by_label("Result")).to_have_text('"Hi"')
+
+    await choose(page, "Metrics")
+    await expect(page.get_by_role("row", name="websocket").get_by_role("cell").nth(2)).to_have_text("3")
+
+
+async def test_markup_from_a_skill_or_a_descriptor_stays_text(visit):
+    @skill(description=MARKUP, examples=[{"text": MARKUP}])
+    async def page_source(text: str, ctx: Context) -> str:
+        await ctx.progress(1, 1, text)
+        return f"{text} {await ctx.ask(text, int)}"
+
+    page = await visit(Agent("a", skills=[page_source], description=MARKUP))
+    await button(page, "Call").click()
+    await page.locator(".question input").fill('"many"')
+    await button(page, "Answer").click()
+    await expect(page.locator(".question .fault")).to_contain_text("valid integer")
+    await page.locator(".question input").fill("2")
+    await button(page, "Answer").click()
+    await expect(page.get_by_label("Result")).to_have_text(f'"{MARKUP} 2"')
+    await expect(page.locator("p.prose")).to_have_text(MARKUP)
+    assert await page.locator("main img, main script, #agents img").count() == 0
+    refused = "() => { try { document.body.innerHTML = '<b></b>' } catch (error) { return error.name } }"
+    assert await page.evaluate(refused) == "TypeError"
+
+
+def by_token(meta):
+    return Principal("ada") if meta.get("authorization") == "Bearer s3cret" else None
+
+
+async def sign_in(page):
+    heading = await page.locator("h1").element_handle()
+    await page.get_by_label("Credential", exact=True).fill("s3cret")
+    await button(page, "Use").click()
+    await heading.wait_for_element_state("hidden")
+
+
+async def test_it_has_only_the_rights_of_its_token_and_follows_a_task(visit, probe):
+    page = await visit(sample_agent(probe, auth=by_token), "skill/sample/greet")
+    await button(page, "Call").click()
+    await expect(page.get_by_role("alert")).to_contain_text("401")
+    await sign_in(page)
+    await page.get_by_label("As a task").check()
+    await button(page, "Call").click()
+    await expect(page.get_by_label("Which tone?")).to_be_visible()
+
+    await choose(page, "Tasks")
+    await expect(page.get_by_role("row", name="sample / greet")).to_contain_text("input-required")
+    await page.get_by_role("link", name="sample / greet").click()
+    await button(page, "Answer").click()
+    await expect(page.get_by_label("Result")).to_have_text('"Good day"')
+
+
+async def test_the_copied_calls_work(visit, probe, tmp_path):
+    page = await visit(sample_agent(probe, auth=by_token), "skill/sample/forward", mqtt="local")
+    await sign_in(page)
+    await page.get_by_label("parcel").fill(
+        '{"label": "it\'s $TOKEN `id` \\\\n \\"é\\"", "count": 1180591620717411303425}'
+    )
+    for client in ("curl", "grpcurl", "mosquitto_rr", "socat", "Python"):
+        await button(page, client).click()
+        text = await page.get_by_label("The call as a command").text_content()
+        assert "s3cret" not in text
+        command = [sys.executable if client == "Python" else "bash", "-c", text]
+        env = {**os.environ, "TOKEN": "s3cret"}
+        await asyncio.to_thread(subprocess.run, command, cwd=tmp_path, env=env, check=True, timeout=60)
+        parcel = probe.log.pop()
+        assert (parcel.label, parcel.count) == ('it\'s $TOKEN `id` \\n "é"', 2**70 + 1), client
