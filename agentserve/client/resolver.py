@@ -43,6 +43,7 @@ from agentserve.client.signatures import SignaturePolicy
 from agentserve.client.static import Source, StaticMap
 from agentserve.client.targets import Target, required
 from agentserve.client.uris import AgentUri, did_web_url
+from agentserve.client.well_known import ACCEPT
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.versions import PROFILE
 
@@ -284,7 +285,7 @@ class Resolver:
 
         assert lead.url is not None
         profile = f'; profile="{PROFILE}{version}"' if version and version.isdigit() else ""
-        accept = ("accept", f"application/agent+json{profile}, application/json;q=0.9, */*;q=0.1")
+        accept = ("accept", ACCEPT[1].replace(",", f"{profile},", 1))
         found = await fetch(lead.url, accept, *([("x-agent-version", version)] if version else []))
         descriptor, url, _ = found
         if version and not fits(descriptor["version"], version):  # a static site cannot negotiate

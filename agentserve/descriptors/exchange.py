@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -37,8 +38,17 @@ class Exchange:
     mutual_tls: bool  # the listeners want a client certificate, whatever the agent asks for
     callbacks: bool
 
-    def key_id(self) -> str | None:
-        return self.signatures.signer().key_id if self.signatures else None
+    def stamp(self) -> tuple[str | None, int]:
+        """Changes when a key is rotated or an agent retires."""
+        return self.signatures.signer().key_id if self.signatures else None, len(self._listed())
+
+    def _listed(self) -> list[CompiledAgent]:
+        now = datetime.now(UTC)
+        return [
+            agent
+            for agent in self.publications.publisher.catalog
+            if not (agent.private or agent.definition.tenant or (agent.sunset and agent.sunset <= now))
+        ]
 
     async def of_agent(self, agent: CompiledAgent, addresses: Addresses) -> Document:
         definition, provider = agent.definition, agent.definition.provider
@@ -71,8 +81,7 @@ class Exchange:
         return await self._sealed(about, self._endpoints(agent, addresses), optional, addresses)
 
     async def of_server(self, addresses: Addresses) -> Document:
-        catalog = self.publications.publisher.catalog
-        agents = [agent for agent in catalog if not agent.private and not agent.definition.tenant]
+        agents = self._listed()
         names = ", ".join(agent.name for agent in agents)
         about = {
             "name": urlsplit(addresses.http or "").hostname or "agentserve",

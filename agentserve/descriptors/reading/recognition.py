@@ -38,6 +38,8 @@ def recognise(document: Any) -> Format | None:
     if not isinstance(document, Mapping):
         return None
     listed = document.get("capabilities")
+    if "agent_id" in document and isinstance(document.get("endpoint"), Mapping):
+        return "agentcard"
     if "record_type" in document or (isinstance(document.get("agent"), Mapping) and "name" not in document):
         return "ax"
     if "skills" in document and not _ONLY_IN_DESCRIPTORS.isdisjoint(document):

@@ -120,7 +120,7 @@ def _publish_exchange(runtime: Runtime) -> None:
         root_path=exchange.PATH,
         of_server=builder.of_server,
         public_only=True,
-        stamp=builder.key_id,
+        stamp=builder.stamp,
     )
     publish(runtime, document)
 
