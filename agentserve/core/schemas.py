@@ -37,7 +37,9 @@ class _WireSchema(GenerateJsonSchema):
     def decimal_schema(self, schema: core_schema.DecimalSchema) -> JsonSchemaValue:
         if self.mode == "serialization":
             return {"type": "string", "format": "decimal"}
-        return super().decimal_schema(schema)
+        published = super().decimal_schema(schema)
+        published["anyOf"][-1]["format"] = "decimal"  # or it would look like `float | str`
+        return published
 
     def datetime_schema(self, schema: core_schema.DatetimeSchema) -> JsonSchemaValue:
         return self._or_naive(super().datetime_schema(schema), schema, rf"^\d{{4}}-\d\d-\d\dT{_CLOCK}$")

@@ -17,6 +17,7 @@ class Addresses:
     grpc: str | None = None
     mqtt: str | None = None
     unix: str | None = None
+    matrix: str | None = None
 
     @property
     def websocket(self) -> str | None:
@@ -44,6 +45,7 @@ class Site:
             grpc=bound.grpc and (public.grpc or _without_wildcard(bound.grpc, host)),
             mqtt=bound.mqtt and (public.mqtt or _without_wildcard(bound.mqtt, host)),
             unix=bound.unix,
+            matrix=bound.matrix,
         )
 
 

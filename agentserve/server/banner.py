@@ -36,6 +36,7 @@ def banner(runtime: Runtime) -> str:
         "WebSocket": bound.websocket and f"{bound.websocket}/ws",
         "gRPC": bound.grpc,
         "MQTT": bound.mqtt,
+        "Matrix": bound.matrix,
         "Unix": bound.unix,
         "Console": runtime.settings.console and f"{runtime.site.seen_from().http}/console",
         "Public": runtime.site.public.http,

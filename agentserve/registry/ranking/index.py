@@ -55,10 +55,25 @@ class Index:
 
     async def put(self, entry_id: str, passages: Sequence[Passage], vectors: bytes = b"") -> bytes | None:
         """Add or replace an entry. Returns new vectors to store, if those given are of another text or model."""
-        stale = self._embedder is not None and not vectors.startswith(self._stamp(passages))
-        vectors = await self.prepare(passages) if stale else vectors
-        await self._in_order(self._put, entry_id, passages, vectors[_STAMP_BYTES:])
-        return vectors if stale else None
+        return (await self.put_many([(entry_id, passages, vectors)])).get(entry_id)
+
+    async def put_many(self, entries: Sequence[tuple[str, Sequence[Passage], bytes]]) -> dict[str, bytes]:
+        """As `put`, in one step. Returns the new vectors by entry."""
+        renewed = {
+            entry_id: await self.prepare(passages)
+            for entry_id, passages, vectors in entries
+            if self._embedder is not None and not vectors.startswith(self._stamp(passages))
+        }
+
+        def put_all() -> None:
+            for entry_id, passages, vectors in entries:
+                self._put(entry_id, passages, renewed.get(entry_id, vectors)[_STAMP_BYTES:])
+
+        await self._in_order(put_all)
+        return renewed
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
 
     def remove(self, entry_id: str) -> None:
         self._thread.submit(self._remove, entry_id)
@@ -67,7 +82,7 @@ class Index:
         """The best entries that `accept` lets through. It is asked about few more than are needed."""
         query = query[:LONGEST_TEXT]
         vector = await asyncio.to_thread(self._embedder.embed, query) if self._embedder else None
-        wanted = 4 * limit
+        wanted = 2 * limit
         while True:
             candidates: list[Match] = await self._in_order(self._best, query, vector, wanted)
             accepted = []

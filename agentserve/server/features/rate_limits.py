@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
@@ -35,10 +36,13 @@ class RateLimitSettings(BaseModel):
 
 
 def limit_operation(runtime: Runtime, op: str, default: str) -> None:
-    """From a later feature's `install`: give an operation a limit that --operation-rate-limit replaces."""
+    """From a later feature's `install`: give an operation a limit that --operation-rate-limit replaces.
+
+    It is read, and the counters are opened, on first use, so that it costs start-up nothing.
+    """
     service = runtime.services["rate_limits"]
     assert isinstance(service, _RateLimits)
-    service.operations.setdefault(op, parse_rules(default, "operation", f"operation {op}"))
+    service.defaults[op] = default
 
 
 def install(runtime: Runtime) -> None:
@@ -50,6 +54,7 @@ class _RateLimits(Service):
         settings = runtime.settings
         self._runtime = runtime
         self._limiter: Limiter | None = None
+        self._counting = AsyncExitStack()
         self._server = _setting("--rate-limit", settings.rate_limit, "server")
         self._discovery = _setting(
             "--discovery-rate-limit", settings.discovery_rate_limit or settings.rate_limit, "discovery"
@@ -58,6 +63,7 @@ class _RateLimits(Service):
         logins = _setting("--login-rate-limit", settings.login_rate_limit or settings.rate_limit, "login")
         self._logins = [rule for rule in logins if settings.login_rate_limit or not rule.shared]
         self.operations: dict[str, list[Rule]] = {}
+        self.defaults: dict[str, str] = {}
         for entry in settings.operation_rate_limit:
             op, _, text = entry.partition("=")
             self.operations[op] = _setting("--operation-rate-limit", text, "operation", f"operation {op}")
@@ -67,9 +73,15 @@ class _RateLimits(Service):
 
     async def open(self, stack: AsyncExitStack) -> None:
         if self._server or self._discovery or self._logins or self.operations or any(self._skills.values()):
+            self._open_limiter()
+        stack.push_async_callback(self._counting.aclose)
+
+    def _open_limiter(self) -> Limiter:
+        if self._limiter is None:
             counters = self._counters()
-            stack.push_async_callback(counters.close)
+            self._counting.push_async_callback(counters.close)
             self._limiter = Limiter(counters)
+        return self._limiter
 
     async def start(self) -> None:
         """Runs before any listener starts, and after every feature has added its operations."""
@@ -79,7 +91,9 @@ class _RateLimits(Service):
                 f"--operation-rate-limit: there is no operation {quoted(op)}.{suggestion(op, operations)}"
             )
         for op, operation in operations.items():
-            if rules := self.operations.get(op, [] if op.startswith("task.") else self._discovery):
+            if op in self.defaults and op not in self.operations:
+                operations[op] = self._limited_by_default(op, operation)
+            elif rules := self.operations.get(op, [] if op.startswith("task.") else self._discovery):
                 operations[op] = self._limited_operation(rules, operation)
         tenants = {skill.agent.definition.tenant for skill in self._skills}
         logins = self._logins
@@ -112,10 +126,17 @@ class _RateLimits(Service):
 
         return limited
 
+    def _limited_by_default(self, op: str, operation: Handler) -> Handler:
+        @functools.cache
+        def limited() -> Handler:
+            rules = _setting(op, self.defaults[op], "operation", f"operation {op}")
+            return self._limited_operation(rules, operation) if rules else operation
+
+        return lambda call, emit: limited()(call, emit)
+
     def _limited_operation(self, rules: list[Rule], operation: Handler) -> Handler:
-        limiter, catalog = self._limiter, self._runtime.catalog
+        limiter, catalog = self._open_limiter(), self._runtime.catalog
         tenants = [agent.definition.tenant for agent in catalog]
-        assert limiter is not None
 
         async def limited(call: Call, emit: Emit) -> Event:
             if call.parent is None:
