@@ -235,6 +235,7 @@ async def test_a_call_that_outlasts_the_grace_is_told_so(grpc_to):
     assert (await failure(rpc))[1]["code"] == "interrupted"
 
 
+@pytest.mark.slow
 async def test_an_added_service_is_served_and_reflected(serve, stack):
     runtime = (await serve(sample_agent(Probe()), no_grpc=True)).runtime
     pool = descriptor_pool.DescriptorPool()

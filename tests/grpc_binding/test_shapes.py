@@ -243,3 +243,16 @@ async def test_a_burst_of_rpcs_is_all_answered(grpc_to):
     stub = (await grpc_to()).stub
     answers = await asyncio.gather(*(result(stub.Invoke(call("add", a=number))) for number in range(400)))
     assert answers == list(range(400))
+
+
+async def test_a_task_is_submitted_read_and_watched_without_a_session(grpc_to):
+    stub = (await grpc_to()).stub
+    task = json.loads((await stub.Invoke(call("count", {"prefer": "respond-async"}, to=2))).accepted_json)[
+        "id"
+    ]
+    events = [event async for event in stub.InvokeStream(pb.Call(op="task.watch", task=task))]
+    chunks = [event for event in events if event.HasField("chunk_json")]
+    assert [event.chunk_json for event in chunks] == ["0", "1"]
+    resumed = pb.Call(op="task.watch", task=task, params_json=json.dumps({"after": chunks[0].seq}))
+    assert await stub.InvokeStream(resumed).read() == chunks[1]
+    assert (await result(stub.Invoke(pb.Call(op="task.get", task=task))))["status"] == "succeeded"

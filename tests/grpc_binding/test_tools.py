@@ -6,9 +6,12 @@ import subprocess
 import sys
 from urllib.parse import urlsplit
 
+import pytest
+
 from tests.support.processes import ROOT
 
 
+@pytest.mark.slow
 def test_the_grpcurl_commands_in_the_docs(run, tmp_path):
     page = (ROOT / "docs/grpc.md").read_text()
     (tmp_path / "app.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])

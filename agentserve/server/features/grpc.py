@@ -7,8 +7,12 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, Field
 
+from agentserve.core.catalog import CompiledAgent
 from agentserve.core.problems import SetupError
+from agentserve.descriptors.addresses import Addresses
+from agentserve.descriptors.publications import Publication
 from agentserve.security.hosts import is_loopback
+from agentserve.server.features.documents import publish
 from agentserve.server.setting_types import Port
 from agentserve.transports.sockets import bind_tcp
 
@@ -29,7 +33,10 @@ class GrpcSettings(BaseModel):
 
 def install(runtime: Runtime) -> None:
     settings, shared = runtime.settings, runtime.shared
-    if not runtime.listening or settings.no_grpc:
+    if settings.no_grpc:
+        return
+    publish(runtime, Publication("proto", "text/plain; charset=utf-8", of_agent=_proto, path="/agent.proto"))
+    if not runtime.listening:
         return
     from agentserve.transports.grpc.listener import GrpcListener
 
@@ -50,6 +57,12 @@ def install(runtime: Runtime) -> None:
         claim=claim,
         share=shared is not None,
     )
+
+
+def _proto(agent: CompiledAgent, addresses: Addresses) -> str:
+    from agentserve.descriptors.proto import proto
+
+    return proto(agent, addresses)
 
 
 def claim_port(settings: Settings) -> socket.socket:

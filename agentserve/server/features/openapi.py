@@ -1,10 +1,17 @@
+"""Each agent's OpenAPI document."""
+
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
+
+from agentserve.descriptors.openapi import openapi
+from agentserve.descriptors.publications import Publication
+from agentserve.server.features.documents import publish
 
 if TYPE_CHECKING:
     from agentserve.server.runtime import Runtime
 
 
 def install(runtime: Runtime) -> None:
-    pass
+    publication = Publication("openapi", "application/json", openapi, "/openapi.json", link="openapi_url")
+    publish(runtime, publication)

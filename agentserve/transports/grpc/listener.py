@@ -24,6 +24,7 @@ from agentserve.security.tls import TlsFiles
 from agentserve.transports.grpc import agent_pb2, health
 from agentserve.transports.grpc.credentials import server_credentials
 from agentserve.transports.grpc.service import AgentService
+from agentserve.transports.grpc.typed_services import ReflectedPool, TypedServices
 from agentserve.transports.lines import FLUSH_SECONDS
 
 # A message this far over the limit is still read, so that its caller gets a problem and keeps its session.
@@ -62,7 +63,9 @@ class GrpcListener(Service):
         self._server: grpc.aio.Server | None = None
         self._stopping: asyncio.Task[None] | None = None
         self._agents = AgentService(dispatcher, site, certified=bool(tls and tls.client_ca))
-        self._health = health.Health(self._services, ready)
+        self._typed = TypedServices(self._agents)
+        self._names = set(self._typed.names(tenants=True))
+        self._health = health.Health(self._names, ready)
         self.add_service(agent_pb2.DESCRIPTOR.services_by_name["AgentService"], self._agents.handlers())
         self.add_service(health.SERVICE, self._health.handlers())
 
@@ -75,10 +78,11 @@ class GrpcListener(Service):
         """
         if self._server is not None:
             raise RuntimeError("A gRPC service must be added before the listener starts.")
-        if service.full_name in self._services:
+        if service.full_name in self._names:
             raise SetupError(f"Two gRPC services are named {service.full_name}. Rename one.")
         self._publish(service.file)
         self._services[service.full_name] = handlers
+        self._names.add(service.full_name)
 
     async def open(self, stack: AsyncExitStack) -> None:
         self._credentials = server_credentials(self._tls) if self._tls else None
@@ -90,7 +94,10 @@ class GrpcListener(Service):
             [grpc.method_handlers_generic_handler(name, dict(each)) for name, each in self._services.items()]
         )
         self._publish(reflection_pb2.DESCRIPTOR)
-        reflection.enable_server_reflection([*self._services, reflection.SERVICE_NAME], server, self._pool)
+        # As in agents.json, a tenant's agents are described to those who know its name, but not listed.
+        listed = [*self._services, *self._typed.names(tenants=False), reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(listed, server, ReflectedPool(self._pool, self._typed))
+        server.add_generic_rpc_handlers([self._typed])
         if self._claim is not None:
             with contextlib.suppress(OSError):
                 self._claim.shutdown(socket.SHUT_RDWR)  # a child that a lifespan forked has a copy

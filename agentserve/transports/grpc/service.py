@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 
 from agentserve.core import jsontext
+from agentserve.core.access import Gate
 from agentserve.core.calls import FINAL_EVENTS, Call, Emit, Event, discard
 from agentserve.core.dispatcher import Dispatcher
 from agentserve.core.exchange import Exchange, Send
@@ -24,6 +25,8 @@ from agentserve.transports.grpc.writer import RPC_OVER, Writer
 
 log = logging.getLogger("agentserve")
 
+T = TypeVar("T")
+
 _ONLY_CALL = "1"
 
 
@@ -31,8 +34,8 @@ class AgentService:
     """gRPC cancels a handler when its caller goes away or its deadline passes."""
 
     def __init__(self, dispatcher: Dispatcher, site: Site, certified: bool) -> None:
-        self.tasks: set[asyncio.Task[None]] = set()  # each ends soon after its RPC
-        self._dispatcher = dispatcher
+        self.tasks: set[asyncio.Task[Any]] = set()  # each ends soon after its RPC
+        self.dispatcher = dispatcher
         self._limits = dispatcher.limits
         self._site = site
         self._certified = certified
@@ -51,14 +54,29 @@ class AgentService:
         """Each ends once its last events are written."""
         self._closing = True
         for writer, feed in self._sessions.items():
-            self._spawn(_finish(feed, writer))
+            self.spawn(_finish(feed, writer))
+
+    def new_call(self, rpc: Rpc, agent: str | None, skill: str | None, payload: bytes = b"{}") -> Call:
+        peer = peer_of(rpc, self._certified)
+        call = Call(agent, skill, payload, meta_of(rpc), "grpc", peer)
+        call.deadline, call.base_url = deadline_of(rpc), base_url_for(peer, self._site)
+        return call
+
+    async def refusal(self, call: Call, gate: Gate | None, problem: Problem) -> Event:
+        """For a call that cannot be dispatched. What is wrong with it is told only to a caller with access."""
+        try:
+            if gate is not None:
+                await gate.admit(call)
+        except Exception as error:
+            return error_event(call, error)
+        return error_event(call, problem)
 
     async def invoke(self, message: bytes, rpc: Rpc) -> bytes:
         return _reply(await self._dispatch(message, rpc, discard))
 
     async def invoke_stream(self, message: bytes, rpc: Rpc) -> None:
         writer = Writer(rpc, self._limits.stall_timeout, iter)
-        self._spawn(writer.run())
+        self.spawn(writer.run())
 
         def emit(event: Event) -> Awaitable[None]:
             encoded = codec.encode_event(event)
@@ -67,7 +85,7 @@ class AgentService:
         async def emit_unless_stalled(event: Event) -> None:
             await emit(event)
             if writer.stalled:
-                raise self._stalled()
+                raise self.stalled()
 
         try:
             await emit(await self._dispatch(message, rpc, emit_unless_stalled))
@@ -75,7 +93,7 @@ class AgentService:
             writer.outbox.close()
         await writer.finished.wait()
         if writer.stalled:
-            conclude(rpc, _refusal(self._stalled()))
+            conclude(rpc, _refusal(self.stalled()))
 
     async def invoke_with_input(self, _: object, rpc: Rpc) -> bytes:
         outcome: asyncio.Future[Event] = asyncio.get_running_loop().create_future()
@@ -95,7 +113,7 @@ class AgentService:
 
         feed = self._feed(rpc, send, prepare)
         sending_headers = asyncio.Lock()
-        self._spawn(self._read_input(rpc, feed, outcome, sending_headers))
+        self.spawn(self._read_input(rpc, feed, outcome, sending_headers))
         try:
             event = await outcome
             # If the headers were still on their way, gRPC would send them again and lose the answer.
@@ -113,8 +131,8 @@ class AgentService:
             return writer.outbox.put(encoded, len(encoded))
 
         feed = self._sessions[writer] = self._feed(rpc, send)
-        self._spawn(writer.run())
-        self._spawn(self._read_batches(rpc, feed, writer))
+        self.spawn(writer.run())
+        self.spawn(self._read_batches(rpc, feed, writer))
         try:
             await writer.finished.wait()
         finally:
@@ -122,7 +140,7 @@ class AgentService:
             writer.outbox.close()
             self._let_go(feed)
         if writer.stalled:
-            conclude(rpc, _refusal(self._stalled()))
+            conclude(rpc, _refusal(self.stalled()))
         elif self._closing:
             conclude(rpc, _refusal(unavailable("The server has shut down.")))
 
@@ -133,17 +151,15 @@ class AgentService:
         except Problem as problem:
             conclude(rpc, event := _refusal(problem))
             return event
-        event = await self._dispatcher.dispatch(call, emit)
+        event = await self.dispatcher.dispatch(call, emit)
         if event.kind == "error" or call.reply_meta:
             conclude(rpc, event, call.reply_meta)
         return event
 
     def _call_of(self, given: Any, rpc: Rpc) -> Call:
-        meta, peer = meta_of(rpc), peer_of(rpc, self._certified)
-        for name in given.meta:
-            meta[name.lower()] = given.meta[name]
-        call = Call(given.agent or None, given.skill or None, given.params_json or b"{}", meta, "grpc", peer)
-        call.deadline, call.base_url = deadline_of(rpc), base_url_for(peer, self._site)
+        call = self.new_call(rpc, given.agent or None, given.skill or None, given.params_json or b"{}")
+        if own := given.meta:
+            call.meta = {**call.meta, **{name.lower(): own[name] for name in own}}
         if given.op not in ("", "call"):
             if len(call.payload) > self._limits.max_message:
                 raise too_large("The input", self._limits.max_message)
@@ -162,11 +178,11 @@ class AgentService:
             if also is not None:
                 also(call)
 
-        return Feed(self._dispatcher, send, prepare, peer=peer, meta=meta)
+        return Feed(self.dispatcher, send, prepare, peer=peer, meta=meta)
 
     async def _read_batches(self, rpc: Rpc, feed: Feed, writer: Writer) -> None:
         try:
-            while (message := await _read(rpc)) is not None and not writer.outbox.closed:
+            while (message := await read_message(rpc)) is not None and not writer.outbox.closed:
                 try:
                     batch = codec.parse("Requests", message)
                 except Problem as problem:
@@ -183,7 +199,7 @@ class AgentService:
     ) -> None:
         connection, opened = feed.connection, False
         try:
-            while (message := await _read(rpc)) is not None and not outcome.done():
+            while (message := await read_message(rpc)) is not None and not outcome.done():
                 request = codec.parse("Request", message)
                 if request.HasField("call") == opened:
                     raise Problem.of("malformed", "The first request is the call, and only the first.")
@@ -203,7 +219,7 @@ class AgentService:
         finally:
             connection.end_of_frames()
 
-    def _stalled(self) -> Problem:
+    def stalled(self) -> Problem:
         return Problem.of(
             "timeout", f"The caller read nothing for {self._limits.stall_timeout:g} s (stall_timeout)."
         )
@@ -211,20 +227,21 @@ class AgentService:
     def _let_go(self, feed: Feed) -> None:
         feed.close()
         if feed.connection.busy:
-            self._spawn(feed.connection.wait_idle())
+            self.spawn(feed.connection.wait_idle())
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)
         self.tasks.add(task)
         task.add_done_callback(self._reap)
+        return task
 
-    def _reap(self, task: asyncio.Task[None]) -> None:
+    def _reap(self, task: asyncio.Task[Any]) -> None:
         self.tasks.discard(task)
         if not task.cancelled() and task.exception() is not None:
             log.error("A gRPC stream failed.", exc_info=task.exception())
 
 
-async def _read(rpc: Rpc) -> bytes | None:
+async def read_message(rpc: Rpc) -> bytes | None:
     """None when no more will come, for whatever reason."""
     try:
         message = await rpc.read()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 import grpc
 
@@ -32,10 +32,11 @@ class Writer:
         self._stall_timeout = stall_timeout
         self._join = join
 
-    async def run(self) -> None:
+    async def run(self, headers: Awaitable[object] | None = None) -> None:
+        """`headers` is the sending of the initial metadata, where that has begun elsewhere."""
         try:
             with contextlib.suppress(*RPC_OVER):
-                await self._rpc.send_initial_metadata(())
+                await (headers or self._rpc.send_initial_metadata(()))
                 await self.outbox.pump(self._write)
         finally:
             self.outbox.close()

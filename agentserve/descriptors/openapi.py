@@ -1,0 +1,166 @@
+"""An agent's HTTP binding as an OpenAPI 3.1 document."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote
+
+from agentserve.core import media
+from agentserve.core.access import Gate
+from agentserve.core.catalog import CompiledAgent, CompiledSkill
+from agentserve.core.schemas import Schema, admitted_types, item_schema
+from agentserve.descriptors import openapi_parts as parts
+from agentserve.descriptors.addresses import Addresses
+from agentserve.descriptors.authentication import mechanisms, security_schemes
+from agentserve.descriptors.descriptor import path_of, without_empty
+from agentserve.descriptors.shared_schemas import SharedSchemas
+
+_STRUCTURED = frozenset({"object", "array"})
+_CUSTOM = {
+    "type": "http",
+    "scheme": "bearer",
+    "description": "The agent checks credentials in its own way, which may use another header.",
+}
+
+
+def openapi(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
+    definition, schemas = agent.definition, SharedSchemas(parts.SCHEMAS)
+    skills = agent.skills.values()
+    base = path_of(agent)
+    paths = {f"{base}/{quote(skill.id)}": _operations(skill, schemas) for skill in skills}
+    # Whoever may start a task may follow it.
+    ways_in = dict.fromkeys(tuple(way) for skill in skills for way in _security(skill.gate) or [{}])
+    components = parts.components()
+    components["schemas"] |= schemas.named
+    components["securitySchemes"] = {
+        name: scheme for skill in skills for name, scheme in _schemes(skill.gate).items()
+    }
+    provider = definition.provider
+    contact = {"organization": provider} if isinstance(provider, str) else provider or {}
+    info = {
+        "title": agent.name,
+        "version": definition.version,
+        "description": agent.description,
+        "contact": without_empty({"name": contact.get("organization"), "url": contact.get("url")}),
+    }
+    document = {
+        "openapi": "3.1.0",
+        "info": without_empty(info),
+        "externalDocs": definition.documentation_url and {"url": definition.documentation_url},
+        "servers": addresses.http and [{"url": addresses.http}],
+        "paths": paths | parts.task_paths([{name: [] for name in way} for way in ways_in]),
+        "components": without_empty(components),
+    }
+    return without_empty(document)
+
+
+def _operations(skill: CompiledSkill, schemas: SharedSchemas) -> dict[str, Any]:
+    signature, options = skill.signature, skill.options
+    parameters = schemas.add(signature.parameters.schema)
+    sunset = min(filter(None, [skill.sunset, skill.agent.sunset]), default=None)
+    deprecated = "deprecated" in (options.get("status"), skill.agent.definition.status)
+    common = {
+        "summary": skill.name,
+        "description": skill.description,
+        "tags": list(options.get("tags", ())) or [skill.agent.name],
+        "deprecated": deprecated or sunset is not None or None,
+        "x-sunset": sunset and sunset.isoformat(),
+        "security": _security(skill.gate),
+        "responses": _responses(skill, schemas.add(signature.output.schema, "Output")),
+    }
+    headers = parts.headers(*(("Prefer", "Webhook") if signature.input else ()))
+    # With a body that is not JSON, the other parameters have only the query to travel in.
+    query = list(_query(skill, parameters)) if signature.input or skill.body_parameter else []
+    in_query = [entry | {"required": False} for entry in query if entry["name"] != skill.body_parameter]
+    post = {"parameters": [*in_query, *headers], "requestBody": _body(skill, parameters, schemas)}
+    # No skill's id holds a colon, so these ids are all different.
+    operations = {"post": {"operationId": skill.id, **common, **post}}
+    bare = not (skill.destructive or skill.task or parameters.get("required"))
+    if (skill.read_only or bare) and signature.input is None:
+        query = list(_query(skill, parameters)) if skill.read_only else []
+        operations["get"] = {"operationId": f"{skill.id}:query", **common, "parameters": [*query, *headers]}
+    return {method: without_empty(operation) for method, operation in operations.items()}
+
+
+def _body(skill: CompiledSkill, parameters: Schema, schemas: SharedSchemas) -> dict[str, Any]:
+    signature = skill.signature
+    content: dict[str, Any] = {}
+    if signature.input is not None:
+        item, name = schemas.add(signature.input.schema), signature.input_name
+        content[media.NDJSON] = parts.as_lines(item)
+        parameters = parameters | {
+            "properties": parameters["properties"] | {name: {"type": "array", "items": item}},
+            "required": [*parameters.get("required", ()), name],
+        }
+    for kind in skill.accepts:
+        if media.is_json(kind):
+            content[kind] = {"schema": parameters}
+        elif kind not in media.NDJSON_TYPES:
+            content[kind] = _raw(parameters["properties"][skill.body_parameter], kind)
+    examples = {
+        f"example{number}": {"value": example}
+        for number, example in enumerate(skill.options.get("examples", ()), 1)
+    }
+    content.pop(media.JSON, None)
+    return {
+        "required": bool(parameters.get("required")),
+        "content": {media.JSON: without_empty({"schema": parameters, "examples": examples}), **content},
+    }
+
+
+def _query(skill: CompiledSkill, parameters: Schema) -> Iterator[dict[str, Any]]:
+    """As the server reads a query: text wherever a string will do, a repeated key for a list, else JSON."""
+    root = skill.signature.parameters.schema
+    for name, schema in parameters["properties"].items():
+        types = admitted_types(root["properties"][name], root)
+        entry = {"name": name, "in": "query", "required": name in parameters.get("required", ())}
+        if "description" in schema:
+            entry["description"] = schema["description"]
+        if not types & _STRUCTURED or (
+            types - {"null"} == {"array"}
+            and not admitted_types(item_schema(root["properties"][name], root), root) & _STRUCTURED
+        ):
+            yield entry | {"schema": _without_null(schema)}
+        elif "string" in types:
+            yield entry | {"schema": {"type": "string"}}
+        else:
+            yield entry | {"content": parts.as_json(schema)}
+
+
+def _without_null(schema: Schema) -> Schema:
+    """A query has no null: a caller leaves the parameter out."""
+    choices = [choice for choice in schema.get("anyOf", ()) if choice != {"type": "null"}]
+    if len(choices) == len(schema.get("anyOf", ())):
+        return schema
+    rest = {key: value for key, value in schema.items() if key != "anyOf" and value is not None}
+    return (choices[0] if len(choices) == 1 else {"anyOf": choices}) | rest  # type: ignore[no-any-return]
+
+
+def _responses(skill: CompiledSkill, output: Schema) -> dict[str, Any]:
+    if skill.signature.streams:
+        success = parts.event_stream(output)
+    else:
+        content = parts.as_json(output)
+        for kind in skill.produces:
+            if kind not in media.STREAM_TYPES:
+                content[kind] = {"schema": output} if media.is_json(kind) else _raw(output, kind)
+        success = {"description": "The result.", "content": content}
+    accepted = {} if skill.signature.input else {"202": {"$ref": "#/components/responses/Accepted"}}
+    return {"200": success} | accepted | parts.problems(*(() if skill.gate.open else ("401", "403")))
+
+
+def _raw(schema: Schema, kind: str) -> dict[str, Any]:
+    """A body that is the text or the bytes themselves."""
+    binary = {"format": "binary", "contentMediaType": kind} if "contentEncoding" in schema else {}
+    return {"schema": {"type": "string", **binary}}
+
+
+def _schemes(gate: Gate) -> dict[str, dict[str, str]]:
+    return security_schemes(gate) | ({"custom": _CUSTOM} if "custom" in mechanisms([gate]) else {})
+
+
+def _security(gate: Gate) -> list[dict[str, list[str]]]:
+    """Any one entry will do, and an empty one stands for no credentials."""
+    ways = [{name: sorted(gate.scopes)} for name in _schemes(gate)]
+    return [*ways, {}] if ways and gate.public else ways

@@ -1,0 +1,193 @@
+"""The parts of an OpenAPI document that are the same for every agent.
+
+The schemas' names hold a dot, which the name of a user's model never does.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from agentserve.core import media
+from agentserve.core.schemas import Schema
+
+SCHEMAS = "#/components/schemas/"
+
+_TEXT = {"type": "string"}
+_TIME = {"type": "string", "format": "date-time"}
+_COUNT = {"type": "integer", "minimum": 0}
+_STATUS = {**_TEXT, "enum": ["queued", "running", "input-required", "succeeded", "failed", "cancelled"]}
+_HEADERS = {
+    "Prefer": (_TEXT, "`respond-async` runs the call as a task. `wait=N` gives a task N seconds to finish."),
+    "Idempotency-Key": (_TEXT, "A repeat with the same key gets the first call's outcome."),
+    "Timeout": ({"type": "number", "exclusiveMinimum": 0}, "How many seconds the caller will wait."),
+    "Webhook": ({**_TEXT, "format": "uri"}, "A URL that is sent the events of the task."),
+    "X-Agent-Version": (_TEXT, "The version of the agent to call, such as `1` or `1.2.0`."),
+    "traceparent": (_TEXT, "W3C Trace Context."),
+    "tracestate": (_TEXT, "W3C Trace Context."),
+    "baggage": (_TEXT, "W3C Baggage. Its `session.id` names the session."),
+}
+_PROBLEMS = {
+    "400": ("BadInput", "The request is `malformed`, or is `invalid-input` with a list of `errors`."),
+    "401": ("Unauthenticated", "The credentials are missing or not valid."),
+    "403": ("Forbidden", "The caller lacks a scope, or belongs to another tenant."),
+    "404": ("NotFound", "There is no such task, or it is someone else's."),
+    "409": ("Conflict", "The task is not in a state that allows this."),
+    "429": ("RateLimited", "A rate limit was reached."),
+    "503": ("Unavailable", "No work was begun, so the call may be repeated."),
+    "default": ("Problem", "Any other failure, the skill's own among them. `code` says which."),
+}
+_PROBLEM_HEADERS = {"401": "WWW-Authenticate", "429": "Retry-After", "503": "Retry-After"}
+
+
+def ours(name: str) -> Schema:
+    return {"$ref": f"{SCHEMAS}agentserve.{name}"}
+
+
+def headers(*leaving_out: str) -> list[dict[str, str]]:
+    return [{"$ref": f"#/components/parameters/{name}"} for name in _HEADERS if name not in leaving_out]
+
+
+def problems(*statuses: str) -> dict[str, Any]:
+    return {
+        status: {"$ref": f"#/components/responses/{name}"}
+        for status, (name, _) in _PROBLEMS.items()
+        if status in ("400", "429", "503", "default", *statuses)
+    }
+
+
+def as_json(schema: Schema) -> dict[str, Any]:
+    return {media.JSON: {"schema": schema}}
+
+
+def as_lines(item: Schema) -> dict[str, Any]:
+    """OpenAPI 3.1 can only call a stream text. Version 3.2 adds `itemSchema`."""
+    return {"schema": _TEXT, "x-itemSchema": item}
+
+
+def event_stream(chunk: Schema) -> dict[str, Any]:
+    """A response of frames, in which a chunk has the given schema."""
+    own = _object({"event": {"const": "chunk"}, "data": chunk}, optional={"seq": _COUNT})
+    frame = {"oneOf": [own, ours("Event")]}
+    data = {**_TEXT, "contentMediaType": media.JSON, "contentSchema": frame}
+    return {
+        "description": "One frame for each event. The last is a `result` or an `error`.",
+        "content": {
+            media.NDJSON: as_lines(frame),
+            media.SSE: as_lines(_object({"event": _TEXT, "data": data}, optional={"id": _TEXT})),
+        },
+    }
+
+
+def components() -> dict[str, Any]:
+    responses: dict[str, Any] = {
+        name: {
+            "description": text,
+            "headers": {_PROBLEM_HEADERS[status]: {"schema": _TEXT}} if status in _PROBLEM_HEADERS else {},
+            "content": {"application/problem+json": {"schema": ours("Problem")}},
+        }
+        for status, (name, text) in _PROBLEMS.items()
+    }
+    responses["Accepted"] = {
+        "description": "The call is stored as a task. Its `result` will be what a 200 would have held.",
+        "headers": {
+            "Location": {"description": "Where the task is.", "required": True, "schema": _TEXT},
+            "Retry-After": {"description": "Seconds until it is worth asking.", "schema": _COUNT},
+        },
+        "content": as_json(ours("Task")),
+        "links": {
+            name: {"operationId": f"tasks:{name}", "parameters": {"task": "$response.body#/id"}}
+            for name in ("get", "events", "answer", "cancel", "delete")
+        },
+    }
+    return {
+        "schemas": {f"agentserve.{name}": schema for name, schema in _schemas().items()},
+        "responses": responses,
+        "parameters": {
+            name: {"name": name, "in": "header", "description": text, "schema": schema}
+            for name, (schema, text) in _HEADERS.items()
+        },
+    }
+
+
+def task_paths(security: list[dict[str, list[str]]]) -> dict[str, Any]:
+    def operation(name: str, summary: str, success: dict[str, Any], *more: Any, **members: Any) -> Any:
+        named = [] if name == "list" else [{**_parameter("task", _TEXT, "path"), "required": True}]
+        return {
+            "operationId": f"tasks:{name}",
+            "summary": summary,
+            "tags": ["tasks"],
+            "parameters": [*named, *more],
+            "responses": success | problems("401", "403", "404", "409"),
+            "security": security,
+            **members,
+        }
+
+    task = {"200": {"description": "The task as it is now.", "content": as_json(ours("Task"))}}
+    page = _object({"tasks": {"type": "array", "items": ours("Task")}, "next": _or_null(_TEXT)})
+    listing = {"200": {"description": "Newest first. `next` is the next cursor.", "content": as_json(page)}}
+    filters = {
+        "status": _STATUS,
+        "agent": _TEXT,
+        "skill": _TEXT,
+        "label": {"type": "array", "items": _TEXT, "description": "Each is `name=value`."},
+        "limit": {"type": "integer", "minimum": 1, "maximum": 500},
+        "cursor": _TEXT,
+    }
+    by_filter = [_parameter(name, schema) for name, schema in filters.items()]
+    resume = (_parameter("after", _COUNT), _parameter("Last-Event-ID", _COUNT, "header"))
+    answer = {"required": True, "content": as_json(_object({"question": _TEXT, "data": {}}))}
+    return {
+        "/tasks": {"get": operation("list", "List the caller's tasks", listing, *by_filter)},
+        "/tasks/{task}": {
+            "get": operation("get", "Read a task", task, {"$ref": "#/components/parameters/Prefer"}),
+            "delete": operation("delete", "Erase a task", {"204": {"description": "It is erased."}}),
+        },
+        "/tasks/{task}/events": {
+            "get": operation("events", "Follow a task", {"200": event_stream({})}, *resume)
+        },
+        "/tasks/{task}/answer": {
+            "post": operation("answer", "Answer its question", task, requestBody=answer)
+        },
+        "/tasks/{task}/cancel": {"post": operation("cancel", "Cancel a task", task)},
+    }
+
+
+def _schemas() -> dict[str, Schema]:
+    faults = {"type": "array", "items": _object({"pointer": _TEXT, "detail": _TEXT})}
+    status = {"type": "integer", "minimum": 400, "maximum": 599}
+    problem = {"type": _TEXT, "title": _TEXT, "status": status, "detail": _TEXT, "code": _TEXT}
+    question = _object({"id": _TEXT, "text": _TEXT, "schema": {"type": "object"}}, {"expires": _TIME})
+    task = {
+        "id": _TEXT,
+        "agent": _TEXT,
+        "skill": _TEXT,
+        "status": _STATUS,
+        "progress": _or_null({"type": "object"}),
+        "question": _or_null(question),
+        "result": {},
+        "error": _or_null(ours("Problem")),
+        "created": _TIME,
+        "updated": _TIME,
+    }
+    event = _object({"event": {**_TEXT, "not": {"const": "chunk"}}}, {"data": {}, "seq": _COUNT})
+    about_events = (
+        "Any frame but a chunk, such as `progress`, `heartbeat` or `result`. An `error` has the members of "
+        "a problem in place of `data`. Ignore an event that you do not know."
+    )
+    return {
+        "Problem": _object(problem, {"instance": _TEXT, "errors": faults}),
+        "Task": _object(task, {"seq": _COUNT, "labels": {"type": "object", "additionalProperties": _TEXT}}),
+        "Event": event | {"description": about_events},
+    }
+
+
+def _object(required: dict[str, Any], optional: dict[str, Any] | None = None) -> Schema:
+    return {"type": "object", "properties": required | (optional or {}), "required": list(required)}
+
+
+def _or_null(schema: Schema) -> Schema:
+    return {"anyOf": [schema, {"type": "null"}]}
+
+
+def _parameter(name: str, schema: Schema, place: str = "query") -> dict[str, Any]:
+    return {"name": name, "in": place, "schema": schema}

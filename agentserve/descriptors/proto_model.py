@@ -1,0 +1,68 @@
+"""An agent's typed gRPC service, as the published file, reflection and the codec all read it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from agentserve.core.catalog import CompiledSkill
+
+Scalar: TypeAlias = Literal["string", "bytes", "bool", "int64", "uint64", "double", "json"]
+Form: TypeAlias = Literal["single", "list", "map"]
+
+
+@dataclass(eq=False, slots=True)
+class Enum:
+    name: str
+    unspecified: str
+    values: dict[str, tuple[str, int]]  # each JSON string's name and number
+    texts: dict[int, str]
+    description: str = ""
+
+
+@dataclass(eq=False, slots=True)
+class Field:
+    key: str  # its name in JSON
+    name: str
+    number: int
+    type: Scalar | Enum | Message
+    form: Form = "single"
+    description: str = ""
+    optional: bool = False  # protobuf tells an unset scalar from its zero only with this label
+    required: bool = False
+    nullable: bool = False
+    # Flags for the values that would otherwise look the same as leaving the field out.
+    if_null: Field | None = None
+    if_empty: Field | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Message:
+    name: str
+    description: str = ""
+    fields: list[Field] = field(default_factory=list)
+    box: bool = False  # stands for the value of its one field, not for an object
+    closed: bool = False  # unknown fields are refused
+    extras: Field | None = None  # members beyond the declared ones
+    restarted: Field | None = None
+
+    def declared(self) -> list[Field]:
+        own = (part for each in self.fields for part in (each, each.if_null, each.if_empty))
+        return [each for each in (*own, self.extras, self.restarted) if each is not None]
+
+
+@dataclass(eq=False, slots=True)
+class Method:
+    name: str
+    skill: CompiledSkill
+    request: Message
+    response: Message
+
+
+@dataclass(eq=False, slots=True)
+class Service:
+    package: str
+    name: str
+    methods: dict[str, Method] = field(default_factory=dict)
+    messages: list[Message] = field(default_factory=list)
+    enums: list[Enum] = field(default_factory=list)
