@@ -2,10 +2,13 @@
 
 import base64
 import itertools
+import json
 
+import httpx2
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import AnyUrl
 
 from agentserve import Agent, Problem
 from agentserve.bridges.a2a.client import call_agent
@@ -89,8 +92,6 @@ async def test_results_become_parts(desk):
     )
 )
 def test_no_integer_changes_on_its_way_through_doubles(value):
-    import json
-
     sent, pointers = spelled(value)
     received = json.loads(jsontext.dumps(sent), parse_int=float)
     assert repr(unspelled(whole(received), pointers)) == repr(value)
@@ -156,8 +157,6 @@ async def test_the_agent_picks_the_skill_after_its_gate(web, is_async):
 
 
 async def test_files_go_to_the_parameter_that_is_named_and_urls_to_one_that_takes_a_url(web):
-    from pydantic import AnyUrl
-
     agent = Agent("desk")
 
     @agent.skill
@@ -199,8 +198,6 @@ async def test_calling_an_agent_by_its_card(desk, interface):
 
 
 async def test_calling_a_foreign_agent_polls_and_survives_nonsense():
-    import httpx2
-
     async def call(*replies):
         left = iter(replies)
         async with httpx2.AsyncClient(transport=httpx2.MockTransport(lambda _: next(left))) as http:

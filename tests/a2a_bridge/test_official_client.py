@@ -9,8 +9,11 @@ from a2a.types import a2a_pb2 as pb
 from a2a.utils.errors import A2AError, InvalidParamsError, TaskNotCancelableError, TaskNotFoundError
 from google.protobuf.json_format import MessageToDict
 
+from agentserve import Agent
+from examples.hello import hello
 from tests.support import a2a_app
 from tests.support.a2a_calls import BINDINGS, data, exchange, message, official, texts
+from tests.support.processes import ROOT
 from tests.support.waiting import until
 
 every_binding = pytest.mark.parametrize("binding", BINDINGS)
@@ -152,3 +155,13 @@ async def test_a_task_survives_kill_9(run, stack, tmp_path):
         assert (reply["task"]["id"], reply["task"]["status"]["state"]) == (task_id, "TASK_STATE_COMPLETED")
         assert texts(reply["task"]) == ["first", "second"]
         assert (folder / "steps").read_text() == "ran\n"
+
+
+async def test_the_client_in_the_manual(serve):
+    page = (ROOT / "docs/a2a.md").read_text()
+    example = {}
+    exec(page.partition("```python\n")[2].partition("```")[0], example)
+    server = await serve(Agent("hello", skills=[hello]), a2a=True)
+    for binding in ("JSONRPC", "HTTP+JSON", "GRPC"):
+        [reply] = await example["greet"](f"{server.addresses.http}/a2a/hello", server.ca, binding)
+        assert reply.message.parts[0].text == "Hello, Ada!"

@@ -4,8 +4,10 @@ import asyncio
 import json
 import subprocess
 import sys
+from collections.abc import AsyncIterator
 
 import grpc
+import httpx2
 import pytest
 from a2a.compat.v0_3.types import AgentCard as LegacyCard
 from a2a.types import a2a_pb2 as pb
@@ -13,8 +15,10 @@ from a2a.types.a2a_pb2_grpc import A2AServiceStub
 from a2a.utils import errors as sdk_errors
 from a2a.utils.proto_utils import validate_proto_required_fields
 from google.protobuf.json_format import ParseDict
+from starlette.applications import Starlette
+from starlette.routing import Mount
 
-from agentserve import Agent, Principal, Server
+from agentserve import Agent, Context, Principal, Server
 from agentserve.bridges.a2a.errors import KINDS
 from agentserve.core.problems import SetupError
 from tests.support import a2a_app
@@ -259,6 +263,11 @@ async def test_host_origin_size_and_rate_rules_hold(web):
 
 async def test_a_drain_finishes_running_work_and_lets_go_of_waiting_subscribers(tmp_path):
     agent = a2a_app.make()
+
+    @agent.skill(task=True, resume=True)
+    async def ask(ctx: Context) -> str:
+        return await ctx.ask("Well?")
+
     server = Server(agent, a2a=True, port=0, no_grpc=True, state_dir=tmp_path, grace=60, heartbeat=0.05)
     started, stop = asyncio.Event(), asyncio.Event()
 
@@ -270,7 +279,7 @@ async def test_a_drain_finishes_running_work_and_lets_go_of_waiting_subscribers(
     serving = asyncio.create_task(serve())
     await started.wait()
     async with http_client(server) as desk:
-        asking = await send(desk, message("order"))
+        asking = await send(desk, message("ask"))
         blocked = asyncio.create_task(send(desk, message("hold")))
         await until(lambda: agent.runs["hold"])
         async with desk.stream("GET", f"/a2a/desk/tasks/{asking['id']}:subscribe") as subscription:
@@ -281,14 +290,10 @@ async def test_a_drain_finishes_running_work_and_lets_go_of_waiting_subscribers(
             assert "subscribe again" in "".join([line async for line in lines])
         agent.go.set()
         assert texts(await blocked) == ["done"]
-    await serving
+    await asyncio.wait_for(serving, 30)  # well short of the grace
 
 
 async def test_mounted_in_another_application(stack, tmp_path):
-    import httpx2
-    from starlette.applications import Starlette
-    from starlette.routing import Mount
-
     server = Server(a2a_app.make(), a2a=True, state_dir=tmp_path)
     app = Starlette(routes=[Mount("/agents", server.asgi)])
     await stack.enter_async_context(server.lifespan(app))
@@ -303,3 +308,45 @@ async def test_a_reply_that_the_skill_cannot_have_stops_start_up(serve):
     agent.skill(lambda: 1, id="slow", task=True, extensions={"x-a2a-reply": "message"})
     with pytest.raises(SetupError, match=r"'slow'.*x-a2a-reply"):
         await serve(agent, a2a=True)
+
+
+async def test_a_reader_that_stalls_is_dropped_and_its_task_goes_on(web):
+    agent = Agent("desk")
+
+    @agent.skill
+    async def flood() -> AsyncIterator[str]:
+        for _ in range(24):
+            yield "x" * 1_000_000
+
+    desk = await web(agent, a2a=True, no_grpc=True, no_tls=True, stall_timeout=0.2, max_task_log=2**25)
+    sent, endings = message(None), []
+    desk.server.runtime.dispatcher.observers.append(
+        lambda call, event: endings.append((call.op, event.problem))
+    )
+    async with desk.stream("POST", "/a2a/desk/message:stream", json={"message": sent}):
+        await until(lambda: any(op == "task.a2a.follow" and problem for op, problem in endings))
+    assert len(texts(await send(desk, sent))) == 24
+
+
+async def test_a_caller_that_leaves_cancels_a_plain_call(web):
+    agent, seen = Agent("desk"), []
+
+    @agent.skill
+    async def wait() -> None:
+        try:
+            seen.append("began")
+            await asyncio.Event().wait()
+        finally:
+            seen.append("ended")
+
+    desk = await web(agent, a2a=True)
+    async with channel_to(desk.server) as channel:
+        for start in (
+            lambda: send(desk, message(None)),
+            lambda: A2AServiceStub(channel).SendMessage(as_proto(message(None))),
+        ):
+            seen.clear()
+            calling = asyncio.ensure_future(start())
+            await until(lambda: seen)
+            calling.cancel()
+            await until(lambda: "ended" in seen)

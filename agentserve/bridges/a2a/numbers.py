@@ -76,7 +76,7 @@ def _spell(value: Any) -> Any:
     return str(value) if type(value) is int and abs(value) >= _INEXACT else value
 
 
-def _large(value: Any, kind: type, path: Path = ()) -> Iterator[Path]:
+def _large(value: Any, kind: Any, path: Path = ()) -> Iterator[Path]:
     if type(value) is kind:
         if abs(value) >= _INEXACT:
             yield path

@@ -95,7 +95,7 @@ class PushConfig(_Model):
 
 
 class Configuration(_Model):
-    accepted_output_modes: tuple[str, ...] = Field((), fail_fast=True)
+    accepted_output_modes: tuple[str, ...] = Field(default=(), fail_fast=True)
     task_push_notification_config: PushConfig | None = None
     history_length: Length | None = None
     return_immediately: bool = False
