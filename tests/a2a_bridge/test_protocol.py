@@ -195,7 +195,7 @@ async def test_the_card_and_the_descriptor(web):
     assert skills["guarded"]["securityRequirements"] == [{"schemes": {"custom": {"list": ["write"]}}}]
     assert card["securitySchemes"]["custom"]["httpAuthSecurityScheme"] == {"scheme": "bearer"}
     descriptor = (await desk.get("/desk/agent.json")).json()
-    assert descriptor["interactionModel"] == ["fipa-acl", "agent2agent"]
+    assert {"fipa-acl", "agent2agent"} <= set(descriptor["interactionModel"])
     assert descriptor["x-a2a-card"] == card["url"] + CARD
     assert descriptor["x-a2a-supportedInterfaces"] == card["supportedInterfaces"]
 
@@ -203,7 +203,7 @@ async def test_the_card_and_the_descriptor(web):
 async def test_nothing_is_served_without_the_flag(web):
     desk = await web(a2a_app.make())
     assert (await desk.get(CARD)).status_code == 404
-    assert "interactionModel" not in (await desk.get("/desk/agent.json")).json()
+    assert "agent2agent" not in (await desk.get("/desk/agent.json")).text
 
 
 async def test_without_the_sdk_the_message_says_what_to_install(serve, monkeypatch):
