@@ -122,9 +122,11 @@ class SkillCall(Invocation):
         idempotent = entry.get("idempotent") is True
         # A key makes a second submit find the first one's task. A read needs none, and a stream is not replayed.
         wants_key = task or (idempotent and not (target.has("readOnly") or self.streams or self.inputs))
-        if wants_key and self.options.get("retries") != 0 and "idempotency-key" not in meta:
+        keyed = "idempotency-key" in meta
+        if wants_key and self.options.get("retries") != 0 and not keyed:
             meta["idempotency-key"] = self._key = self._key or os.urandom(16).hex()
-        return request, idempotent or "idempotency-key" in meta
+            keyed = target.keeps_keys
+        return request, idempotent or keyed
 
 
 def _task_in(update: Update) -> dict[str, Any]:

@@ -28,6 +28,19 @@ class Settings(Defaults, total=False):
     max_document: int
 
 
+class Arguments(Settings, total=False):
+    """All that `Client` takes, so that `SyncClient`'s arguments are checked too."""
+
+    ca: File | None
+    cert: Certificate | None
+    allow_networks: str | Iterable[str]
+    require_signed: bool
+    brokers: Sequence[str]
+    connect_timeout: float
+    max_message: int
+    guard: Guard | None
+
+
 class Client(Caller):
     """Calls any agent by its URI. Use it as `async with Client() as client:`, on one event loop.
 

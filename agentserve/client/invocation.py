@@ -15,7 +15,7 @@ from agentserve.client import payloads
 from agentserve.client.connectors.replies import retry_after
 from agentserve.client.credentials import Keyring
 from agentserve.client.errors import FetchFailed, HostNotFound, ResolutionError
-from agentserve.client.messages import Conversation, Progress, Question, Request, Unreachable, Update
+from agentserve.client.messages import PASSING, Conversation, Progress, Question, Request, Unreachable, Update
 from agentserve.client.options import Options, meta_of
 from agentserve.client.routes import Locator, Route, Target
 from agentserve.client.uris import AgentUri
@@ -30,7 +30,6 @@ MOST_ASKINGS = 3  # of one question, whose answers are refused
 _LONGEST_WAIT = 10.0
 # The server has the deadline too. Left to end the call itself, it records a timeout and not a cancel.
 _GRACE = 0.25
-_PASSING = frozenset({408, 429, 502, 503})
 _UNHEARD = frozenset({"heartbeat", "credit", "opened"})
 
 
@@ -68,8 +67,8 @@ class Invocation:
         self, plan: Callable[[Target, Route], tuple[Request, bool]], two_way: Callable[[Target], bool]
     ) -> AsyncGenerator[Update, None]:
         """Every event up to and with the last. A failure is raised, unless it is numbered: a task's own."""
-        retries, renewed, lost = self.options.get("retries", RETRIES), False, False
-        attempt = 0
+        retries = RETRIES if (given := self.options.get("retries")) is None else given
+        attempt, renewed, lost = 0, False, False
         while True:
             target, repeatable, committed = None, False, False
             try:
@@ -109,6 +108,8 @@ class Invocation:
             except Problem as problem:
                 if isinstance(problem, Unreachable) or problem.code in ("agent-not-found", "skill-not-found"):
                     self._locator.forget(self.uri)
+                # Taken out, or a skill that lets the problem through would say the same of itself.
+                repeatable = problem.extensions.pop("started", None) is False or repeatable
                 if committed or (self.inputs is not None and self.inputs.spent):
                     raise
                 if problem.status == 401 and not renewed and self._was_turned_away(problem):
@@ -198,7 +199,7 @@ def is_passing(problem: Problem) -> bool:
         return isinstance(problem, FetchFailed | HostNotFound)
     if problem.code in ("invalid-reply", "invalid-result"):
         return False
-    return problem.status in _PASSING or problem.code == "interrupted"
+    return problem.status in PASSING or problem.code == "interrupted"
 
 
 def _was_sent(problem: Problem) -> bool:

@@ -11,6 +11,9 @@ from agentserve.core.calls import Call, Event
 from agentserve.core.frames import Frame
 from agentserve.core.problems import Problem
 
+# Statuses after which the same request could succeed a little later.
+PASSING = frozenset({408, 429, 502, 503})
+
 
 class Update(NamedTuple):
     """One event of a call or a task. For `error` and `rejected`, `data` is the Problem."""

@@ -46,12 +46,13 @@ class Network:
         endpoints = _chosen(found, transports_of(wanted)) if wanted else found.endpoints
         routes = [await self._route(endpoint, found, own, keyring) for endpoint in endpoints]
         target = Target(found.agent, found.skill, routes, found.entry or {}, found.uri.query, found.version)
+        target.keeps_keys = "x-agentserve" in (found.descriptor or {})
         if trusted := [route for route in routes if route.credentials]:
             target.routes = trusted  # a fallback must not turn the caller into somebody else
         elif own:
             target.withheld = origin_of(endpoints[0].url)
         if not wanted and routes[0].binding == "https":
-            target.upgrade = self._upgrade(found, endpoints[0], target)
+            target.upgrade = self._upgrade(found, endpoints[0], routes[0], target)
         return target
 
     def forget(self, uri: str | AgentUri) -> None:
@@ -106,13 +107,19 @@ class Network:
             endpoint = Endpoint("mqtt", f"{scheme}://{found.uri.userinfo}@{rest.rpartition('@')[2]}")
         return Route(endpoint.binding, partial(self._connector, endpoint), credentials)
 
-    def _upgrade(self, found: Resolution, https: Endpoint, target: Target) -> Route | None:
+    def _upgrade(self, found: Resolution, https: Endpoint, route: Route, target: Target) -> Route | None:
         """An explicit `agent+https` may still use a WebSocket, if that is the very same address."""
         two_way = next((route for route in target.routes if route.binding in ("wss", "unix", "grpc")), None)
         url = "ws" + https.url.removeprefix("http")
         offered = (found.descriptor or {}).get("transport")
-        if two_way is None and isinstance(offered, dict) and offered.get("wss") == url:
-            return Route("wss", partial(self._connector, Endpoint("wss", url)), target.routes[0].credentials)
+        # The same address is the same origin, so the route's credentials hold there too.
+        if (
+            two_way is None
+            and route in target.routes
+            and isinstance(offered, dict)
+            and offered.get("wss") == url
+        ):
+            return Route("wss", partial(self._connector, Endpoint("wss", url)), route.credentials)
         return two_way
 
     def _connector(self, endpoint: Endpoint) -> Connector:

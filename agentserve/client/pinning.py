@@ -46,11 +46,13 @@ class _Transport(httpx2.AsyncHTTPTransport):
             max_connections=limits.max_connections,
             max_keepalive_connections=limits.max_keepalive_connections,
             keepalive_expiry=limits.keepalive_expiry,
-            network_backend=_Backend(open_socket),
+            network_backend=GuardedBackend(open_socket),
         )
 
 
-class _Backend(httpcore2.AsyncNetworkBackend):
+class GuardedBackend(httpcore2.AsyncNetworkBackend):
+    """Gives httpcore the sockets that `open_socket` has checked and dialled."""
+
     def __init__(self, open_socket: Open) -> None:
         self._open_socket = open_socket
 

@@ -7,6 +7,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import inspect
+import os
 import queue
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
@@ -26,6 +27,7 @@ class Portal:
 
     def __init__(self) -> None:
         self.closed = False
+        self._process = os.getpid()
         self._loop = uvloop.new_event_loop()
         self._stop = asyncio.Event()
         self._thread = threading.Thread(target=self._serve, name="agentserve-client", daemon=True)
@@ -35,6 +37,8 @@ class Portal:
         """Blocks, running any callbacks meanwhile. Ctrl-C cancels the work."""
         if self.closed:
             raise RuntimeError("The client is closed.")
+        if os.getpid() != self._process:  # the loop's thread is not in the child, which would wait for ever
+            raise RuntimeError("A blocking client does not survive a fork. Make one in each process.")
         if threading.current_thread() is self._thread:
             raise RuntimeError("A blocking client cannot be called from its own event loop.")
         jobs = _Jobs()

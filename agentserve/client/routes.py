@@ -34,6 +34,7 @@ class Target:
     upgrade: Route | None = None  # a two-way route to take instead, for a call that needs one
     withheld: str | None = None  # the endpoint's origin, if the caller's credentials are not for it
     prepare: Callable[[Call], None] | None = None
+    keeps_keys: bool = False  # the server is known to honour Idempotency-Key, which others may ignore
 
     def has(self, trait: str) -> Any:
         """One of the skill's `x-agentserve` members."""

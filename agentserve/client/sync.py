@@ -6,7 +6,7 @@ from collections.abc import Generator, Mapping
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from agentserve.client.caller import Caller, Uri
-from agentserve.client.client import Client
+from agentserve.client.client import Arguments, Client
 from agentserve.client.handles import TaskHandle
 from agentserve.client.messages import Update
 from agentserve.client.options import Options
@@ -71,7 +71,7 @@ class SyncCaller:
 class SyncClient(SyncCaller):
     """`Client` for code that blocks, with the same arguments. Threads may share one."""
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, **settings: Unpack[Arguments]) -> None:
         self._client = Client(**relayed(settings))
         super().__init__(Portal(), self._client)
 

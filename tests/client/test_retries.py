@@ -1,13 +1,15 @@
 """Only what is idempotent or provably unsent is tried again, and credentials stay with their origin."""
 
 import asyncio
+import contextlib
 import socket
 
 import pytest
 
 from agentserve import Agent, Principal, Problem
+from agentserve.client.guard import LOOPBACK, Guard
 from agentserve.security.tokens import TokenSource
-from tests.support.fixtures.client import address_of
+from tests.support.fixtures.client import Cords, address_of
 from tests.support.sample import sample_agent
 from tests.support.waiting import until
 
@@ -202,3 +204,95 @@ async def test_the_timeout_also_bounds_a_callback(client_to, sample):
     with pytest.raises(Problem, match=r"timeout of 0\.5 s"):
         await client.call(f"{uri}/greet", on_ask=lambda question: asyncio.Event().wait(), timeout=0.5)
     await until(lambda: client.server.runtime.dispatcher.in_flight == 0)
+
+
+async def test_a_deferred_call_is_never_sent_again_when_its_poll_fails(scripted, make_client):
+    agent, refusing = await scripted(), []
+
+    async def connect(address, port):
+        if len(agent.calls) == 1 and not refusing:
+            refusing.append(port)
+            raise ConnectionRefusedError
+        return await cords.connect(address, port)
+
+    with contextlib.closing(Cords()) as cords:
+        client = await make_client(guard=Guard(LOOPBACK, connect=connect))
+        deferred = (202, {"location": "/jobs/1", "retry-after": "0"}, b"")
+        agent.replies = [deferred, None, BUSY, DONE]
+        assert await client.call(agent.uri) == "done"
+        assert [call["line"] for call in agent.calls] == ["POST /other/work", *["GET /jobs/1"] * 3]
+        agent.calls.clear()
+        agent.replies = [deferred, *[None] * 9]
+        with pytest.raises(Problem, match="/jobs/1") as raised:
+            await client.call(agent.uri, retries=1)
+    assert raised.value.sent and [call["line"] for call in agent.calls].count("POST /other/work") == 1
+
+
+async def test_a_submit_is_repeated_only_where_its_key_is_honoured(scripted, make_client):
+    agent, client = await scripted(), await make_client()
+    agent.replies = [None, None]
+    with pytest.raises(Problem, match="may have run"):
+        await client.submit(agent.uri)
+    assert len(agent.calls) == 1
+
+
+@pytest.mark.parametrize("binding", ["wss"])
+async def test_a_submit_whose_answer_is_lost_makes_one_task(client_to, cords):
+    runs, agent = [], Agent("sample")
+
+    @agent.skill
+    async def charge() -> int:
+        runs.append(None)
+        return len(runs)
+
+    client, uri = await client_to(agent, guard=cords.guard)
+    observers = client.server.runtime.dispatcher.observers
+
+    def cut_once(call, event):
+        if event.kind == "accepted":
+            observers.remove(cut_once)
+            cords.cut()
+
+    observers.append(cut_once)
+    assert await (await client.submit(uri)).result() == 1
+    assert cut_once not in observers and len(runs) == 1
+
+
+async def test_a_refusal_that_started_nothing_is_retried_for_any_call(scripted, make_client):
+    agent, client = await scripted(), await make_client()
+    refusal = (429, {"retry-after": "0"}, {"title": "Later", "started": False})
+    agent.replies = [refusal, DONE, refusal]
+    assert await client.call(agent.uri) == "done"
+    with pytest.raises(Problem, match="429") as raised:
+        await client.call(agent.uri, retries=0)
+    # A skill that lets this problem through has itself started, so its own caller must not be told otherwise.
+    assert "started" not in raised.value.to_dict()
+
+
+async def test_an_agent_that_takes_only_get_is_called_so(scripted, make_client):
+    agent, client = await scripted(), await make_client()
+    agent.replies = [(405, {"allow": "GET, HEAD"}, b""), DONE, (405, {"allow": "PUT"}, b"")]
+    assert await client.call(f"{agent.uri}?message=a%26b") == "done"
+    with pytest.raises(Problem, match="405"):
+        await client.call(agent.uri)
+    assert [call["line"] for call in agent.calls] == [
+        "POST /other/work",
+        "GET /other/work?message=a%26b",
+        "POST /other/work",
+    ]
+
+
+async def test_a_broker_s_credentials_do_not_follow_a_websocket_elsewhere(scripted, make_client, dead_port):
+    front, back = await scripted(), await scripted()
+    front.transport = {
+        "https": f"{back.url}/other",
+        "wss": f"{back.url}/other".replace("http", "ws"),
+        "mqtt": f"mqtt://127.0.0.1:{dead_port}/agents/other/invoke",
+    }
+    back.replies = [(404, {}, b"")]
+    client = await make_client(
+        token="secret", retries=0, static={"agent://named": f"{front.url}/other/agent.json"}
+    )
+    with pytest.raises(Problem, match="Cannot connect"):
+        await client.call("agent://named/work", on_ask=str)
+    assert back.calls == []

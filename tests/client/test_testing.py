@@ -168,3 +168,10 @@ async def test_the_manual_s_own_tests_pass():
     exec(page.split("```python\n")[1].split("```")[0], vars(example))
     await asyncio.to_thread(example.test_an_order)
     await example.test_a_bad_order()
+
+
+def test_a_blocking_client_says_that_it_does_not_survive_a_fork(monkeypatch):
+    with SyncClient() as client, monkeypatch.context() as child:
+        child.setattr("os.getpid", lambda: 0)
+        with pytest.raises(RuntimeError, match="fork"):
+            client.call("agent+unix://sample/add")

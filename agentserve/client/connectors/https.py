@@ -15,7 +15,16 @@ from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.connectors.keepalive import KeptConnections
 from agentserve.client.connectors.lines import read_frame
 from agentserve.client.connectors.replies import problem_of, retry_after
-from agentserve.client.messages import Connector, Conversation, Request, Unreachable, Update, bad_reply
+from agentserve.client.errors import ResolutionError
+from agentserve.client.messages import (
+    PASSING,
+    Connector,
+    Conversation,
+    Request,
+    Unreachable,
+    Update,
+    bad_reply,
+)
 from agentserve.client.resolution import Endpoint, origin_of
 from agentserve.core import jsontext
 from agentserve.core.calls import FINAL_EVENTS
@@ -36,6 +45,7 @@ _BROKEN = (httpcore2.NetworkError, httpcore2.RemoteProtocolError, httpcore2.Time
 _IN_A_PATH = "/%:@!$&'()*+,;="
 # A watch has heartbeats and resumes without loss, so a long silence is taken for a dead connection.
 _WATCH_SILENCE = 90.0
+_MOST_FAILED_POLLS = 5
 
 
 def connector(endpoint: Endpoint, dialling: Dialling) -> Connector:
@@ -99,11 +109,15 @@ class _Exchange:
         self._lines: deque[bytes | Problem] = deque()
         self._splitter = LineSplitter(owner.limit)
         self._input_error: Exception | None = None
+        self._deferred: str | None = None  # where another server's 202 said to poll
+        self._interval = 0.0
 
     async def next(self) -> Update:
         try:
-            if self._body is None and (only := await self._begin()) is not None:
-                return only
+            if self._body is None:
+                only = await (self._poll(self._deferred) if self._deferred else self._begin())
+                if only is not None:
+                    return only
             return await self._next_in_stream()
         except (httpcore2.ConnectError, httpcore2.ConnectTimeout) as error:
             raise Unreachable.dialling(self._owner.url, error) from error
@@ -123,29 +137,55 @@ class _Exchange:
 
     async def _begin(self) -> Update | None:
         """The reply's only event, unless it is a stream."""
-        method, target, body = self._owner.address(self._request)
-        while True:
-            response = await self._send(method, target, body)
-            headers = {name.decode().lower(): value.decode("latin-1") for name, value in response.headers}
-            if response.status == 200 and "ndjson" in headers.get("content-type", ""):
-                self._body = aiter(response.aiter_stream())
-                return None
-            content = await self._read(response)
-            if not 200 <= response.status < 300:
-                return Update("error", problem_of(response.status, headers, content))
-            value = _value(content, headers)
-            if response.status != 202:
-                return Update("result", value)
-            if isinstance(value, dict) and value.keys() >= {"id", "status", "agent", "skill"}:
-                return Update("accepted", value)
-            method, target, body = "GET", self._deferred_at(target, method, headers), None
+        request = self._request
+        method, target, body = self._owner.address(request)
+        update = await self._fetch(method, target, body)
+        if request.op == "call" and request.inputs is None and _wants_get(update):
             await self.aclose()
-            await asyncio.sleep(max(0.05, retry_after(headers.get("retry-after", 1)) or 0))
+            update = await self._fetch("GET", _joined(target, _as_query(request)), None)
+        return update
 
-    def _deferred_at(self, target: str, method: str, headers: Mapping[str, str]) -> str:
+    async def _poll(self, target: str) -> Update | None:
+        """The work is under way, so a failure here repeats the poll and never the call."""
+        failures = 0
+        while True:
+            await self.aclose()
+            await asyncio.sleep(self._interval * (failures + 1))
+            try:
+                update = await self._fetch("GET", target, None)
+            except (*_BROKEN, ResolutionError) as error:
+                cause: object = error
+            else:
+                if update is None or update.kind != "error" or update.data.status not in PASSING:
+                    return update
+                cause = update.data
+            if (failures := failures + 1) == _MOST_FAILED_POLLS:
+                raise Unreachable.losing(origin_of(self._owner.url) + target, cause)
+
+    async def _fetch(
+        self, method: str, target: str, body: bytes | AsyncIterator[bytes] | None
+    ) -> Update | None:
+        response = await self._send(method, target, body)
+        headers = {name.decode().lower(): value.decode("latin-1") for name, value in response.headers}
+        if response.status == 200 and "ndjson" in headers.get("content-type", ""):
+            self._body = aiter(response.aiter_stream())
+            return None
+        content = await self._read(response)
+        if not 200 <= response.status < 300:
+            return Update("error", problem_of(response.status, headers, content))
+        value = _value(content, headers)
+        if response.status != 202:
+            return Update("result", value)
+        if isinstance(value, dict) and value.keys() >= {"id", "status", "agent", "skill"}:
+            return Update("accepted", value)
+        self._deferred = self._deferred_at(target, headers)
+        self._interval = max(0.05, retry_after(headers.get("retry-after", 1)) or 0)
+        return Update("deferred")
+
+    def _deferred_at(self, target: str, headers: Mapping[str, str]) -> str:
         """Another server's 202 names a place to poll, which gets the credentials and so must be its own."""
         home = origin_of(self._owner.url)
-        if method != "GET" and "location" not in headers:
+        if self._deferred is None and "location" not in headers:
             raise bad_reply("The agent answered 202 with neither a task nor a Location.")
         try:
             place = urljoin(home + target, headers.get("location", ""))
@@ -230,8 +270,15 @@ def _value(content: bytes, headers: Mapping[str, str]) -> Any:
         raise bad_reply(f"The agent's reply ({kind}) cannot be read. {problem.detail}") from None
 
 
+def _wants_get(update: Update | None) -> bool:
+    """The draft lets an agent take its calls by GET alone. A 405 has run nothing."""
+    if update is None or update.kind != "error" or update.data.status != 405:
+        return False
+    return "GET" in re.split(r"[\s,]+", update.data.headers.get("allow", ""))
+
+
 def _as_query(request: Request) -> str:
-    """The body is the input stream, so the parameters go in the query, if they mean the same there."""
+    """For a GET, or beside an input stream: the parameters, if they mean the same in a query."""
     params = as_object(request.params)
     pairs = [
         (name, value if type(value) is str else jsontext.dumps(value).decode())
@@ -242,7 +289,7 @@ def _as_query(request: Request) -> str:
             if type(params[name]) is not str and type(value) is str:
                 raise Problem.of(
                     "invalid-input",
-                    f"Beside an input stream over HTTP, {quoted(name)} would arrive as text. "
+                    f"In this call's query over HTTP, {quoted(name)} would arrive as text. "
                     "Leave it out, or use a two-way transport.",
                 )
     return urlencode(pairs)
@@ -250,4 +297,4 @@ def _as_query(request: Request) -> str:
 
 def _joined(path: str, *queries: str) -> str:
     query = "&".join(filter(None, queries))
-    return f"{path}?{query}" if query else path
+    return f"{path}{'&' if '?' in path else '?'}{query}" if query else path

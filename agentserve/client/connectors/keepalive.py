@@ -13,7 +13,7 @@ from functools import partial
 import httpcore2
 
 from agentserve.client.connectors.dialling import Dialling
-from agentserve.client.pinning import _Backend
+from agentserve.client.pinning import GuardedBackend
 from agentserve.client.resolution import Endpoint
 from agentserve.core.problems import Problem
 from agentserve.security.hosts import authority
@@ -35,7 +35,7 @@ class KeptConnections:
             httpcore2.Origin(self._scheme, self._host, self._port),
             ssl_context=None if endpoint.plain else dialling.ssl_context,
             keepalive_expiry=_IDLE_SECONDS,
-            network_backend=_Backend(partial(dialling.guard.open_socket, plain=endpoint.plain)),
+            network_backend=GuardedBackend(partial(dialling.guard.open_socket, plain=endpoint.plain)),
         )
         self._connect_timeout = dialling.connect_timeout
         self._places = asyncio.Semaphore(_MOST_CONNECTIONS)
