@@ -15,7 +15,7 @@ from agentserve.core.catalog import CompiledAgent, CompiledSkill
 from agentserve.core.dispatcher import Dispatcher
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.versions import select_agent
-from agentserve.descriptors.descriptor import _skill as skill_entry
+from agentserve.descriptors.descriptor import skill_entry
 
 _VERSION = re.compile(r"v[0-9]+(\.[0-9].*)?")
 

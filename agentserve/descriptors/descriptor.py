@@ -30,7 +30,7 @@ def descriptor(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
         "supportedVersions": _other_versions(agent) | dict(definition.supported_versions),
         "transport": _transport(agent, addresses),
         "authentication": dict(definition.authentication),
-        "skills": [_skill(skill) for skill in agent.skills.values()],
+        "skills": [skill_entry(skill) for skill in agent.skills.values()],
         # Clients of draft -01 refuse a descriptor without this list.
         "capabilities": [
             {
@@ -88,7 +88,7 @@ def _transport(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
     )
 
 
-def _skill(skill: CompiledSkill) -> dict[str, Any]:
+def skill_entry(skill: CompiledSkill) -> dict[str, Any]:
     options, signature = skill.options, skill.signature
     ours = {
         "readOnly": skill.read_only,

@@ -14,7 +14,7 @@ from benchmarks.harness import Bench, Process, Row, expect
 
 # Ten times the size may cost ten times as much, and the measurement is good to about a tenth.
 LINEAR = 11
-_HANDSHAKE = (
+HANDSHAKE = (
     b"GET /ws HTTP/1.1\r\nhost: 127.0.0.1\r\nconnection: upgrade\r\nupgrade: websocket\r\n"
     b"sec-websocket-version: 13\r\nsec-websocket-key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
 )
@@ -87,5 +87,5 @@ async def _connections(bench: Bench) -> AsyncIterator[Row]:
 async def _idle_websocket(bench: Bench, server: Process) -> None:
     reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
     bench.stack.callback(writer.transport.abort)
-    writer.write(_HANDSHAKE)
+    writer.write(HANDSHAKE)
     expect((await reader.readuntil(b"\r\n\r\n"))[:12], b"HTTP/1.1 101")

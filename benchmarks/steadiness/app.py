@@ -1,0 +1,49 @@
+import asyncio
+from collections.abc import AsyncIterator
+
+from agentserve import Agent, Context
+
+agent = Agent("sample")
+
+
+@agent.skill
+async def add(a: int, b: int = 0) -> int:
+    return a + b
+
+
+@agent.skill
+def add_sync(a: int) -> int:
+    return a
+
+
+@agent.skill
+async def pause(seconds: float) -> str:
+    await asyncio.sleep(seconds)
+    return "done"
+
+
+@agent.skill
+async def flood(size: int, chunks: int) -> AsyncIterator[str]:
+    for _ in range(chunks):
+        yield "x" * size
+
+
+@agent.skill
+async def total(numbers: AsyncIterator[int]) -> int:
+    return sum([number async for number in numbers])
+
+
+@agent.skill
+async def confirm(ctx: Context) -> bool:
+    return await ctx.ask("Sure?", bool)
+
+
+@agent.skill(task=True, resume=True)
+async def job(ctx: Context) -> int:
+    await ctx.progress(1)
+    return await ctx.step("add", add, 1, 2)
+
+
+@agent.skill
+async def asyncio_tasks() -> int:
+    return len(asyncio.all_tasks())
