@@ -134,7 +134,7 @@ def _without_null(schema: Schema) -> Schema:
     if len(choices) == len(schema.get("anyOf", ())):
         return schema
     rest = {key: value for key, value in schema.items() if key != "anyOf" and value is not None}
-    return (choices[0] if len(choices) == 1 else {"anyOf": choices}) | rest  # type: ignore[no-any-return]
+    return (choices[0] if len(choices) == 1 else {"anyOf": choices}) | rest
 
 
 def _responses(skill: CompiledSkill, output: Schema) -> dict[str, Any]:

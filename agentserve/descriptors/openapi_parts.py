@@ -125,7 +125,7 @@ def task_paths(security: list[dict[str, list[str]]]) -> dict[str, Any]:
     task = {"200": {"description": "The task as it is now.", "content": as_json(ours("Task"))}}
     page = _object({"tasks": {"type": "array", "items": ours("Task")}, "next": _or_null(_TEXT)})
     listing = {"200": {"description": "Newest first. `next` is the next cursor.", "content": as_json(page)}}
-    filters = {
+    filters: dict[str, Schema] = {
         "status": _STATUS,
         "agent": _TEXT,
         "skill": _TEXT,

@@ -17,8 +17,8 @@ _JAVA_KEYWORDS = frozenset(
 )
 _GUIDE = """\
 Numbers are derived from names, so they stay the same when a field is added or moved.
-A field named *_json holds JSON text. A failed call ends with a status whose details hold
-an agentserve.v1.Problem."""
+A field named *_json holds JSON text, whose schema is in the agent's descriptor, agent.json.
+A failed call ends with a status whose details hold an agentserve.v1.Problem."""
 _TASK = "Runs as a task, whose id is in the response header task-id. Send that header to follow it again."
 
 

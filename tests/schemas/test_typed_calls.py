@@ -1,6 +1,7 @@
 """Calls to the typed services, by clients that protoc made."""
 
 import asyncio
+import functools
 import json
 import math
 import subprocess
@@ -18,7 +19,7 @@ from agentserve.core.calls import Event
 from agentserve.transports.grpc import agent_pb2 as pb
 from agentserve.transports.grpc.agent_pb2_grpc import AgentServiceStub
 from tests.support.grpc_calls import bare_failure, call, failure, result
-from tests.support.varied import Record, varied_agent
+from tests.support.varied import Node, Record, varied_agent
 from tests.support.waiting import until
 
 KEY = "k" * 40
@@ -207,12 +208,16 @@ async def test_a_cancel_does_not_pass_for_the_end_of_the_input(typed):
             ended.append(reply)
 
     client, t = await typed(Agent("a", skills=[relay]))
-    for turn in range(1, 41):
-        rpc = client.Relay()
-        await rpc.write(t.RelayRequest(items=[turn], reply=turn % 2 == 0))
-        await (rpc.read() if turn % 2 == 0 else until(lambda turn=turn: turn in begun))
-        rpc.cancel()
-    await until(lambda: len(ended) == 40)
+
+    async def cancel_calls(first):
+        for turn in range(first, first + 40):
+            rpc, reply = client.Relay(), turn % 8 > 0  # before its first reply, a call has sent no headers
+            await rpc.write(t.RelayRequest(items=[turn], reply=reply))
+            await (rpc.read() if reply else until(lambda turn=turn: turn in begun))
+            rpc.cancel()
+
+    await asyncio.gather(*map(cancel_calls, range(0, 320, 40)))
+    await until(lambda: len(ended) == 320)
     assert completed == []
 
 
@@ -371,3 +376,13 @@ async def test_a_collision_stops_only_the_typed_service(grpc_to, monkeypatch):
     _, problem = await failure(served.channel.unary_unary("/agents.varied.v1.Varied/Add")(b""))
     assert problem["code"] == "proto-number-collision"
     assert await result(served.stub.Invoke(call("add", a=1))) == 11
+
+
+async def test_an_output_too_deep_to_convert_is_not_blamed_on_the_caller(typed):
+    @skill
+    async def deep() -> Node:
+        return functools.reduce(lambda node, _: Node(name="", parent=node), range(220), None)
+
+    client, t = await typed(Agent("a", skills=[deep]))
+    code, problem = await failure(client.Deep(t.DeepRequest()))
+    assert code == "INTERNAL" and "nested too deeply" in problem["detail"]

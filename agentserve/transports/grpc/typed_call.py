@@ -18,7 +18,8 @@ from agentserve.transports.grpc.typed_codec import TypedCodec
 from agentserve.transports.grpc.typed_tasks import TASK_ID, FollowedTask
 from agentserve.transports.grpc.writer import RPC_OVER, Writer
 
-# How many round trips through gRPC a cancel is given to overtake the end of input that it looks like.
+# Once the headers have gone, only time tells a cancel from the end of the input: gRPC reports both at once,
+# in either order. A cancel is given this many round trips through gRPC to show itself.
 _CANCEL_TRIPS = 3
 
 # The items of each request message, then a problem or None for the end.

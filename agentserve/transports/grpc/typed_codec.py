@@ -57,7 +57,7 @@ class TypedCodec:
             return message.SerializeToString()  # type: ignore[no-any-return]
         except _Misfit as misfit:
             where, why = f" at {quoted(json_pointer(misfit.path))}" if misfit.path else "", misfit.detail
-        except EncodeError:
+        except (EncodeError, Problem):  # the JSON parser has a limit too
             where, why = "", "is nested too deeply for protobuf"
         detail = f"The skill ran, but its output{where} {why}. AgentService can carry it, as JSON text."
         raise Problem.of("internal", detail)
