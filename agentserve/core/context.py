@@ -93,7 +93,15 @@ class _CallFacts:
 
     @property
     def session_id(self) -> str | None:
-        return self.baggage.get("session.id")
+        """Baggage's `session.id`, or else X-Session-ID. The caller chooses it, so it proves nothing."""
+        meta = self._call.meta
+        return self.baggage.get("session.id") or meta.get("x-session-id") or meta.get("sessionid")
+
+    @property
+    def delegation_chain(self) -> tuple[str, ...]:
+        """The earlier actors that X-Delegation-Chain claims. Only `principal.actors` is verified."""
+        claimed = self._call.meta.get("x-delegation-chain", "").split(",")
+        return tuple(filter(None, map(str.strip, claimed)))
 
 
 class Context(_CallFacts):
@@ -109,6 +117,14 @@ class Context(_CallFacts):
 
     async def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
         await self._emit(Event.of("progress", {"done": done, "total": total, "message": message}))
+
+    async def confidence(self, value: float) -> None:
+        """Tell the caller how sure the skill is of its result, from 0 to 1."""
+        if isinstance(value, bool) or not 0 <= value <= 1:
+            raise ValueError(f"Confidence is a number from 0 to 1, not {value!r}.")
+        event = Event.of("confidence", float(value))
+        self._call.reply_meta = {**self._call.reply_meta, "x-confidence": event.data.decode()}
+        await self._emit(event)
 
     @overload
     async def ask(self, text: str, *, timeout: float | None = None) -> str: ...
@@ -176,6 +192,9 @@ class SyncContext(_CallFacts):
 
     def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
         self._wait(lambda: self._context.progress(done, total, message))
+
+    def confidence(self, value: float) -> None:
+        self._wait(lambda: self._context.confidence(value))
 
     @overload
     def ask(self, text: str, *, timeout: float | None = None) -> str: ...

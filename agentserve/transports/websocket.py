@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+from typing import TYPE_CHECKING, Any
 
 from agentserve.core.calls import Call
 from agentserve.core.dispatcher import Dispatcher
@@ -12,6 +14,9 @@ from agentserve.transports.http.paths import split_skill
 from agentserve.transports.http.requests import Request
 from agentserve.transports.lines import LineSession, LineSessions
 
+if TYPE_CHECKING:
+    from agentserve.transports.draft01.jsonrpc import JsonRpcSession
+
 # A browser cannot set a handshake's headers, but it can offer subprotocols.
 SUBPROTOCOL = "agentserve"
 BEARER_SUBPROTOCOL = "agentserve.bearer."
@@ -20,6 +25,7 @@ BEARER_SUBPROTOCOL = "agentserve.bearer."
 class WebSocketEndpoint:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.sessions = LineSessions()
+        self.json_rpc: type[JsonRpcSession] | None = None
         self._dispatcher = dispatcher
         logging.getLogger("uvicorn.error").addFilter(_holds_no_credentials)
 
@@ -44,19 +50,17 @@ class WebSocketEndpoint:
             if version is not None and call.agent == agent:
                 call.version = version
 
-        session = LineSession(
-            self._dispatcher,
-            write,
-            "websocket",
-            peer=request.peer,
-            meta=meta,
-            agent=agent,
-            skill=skill,
-            prepare=prepare,
-        )
+        options: dict[str, Any] = {"peer": request.peer, "meta": meta, "agent": agent, "skill": skill}
+        session = LineSession(self._dispatcher, write, "websocket", prepare=prepare, **options)
+        rpc: JsonRpcSession | None = None  # made when a message first looks like one
+
+        def abandon() -> None:
+            for each in filter(None, (session, rpc)):
+                each.abandon()
+
         if request.link is not None:
-            request.link.on_lost = session.abandon  # reading may be paused
-        async with self.sessions.holding(session):
+            request.link.on_lost = abandon  # reading may be paused
+        async with self.sessions.holding(session), contextlib.AsyncExitStack() as stack:
             while (message := await request.receive())["type"] == "websocket.receive":
                 if TOO_LARGE in message:
                     await session.connection.refuse(
@@ -64,7 +68,11 @@ class WebSocketEndpoint:
                     )
                     continue
                 data = message.get("bytes") or (message.get("text") or "").encode()
-                await session.feed(data if data.endswith(b"\n") else data + b"\n")
+                if rpc is None and self.json_rpc and (b'"jsonrpc"' in data or b'"capability"' in data):
+                    rpc = self.json_rpc(self._dispatcher, write, "websocket", prepare=prepare, **options)
+                    await stack.enter_async_context(self.sessions.holding(rpc))
+                if rpc is None or not await rpc.take(data):
+                    await session.feed(data if data.endswith(b"\n") else data + b"\n")
 
 
 def _negotiate(headers: dict[str, str]) -> tuple[str | None, dict[str, str]]:

@@ -33,6 +33,8 @@ _EXPOSED = [
     "link",
     "sunset",
     "x-agent-version",
+    "x-task-id",
+    "x-confidence",
     "www-authenticate",
     "ratelimit",
     "ratelimit-policy",
@@ -49,6 +51,7 @@ class HttpApp:
         self.dispatcher = dispatcher
         self.router = Router(redirect_slashes=False, default=_Endpoint(self._unrouted))
         self.websocket: Endpoint | None = None
+        self.adapt: Callable[[Call], None] | None = None  # sees each call that has a query or a session
         self._limits = dispatcher.limits
         self._policy = policy
         self._with_cors = CORSMiddleware(
@@ -130,7 +133,7 @@ class HttpApp:
         scope, path = request.scope, request.path
         try:
             if scope["type"] == "http" and (known := self._skills.get(path)):
-                await self._invoke(request, *known)
+                await self.invoke(request, *known)
                 return
             # Starlette sets a scope's `app`, and raises its refusals instead of writing them, only inside an app.
             inner = {
@@ -155,11 +158,12 @@ class HttpApp:
         elif request.scope["path"] == "/" and request.scope["method"] != "POST":
             await self.operate(request, "agents")  # a browser's first visit must not run a skill
         else:
-            await self._invoke(request, *split_skill(request.scope["path"]), may_stream=True)
+            await self.invoke(request, *split_skill(request.scope["path"]), may_stream=True)
 
-    async def _invoke(
+    async def invoke(
         self, request: Request, agent: str | None, version: str | None, skill: str | None, may_stream: bool
     ) -> None:
+        """Answer by running a skill."""
         method = request.scope["method"]
         if method != "POST" and method != "GET":
             detail = f"{method} never runs a skill. Use POST, or GET for one that is read_only."
@@ -167,6 +171,8 @@ class HttpApp:
         call = await request.invocation(agent, skill, self._limits)
         if version is not None:
             call.version = version
+        if (call.query or "x-session-id" in call.meta) and self.adapt is not None:
+            self.adapt(call)
         if may_stream or (call.accept not in PLAIN_ACCEPTS and stream_type(call.accept or "")):
             await self._stream(request, call)
         else:

@@ -1,0 +1,1 @@
+"""What callers of draft-narvaneni-agent-uri-01, and of its reference client, expect."""

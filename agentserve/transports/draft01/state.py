@@ -1,0 +1,52 @@
+"""Draft -01's names for a session and a task."""
+
+from __future__ import annotations
+
+import contextlib
+
+from agentserve.core import jsontext
+from agentserve.core.calls import Call, Emit, Event, Handler
+from agentserve.core.catalog import Catalog
+from agentserve.core.problems import Problem
+
+POLL_SECONDS = 1
+
+# Parameters that stand for an entry of meta.
+_IDENTIFIERS = {"session_id": "x-session-id", "sessionId": "x-session-id", "taskId": "x-task-id"}
+
+
+def lift_identifiers(catalog: Catalog, call: Call) -> None:
+    """Move identifiers that came among the parameters into meta, unless the skill declares their names."""
+    in_body = call.content_type is None and any(name.encode() in call.payload for name in _IDENTIFIERS)
+    if not in_body and not any(name in _IDENTIFIERS for name, _ in call.query):
+        return
+    with contextlib.suppress(Problem):  # the dispatcher will meet the same fault, and report it
+        versions = catalog.find(call.agent).versions
+        skills = [agent.skills.get(call.skill) if call.skill else agent.default_skill for agent in versions]
+        free = [
+            name
+            for name in _IDENTIFIERS
+            if not any(skill and name in skill.signature.parameters for skill in skills)
+        ]
+        params = call.params if in_body else {}
+        given = dict(call.query) | params
+        lifted = {name: given[name] for name in free if isinstance(given.get(name), str)}
+        call.meta = {**call.meta, **{_IDENTIFIERS[name]: text for name, text in lifted.items()}}
+        call.query = [pair for pair in call.query if pair[0] not in lifted]
+        if not lifted.keys().isdisjoint(params):
+            call.payload = jsontext.dumps({name: params[name] for name in params if name not in lifted})
+
+
+def naming_tasks(submit: Handler) -> Handler:
+    """Adds `taskId` and the polling hint to the task that a call is answered with."""
+
+    async def named(call: Call, emit: Emit) -> Event:
+        event = await submit(call, emit)
+        if event.kind != "accepted":
+            return event
+        task_id = event.value["id"]
+        call.reply_meta = {**call.reply_meta, "x-task-id": task_id}
+        added = jsontext.dumps({"taskId": task_id, "pollInterval": POLL_SECONDS})
+        return Event("accepted", b"%b,%b" % (event.data[:-1], added[1:]))
+
+    return named
