@@ -158,14 +158,22 @@ class Context(_CallFacts):
 
         return await self._record(Step(name, function, args, kwargs, run))
 
-    async def call(self, uri: str, params: Mapping[str, Any] | None = None, **options: Any) -> Any:
+    @overload
+    async def call(self, uri: str, params: Any = None, *, returns: type[T], **options: Any) -> T: ...
+    @overload
+    async def call(self, uri: str, params: Any = None, **options: Any) -> Any: ...
+    async def call(self, uri: str, params: Any = None, **options: Any) -> Any:
         """Call another agent within this call's trace and deadline. Takes `Client.call`'s options."""
         with _from_upstream(uri):
             return await self._client().call(self._call, uri, params or {}, **options)
 
-    async def stream(
-        self, uri: str, params: Mapping[str, Any] | None = None, **options: Any
-    ) -> AsyncGenerator[Any, None]:
+    @overload
+    def stream(
+        self, uri: str, params: Any = None, *, returns: type[T], **options: Any
+    ) -> AsyncGenerator[T, None]: ...
+    @overload
+    def stream(self, uri: str, params: Any = None, **options: Any) -> AsyncGenerator[Any, None]: ...
+    async def stream(self, uri: str, params: Any = None, **options: Any) -> AsyncGenerator[Any, None]:
         """As `call`, yielding the other agent's chunks."""
         with _from_upstream(uri):
             chunks = self._client().stream(self._call, uri, params or {}, **options)
@@ -221,10 +229,18 @@ class SyncContext(_CallFacts):
             handover.run_here(variables)
         return self._wait(handover.result)
 
-    def call(self, uri: str, params: Mapping[str, Any] | None = None, **options: Any) -> Any:
+    @overload
+    def call(self, uri: str, params: Any = None, *, returns: type[T], **options: Any) -> T: ...
+    @overload
+    def call(self, uri: str, params: Any = None, **options: Any) -> Any: ...
+    def call(self, uri: str, params: Any = None, **options: Any) -> Any:
         return self._wait(lambda: self._context.call(uri, params, **options))
 
-    def stream(self, uri: str, params: Mapping[str, Any] | None = None, **options: Any) -> Iterator[Any]:
+    @overload
+    def stream(self, uri: str, params: Any = None, *, returns: type[T], **options: Any) -> Iterator[T]: ...
+    @overload
+    def stream(self, uri: str, params: Any = None, **options: Any) -> Iterator[Any]: ...
+    def stream(self, uri: str, params: Any = None, **options: Any) -> Iterator[Any]:
         chunks = self._context.stream(uri, params, **options)
         try:
             while (chunk := self._wait(lambda: anext(chunks, self))) is not self:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from agentserve import Agent, Context, Problem
+from agentserve import Agent, Context, Problem, SyncContext
 
 BEHAVIOUR = {"isDeterministic": False, "expectedOutputVariability": "medium", "confidenceEstimation": True}
 
@@ -32,7 +32,7 @@ def planner(name="planner", **options):
         return [ctx.session_id, ctx.delegation_chain]
 
     @agent.skill
-    def who(ctx: Context) -> dict:
+    def who(ctx: SyncContext) -> dict:
         ctx.confidence(1)
         return {"claimed": ctx.delegation_chain, "actors": ctx.principal and ctx.principal.actors}
 

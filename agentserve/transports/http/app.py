@@ -34,6 +34,7 @@ _EXPOSED = [
     "sunset",
     "x-agent-version",
     "x-task-id",
+    "mcp-session-id",
     "x-confidence",
     "www-authenticate",
     "ratelimit",
