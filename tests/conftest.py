@@ -19,6 +19,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The frame handling that these share is covered by client-wss in every run.
+SLOW_WIRES = ("client-unix", "client-grpc", "client-mqtt")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "large_messages: needs messages beyond the size of a Matrix event")
+
 
 def pytest_asyncio_loop_factories(config, item):
     return {"uvloop": uvloop.new_event_loop}
@@ -31,12 +38,15 @@ def pytest_generate_tests(metafunc):
     marks = {mark.name: mark.args for mark in metafunc.definition.iter_markers()}
     if any("wire_class" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")):
         return
+    folder = metafunc.definition.path.parent.name
     fitting = [
-        name
+        pytest.param(name, marks=[pytest.mark.slow] if getattr(wire, "slow", name in SLOW_WIRES) else [])
         for name in wires.NAMES
         if (wire := wires.wire_class(name))
         and (wire.two_way or "two_way" not in marks)
         and (wire.raw or "raw_frames" not in marks)
+        and (getattr(wire, "large_messages", True) or "large_messages" not in marks)
+        and folder in getattr(wire, "folders", [folder])
         and wire.transport in marks.get("only_on", [wire.transport])
     ]
     metafunc.parametrize("wire_class", fitting, indirect=True)

@@ -1,0 +1,156 @@
+"""One account's connection to its homeserver, through matrix-nio."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import ssl
+from collections import OrderedDict
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import Any
+
+import aiohttp
+import nio
+
+from agentserve.core.problems import quoted
+from agentserve.transports.matrix.accounts import MatrixAccount
+from agentserve.transports.matrix.events import RoomEvent
+
+_REQUEST_SECONDS = 30.0
+_FIRST_DELAY, _LONGEST_DELAY = 0.1, 5.0
+_PAGE = 100
+_REMEMBERED_EVENTS = 4096
+_NOTHING = {"not_types": ["*"]}
+
+
+class HomeserverError(ConnectionError):
+    """It is `lasting` when the homeserver said no, so that asking again will not help."""
+
+    def __init__(self, reason: str, lasting: bool = False, code: str | None = None) -> None:
+        super().__init__(reason)
+        self.lasting = lasting
+        self.code = code
+
+
+class Homeserver:
+    """Every method but `close` raises HomeserverError, whose text never holds the token."""
+
+    def __init__(self, account: MatrixAccount, tls: ssl.SSLContext | None) -> None:
+        config = nio.AsyncClientConfig(max_timeouts=0, encryption_enabled=False)
+        self._client = nio.AsyncClient(account.homeserver, config=config, ssl=tls or True)
+        self._client.access_token = account.token
+        self._rooms: Sequence[str] = ()
+        self._wanted: dict[str, Any] = {}
+        self._since: str | None = None
+        self._seen: OrderedDict[str, None] = OrderedDict()
+
+    async def whoami(self) -> str:
+        user: str = (await self._ask(self._client.whoami(), "accept the access token")).user_id
+        self._client.user_id = user
+        return user
+
+    async def join(self, room: str) -> str:
+        """The room's id."""
+        return str((await self._ask(self._client.join(room), f"let us join {room}")).room_id)
+
+    async def room_id(self, room: str) -> str:
+        if room.startswith("!"):
+            return room
+        return str((await self._ask(self._client.room_resolve_alias(room), f"know {room}")).room_id)
+
+    async def joined_rooms(self) -> list[str]:
+        return list((await self._ask(self._client.joined_rooms(), "list our rooms")).rooms)
+
+    async def state(self, room: str, kind: str, key: str = "") -> Mapping[str, Any]:
+        """Empty if the room has no such state."""
+        try:
+            asking = self._client.room_get_state_event(room, kind, key)
+            return dict((await self._ask(asking, f"show the state of {room}")).content)
+        except HomeserverError as error:
+            if error.code == "M_NOT_FOUND":
+                return {}
+            raise
+
+    async def send(self, room: str, kind: str, content: Mapping[str, Any], patience: float) -> None:
+        """Tries for `patience` seconds under one transaction id, so the event is stored at most once."""
+        transaction, delay = os.urandom(16).hex(), _FIRST_DELAY
+        deadline = asyncio.get_running_loop().time() + patience
+        while True:
+            try:
+                sending = self._client.room_send(room, kind, dict(content), transaction)
+                await self._ask(sending, f"take an event for {room}")
+                return
+            except HomeserverError as error:
+                if error.lasting or asyncio.get_running_loop().time() + delay > deadline:
+                    raise
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, _LONGEST_DELAY)
+
+    async def follow(self, rooms: Sequence[str], kinds: Sequence[str]) -> None:
+        """Pass over the rooms' history, so that `events` begins at the present."""
+        self._rooms, self._wanted = rooms, {"types": list(kinds)}
+        self._since = (await self._sync(None, 0, 1)).next_batch
+
+    async def events(self, wait: float) -> list[RoomEvent]:
+        """What came since the last call, in each room's order and once each. A failure loses nothing."""
+        synced = await self._sync(self._since, wait, _PAGE)
+        found: list[tuple[str, Any]] = []
+        for room, news in synced.rooms.join.items():
+            missed = await self._between(room, news.timeline.prev_batch) if news.timeline.limited else []
+            found += [(room, event.source) for event in (*missed, *news.timeline.events)]
+        self._since = synced.next_batch
+        return [event for room, source in found if (event := self._first_sight(room, source))]
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def _sync(self, since: str | None, wait: float, limit: int) -> Any:
+        room = dict.fromkeys(("state", "ephemeral", "account_data"), _NOTHING)
+        wanted = {"rooms": list(self._rooms), "timeline": self._wanted | {"limit": limit}, **room}
+        self._client.next_batch = ""  # or nio would put its own in place of a missing `since`
+        syncing = self._client.sync(
+            int(wait * 1000),
+            {"presence": _NOTHING, "account_data": _NOTHING, "room": wanted},
+            since,
+            set_presence="offline",
+        )
+        return await self._ask(syncing, "let us sync", wait)
+
+    async def _between(self, room: str, until: str | None) -> list[Any]:
+        """A sync gives only the latest events of a busy room."""
+        missed, start = [], self._since
+        while start and until:
+            asking = self._client.room_messages(
+                room, start, until, nio.MessageDirection.front, _PAGE, self._wanted
+            )
+            page = await self._ask(asking, f"show the events of {room}")
+            missed += page.chunk
+            start = page.end if page.end != start else None
+        return missed
+
+    def _first_sight(self, room: str, source: Mapping[str, Any]) -> RoomEvent | None:
+        name, content, unsigned = str(source.get("event_id")), source.get("content"), source.get("unsigned")
+        if name in self._seen or not isinstance(content, dict):
+            return None
+        self._seen[name] = None
+        if len(self._seen) > _REMEMBERED_EVENTS:
+            self._seen.popitem(last=False)
+        age = unsigned.get("age") if isinstance(unsigned, dict) else None
+        seconds = age / 1000 if type(age) is int else 0.0
+        return RoomEvent(room, str(source.get("type")), str(source.get("sender")), content, seconds)
+
+    async def _ask(self, request: Awaitable[Any], what: str, wait: float = 0) -> Any:
+        try:
+            async with asyncio.timeout(_REQUEST_SECONDS + wait):
+                response = await request
+        except TimeoutError:
+            raise HomeserverError("it did not answer in time") from None
+        except (aiohttp.ClientError, OSError) as error:
+            lasting = isinstance(error, aiohttp.ClientConnectorCertificateError)
+            raise HomeserverError(str(error) or type(error).__name__, lasting) from None
+        status = getattr(response.transport_response, "status", 0)
+        if isinstance(response, nio.ErrorResponse) or status >= 400:
+            code = getattr(response, "status_code", None) or ("M_NOT_FOUND" if status == 404 else None)
+            told = f"{status} {quoted(code)}" if code else f"status {status}"
+            raise HomeserverError(f"it does not {what} ({told})", 400 <= status < 500 and status != 429, code)
+        return response

@@ -1,0 +1,141 @@
+"""Follows the allowed rooms for as long as the server runs."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import ssl
+from collections.abc import Collection, Sequence
+
+from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.ports import Service
+from agentserve.core.problems import SetupError
+from agentserve.descriptors.addresses import Site
+from agentserve.transports.matrix import events
+from agentserve.transports.matrix.accounts import MatrixAccount
+from agentserve.transports.matrix.addresses import MatrixAddress
+from agentserve.transports.matrix.homeserver import Homeserver, HomeserverError
+from agentserve.transports.matrix.rooms import Room
+
+log = logging.getLogger("agentserve")
+
+_FIRST_DELAY, _LONGEST_DELAY = 0.1, 10.0
+_START_SECONDS = 15.0  # how long start-up waits for a homeserver that does not answer
+_STOP_SECONDS = 5.0
+_LONGEST_POLL = 20.0
+
+
+class MatrixListener(Service):
+    """`lease` is how long another process may leave a request unanswered before this one takes over."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        site: Site,
+        account: MatrixAccount,
+        tls: ssl.SSLContext | None,
+        rooms: Sequence[str],
+        senders: Collection[str],
+        lease: float,
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._site = site
+        self._place = account.homeserver
+        self._homeserver = Homeserver(account, tls)
+        self._names = rooms
+        self._senders = frozenset(senders)
+        self._lease = lease
+        self._instance = os.urandom(8).hex()
+        self._user = ""
+        self._rooms: dict[str, Room] = {}
+        self._reader: list[asyncio.Task[None]] = []
+        self._writers: list[asyncio.Task[None]] = []
+        self._fault: HomeserverError | None = None
+        self._tried = asyncio.Event()
+
+    async def start(self) -> None:
+        self._reader.append(asyncio.create_task(self._stay_connected()))
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._tried.wait(), _START_SECONDS)
+        if self._fault is not None and self._fault.lasting:
+            raise SetupError(f"The Matrix homeserver at {self._place} cannot be used: {self._fault}.")
+
+    async def stop_accepting(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_STOP_SECONDS):
+                for room in self._rooms.values():
+                    await room.claim(leaving=True)
+
+    async def close(self) -> None:
+        await _end(self._reader)
+        self._site.announce(matrix=None)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_STOP_SECONDS if self._fault is None else 0):
+                for room in self._rooms.values():
+                    await room.finish()
+                await asyncio.gather(*self._writers)
+        await _end(self._writers)
+        for room in self._rooms.values():
+            await room.abandon()
+        await self._homeserver.close()
+
+    def trouble(self) -> str | None:
+        return None if self._site.bound.matrix else "not connected to the Matrix homeserver"
+
+    async def _stay_connected(self) -> None:
+        delay = _FIRST_DELAY
+        while True:
+            try:
+                if not self._rooms:
+                    await self._enter_rooms()
+                await self._read()
+                delay = _FIRST_DELAY
+                continue
+            except HomeserverError as error:
+                if str(error) != str(self._fault) and (self._tried.is_set() or not error.lasting):
+                    log.warning("No connection to the Matrix homeserver at %s: %s.", self._place, error)
+                self._fault = error
+            except Exception:
+                log.exception("The Matrix listener failed, and will go on.")
+            self._site.announce(matrix=None)
+            self._tried.set()
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, _LONGEST_DELAY)
+
+    async def _enter_rooms(self) -> None:
+        homeserver = self._homeserver
+        self._user = await homeserver.whoami()
+        joined = {await homeserver.join(name): name for name in self._names}
+        for room_id, name in joined.items():
+            if await homeserver.state(room_id, "m.room.encryption"):
+                raise HomeserverError(f"{name} is encrypted, and calls would be plain text in it", True)
+        await homeserver.follow(list(joined), [events.REQUEST, events.REPLY, events.CLAIM])
+        for room_id in joined:  # sent at once, so that a room which takes no events of ours stops start-up
+            await homeserver.send(room_id, events.CLAIM, {"instance": self._instance, "leaving": False}, 0)
+        self._rooms = {name: Room(name, homeserver, self._dispatcher, self._instance) for name in joined}
+        self._writers = [asyncio.create_task(room.write()) for room in self._rooms.values()]
+
+    async def _read(self) -> None:
+        wait = 0 if self._fault else min(self._lease / 2, _LONGEST_POLL)
+        for event in await self._homeserver.events(wait):
+            if (room := self._rooms.get(event.room)) is None:
+                continue
+            if event.type != events.REQUEST:
+                if event.sender == self._user:
+                    await room.note(event)
+            elif event.sender in self._senders and (addressed := event.frames_for(self._user)):
+                await room.request(event.sender, *addressed, event.age)
+        self._fault = None
+        for room in self._rooms.values():
+            await room.tend(self._lease)
+        if self._site.bound.matrix is None and all(room.claimed for room in self._rooms.values()):
+            self._site.announce(matrix=MatrixAddress(self._user, tuple(self._rooms)).url)
+            self._tried.set()
+
+
+async def _end(tasks: Sequence[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,158 @@
+"""One room: whose turn it is to answer there, and a frame handler for each caller's session.
+
+Several processes may share the account. Each sends a claim when it starts, and a request is answered by the
+process whose claim was the last before it. All see the room in one order, so exactly one answers, and
+none answers what was sent before it started.
+"""
+
+from __future__ import annotations
+
+import logging
+from time import monotonic
+from typing import Any, TypeAlias
+
+from agentserve.core.calls import FINAL_EVENTS, Call, Event
+from agentserve.core.connection import FOLLOW_UPS, Connection
+from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.frames import CallId, LineSplitter, decode_frame, encode_event
+from agentserve.core.outbox import Outbox
+from agentserve.core.principals import Peer
+from agentserve.core.problems import Problem
+from agentserve.transports.matrix import events
+from agentserve.transports.matrix.events import RoomEvent
+from agentserve.transports.matrix.homeserver import Homeserver, HomeserverError
+from agentserve.transports.matrix.senders import TRANSPORT
+
+log = logging.getLogger("agentserve")
+
+# A request that an outage held up for longer has no caller waiting, and is not run.
+STALE_SECONDS = 60.0
+
+# A session's line, or with None the content of a claim.
+_Outgoing: TypeAlias = "tuple[_Session | None, Any]"
+
+
+class Room:
+    def __init__(self, room_id: str, homeserver: Homeserver, dispatcher: Dispatcher, instance: str) -> None:
+        self.id = room_id
+        self.claimed = False  # our first claim has come back
+        self.dispatcher = dispatcher
+        self.outbox = Outbox[_Outgoing]()
+        self._homeserver = homeserver
+        self._instance = instance
+        self._answerer: object = None
+        self._unanswered_since: float | None = None
+        self._sessions: dict[tuple[str, str], _Session] = {}
+
+    async def claim(self, leaving: bool = False) -> None:
+        """`leaving` asks the others to claim. Until one does, requests still come here."""
+        self._unanswered_since = None
+        if (self._answerer == self._instance) if leaving else not self.dispatcher.draining:
+            await self.outbox.put((None, {"instance": self._instance, "leaving": leaving}), 0)
+
+    async def note(self, event: RoomEvent) -> None:
+        """Take an event from our own account."""
+        instance = event.content.get("instance")
+        if event.type == events.CLAIM and event.content.get("leaving"):
+            if instance == self._answerer:
+                await self.claim()
+        elif event.type == events.CLAIM:
+            self._answerer, self._unanswered_since = instance, None
+            self.claimed = self.claimed or instance == self._instance
+        elif instance == self._answerer:
+            self._unanswered_since = None
+
+    async def request(self, sender: str, name: str, lines: bytes, age: float) -> None:
+        ours, session = self._answerer == self._instance, self._sessions.get((sender, name))
+        if not ours and self._unanswered_since is None:
+            self._unanswered_since = monotonic()
+        if ours and (session is None or session.broken):
+            session = self._sessions[sender, name] = _Session(self, sender, name)
+        if session is None:
+            return
+        session.age = age
+        for line in LineSplitter(self.dispatcher.limits.max_message).feed(lines):
+            if ours or _is_follow_up(line):  # calls that began here stay here
+                await session.connection.receive_line(line)
+
+    async def tend(self, lease: float) -> None:
+        """Take over from a silent process. If it was only busy, no harm is done."""
+        self._sessions = {key: session for key, session in self._sessions.items() if session.connection.busy}
+        if self._unanswered_since is not None and monotonic() - self._unanswered_since > lease:
+            await self.claim()
+
+    async def write(self) -> None:
+        """Until the room is finished or abandoned."""
+        await self.outbox.pump(self._write)
+
+    async def finish(self) -> None:
+        """Wait for the calls' last events, and let `write` end after them."""
+        for session in list(self._sessions.values()):
+            await session.connection.wait_idle()
+        self.outbox.close()
+
+    async def abandon(self) -> None:
+        self.outbox.close()
+        for session in self._sessions.values():
+            session.connection.abandon()
+        await self.finish()
+
+    async def _write(self, items: list[_Outgoing]) -> None:
+        grouped: dict[_Session | None, list[Any]] = {}
+        for session, item in items:
+            grouped.setdefault(session, []).append(item)
+        for claim in grouped.pop(None, ()):
+            if not await self._post(events.CLAIM, claim):
+                self._unanswered_since = monotonic()  # so it is tried again
+        for session, lines in grouped.items():
+            assert session is not None
+            for frames in events.packed(lines):
+                reply = {"to": session.sender, "session": session.name, "instance": self._instance}
+                if not session.broken and not await self._post(events.REPLY, reply | {"frames": frames}):
+                    session.broken = True  # a stream with a gap must not reach its result
+                    session.connection.abandon()
+
+    async def _post(self, kind: str, content: dict[str, Any]) -> bool:
+        try:
+            await self._homeserver.send(self.id, kind, content, self.dispatcher.limits.stall_timeout)
+        except HomeserverError as error:
+            log.warning("An event could not be sent to the Matrix homeserver: %s.", error)
+            return False
+        return True
+
+
+class _Session:
+    """One caller's calls. Another sender has another session, so it cannot reach them by their ids."""
+
+    age = 0.0  # of the request that is being read
+    broken = False
+
+    def __init__(self, room: Room, sender: str, name: str) -> None:
+        self.sender = sender
+        self.name = name
+        self._outbox = room.outbox
+        self.connection = Connection(
+            room.dispatcher, self._send, TRANSPORT, peer=Peer(sender), brokered=True, prepare=self._prepare
+        )
+
+    def _prepare(self, call: Call) -> None:
+        if self.age > STALE_SECONDS:
+            raise Problem.of("timeout", f"The request took {self.age:.0f} s to arrive, so it was not run.")
+
+    async def _send(self, call_id: CallId, event: Event) -> None:
+        line = encode_event(call_id, event)
+        if events.size_in_event(line) > events.MOST_FRAME_BYTES:
+            problem = events.too_large_for_an_event("The reply")
+            if event.kind not in FINAL_EVENTS and event.kind != "rejected":
+                raise problem  # within the call, which it ends
+            line = encode_event(
+                call_id, Event.error(problem, "rejected" if event.kind == "rejected" else "error")
+            )
+        await self._outbox.put((self, line), len(line))
+
+
+def _is_follow_up(line: bytes | Problem) -> bool:
+    try:
+        return isinstance(line, bytes) and str(decode_frame(line).get("op")) in FOLLOW_UPS
+    except Problem:
+        return False
