@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from agentserve.client.calls.handles import TaskHandle
     from agentserve.client.client import Client
     from agentserve.client.consent import Consent
     from agentserve.client.errors import (
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
         RegistryNotFound,
         ResolutionError,
     )
-    from agentserve.client.handles import TaskHandle
     from agentserve.client.messages import Progress, Question, Unreachable, Update
     from agentserve.client.resolution import Resolution
     from agentserve.client.sync import SyncClient
@@ -90,7 +90,7 @@ _HOMES = {
         "RegistryNotFound",
         "ResolutionError",
     ],
-    "client.handles": ["TaskHandle"],
+    "client.calls.handles": ["TaskHandle"],
     "client.messages": ["Progress", "Question", "Unreachable", "Update"],
     "client.resolution": ["Resolution"],
     "client.sync": ["SyncClient"],

@@ -10,14 +10,13 @@ from inspect import ismodule
 from typing import Any
 
 from agentserve.client.caller import Caller
-from agentserve.client.credentials import Keyring
+from agentserve.client.calls.credentials import Keyring
+from agentserve.client.calls.routes import Target
 from agentserve.client.messages import Question
 from agentserve.client.neighbours import Neighbours, is_short, split
 from agentserve.client.options import CALL_NAMES, DEFAULT_NAMES, TEST_NAMES, Options, check_options
-from agentserve.client.portal import Portal
 from agentserve.client.resolution import Endpoint, Resolution
-from agentserve.client.routes import Target
-from agentserve.client.sync import SyncCaller, relayed
+from agentserve.client.sync import Portal, SyncCaller, relayed
 from agentserve.client.uris import AgentUri
 from agentserve.core import jsontext
 from agentserve.core.agents import Agent

@@ -13,7 +13,7 @@ from pydantic_core import from_json
 
 from agentserve.cli.reach import USAGE, printable
 from agentserve.cli.stdin import Stdin
-from agentserve.client.payloads import from_text
+from agentserve.client.calls.payloads import from_text
 from agentserve.core.jsontext import decode_file
 from agentserve.core.problems import Problem, quoted
 

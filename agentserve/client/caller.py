@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any, TypeVar, Unpack, overload
 
-from agentserve.client import results
-from agentserve.client.calling import SkillCall
-from agentserve.client.following import Operation
-from agentserve.client.handles import TaskHandle
+from agentserve.client.calls import results
+from agentserve.client.calls.following import Operation
+from agentserve.client.calls.handles import TaskHandle
+from agentserve.client.calls.routes import Locator
+from agentserve.client.calls.skills import SkillCall
 from agentserve.client.neighbours import is_short, split
 from agentserve.client.options import CALL_NAMES, Options, check_options
 from agentserve.client.resolution import Resolution
-from agentserve.client.routes import Locator
 from agentserve.client.uris import AgentUri
 
 T = TypeVar("T")

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import parse_qsl
 
+from agentserve.client.calls.routes import Route, Target
 from agentserve.client.connectors.inprocess import InProcessConnector
-from agentserve.client.routes import Route, Target
 from agentserve.client.uris import AgentUri
 from agentserve.core.calls import Call
 from agentserve.core.catalog import CompiledAgent, CompiledSkill

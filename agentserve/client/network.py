@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+from agentserve.client.calls.credentials import Keyring
+from agentserve.client.calls.routes import Route, Target
 from agentserve.client.connectors.dialling import Dialling
-from agentserve.client.credentials import Keyring
 from agentserve.client.errors import NoTransport
 from agentserve.client.messages import Connector, Unreachable, bad_reply
 from agentserve.client.options import Options, transports_of
 from agentserve.client.resolution import Endpoint, Resolution, origin_of
 from agentserve.client.resolver import Resolver
-from agentserve.client.routes import Route, Target
 from agentserve.client.uris import AgentUri
 from agentserve.core.problems import Problem, quoted
 

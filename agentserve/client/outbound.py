@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from agentserve.client.caller import Caller
+from agentserve.client.calls.credentials import Keyring
+from agentserve.client.calls.routes import Target
 from agentserve.client.connectors.dialling import Dialling
-from agentserve.client.credentials import Keyring
 from agentserve.client.neighbours import Neighbours, is_short, split
 from agentserve.client.options import Options
 from agentserve.client.resolution import PORTS, Resolution, origin_of
-from agentserve.client.routes import Target
 from agentserve.client.uris import AgentUri
 from agentserve.core import meta as meta_entries
 from agentserve.core.calls import Call

@@ -10,9 +10,9 @@ from typing import Any
 import grpc
 
 from agentserve.client.connectors.dialling import Dialling
+from agentserve.client.connectors.multiplexer import Multiplexer
 from agentserve.client.connectors.sessions import Link, SessionPool
 from agentserve.client.messages import Connector, Update, bad_reply
-from agentserve.client.multiplexer import Multiplexer
 from agentserve.client.resolution import Endpoint
 from agentserve.client.trust import certificate_files, read_authorities
 from agentserve.core.frames import Frame

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 
+from agentserve.client.connectors.multiplexer import Multiplexer
 from agentserve.client.messages import Conversation, Request, Update
-from agentserve.client.multiplexer import Multiplexer
 from agentserve.core.calls import Event
 from agentserve.core.connection import Connection
 from agentserve.core.dispatcher import Dispatcher

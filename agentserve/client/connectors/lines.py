@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from agentserve.client.connectors.multiplexer import Multiplexer
 from agentserve.client.connectors.sessions import Link
 from agentserve.client.messages import Update, bad_reply
-from agentserve.client.multiplexer import Multiplexer
 from agentserve.core import jsontext
 from agentserve.core.frames import Frame, LineSplitter, decode_frame
 from agentserve.core.problems import Problem, too_large

@@ -7,8 +7,8 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
+from agentserve.client.connectors.multiplexer import Multiplexer
 from agentserve.client.messages import Conversation, Request, Unreachable
-from agentserve.client.multiplexer import Multiplexer
 from agentserve.client.sharing import own_copy
 from agentserve.core.connection import FOLLOW_UPS
 from agentserve.core.frames import Frame

@@ -6,9 +6,9 @@ import asyncio
 
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.connectors.lines import LineLink
+from agentserve.client.connectors.multiplexer import Multiplexer
 from agentserve.client.connectors.sessions import SessionPool
 from agentserve.client.messages import Connector
-from agentserve.client.multiplexer import Multiplexer
 from agentserve.client.resolution import Endpoint
 
 _READ_SIZE = 256 * 1024

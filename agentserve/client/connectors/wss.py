@@ -10,10 +10,10 @@ from websockets.exceptions import ConnectionClosed, ConnectionClosedOK, InvalidS
 
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.connectors.lines import LineLink
+from agentserve.client.connectors.multiplexer import Multiplexer
 from agentserve.client.connectors.replies import problem_of
 from agentserve.client.connectors.sessions import SessionPool
 from agentserve.client.messages import Connector
-from agentserve.client.multiplexer import Multiplexer
 from agentserve.client.resolution import Endpoint
 from agentserve.core.frames import FRAME_OVERHEAD
 from agentserve.core.problems import too_large

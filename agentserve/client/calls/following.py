@@ -7,10 +7,10 @@ from collections.abc import AsyncGenerator, Mapping
 from time import monotonic
 from typing import Any
 
-from agentserve.client.invocation import MOST_ASKINGS, Invocation, is_passing
+from agentserve.client.calls.invocation import MOST_ASKINGS, Invocation, is_passing
+from agentserve.client.calls.routes import Locator, Route, Target
 from agentserve.client.messages import Request, Update
 from agentserve.client.options import Options
-from agentserve.client.routes import Locator, Route, Target
 from agentserve.client.uris import AgentUri
 from agentserve.core.problems import Problem
 

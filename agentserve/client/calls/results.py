@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from agentserve.client import payloads
-from agentserve.client.invocation import Invocation
+from agentserve.client.calls import payloads
+from agentserve.client.calls.invocation import Invocation
 from agentserve.client.messages import Update
 from agentserve.core import jsontext
 from agentserve.core.problems import Problem

@@ -11,13 +11,13 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from time import monotonic
 from typing import Any, TypeVar
 
-from agentserve.client import payloads
+from agentserve.client.calls import payloads
+from agentserve.client.calls.credentials import Keyring
+from agentserve.client.calls.routes import Locator, Route, Target
 from agentserve.client.connectors.replies import retry_after
-from agentserve.client.credentials import Keyring
 from agentserve.client.errors import FetchFailed, HostNotFound, ResolutionError
 from agentserve.client.messages import PASSING, Conversation, Progress, Question, Request, Unreachable, Update
 from agentserve.client.options import Options, meta_of
-from agentserve.client.routes import Locator, Route, Target
 from agentserve.client.uris import AgentUri
 from agentserve.core.calls import FINAL_EVENTS
 from agentserve.core.problems import Problem

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
-from agentserve.client import payloads, results
-from agentserve.client.following import Follower
+from agentserve.client.calls import payloads, results
+from agentserve.client.calls.following import Follower
 from agentserve.client.messages import Update
 from agentserve.client.options import Options
 from agentserve.client.uris import AgentUri

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from agentserve.client.credentials import Keyring
+from agentserve.client.calls.credentials import Keyring
 from agentserve.client.messages import Connector
 from agentserve.client.options import Options
 from agentserve.client.resolution import Resolution

@@ -7,12 +7,12 @@ import os
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from agentserve.client import payloads
-from agentserve.client.following import Follower, give_up
-from agentserve.client.invocation import MOST_ASKINGS, Invocation
+from agentserve.client.calls import payloads
+from agentserve.client.calls.following import Follower, give_up
+from agentserve.client.calls.invocation import MOST_ASKINGS, Invocation
+from agentserve.client.calls.routes import Locator, Route, Target
 from agentserve.client.messages import Request, Update, bad_reply
 from agentserve.client.options import Options
-from agentserve.client.routes import Locator, Route, Target
 from agentserve.client.uris import AgentUri
 from agentserve.core.problems import Problem
 

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from agentserve.client.routes import Target
+from agentserve.client.calls.routes import Target
 from agentserve.core import jsontext
 from agentserve.core.parameters import as_object, values_from_text
 from agentserve.core.problems import Problem, too_large
