@@ -3,17 +3,20 @@
 import base64
 import itertools
 import json
+from collections.abc import AsyncIterator
 
 import httpx2
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import AnyUrl
+from pydantic import AnyUrl, BaseModel
 
-from agentserve import Agent, Problem
+from agentserve import Agent, Context, Problem
 from agentserve.bridges.a2a.client import call_agent
-from agentserve.bridges.a2a.numbers import spelled, unspelled, whole
+from agentserve.bridges.a2a.numbers import refuse_rounded, spelled, unspelled, whole
 from agentserve.core import jsontext
+from agentserve.core.attachments import File
+from agentserve.core.values import Reader
 from tests.support import a2a_app
 from tests.support.a2a_calls import data, message, rpc, send, texts
 
@@ -217,3 +220,36 @@ async def test_calling_a_foreign_agent_polls_and_survives_nonsense():
         with pytest.raises(Problem) as failed:
             await call(reply)
         assert failed.value.code == code
+
+
+def test_a_large_double_is_refused_only_where_it_may_be_an_integer():
+    class Star(BaseModel):
+        mass: float
+        place: tuple[int, float] | None = None
+
+    schema = Reader(dict[str, list[Star]]).schema
+    refuse_rounded({"sky": [{"mass": 2e30, "place": [1, 1e20]}]}, schema)
+    with pytest.raises(Problem) as refused:
+        refuse_rounded({"sky": [{"mass": 2e30, "place": [1e20, 1]}]}, schema)
+    assert refused.value.errors[0]["pointer"] == "/sky/0/place/0"
+
+
+async def test_a_stream_as_one_message_is_bounded_and_a_file_can_be_an_answer(web):
+    agent = Agent("desk")
+
+    @agent.skill(extensions={"x-a2a-reply": "message"})
+    async def repeat(times: int, word: str = "ho") -> AsyncIterator[str]:
+        for _ in range(times):
+            yield word
+
+    @agent.skill
+    async def sign(ctx: Context) -> str:
+        return (await ctx.ask("Your signature?", File)).data.decode() + await ctx.ask("Your name?")
+
+    desk = await web(agent, a2a=True, no_grpc=True, max_message=2000)
+    assert texts(await send(desk, message("repeat", "2"))) == ["ho", "ho"]
+    assert "max_message" in (await send(desk, message("repeat", "1000")))["message"]
+    task_id = (await send(desk, message("sign")))["id"]
+    await send(desk, message(None, file(b"X"), taskId=task_id))
+    assert (await send(desk, message(None, file(b"Y"), taskId=task_id)))["code"] == -32005
+    assert texts(await send(desk, message(None, "Ada", taskId=task_id))) == ["XAda"]

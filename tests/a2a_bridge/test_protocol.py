@@ -350,3 +350,23 @@ async def test_a_caller_that_leaves_cancels_a_plain_call(web):
             await until(lambda: seen)
             calling.cancel()
             await until(lambda: "ended" in seen)
+
+
+async def test_grpc_refuses_what_it_cannot_read_or_write(web):
+    agent = Agent("desk")
+
+    @agent.skill
+    async def nest(depth: int) -> list:
+        return json.loads("[" * depth + "]" * depth)
+
+    desk = await web(agent, a2a=True)
+    async with channel_to(desk.server) as channel:
+        stub = A2AServiceStub(channel)
+        for call, words in [
+            (channel.unary_unary("/lf.a2a.v1.A2AService/GetTask")(b"\xff"), "not a lf.a2a.v1.GetTaskRequest"),
+            (stub.SendMessage(pb.SendMessageRequest(metadata={"a": float("nan")})), "not valid"),
+            (stub.SendMessage(as_proto(message(None, "120"))), "nested too deeply"),
+        ]:
+            with pytest.raises(grpc.aio.AioRpcError, match=words):
+                await call
+    assert "parts" in await send(desk, message(None, "120"))
