@@ -14,6 +14,7 @@ from agentserve.client.errors import (
     UntrustedDescriptor,
 )
 from agentserve.client.guard import LOOPBACK
+from agentserve.descriptors.reading.exchange_trust import IssuerError, verify_exchange
 from agentserve.security.signing.keys import KeyRing, ensure_key
 from agentserve.security.signing.signer import Signer
 from tests.support.documents import A2A, AX, CARD, DESCRIPTOR, FIRST_DRAFT, MISSING, ULID, changed, command
@@ -179,6 +180,22 @@ async def test_ax_signature_and_issuer_are_checked(internet, signer):
     internet.put(ROOT + "agent-exchange", changed(good, {"/security/signature": MISSING}))
     with pytest.raises(UntrustedDescriptor, match="not signed"):
         await internet.resolver(require_signed=True).resolve(HOST)
+
+
+async def test_a_domain_may_issue_for_the_hosts_under_it(signer):
+    ours, asked = signer(), []
+
+    async def fetch(url, fresh):
+        asked.append(url)
+        return {"keys": ours.ring.public_keys()}
+
+    assert (
+        await verify_exchange(signed(AX, ours), "https://agents.example.com/ax", fetch)
+    ).key_id == ours.key_id
+    assert asked == [f"https://{ROOT}jwks.json"]
+    for source in ("https://example.com:8443/ax", "https://com/ax", "https://badexample.com/ax"):
+        with pytest.raises(IssuerError):
+            await verify_exchange(signed(AX, ours), source, fetch)
 
 
 async def test_a_pinned_key_stands_in_for_the_issuer(internet, signer):

@@ -12,6 +12,7 @@ from agentserve.client.guard import LOOPBACK, Guard
 from agentserve.client.resolver import Resolver
 from agentserve.client.trust import client_context
 from agentserve.descriptors.reading.validation import validate
+from agentserve.security.peers import MutualTLS
 from agentserve.server.export import MANIFEST, documents, write_site
 from tests.support.documents import command
 from tests.support.processes import ROOT
@@ -108,6 +109,25 @@ async def test_an_export_is_what_the_server_serves(export, web):
     for path in (*checked, ".well-known/agent-exchange", "greeter/.well-known/agent-exchange"):
         assert validate(json.loads(files[path])) == []
     assert json.loads(files["greeter/agent.json"]).items() >= EXTENSIONS.items()
+
+
+async def test_what_other_features_publish_is_exported(export):
+    files = await export(agent(), a2a=True)
+    for path in (".well-known/agent-card.json", "greeter/.well-known/agent-card.json"):
+        assert validate(json.loads(files[path]), "a2a") == [] and PUBLIC.encode() in files[path]
+
+
+async def test_each_endpoint_states_the_auth_that_works_on_it(export):
+    settings = {
+        "mqtt": "mqtts://user:hunter2@broker.example",
+        "public_mqtt_url": "mqtts://broker.example:8883",
+    }
+    files = await export(agent(auth=MutualTLS()), **settings)
+    endpoints = json.loads(files[".well-known/agent-exchange"])["endpoints"]
+    auth = {endpoint["protocol"]: endpoint["auth"] for endpoint in endpoints}
+    assert auth == {"rest": ["mTLS"], "websocket": ["mTLS"], "mqtt": []}
+    assert json.loads(files[".well-known/agentcard"])["endpoint"]["auth"] == {"scheme": "mtls"}
+    assert not [path for path, body in files.items() if b"hunter2" in body]
 
 
 async def test_nothing_is_started(export, monkeypatch):

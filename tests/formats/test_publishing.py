@@ -15,8 +15,9 @@ from agentserve.descriptors.reading.profiles import read_profile
 from agentserve.descriptors.reading.validation import validate
 from agentserve.security.jwt import JWT
 from agentserve.security.signing.keys import rotate_key
-from agentserve.server.features.documents import publications, publish
+from agentserve.server.features.documents import publish
 from tests.support.documents import ULID
+from tests.support.mcp_clients import send
 from tests.support.wires.http import http_client
 
 CARD, AX = "/.well-known/agentcard", "/.well-known/agent-exchange"
@@ -60,6 +61,18 @@ async def test_the_agentcard(web):
     assert (first["id"], second["id"], second["tags"]) == ("today", "get_weather", ["sky"])
     assert (second["description"], second["input_schema"]["required"]) == ("Tell the weather.", ["place"])
     assert (await client.get("/weather" + CARD)).content == response.content
+
+
+async def test_with_mcp_on_the_card_is_a_resource_and_ax_lists_the_bridges(web):
+    client = await web(weather(), mcp=True, a2a=True)
+    (listed,) = [
+        one for one in (await send(client, "resources/list"))["resources"] if "agentcard" in one["uri"]
+    ]
+    (content,) = (await send(client, "resources/read", {"uri": listed["uri"]}))["contents"]
+    assert json.loads(content["text"]) == (await client.get(CARD)).json()
+    document = (await client.get(AX)).json()
+    assert {"mcp", "a2a"} < {endpoint["protocol"] for endpoint in document["endpoints"]}
+    assert validate((await client.get(document["schema"]["a2a_card_url"])).json()) == []
 
 
 async def test_a_normalised_id_still_routes(wire_to):
@@ -148,7 +161,6 @@ async def test_the_ax_document(web):
     auth = JWT(issuer="https://auth.example.com", audience="weather")
     settings = {"rate_limit": "100/second", "webhook_origins": ["https://hooks.example.com"]}
     client = await web(weather(auth=auth, rate_limit="50/second", provider="Met"), **settings)
-    publications(client.server.runtime).protocols["mcp"] = lambda agent, addresses: f"{addresses.http}/mcp"
     response, at = await client.get(AX), client.server.addresses
     document = response.json()
     assert validate(document, "ax") == [] and document["agent"]["provider"] == "Met"
@@ -156,7 +168,6 @@ async def test_the_ax_document(web):
         "rest": f"{at.http}/weather",
         "websocket": f"{at.websocket}/weather",
         "grpc": at.grpc,
-        "mcp": f"{at.http}/mcp",
     }.items() <= {endpoint["protocol"]: endpoint["url"] for endpoint in document["endpoints"]}.items()
     assert all(one["auth"] == ["OAuth2", "JWT"] and one["content_type"] for one in document["endpoints"])
     assert document["capabilities"]["intents"] == ["getWeather", "today"]

@@ -212,7 +212,7 @@ _EXCHANGE = _object(
     extensions=_OBJECT | {"namespaced": True},
 )
 
-_A2A_MEMBERS = {
+_A2A_MEMBERS: dict[str, Schema] = {
     "name": _NAME,
     "description": _TEXT,
     "version": _NAME,

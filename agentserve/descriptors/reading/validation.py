@@ -85,6 +85,7 @@ def _holds_schema(validator: Any, wanted: Any, instance: Any, schema: Schema) ->
         dialect = validators.validator_for(instance, default=dialect)
     for error in dialect(dialect.META_SCHEMA).iter_errors(instance):
         cause = best_match([error])
+        cause = cause.context[0] if cause.context else cause  # of several forms, the first is the usual one
         message = cause.message.replace(repr(cause.instance), _shown(cause.instance), 1)
         yield ValidationError(f"It is not valid JSON Schema: {message}.", path=cause.absolute_path)
 

@@ -73,6 +73,8 @@ def _add_catalogue_facts(document: dict[str, Any], agent: CompiledAgent, address
 
 
 def _publish_agentcard(runtime: Runtime) -> None:
+    from agentserve.server.features.mcp import expose_document  # which imports this module
+
     async def build(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
         engine = runtime.services["tasks"]
         assert isinstance(engine, TaskEngine)
@@ -95,6 +97,7 @@ def _publish_agentcard(runtime: Runtime) -> None:
         link="agentcard_url",
     )
     publish(runtime, card)
+    expose_document(runtime, "agentcard.json", card.op, "The agent's AgentCard.", card.media_type)
 
 
 def _publish_exchange(runtime: Runtime) -> None:
