@@ -2,6 +2,8 @@
 
 import inspect
 import itertools
+from datetime import datetime
+from decimal import Decimal
 from typing import Literal
 
 import pytest
@@ -85,6 +87,15 @@ def test_types_are_real_wherever_protobuf_has_them(agrees):
     ]:
         assert declaration in text
     assert text.count("message Node") == text.count("message Box") == 2
+
+
+def test_one_message_serves_as_input_and_output(agrees):
+    bill = create_model("Bill", due=(datetime | None, None), sum=(Decimal, ...), tip=(Decimal | None, None))
+
+    def pay(bill: bill) -> bill: ...
+
+    *_, message = agrees(Agent("a", skills=[pay])).message_type
+    assert (message.name, [field.name for field in message.field]) == ("Bill", ["due", "sum", "tip"])
 
 
 def test_numbers_stay_when_parameters_and_values_are_added_or_moved(compile_proto):

@@ -130,6 +130,13 @@ async def test_null_and_empty_results_differ_and_further_parameters_travel(typed
     assert dict((await client.Wipe(t.WipeRequest(extra_json='{"x": 1}'))).result) == {"x": 1}
 
 
+async def test_a_decimal_is_a_string_and_keeps_every_digit(typed):
+    client, t = await typed()
+    assert (
+        await client.Price(t.PriceRequest(amount="0.100000000000000000010"))
+    ).result == "0.100000000000000000010"
+
+
 async def test_bad_input_is_refused_by_its_pointer(typed):
     client, t = await typed()
     for record, pointer in [

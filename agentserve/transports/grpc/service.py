@@ -142,7 +142,7 @@ class AgentService:
         if writer.stalled:
             conclude(rpc, _refusal(self.stalled()))
         elif self._closing:
-            conclude(rpc, _refusal(unavailable("The server has shut down.")))
+            conclude(rpc, _refusal(unavailable("The server has shut down.", started=False)))
 
     async def _dispatch(self, message: bytes, rpc: Rpc, emit: Emit) -> Event:
         """Run the serialised Call, and set the RPC's status."""
