@@ -11,6 +11,7 @@ from agentserve.client.guard import Guard
 from agentserve.client.network import Network
 from agentserve.client.options import DEFAULT_NAMES, Defaults, check_options
 from agentserve.client.trust import Certificate, File
+from agentserve.transports.matrix.accounts import MatrixAccount
 
 _RESOLVING = frozenset(
     {"trusted_keys", "static", "did_methods", "allow_redirects", "consent", "max_document"}
@@ -36,6 +37,7 @@ class Arguments(Settings, total=False):
     allow_networks: str | Iterable[str]
     require_signed: bool
     brokers: Sequence[str]
+    matrix: MatrixAccount | None
     connect_timeout: float
     max_message: int
     guard: Guard | None
@@ -56,6 +58,7 @@ class Client(Caller):
         allow_networks: str | Iterable[str] = (),
         require_signed: bool = False,
         brokers: Sequence[str] = (),
+        matrix: MatrixAccount | None = None,
         connect_timeout: float = CONNECT_TIMEOUT,
         max_message: int = MAX_MESSAGE,
         guard: Guard | None = None,
@@ -66,7 +69,9 @@ class Client(Caller):
             raise TypeError("Give allow_networks to the guard, not beside it.")
         defaults: Any = {name: value for name, value in settings.items() if name not in _RESOLVING}
         resolving = {name: value for name, value in settings.items() if name in _RESOLVING}
-        dialling = Dialling(guard or Guard(allow_networks), ca, cert, brokers, connect_timeout, max_message)
+        dialling = Dialling(
+            guard or Guard(allow_networks), ca, cert, brokers, connect_timeout, max_message, matrix
+        )
         self._network = Network(
             dialling, {"require_signed": require_signed, "timeout": connect_timeout, **resolving}
         )

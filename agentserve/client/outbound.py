@@ -81,7 +81,7 @@ class ServerCalls:
         parsed = AgentUri.parse(uri)
         if parsed.binding == "unix":
             return names if self._site.bound.unix and names[0] in self.neighbours.catalog.agents else None
-        if parsed.binding == "local" or parsed.did is not None:
+        if parsed.binding in ("local", "matrix") or parsed.did is not None:
             return None
         port = parsed.port or (80 if parsed.binding in ("http", "ws") else 443)
         for address in filter(None, [self._site.public.http, self._site.bound.http]):
@@ -153,8 +153,12 @@ def _vouches_alike(home: CompiledSkill | None, callee: CompiledSkill | None) -> 
 
 
 def _carried(parent: Call) -> dict[str, str]:
-    """Trace context and baggage, and nothing else. What is broken is dropped, as those standards ask."""
-    names = ["baggage", *(("traceparent", "tracestate") if meta_entries.trace_id(parent.meta) else ())]
+    """Trace context, baggage and the session, and nothing else. What is broken is dropped, as those standards ask."""
+    names = [
+        "baggage",
+        "x-session-id",
+        *(("traceparent", "tracestate") if meta_entries.trace_id(parent.meta) else ()),
+    ]
     found = {name: parent.meta.get(name, "").strip() for name in names}
     if len(found["baggage"]) > _MOST_CARRIED:
         found["baggage"] = found["baggage"][: _MOST_CARRIED + 1].rpartition(",")[0]

@@ -203,6 +203,12 @@ class SyncTaskHandle:
     def result(self, *, returns: Any = Any, **options: Unpack[Options]) -> Any:
         return self._portal.run(lambda: self._handle.result(returns=returns, **relayed(options)))
 
+    @overload
+    def stream(self, *, returns: type[T], **options: Unpack[Options]) -> Generator[T, None, None]: ...
+
+    @overload
+    def stream(self, *, returns: Any = Any, **options: Unpack[Options]) -> Generator[Any, None, None]: ...
+
     def stream(self, *, returns: Any = Any, **options: Unpack[Options]) -> Generator[Any, None, None]:
         return self._portal.iterate(self._handle.stream(returns=returns, **relayed(options)))
 

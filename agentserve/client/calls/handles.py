@@ -52,6 +52,12 @@ class TaskHandle:
         follower = self._follower(options)
         return await results.gather(follower, follower.outputs(), returns)
 
+    @overload
+    def stream(self, *, returns: type[T], **options: Unpack[Options]) -> AsyncGenerator[T, None]: ...
+
+    @overload
+    def stream(self, *, returns: Any = Any, **options: Unpack[Options]) -> AsyncGenerator[Any, None]: ...
+
     def stream(self, *, returns: Any = Any, **options: Unpack[Options]) -> AsyncGenerator[Any, None]:
         """The task's chunks, from the first."""
         follower = self._follower(options)

@@ -11,6 +11,7 @@ from agentserve.client.guard import Guard
 from agentserve.client.trust import Certificate, File, client_context
 from agentserve.core.frames import FRAME_OVERHEAD
 from agentserve.core.limits import Limits
+from agentserve.transports.matrix.accounts import MatrixAccount
 
 CONNECT_TIMEOUT = 10.0
 MAX_MESSAGE = Limits().max_message
@@ -24,6 +25,7 @@ class Dialling:
     brokers: Sequence[str]
     connect_timeout: float = CONNECT_TIMEOUT
     max_message: int = MAX_MESSAGE
+    matrix: MatrixAccount | None = None
 
     def __post_init__(self) -> None:
         if self.ca is not None or self.cert is not None:

@@ -55,14 +55,19 @@ class Outgoing:
     def calls(self) -> ServerCalls:
         from agentserve.client.connectors.dialling import Dialling
         from agentserve.client.outbound import ServerCalls
+        from agentserve.transports.matrix.accounts import MatrixAccount
 
         runtime, settings = self._runtime, self._runtime.settings
         broker = getattr(settings, "mqtt", None) or ""  # its login goes to that broker alone
         brokers = [broker] if "://" in broker else []
+        homeserver, token = getattr(settings, "matrix", None), getattr(settings, "matrix_token", None)
+        matrix = MatrixAccount(homeserver, token) if homeserver and token else None
         return ServerCalls(
             runtime.dispatcher,
             runtime.site,
-            lambda: Dialling(self.guard, settings.ca, None, brokers, max_message=settings.max_message),
+            lambda: Dialling(
+                self.guard, settings.ca, None, brokers, max_message=settings.max_message, matrix=matrix
+            ),
         )
 
     def call(

@@ -19,6 +19,7 @@ class Accepted(Exception):
 
 class ClientWire(BaseWire):
     raw = False
+    folders = ("behaviour",)  # other suites look at what only raw clients show
     binding: str
 
     async def connect(self):
