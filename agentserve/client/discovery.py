@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from agentserve.client.did import DidMethod, descriptor_services, did_document
 from agentserve.client.endpoints import is_plain_text
-from agentserve.client.errors import AgentNotFound, FetchFailed, InvalidUri, RegistryNotFound
+from agentserve.client.errors import AddressRefused, AgentNotFound, FetchFailed, InvalidUri, RegistryNotFound
 from agentserve.client.fetching import Fetcher, Trail, content_of, joined
 from agentserve.client.formats import Descriptor
 from agentserve.client.guard import Guard
@@ -18,6 +18,7 @@ from agentserve.client.local import running_servers
 from agentserve.client.resolution import BINDINGS, PORTS, Endpoint
 from agentserve.client.targets import Target, encoded, names_in, required
 from agentserve.client.uris import AgentUri
+from agentserve.client.webfinger import by_webfinger
 from agentserve.client.well_known import by_convention
 from agentserve.core.problems import Problem, quoted, suggestion
 from agentserve.security.hosts import authority
@@ -57,8 +58,16 @@ async def by_registry(uri: AgentUri, fetcher: Fetcher, guard: Guard, trail: Trai
 
 
 async def by_other_formats(uri: AgentUri, target: Target, fetcher: Fetcher, trail: Trail) -> Lead | None:
-    found = await by_convention(web_root(uri), target, fetcher, trail)
-    return found and Lead(found[0], url=found[1], base=web_root(uri) + replace(found[0], version=None).path)
+    root, missed = web_root(uri), None
+    try:
+        found = await by_convention(root, target, fetcher, trail)
+    except AgentNotFound as error:  # the root's document is another agent's
+        found, missed = None, error
+    with contextlib.suppress(AddressRefused):  # many sites send WebFinger on to a social network
+        found = found or await by_webfinger(root, target, fetcher, trail)
+    if found is None and missed is not None:
+        raise missed
+    return found and Lead(found[0], url=found[1], base=root + replace(found[0], version=None).path)
 
 
 async def _on_the_web(uri: AgentUri, fetcher: Fetcher, trail: Trail) -> Lead:

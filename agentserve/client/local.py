@@ -12,7 +12,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -51,7 +51,9 @@ def listed(server: RunningServer) -> Iterator[None]:
     with os.fdopen(descriptor, "wb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX)
-            file.write(jsontext.dumps(asdict(server)))
+            file.write(
+                jsontext.dumps({member.name: getattr(server, member.name) for member in fields(server)})
+            )
             file.flush()
             os.replace(draft, path)  # only now, so that no reader finds it unlocked or half written
             yield

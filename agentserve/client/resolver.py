@@ -9,6 +9,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Self
 from urllib.parse import unquote, urlsplit
 
@@ -204,6 +205,11 @@ class Resolver:
             total -= self._remembered.popitem(last=False)[1].size
 
     async def _resolve(self, uri: AgentUri, version: str | None, trail: Trail, calling: bool) -> Resolution:
+        if uri.binding == "matrix":
+            from agentserve.client.matrix import by_matrix
+
+            on_the_web = partial(self._resolve, version=version, trail=trail, calling=calling)
+            return await by_matrix(uri, version, trail, on_the_web, self._signatures.required)
         lead = await self._discover(uri, version, trail)
         if not calling and lead.endpoint is not None and lead.endpoint.binding in ("https", "wss"):
             lead = await discovery.by_other_formats(uri, lead.target, self._fetcher, trail) or lead

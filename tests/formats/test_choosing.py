@@ -68,6 +68,19 @@ async def test_a_host_with_one_document_resolves(internet, name, document, skill
         await resolver.resolve(f"{HOST}/tenants/acme/tide-tables")
 
 
+async def test_webfinger_is_asked_last_and_may_lead_elsewhere(internet):
+    internet.put(ROOT + "agentcard", CARD)
+    internet.put("example.com/moon.json", DESCRIPTOR | {"name": "moon"})
+    link = {"type": "application/agent+json", "href": "/moon.json"}
+    internet.put(ROOT + "webfinger?resource=acct%3Amoon%40example.com", {"links": [link]})
+    internet.put(
+        ROOT + "webfinger?resource=acct%3Asun%40example.com", status=302, location="https://other.example"
+    )
+    assert (await internet.resolver().resolve(f"{HOST}/moon")).descriptor["name"] == "moon"
+    with pytest.raises(AgentNotFound, match="has no agent 'sun'"):
+        await internet.resolver().resolve(f"{HOST}/sun")
+
+
 async def test_a_card_under_the_agents_base_is_cached_by_its_headers(internet):
     internet.put("example.com/tides/.well-known/agentcard", CARD, cache_control="max-age=3600", etag='"1"')
     resolver = internet.resolver()
