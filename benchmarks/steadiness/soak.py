@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import random
 import time
 from collections import Counter
@@ -37,6 +38,7 @@ async def run(minutes: float) -> AsyncIterator[Finding]:
                 for transport in FIVE:
                     group.create_task(_churn(server, transport, until, random.Random(stretch), counts))
                     group.create_task(_stall(server, transport, until, counts))
+            gc.collect()  # a closed gRPC channel of ours keeps its socket until then
             await asyncio.sleep(2 * _STALL_SECONDS + 1)
             async with connected(server, "unix") as wire:
                 descriptors = psutil.Process(server.process.pid).num_fds()
