@@ -7,12 +7,10 @@ import os
 import pty
 import signal
 import socket
-import sys
-from typing import NamedTuple
 
 import pytest
 
-from agentserve import Agent, Context, Principal, cli
+from agentserve import Agent, Context, Principal
 from tests.support.fixtures.client import address_of
 from tests.support.processes import COMMAND, ROOT
 from tests.support.sample import sample_agent
@@ -25,41 +23,6 @@ SAVED = {
     "PowerShell": PARAMS.replace("\n", "\r\n").encode("utf-16"),
     "unmarked UTF-16": PARAMS.encode("utf-16-be"),
 }
-
-
-class Outcome(NamedTuple):
-    code: int
-    out: str
-    err: str
-
-    @property
-    def value(self):
-        assert self.code == 0, self.err
-        return json.loads(self.out)
-
-    @property
-    def lines(self):
-        return [json.loads(line) for line in self.out.splitlines()]
-
-
-@pytest.fixture
-def shell(capsys, monkeypatch):
-    """Runs a command on a thread, with `stdin` in a real pipe."""
-
-    async def run(*arguments, stdin=None):
-        def main():
-            with pytest.raises(SystemExit) as exited:
-                cli.main([str(argument) for argument in arguments])
-            return exited.value.code
-
-        reading, writing = os.pipe()
-        with open(writing, "wb") as pipe:
-            pipe.write(stdin or b"")
-        with open(reading) as pipe, open(os.devnull) as nothing:
-            monkeypatch.setattr(sys, "stdin", nothing if stdin is None else pipe)
-            return Outcome(await asyncio.to_thread(main), *capsys.readouterr())
-
-    return run
 
 
 @pytest.fixture

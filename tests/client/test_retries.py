@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -296,3 +297,22 @@ async def test_a_broker_s_credentials_do_not_follow_a_websocket_elsewhere(script
     with pytest.raises(Problem, match="Cannot connect"):
         await client.call("agent://named/work", on_ask=str)
     assert back.calls == []
+
+
+@pytest.mark.parametrize("binding", ["https", "wss", "grpc", "unix"])
+async def test_a_server_that_restarts_under_pooled_connections_is_found_again(
+    client_to, serve, binding_settings
+):
+    runs, agent = [], Agent("sample")
+
+    @agent.skill
+    async def charge() -> int:
+        runs.append(None)
+        return len(runs)
+
+    client, uri = await client_to(agent)
+    assert await client.call(uri) == 1
+    port = urlsplit(client.server.addresses.http).port
+    await client.server.__aexit__(None, None, None)
+    await serve(agent, port=port, **binding_settings)
+    assert await client.call(uri) == 2
