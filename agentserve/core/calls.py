@@ -123,6 +123,11 @@ class Call:
             self._request_id = os.urandom(12).hex()
         return self._request_id
 
+    @request_id.setter
+    def request_id(self, value: str) -> None:
+        """For calls that together answer one outside request, so that the log shows them as one."""
+        self._request_id = value
+
     def cancel(self, reason: Problem | None = None) -> None:
         """End the call with `reason`. Only the first request counts, so clean-up is never cut short."""
         if self.stopped is not None or self.finished:

@@ -147,7 +147,9 @@ class Connection:
         meta = self._meta_of(frame) if "meta" in frame else self._meta
         payload = _json_text(frame.get("params")) if op == "call" else _operands(frame)
         call = Call(agent or self._agent, skill, payload, meta, self._transport, self._peer)
-        exchange = call.input = call.respondent = Exchange(call_id, call, self._send, self._limits)
+        exchange = call.input = call.respondent = Exchange(
+            call_id, call, self._send, self._dispatcher.resources
+        )
         if op != "call":
             call.op = op
         if self._brokered:
@@ -168,7 +170,7 @@ class Connection:
             finally:
                 del self._live[exchange.id]
                 call.input = call.respondent = None  # no cycle is left for the collector
-                exchange.notify()
+                exchange.close()
             if not self._closed:
                 await self._send(exchange.id, event)
         finally:
@@ -205,6 +207,8 @@ class Connection:
             await asyncio.sleep(0)
         if exchange.full and len(self._live) == 1 and not self._brokered:
             await exchange.wait_for_room()
+        if call.finished or call.stopped is not None:
+            return
         if not exchange.full:
             exchange.put(item)
         else:

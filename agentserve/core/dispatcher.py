@@ -15,8 +15,10 @@ from agentserve.core.calls import Call, Emit, Event, Handler, Middleware, wrap
 from agentserve.core.catalog import Catalog, CompiledSkill
 from agentserve.core.failures import error_event
 from agentserve.core.fitting import PLAIN_ACCEPTS, fit_request
+from agentserve.core.in_flight import InFlight
 from agentserve.core.lifespans import open_lifespan
 from agentserve.core.limits import Limits
+from agentserve.core.pacing import paced
 from agentserve.core.problems import Problem, quoted, suggestion, too_large, unavailable
 from agentserve.core.quotas import at_capacity
 from agentserve.core.runner import Resources, Runner
@@ -25,10 +27,8 @@ from agentserve.core.watchdog import Watchdog
 
 log = logging.getLogger("agentserve")
 
-# A producer whose reader keeps up never has to wait, so it is made to share the loop this often.
-_EVENTS_PER_TURN = 128
-# How long cancelled calls get for their clean-up at shutdown.
-_CLEAN_UP_SECONDS = 2.0
+# A task that a drain is waiting for may itself be waiting for one of these.
+_DURING_DRAIN = frozenset({"task.answer", "task.cancel", "task.get"})
 
 
 class Dispatcher:
@@ -51,14 +51,13 @@ class Dispatcher:
         self._middleware = middleware
         self._admitted: dict[CompiledSkill, Handler] = {}
         self._attempts: dict[CompiledSkill, Handler] = {}
-        self._live: set[Call] = set()
-        self._lingering: set[asyncio.Task[Any]] = set()  # answered, but still on a thread or cleaning up
+        self._flight = InFlight()
+        self._live = self._flight.live
         self._watchdog = Watchdog(self._live, limits.stall_timeout)
-        self._emptied = asyncio.Event()
 
     @property
     def in_flight(self) -> int:
-        return len(self._live) + len(self._lingering)
+        return len(self._flight)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -108,7 +107,9 @@ class Dispatcher:
                 event = await self._admitted[skill](call, emit)
             if call.stopped is not None:
                 event = error_event(call, call.stopped)
-        except (Exception, BaseExceptionGroup, asyncio.CancelledError, SystemExit) as error:
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:  # SystemExit and an extension's panic too: every call gets an answer
             if isinstance(error, asyncio.CancelledError) and task.cancelling() > call.interrupted:
                 call.stopped = call.stopped or Problem.of("cancelled", "The caller went away.")
                 self._record(call, error_event(call, call.stopped))
@@ -122,7 +123,7 @@ class Dispatcher:
             call.runner = None
             self._live.discard(call)
             if self.draining:
-                self._emptied.set()
+                self._flight.shrank.set()
         if self.observers:
             self._record(call, event)
         return event
@@ -146,18 +147,7 @@ class Dispatcher:
         for call in list(self._live):
             if call.op == "task.watch":  # it would never end by itself, and resumes elsewhere without loss
                 call.cancel(unavailable("The server is shutting down. Watch again from the last event."))
-        await self._wait_until_empty(grace)
-        for call in list(self._live):
-            call.cancel(Problem.of("interrupted", "The server shut down before the call finished."))
-        await self._wait_until_empty(_CLEAN_UP_SECONDS)
-        stuck = [*self._lingering, *(call.runner for call in self._live if call.runner)]
-        for task in stuck:
-            task.cancel()
-        if stuck:
-            log.warning("Abandoned %d calls that did not stop when cancelled.", len(stuck))
-            await asyncio.wait(stuck, timeout=_CLEAN_UP_SECONDS / 10)
-            self._live.clear()
-            self._lingering.clear()
+        await self._flight.drain(grace)
 
     def _admit(self, call: Call) -> None:
         if call.stopped is not None:
@@ -165,9 +155,9 @@ class Dispatcher:
         limits = self.limits
         if call.task_id is None:
             # A call made by a skill is part of work that a drain is waiting for.
-            if self.draining and call.parent is None:
-                raise unavailable("The server is shutting down.")
-            if len(self._live) + len(self._lingering) >= limits.max_calls:
+            if self.draining and call.parent is None and call.op not in _DURING_DRAIN:
+                raise unavailable("The server is shutting down.", started=False)
+            if len(self._live) + len(self._flight.lingering) >= limits.max_calls:
                 detail = f"The server is at its limit of {limits.max_calls} calls (max_calls)."
                 raise at_capacity(detail, "max_calls", limits.max_calls)
             if len(call.payload) > limits.max_message:
@@ -200,7 +190,7 @@ class Dispatcher:
             )
         endless = call.op == "task.watch" and not call.brokered
         self._start_clock(call, math.inf if endless else self.limits.timeout)
-        return await operation(call, self._paced(call, emit, renews=False))
+        return await operation(call, paced(call, emit, self._watchdog, renews=False))
 
     def _compile(self, skill: CompiledSkill) -> None:
         """Build the skill's two chains, leaving out every link that it does not need."""
@@ -211,7 +201,7 @@ class Dispatcher:
             renews = skill.signature.streams
 
             def run(call: Call, emit: Emit) -> Any:
-                return chain(call, self._paced(call, emit, renews and not call.brokered))
+                return chain(call, paced(call, emit, self._watchdog, renews and not call.brokered))
 
         def run_or_submit(call: Call, emit: Emit) -> Any:
             if skill.task or ("prefer" in call.meta and "respond-async" in meta.preferences(call.meta)):
@@ -221,8 +211,8 @@ class Dispatcher:
         admitted: Handler = run_or_submit
         for stage in reversed([lifecycle_stage, *self.stages]):
             admitted = stage(skill, admitted)
-        self._admitted[skill] = self._detached(admitted) if runner.may_use_thread else admitted
-        self._attempts[skill] = self._detached(run) if runner.may_use_thread else run
+        self._admitted[skill] = self._flight.detached(admitted) if runner.may_use_thread else admitted
+        self._attempts[skill] = self._flight.detached(run) if runner.may_use_thread else run
 
     async def _store(self, call: Call, skill: CompiledSkill, emit: Emit) -> Event:
         if skill.signature.input is not None:
@@ -234,61 +224,7 @@ class Dispatcher:
         skill.signature.parameters.read(call.payload, self.limits.max_depth)  # refuse now, not after a 202
         # The skill's own timeout is for the task; only the caller's bounds the wait for it.
         self._start_clock(call, self.limits.timeout)
-        return await self.submit(call, self._paced(call, emit, renews=False))
-
-    def _detached(self, handler: Handler) -> Handler:
-        """Lets the caller be answered at once on a cancel, while a thread keeps all that it holds."""
-
-        async def detached(call: Call, emit: Emit) -> Event:
-            work = asyncio.create_task(_outcome(handler, call, emit))
-            try:
-                outcome = await asyncio.shield(work)
-            except asyncio.CancelledError:
-                if work.cancel():
-                    self._lingering.add(work)
-                    work.add_done_callback(self._forget)
-                raise
-            if isinstance(outcome, Event):
-                return outcome
-            raise outcome
-
-        return detached
-
-    def _forget(self, work: asyncio.Task[Any]) -> None:
-        self._lingering.discard(work)
-        self._emptied.set()
-        if not work.cancelled() and not isinstance(outcome := work.result(), Event | Problem):
-            log.error("A cancelled call failed while cleaning up.", exc_info=outcome)
-
-    def _paced(self, call: Call, emit: Emit, renews: bool) -> Emit:
-        """Wrap a transport's `emit` with the rules for stalled readers and finished calls."""
-        watchdog, stall_timeout = self._watchdog, self.limits.stall_timeout
-        count = 0
-
-        async def paced(event: Event) -> None:
-            nonlocal count
-            if call.finished and call.stopped is None:
-                return  # from work that the skill left behind
-            if call.stopped is not None:
-                raise asyncio.CancelledError
-            call.stalled_since = now = monotonic()
-            if now + stall_timeout < watchdog.due:
-                watchdog.wake_by(now + stall_timeout)
-            if renews:
-                call.expires = call.deadline  # a slow reader's time is not the skill's
-            try:
-                await emit(event)
-            finally:
-                call.stalled_since = None
-                if renews:
-                    call.renew()
-                    if call.expires < watchdog.due:
-                        watchdog.wake_by(call.expires)
-            if count % _EVENTS_PER_TURN == 0:
-                await asyncio.sleep(0)
-            count += 1
-
-        return paced
+        return await self.submit(call, paced(call, emit, self._watchdog, renews=False))
 
     def _record(self, call: Call, event: Event) -> None:
         for observer in self.observers:
@@ -296,18 +232,3 @@ class Dispatcher:
                 observer(call, event)
             except Exception:
                 log.exception("An observer failed.")
-
-    async def _wait_until_empty(self, seconds: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while self.in_flight:
-                    self._emptied.clear()
-                    await self._emptied.wait()
-
-
-async def _outcome(handler: Handler, call: Call, emit: Emit) -> Event | BaseException:
-    """SystemExit must not escape a task, or it stops the whole loop."""
-    try:
-        return await handler(call, emit)
-    except (Exception, BaseExceptionGroup, SystemExit) as error:
-        return error

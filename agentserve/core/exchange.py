@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from agentserve.core.calls import Call, Event
 from agentserve.core.context import cannot_answer
 from agentserve.core.frames import CallId
-from agentserve.core.limits import Limits
+from agentserve.core.input_queue import InputQueue
 from agentserve.core.ports import Question
 from agentserve.core.problems import Problem, quoted
+from agentserve.core.runner import Resources
 
 Send = Callable[[CallId, Event], Awaitable[None]]
 
-# However wide the window, a call's queued input stays within these.
+# However wide the window, a call's queued input in memory stays within these.
 _MOST_QUEUED = 1024
 _MOST_QUEUED_MESSAGES = 4  # times max_message, in bytes
 
@@ -29,23 +29,23 @@ class Exchange:
     ended: bool = False  # the caller sent `end`
     mute: bool = False  # the caller can send nothing more
     _credit = 0
-    _queue: deque[bytes] | None = None
-    _queued_bytes = 0
+    _input_credit = 0
+    _queue: InputQueue | None = None
     _consumed = 0
     _asked = 0
     _questions: dict[str, tuple[Question, asyncio.Future[Any]]] | None = None
     _changed: asyncio.Event | None = None
 
-    def __init__(self, call_id: CallId, call: Call, send: Send, limits: Limits) -> None:
+    def __init__(self, call_id: CallId, call: Call, send: Send, resources: Resources) -> None:
         self.id = call_id
         self.call = call
         self._send = send
-        self._limits = limits
+        self._resources = resources
 
     def open_window(self, text: str) -> None:
         if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) > 0):
             raise Problem.of("malformed", f"window is a positive whole number, not {quoted(text)}.")
-        self.window = self._credit = int(text)
+        self.window = self._credit = self._input_credit = int(text)
 
     async def emit(self, event: Event) -> None:
         if self.window is not None and event.kind == "chunk":
@@ -62,11 +62,8 @@ class Exchange:
 
     @property
     def full(self) -> bool:
-        capacity = max(self._limits.input_queue, min(self.window or 0, _MOST_QUEUED))
-        return (
-            len(self._queue or ()) >= capacity
-            or self._queued_bytes >= _MOST_QUEUED_MESSAGES * self._limits.max_message
-        )
+        """Whether another item is too many. One that the caller had credit for never is."""
+        return self._input_credit <= 0 and self._queue is not None and self._queue.full
 
     async def wait_for_room(self) -> None:
         while self.full and not self.call.finished:
@@ -74,9 +71,21 @@ class Exchange:
 
     def put(self, item: bytes) -> None:
         if self._queue is None:
-            self._queue = deque()
-        self._queue.append(item)
-        self._queued_bytes += len(item)
+            limits = self._resources.limits
+            most_items = max(limits.input_queue, min(self.window or 0, _MOST_QUEUED))
+            most_bytes = _MOST_QUEUED_MESSAGES * limits.max_message
+            self._queue = InputQueue(most_items, most_bytes, self._resources.disk)
+        self._input_credit -= 1
+        try:
+            self._queue.put(item)
+        except Problem as problem:
+            self.call.cancel(problem)
+        self.notify()
+
+    def close(self) -> None:
+        """The call is over."""
+        if self._queue is not None:
+            self._queue.clear()
         self.notify()
 
     def end(self) -> None:
@@ -95,18 +104,21 @@ class Exchange:
 
     async def __anext__(self) -> bytes:
         while not self._queue:
+            if self.call.stopped is not None:  # its queue was dropped, so this is not the stream's end
+                raise asyncio.CancelledError
             if self.ended:
                 raise StopAsyncIteration
             if self.mute:
                 raise Problem.of("malformed", "The input stream stopped without its `end` frame.")
             await self._wait()
-        item = self._queue.popleft()
-        self._queued_bytes -= len(item)
+        item = self._queue.take()
         self.notify()
         if self.window is not None and not self.ended:
             self._consumed += 1
-            if self._consumed * 2 >= min(self.window, _MOST_QUEUED):
+            # Credit is withheld while memory is full, which lets what went to disk drain.
+            if self._consumed * 2 >= min(self.window, _MOST_QUEUED) and not self._queue.full:
                 consumed, self._consumed = self._consumed, 0
+                self._input_credit += consumed
                 await self._send(self.id, Event("credit", b"%d" % consumed))
         return item
 
@@ -137,7 +149,7 @@ class Exchange:
             raise Problem.of("conflict", f"The call has no open question {quoted(question_id)}.")
         question, answer = entry
         try:
-            answer.set_result(question.reader.read(data, "The answer", self._limits.max_depth))
+            answer.set_result(question.reader.read(data, "The answer", self._resources.limits.max_depth))
         except Problem as problem:
             problem.extensions["question"] = question_id  # several may be open
             raise

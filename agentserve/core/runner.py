@@ -14,6 +14,7 @@ from agentserve.core.calls import Call, Emit, Event
 from agentserve.core.catalog import CompiledAgent, CompiledSkill
 from agentserve.core.context import Context
 from agentserve.core.dependencies import Injection
+from agentserve.core.input_queue import DiskAllowance
 from agentserve.core.limits import Limits
 from agentserve.core.ports import Outbound
 from agentserve.core.problems import Problem, too_large
@@ -32,6 +33,7 @@ class Resources:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.pool = ThreadPool(limits.threads)
+        self.disk = DiskAllowance()
         self.states: dict[CompiledAgent, Any] = {}
         self.outbound: Outbound | None = None
 

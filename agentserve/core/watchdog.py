@@ -18,7 +18,7 @@ class Watchdog:
     def __init__(self, calls: Collection[Call], stall_timeout: float) -> None:
         self.due = math.inf
         self._calls = calls
-        self._stall_timeout = stall_timeout
+        self.stall_timeout = stall_timeout
         self._timer: asyncio.TimerHandle | None = None
 
     def wake_by(self, moment: float) -> None:
@@ -42,11 +42,11 @@ class Watchdog:
         for call in list(self._calls):
             if call.stopped is not None:
                 continue
-            stalls = math.inf if call.stalled_since is None else call.stalled_since + self._stall_timeout
+            stalls = math.inf if call.stalled_since is None else call.stalled_since + self.stall_timeout
             if call.expires <= now:
                 call.cancel(_timed_out(call))
             elif stalls <= now:
-                detail = f"The caller read nothing for {self._stall_timeout:g} s (stall_timeout)."
+                detail = f"The caller read nothing for {self.stall_timeout:g} s (stall_timeout)."
                 call.cancel(Problem.of("timeout", detail))
             else:
                 soonest = min(soonest, call.expires, stalls)

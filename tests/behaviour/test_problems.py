@@ -61,7 +61,7 @@ async def test_bad_input_names_its_cause_and_spares_other_calls(wire_to, sample,
     wire = await wire_to(sample, max_message=10_000)
     bystander = await wire.open("wait")
     await until(lambda: probe.log)
-    if wire.transport == "grpc" and cause == "UTF-8":
+    if wire.transport in ("grpc", "matrix") and cause == "UTF-8":
         params, cause = rb'{"a": "\ud800"}', "not valid JSON"  # protobuf strings cannot hold anything else
     call = await wire.open("add", params)
     await until(lambda: call.queue.qsize() or wire.strays.queue.qsize())
@@ -112,3 +112,19 @@ async def test_a_default_skill_needs_no_name(wire_to):
 
 def abs_of(number: int) -> int:
     return abs(number)
+
+
+class Panic(BaseException):
+    """As a Rust extension raises."""
+
+
+@pytest.mark.parametrize("skill_id", ["on_the_loop", "on_a_thread"])
+async def test_an_error_that_is_not_an_exception_still_ends_the_call(wire_to, skill_id):
+    async def on_the_loop() -> None:
+        raise Panic
+
+    def on_a_thread() -> None:
+        raise Panic
+
+    wire = await wire_to(Agent("sample", skills=[on_the_loop, on_a_thread]))
+    assert (await wire.problem(skill_id))["code"] == "internal"

@@ -80,6 +80,7 @@ async def test_unicode_line_breaks_do_not_split_a_frame(wire):
     assert frames[0]["data"] == text.upper()
 
 
+@pytest.mark.large_messages
 async def test_a_five_megabyte_message_goes_both_ways(wire):
     text = "é" * 100 + "x" * 5_000_000
     assert await wire.result("text", {"value": text}) == text

@@ -1,6 +1,8 @@
 """Callers that misbehave below the level of a request."""
 
 import asyncio
+import contextlib
+import json
 import re
 from urllib.parse import urlsplit
 
@@ -62,3 +64,37 @@ async def test_pipelined_requests_are_answered_in_order_and_an_idle_connection_i
     assert [reply[-1:] for reply in (first, second, third)] == [b"0", b"1", b"2"]
     # The last takes the short path that needs no ASGI, and must look the same.
     assert re.sub(rb"date: .*", b"", third[:-1]) == re.sub(rb"date: .*", b"", first[:-1])
+
+
+async def whole_reply(server, *pieces):
+    reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(server.addresses.http).port)
+    with contextlib.closing(writer):
+        for piece in pieces:
+            writer.write(piece)
+            await asyncio.sleep(0)
+        return await asyncio.wait_for(reader.read(), 30)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b'content-length: 7\r\n\r\n{"a":7}', b'transfer-encoding: chunked\r\n\r\n7\r\n{"a":7}\r\n0\r\n\r\n'],
+    ids=["sized", "chunked"],
+)
+@pytest.mark.parametrize("step", [1000, 3])
+async def test_a_request_that_offers_http2_keeps_its_body(serve, sample, body, step):
+    offer = POST + b"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AA\r\n" + body
+    sent = offer * 2 + POST + b"connection: close\r\n" + body
+    pieces = [sent[start : start + step] for start in range(0, len(sent), step)]
+    replies = (await whole_reply(await serve(sample, no_tls=True), *pieces)).split(b"HTTP/1.1 ")[1:]
+    assert [(reply[:3], reply[-3:]) for reply in replies] == [(b"200", b"\r\n7")] * 3
+
+
+async def test_connect_is_refused(dial):
+    assert (await dial(b"CONNECT localhost:1 HTTP/1.1\r\n\r\n")).startswith(b"HTTP/1.1 405")
+
+
+async def test_http_1_0_gets_a_stream_without_chunks_or_an_interim_response(serve, sample):
+    request = b'POST /sample/flood HTTP/1.0\r\nexpect: 100-continue\r\ncontent-length: 12\r\n\r\n{"chunks":2}'
+    head, _, body = (await whole_reply(await serve(sample, no_tls=True), request)).partition(b"\r\n\r\n")
+    assert head.startswith(b"HTTP/1.1 200") and b"transfer-encoding" not in head
+    assert [json.loads(line)["event"] for line in body.splitlines()] == ["chunk", "chunk", "result"]

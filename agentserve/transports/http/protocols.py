@@ -7,7 +7,8 @@ import math
 from time import monotonic
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+import httptools
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from agentserve.core import jsontext
@@ -25,7 +26,21 @@ _LONGEST_HEAD = 64 * 1024
 _END_OF_MESSAGE = b"\x80\x80\x00\x00\x00\x00"
 
 
+class _UnchunkedCycle(RequestResponseCycle):
+    """HTTP/1.0 has no chunks: a stream ends when its connection does."""
+
+    async def send(self, message: Any) -> None:
+        if message["type"] == "http.response.start":
+            self._unsized = all(name != b"content-length" for name, _ in message.get("headers", ()))
+            if self._unsized:
+                self.chunked_encoding = False
+        elif self._unsized:
+            self.expected_content_length = len(message.get("body", b""))
+        await super().send(message)
+
+
 class HttpProtocol(HttpToolsProtocol):
+    _declined = False  # the head being parsed offers an upgrade to something other than WebSocket
     _head_size = 0
     _idle_since = math.inf
     _head_since: float | None = None
@@ -44,7 +59,10 @@ class HttpProtocol(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         reading = self.scope
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        unparsed: bytes | None = data
+        while unparsed:
+            unparsed = self._feed(unparsed)
         cycle = self.cycle
         if cycle is not None and cycle.scope is self.scope:
             self._head_since = None
@@ -60,6 +78,44 @@ class HttpProtocol(HttpToolsProtocol):
                         431, f"The request's head is larger than {_LONGEST_HEAD} bytes.", code="too-large"
                     )
                 )
+
+    def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade() and not self._should_upgrade():
+            self._declined = True
+            return
+        super().on_headers_complete()
+        if self.scope["http_version"] == "1.0" and self.cycle and self.cycle.scope is self.scope:
+            self.cycle.__class__ = _UnchunkedCycle
+            self.cycle.waiting_for_100_continue = False
+
+    def on_message_complete(self) -> None:
+        if not self._declined:
+            super().on_message_complete()
+
+    def _feed(self, data: bytes) -> bytes | None:
+        """Returns what must be parsed again."""
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self._refuse(Problem.of("malformed", "The request is not valid HTTP/1.1."))
+        except httptools.HttpParserUpgrade as upgrade:
+            if not self._declined:
+                self.handle_websocket_upgrade()
+            elif self.parser.get_method() == b"CONNECT":
+                self._refuse(Problem.of("method-not-allowed", "This server is not a proxy."))
+            else:
+                again = self._head_without_upgrade() + data[upgrade.args[0] :]
+                self._declined = False
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+                return again
+        return None
+
+    def _head_without_upgrade(self) -> bytes:
+        """The parser skips the body of any request that offers an upgrade, as Java and curl do for h2c."""
+        version = self.parser.get_http_version().encode()
+        fields = b"".join(b"%b: %b\r\n" % field for field in self.headers if field[0] != b"upgrade")
+        return b"%b %b HTTP/%b\r\n%b\r\n" % (self.parser.get_method(), self.url, version, fields)
 
     def send_result(self, scope: object, body: bytes) -> bool:
         """Write a plain 200 in one system call, where ASGI takes two. False if that is not safe now."""
@@ -78,9 +134,6 @@ class HttpProtocol(HttpToolsProtocol):
         elif not self.transport.is_closing():  # `check_pace` ends idle connections, so no timer is set
             self.flow.resume_reading()
             self._idle_since = monotonic()
-
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(Problem.of("malformed", "The request is not valid HTTP/1.1."))
 
     def check_pace(self) -> None:
         """Called at intervals: a caller may not hold a connection by never finishing a request."""

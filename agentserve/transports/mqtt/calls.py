@@ -148,7 +148,7 @@ class Calls:
         try:
             self._check_agent(request)
             if limit := self._lacks_room(request):
-                raise unavailable(limit)
+                raise unavailable(limit, started=False)
         except Problem as problem:
             await self._refuse(request, problem)
             return

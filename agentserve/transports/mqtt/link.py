@@ -36,6 +36,7 @@ _INBOX_MESSAGES = 4 * _MOST_UNACKNOWLEDGED
 _INBOX_BYTES = 32 * 1024 * 1024
 _PACKETS_PER_TURN = 32
 _BAD_CREDENTIALS = (0x86, 0x87)
+_NO_SUBSCRIBERS = 0x10
 _TOO_LARGE = 0x95
 
 
@@ -63,8 +64,15 @@ class _Client(Client):
 class Link:
     """Good for one connection. `on_room` is called whenever it may be able to take more."""
 
+    needs_subscriber = False  # whether a message that nobody listens for counts as refused
+
     def __init__(
-        self, broker: Broker, tls: ssl.SSLContext | None, name: str, will: str, on_room: Callable[[], None]
+        self,
+        broker: Broker,
+        tls: ssl.SSLContext | None,
+        name: str,
+        will: str | None,
+        on_room: Callable[[], None],
     ) -> None:
         self.largest_packet = LARGEST_PACKET
         self.largest_taken = 0
@@ -87,17 +95,22 @@ class Link:
             CallbackAPIVersion.VERSION2, name, protocol=MQTTv5, reconnect_on_failure=False, manual_ack=True
         )
         client.max_inflight_messages = 0  # the window is kept here, at the size that the broker gives
-        client.will_set(will, b"", qos=1, retain=True)
+        if will is not None:
+            client.will_set(will, b"", qos=1, retain=True)
         if broker.username is not None:
             client.username_pw_set(broker.username, broker.password)
         if tls is not None:
             client.tls_set_context(tls)
 
-    async def connect(self, largest_incoming: int) -> None:
+    async def connect(self, largest_incoming: int, opened: socket.socket | None = None) -> None:
+        """`opened` is a connection to the broker that has been dialled already."""
         properties: Any = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
         properties.ReceiveMaximum = _MOST_UNACKNOWLEDGED
         properties.MaximumPacketSize = min(largest_incoming, LARGEST_PACKET)
         client, broker = self._client, self._broker
+        if opened is not None:
+            opened.setblocking(True)  # for paho's TLS handshake, on a thread
+            client._create_socket_connection = lambda: opened  # type: ignore[method-assign]
         try:
             await asyncio.to_thread(
                 client.connect, broker.host, broker.port, _KEEPALIVE, clean_start=True, properties=properties
@@ -201,7 +214,9 @@ class Link:
 
     def _on_publish(self, _: Client, __: Any, packet_id: int, code: ReasonCode, ___: Any) -> None:
         message = self.unacknowledged.pop(packet_id, None)
-        if message is not None and code.is_failure:
+        if message is not None and self.needs_subscriber and code.value == _NO_SUBSCRIBERS:
+            self._refusals.append((message, Refusal("no agent listens there")))
+        elif message is not None and code.is_failure:
             self._refusals.append((message, Refusal(f"it said {str(code)!r}", code.value == _TOO_LARGE)))
         elif message is not None:
             self.largest_taken = max(self.largest_taken, message.size)
