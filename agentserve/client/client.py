@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self, Unpack
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from agentserve.client.caller import Caller
+from agentserve.client.calls.credentials import Keyring
 from agentserve.client.connectors.dialling import CONNECT_TIMEOUT, MAX_MESSAGE, Dialling
 from agentserve.client.guard import Guard
 from agentserve.client.network import Network
-from agentserve.client.options import DEFAULT_NAMES, Defaults, check_options
+from agentserve.client.options import DEFAULT_NAMES, Defaults, check_options, meta_of
+from agentserve.client.resolution import origin_of
+from agentserve.client.search import PATIENCE, Hits, SearchOptions, registry_request, search_url
 from agentserve.client.trust import Certificate, File
 from agentserve.transports.matrix.accounts import MatrixAccount
+
+if TYPE_CHECKING:
+    import httpx2
 
 _RESOLVING = frozenset(
     {"trusted_keys", "static", "did_methods", "allow_redirects", "consent", "max_document"}
@@ -72,14 +79,31 @@ class Client(Caller):
         dialling = Dialling(
             guard or Guard(allow_networks), ca, cert, brokers, connect_timeout, max_message, matrix
         )
+        self._dialling = dialling
         self._network = Network(
             dialling, {"require_signed": require_signed, "timeout": connect_timeout, **resolving}
         )
         super().__init__(self._network, defaults, max_message)
 
+    async def search(self, registry: str, query: str = "", **options: Unpack[SearchOptions]) -> Hits:
+        """The agents that fit a need told in plain language, best first. Any server's URL will do as well."""
+        url = search_url(registry)
+        meta = meta_of(self._defaults)
+        meta |= await Keyring(self._defaults, meta, self._network.http, None).for_origin(origin_of(url))
+        patience = self._defaults.get("timeout") or PATIENCE
+        return Hits(
+            await registry_request(self._web, "POST", url, meta, {"query": query, **options}, patience)
+        )
+
+    @cached_property
+    def _web(self) -> httpx2.AsyncClient:
+        return self._dialling.guard.http_client(self._dialling.ssl_context)
+
     async def aclose(self) -> None:
         """Cancels the calls in flight. Tasks go on."""
         await self._network.aclose()
+        if "_web" in vars(self):
+            await self._web.aclose()
 
     async def __aenter__(self) -> Self:
         return self

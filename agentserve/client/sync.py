@@ -21,6 +21,7 @@ from agentserve.client.client import Arguments, Client
 from agentserve.client.messages import Update
 from agentserve.client.options import Options
 from agentserve.client.resolution import Resolution
+from agentserve.client.search import Hits, SearchOptions
 
 T = TypeVar("T")
 _CALLBACKS = ("on_progress", "on_ask", "on_task", "on_restart", "token", "api_key")
@@ -163,6 +164,9 @@ class SyncClient(SyncCaller):
     def __init__(self, **settings: Unpack[Arguments]) -> None:
         self._client = Client(**relayed(settings))
         super().__init__(Portal(), self._client)
+
+    def search(self, registry: str, query: str = "", **options: Unpack[SearchOptions]) -> Hits:
+        return self._portal.run(lambda: self._client.search(registry, query, **options))
 
     def close(self) -> None:
         if not self._portal.closed:

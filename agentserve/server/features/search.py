@@ -1,16 +1,133 @@
+"""The `/agents` routes of every server, and `--register`. Their code is loaded by the first request."""
+
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated
+from urllib.parse import quote, urlsplit
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
+
+from agentserve.core.calls import Handler
+from agentserve.core.problems import SetupError
+from agentserve.security.hosts import is_loopback
+from agentserve.server.features import catalogue
+from agentserve.server.features.rate_limits import limit_operation
+from agentserve.server.replica_store import redis_url
+from agentserve.server.setting_types import Seconds, published_url
 
 if TYPE_CHECKING:
+    from agentserve.registry.discovery import Discovery
+    from agentserve.registry.invoking import Aim
     from agentserve.server.runtime import Runtime
+    from agentserve.transports.http.app import Endpoint
+
+SEARCH_LIMIT = "600/minute"
+_METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
 
 
-class SearchSettings(BaseModel):
+class _Registering:
+    """Not a model, or a subclass would take the method `ABCMeta.register` for this field's default."""
+
+    register: Annotated[str | None, published_url("https", "http")] = Field(
+        None, description="Announce this server to the registry at this URL, and keep its entry alive."
+    )
+
+
+class AnnouncementSettings(_Registering, BaseModel):
+    register_token: str | None = Field(None, repr=False, description="The bearer token for --register.")
+    register_ttl: Seconds = Field(60, description="Seconds that the entry outlives a dead server.")
+
+
+class SearchSettings(catalogue.RegistrySettings, AnnouncementSettings):
     pass
 
 
 def install(runtime: Runtime) -> None:
-    pass
+    settings = runtime.settings
+    if catalogue.is_registry(runtime):
+        discovery, aim = catalogue.install(runtime)
+    else:
+        discovery, aim = (
+            functools.cache(lambda: _own_agents(runtime)),
+            functools.cache(lambda: _at_skills(runtime)),
+        )
+
+    def batches() -> Handler:
+        from agentserve.registry.invoking import Batches
+
+        return Batches(runtime.dispatcher, aim()).run
+
+    runtime.dispatcher.operations |= {
+        "agents.list": _on_demand(lambda: discovery().list_agents),
+        "agents.get": _on_demand(lambda: discovery().get_agent),
+        "agents.search": _on_demand(lambda: discovery().search_agents),
+        "agents.batch": _on_demand(batches),
+    }
+    limit_operation(runtime, "agents.batch", "off")  # each of its items is counted as a call
+    if settings.rate_limit or not settings.discovery_rate_limit:
+        limit_operation(runtime, "agents.search", settings.rate_limit or SEARCH_LIMIT)
+    _add_routes(runtime, aim)
+    if settings.register and runtime.listening and (runtime.shared is None or runtime.shared.index == 0):
+        _announce(runtime, settings.register)
+
+
+def _on_demand(make: Callable[[], Handler]) -> Handler:
+    made = functools.cache(make)
+    return lambda call, emit: made()(call, emit)
+
+
+def _own_agents(runtime: Runtime) -> Discovery:
+    from agentserve.registry.own_agents import OwnAgents
+
+    own = OwnAgents(runtime.publisher)
+    runtime.stack.callback(own.close)
+    return own
+
+
+def _at_skills(runtime: Runtime) -> Aim:
+    from agentserve.registry.invoking import aim_at_skill
+
+    return functools.partial(aim_at_skill, runtime.catalog)
+
+
+def _add_routes(runtime: Runtime, aim: Callable[[], Aim]) -> None:
+    @functools.cache
+    def routes() -> Endpoint:
+        from agentserve.registry.routes import Routes
+
+        return Routes(runtime.http, aim())
+
+    for path in ("/agents", "/agents/{rest:path}"):
+        runtime.http.route(path, lambda request: routes()(request), _METHODS)
+        # First, or a route under `/{agent}` could take `agents` for an agent's name.
+        runtime.http.router.routes.insert(0, runtime.http.router.routes.pop())
+
+
+def _announce(runtime: Runtime, registry: str) -> None:
+    from agentserve.client.guard import LOOPBACK, Guard
+    from agentserve.registry.announcer import Announcer
+    from agentserve.server.features.outbound import outgoing
+
+    settings = runtime.settings
+    token = (settings.register_token or "").strip().removeprefix("Bearer ")
+    if not (token.isascii() and token.isprintable()):
+        raise SetupError("--register-token holds a character that a header cannot carry.")
+    tenants = {agent.definition.tenant for agent in runtime.catalog}
+
+    def sites() -> list[str]:
+        base = runtime.site.seen_from(None).http
+        return [f"{base}/.well-known/agents.json{'/' + quote(name) if name else ''}" for name in tenants]
+
+    typed_loopback = is_loopback(urlsplit(registry).hostname or "")
+    guard = Guard([*settings.allow_networks, *(LOOPBACK if typed_loopback else ())])
+    runtime.services["announcer"] = Announcer(
+        guard.http_client(outgoing(runtime).ssl_context),
+        registry,
+        token,
+        sites,
+        settings.register_ttl,
+        withdraws=redis_url(settings) is None,  # other replicas may still answer at the same URL
+    )
+    runtime.notes.append(f"Announcing this server to {registry}")

@@ -1,0 +1,98 @@
+"""`agentserve search`."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from agentserve.cli import reach as shared
+from agentserve.cli.arguments import as_usage
+from agentserve.cli.reach import Reach, print_json, printable, run
+from agentserve.client.client import Client
+from agentserve.client.errors import InvalidUri
+from agentserve.client.search import Hits, search_url
+from agentserve.core.problems import SetupError
+
+_LONGEST_DESCRIPTION = 200
+
+
+def command(
+    query: Annotated[str, typer.Argument(help="What the agent should do. Without it, all are listed.")] = "",
+    registry: Annotated[
+        str, typer.Option(envvar="AGENTSERVE_REGISTRY", metavar="URL", help="A registry, or any server.")
+    ] = "localhost:8443",
+    filters: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--filter", metavar="FIELD=VALUE", help="Such as capability=translation or language=fr."
+        ),
+    ] = None,
+    top: Annotated[int, typer.Option(min=1, max=1000, help="The most results to show.")] = 10,
+    skip: Annotated[int, typer.Option(min=0, help="Results to pass over first.")] = 0,
+    skills: Annotated[bool, typer.Option("--skills", help="One row for each skill, not each agent.")] = False,
+    ca: shared.Ca = None,
+    token: shared.Token = None,
+    cert: Annotated[Path | None, typer.Option(help="A client certificate with its key, as PEM.")] = None,
+    allow_networks: shared.AllowNetworks = None,
+    as_json: shared.AsJson = False,
+) -> None:
+    """Find agents by what they do."""
+    with as_usage():
+        wanted: dict[str, list[str]] = {}
+        for field, equals, value in (text.partition("=") for text in filters or ()):
+            if not (field and equals):
+                raise ValueError("--filter takes FIELD=VALUE, such as language=fr.")
+            wanted.setdefault(field, []).append(value)
+        try:
+            scheme, _, rest = search_url(registry).partition("://")
+            typed = scheme == "http" or registry.strip().startswith("https://")
+            reach = Reach(
+                f"agent+{scheme}://{rest}" if typed else f"agent://{rest}", ca, token, allow_networks
+            )
+            client = Client(ca=reach.ca, cert=cert, guard=reach.guard, token=reach.token)
+        except (InvalidUri, SetupError) as error:
+            raise ValueError(getattr(error, "detail", str(error))) from None
+
+    async def search() -> Hits:
+        options: dict[str, Any] = {"level": "skill"} if skills else {}
+        async with client:
+            url = f"{reach.uri.binding or 'https'}://{rest}"
+            return await client.search(url, query, filters=wanted, top=top, skip=skip, **options)
+
+    hits = run(search(), as_json)
+    if as_json:
+        print_json(hits.answer)
+    elif hits:
+        _print_table(hits)
+    if not hits:
+        print("No agent matches.", file=sys.stderr)
+    elif hits.total > skip + len(hits):
+        print(f"There are more. Add --skip {skip + len(hits)}.", file=sys.stderr)
+
+
+def _print_table(hits: Hits) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False)
+    for heading in ("SCORE", "AGENT", "OPERATION"):
+        table.add_column(heading, overflow="fold")
+    table.add_column("DESCRIPTION", ratio=1, overflow="fold")
+    for hit in hits:
+        words = " ".join(hit.description.split())
+        notes = [words if len(words) <= _LONGEST_DESCRIPTION else words[: _LONGEST_DESCRIPTION - 3] + "..."]
+        notes += ["(not callable through the gateway)"] if hit.fields.get("callable") is False else []
+        notes += ["(claims to be certified; unverified)"] if hit.fields.get("claims") else []
+        cells = (
+            "" if hit.score is None else f"{hit.score:.2f}",
+            hit.id,
+            hit.operation or "",
+            " ".join(notes),
+        )
+        table.add_row(*(Text(printable(cell)) for cell in cells))
+    # Into a pipe, each result stays on one line.
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)

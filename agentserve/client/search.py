@@ -1,0 +1,111 @@
+"""Searches a registry, or the agents of one server."""
+
+from __future__ import annotations
+
+import asyncio
+import ssl
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from urllib.parse import urlsplit
+
+from agentserve.client.connectors.replies import problem_of
+from agentserve.client.errors import InvalidUri
+from agentserve.client.formats import member
+from agentserve.client.messages import Unreachable, bad_reply
+from agentserve.core import jsontext
+from agentserve.core.problems import Problem, quoted
+
+if TYPE_CHECKING:
+    import httpx2
+
+PATIENCE = 30.0
+_LARGEST_REPLY = 64 * 2**20
+
+
+class SearchOptions(TypedDict, total=False):
+    filters: Mapping[str, Any]
+    top: int
+    skip: int
+    ranked: bool
+    include_metadata: bool
+    level: Literal["agent", "skill"]
+
+
+@dataclass(frozen=True, slots=True)
+class Hit:
+    """All of it but the score is what the agent's publisher says."""
+
+    id: str
+    name: str
+    description: str
+    score: float | None
+    operation: str | None  # the skill that fits best
+    fields: Mapping[str, Any]  # the whole result, as the registry sent it
+
+
+class Hits(list[Hit]):
+    """One page of results. `total` counts those of every page, and `answer` is the registry's own."""
+
+    def __init__(self, answer: Any) -> None:
+        results = answer.get("results") if isinstance(answer, dict) else None
+        if not isinstance(results, list) or not all(isinstance(one, dict) and "id" in one for one in results):
+            raise bad_reply("The answer is not that of a search: it has no `results` with ids.")
+        super().__init__(map(_hit, results))
+        self.answer: Mapping[str, Any] = answer
+        self.total: int = member(answer, "count", int) or len(results)
+
+
+def search_url(registry: str) -> str:
+    """From the registry's base, with or without `/agents`, as a web address or an agent URI."""
+    text = str(registry).strip()
+    text = text.replace("agent://", "https://", text.startswith("agent://")).removeprefix("agent+")
+    try:
+        parts = urlsplit(text if "://" in text else f"https://{text}")
+        usable = parts.scheme in ("https", "http") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or "@" in parts.netloc or parts.query or " " in parts.netloc:
+        shown = "it" if "@" in text else quoted(text)
+        raise InvalidUri(
+            f"A registry's address looks like https://registry.example.com, and {shown} does not."
+        )
+    base = parts.path.rstrip("/").removesuffix("/agents/search").removesuffix("/agents")
+    return f"{parts.scheme}://{parts.netloc}{base}/agents/search"
+
+
+async def registry_request(
+    http: httpx2.AsyncClient, method: str, url: str, headers: Mapping[str, str], body: Any, timeout: float
+) -> Any:
+    """The answer's JSON. Raises a Problem."""
+    import httpx2
+
+    sent = {**headers, "content-type": "application/json", "accept-encoding": "identity"}
+    content, payload = bytearray(), None if body is None else jsontext.dumps(body)
+    try:
+        async with (
+            asyncio.timeout(timeout),
+            http.stream(method, url, headers=sent, content=payload, timeout=None) as response,
+        ):
+            async for data in response.aiter_raw():
+                content += data
+                if len(content) > _LARGEST_REPLY:
+                    raise bad_reply(f"The registry's answer is larger than {_LARGEST_REPLY} bytes.")
+    except TimeoutError:
+        raise Problem.of("timeout", f"{url} did not answer within {timeout:g} s.") from None
+    except (httpx2.HTTPError, httpx2.InvalidURL, ssl.SSLError, UnicodeError) as error:
+        hidden = isinstance(error, httpx2.LocalProtocolError | UnicodeError)  # its text may quote a token
+        raise Unreachable.dialling(url, "a header cannot be sent" if hidden else error) from None
+    if not response.is_success:
+        raise problem_of(response.status_code, response.headers, bytes(content))
+    try:
+        return jsontext.loads(bytes(content), "The registry's answer") if content else None
+    except Problem as problem:
+        raise bad_reply(problem.detail) from None
+
+
+def _hit(result: Mapping[str, Any]) -> Hit:
+    score = result.get("score")
+    texts: Sequence[str] = [member(result, name, str) for name in ("name", "description", "operation")]
+    scored = float(score) if isinstance(score, int | float) and 0 <= score <= 1 else None
+    return Hit(str(result["id"]), texts[0], texts[1], scored, texts[2] or None, result)

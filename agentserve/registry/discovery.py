@@ -1,0 +1,166 @@
+"""The operations that list, fetch and search (section 5), over a server's own agents or a catalogue."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from time import monotonic
+from typing import Annotated, Any, Literal
+from urllib.parse import urlencode
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from agentserve.core import jsontext
+from agentserve.core.calls import Call, Emit, Event
+from agentserve.descriptors.publisher import Document
+from agentserve.registry.directory import Directory, Entitled
+from agentserve.registry.entries import Entry
+from agentserve.registry.filters import Filters
+from agentserve.registry.ranking import Match
+from agentserve.registry.records import STANDING, Record, checked, refusal
+
+# With embeddings every entry matches a little, so a search looks only this deep, or as deep as its page.
+_DEPTH = 100
+_DEEPEST = 10_000
+_MOST_SKILLS = 10
+_SUMMARY = ("id", "name", "description", "capabilities", "supported_languages", "endpoint")
+_CLAIMS = ("certification", "verified", "quality_score", "trust", "trust_score", "reputation", "rating")
+_PER_CALLER = {"cache-control": "private, no-cache", "vary": "authorization, x-api-key"}
+
+
+class Listing(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    filters: dict[str, Any] = {}
+    top: Annotated[int, Field(ge=0, le=1000)] = 50
+    skip: Annotated[int, Field(ge=0, le=2**53)] = 0
+    include_metadata: bool = True
+
+
+class Search(Listing):
+    query: Annotated[str, Field(max_length=10_000)] = ""
+    top: Annotated[int, Field(ge=0, le=1000)] = 10
+    ranked: bool = True
+    include_metadata: bool = False
+    level: Literal["agent", "skill"] = "agent"
+
+
+class Named(BaseModel):
+    entry: str
+
+
+class Discovery(ABC):
+    @abstractmethod
+    async def view(self, call: Call) -> tuple[Directory, Entitled]:
+        """The entries as they are now, and which of the private ones the caller may see."""
+
+    @abstractmethod
+    def record(self, entry: Entry, call: Call) -> Record:
+        """A copy to show, with what this server says about it under STANDING."""
+
+    async def list_agents(self, call: Call, emit: Emit) -> Event:
+        request = checked(Listing, _given(call), "The query")
+        filters = Filters(request.filters)
+        directory, entitled = await self.view(call)
+        entries, end = directory.listed(entitled, filters), request.skip + request.top
+        records = (self.shown(entry, call) for entry in entries[request.skip : end])
+        page = {
+            "agents": [record if request.include_metadata else _summary(record) for record in records],
+            "count": len(entries),
+            "top": request.top,
+            "skip": request.skip,
+        }
+        if request.top and end < len(entries) and call.transport == "http":
+            kept = [pair for pair in call.query if pair[0] not in ("skip", "offset")]
+            page["next"] = f"{call.base_url}/agents?{urlencode([*kept, ('skip', end)])}"
+        return _document(call, page)
+
+    async def get_agent(self, call: Call, emit: Emit) -> Event:
+        directory, entitled = await self.view(call)
+        entry = directory.find(checked(Named, call.params, "The request").entry, entitled)
+        return _document(call, self.shown(entry, call))
+
+    async def search_agents(self, call: Call, emit: Emit) -> Event:
+        started = monotonic()
+        request = checked(Search, _given(call), "The search")
+        filters, end = Filters(request.filters), request.skip + request.top
+        directory, entitled = await self.view(call)
+        found: Sequence[tuple[Entry, Match | None]]
+        if not request.query.strip():
+            if request.level == "skill":
+                raise refusal("The search", {"/query": "A search for skills needs a query."})
+            listed, more = directory.listed(entitled, filters), False
+            count, found = len(listed), [(entry, None) for entry in listed[request.skip : end]]
+        else:
+            depth = min(max(_DEPTH, end + 1), _DEEPEST)
+            matches = await directory.matching(request.query, entitled, filters, depth)
+            more = len(matches) == depth
+            if request.level == "skill":
+                matches = _one_for_each_skill(matches)
+            if not request.ranked:
+                matches.sort(key=lambda pair: pair[0].sort_key)
+            count, found = len(matches), matches[request.skip : end]
+        answer = {
+            "results": [self._result(entry, match, request, call) for entry, match in found],
+            "count": count,
+            "count_capped": more,
+            "top": request.top,
+            "skip": request.skip,
+            "query": request.query,
+            "method": directory.index.method,
+            "search_time": round((monotonic() - started) * 1000, 3),
+        }
+        return Event("result", jsontext.dumps(answer))
+
+    def shown(self, entry: Entry, call: Call) -> Record:
+        record = self.record(entry, call)
+        if claimed := [name for name in _CLAIMS if name in record]:
+            record[STANDING]["unverified_claims"] = claimed
+        return record
+
+    def _result(self, entry: Entry, match: Match | None, request: Search, call: Call) -> dict[str, Any]:
+        record = self.shown(entry, call)
+        result = _summary(record)
+        if match is not None:
+            said = {one["name"]: one.get("description", "") for one in record.get("operations", ())}
+            skills = [
+                {"id": name, "description": said[name], **_scored(score, request)}
+                for name, score in match.skills[:_MOST_SKILLS]
+                if name in said
+            ]
+            result |= {**_scored(match.score, request), "skills": skills}
+            if skills:
+                result["operation"] = skills[0]["id"]
+        return result | ({"metadata": record} if request.include_metadata else {})
+
+
+def _given(call: Call) -> dict[str, Any]:
+    return {name: value for name, value in call.params.items() if value is not None}
+
+
+def _summary(record: Record) -> dict[str, Any]:
+    standing = record[STANDING]
+    summary = {name: record[name] for name in _SUMMARY if name in record} | {"callable": standing["callable"]}
+    if claimed := standing.get("unverified_claims"):
+        summary["claims"] = {name: record[name] for name in claimed}
+    return summary
+
+
+def _scored(score: float, request: Search) -> dict[str, float]:
+    return {"score": round(min(max(score, 0.0), 1.0), 4)} if request.ranked else {}
+
+
+def _one_for_each_skill(matches: list[tuple[Entry, Match]]) -> list[tuple[Entry, Match]]:
+    """An agent that matches by none of its skills stands for itself."""
+    rows = [
+        (entry, row)
+        for entry, match in matches
+        for row in [Match(entry.id, skill[1], [skill]) for skill in match.skills] or [match]
+    ]
+    return sorted(rows, key=lambda pair: -pair[1].score)
+
+
+def _document(call: Call, content: Any) -> Event:
+    document = Document.of(jsontext.dumps(content), "application/json")
+    call.reply_meta = {**call.reply_meta, "etag": document.headers["etag"], **_PER_CALLER}
+    return Event("result", document.body)

@@ -1,0 +1,1 @@
+"""Calls the agents in a catalogue on behalf of its callers."""

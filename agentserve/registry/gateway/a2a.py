@@ -1,0 +1,42 @@
+"""Calls an agent that publishes an A2A card."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from typing import Any
+
+from agentserve.client.messages import Update
+from agentserve.core.problems import Problem
+from agentserve.registry.gateway.credentials import Credentials
+from agentserve.registry.gateway.upstream import Callee
+
+
+class A2aMessages:
+    """`send` is the bridge's `call_agent`, with its HTTP client given. It follows a task to its end."""
+
+    def __init__(self, send: Callable[..., Awaitable[Any]], credentials: Credentials) -> None:
+        self._send = send
+        self._credentials = credentials
+
+    async def invoke(
+        self,
+        callee: Callee,
+        operation: Mapping[str, Any] | None,
+        params: dict[str, Any],
+        meta: dict[str, str],
+    ) -> AsyncGenerator[Update, None]:
+        # Most A2A agents read nothing but text.
+        text = params.get("text", params.get("message")) if len(params) == 1 else None
+        value = await self._send(
+            callee.route["card"],
+            None if isinstance(text, str) else params,
+            text=text if isinstance(text, str) else None,
+            skill=operation and operation["name"],
+            message_id=meta.get("idempotency-key"),
+            headers={name: entry for name, entry in meta.items() if name not in ("prefer", "idempotency-key")}
+            | await self._credentials.headers(callee.route["url"], callee.owner),
+        )
+        yield Update("result", value)
+
+    def operate(self, callee: Callee, op: str, operands: dict[str, Any]) -> AsyncGenerator[Update, None]:
+        raise Problem.of("gone", "The agent now speaks A2A, where the gateway keeps no tasks.")

@@ -1,0 +1,87 @@
+"""Calls an agent with a descriptor through our client, on the first of its transports that answers."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any, cast
+
+from agentserve.client.calls.following import Operation
+from agentserve.client.calls.invocation import Invocation
+from agentserve.client.calls.routes import Route, Target
+from agentserve.client.connectors.dialling import Dialling
+from agentserve.client.messages import Request, Update
+from agentserve.client.network import Network
+from agentserve.client.options import Options
+from agentserve.client.resolution import Endpoint, Resolution, origin_of
+from agentserve.client.resolver import Resolver
+from agentserve.client.uris import AgentUri
+from agentserve.core import jsontext
+from agentserve.registry.gateway.credentials import Credentials
+from agentserve.registry.gateway.upstream import Callee
+
+_URI = AgentUri.parse("agent://catalogue")
+
+
+class Bindings:
+    def __init__(self, network: Network, credentials: Credentials, limit: int) -> None:
+        self._network = network
+        self._credentials = credentials
+        self._limit = limit
+
+    def invoke(
+        self,
+        callee: Callee,
+        operation: Mapping[str, Any] | None,
+        params: dict[str, Any],
+        meta: dict[str, str],
+    ) -> AsyncGenerator[Update, None]:
+        def plan(target: Target, route: Route) -> tuple[Request, bool]:
+            payload = jsontext.dumps(params)
+            return Request(target.agent, target.skill, dict(meta), "call", payload, eventful=True), False
+
+        address = _Address.of(callee, operation["name"] if operation else None)
+        return Invocation(self._network, address, self._options(callee), self._limit).updates(
+            plan, lambda _: False
+        )
+
+    def operate(self, callee: Callee, op: str, operands: dict[str, Any]) -> AsyncGenerator[Update, None]:
+        if "data" in operands:
+            operands = operands | {"data": jsontext.dumps(operands["data"])}
+        address = _Address.of(callee, None)
+        return Operation(self._network, address, self._options(callee), self._limit).events(op, operands)
+
+    def _options(self, callee: Callee) -> Options:
+        """Whether a call may be repeated is for its own caller to say."""
+        return {**self._credentials.options(callee.route["url"], callee.owner), "retries": 0}
+
+
+def catalogue_network(dialling: Dialling) -> Network:
+    network = Network(dialling, {})
+    network.resolver = _AlreadyResolved()
+    return network
+
+
+class _Address(str):
+    """Stands in for the URI of an agent that the crawl has resolved, so that a call fetches no document."""
+
+    found: Resolution
+
+    @classmethod
+    def of(cls, callee: Callee, skill: str | None) -> _Address:
+        route, address = callee.route, cls(callee.entry.id)
+        endpoints = tuple(Endpoint(*pair) for pair in route["endpoints"])
+        address.found = Resolution(_URI, route["agent"], skill, endpoints, origin_of(route["url"]), {})
+        return address
+
+
+class _AlreadyResolved(Resolver):
+    async def resolve(
+        self, uri: str | AgentUri, headers: Mapping[str, str] | None = None, *, version: str | None = None
+    ) -> Resolution:
+        return cast(_Address, uri).found
+
+    def origin(self, uri: str | AgentUri) -> str:
+        return cast(_Address, uri).found.origin
+
+    def forget(self, uri: str | AgentUri) -> None:
+        """The crawler keeps the endpoints fresh."""

@@ -1,0 +1,175 @@
+"""The gateway's operations: an invocation, and whatever is then asked about its task."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from agentserve.client.messages import Update, bad_reply
+from agentserve.client.resolution import origin_of
+from agentserve.core.calls import Call, Emit, Event, Handler
+from agentserve.core.problems import Problem, quoted, suggestion
+from agentserve.descriptors.reading.profiles import member
+from agentserve.registry.access import Doorway
+from agentserve.registry.catalogue import Catalogue
+from agentserve.registry.entries import may_change
+from agentserve.registry.gateway.credentials import Credentials
+from agentserve.registry.gateway.tickets import PREFIX, Tickets
+from agentserve.registry.gateway.upstream import Callee, Upstream, carried_meta, passed_on
+from agentserve.registry.invoking import operation_name
+from agentserve.registry.records import checked, refusal
+
+TASK_OPERATIONS = ("task.get", "task.watch", "task.answer", "task.cancel", "task.delete")
+_NOBODY = ("", "", "")
+_PASSED_ON = frozenset({"opened", "chunk", "progress", "ask", "restarted", "truncated"})
+
+
+class _Invocation(BaseModel):
+    entry: str
+    operation: str | None = None
+    input: dict[str, Any] = {}
+
+
+class Gateway:
+    def __init__(
+        self,
+        catalogue: Catalogue,
+        doorway: Doorway,
+        credentials: Credentials,
+        tickets: Tickets,
+        upstreams: Mapping[str, Upstream],
+    ) -> None:
+        self._catalogue = catalogue
+        self._doorway = doorway
+        self._credentials = credentials
+        self._tickets = tickets
+        self._upstreams = upstreams
+
+    async def invoke(self, call: Call, emit: Emit) -> Event:
+        request = checked(_Invocation, call.params, "The invocation")
+        callee = await self._admit(call, request.entry)
+        params = dict(request.input)
+        operation = _chosen(callee, request.operation, params)
+        await self._require(call, callee, operation.get("scopes", ()) if operation else ())
+        if (reason := callee.route.get("reason")) is not None:
+            raise Problem(
+                501, f"{quoted(request.entry)} cannot be called here. {reason}", code="not-callable"
+            )
+        try:
+            Event.of("input", params)
+        except ValueError:
+            raise refusal("The input", {"": "JSON has no NaN or infinity."}) from None
+        updates = self._upstreams[callee.route["kind"]].invoke(callee, operation, params, carried_meta(call))
+        last = await _relayed(call, updates, emit, callee)
+        if last.kind == "accepted":
+            if not member(last.data, "id", str):
+                raise passed_on(bad_reply("The agent gave no id for its task."), callee.entry.id)
+            place = origin_of(callee.route["url"])
+            ticket = self._tickets.issue(call.principal, callee.entry.id, place, last.data["id"])
+            return _event(last._replace(data=last.data | {"id": ticket, "agent": callee.entry.id}), callee)
+        if last.kind == "deferred":
+            call.reply_meta = {**call.reply_meta, "retry-after": "1"}
+        elif operation is not None and operation.get("streaming") is True:
+            await emit(Event("opened"))  # a stream without a chunk is still a stream
+        return _event(last if last.kind == "error" else last._replace(kind="result"), callee)
+
+    def forwarding(self, op: str, own: Handler) -> Handler:
+        """A task operation that also knows the gateway's tasks."""
+
+        async def operation(call: Call, emit: Emit) -> Event:
+            operands = call.params
+            ticket = operands.get("task")
+            if not isinstance(ticket, str) or not ticket.startswith(PREFIX):
+                return await own(call, emit)
+            entry_id, place, task = self._tickets.redeem(await self._doorway.identify(call), ticket)
+            callee = await self._admit(call, entry_id)
+            if origin_of(callee.route.get("url", "")) != place:
+                raise Problem.of("gone", f"The agent {quoted(entry_id)} has moved since it took this task.")
+            kept = {name: operands[name] for name in ("after", "question", "data") if name in operands}
+            updates = self._upstreams[callee.route["kind"]].operate(callee, op, kept | {"task": task})
+            try:
+                last = await _relayed(call, updates, emit, callee)
+            except Problem as problem:
+                problem.detail = problem.detail.replace(task, ticket)
+                raise
+            if op != "task.watch" and isinstance(last.data, dict):
+                last = last._replace(data=last.data | {"id": ticket, "agent": entry_id})
+                if last.data.get("status") in ("queued", "running"):
+                    call.reply_meta = {**call.reply_meta, "retry-after": "1"}
+            return _event(last, callee)
+
+        return operation
+
+    async def _admit(self, call: Call, entry_id: str) -> Callee:
+        principal = await self._doorway.identify(call)
+        directory = await self._catalogue.current()
+        entry = directory.find(entry_id, lambda entry: entry.entitles(principal))
+        content = entry.content
+        route = content["route"]
+        url = route.get("url", "")
+        at_home = origin_of(content.get("source", url)) == origin_of(url)
+        callee = Callee(entry, content["record"], route, entry.owner if at_home else _NOBODY)
+        # The registry's credentials are never lent to a stranger.
+        if self._doorway.knows_callers or self._credentials.options(url, callee.owner):
+            await self._doorway.require(call)
+        await self._require(call, callee, entry.scopes)
+        return callee
+
+    async def _require(self, call: Call, callee: Callee, scopes: Any) -> None:
+        if scopes and not (call.principal and may_change(call.principal, callee.entry.owner)):
+            await self._doorway.require(call, *scopes)
+
+
+async def _relayed(call: Call, updates: AsyncGenerator[Update, None], emit: Emit, callee: Callee) -> Update:
+    """Returns the last event."""
+    try:
+        async with contextlib.aclosing(updates):
+            async for update in updates:
+                if update.kind in ("result", "accepted", "deferred", "error"):
+                    return update
+                if update.kind in _PASSED_ON or update.seq is not None:
+                    call.renew()  # the timeout is between events
+                    await emit(_event(update, callee))
+                    call.renew()
+        raise bad_reply("The agent's answer stopped before its last event.")
+    except Problem as problem:
+        raise passed_on(problem, callee.entry.id) from None
+
+
+def _event(update: Update, callee: Callee) -> Event:
+    try:
+        failed = isinstance(update.data, Problem)
+        event = Event.error(update.data, update.kind) if failed else Event.of(update.kind, update.data)
+    except ValueError:
+        raise passed_on(bad_reply("The answer holds NaN or infinity."), callee.entry.id) from None
+    event.seq = update.seq
+    return event
+
+
+def _chosen(callee: Callee, name: str | None, params: dict[str, Any]) -> Mapping[str, Any] | None:
+    """The operation to call. Takes `operation` out of the parameters, unless the agent declares one."""
+    record = callee.record
+    operations = {operation["name"]: operation for operation in record.get("operations", ())}
+    if not operations:
+        return None
+    marked = [
+        operation for operation in operations.values() if operation.get("default") or len(operations) == 1
+    ]
+    default: Mapping[str, Any] = marked[0] if marked else {}
+    declared = member(member(default, "input_schema", dict), "properties", dict) or member(
+        default, "inputs", dict
+    )
+    if name is None and "operation" not in declared:
+        name = operation_name(params.pop("operation", None))
+    if name in operations or (name is None and default):
+        return operations.get(name, default)  # type: ignore[no-any-return]
+    agent, known = quoted(record["id"]), ", ".join(list(operations)[:20])
+    if name is None and callee.route["kind"] == "a2a":  # such an agent chooses its own skill
+        return None
+    if name is None:
+        raise Problem.of("skill-not-found", f"Agent {agent} has no default operation. Name one of: {known}.")
+    detail = f"Agent {agent} has no operation {quoted(name)}."
+    raise Problem.of("skill-not-found", detail + suggestion(name, operations))

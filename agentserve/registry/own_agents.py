@@ -1,0 +1,66 @@
+"""Discovery of the agents that this server runs."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import replace
+from datetime import UTC, datetime
+from urllib.parse import quote
+
+from agentserve.core import jsontext
+from agentserve.core.calls import Call
+from agentserve.core.catalog import CompiledAgent
+from agentserve.descriptors.descriptor import path_of
+from agentserve.descriptors.publisher import Publisher
+from agentserve.descriptors.reading.profiles import read_profile
+from agentserve.registry.directory import Directory, Entitled
+from agentserve.registry.discovery import Discovery
+from agentserve.registry.entries import Entry
+from agentserve.registry.ranking import Index
+from agentserve.registry.records import STANDING, Record, record_of
+
+
+class OwnAgents(Discovery):
+    def __init__(self, publisher: Publisher) -> None:
+        self._publisher = publisher
+        self._agents = publisher.catalog.agents
+        self._directory = Directory(Index())
+        self._filling = asyncio.Lock()
+        self._filled = False
+
+    async def view(self, call: Call) -> tuple[Directory, Entitled]:
+        async with self._filling:
+            if not self._filled:
+                await self._directory.put([self._described(agent) for agent in self._agents.values()])
+                self._filled = True
+        judged_now = (entry.id for entry in self._directory.entries.values() if entry.private)
+        shown = {key for key in judged_now if await _is_shown(self._agents[key], call)}
+        return self._directory, lambda entry: entry.id in shown
+
+    def record(self, entry: Entry, call: Call) -> Record:
+        record = self._record(self._agents[entry.id], call.base_url)
+        return record | {STANDING: {"callable": True, "invoke": record["endpoint"]}}
+
+    def close(self) -> None:
+        self._directory.index.close()
+
+    def _described(self, agent: CompiledAgent) -> tuple[Entry, Record, bytes]:
+        record = self._record(agent, None)
+        # One with a sunset is shown only until then, so it too is judged on each call.
+        judged = bool(agent.private or agent.definition.tenant or agent.sunset)
+        return replace(Entry.of({"record": record}, b""), private=judged), record, b""
+
+    def _record(self, agent: CompiledAgent, base_url: str | None) -> Record:
+        descriptor = jsontext.loads(self._publisher.descriptor(agent, base_url).body)
+        record = record_of(read_profile(descriptor), descriptor, agent.key)
+        base = self._publisher.site.seen_from(base_url).http or ""
+        for operation in record["operations"]:
+            operation["endpoint"] = f"{base}{path_of(agent)}/{quote(operation['name'])}"
+        return record | {"endpoint": f"{base}/agents/{quote(agent.key)}/invoke"}
+
+
+async def _is_shown(agent: CompiledAgent, call: Call) -> bool:
+    if agent.sunset is not None and agent.sunset <= datetime.now(UTC):
+        return False
+    guarded = agent.private or (agent.definition.tenant is not None and not agent.gate.open)
+    return not guarded or await agent.gate.vouches_for(call)

@@ -1,0 +1,191 @@
+"""Wires a registry's parts together, and runs them with the server."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import time
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING, Any
+
+import httpx2
+
+from agentserve.client.connectors.dialling import CONNECT_TIMEOUT, Dialling
+from agentserve.client.fetching import Fetcher
+from agentserve.core import jsontext
+from agentserve.core.calls import Call, Emit, Event, Handler, discard
+from agentserve.core.context import Context
+from agentserve.core.ports import Service
+from agentserve.core.problems import Problem, SetupError
+from agentserve.registry.access import Doorway
+from agentserve.registry.catalogue import Catalogue
+from agentserve.registry.crawler import Crawler, Schedule
+from agentserve.registry.gateway.a2a import A2aMessages
+from agentserve.registry.gateway.bindings import Bindings, catalogue_network
+from agentserve.registry.gateway.credentials import Credentials
+from agentserve.registry.gateway.operations import TASK_OPERATIONS, Gateway
+from agentserve.registry.gateway.plain import PlainPosts
+from agentserve.registry.gateway.tickets import Tickets
+from agentserve.registry.gateway.upstream import Upstream
+from agentserve.registry.publishing import Publishing
+from agentserve.registry.ranking import DEFAULT_MODEL, Embedder, Index
+from agentserve.registry.stored_agents import StoredAgents
+from agentserve.registry.stores import CatalogueStore
+from agentserve.server.features.outbound import outgoing
+from agentserve.server.features.rate_limits import limit_operation
+from agentserve.server.features.tasks import _sqlite_path
+from agentserve.server.replica_store import redis_url
+
+if TYPE_CHECKING:
+    from agentserve.server.runtime import Runtime
+
+_LARGEST_DOCUMENT = 4 * 2**20
+_COUNTED_BY_CALLER = ("list", "get", "search", "put", "delete", "invoke")
+
+
+class RegistryService(Service):
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._agent = next(
+            one for one in runtime.catalog if "x-agentserve-registry" in one.definition.extensions
+        )
+        self._doorway = Doorway(self._agent.gate, _admin_key(runtime))
+        self._crawling: asyncio.Task[None] | None = None
+        settings = runtime.settings
+        if runtime.listening and not (
+            runtime.loopback or self._doorway.knows_callers or settings.allow_anonymous
+        ):
+            raise SetupError(
+                f"--host {settings.host} lets other machines call agents through a gateway that has no "
+                "authenticator. Set one, such as --api-keys, or pass --allow-anonymous."
+            )
+        if settings.admin_key is None and not self._doorway.knows_callers:
+            runtime.notes.append("Nobody can publish to this registry. Set --admin-key or an authenticator.")
+        limit_operation(runtime, "agents.invoke", settings.rate_limit or "off")
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        runtime, settings, way_out = self._runtime, self._runtime.settings, outgoing(self._runtime)
+        network = catalogue_network(
+            Dialling(way_out.guard, settings.ca, None, (), max_message=settings.max_message)
+        )
+        stack.push_async_callback(network.aclose)
+        credentials = Credentials(settings.gateway_credentials, network.http)
+
+        index = Index(await self._embedder())
+        stack.callback(index.close)
+        store = self._store()
+        catalogue = self._catalogue = Catalogue(store, index, settings.max_entries)
+        stack.push_async_callback(catalogue.close)
+        tickets = Tickets(await store.open())
+        try:
+            await catalogue.catch_up()
+        except Problem as problem:
+            raise SetupError(problem.detail) from None
+        runtime.notes.append(f"Agents in the catalogue: {len(catalogue.directory.entries)}")
+
+        fetcher = Fetcher(
+            way_out.guard,
+            way_out.ssl_context,
+            allow_redirects=(),
+            timeout=settings.crawl_timeout,
+            max_document=_LARGEST_DOCUMENT,
+            clock=time.time,
+        )
+        stack.push_async_callback(fetcher.aclose)
+        schedule = Schedule(settings.crawl_interval, settings.crawl_timeout, settings.drop_after)
+        self._crawler = Crawler(catalogue, fetcher, credentials, schedule)
+        self.discovery = StoredAgents(catalogue, self._doorway)
+        publishing = Publishing(catalogue, self._doorway, self._crawler, self.discovery)
+
+        # The dispatcher bounds how many calls there are and how long each takes.
+        http = way_out.guard.http_client(
+            way_out.ssl_context,
+            timeout=httpx2.Timeout(None, connect=CONNECT_TIMEOUT),
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=100, keepalive_expiry=4),
+        )
+        stack.push_async_callback(http.aclose)
+        upstreams: dict[str, Upstream] = {
+            "agent": Bindings(network, credentials, settings.max_message),
+            "post": PlainPosts(http, credentials, settings.max_message),
+            "a2a": A2aMessages(functools.partial(self._call_a2a, http), credentials),
+        }
+        gateway = Gateway(catalogue, self._doorway, credentials, tickets, upstreams)
+        operations = runtime.dispatcher.operations
+        operations |= {
+            "agents.put": publishing.put,
+            "agents.delete": publishing.delete,
+            "agents.invoke": gateway.invoke,
+        }
+        operations |= {op: gateway.forwarding(op, operations[op]) for op in TASK_OPERATIONS}
+
+    async def start(self) -> None:
+        dispatcher = self._runtime.dispatcher
+        dispatcher.resources.states[self._agent] = self._search_for_skill
+        for op in (f"agents.{name}" for name in _COUNTED_BY_CALLER):
+            dispatcher.operations[op] = self._identifying(dispatcher.operations[op])
+        self._crawling = asyncio.create_task(self._crawler.run())
+
+    async def close(self) -> None:
+        if self._crawling is not None:
+            self._crawling.cancel()
+            await asyncio.wait([self._crawling])
+
+    def trouble(self) -> str | None:
+        return "the catalogue's store cannot be reached" if self._catalogue.failing else None
+
+    def _identifying(self, operation: Handler) -> Handler:
+        """Outside the rate limits, so that they count each caller and not each address."""
+
+        async def identified(call: Call, emit: Emit) -> Event:
+            await self._doorway.identify(call)
+            return await operation(call, emit)
+
+        return identified
+
+    async def _search_for_skill(self, ctx: Context, request: Mapping[str, Any]) -> Any:
+        outer = ctx._call  # the search is counted against whoever called the skill
+        call = Call(None, None, jsontext.dumps(request), outer.meta, outer.transport, outer.peer)
+        call.principal, call.base_url = outer.principal, outer.base_url
+        return (await self._runtime.dispatcher.operations["agents.search"](call, discard)).value
+
+    async def _call_a2a(self, http: httpx2.AsyncClient, *arguments: Any, **options: Any) -> Any:
+        from agentserve.bridges.a2a.client import call_agent
+
+        limits = self._runtime.dispatcher.limits
+        return await call_agent(
+            http, *arguments, timeout=limits.timeout, max_message=limits.max_message, **options
+        )
+
+    async def _embedder(self) -> Embedder | None:
+        name, notes = self._runtime.settings.embedding_model or DEFAULT_MODEL, self._runtime.notes
+        if name == "off":
+            notes.append("Search is lexical only (--embedding-model off).")
+            return None
+        try:
+            embedder = await asyncio.to_thread(Embedder.load, name)
+        except SetupError as error:
+            notes.append(f"Search is lexical only. {error}")
+            return None
+        notes.append(f"Search is hybrid, with the model {name}.")
+        return embedder
+
+    def _store(self) -> CatalogueStore:
+        runtime = self._runtime
+        if url := redis_url(runtime.settings):
+            from agentserve.registry.stores.redis import RedisCatalogue
+
+            return RedisCatalogue(url)
+        from agentserve.registry.stores.sqlite import SqliteCatalogue
+
+        if runtime.settings.store:
+            tasks = _sqlite_path(runtime.settings.store)
+            return SqliteCatalogue(tasks.with_name(f"{tasks.stem}-catalogue.db"))
+        return SqliteCatalogue(runtime.state_dir / "catalogue.db")
+
+
+def _admin_key(runtime: Runtime) -> str | None:
+    key = runtime.settings.admin_key
+    if key is not None and not (key.strip() and key.isascii() and key.isprintable()):
+        raise SetupError("--admin-key is empty, or holds a character that a header cannot carry.")
+    return key and key.strip()
