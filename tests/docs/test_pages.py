@@ -50,3 +50,20 @@ def test_every_setting_is_documented():
     assert [
         name for name in Settings.model_fields if not re.search(rf"{flag_of(name)}(?![\w-])", manual)
     ] == []
+
+
+def test_the_tests_that_the_manual_names_exist():
+    named = {
+        match
+        for page in PAGES
+        for match in re.findall(r"(tests/[\w/]+\.py)::(?:\w+::)?(\w+)", page.read_text())
+    }
+    assert len(named) > 50
+    assert [
+        f"{path}::{name}" for path, name in sorted(named) if f"def {name}(" not in (ROOT / path).read_text()
+    ] == []
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []

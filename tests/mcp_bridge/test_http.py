@@ -26,7 +26,7 @@ JSON = {"content-type": "application/json"}
 async def test_off_by_default(web):
     http = await web(make_agent())
     assert (await post(http, "tools/list")).status_code == 404
-    assert "interactionModel" not in (await http.get("/desk/agent.json")).json()
+    assert "mcp" not in (await http.get("/desk/agent.json")).json()["interactionModel"]
 
 
 async def test_without_the_extra_start_up_says_what_to_install(serve, monkeypatch):
@@ -44,7 +44,7 @@ async def test_the_descriptor_leads_to_the_endpoint_of_its_version(web):
     http = await web(agents, mcp=True)
     for path, age in [("/desk", 0), ("/desk/v1", 1)]:
         descriptor = (await http.get(f"{path}/agent.json")).json()
-        assert descriptor["interactionModel"] == ["custom", "mcp"]
+        assert descriptor["interactionModel"] == ["custom", "openapi", "mcp"]
         call = {"name": "count", "arguments": {"name": "age"}}
         result = await send(http, "tools/call", call, path=descriptor["x-mcp-url"])
         assert result["structuredContent"] == {"result": age}

@@ -142,7 +142,8 @@ async def listings(client, user):
     assert schema["properties"]["points"]["items"]["required"] == ["x"]
     resource = next(one for one in (await client.list_resources()).resources if one.name == "desk/agent.json")
     assert json.loads((await client.read_resource(resource.uri)).contents[0].text)["interactionModel"] == [
-        "mcp"
+        "openapi",
+        "mcp",
     ]
 
 

@@ -53,6 +53,7 @@ async def test_the_served_document_passes_an_outside_validator(web):
     assert document["servers"] == [{"url": str(client.base_url).rstrip("/")}]
     again = await client.get("/varied/openapi.json", headers={"if-none-match": response.headers["etag"]})
     assert again.status_code == 304
+    assert "openapi" in (await client.get("/varied/agent.json")).json()["interactionModel"]
 
 
 def test_get_is_offered_only_where_it_is_allowed():

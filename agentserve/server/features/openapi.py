@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from agentserve.core.catalog import CompiledAgent
+from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.openapi import openapi
 from agentserve.descriptors.publications import Publication
 from agentserve.server.features.documents import publish
@@ -15,3 +17,8 @@ if TYPE_CHECKING:
 def install(runtime: Runtime) -> None:
     publication = Publication("openapi", "application/json", openapi, "/openapi.json", link="openapi_url")
     publish(runtime, publication)
+    runtime.publisher.amendments.append(_announce)
+
+
+def _announce(document: dict[str, Any], agent: CompiledAgent, addresses: Addresses) -> None:
+    document["interactionModel"] = list(dict.fromkeys([*document.get("interactionModel", ()), "openapi"]))
