@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.connectors.lines import encode_frame, read_frame
+from agentserve.client.connectors.multiplexer import Multiplexer
 from agentserve.client.connectors.sessions import Link, SessionPool
 from agentserve.client.errors import NoTransport
 from agentserve.client.messages import Connector, Unreachable, Update
-from agentserve.client.multiplexer import Multiplexer
 from agentserve.client.resolution import Endpoint
 from agentserve.core.calls import FINAL_EVENTS
 from agentserve.core.frames import Frame

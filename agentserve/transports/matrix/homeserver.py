@@ -88,7 +88,8 @@ class Homeserver:
 
     async def follow(self, rooms: Sequence[str], kinds: Sequence[str]) -> None:
         """Pass over the rooms' history, so that `events` begins at the present."""
-        self._rooms, self._wanted = rooms, {"types": list(kinds)}
+        # Synapse answers a repeated sync from a cache for minutes. A type that nobody sends makes ours new.
+        self._rooms, self._wanted = rooms, {"types": [*kinds, f"agentserve.{os.urandom(8).hex()}"]}
         self._since = (await self._sync(None, 0, 1)).next_batch
 
     async def events(self, wait: float) -> list[RoomEvent]:
