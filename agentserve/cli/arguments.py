@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -30,6 +31,7 @@ class Arguments:
     """Files come first, in order; then `name:=json` and `name=text` replace what they hold."""
 
     def __init__(self, items: Sequence[str], stdin: Stdin) -> None:
+        self.passed_over_stdin = False  # it was empty but open, and may yet bring parameters
         self._stdin = stdin
         self._documents: list[dict[str, Any] | None] = []  # None stands for standard input
         self._values: dict[str, Any] = {}
@@ -64,7 +66,10 @@ class Arguments:
         waiting = (await self._stdin.peek()).lstrip(_BLANK)
         if schema.get("required"):
             return bool(waiting) or not self._stdin.ended
-        return bool(schema.get("properties")) and waiting.startswith(b"{")
+        if not schema.get("properties"):
+            return False
+        self.passed_over_stdin = not waiting and not self._stdin.ended
+        return waiting.startswith(b"{")
 
     def _add(self, item: str) -> None:
         if not item.isascii() and any("\ud800" <= char <= "\udfff" for char in item):
@@ -74,7 +79,7 @@ class Arguments:
             self._documents.append(None)
         elif item.lstrip().startswith("{"):
             self._documents.append(_object(item.encode(), "The argument"))
-        elif item.startswith("@") or (not equals and (item.endswith(".json") or Path(item).exists())):
+        elif item.startswith("@") or (not equals and (item.endswith(".json") or os.path.exists(item))):
             path = item.removeprefix("@")
             self._documents.append(_object(_content(path), path))
         elif not equals or not name.removesuffix(":"):
@@ -140,7 +145,7 @@ def as_usage() -> Iterator[None]:
 
 def _content(path: str) -> bytes:
     try:
-        return Path(path).expanduser().read_bytes()
+        return Path(os.path.expanduser(path)).read_bytes()
     except OSError as error:
         raise Problem.of("malformed", f"{path} cannot be read ({error.strerror}).") from None
 

@@ -34,16 +34,17 @@ class Outcome(NamedTuple):
 def shell(capsys, monkeypatch):
     """Runs a command on a thread, with `stdin` in a real pipe."""
 
-    async def run(*arguments, stdin=None):
+    async def run(*arguments, stdin=None, left_open=False):
         def main():
             with pytest.raises(SystemExit) as exited:
                 cli.main([str(argument) for argument in arguments])
             return exited.value.code
 
         reading, writing = os.pipe()
-        with open(writing, "wb") as pipe:
-            pipe.write(stdin or b"")
-        with open(reading) as pipe, open(os.devnull) as nothing:
+        with open(writing, "wb", buffering=0) as feed, open(reading) as pipe, open(os.devnull) as nothing:
+            feed.write(stdin or b"")
+            if not left_open:
+                feed.close()
             monkeypatch.setattr(sys, "stdin", nothing if stdin is None else pipe)
             return Outcome(await asyncio.to_thread(main), *capsys.readouterr())
 

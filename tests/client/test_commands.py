@@ -81,6 +81,8 @@ async def test_a_wrong_argument_is_named_and_nothing_is_called(shell, uri, tmp_p
     for arguments, cause in [
         (["missing.json"], "No such file"),
         (["a"], "is not name=text"),
+        (["a" * 300], "is not name=text"),
+        (["@~no-such-user/a.json"], "No such file"),
         (["a:=nope"], "The value of a is not valid JSON"),
         (["a=\udce9"], "not valid UTF-8"),
         (["--meta", "note"], "name=value"),
@@ -91,6 +93,16 @@ async def test_a_wrong_argument_is_named_and_nothing_is_called(shell, uri, tmp_p
         outcome = await shell("call", f"{uri}/facts", *arguments)
         assert (outcome.code, cause in outcome.err) == (2, True), outcome.err
     assert probe.log == []
+
+
+async def test_a_pipe_that_is_still_empty_is_not_passed_over_in_silence(shell, serve):
+    def page(size: int = 10) -> int:
+        return size
+
+    uri = address_of(await serve(Agent("sample", skills=[page])))
+    early = await shell("call", uri, stdin=b"", left_open=True)
+    assert (early.value, "Pass - to wait" in early.err) == (10, True)
+    assert await shell("call", uri, stdin=b"") == (0, "10\n", "")
 
 
 async def test_exit_codes_tell_a_refusal_from_an_unreachable_agent(shell, uri):

@@ -46,6 +46,8 @@ async def command(
     params = await arguments.params(entry, in_uri=bool(uri.query))
     options: Options = {"idempotency_key": idempotency_key, "webhook": webhook}
     with Terminal(stdin, as_json, raw, quiet, answer or ()) as terminal:
+        if arguments.passed_over_stdin:
+            terminal.note("Standard input is still empty, so no parameters are sent. Pass - to wait for it.")
         if detach:
             terminal.show(await (await client.submit(uri, params, **options)).info())
             return
