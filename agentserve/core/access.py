@@ -21,10 +21,10 @@ Ledger: TypeAlias = Callable[[str, str, float], Awaitable[str]]
 
 
 class LoginGuard(Protocol):
-    """Slows down guessing. A token that was verified before passes without asking it."""
+    """Slows down guessing."""
 
     async def check(self, call: Call) -> None:
-        """Called before any authenticator runs. Raise a Problem to block the attempt."""
+        """Called before credentials that could be a guess are judged. Raise a Problem to block the attempt."""
 
     async def failed(self, call: Call) -> None:
         """The call's credentials were turned down."""
@@ -98,7 +98,8 @@ class Gate:
         if not self.authenticators:
             return None
         logins, presented = self.logins, _presents_credentials(meta)
-        if logins is not None and (presented or self._reads_any_meta):
+        # Callers may share an origin, so one's failures block only what a guess could get right.
+        if logins is not None and self._could_be_guess(meta):
             await logins.check(call)
         strict = not probing or self._reads_any_meta
         spend = functools.partial(_spend, self.ledger, call) if self.ledger is not None else None
@@ -114,6 +115,9 @@ class Gate:
         if principal is None and presented and strict and logins is not None:
             await logins.failed(call)
         return principal
+
+    def _could_be_guess(self, meta: Mapping[str, str]) -> bool:
+        return any(not isinstance(one, Mechanism) or one.guessable(meta) for one in self.authenticators)
 
     async def _ask_in_order(self, credentials: Credentials) -> Principal | None:
         doubts: dict[str, bool] = {}

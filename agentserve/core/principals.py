@@ -115,6 +115,10 @@ class Mechanism(ABC):
         """The verdict on credentials that were verified before and still hold. None means a full check."""
         return None
 
+    def guessable(self, meta: Mapping[str, str]) -> bool:
+        """Whether enough tries with credentials of this form could hit on good ones."""
+        return False
+
 
 # Returns None when it finds no credentials that it accepts, or raises a Problem to say why.
 Authenticator: TypeAlias = Callable[[Credentials], Principal | Awaitable[Principal | None] | None]

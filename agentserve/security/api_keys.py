@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from time import monotonic, time
 
-from agentserve.core.principals import Credentials, Mechanism, Principal, Unrecognised
+from agentserve.core.principals import Credentials, Mechanism, Principal, Unrecognised, bearer_token
 from agentserve.core.problems import DefinitionError, Problem, SetupError, unavailable
 from agentserve.security.key_file import PREFIX, digest, is_generated, read_entries
 
@@ -17,6 +17,7 @@ log = logging.getLogger("agentserve")
 
 ISSUER = "api-key"
 CHECK_FILE_EVERY = 1.0
+_SHORTEST_JWT = 100  # its signature alone has 86 characters
 
 
 class APIKeys(Mechanism):
@@ -45,8 +46,12 @@ class APIKeys(Mechanism):
     def __repr__(self) -> str:
         return f"APIKeys({str(self._file)!r})" if self._file else "APIKeys(...)"
 
+    def guessable(self, meta: Mapping[str, str]) -> bool:
+        key = _presented(meta)
+        return key is not None and not _is_jwt(meta, key) and not is_generated(key)
+
     async def __call__(self, credentials: Credentials) -> Principal | None:
-        key = credentials.get("x-api-key", "").strip() or credentials.bearer
+        key = _presented(credentials)
         if not key:
             return None
         if self._file is not None and monotonic() >= self._check_at:
@@ -54,15 +59,14 @@ class APIKeys(Mechanism):
                 self._reload(self._file)
             except SetupError as error:
                 log.error("%s No API key is accepted until that is mended.", error)
-        is_jwt = not credentials.get("x-api-key") and key.startswith("ey") and key.count(".") == 2
         if self._holders is None:  # the edit that broke the file may have been meant to revoke a key
-            if is_jwt:
+            if _is_jwt(credentials, key):
                 raise Unrecognised("The API key is not known.")  # a later authenticator judges it
             raise unavailable("API keys cannot be checked just now.")
         # Looking up a hash tells a caller who times it nothing about any key.
         found = self._holders.get(digest(key))
         if found is None:
-            raise Unrecognised("The API key is not known.", guessable=not is_jwt and not is_generated(key))
+            raise Unrecognised("The API key is not known.", self.guessable(credentials))
         if time() >= found[1]:
             raise Problem(401, "The API key has expired.")
         return found[0]
@@ -86,6 +90,15 @@ class APIKeys(Mechanism):
             )
             for entry in read_entries(path)
         }
+
+
+def _presented(meta: Mapping[str, str]) -> str | None:
+    return meta.get("x-api-key", "").strip() or bearer_token(meta)
+
+
+def _is_jwt(meta: Mapping[str, str], key: str) -> bool:
+    shaped = key.startswith("ey") and key.count(".") == 2 and len(key) >= _SHORTEST_JWT
+    return shaped and not meta.get("x-api-key")
 
 
 def _holder(given: object) -> Principal:

@@ -1,14 +1,17 @@
 """One access decision, on every transport."""
 
+import asyncio
 import logging
 import time
 
 import pytest
 
 from agentserve import Agent, Context
+from agentserve.core.problems import SetupError
 from agentserve.security import jwt
 from tests.support.issuer import SigningKey, b64, bearer
 from tests.support.waiting import until
+from tests.support.wires.http import http_client
 
 
 @pytest.fixture
@@ -139,3 +142,31 @@ async def test_a_follow_up_by_a_broker_must_be_the_callers_own(wire_to, issuer, 
         await call.send("cancel", meta=other)
     await call.send("answer", question=question, data="mine", meta=issuer.meta(jti="renewed"))
     assert (await call.last())["data"] == "mine"
+
+
+async def test_servers_that_race_for_a_single_use_token_admit_it_once(
+    serve, stack, store_url, issuer, agents, runs
+):
+    settings = issuer.settings | {"jwt_single_use": True, "store": store_url, "no_unix": True}
+    clients = [await stack.enter_async_context(http_client(await serve(agents, **settings))) for _ in "ab"]
+    token = issuer.meta(jti="1")
+    answers = await asyncio.gather(*(web.post("/sample/whoami", headers=token) for web in clients * 4))
+    assert sorted(answer.status_code for answer in answers) == [200] + [401] * 7
+    assert len(runs) == 1
+
+
+async def test_a_single_use_token_is_refused_while_redis_is_away(serve, redis_server, issuer, agents, runs):
+    server = await serve(agents, **issuer.settings, jwt_single_use=True, store=redis_server.url)
+    redis_server.kill()
+    async with http_client(server) as web:
+        assert (await web.post("/sample/whoami", headers=issuer.meta(jti="1"))).status_code == 503
+    assert runs == []
+
+
+async def test_a_tenant_is_unguarded_only_on_a_server_that_guards_nothing(serve):
+    def ping() -> None: ...
+
+    tenant = Agent("sample", skills=[ping], tenant="acme")
+    with pytest.raises(SetupError, match="no authenticator to keep other tenants out"):
+        await serve([tenant, Agent("other", skills=[ping], auth=lambda meta: None)])
+    assert any("Tenants are not kept apart" in note for note in (await serve(tenant)).runtime.notes)

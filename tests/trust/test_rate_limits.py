@@ -3,8 +3,9 @@ from collections import Counter
 
 import pytest
 
-from agentserve import Agent, Principal, skill
+from agentserve import Agent, APIKeys, Principal, skill
 from agentserve.core.problems import SetupError
+from agentserve.security.key_file import new_key
 from tests.support.waiting import until
 from tests.support.wires.http import http_client
 
@@ -103,3 +104,50 @@ async def test_limited_calls_are_refused_while_redis_is_away(serve, redis_server
             return (await web.post("/a/ping")).is_success
 
         await until(admitted)
+
+
+async def test_failed_logins_lock_out_only_credentials_that_could_be_a_guess(wire_to, issuer):
+    key = new_key()
+    agent, keys = Agent("sample", skills=[ping]), APIKeys({key: "ann", "eyes.on.me": "bob"})
+    wire = await wire_to(agent, auth=keys, login_rate_limit="1/hour", **issuer.settings)
+    bad = [issuer.meta(exp=1), issuer.meta(exp=2), {"x-api-key": new_key()}, {"x-api-key": "guess"}]
+    assert [(await wire.problem("ping", meta=meta))["status"] for meta in bad] == [401, 429, 429, 429]
+    assert [await wire.result("ping", meta=meta) for meta in (issuer.meta(), {"x-api-key": key})] == [
+        "pong"
+    ] * 2
+    for chosen in ({"x-api-key": "eyes.on.me"}, {"authorization": "Bearer eyes.on.me"}):
+        assert (await wire.problem("ping", meta=chosen))["status"] == 429
+
+
+async def test_a_task_operation_counts_for_its_caller_not_its_address(wire_to, issuer):
+    agents = [Agent("sample", skills=[ping], tenant=tenant) for tenant in ("x", "y")]
+    limits = "task.list=1/hour;2/hour shared"
+    wire = await wire_to(agents, operation_rate_limit=[limits], **issuer.settings)
+    callers = [("ann", "x"), ("ann", "x"), ("bob", "x"), ("eve", "x"), ("ann", "y")]
+    found = [
+        await wire.call(op="task.list", agent="y/sample", meta=issuer.meta(sub=sub, tenant=tenant))
+        for sub, tenant in callers
+    ]
+    assert [frame.get("status", 200) for frame in found] == [200, 429, 200, 429, 200]
+
+
+@pytest.mark.parametrize("rate_limit", [None, "50/hour"])
+async def test_a_full_task_queue_says_which_limit_it_is(serve, rate_limit):
+    started = asyncio.Event()
+
+    @skill(task=True)
+    async def hold() -> None:
+        started.set()
+        await asyncio.Event().wait()
+
+    server = await serve(
+        Agent("a", skills=[hold]), task_concurrency=1, max_queued_tasks=1, rate_limit=rate_limit
+    )
+    async with http_client(server) as web:
+        await web.post("/a/hold")
+        await until(started.is_set)
+        queued, full = [await web.post("/a/hold") for _ in range(2)]
+    assert (queued.status_code, full.status_code, full.headers["retry-after"]) == (202, 503, "1")
+    assert '"max_queued_tasks";r=0;t=1' in full.headers["ratelimit"]
+    assert '"max_queued_tasks";q=1;' in full.headers["ratelimit-policy"]
+    assert full.json()["limits"][0]["policy"] == "max_queued_tasks"

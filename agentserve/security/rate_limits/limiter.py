@@ -55,7 +55,7 @@ class Limiter:
 
 
 class FailedLogins:
-    """The gates' `LoginGuard` for one tenant: an origin that keeps failing has no more credentials checked."""
+    """The gates' `LoginGuard` for one tenant: an origin that keeps failing gets no more guesses."""
 
     def __init__(self, limiter: Limiter, rules: Sequence[Rule], tenant: str | None) -> None:
         self._limiter = limiter

@@ -11,7 +11,8 @@ from pydantic import BaseModel, Field
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.catalog import CompiledSkill
 from agentserve.core.ports import Service
-from agentserve.core.problems import DefinitionError, SetupError, quoted, suggestion
+from agentserve.core.principals import Principal
+from agentserve.core.problems import DefinitionError, Problem, SetupError, quoted, suggestion
 from agentserve.core.quotas import quota_fields
 from agentserve.security.rate_limits.limiter import FailedLogins, Limiter, caller_of
 from agentserve.security.rate_limits.rules import Counters, Rule, parse_rules
@@ -68,6 +69,7 @@ class _RateLimits(Service):
             op, _, text = entry.partition("=")
             self.operations[op] = _setting("--operation-rate-limit", text, "operation", f"operation {op}")
         self._skills = {skill: _declared(skill) for skill in runtime.catalog.skills()}
+        self._gates = {skill.gate.authenticators: skill.gate for skill in self._skills}
         if self._server or any(self._skills.values()):
             runtime.dispatcher.stages.append(self._stage)
 
@@ -140,13 +142,30 @@ class _RateLimits(Service):
 
         async def limited(call: Call, emit: Emit) -> Event:
             if call.parent is None:
-                agent = catalog.agents.get(call.agent or "")
-                tenant = agent.definition.tenant if agent else call.params.get("tenant")
+                caller = caller_of(call)
+                if not call.op.startswith("task."):
+                    agent = catalog.agents.get(call.agent or "")
+                    tenant = agent.definition.tenant if agent else call.params.get("tenant")
+                elif principal := call.principal or await self._identify(call):
+                    caller, tenant = principal.identity, principal.tenant
+                else:
+                    tenant = None
                 # A made-up tenant must not buy a fresh count.
-                await limiter.enforce(rules, caller_of(call), tenant if tenant in tenants else None)
+                await limiter.enforce(rules, caller, tenant if tenant in tenants else None)
             return await operation(call, emit)
 
         return limited
+
+    async def _identify(self, call: Call) -> Principal | None:
+        """Only whose count it is. The operation itself decides whether the caller is let in."""
+        for gate in self._gates.values():
+            try:
+                if principal := await gate.identify(call):
+                    return principal
+            except Problem as problem:
+                if problem.status == 429:
+                    raise
+        return None
 
 
 def _setting(flag: str, text: str | None, kind: str, scope: str = "") -> list[Rule]:
