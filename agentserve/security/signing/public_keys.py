@@ -15,6 +15,7 @@ _PUBLIC_MEMBERS = ("kty", "crv", "x", "y", "n", "e", "kid")
 _CURVES = ("P-256", "P-384", "Ed25519")
 _MIN_RSA_DIGITS = 342  # 2048 bits in base64
 _BASE58 = "123456789ABCDEFGHJKLMNPQRSTUVWXYZabcdefghijkmnopqrstuvwxyz"
+_MULTICODEC_CURVES = {b"\x80\x24": ec.SECP256R1(), b"\x81\x24": ec.SECP384R1()}
 _PEM = re.compile(r"-----BEGIN ([A-Z ]*KEY)-----(.*?)-----END \1-----", re.DOTALL)
 
 
@@ -35,6 +36,7 @@ def import_public(entry: Any) -> PublicKey | None:
         if "verify" not in entry.get("key_ops", ["verify"]):
             return None
         if members["kty"] == "RSA":
+            members |= {"alg": entry["alg"]} if "alg" in entry else {}  # nothing else tells its padding
             return jwk.RSAKey.import_key(members) if len(members["n"]) >= _MIN_RSA_DIGITS else None
         if members["crv"] not in _CURVES:
             return None
@@ -67,8 +69,8 @@ def _objects(document: Any, member: str) -> Iterator[Mapping[str, Any]]:
 
 
 def _multikey(text: Any) -> Any:
-    """An Ed25519 or P-256 key in base58 with its multicodec prefix, as a JWK."""
-    if not isinstance(text, str) or not text.startswith("z") or len(text) > 64:
+    """An Ed25519, P-256 or P-384 key in base58 with its multicodec prefix, as a JWK."""
+    if not isinstance(text, str) or not text.startswith("z") or len(text) > 72:
         return None
     try:
         number = 0
@@ -77,8 +79,8 @@ def _multikey(text: Any) -> Any:
         raw = number.to_bytes((number.bit_length() + 7) // 8)
         if raw[:2] == b"\xed\x01":
             return jwk.OKPKey.import_key(ed25519.Ed25519PublicKey.from_public_bytes(raw[2:])).as_dict()
-        if raw[:2] == b"\x80\x24":
-            point = ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), raw[2:])
+        if curve := _MULTICODEC_CURVES.get(raw[:2]):
+            point = ec.EllipticCurvePublicKey.from_encoded_point(curve, raw[2:])
             return jwk.ECKey.import_key(point).as_dict()
     except ValueError:
         pass

@@ -154,7 +154,8 @@ def _signatures(fields: Mapping[str, str]) -> list[tuple[Mapping[str, Any], dict
 
 def _check(response: SimpleNamespace, body: bytes, key_id: str, key: PublicKey, named: Any) -> None:
     # The key decides the algorithm; the library refuses a signature that names another.
-    rsa = algorithms.RSA_V1_5_SHA256 if named == "rsa-v1_5-sha256" else algorithms.RSA_PSS_SHA512
+    named = named or key.get("alg")
+    rsa = algorithms.RSA_V1_5_SHA256 if named in ("rsa-v1_5-sha256", "RS256") else algorithms.RSA_PSS_SHA512
     public: Any = key.public_key
     verifier = HTTPMessageVerifier(
         signature_algorithm=_BY_CURVE.get(str(key.get("crv")), rsa),
