@@ -43,11 +43,14 @@ def record_of(call: Call, event: Event) -> dict[str, Any]:
         "issuer": principal and principal.issuer,
         "tenant": principal and principal.tenant,
         "actors": principal and [actor[:_TEXT_LIMIT] for actor in principal.actors[:16]],
+        # What a draft -01 caller says about itself: recorded, never trusted.
+        "claimed_delegation": call.meta.get("x-delegation-chain"),
+        "claimed_task": _digest(call.meta.get("x-task-id")),
         "op": "task.run" if call.op == "call" and call.task_id else call.op,
         "agent": call.agent,
         "skill": call.skill,
         "version": call.target and call.target.agent.definition.version,
-        "task": _task_digest(call, event),
+        "task": _digest(_task_of(call, event)),
         "outcome": failure or ("accepted" if event.kind == "accepted" else "succeeded"),
         "status": problem.status if problem else 202 if event.kind == "accepted" else 200,
         "code": problem and problem.code,
@@ -60,14 +63,18 @@ def record_of(call: Call, event: Event) -> dict[str, Any]:
     }
 
 
-def _task_digest(call: Call, event: Event) -> str | None:
-    """An anonymous task's id is the key to it, so the id itself is not logged."""
+def _task_of(call: Call, event: Event) -> object:
     task = call.task_id
     with contextlib.suppress(Problem):
         if event.kind == "accepted":
             task = event.value.get("id")
         elif call.op.startswith("task."):
             task = call.params.get("task")
+    return task
+
+
+def _digest(task: object) -> str | None:
+    """An anonymous task's id is the key to it, so the id itself is not logged."""
     return hashlib.sha256(task.encode(errors="replace")).hexdigest()[:16] if isinstance(task, str) else None
 
 

@@ -1,4 +1,6 @@
+import hashlib
 import json
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 
 from agentserve import Agent, Principal
@@ -54,3 +56,45 @@ async def test_records_wait_while_the_folder_is_gone(serve, tmp_path):
     folder.mkdir()
     await until(lambda: "audit" not in server.runtime.troubles())
     assert [json.loads(path.read_text())["skill"] for path in folder.iterdir()] == ["echo"]
+
+
+async def test_a_tasks_records_name_its_owner_and_not_its_id(serve, tmp_path):
+    server = await serve(Agent("sample", skills=[echo], auth=by_key), audit_dir=tmp_path / "audit")
+    headers = {"x-api-key": "secret-key", "prefer": "respond-async", "x-delegation-chain": "agent://a.test"}
+    async with http_client(server) as web:
+        task = (await web.post("/sample/echo", json={"text": "secret"}, headers=headers)).json()["id"]
+        await web.get(f"/tasks/{task}", headers=headers | {"prefer": "wait=20"})
+        await web.delete(f"/tasks/{task}")
+    await server.__aexit__(None, None, None)
+    text = "".join(path.read_text() for path in (tmp_path / "audit").iterdir())
+    assert "secret" not in text and task not in text
+    records = {record["op"]: record for record in map(json.loads, text.splitlines())}
+    assert {op: (record["outcome"], record.get("subject")) for op, record in records.items()} == {
+        "call": ("accepted", FORGED),
+        "task.run": ("succeeded", FORGED),
+        "task.get": ("succeeded", FORGED),
+        "task.delete": ("refused", None),
+    }
+    assert {record["task"] for record in records.values()} == {hashlib.sha256(task.encode()).hexdigest()[:16]}
+    assert (records["call"]["claimed_delegation"], records["task.run"]["actors"]) == (
+        "agent://a.test",
+        ["planner"],
+    )
+
+
+async def test_workers_share_the_file_and_lose_no_record(run, tmp_path):
+    (tmp_path / "app.py").write_text(
+        "import os\nfrom agentserve import skill\n@skill\nasync def pid() -> int: return os.getpid()\n"
+    )
+    server = run("app", "--workers", 2, "--no-tls", "--audit-dir", tmp_path / "audit").ready()
+    served = Counter()
+    async with http_client(server) as web:
+
+        async def both_served():
+            served[(await web.post("/app/pid", headers={"connection": "close"})).json()] += 1
+            return len(served) == 2 and served.total() >= 20
+
+        await until(both_served)
+    assert server.stop() == 0
+    lines = [line for path in (tmp_path / "audit").iterdir() for line in path.read_text().splitlines()]
+    assert [json.loads(line)["skill"] for line in lines] == ["pid"] * served.total()
