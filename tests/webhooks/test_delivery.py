@@ -262,3 +262,39 @@ async def test_an_https_receiver_is_sent_to_only_when_its_certificate_is_trusted
         assert receiver.posts == []
         await start(webhook_origins=origin, ca=tls.development_ca)
         assert in_order(await receiver.all())
+
+
+async def test_a_call_that_is_not_a_task_cannot_name_a_webhook(receiver, wire_to):
+    runs = []
+
+    async def direct() -> None:
+        runs.append("ran")
+
+    wire = await wire_to(Agent("sample", skills=[direct]), **receiver.settings)
+    meta = {"webhook": receiver.url, "idempotency-key": "k"}
+    problem = await wire.problem("direct", meta=meta)
+    assert (problem["code"], runs) == ("malformed", []) and "respond-async" in problem["detail"]
+    await wire.call("direct", meta=meta | {"prefer": "respond-async"})
+    assert (await receiver.all())[-1]["type"] == "task.result"
+
+
+async def test_retries_go_on_after_a_kill_in_the_middle_of_one(receiver, run, store_url, tmp_path):
+    (tmp_path / "app.py").write_text(
+        "from agentserve import skill\n@skill(task=True)\nasync def one() -> int: return 1\n"
+    )
+    flags = ["--no-tls", "--no-grpc", "--store", store_url, "--webhook-timeout", 1]
+    flags += ["--webhook-origins", receiver.origin, "--allow-networks", "127.0.0.1/32"]
+    flags += ["--webhook-secret", SECRET, "--webhook-backoff", 0.02]
+    replies = iter([500])
+    receiver.reply = lambda body: 204 if body["seq"] == 1 else next(replies, None)
+    first = await asyncio.to_thread(run("app", *flags).ready)
+    async with http_client(first) as web:
+        assert (
+            await web.post("/app/one", headers={"webhook": receiver.url, "prefer": "wait=20"})
+        ).json() == 1
+    await until(lambda: any(post.status is None for post in receiver.posts))
+    first.kill()
+    receiver.reply = lambda body: 204
+    run("app", *flags)
+    assert [event["seq"] for event in await receiver.all()] == [1, 2, 3]
+    assert len({post.headers["webhook-id"] for post in receiver.posts}) == 3

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, Field
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 
 _LOOK_UP_SECONDS = 2.0
 _MOST_REPLY = 65536  # a short reply is read so that its connection can be used again
+
+_posting = ContextVar("posting_webhook", default=False)
 
 
 class WebhookSettings(BaseModel):
@@ -39,9 +43,15 @@ class WebhookSettings(BaseModel):
     webhook_timeout: Seconds = Field(10, description="Seconds that a receiver has to reply.")
 
 
+def _names_no_webhook(record: logging.LogRecord) -> bool:
+    """The HTTP library logs each URL, and a webhook's path or query is often its receiver's secret."""
+    return not _posting.get()
+
+
 class _GuardedNetwork:
     def __init__(self, way_out: Outgoing) -> None:
         self._way_out = way_out
+        logging.getLogger("httpx2").addFilter(_names_no_webhook)
 
     async def check(self, origin: Origin) -> None:
         """An early word for the caller. Each connection is checked again, so a failed look-up can pass."""
@@ -59,6 +69,7 @@ class _GuardedNetwork:
         import httpx2
 
         sending = self._way_out.http.stream("POST", url, headers=headers, content=body, timeout=None)
+        marked = _posting.set(True)
         try:
             async with sending as reply:
                 with contextlib.suppress(httpx2.HTTPError, TimeoutError):
@@ -69,13 +80,15 @@ class _GuardedNetwork:
                 return reply.status_code, reply.headers.get("retry-after", "")
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             raise OSError(f"{type(error).__name__} {quoted(str(error))}") from None
+        finally:
+            _posting.reset(marked)
 
 
 def install(runtime: Runtime) -> None:
     from agentserve.tasks.engine import TaskEngine
     from agentserve.tasks.webhooks.origins import AllowedOrigins
     from agentserve.tasks.webhooks.retries import Retries
-    from agentserve.tasks.webhooks.service import Webhooks
+    from agentserve.tasks.webhooks.service import Webhooks, only_for_tasks
 
     def publish_secret(secret: str) -> None:
         path = runtime.state_dir / "webhook-secret"
@@ -95,3 +108,4 @@ def install(runtime: Runtime) -> None:
         timeout=settings.webhook_timeout,
     )
     engine.preparers.append(webhooks.prepare)
+    runtime.dispatcher.stages.append(only_for_tasks)

@@ -8,11 +8,13 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from email.utils import parsedate_to_datetime
 from typing import Protocol
 
-from agentserve.core.calls import Call
+from agentserve.core import meta
+from agentserve.core.calls import Call, Emit, Event, Handler
+from agentserve.core.catalog import CompiledSkill
 from agentserve.core.ports import Service
 from agentserve.core.problems import Problem, SetupError, quoted, unavailable
 from agentserve.tasks.ledger import Ledger
@@ -178,8 +180,20 @@ class Webhooks(Service):
         return Failure(f"{origin} answered {status}", _wait_asked(retry_after), status == 410)
 
 
-def _wait_asked(retry_after: str) -> float:
+def only_for_tasks(skill: CompiledSkill, inner: Handler) -> Handler:
+    """A stage. The caller of a direct call would wait for ever for its webhook."""
 
+    def handle(call: Call, emit: Emit) -> Awaitable[Event]:
+        named = "webhook" in call.meta and call.meta["webhook"].strip()
+        if named and "respond-async" not in meta.preferences(call.meta):
+            detail = "Only a task has a webhook. Add `Prefer: respond-async`, or drop the webhook."
+            raise Problem.of("malformed", detail)
+        return inner(call, emit)
+
+    return inner if skill.task else handle
+
+
+def _wait_asked(retry_after: str) -> float:
     try:
         if retry_after.isdigit():
             return float(retry_after)
