@@ -26,9 +26,14 @@ _EVENT_OVERHEAD = 64  # what a row costs beyond its data, so that tiny events re
 
 
 class Attempt:
-    """`keep` does all the writing, so a skill that is cancelled cannot leave a write half made."""
+    """`keep` does all the writing, so a skill that is cancelled cannot leave a write half made.
 
-    def __init__(self, ledger: Ledger, policy: Policy, task: Task, call: Call) -> None:
+    `lapsed` is called when the lease has run out and cannot be renewed, so another process may take over.
+    """
+
+    def __init__(
+        self, ledger: Ledger, policy: Policy, task: Task, call: Call, lapsed: Callable[[], None]
+    ) -> None:
         self.ledger = ledger
         self.policy = policy
         self.task = task  # as last read or written
@@ -37,6 +42,7 @@ class Attempt:
         self.releasing = False  # the skill is being stopped so that it can run again later
         self.steps_running = 0
         self.refreshed = asyncio.Event()
+        self._lapsed = lapsed
         self._number = task.attempt
         self._writes = 0
         self._edits: list[Edit] = []
@@ -138,7 +144,15 @@ class Attempt:
                     edit(change)
             return True
 
-        task = await patiently(lambda: self.ledger.update(self.task.id, apply, self.task if edits else None))
+        async def update() -> Task | None:
+            try:
+                return await self.ledger.update(self.task.id, apply, self.task if edits else None)
+            except StoreError:
+                if time.time() > (self.task.lease or 0.0):
+                    self._lapsed()
+                raise
+
+        task = await patiently(update)
         self.task = task or self.task
         self.held = task is not None and self._holds(task)
 

@@ -34,8 +34,8 @@ class TaskEngine(Service):
         self.ledger = Ledger(store)
         self.view = self.ledger.view
         self.operations = Operations(dispatcher, self.ledger, policy)
-        self.worker = TaskWorker(dispatcher, self.ledger, policy)
         self._submissions = Submissions(self.ledger, policy)
+        self.worker = TaskWorker(dispatcher, self.ledger, policy, self._submissions.storing)
         self.preparers = self._submissions.preparers
         self._delivery = delivery
         self._sweeping: asyncio.Task[None] | None = None

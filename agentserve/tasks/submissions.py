@@ -33,10 +33,10 @@ class Submissions:
         # Each may add to a task, such as labels or a webhook, or refuse it, before it is stored.
         self.preparers: list[Callable[[Call, Task], Awaitable[None]]] = []
         self.stopping = False
+        self.storing: dict[str, Call] = {}  # by task id, until the task has been written and offered
         self._ledger = ledger
         self._policy = policy
         self._queued = 0  # at the last count, plus those stored since
-        self._storing = 0
 
     async def recount(self) -> None:
         self._queued = await self._ledger.store.count("queued")
@@ -77,17 +77,17 @@ class Submissions:
                 key.name, None, key.record(task=task.id), now + self._policy.idempotency_retention
             )
         limit = self._policy.max_queued_tasks
-        if self._queued + self._storing >= limit:
+        if self._queued + len(self.storing) >= limit:
             await self.recount()
-        if self._queued + self._storing >= limit:
+        if self._queued + len(self.storing) >= limit:
             raise at_capacity(
                 f"{limit} tasks are waiting already (max_queued_tasks).", "max_queued_tasks", limit
             )
-        self._storing += 1
+        self.storing[task.id] = call
         try:
             return task if await self._ledger.write(change) else None
         finally:
-            self._storing -= 1
+            del self.storing[task.id]
             self._queued += 1
 
     async def _wait(self, task: Task, call: Call, emit: Emit, seconds: float) -> Event | None:

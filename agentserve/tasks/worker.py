@@ -8,7 +8,7 @@ import contextvars
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from typing import Any
 
 from agentserve.core.calls import Call, Event
@@ -36,11 +36,14 @@ _STRANGER_SECONDS = 1.5
 class TaskWorker:
     """Each skill has a line of its own, so one at its `concurrency` holds up no other."""
 
-    def __init__(self, dispatcher: Dispatcher, ledger: Ledger, policy: Policy) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, ledger: Ledger, policy: Policy, submitted: Mapping[str, Call]
+    ) -> None:
         self.attempts: dict[str, Attempt] = {}
         self._dispatcher = dispatcher
         self._ledger = ledger
         self._policy = policy
+        self._submitted = submitted  # a task that starts at once need not be read back and checked again
         self._lines: dict[CompiledSkill, deque[str]] = {}
         self._known: dict[str, asyncio.Event] = {}  # set once the task needs no place here
         self._running: Counter[CompiledSkill] = Counter()
@@ -57,7 +60,8 @@ class TaskWorker:
             return
         self._known[task.id] = asyncio.Event()
         try:
-            skill = self._dispatcher.catalog.find(task.agent, task.version).find(task.skill)
+            admitted = call.target if (call := self._submitted.get(task.id)) else None
+            skill = admitted or self._dispatcher.catalog.find(task.agent, task.version).find(task.skill)
         except Problem:
             self._spawn(self._give_up(task))
             return
@@ -121,9 +125,8 @@ class TaskWorker:
                 del self._lines[skill]
             self._running[skill] += 1
             self._busy.add(task_id)
-            self._spawn(
-                self._serve(skill, task_id, newest.copy() if newest and newest.id == task_id else None)
-            )
+            known = newest.copy() if newest and newest.id == task_id else None
+            self._spawn(self._serve(skill, task_id, known, self._submitted.get(task_id)))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work, context=self._context.copy())
@@ -131,10 +134,12 @@ class TaskWorker:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _serve(self, skill: CompiledSkill, task_id: str, known: Task | None) -> None:
+    async def _serve(
+        self, skill: CompiledSkill, task_id: str, known: Task | None, submitted: Call | None
+    ) -> None:
         attempt = None
         try:
-            if attempt := await self._claim(skill, task_id, known):
+            if attempt := await self._claim(skill, task_id, known, submitted):
                 self.attempts[task_id] = attempt
                 running = self._spawn(self._run(attempt))
                 await attempt.keep()
@@ -152,13 +157,17 @@ class TaskWorker:
                 self.take(attempt.task)  # answered just as it was being parked
             self._advance()
 
-    async def _claim(self, skill: CompiledSkill, task_id: str, known: Task | None) -> Attempt | None:
+    async def _claim(
+        self, skill: CompiledSkill, task_id: str, known: Task | None, submitted: Call | None
+    ) -> Attempt | None:
         task = known or await self._ledger.store.load(task_id)
-        payload = await self._ledger.store.entry(task_id, lifecycle.PARAMETERS)
+        payload = (
+            submitted.payload if submitted else await self._ledger.store.entry(task_id, lifecycle.PARAMETERS)
+        )
         while task is not None and payload is not None and task.status == "queued" and not self._stopped:
             change = Change(task)
             task.resumable = skill.resume or skill.idempotent
-            refusal = self._misfit(task, skill, payload)
+            refusal = None if submitted else self._misfit(task, skill, payload)
             if refusal is None:
                 lifecycle.claim(change, self._policy)
             else:
@@ -167,7 +176,8 @@ class TaskWorker:
                 call = Call(task.agent, task.skill, payload, task.meta, task.transport)
                 call.task_id, call.target = task.id, skill
                 call.principal = Principal(**task.principal) if task.principal else None
-                return None if refusal else Attempt(self._ledger, self._policy, task, call)
+                lapsed = self._known[task_id].set  # or a delivery that waits on this would hold it back
+                return None if refusal else Attempt(self._ledger, self._policy, task, call, lapsed)
             task = await self._ledger.store.load(task_id)
         return None
 

@@ -10,6 +10,7 @@ import pytest
 from agentserve import Agent, Context
 from agentserve.core.problems import SetupError
 from agentserve.security.development_ca import development_tls
+from agentserve.tasks.store import StoreError
 from tests.support.waiting import until
 from tests.support.wires.http import http_client
 
@@ -163,3 +164,19 @@ async def test_a_task_runs_over_tls_with_a_password(start_redis, replica, tmp_pa
         await replica(url)
     http = await replica(f"{url}?ssl_ca_certs={tls.development_ca}")
     await reaches(http, await submit(http, "greet"), "input-required")
+
+
+async def test_a_replica_that_cannot_write_does_not_hold_back_its_task(replica, redis_store_url, monkeypatch):
+    first = await replica(redis_store_url, lease=1)
+    task_id = await submit(first, "hold")
+    await until(lambda: first.ran)
+
+    async def refuse(change):
+        raise StoreError("refused")
+
+    with monkeypatch.context() as patched:  # Docket has connections of its own, which go on working
+        patched.setattr(first.server.runtime.services["tasks"].store, "write", refuse)
+        second = await replica(redis_store_url, lease=1)
+        second.release.set()
+        assert (await reaches(second, task_id, "succeeded"))["result"] == "released"
+    await until(lambda: first.ran == ["hold", "left"])

@@ -14,6 +14,7 @@ import httpx2
 
 from tests.support.fault_app import STEPS
 from tests.support.processes import FREE_PORTS, ServerProcess
+from tests.support.redis_server import RedisServer
 from tests.support.waiting import until
 
 Note = namedtuple("Note", "pid at what number step key")
@@ -23,7 +24,9 @@ FINISHED = {"succeeded", "failed", "cancelled"}
 class Fleet:
     """Servers that share a store: Redis at `store`, or else SQLite in one state folder."""
 
-    def __init__(self, folder, size, store=None, lease=1.0, concurrency=8):
+    def __init__(
+        self, folder: Path, size: int, store: str | None = None, lease: float = 1.0, concurrency: int = 8
+    ):
         self.folder, self.size, self.lease = Path(folder), size, lease
         self.flags = ["--no-tls", "--no-unix", "--no-grpc", "--mqtt", "off", "--lease", lease]
         # A task may be under every one of the kills; the cap on attempts has tests of its own.
@@ -104,7 +107,16 @@ class Report:
     counts: Counter = field(default_factory=Counter)
 
 
-async def storm(fleet, *, tasks, kills, seed, pause=0.05, redis=None, patience=60):
+async def storm(
+    fleet: Fleet,
+    *,
+    tasks: int,
+    kills: int,
+    seed: int,
+    pause: float = 0.05,
+    redis: RedisServer | None = None,
+    patience: float = 60,
+) -> Report:
     """Submit `tasks` resumable tasks and a fifth as many that are not, while `kills` servers are killed.
 
     With `redis`, a RedisServer, that is what is killed and restarted.
@@ -188,7 +200,7 @@ def judge_runs(report, notes):
         report.faults["step_key shared"].append(len(keys) - len(set(keys.values())))
 
 
-async def takeover(fleet, tasks):
+async def takeover(fleet: Fleet, tasks: int) -> list[float]:
     """Kill the busiest server for good. Returns the seconds until each of its tasks had finished elsewhere."""
     ids = [await fleet.submit("held", number) for number in range(tasks)]
     await until(lambda: len(fleet.notes()) >= tasks, "every task to start")

@@ -16,7 +16,7 @@ DURABLE = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "no
 class RedisServer:
     """`options` are lines of redis.conf, with underscores for hyphens."""
 
-    def __init__(self, folder, **options):
+    def __init__(self, folder: Path, **options: object):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.options = DURABLE | {name.replace("_", "-"): str(value) for name, value in options.items()}

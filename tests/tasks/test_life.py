@@ -1,6 +1,7 @@
-"""A task's whole life, on every transport."""
+"""A task's whole life, on every transport and each store."""
 
 import asyncio
+import functools
 from collections.abc import AsyncIterator
 
 import pytest
@@ -39,6 +40,13 @@ class Sample:
         async def refuse() -> None:
             self.seen.append("refused")
             raise Problem(409, "No.", code="no")
+
+
+@pytest.fixture(params=["sqlite", pytest.param("redis", marks=pytest.mark.slow)])
+def wire_to(request, wire_to):
+    if request.param == "sqlite":
+        return wire_to
+    return functools.partial(wire_to, store=request.getfixturevalue("redis_store_url"))
 
 
 async def by_key(meta):
@@ -120,6 +128,23 @@ async def test_an_answer_is_checked_and_may_be_repeated(wire_to):
         assert (await op(wire, "answer", **answer, data=7))["event"] == "result"
     assert (await op(wire, "answer", **answer, data=8))["code"] == "conflict"
     assert (await settled(wire, task))["result"] == 7
+
+
+async def test_a_watch_resumed_after_any_event_has_exactly_the_rest(wire_to):
+    wire = await wire_to(Sample().agent)
+    task = await submit(wire, "pick")
+    asking = await settled(wire, task)
+    points = range(asking["seq"] + 1)
+    live = [await wire.open(op="task.watch", task=task, after=after) for after in points]
+    await op(wire, "answer", task=task, question=asking["question"]["id"], data=7)
+
+    async def seen(watch):
+        return [(frame["seq"], frame["event"]) for frame in await watch.rest()]
+
+    whole = list(enumerate(["status", "status", "ask", "answered", "status", "result"], 1))
+    assert [await seen(watch) for watch in live] == [whole[after:] for after in points]
+    for after in range(len(whole)):
+        assert await seen(await wire.open(op="task.watch", task=task, after=after)) == whole[after:]
 
 
 async def test_only_the_owner_sees_a_task(wire_to):
