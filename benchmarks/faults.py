@@ -25,10 +25,12 @@ async def passes(run: str, options: argparse.Namespace) -> bool:
     async with contextlib.AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         redis = None if run == "sqlite" else stack.enter_context(RedisServer(folder / "redis"))
-        fleet = await stack.enter_async_context(Fleet(folder, 3, redis and redis.url, options.lease, 32))
+        fleet = await stack.enter_async_context(
+            Fleet(folder, 3, redis.url if redis else None, options.lease, 32)
+        )
         if run == "takeover":
             seconds = await takeover(fleet, 30)
-            leases = max(seconds) / options.lease
+            leases: float = max(seconds) / options.lease
             print(
                 f"{run}: {len(seconds)} tasks finished elsewhere within {max(seconds):.2f} s, {leases:.2f} leases"
             )
