@@ -37,6 +37,7 @@ class TaskEngine(Service):
         self._submissions = Submissions(self.ledger, policy)
         self.worker = TaskWorker(dispatcher, self.ledger, policy, self._submissions.storing)
         self.preparers = self._submissions.preparers
+        self.enclosures = self._submissions.enclosures
         self._delivery = delivery
         self._sweeping: asyncio.Task[None] | None = None
         self.ledger.observers.append(self._offer)

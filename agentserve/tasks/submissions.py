@@ -32,6 +32,8 @@ class Submissions:
     def __init__(self, ledger: Ledger, policy: Policy) -> None:
         # Each may add to a task, such as labels or a webhook, or refuse it, before it is stored.
         self.preparers: list[Callable[[Call, Task], Awaitable[None]]] = []
+        # Each gives entries to store in the same write as a new task, such as the message that began it.
+        self.enclosures: list[Callable[[Call], Mapping[str, bytes]]] = []
         self.stopping = False
         self.storing: dict[str, Call] = {}  # by task id, until the task has been written and offered
         self._ledger = ledger
@@ -71,6 +73,8 @@ class Submissions:
         for prepare in self.preparers:
             await prepare(call, task)
         change = Change(task, entries={lifecycle.PARAMETERS: call.payload})
+        for enclose in self.enclosures:
+            change.entries |= enclose(call)
         lifecycle.enqueue(change)
         if key is not None:
             change.swap = Swap(
