@@ -36,6 +36,7 @@ def over_quota(code: str, detail: str, quotas: Sequence[Quota]) -> Problem:
         detail,
         headers=quota_fields(quotas),
         retry_after=max(quota.reset for quota in quotas if not quota.remaining),
+        started=False,
         limits=[quota._asdict() for quota in quotas],
     )
 

@@ -42,7 +42,8 @@ class TaskEngine(Service):
         self._sweeping: asyncio.Task[None] | None = None
         self.ledger.observers.append(self._offer)
         dispatcher.submit = self._submissions.submit
-        dispatcher.stages.append(Idempotency(self.ledger, policy, self._submissions.submit).stage)
+        keys = Idempotency(self.ledger, policy, self._submissions.submit, dispatcher.limits.max_depth)
+        dispatcher.stages.append(keys.stage)
 
     async def open(self, stack: AsyncExitStack) -> None:
         await self.store.open(self.ledger.changed)

@@ -25,8 +25,8 @@ from agentserve.tasks.store import StoreError, Swap
 HEADER = "idempotency-key"
 
 _KEY = re.compile(r'"((?:[ !#-\[\]-~]|\\["\\]){1,255})"|([!#-~][ -~]{0,254})')
-# These say that the work was not done, so the same key may try again.
-_REFUSALS = frozenset({"malformed", "invalid-input", "rate-limited", "unavailable", "input-required"})
+# These invite another try, which a skill that may run again is always given.
+_REFUSALS = frozenset({"malformed", "invalid-input", "rate-limited", "unavailable"})
 _RECORDING_SECONDS = 2.0
 
 
@@ -61,10 +61,11 @@ class Key(NamedTuple):
 class Idempotency:
     """A stage for direct calls. A task's key is written with its record, by `Submissions`."""
 
-    def __init__(self, ledger: Ledger, policy: Policy, submit: Handler) -> None:
+    def __init__(self, ledger: Ledger, policy: Policy, submit: Handler, max_depth: int) -> None:
         self._ledger = ledger
         self._policy = policy
         self._submit = submit
+        self._max_depth = max_depth
 
     def stage(self, skill: CompiledSkill, inner: Handler) -> Handler:
         def handle(call: Call, emit: Emit) -> Any:
@@ -78,7 +79,9 @@ class Idempotency:
         if skill.signature.input_name and skill.signature.input_name not in call.params:
             detail = "An input stream cannot be compared with a repeat. Drop the Idempotency-Key, or give"
             raise Problem.of("malformed", f"{detail} {skill.signature.input_name!r} as a list.")
-        hold = _Hold(self._ledger, self._policy, Key.of(call), skill.idempotent or skill.resume)
+        hold = _Hold(
+            self._ledger, self._policy, Key.of(call), skill.idempotent or skill.resume, self._max_depth
+        )
         with refusing_outages():
             record = await hold.acquire()
         if record is None:
@@ -115,11 +118,12 @@ async def replay(key: Key, record: bytes, call: Call, emit: Emit) -> Event:
 class _Hold:
     """A direct call's lease on its key."""
 
-    def __init__(self, ledger: Ledger, policy: Policy, key: Key, may_rerun: bool) -> None:
+    def __init__(self, ledger: Ledger, policy: Policy, key: Key, may_rerun: bool, max_depth: int) -> None:
         self.key = key
         self._ledger = ledger
         self._policy = policy
         self._may_rerun = may_rerun
+        self._max_depth = max_depth
         self._holder = os.urandom(8).hex()
         self._lines = bytearray()
 
@@ -151,7 +155,7 @@ class _Hold:
                 event = await inner(call, keeping)
             except Exception as error:
                 event = error_event(call, error)
-            if event.problem is not None and event.problem.code in _REFUSALS and not self._lines:
+            if event.problem is not None and not self._lines and self._frees_key(call, event.problem):
                 record = None
             elif len(self._lines) > self._policy.max_task_log:
                 record = None if self._may_rerun else self.key.record(too_long=True)
@@ -162,6 +166,18 @@ class _Hold:
             renewing.cancel()
             # A caller that leaves now must not undo the record of work that is done.
             await asyncio.shield(asyncio.ensure_future(self._settle(record)))
+
+    def _frees_key(self, call: Call, problem: Problem) -> bool:
+        """A skill may raise any code after its work is done, so the code alone proves nothing."""
+        if problem.code == "input-required":  # its remedy is the same call as a task
+            return True
+        if problem.code not in _REFUSALS:
+            return False
+        return (
+            self._may_rerun
+            or problem.extensions.get("started") is False
+            or _has_bad_input(call, self._max_depth)
+        )
 
     def _lease(self) -> bytes:
         return self.key.record(holder=self._holder, until=time.time() + self._policy.lease)
@@ -191,6 +207,15 @@ class _Hold:
         )
         swap = Swap(self.key.name, expected, record, time.time() + kept)
         return bool(await self._ledger.checked(self._ledger.store.swap(swap)))
+
+
+def _has_bad_input(call: Call, max_depth: int) -> bool:
+    assert call.target is not None
+    try:
+        call.target.signature.parameters.read(call.payload, max_depth)
+    except Problem:
+        return True
+    return False
 
 
 def _hash(value: Any) -> str:

@@ -394,3 +394,22 @@ async def test_a_key_is_free_after_bad_input_and_after_its_time(node):
         return await one.send("add", key, n=1) == 2
 
     await until(runs_again)
+
+
+@pytest.mark.parametrize("status", [400, 429, 503])
+@pytest.mark.parametrize(
+    ("options", "members", "count"), [({}, {}, 1), ({"idempotent": True}, {}, 2), ({}, {"started": False}, 2)]
+)
+async def test_a_skills_own_refusal_frees_its_key_only_if_a_rerun_is_safe(
+    node, status, options, members, count
+):
+    runs = []
+
+    @skill(**options)
+    async def charge() -> None:
+        runs.append(1)
+        raise Problem(status, "Charged, but no receipt was sent.", **members)
+
+    one = await node(charge)
+    assert [(await one.send("charge", {"idempotency-key": "k"}))["status"] for _ in range(2)] == [status] * 2
+    assert len(runs) == count

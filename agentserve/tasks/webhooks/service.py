@@ -187,7 +187,7 @@ def only_for_tasks(skill: CompiledSkill, inner: Handler) -> Handler:
         named = "webhook" in call.meta and call.meta["webhook"].strip()
         if named and "respond-async" not in meta.preferences(call.meta):
             detail = "Only a task has a webhook. Add `Prefer: respond-async`, or drop the webhook."
-            raise Problem.of("malformed", detail)
+            raise Problem.of("malformed", detail, started=False)
         return inner(call, emit)
 
     return inner if skill.task else handle
