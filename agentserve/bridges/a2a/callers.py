@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from agentserve.bridges.a2a.errors import refusal
+from agentserve.bridges.a2a.requests import Message
 from agentserve.core import jsontext
 from agentserve.core.calls import Call, Emit, Event, discard
 from agentserve.core.catalog import CompiledSkill
@@ -28,6 +29,7 @@ class BridgeCall(Call):
     work: Callable[[Call, Emit], Awaitable[Any]]  # what one of `OPERATIONS` does
     outcome: Any = None
     translate: Callable[[CompiledSkill], None]  # fills in a skill's call once it has passed the gate
+    message: Message  # kept with its task, for the history
     prepare: Callable[[Task], Awaitable[None]]  # adds to its task, if it becomes one
 
 

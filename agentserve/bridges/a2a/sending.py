@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -30,6 +31,7 @@ from agentserve.core.values import to_json
 from agentserve.core.versions import select_agent
 from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.record import Task, owner_of
+from agentserve.tasks.store import StoreError
 
 # A skill's extension that overrules how it is answered: "message" or "task".
 REPLY = "x-a2a-reply"
@@ -52,6 +54,7 @@ class Sending:
         # First, since the idempotency stage needs the parameters.
         dispatcher.stages.insert(0, _translating)
         engine.preparers.append(_prepare)
+        engine.enclosures.append(_enclose)
 
     async def send(self, caller: Caller, request: Send) -> Json | Started:
         """The reply if it is a plain message, or else the task to follow."""
@@ -108,7 +111,7 @@ class Sending:
                 if (size := size + len(event.data)) > limit:
                     raise too_large("The reply", limit)
 
-        call.translate, call.prepare = translate, prepare
+        call.translate, call.prepare, call.message = translate, prepare, message
         try:
             event = await caller.run(call, gather)
         except Problem as problem:
@@ -118,9 +121,8 @@ class Sending:
         finally:
             del call.translate, call.prepare  # they refer back to it
         if event.kind == "accepted":
-            caller.admitted, task_id = call, event.value["id"]
-            await self._tasks.remember(task_id, tasks.FIRST_MESSAGE, message)
-            return Started(task_id, 1)
+            caller.admitted = call
+            return Started(event.value["id"], 1)
         assert call.target is not None
         outputs = self._tasks.outputs[call.target]
         values = chunks if call.target.signature.streams else [event.data]
@@ -185,7 +187,8 @@ class Sending:
         if (push := request.configuration.task_push_notification_config) is not None:
             await self._push.create(caller, push.model_copy(update={"task_id": task.id}))
         await caller.operate("task.answer", task=task.id, question=question_id, data=answer)
-        await self._tasks.remember(task.id, tasks.answer_message(question_id), message)
+        with contextlib.suppress(StoreError):  # the answer is stored, so a 503 would be untrue
+            await self._tasks.record(task.id, {tasks.answer_message(question_id): tasks.stored(message)})
         return Started(task.id, task.seq + 2)  # past `answered`, and the status that follows it
 
 
@@ -203,6 +206,10 @@ def _translating(skill: CompiledSkill, inner: Handler) -> Handler:
 async def _prepare(call: Call, task: Task) -> None:
     if type(call) is BridgeCall:
         await call.prepare(task)
+
+
+def _enclose(call: Call) -> dict[str, bytes]:
+    return {tasks.FIRST_MESSAGE: tasks.stored(call.message)} if type(call) is BridgeCall else {}
 
 
 def _reply_of(skill: CompiledSkill) -> str:

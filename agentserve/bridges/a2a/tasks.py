@@ -24,7 +24,7 @@ from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.ledger import task_not_found
 from agentserve.tasks.operations import needs_caller
 from agentserve.tasks.record import Logged, Task
-from agentserve.tasks.store import Change, StoreError
+from agentserve.tasks.store import Change
 
 # Takes one of a stream's responses. It waits while the reader is behind.
 Publish: TypeAlias = Callable[[Json], Awaitable[None]]
@@ -38,8 +38,12 @@ def answer_message(question_id: str) -> str:
 
 
 def binding(message: Message) -> str:
-    """The entry that says which question a message answers, or that it began the task."""
+    """The entry that says which question a message answers."""
     return "a2a:id:" + hashlib.sha256(message.message_id.encode()).hexdigest()
+
+
+def stored(message: Message) -> bytes:
+    return jsontext.dumps(spelled(message.as_json())[0])
 
 
 class _Update(Event):
@@ -146,12 +150,6 @@ class Tasks(Service):
 
         await self._ledger.update(task_id, edit)
 
-    async def remember(self, task_id: str, name: str, message: Message) -> None:
-        """Keep a message for the task's history. The work is already stored, so an outage is not told."""
-        with contextlib.suppress(StoreError):
-            if await self.store.entry(task_id, name) is None:
-                await self.record(task_id, {name: jsontext.dumps(spelled(message.as_json())[0])})
-
     def _is_elsewhere(self, task: Task) -> bool:
         """Whether a drain would wait in vain for this process to finish the task."""
         return self._stopping and (task.status != "running" or task.id not in self._engine.worker.attempts)
@@ -184,6 +182,6 @@ class Tasks(Service):
         for turn in turns[-length:] if length else turns:
             if not isinstance(turn, str):
                 found.append(turn)
-            elif stored := await self.store.entry(task.id, turn):
-                found.append(jsontext.loads(stored))
+            elif text := await self.store.entry(task.id, turn):
+                found.append(jsontext.loads(text))
         return found
