@@ -74,10 +74,10 @@ class Terminal:
             self._clear_bar()
         try:
             if self._raw and isinstance(value, str):
-                print("\n".join(map(printable, value.split("\n"))) if sys.stdout.isatty() else value)
+                _print_raw(value)
             elif one_line or self._as_json:
                 text = json.dumps(value, ensure_ascii=False)
-                print(text if text.isprintable() else json.dumps(value))
+                print(text if printable(text) == text else json.dumps(value))
             else:
                 print_json(value)
             sys.stdout.flush()
@@ -127,6 +127,13 @@ class Terminal:
         if self._bar is not None:
             self._bar.stop()
             self._bar = None
+
+
+def _print_raw(text: str) -> None:
+    try:
+        print("\n".join(map(printable, text.split("\n"))) if sys.stdout.isatty() else text)
+    except UnicodeEncodeError:  # the work is done, so a narrow locale must not cost its result
+        sys.stdout.buffer.write(text.encode() + b"\n")
 
 
 def answer_of(text: str, schema: Any) -> Any:

@@ -7,6 +7,7 @@ import os
 import pty
 import signal
 import socket
+import sys
 
 import pytest
 
@@ -103,6 +104,17 @@ async def test_a_pipe_that_is_still_empty_is_not_passed_over_in_silence(shell, s
     early = await shell("call", uri, stdin=b"", left_open=True)
     assert (early.value, "Pass - to wait" in early.err) == (10, True)
     assert await shell("call", uri, stdin=b"") == (0, "10\n", "")
+
+
+async def test_an_ascii_locale_does_not_cost_the_result(shell, uri):
+    sys.stdout.reconfigure(encoding="ascii")
+    try:
+        outcomes = [
+            await shell("call", f"{uri}/text", "value=Zoë", flag) for flag in ("--json", "--raw", "-q")
+        ]
+    finally:
+        sys.stdout.reconfigure(encoding="utf-8")
+    assert [outcome.out for outcome in outcomes] == ['"Zo\\u00eb"\n', "Zoë\n", '"Zo\\u00eb"\n']
 
 
 async def test_exit_codes_tell_a_refusal_from_an_unreachable_agent(shell, uri):

@@ -316,3 +316,24 @@ async def test_a_server_that_restarts_under_pooled_connections_is_found_again(
     await client.server.__aexit__(None, None, None)
     await serve(agent, port=port, **binding_settings)
     assert await client.call(uri) == 2
+
+
+@pytest.mark.parametrize("binding", ["https", "grpc"])
+async def test_our_rate_limit_is_waited_out_but_a_skill_s_own_429_is_not(client_to):
+    runs, agent = [], Agent("sample")
+
+    @agent.skill(rate_limit="1/second")
+    async def charge() -> int:
+        runs.append("charge")
+        return len(runs)
+
+    @agent.skill
+    async def half_done() -> None:
+        runs.append("half_done")
+        raise Problem(429, "Later.", retry_after=0)
+
+    client, uri = await client_to(agent)
+    assert [await client.call(f"{uri}/charge") for _ in range(2)] == [1, 2]
+    with pytest.raises(Problem, match="Later"):
+        await client.call(f"{uri}/half_done")
+    assert runs == ["charge", "charge", "half_done"]

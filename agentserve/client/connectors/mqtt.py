@@ -5,11 +5,9 @@ from __future__ import annotations
 import asyncio
 import math
 import os
-import socket
 import ssl
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from paho.mqtt.client import MQTTMessage
@@ -29,7 +27,6 @@ from agentserve.transports.mqtt import link as broker_link
 from agentserve.transports.mqtt import messages, topics
 from agentserve.transports.mqtt.brokers import Broker
 
-_NO_SUBSCRIBERS = 0x10
 # A broker does not say when an agent has gone. One that is still there ends a call by its timeout.
 _SILENCE_MARGIN = 5.0
 # A watch resumes without loss, so it is renewed often, which is how a lost agent is noticed.
@@ -53,10 +50,10 @@ def connector(endpoint: Endpoint, dialling: Dialling) -> Connector:
 
     async def dial() -> _MqttLink:
         opened = await dialling.guard.open_socket(broker.host, broker.port, plain=not broker.tls)
-        connection = _Connection(broker, dialling.ssl_context if broker.tls else None, opened)
+        connection = _Connection(broker, dialling.ssl_context if broker.tls else None)
         link = _MqttLink(connection, agent, _reply_topic(broker), place, dialling.max_frame)
         try:
-            await connection.connect(dialling.max_frame + FRAME_OVERHEAD)
+            await connection.connect(dialling.max_frame + FRAME_OVERHEAD, opened)
             if await connection.subscribe([link.reply_topic]):
                 raise ConnectionRefusedError(f"the broker does not let us subscribe to {link.reply_topic}")
         except BaseException as error:
@@ -76,14 +73,13 @@ def _reply_topic(broker: Broker) -> str:
 
 
 class _Connection(broker_link.Link):
-    """The listener's connection, on a socket from the guard and without a Will."""
+    """The listener's kind of connection, without a Will."""
 
-    def __init__(self, broker: Broker, tls: ssl.SSLContext | None, opened: socket.socket) -> None:
+    needs_subscriber = True
+
+    def __init__(self, broker: Broker, tls: ssl.SSLContext | None) -> None:
         self._room = asyncio.Event()
-        super().__init__(broker, tls, f"caller-{os.urandom(8).hex()}", "none", self._room.set)
-        self._client.will_clear()
-        opened.setblocking(True)  # for the TLS handshake, which paho does on a thread
-        self._client._create_socket_connection = lambda: opened  # type: ignore[method-assign]
+        super().__init__(broker, tls, f"caller-{os.urandom(8).hex()}", None, self._room.set)
 
     async def send(self, message: messages.Outgoing) -> None:
         while not self.has_room(message.qos):
@@ -92,11 +88,6 @@ class _Connection(broker_link.Link):
             self._room.clear()
             await self._room.wait()
         self.publish(message)
-
-    def _on_publish(self, client: Any, data: Any, packet_id: int, code: Any, properties: Any) -> None:
-        if code.value == _NO_SUBSCRIBERS and (message := self.unacknowledged.get(packet_id)):
-            self._refusals.append((message, messages.Refusal("no agent listens there")))
-        super()._on_publish(client, data, packet_id, code, properties)
 
 
 @dataclass(slots=True)

@@ -14,7 +14,7 @@ from agentserve.core.frames import Frame
 from agentserve.core.problems import Problem
 
 WINDOW = 128
-# The server also bounds queued input in bytes, which a wide window of large items would overrun.
+# Narrower, since the server must hold all the input that it has given credit for.
 INPUT_WINDOW = 32
 # Credit bounds chunks. This bounds the events that need none, and a server that ignores the window.
 _MOST_UNREAD = 2048
