@@ -55,7 +55,7 @@ class Caller:
             self.agent, skill, self.body if payload is None else payload, self.meta, "a2a", self.peer
         )
         call.op, call.base_url, call.resource, call.deadline = op, self.base_url, self.resource, self.deadline
-        call._request_id = self.request_id
+        call.request_id = self.request_id
         if self.admitted is not None:
             call.parent, call.principal = self.admitted, self.admitted.principal
         return call
