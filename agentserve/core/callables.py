@@ -67,9 +67,11 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     *_, written = layers(function)
     module = sys.modules.get(getattr(written, "__module__", ""))
     namespace = getattr(written, "__globals__", None) or getattr(module, "__dict__", {})
+    fixed = fixed_arguments(function)
     parameters = [
         parameter.replace(annotation=_resolve(parameter.annotation, namespace, f"parameter {name!r}"))
         for name, parameter in signature.parameters.items()
+        if name not in fixed
     ]
     returned = function if inspect.isclass(function) else signature.return_annotation
     return signature.replace(
@@ -77,9 +79,19 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     )
 
 
+def fixed_arguments(function: Any) -> dict[str, Any]:
+    """What `functools.partial` has bound by name. It may be a secret, so callers neither see nor set it."""
+    partials = [layer for layer in layers(function) if isinstance(layer, functools.partial)]
+    return {name: value for layer in reversed(partials) for name, value in layer.keywords.items()}
+
+
 def split_annotated(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
+    """The type and its marks, looking through aliases made by the `type` statement."""
+    if type(annotation).__name__ == "TypeAliasType":  # of typing or typing_extensions
+        return split_annotated(annotation.__value__)
     if typing.get_origin(annotation) is Annotated:
-        return annotation.__origin__, annotation.__metadata__
+        bare, marks = split_annotated(annotation.__origin__)
+        return bare, (*marks, *annotation.__metadata__)
     return annotation, ()
 
 

@@ -48,11 +48,11 @@ class Needs:
     ) -> bool:
         """Note the parameter if it is one that the server fills."""
         annotation, marks = callables.split_annotated(parameter.annotation)
-        for mark in (*marks, parameter.default):
+        annotation, inner_marks = callables.split_annotated(callables.without_none(annotation))
+        for mark in (*inner_marks, *marks, parameter.default):
             if isinstance(mark, _Dependency):
                 self.providers[parameter.name] = Provider(mark.provider, overrides, chain)
                 return True
-        annotation = callables.without_none(annotation)
         if annotation is not Context and annotation is not SyncContext:
             return False
         if annotation is not (fitting := Context if is_async else SyncContext):

@@ -13,6 +13,8 @@ from agentserve.core.problems import Problem, quoted
 
 # Accept headers that JSON satisfies at a glance.
 PLAIN_ACCEPTS = frozenset({None, "*/*", media.JSON})
+# The type whose `profile` asks for a version. On a call it stands for plain JSON.
+_VERSIONED = "application/agent+json"
 
 
 def fit_request(call: Call, skill: CompiledSkill) -> None:
@@ -38,7 +40,7 @@ def fit_request(call: Call, skill: CompiledSkill) -> None:
 def _choose_reply_type(call: Call, skill: CompiledSkill, accept: str) -> None:
     """Every skill can answer in JSON or as a stream of frames, whatever else it produces."""
     offered = [*skill.produces, media.JSON]
-    chosen = media.negotiate(accept, [*offered, *media.STREAM_TYPES])
+    chosen = media.negotiate(accept, [*offered, *media.STREAM_TYPES, _VERSIONED])
     if chosen is None:
         raise Problem.of(
             "not-acceptable",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import Flag
 from typing import Any, Literal
 
 from pydantic import TypeAdapter
@@ -33,6 +34,30 @@ class _WireSchema(GenerateJsonSchema):
             return to_plain(dft)
         except ValueError:
             return super().encode_default(object())  # raises what leaves the default out
+
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
+        if self.mode == "serialization" and schema.get("default", ...) is None:
+            # `count: int = None` is written as null, whatever its type says.
+            inner = schema["schema"]
+            if inner["type"] not in ("nullable", "any", "none"):
+                schema = {**schema, "schema": core_schema.nullable_schema(inner)}
+        return super().default_schema(schema)
+
+    def enum_schema(self, schema: core_schema.EnumSchema) -> JsonSchemaValue:
+        published = super().enum_schema(schema)
+        if issubclass(schema["cls"], Flag):  # members combine into values that none of them has
+            del published["enum"]
+        return published
+
+    def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchemaValue:
+        published = super().dict_schema(schema)
+        if "propertyNames" in published:
+            names = self.resolve_ref_schema(published["propertyNames"])
+            if not all(isinstance(name, str) for name in names.get("enum", ())) or (
+                names.get("type", "string") != "string"
+            ):
+                del published["propertyNames"]  # keys travel as text, which that schema would refuse
+        return published
 
     def decimal_schema(self, schema: core_schema.DecimalSchema) -> JsonSchemaValue:
         if self.mode == "serialization":

@@ -8,7 +8,7 @@ import re
 import typing
 from collections import abc
 from collections.abc import Callable
-from typing import Annotated, Any, NotRequired, TypeVar
+from typing import Annotated, Any, Never, NoReturn, NotRequired, TypeVar
 
 import docstring_parser
 from pydantic import ConfigDict, PydanticUserError, with_config
@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 _ASYNC_STREAMS = (abc.AsyncIterator, abc.AsyncIterable, abc.AsyncGenerator)
 _SYNC_STREAMS = (abc.Iterator, abc.Generator)
+_AWAITED = (abc.Awaitable, abc.Coroutine)
 
 
 class Signature:
@@ -35,7 +36,11 @@ class Signature:
         docstring = docstring_parser.parse(callables.docstring_of(function))
         self.description = (docstring.description or "").strip()
         returned = signature.return_annotation
-        self.is_async = callables.is_async(function) or _origin(returned) in _ASYNC_STREAMS
+        self.is_async = callables.is_async(function) or _origin(returned) in _ASYNC_STREAMS + _AWAITED
+        if _origin(returned) in _AWAITED:
+            returned = (Any, *typing.get_args(callables.split_annotated(returned)[0]))[-1]
+        if returned in (NoReturn, Never):
+            returned = None
         self.streams = callables.is_generator(function) or _origin(returned) in _ASYNC_STREAMS + _SYNC_STREAMS
         self.output = _compile(Writer, _chunk_type(returned) if self.streams else returned, "the result")
         self.needs = Needs()
@@ -116,6 +121,8 @@ def _reader_of(published: list[inspect.Parameter]) -> Reader:
         annotation, default = parameter.annotation, parameter.default
         if parameter.kind is parameter.VAR_POSITIONAL:
             raise TypeError("parameters travel by name, so *args needs to become a list")
+        if typing.get_origin(annotation) is typing.Unpack:
+            raise TypeError("its keys need to become parameters, or the TypedDict one parameter")
         if parameter.kind is parameter.VAR_KEYWORD:
             others["extra_items"] = annotation
         elif isinstance(default, FieldInfo):
@@ -143,11 +150,12 @@ def _annotate_schema(
 
 def _by_keyword(function: Callable[..., Any], signature: inspect.Signature) -> Callable[..., Any]:
     positional = [entry for entry in signature.parameters.values() if entry.kind is entry.POSITIONAL_ONLY]
-    if not positional:
+    fixed = callables.fixed_arguments(function)  # **kwargs would let a caller name them
+    if not positional and not fixed:
         return function
 
     def invoke(**arguments: Any) -> Any:
         leading = [arguments.pop(entry.name, entry.default) for entry in positional]
-        return function(*leading, **arguments)
+        return function(*leading, **(arguments | fixed))
 
     return invoke

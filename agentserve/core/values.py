@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Iterable
-from functools import cache, lru_cache
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails, from_json
 
 from agentserve.core import jsontext
+from agentserve.core.costly_input import guarded_validator
+from agentserve.core.instance_check import instance_check
 from agentserve.core.problems import Problem, quoted, suggestion
 from agentserve.core.schemas import Schema, json_schema
-from agentserve.core.wire_types import COERCED, EXACT, input_validator, output_serializer
+from agentserve.core.wire_types import COERCED, EXACT, input_schema, output_serializer, output_validator
 
 _MOST_ERRORS = 20
+_LONG_TEXT = 16 * 1024
+_MOST_FAULTS_READ = 20_000
 
 
 class Reader:
@@ -24,17 +28,26 @@ class Reader:
     def __init__(self, annotation: Any) -> None:
         adapter = _adapter(annotation)
         self.schema: Schema = json_schema(adapter, "validation")
-        self._validate = input_validator(adapter).validate_json
+        self._adapter = adapter
+        self._validate = guarded_validator(input_schema(adapter), long=False)
+
+    @cached_property
+    def _validate_long(self) -> Callable[[bytes], Any]:
+        return guarded_validator(input_schema(self._adapter), long=True)
 
     def read(self, text: bytes, what: str, max_depth: int = jsontext.DEPTH_CEILING) -> Any:
         """Raises `malformed` or `invalid-input`; `what` names the text in the message."""
         if len(text) > 2 * max_depth and jsontext.deeper_than(text, max_depth):
             raise Problem.of("malformed", f"{what} is nested too deeply (max_depth).")
         try:
-            return self._validate(text)
+            return self._validate(text) if len(text) < _LONG_TEXT else self._validate_long(text)
         except ValidationError as error:
             if text.startswith(codecs.BOM_UTF8):
                 return self.read(text.lstrip(codecs.BOM_UTF8), what, max_depth)
+            if error.error_count() > _MOST_FAULTS_READ:
+                errors = [{"pointer": "", "detail": "It has too many unknown or faulty members to list."}]
+                detail = f"{what} is not valid. {errors[0]['detail']}"
+                raise Problem.of("invalid-input", detail, errors=errors) from None
             faults = error.errors(include_url=False, include_input=False, include_context=False)
         raise self._refusal(faults, jsontext.loads(text, what), what)
 
@@ -65,12 +78,16 @@ class Writer:
     def __init__(self, annotation: Any) -> None:
         adapter = _adapter(annotation)
         self.schema: Schema = json_schema(adapter, "serialization")
-        self._validate = adapter.validator.validate_python
+        self._validate = output_validator(adapter).validate_python
+        self._check = instance_check(adapter)
         self._serialize = output_serializer(adapter).to_json
 
     def write(self, value: Any) -> bytes:
         """Raises ValueError for a value of the wrong shape, or one that JSON cannot hold."""
-        text = self._serialize(self._validate(value, by_name=True), by_alias=True, warnings="error")
+        value = self._validate(value, by_name=True)
+        if self._check is not None:
+            self._check(value)
+        text = self._serialize(value, by_alias=True, warnings="error")
         if text.find(b"NaN") >= 0 or text.find(b"Infinity") >= 0:
             try:
                 from_json(text, allow_inf_nan=False)

@@ -55,6 +55,8 @@ def signal_lifecycle(call: Call, agent: CompiledAgent, skill: CompiledSkill | No
         if not other.private
     }
     headers = {"x-agent-version": agent.definition.version}
+    if len(agent.versions) > 1 and "vary" not in call.reply_meta:
+        headers["vary"] = "accept, x-agent-version"  # or a cache would serve one version for another
     if links:
         headers["link"] = ", ".join(f'<{url}>; rel="{relation}"' for relation, url in links.items())
     sunset = min(filter(None, [agent.sunset, skill.sunset if skill else None]), default=None)

@@ -10,13 +10,14 @@ import base64
 import binascii
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Set, ValuesView
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
 from typing import Any
 
-from pydantic import BaseModel, EncodedBytes, PydanticSchemaGenerationError, TypeAdapter
+from pydantic import BaseModel, EncodedBytes, EncodedStr, PydanticSchemaGenerationError, TypeAdapter
 from pydantic_core import SchemaSerializer, SchemaValidator, core_schema
 
 Node = dict[str, Any]
@@ -31,8 +32,27 @@ _PLAIN = frozenset({str, int, bool, float, type(None)})
 _OPAQUE = frozenset({"metadata", "default", "expected", "members", "config", "custom_error_context"})
 
 
-def input_validator(adapter: TypeAdapter[Any]) -> SchemaValidator:
-    return SchemaValidator(_rewrite(adapter.core_schema, _for_input), _use_prebuilt=False)
+def input_schema(adapter: TypeAdapter[Any]) -> Any:
+    return _rewrite(adapter.core_schema, _for_input)
+
+
+def output_validator(adapter: TypeAdapter[Any]) -> SchemaValidator:
+    """Types such as Base64Bytes decode as they validate, but what a skill returns is decoded already."""
+    return SchemaValidator(_rewrite(adapter.core_schema, _already_decoded))
+
+
+def nodes_in(part: Any) -> Iterator[Node]:
+    """Every node of a core schema that takes part in validation."""
+    if type(part) in (list, tuple):
+        for item in part:
+            yield from nodes_in(item)
+    elif isinstance(part, dict):
+        is_node = isinstance(part.get("type"), str)
+        if is_node:
+            yield part
+        for key, value in part.items():
+            if not is_node or (key not in _OPAQUE and key not in ("serialization", "function")):
+                yield from nodes_in(value)
 
 
 def output_serializer(adapter: TypeAdapter[Any]) -> SchemaSerializer:
@@ -49,7 +69,7 @@ def _rewrite(node: Any, change: Callable[[Node], Node]) -> Any:
     if not isinstance(node.get("type"), str):  # a mapping of field names or union tags
         return {key: _rewrite(value, change) for key, value in node.items()}
     if _has_own_encoding(node):
-        return node
+        return change(node) if change is _already_decoded else node
     copy = {
         key: value if key in _OPAQUE or key == "serialization" else _rewrite(value, change)
         for key, value in node.items()
@@ -70,11 +90,20 @@ def _rewrite_serialization(serialization: Node) -> Node:
 
 def _has_own_encoding(node: Node) -> bool:
     function = node["function"].get("function") if isinstance(node.get("function"), dict) else None
-    return isinstance(getattr(function, "__self__", None), EncodedBytes)
+    return isinstance(getattr(function, "__self__", None), EncodedBytes | EncodedStr)
+
+
+def _already_decoded(node: Node) -> Node:
+    if not _has_own_encoding(node):
+        return node
+    return node["schema"] | {key: node[key] for key in ["ref"] if key in node}  # type: ignore[no-any-return]
 
 
 def _for_input(node: Node) -> Node:
     kind = node["type"]
+    if kind == "generator":  # or its items would be checked only as the skill reads them
+        return node | {"type": "list"}
+    _declare_extras(node, _for_input)
     if kind not in ("int", "float", "bytes", "any"):
         return node
     ref = node.pop("ref", None)
@@ -86,6 +115,16 @@ def _for_input(node: Node) -> Node:
     else:
         checked = _number(node)
     return {**checked, "ref": ref} if ref else dict(checked)
+
+
+def _declare_extras(node: Node, change: Callable[[Node], Node]) -> None:
+    """Members that a model allows without naming them follow the rules too."""
+    behaviour = node.get("extra_behavior") or node.get("config", {}).get("extra_fields_behavior")
+    if behaviour == "allow" and node["type"] in ("model", "typed-dict"):
+        while node["type"] not in ("model-fields", "typed-dict") and "schema" in node:
+            node = node["schema"]  # past the model's own validators
+        if node["type"] in ("model-fields", "typed-dict"):
+            node.setdefault("extras_schema", change({"type": "any"}))
 
 
 def _number(node: Node) -> Any:
@@ -142,8 +181,7 @@ def _for_output(node: Node) -> Node:
     kind = node["type"]
     if "config" in node:
         node["config"] = node["config"] | {"ser_json_inf_nan": "constants"}
-    if kind == "model" and node.get("config", {}).get("extra_fields_behavior") == "allow":
-        node["schema"].setdefault("extras_schema", _for_output({"type": "any"}))
+    _declare_extras(node, _for_output)
     if kind in ("bytes", "any") and "serialization" not in node:
         node["serialization"] = _serialized_by(_to_base64 if kind == "bytes" else _plain)
     return node
@@ -162,8 +200,8 @@ def _plain(value: Any) -> Any:
     if type(value) in _PLAIN:
         return value
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset | Iterator):
+        return {_plain_key(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | Set | deque | range | ValuesView | Iterator):
         return [_plain(item) for item in value]
     if isinstance(value, bytes | bytearray):
         return _to_base64(bytes(value))
@@ -175,6 +213,10 @@ def _plain(value: Any) -> Any:
             return serializer.to_python(value, mode="json", by_alias=True, warnings="error")
         return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     return value
+
+
+def _plain_key(key: Any) -> Any:
+    return _to_base64(key) if isinstance(key, bytes) else key
 
 
 @lru_cache(maxsize=1024)

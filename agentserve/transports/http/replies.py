@@ -84,8 +84,10 @@ async def _reply_as(request: Request, call: Call, media_type: str, event: Event)
             body = event.value.encode()
             media_type += "" if "charset" in media_type else "; charset=utf-8"
     # A skill's HTML or SVG must not run with the rights of this origin.
-    guarded = {"content-security-policy": "sandbox", "x-content-type-options": "nosniff", "vary": "accept"}
-    await respond(request, 200, {**call.reply_meta, **guarded, "content-type": media_type}, body)
+    guarded = {"content-security-policy": "sandbox", "x-content-type-options": "nosniff"}
+    await respond(
+        request, 200, {"vary": "accept", **call.reply_meta, **guarded, "content-type": media_type}, body
+    )
 
 
 def _problem_headers(problem: Problem) -> dict[str, str]:
