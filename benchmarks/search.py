@@ -1,0 +1,142 @@
+"""Registry search through its HTTP API: `python -m benchmarks.search FOLDER`.
+
+FOLDER holds ToolE, from the MetaTool benchmark by Yue Huang and co-authors (github.com/HowieHwong/MetaTool, MIT):
+their `plugin_des.json`, and rows of their `all_clean_data.csv` as `queries.csv`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import csv
+import json
+import math
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import httpx2
+import psutil
+
+from agentserve.registry.ranking import DEFAULT_MODEL
+from tests.support.processes import ServerProcess
+
+_KEY = "a-key-for-this-benchmark-alone"
+_BATCH = 200
+_TIMED_QUERIES = 300
+
+
+class Registry(NamedTuple):
+    http: httpx2.Client
+    process: psutil.Process
+    start_seconds: float
+
+    def cpu_seconds(self) -> float:
+        return sum(self.process.cpu_times()[:2])
+
+    def add(self, records: list[dict[str, Any]]) -> None:
+        for start in range(0, len(records), _BATCH):
+            self.http.post("/agents", json=records[start : start + _BATCH]).raise_for_status()
+
+    def search(self, query: str, method: str) -> list[str]:
+        reply = self.http.post("/agents/search", json={"query": query, "top": 5}).raise_for_status().json()
+        if reply["method"] != method:
+            raise RuntimeError(f"The search was {reply['method']}, not {method}.")
+        return [result["name"] for result in reply["results"]]
+
+
+@contextlib.contextmanager
+def registry(state: Path, model: str) -> Iterator[Registry]:
+    state.mkdir(parents=True, exist_ok=True)
+    quiet = ["--port", 0, "--no-tls", "--no-grpc", "--no-unix", "--mqtt", "off", "--rate-limit", "off"]
+    began = time.perf_counter()
+    server = ServerProcess(["registry", *quiet, "--admin-key", _KEY, "--embedding-model", model], state)
+    try:
+        server.wait_for("  curl ", timeout=1800).ready()
+        headers = {"authorization": f"Bearer {_KEY}"}
+        with httpx2.Client(
+            base_url=server.addresses.http, headers=headers, timeout=300, trust_env=False
+        ) as http:
+            yield Registry(http, psutil.Process(server.process.pid), time.perf_counter() - began)
+    finally:
+        server.kill()
+
+
+def record(number: int, name: str, description: str) -> dict[str, Any]:
+    return {
+        "id": f"agent-{number}",
+        "name": name,
+        "description": description,
+        "endpoint": f"https://example.com/{number}",
+    }
+
+
+def quality(folder: Path, tools: dict[str, str], queries: list[dict[str, str]], model: str) -> str:
+    method = "lexical" if model == "off" else "hybrid"
+    with registry(folder, model) as server:
+        server.add([record(number, *tool) for number, tool in enumerate(tools.items())])
+        before, gains = server.cpu_seconds(), []
+        for query in queries:
+            names = server.search(query["Query"], method)
+            gains.append(1 / math.log2(names.index(query["Tool"]) + 2) if query["Tool"] in names else 0)
+        cost = (server.cpu_seconds() - before) / len(queries) * 1e3
+        return f"| {method} | {statistics.mean(gains):.3f} | {cost:.1f} | {server.process.memory_info().rss / 1e6:.0f} |"
+
+
+def scale(folder: Path, tools: dict[str, str], queries: list[dict[str, str]], model: str, size: int) -> str:
+    """Each made-up agent joins two real descriptions. It is searched after a restart, from what was stored."""
+    filled = folder / "filled"
+    if not filled.exists():
+        rng, texts = random.Random(size), list(tools.items())
+        pairs = (rng.sample(texts, 2) for _ in range(size))
+        records = [
+            record(n, f"{first[0]} {n}", f"{first[1][:100]} {second[1][:60]}")
+            for n, (first, second) in enumerate(pairs)
+        ]
+        with registry(folder, model) as server:
+            before = server.cpu_seconds()
+            server.add(records)
+            filled.write_text(f"{server.cpu_seconds() - before:.0f}")
+    with registry(folder, model) as server:
+        times = []
+        for query in random.Random(0).sample(queries, _TIMED_QUERIES):
+            began = time.perf_counter()
+            if len(server.search(query["Query"], "hybrid")) != 5:
+                raise RuntimeError("A search came back short.")
+            times.append((time.perf_counter() - began) * 1e3)
+        p50, p95 = (sorted(times)[len(times) * share // 100] for share in (50, 95))
+        memory = server.process.memory_info().rss / 1e6
+        return f"| {size:,} | {p50:.1f} | {p95:.1f} | {memory:.0f} | {server.start_seconds:.1f} | {filled.read_text()} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.search", description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--sizes", type=int, nargs="*", default=[10_000, 100_000])
+    parser.add_argument("--no-quality", action="store_true")
+    parser.add_argument(
+        "--keep", type=Path, help="a folder that keeps the large catalogues, which are slow to fill"
+    )
+    options = parser.parse_args()
+    tools = json.loads((options.folder / "plugin_des.json").read_text("utf-8-sig"))
+    with (options.folder / "queries.csv").open(encoding="utf-8-sig", newline="") as file:
+        queries = list(csv.DictReader(file))
+    with tempfile.TemporaryDirectory() as scratch:
+        if not options.no_quality:
+            print("| Method | nDCG@5 | CPU for a search, ms | Memory, MB |\n|---|--:|--:|--:|")
+            for number, model in enumerate(["off", options.model]):
+                print(quality(Path(scratch, str(number)), tools, queries, model), flush=True)
+        print(
+            "\n| Agents | p50, ms | p95, ms | Memory, MB | Restart, s | CPU to fill, s |\n|--:|--:|--:|--:|--:|--:|"
+        )
+        for size in options.sizes:
+            folder = (options.keep or Path(scratch)).absolute() / f"size-{size}"
+            print(scale(folder, tools, queries, options.model, size), flush=True)
+
+
+main()
