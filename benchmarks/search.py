@@ -84,7 +84,8 @@ def quality(folder: Path, tools: dict[str, str], queries: list[dict[str, str]], 
             names = server.search(query["Query"], method)
             gains.append(1 / math.log2(names.index(query["Tool"]) + 2) if query["Tool"] in names else 0)
         cost = (server.cpu_seconds() - before) / len(queries) * 1e3
-        return f"| {method} | {statistics.mean(gains):.3f} | {cost:.1f} | {server.process.memory_info().rss / 1e6:.0f} |"
+        memory = server.process.memory_info().rss / 1e6
+        return f"| {method} | {statistics.mean(gains):.3f} | {cost:.1f} | {memory:.0f} |"
 
 
 def scale(folder: Path, tools: dict[str, str], queries: list[dict[str, str]], model: str, size: int) -> str:
@@ -110,7 +111,8 @@ def scale(folder: Path, tools: dict[str, str], queries: list[dict[str, str]], mo
             times.append((time.perf_counter() - began) * 1e3)
         p50, p95 = (sorted(times)[len(times) * share // 100] for share in (50, 95))
         memory = server.process.memory_info().rss / 1e6
-        return f"| {size:,} | {p50:.1f} | {p95:.1f} | {memory:.0f} | {server.start_seconds:.1f} | {filled.read_text()} |"
+        cells = [f"{size:,}", f"{p50:.1f}", f"{p95:.1f}", f"{memory:.0f}", f"{server.start_seconds:.1f}"]
+        return f"| {' | '.join(cells)} | {filled.read_text()} |"
 
 
 def main() -> None:
