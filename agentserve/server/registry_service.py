@@ -34,7 +34,7 @@ from agentserve.registry.stored_agents import StoredAgents
 from agentserve.registry.stores import CatalogueStore
 from agentserve.server.features.outbound import outgoing
 from agentserve.server.features.rate_limits import limit_operation
-from agentserve.server.features.tasks import _sqlite_path
+from agentserve.server.features.tasks import sqlite_path
 from agentserve.server.replica_store import redis_url
 
 if TYPE_CHECKING:
@@ -179,7 +179,7 @@ class RegistryService(Service):
         from agentserve.registry.stores.sqlite import SqliteCatalogue
 
         if runtime.settings.store:
-            tasks = _sqlite_path(runtime.settings.store)
+            tasks = sqlite_path(runtime.settings.store)
             return SqliteCatalogue(tasks.with_name(f"{tasks.stem}-catalogue.db"))
         return SqliteCatalogue(runtime.state_dir / "catalogue.db")
 

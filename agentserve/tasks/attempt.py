@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from agentserve.core.calls import Call, Event
+from agentserve.core.failures import error_event
 from agentserve.core.problems import Problem
 from agentserve.tasks import lifecycle
 from agentserve.tasks.ledger import Edit, Ledger
@@ -65,7 +66,12 @@ class Attempt:
                     self._wake.clear()
                     edits, stored = self._edits, self._stored
                     self._edits, self._stored, self._pending_bytes = [], asyncio.Event(), 0
-                    await self._write(edits)
+                    try:
+                        await self._write(edits)
+                    except (
+                        Exception
+                    ) as error:  # such as text that cannot be stored; a rerun would meet it too
+                        await self._fail(error)
                     stored.set()
                     self.refreshed.set()
                     pause = self._until_renewal()
@@ -129,6 +135,10 @@ class Attempt:
 
     def _holds(self, task: Task) -> bool:
         return task.attempt == self._number and task.lease is not None
+
+    async def _fail(self, error: Exception) -> None:
+        outcome = error_event(self.call, error)
+        await self._write([lambda change: lifecycle.finish(change, outcome, self.policy)])
 
     async def _write(self, edits: list[Edit]) -> None:
         self._writes += 1

@@ -413,3 +413,13 @@ async def test_a_skills_own_refusal_frees_its_key_only_if_a_rerun_is_safe(
     one = await node(charge)
     assert [(await one.send("charge", {"idempotency-key": "k"}))["status"] for _ in range(2)] == [status] * 2
     assert len(runs) == count
+
+
+async def test_a_change_that_cannot_be_stored_fails_the_task_at_once(node, caplog):
+    @skill(resume=True)
+    async def confirm(ctx: Context) -> bool:
+        return await ctx.ask("Delete \udcff.txt?", bool)  # a file name that is not UTF-8
+
+    one = await node(confirm, lease=600)
+    assert (await one.send("confirm", {"prefer": "respond-async, wait=20"}))["code"] == "internal"
+    assert "surrogates not allowed" in caplog.text

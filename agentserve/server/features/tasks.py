@@ -63,11 +63,11 @@ def _backend(runtime: Runtime, policy: Policy) -> tuple[Store, Delivery]:
         from agentserve.tasks.redis import connect
 
         return connect(url, lease=policy.lease, concurrency=policy.task_concurrency)
-    store = SqliteStore(_sqlite_path(url) if url else runtime.state_dir / "tasks.db")
+    store = SqliteStore(sqlite_path(url) if url else runtime.state_dir / "tasks.db")
     return store, PollingDelivery(store, policy.max_queued_tasks)
 
 
-def _sqlite_path(url: str) -> Path:
+def sqlite_path(url: str) -> Path:
     """As SQLAlchemy reads it: three slashes before a relative path, and so four in all for an absolute one."""
     path = url.removeprefix("sqlite:///")
     if not path or "://" in path or path == ":memory:":  # the value is not shown: it may hold a password
