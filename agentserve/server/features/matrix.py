@@ -80,7 +80,7 @@ def install(runtime: Runtime) -> None:
 def _trusting(ca: Path | None) -> ssl.SSLContext | None:
     from agentserve.client.trust import client_context
 
-    return ca and client_context(ca)
+    return client_context(ca) if ca else None
 
 
 async def _give_to_sender(call: Call, task: Task) -> None:

@@ -96,8 +96,8 @@ class JsonRpcSession(LineSession):
                 for member in value:
                     await self._start(member, batch)
             else:
-                problem = Problem.of("malformed", f"A batch holds 1 to {_LARGEST_BATCH} requests.")
-                await self._refuse(_Request(b"null"), problem, _INVALID_REQUEST)
+                unfit = Problem.of("malformed", f"A batch holds 1 to {_LARGEST_BATCH} requests.")
+                await self._refuse(_Request(b"null"), unfit, _INVALID_REQUEST)
         return True
 
     async def _start(self, value: Any, batch: _Batch | None) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any
 
 import aiohttp
-import nio
+import nio  # type: ignore[import-untyped]
 
 from agentserve.core.problems import quoted
 from agentserve.transports.matrix.accounts import MatrixAccount

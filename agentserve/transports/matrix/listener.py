@@ -66,7 +66,7 @@ class MatrixListener(Service):
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_STOP_SECONDS):
                 for room in self._rooms.values():
-                    await room.claim(leaving=True)
+                    await room.leave()
 
     async def close(self) -> None:
         await _end(self._reader)

@@ -2,12 +2,14 @@
 
 Several processes may share the account. Each sends a claim when it starts, and a request is answered by the
 process whose claim was the last before it. All see the room in one order, so exactly one answers, and
-none answers what was sent before it started.
+none answers what was sent before it started. Once that process says that it is leaving, requests are held
+for the next claim.
 """
 
 from __future__ import annotations
 
 import logging
+from collections import deque
 from time import monotonic
 from typing import Any, TypeAlias
 
@@ -27,6 +29,8 @@ log = logging.getLogger("agentserve")
 
 # A request that an outage held up for longer has no caller waiting, and is not run.
 STALE_SECONDS = 60.0
+_MOST_HELD = 256
+_VACANT = object()
 
 # A session's line, or with None the content of a claim.
 _Outgoing: TypeAlias = "tuple[_Session | None, Any]"
@@ -42,38 +46,52 @@ class Room:
         self._instance = instance
         self._answerer: object = None
         self._unanswered_since: float | None = None
+        self._held: deque[tuple[str, str, list[bytes | Problem], float]] = deque(maxlen=_MOST_HELD)
         self._sessions: dict[tuple[str, str], _Session] = {}
 
-    async def claim(self, leaving: bool = False) -> None:
-        """`leaving` asks the others to claim. Until one does, requests still come here."""
+    async def claim(self) -> None:
         self._unanswered_since = None
-        if (self._answerer == self._instance) if leaving else not self.dispatcher.draining:
-            await self.outbox.put((None, {"instance": self._instance, "leaving": leaving}), 0)
+        if not self.dispatcher.draining:
+            await self._announce(leaving=False)
+
+    async def leave(self) -> None:
+        if self._answerer == self._instance:
+            await self._announce(leaving=True)
 
     async def note(self, event: RoomEvent) -> None:
         """Take an event from our own account."""
-        instance = event.content.get("instance")
-        if event.type == events.CLAIM and event.content.get("leaving"):
+        instance, leaving = event.content.get("instance"), event.content.get("leaving")
+        if event.type != events.CLAIM:
             if instance == self._answerer:
-                await self.claim()
-        elif event.type == events.CLAIM:
+                self._unanswered_since = None
+            return
+        if not leaving:
             self._answerer, self._unanswered_since = instance, None
             self.claimed = self.claimed or instance == self._instance
         elif instance == self._answerer:
-            self._unanswered_since = None
+            self._answerer = _VACANT
+            await self.claim()
+        held, self._held = self._held, deque(maxlen=_MOST_HELD)
+        if instance == self._instance:
+            for request in held:
+                await self._answer(*request)
 
-    async def request(self, sender: str, name: str, lines: bytes, age: float) -> None:
-        ours, session = self._answerer == self._instance, self._sessions.get((sender, name))
-        if not ours and self._unanswered_since is None:
-            self._unanswered_since = monotonic()
-        if ours and (session is None or session.broken):
-            session = self._sessions[sender, name] = _Session(self, sender, name)
-        if session is None:
+    async def request(self, sender: str, name: str, frames: bytes, age: float) -> None:
+        lines = list(LineSplitter(self.dispatcher.limits.max_message).feed(frames))
+        if self._answerer == self._instance:
+            await self._answer(sender, name, lines, age)
             return
-        session.age = age
-        for line in LineSplitter(self.dispatcher.limits.max_message).feed(lines):
-            if ours or _is_follow_up(line):  # calls that began here stay here
+        self._unanswered_since = self._unanswered_since or monotonic()
+        session, new = self._sessions.get((sender, name)), []
+        for line in lines:
+            if not _is_follow_up(line):
+                new.append(line)
+            elif session is not None:  # calls that began here stay here
                 await session.connection.receive_line(line)
+        if new and self._answerer is _VACANT:
+            self._held.append((sender, name, new, age))
+            if self.dispatcher.draining:  # if no other process claims them first, they get our 503
+                await self._announce(leaving=True)
 
     async def tend(self, lease: float) -> None:
         """Take over from a silent process. If it was only busy, no harm is done."""
@@ -96,6 +114,17 @@ class Room:
         for session in self._sessions.values():
             session.connection.abandon()
         await self.finish()
+
+    async def _announce(self, leaving: bool) -> None:
+        await self.outbox.put((None, {"instance": self._instance, "leaving": leaving}), 64)
+
+    async def _answer(self, sender: str, name: str, lines: list[bytes | Problem], age: float) -> None:
+        session = self._sessions.get((sender, name))
+        if session is None or session.broken:
+            session = self._sessions[sender, name] = _Session(self, sender, name)
+        session.age = age
+        for line in lines:
+            await session.connection.receive_line(line)
 
     async def _write(self, items: list[_Outgoing]) -> None:
         grouped: dict[_Session | None, list[Any]] = {}
