@@ -79,7 +79,7 @@ class Crawler:
                     if isinstance(card, Problem):
                         raise card
                     if place not in site.excluded:
-                        rows += await self._entry_rows(site, place, card)
+                        rows += await self._entry_rows(site, place, card, harvest)
                         site.seen[place] = now
                 except Problem as problem:
                     harvest.cards[place] = problem
@@ -96,11 +96,15 @@ class Crawler:
         site.due = now + max(min(wait, schedule.drop_after / 2), schedule.interval)
         return [*rows, catalogue.site_row(site)]
 
-    async def _entry_rows(self, site: Site, place: str, card: Card) -> list[Row]:
+    async def _entry_rows(self, site: Site, place: str, card: Card, harvest: Harvest) -> list[Row]:
         entries = self._catalogue.directory.entries
-        entry_id = site.entries.get(place) or _free_id(
-            card.record["id"], place, site, lambda name: name in entries or name in site.entries.values()
-        )
+        # An agent whose document has only moved keeps its id.
+        vacated = {own: old for old, own in site.entries.items() if old not in harvest.cards}
+
+        def is_taken(name: str) -> bool:
+            return name not in vacated and (name in entries or name in site.entries.values())
+
+        entry_id = site.entries.get(place) or _free_id(card.record["id"], place, site, is_taken)
         record = card.record | {"id": entry_id}
         # The publisher may narrow who sees an agent, and never widen what its site says.
         scopes = sorted({*map(str, record.get("scopes", ())), *site.access.get("scopes", ())})
@@ -110,6 +114,8 @@ class Crawler:
         content = {"record": record, "owner": site.owner, "route": card.route, "source": site.url}
         rows = await self._catalogue.entry_rows(content, entries.get(entry_id))
         site.entries[place] = entry_id
+        if entry_id in vacated:
+            del site.entries[vacated[entry_id]], site.seen[vacated[entry_id]]
         return rows
 
     def _due(self, now: float) -> list[Site]:

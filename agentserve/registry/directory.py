@@ -48,7 +48,9 @@ class Directory:
         if self._by_name is None:
             self._by_name = sorted(self.entries.values(), key=_sort_key)
         shown = [entry for entry in self._by_name if not entry.private or entitled(entry)]
-        return [entry for entry in shown if filters.admit(entry.facets)] if filters else shown
+        for condition in filters.conditions:  # several times quicker than asking `admit` about each
+            shown = [entry for entry in shown if not condition.isdisjoint(entry.facets)]
+        return shown
 
     async def matching(
         self, query: str, entitled: Entitled, filters: Filters, limit: int

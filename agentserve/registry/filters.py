@@ -50,7 +50,7 @@ class Filters:
     """Raises `invalid-input` for a filter that could mean nothing."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
-        self._conditions: list[frozenset[str]] = []  # an entry needs one facet from each
+        self.conditions: list[frozenset[str]] = []  # an entry needs one facet from each
         for name, wanted in given.items():
             field = _SPELLINGS.get(name, name)
             if field in _NOT_FILTERED - _ALL_REQUIRED:
@@ -61,15 +61,12 @@ class Filters:
                 by_field.setdefault(path, []).append(_facet(path, value))
             for path, facets in by_field.items():
                 groups = [[facet] for facet in facets] if path in _ALL_REQUIRED else [facets]
-                self._conditions += map(frozenset, groups)
-        if len(self._conditions) > _MOST_CONDITIONS:
+                self.conditions += map(frozenset, groups)
+        if len(self.conditions) > _MOST_CONDITIONS:
             raise refusal("The search", {"/filters": f"There are more than {_MOST_CONDITIONS} conditions."})
 
-    def __bool__(self) -> bool:
-        return bool(self._conditions)
-
     def admit(self, facets: tuple[str, ...]) -> bool:
-        return not any(condition.isdisjoint(facets) for condition in self._conditions)
+        return not any(condition.isdisjoint(facets) for condition in self.conditions)
 
 
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:

@@ -40,8 +40,10 @@ def aim_at_skill(catalog: Catalog, call: Call, entry_id: str, operation: str | N
 
 
 def aim_at_gateway(call: Call, entry_id: str, operation: str | None) -> None:
-    if call.content_type is not None or call.input_only:
-        raise Problem.of("unsupported-media-type", "The gateway takes application/json.")
+    if call.content_type is not None or call.input_only or call.query:
+        raise Problem.of(
+            "unsupported-media-type", "The gateway takes the input as a JSON body, and in no other way."
+        )
     call.op = "agents.invoke"
     call.payload = jsontext.dumps({"entry": entry_id, "operation": operation, "input": call.params})
 
@@ -144,7 +146,7 @@ def _outcome(call: Call, events: list[Event]) -> Event:
         worst.status,
         f"{len(failures)} of the batch's {len(events)} inputs failed. {worst.detail}",
         code="batch-failed" if partly else worst.code,
-        headers={name: text for name, text in worst.headers.items() if name == "www-authenticate"},
+        headers={} if partly else worst.headers,  # a Retry-After would invite repeating what has run
         results=[_item_outcome(event) for event in events],
     )
 

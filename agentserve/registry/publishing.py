@@ -88,6 +88,7 @@ class Publishing:
         if several:
             return Event.of("result", {"ids": [record["id"] for record in records], "created": len(created)})
         entry = self._catalogue.directory.find(records[0]["id"], lambda entry: True)
+        call.agent = entry.id  # for the logs
         return Event("result", jsontext.dumps(self._shown.shown(entry, call)))
 
     async def delete(self, call: Call, emit: Emit) -> Event:
@@ -101,6 +102,7 @@ class Publishing:
                     raise Problem.of("not-found", f"{quoted(url)} is not registered.")
                 return catalogue.site_removal(site)
             entry = catalogue.directory.find(write.entry, lambda entry: entry.entitles(publisher))
+            call.agent = entry.id  # for the logs
             _require_owner(publisher, entry.owner, entry.id)
             if (site := catalogue.sites.get(entry.content.get("source", ""))) is None:
                 return catalogue.removals(entry.id)
@@ -147,12 +149,10 @@ class Publishing:
         access = request.model_dump(include=set(Access.model_fields), exclude_defaults=True)
         await catalogue.catch_up()
         known = self._own_site(url, publisher)
-        harvest = await self._crawler.visit(Site(url, known.owner if known else list(publisher.identity), {}))
-        if known is not None and isinstance(harvest, Harvest) and harvest.found != known.found:
-            # A richer document that is only out of order must not be given up for a poorer one.
-            before = await self._crawler.visit(known)
-            if not isinstance(before, Problem) or before.extensions.get("answered", 0) >= 500:
-                harvest = before
+        visited = known or Site(url, list(publisher.identity), {})
+        harvest = await self._crawler.visit(visited)
+        if known is not None and isinstance(harvest, Problem) and harvest.extensions.get("answered") == 404:
+            harvest = await self._crawler.visit(replace(visited, found=None))  # it may have changed format
 
         async def plan() -> list[Row]:
             site = self._own_site(url, publisher) or Site(url, list(publisher.identity), {})

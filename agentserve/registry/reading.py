@@ -83,16 +83,19 @@ class SiteReader:
         parts = urlsplit(self._url)
         if parts.query or parts.path.endswith(".json") or "/.well-known/" in parts.path:
             return await self._first(self._url)
+        broken = None
         # The URL itself comes last, since a GET of an agent's base may run its default skill.
         for place in [*(self._url + path for path in _PLACES), *([self._url] if parts.path else [])]:
             self._trail.fresh_until = math.inf
             try:
                 return await self._first(place)
             except Problem as problem:
+                if problem.extensions.get("answered", 0) >= 500 or problem.status == 429:
+                    broken = broken or problem
                 answered = problem.extensions.get("reason", "status") in ("status", "content")
                 if not answered or isinstance(problem, AddressRefused | HostNotFound):
                     raise
-        raise RegistryNotFound(f"{self._url} publishes no agent at any of {', '.join(_PLACES)}.")
+        raise broken or RegistryNotFound(f"{self._url} publishes no agent at any of {', '.join(_PLACES)}.")
 
     async def _first(self, url: str) -> tuple[str, Document, Profile | None]:
         document = await self._get(url)

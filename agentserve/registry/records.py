@@ -213,7 +213,7 @@ def _pointer(location: tuple[int | str, ...], document: Any, missing: bool) -> s
     for step in location:
         known = range(len(document)) if isinstance(document, list) else document
         if isinstance(document, list | dict) and step in known:
-            document = document[step]
+            document = document[step]  # type: ignore[index]
             path.append(step)
     return json_pointer([*path, *location[-1:]] if missing else path)
 

@@ -1,6 +1,7 @@
 """Publishing to a registry, and searching it."""
 
 import asyncio
+import json
 import sqlite3
 from contextlib import closing
 from urllib.parse import quote
@@ -388,3 +389,16 @@ async def test_the_clients_search(filled):
     async with Client() as client:
         with pytest.raises(Problem, match="allow_networks"):
             await client.search(url)
+
+
+async def test_the_audit_log_names_who_did_what_and_keeps_no_query(registry, tmp_path):
+    http = await registry(keys=True, audit_dir=tmp_path / "audit")
+    await http.post("/agents", json=record(), headers=ANN)
+    await found(http, READER, query="my illness")
+    await http.post("/agents/translator/invoke", json={"text": "my illness"})
+    await http.server.__aexit__(None, None, None)
+    text = "".join(path.read_text() for path in (tmp_path / "audit").iterdir())
+    lines = text.splitlines()
+    assert [json.loads(line)["op"] for line in lines] == ["agents.put", "agents.search", "agents.invoke"]
+    assert [json.loads(line).get("agent") for line in lines] == ["translator", None, "translator"]
+    assert ('"ann"' in lines[0], '"reader"' in lines[1], "illness" in text) == (True, True, False)

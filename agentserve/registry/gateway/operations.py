@@ -50,9 +50,11 @@ class Gateway:
 
     async def invoke(self, call: Call, emit: Emit) -> Event:
         request = checked(_Invocation, call.params, "The invocation")
+        call.agent = request.entry[:500]  # for the logs
         callee = await self._admit(call, request.entry)
         params = dict(request.input)
         operation = _chosen(callee, request.operation, params)
+        call.skill = operation["name"] if operation else None
         await self._require(call, callee, operation.get("scopes", ()) if operation else ())
         if (reason := callee.route.get("reason")) is not None:
             raise Problem(

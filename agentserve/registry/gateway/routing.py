@@ -17,6 +17,7 @@ from agentserve.registry.records import Record
 # `kind` is `agent` (our client's bindings), `post` (JSON to a URL), `a2a`, or `none` with a `reason`.
 Route: TypeAlias = dict[str, Any]
 
+_BINDINGS = ("https", "wss", "grpc", "mqtt")
 _A2A_BINDINGS = ("JSONRPC", "HTTP+JSON")
 
 
@@ -31,7 +32,8 @@ def route_of_card(profile: Profile, document: Mapping[str, Any]) -> Route:
     if profile.format.startswith("descriptor"):
         if not profile.endpoints and not profile.refused and not member(document, "transport", dict):
             urls = {"https": joined(profile.source, ".").rstrip("/")}
-        if endpoints := offered({"transport": urls}, profile.source, Trail("")):
+        usable = {name: url for name, url in urls.items() if name in _BINDINGS}
+        if endpoints := offered({"transport": usable}, profile.source, Trail("")):
             return {
                 "kind": "agent",
                 "url": endpoints[0].url,

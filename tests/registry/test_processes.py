@@ -1,0 +1,124 @@
+"""`agentserve registry`, `run --register` and `search` as real processes."""
+
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+
+from agentserve.security.development_ca import development_tls
+from tests.support.fixtures.registry import ADMIN, record
+from tests.support.processes import COMMAND, FREE_PORTS, ROOT, ServerProcess
+from tests.support.waiting import until
+from tests.support.wires.http import http_client
+
+AGENTS = '''
+from agentserve import Agent, APIKeys
+
+def summarise(text: str) -> dict[str, str]:
+    """Summarize a document in a few words."""
+    return {"summary": text.partition(".")[0]}
+
+def translate(text: str) -> str:
+    """Translate an English document."""
+    return text
+
+english = Agent("digest", skills=[summarise], capabilities=["summarization"], languages=["en"],
+                auth=APIKeys({"gateway-key": "gateway"}))
+others = [Agent("resume", skills=[summarise], capabilities=["summarization"], languages=["fr"]),
+          Agent("translator", skills=[translate], capabilities=["translation"], languages=["en"])]
+'''
+
+
+@pytest.fixture
+def start_registry(tmp_path):
+    started = []
+
+    def start(*flags):
+        common = ["--admin-key", "admin-key", "--embedding-model", "off", "--state-dir", "registry"]
+        started.append(ServerProcess(["registry", *FREE_PORTS, *common, *flags], tmp_path))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+def search(*arguments):
+    env = {**os.environ, "PYTHONPATH": str(ROOT)}
+    return subprocess.run(
+        [*COMMAND, "search", *arguments], env=env, capture_output=True, text=True, check=False
+    )
+
+
+async def test_the_drafts_flow_across_two_servers_and_a_registry(start_registry, run, tmp_path):
+    (tmp_path / "app.py").write_text(AGENTS)
+    (tmp_path / "tls").mkdir()
+    tls = development_tls(tmp_path / "tls", [])
+    trust = ["--tls-cert", tls.cert, "--tls-key", tls.key, "--ca", tls.development_ca]
+    first = run("app:english", "--state-dir", "one", *trust).ready()
+    (tmp_path / "logins.json").write_text(json.dumps({first.addresses.http: {"token": "gateway-key"}}))
+    reach = ["--allow-networks", "127.0.0.0/8", "--gateway-credentials", "logins.json"]
+    registry = start_registry(*trust, *reach).ready()
+    url, registry.ca = registry.addresses.http, str(tls.development_ca)
+    announce = ["--register", url, "--register-token", "admin-key", "--register-ttl", "3"]
+    second = run("app:others", "--state-dir", "two", *trust, *announce)
+    assert "Search is lexical only" in registry.stderr
+
+    async with http_client(registry) as http:
+
+        async def counts(expected):
+            return (await http.get("/agents")).json()["count"] == expected
+
+        await http.post("/agents", json={"url": first.addresses.http}, headers=ADMIN)
+        second.ready()
+        await until(lambda: counts(3))
+        # Search, select, invoke, and handle the answer.
+        filters = {"capabilities": ["summarization"], "supported_language": "en"}
+        request = {"query": "summarize an English document", "filters": filters, "top": 3}
+        (found,) = (await http.post("/agents/search", json=request)).json()["results"]
+        assert (found["name"], 0 < found["score"] <= 1) == ("digest", True)
+        metadata = (await http.get(f"/agents/{found['id']}")).json()
+        assert (metadata["input_schema"]["required"], metadata["authentication"]) == (["text"], "API Key")
+        body, invoke = {"text": "Short. Then long."}, f"/agents/{found['id']}/invoke"
+        assert (await http.post(invoke, json=body, headers=ADMIN)).json() == {"summary": "Short"}
+        direct = await http.post(metadata["endpoint"], json=body, headers={"x-api-key": "gateway-key"})
+        assert direct.json() == {"summary": "Short"}
+        assert (await http.post(invoke, json={}, headers=ADMIN)).json()["error"]["code"] == "invalid-input"
+        (other,) = (await http.post("/agents/search", json={"query": "translate"})).json()["results"]
+        assert (await http.post(f"/agents/{other['id']}/invoke", json=body)).json() == body["text"]
+
+        second.kill()
+        await until(lambda: counts(1), "the dead server's entries to drop out")
+
+
+async def test_the_catalogue_survives_kill_9_and_workers_share_it(start_registry):
+    registry = start_registry("--workers", "2").ready()
+    async with http_client(registry, headers={"connection": "close"}) as http:
+        for number in range(10):
+            assert (await http.post("/agents", json=record(f"a{number}"), headers=ADMIN)).status_code == 201
+            assert (await http.get("/agents")).json()["count"] == number + 1
+        assert (await http.delete("/agents/a0", headers=ADMIN)).status_code == 204
+        os.killpg(registry.process.pid, signal.SIGKILL)
+    async with http_client(start_registry().ready()) as http:
+        answer = (await http.post("/agents/search", json={"query": "French"})).json()
+    assert {result["id"] for result in answer["results"]} == {f"a{number}" for number in range(1, 10)}
+
+
+def test_the_search_command(start_registry):
+    import httpx2
+
+    url = start_registry("--no-tls").ready().addresses.http
+    loud = record("loud", description="French [bold]\x1b[2J\nwords", certification={"a": 1}, endpoint="/x")
+    entries = [record(operations=[{"name": "toFrench"}], tags=["good"]), loud]
+    httpx2.post(f"{url}/agents", json=entries, headers=ADMIN, trust_env=False)
+
+    header, *rows = search("French", "--registry", url.removeprefix("http://")).stdout.splitlines()
+    assert header.split() == ["SCORE", "AGENT", "OPERATION", "DESCRIPTION"]
+    by_id = {row.split()[1]: row for row in rows}
+    assert by_id["translator"].split()[2] == "toFrench"
+    assert r"French [bold]\x1b[2J words (not callable through the gateway) (claims" in by_id["loud"]
+    filtered = search("--registry", url, "--filter", "tag=good", "--json")
+    assert [result["id"] for result in json.loads(filtered.stdout)["results"]] == ["translator"]
+    assert search("a", "--registry", url, "--filter", "tag").returncode == 2
