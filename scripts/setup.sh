@@ -2,6 +2,9 @@
 
 export PATH="$PWD/.tools/bin:$PATH:/usr/sbin:/usr/local/sbin:/opt/homebrew/sbin"
 
+# The tests start many processes, each of which would otherwise compile the package again.
+unset PYTHONDONTWRITEBYTECODE
+
 say() { printf '%s\n' "$*" >&2; }
 
 # environment FOLDER PIP-ARGUMENTS...: activates FOLDER, installing only if pyproject.toml has changed.
