@@ -90,6 +90,7 @@ class Call:
     stalled_since: float | None = None
     runner: asyncio.Task[Any] | None = None
     interrupted: bool = False
+    cleaning_up: bool = False  # its dependencies are being torn down, which a cancel must not cut short
     _request_id: str | None = None
 
     def __init__(

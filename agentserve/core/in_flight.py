@@ -35,7 +35,7 @@ class InFlight:
             try:
                 outcome = await asyncio.shield(work)
             except asyncio.CancelledError:
-                if work.cancel():
+                if not work.done() and (call.cleaning_up or work.cancel()):
                     self.lingering.add(work)
                     work.add_done_callback(self._forget)
                 raise

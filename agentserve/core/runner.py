@@ -65,19 +65,25 @@ class Runner:
             await emit(Event("opened"))
         data = None
         async with self._slots, AsyncExitStack() as stack:
+            stack.callback(setattr, call, "cleaning_up", False)
             state = resources.states.get(self._skill.agent)
             context = Context(call, state, emit, resources.pool, resources.outbound)
-            injected = await Injection(context, stack, resources.pool).fill(
-                signature.needs, signature.is_async
-            )
-            if items is not None:
-                stack.push_async_callback(items.aclose)
-            if signature.is_async:
-                data = await self._invoke_async(arguments | injected(), items, emit)
-            else:
-                data = await resources.pool.run(
-                    lambda: self._invoke_sync(arguments | injected(), items, emit)
+            try:
+                injected = await Injection(context, stack, resources.pool).fill(
+                    signature.needs, signature.is_async
                 )
+                if items is not None:
+                    stack.push_async_callback(items.aclose)
+                if signature.is_async:
+                    data = await self._invoke_async(arguments | injected(), items, emit)
+                else:
+                    data = await resources.pool.run(
+                        lambda: self._invoke_sync(arguments | injected(), items, emit)
+                    )
+            finally:
+                call.cleaning_up = True
+        if call.stopped is not None:
+            raise asyncio.CancelledError  # the one that clean-up was spared
         if data is None:
             raise RuntimeError("A dependency swallowed the skill's exception. It must raise it again.")
         return Event("result", data)

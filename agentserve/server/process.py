@@ -56,6 +56,8 @@ async def _serve(server: Server, on_ready: Callable[[], None], signals: Sequence
         stop.set()
         if not ready and main is not None:
             main.cancel()
+            # A lifespan on a thread cannot be stopped; the second cancel gives up waiting for it.
+            loop.call_later(server.settings.grace, main.cancel)
 
     for number in signals:
         signal.signal(number, on_signal)

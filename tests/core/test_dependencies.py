@@ -129,3 +129,19 @@ async def test_earlier_lifespans_are_torn_down_when_a_later_one_fails(serve):
 
 def len_of(text: str) -> int:
     return len(text)
+
+
+async def test_a_timeout_during_clean_up_does_not_cut_it_short(direct):
+    may_finish, closed = asyncio.Event(), asyncio.Event()
+
+    async def connection():
+        yield
+        await may_finish.wait()
+        closed.set()
+
+    async def query(db: Annotated[None, Depends(connection)]) -> int:
+        return 1
+
+    assert (await (await direct(query, timeout=0.2))()).code == "timeout"
+    may_finish.set()
+    await asyncio.wait_for(closed.wait(), 10)

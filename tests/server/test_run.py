@@ -174,3 +174,15 @@ def test_the_json_of_the_banner_survives_the_shell(run, tmp_path):
     server = run("agents", "--no-tls", "--no-grpc").ready()
     line = re.search(r"^  (curl .*/agents-agent/say .*)$", server.stderr, re.MULTILINE)[1]
     assert json.loads(subprocess.run(line, shell=True, capture_output=True).stdout) == "it's $HOME `id`"
+
+
+def test_a_signal_ends_a_start_up_that_is_stuck_on_a_thread(run, tmp_path):
+    (tmp_path / "stuck.py").write_text(
+        "import sys, threading\n"
+        "from agentserve import Agent\n"
+        "def lifespan():\n"
+        "    print('connecting', file=sys.stderr, flush=True)\n"
+        "    threading.Event().wait()\n"
+        "agent = Agent('a', skills=[lifespan], lifespan=lifespan)\n"
+    )
+    assert run("stuck", "--grace", "0.1").wait_for("connecting").stop() == 0
