@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from agentserve import Agent, Context
 from tests.support.sample import sample_agent
 from tests.support.waiting import until
 
@@ -49,3 +50,24 @@ async def test_an_open_connection_gets_no_new_calls_in(wire_to, sample, probe):
     assert (await wire.problem("add", {"a": 1}))["status"] == 503
     probe.release.set()
     await stopping
+
+
+@pytest.mark.only_on("unix")
+async def test_a_task_that_a_drain_waits_for_can_still_be_answered(wire_to):
+    agent, answers = Agent("sample"), []
+
+    @agent.skill(task=True)
+    async def confirm(ctx: Context) -> None:
+        answers.append(await ctx.ask("Sure?"))
+
+    wire = await wire_to(agent, grace=60)
+    dispatcher = wire.server.runtime.dispatcher
+    task = (await (await wire.open("confirm")).last())["data"]
+    while not task["question"]:
+        task = (await (await wire.open(op="task.get", task=task["id"])).last())["data"]
+    stopping = shut_down(wire.server)
+    await until(lambda: dispatcher.draining)
+    assert (await wire.problem("confirm"))["started"] is False
+    await wire.open(op="task.answer", task=task["id"], question=task["question"]["id"], data="yes")
+    await asyncio.wait_for(stopping, 30)
+    assert answers == ["yes"]
