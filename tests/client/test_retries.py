@@ -337,3 +337,18 @@ async def test_our_rate_limit_is_waited_out_but_a_skill_s_own_429_is_not(client_
     with pytest.raises(Problem, match="Later"):
         await client.call(f"{uri}/half_done")
     assert runs == ["charge", "charge", "half_done"]
+
+
+@pytest.mark.parametrize("binding", ["https"])
+async def test_a_key_does_not_rerun_a_skill_that_worked_and_then_failed(client_to):
+    runs, agent = [], Agent("sample")
+
+    @agent.skill
+    async def charge() -> None:
+        runs.append(None)
+        raise Problem(503, "Charged, but no receipt.")
+
+    client, uri = await client_to(agent)
+    with pytest.raises(Problem, match="no receipt"):
+        await client.call(uri, idempotency_key="order-7", retries=1)
+    assert len(runs) == 1
