@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import html
 from importlib import resources
-from urllib.parse import urlsplit
 
 from agentserve.core.problems import Problem, quoted
 from agentserve.transports.http.app import HttpApp
@@ -25,8 +23,9 @@ def add_console_routes(app: HttpApp, development_ca: bool) -> None:
     page = files.pop("index.html").replace(b"{ca}", b"development" if development_ca else b"")
 
     async def console(request: Request) -> None:
-        prefix = html.escape(urlsplit(request.base_url).path)
-        await _send(request, "html", page.replace(b"{base}", prefix.encode()))
+        # Relative, so that the page works through a proxy's prefix and beside it, as on a forwarded port.
+        root = "../" * (len(request.path) - len(request.path.rstrip("/"))) + "."
+        await _send(request, "html", page.replace(b"{base}", root.encode()))
 
     async def asset(request: Request) -> None:
         name = request.scope["path_params"]["name"]

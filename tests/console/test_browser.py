@@ -5,13 +5,17 @@ import os
 import shutil
 import subprocess
 import sys
+from urllib.parse import urlsplit
 
 import pytest
 from playwright.async_api import async_playwright, expect
 
 from agentserve import Agent, Context, Principal, skill
+from agentserve.registry.agent import agents as registry_agents
+from tests.support.fixtures.registry import ADMIN, record
 from tests.support.sample import sample_agent
 from tests.support.waiting import until
+from tests.support.wires.http import http_client
 
 pytestmark = pytest.mark.slow
 
@@ -34,6 +38,7 @@ async def visit(serve, stack, tmp_path):
         page.on("dialog", errors.append)
         page.on("console", lambda message: "Content Security" in message.text and errors.append(message.text))
         await page.goto(f"{server.addresses.http}/console/#{fragment}")
+        page.server = server
         return page
 
     yield open_page
@@ -113,9 +118,9 @@ def by_token(meta):
     return Principal("ada") if meta.get("authorization") == "Bearer s3cret" else None
 
 
-async def sign_in(page):
+async def sign_in(page, secret="s3cret"):
     heading = await page.locator("h1").element_handle()
-    await page.get_by_label("Credential", exact=True).fill("s3cret")
+    await page.get_by_label("Credential", exact=True).fill(secret)
     await button(page, "Use").click()
     await heading.wait_for_element_state("hidden")
 
@@ -151,3 +156,60 @@ async def test_the_copied_calls_work(visit, probe, tmp_path):
         await asyncio.to_thread(subprocess.run, command, cwd=tmp_path, env=env, check=True, timeout=60)
         parcel = probe.log.pop()
         assert (parcel.label, parcel.count) == ('it\'s $TOKEN `id` \\n "é"', 2**70 + 1), client
+
+
+async def search(page, text):
+    await page.get_by_role("searchbox").fill(text)
+    await page.keyboard.press("Enter")
+
+
+async def test_search_leads_to_a_server_s_own_skill(visit, sample):
+    page = await visit(sample, "search", public_url="https://example.com/ai")
+    await search(page, "xylophone")
+    await expect(page.get_by_role("status")).to_have_text("Nothing matches.")
+    await search(page, "multiply")
+    await page.get_by_label("Matching skills").get_by_role("link", name="multiply").click()
+    await expect(page.locator("h1")).to_have_text("sample / multiply")
+
+
+async def test_search_on_a_registry(visit):
+    options = {"admin_key": "admin-key", "embedding_model": "off", "allow_networks": "127.0.0.0/8"}
+    page = await visit(registry_agents, "search", **options)
+    skills = [{"name": "glossary", "description": f"Lists idioms. {MARKUP}"}, {"name": "count"}]
+    entries = [record(f"translator-{number}") for number in range(11)]
+    entries += [record("phrases", name=MARKUP, operations=skills), record("diary", private=True)]
+    async with http_client(page.server, headers=ADMIN) as http:
+        for entry in entries:
+            assert (await http.post("/agents", json=entry)).status_code == 201
+
+    await search(page, "idioms")
+    await expect(page.locator("h3")).to_contain_text([f"{MARKUP} phrases"])
+    await expect(page.get_by_label("Matching skills").locator("code")).to_have_text(["glossary"])
+    await expect(page.get_by_label("Matching skills")).to_contain_text(MARKUP)
+    await expect(page.locator("p code")).to_have_text(f"{page.server.addresses.http}/agents/phrases/invoke")
+    assert await page.locator("main img, main script, main a").count() == 0
+
+    await search(page, "French")
+    await expect(page.get_by_role("status")).to_have_text("10 of 12")
+    await button(page, "More").click()
+    await expect(page.locator("h3")).to_have_count(12)
+    await sign_in(page, "admin-key")
+    await search(page, "")
+    await expect(page.get_by_role("status")).to_have_text("10 of 13")
+
+
+async def test_it_follows_a_restart_and_keeps_what_was_typed(visit, serve):
+    @skill(default=True)
+    def echo(text: str) -> str:
+        return text
+
+    def added() -> None: ...
+
+    page = await visit(Agent("a", skills=[echo]), no_tls=True)
+    await page.get_by_label("text string").fill("kept")
+    port = urlsplit(page.url).port
+    await page.server.__aexit__(None, None, None)
+    await serve(Agent("a", skills=[echo, added]), console=True, no_tls=True, port=port)
+    await expect(page.get_by_role("link", name="added")).to_be_visible()
+    await button(page, "Call").click()
+    await expect(page.get_by_label("Result")).to_have_text('"kept"')

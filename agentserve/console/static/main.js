@@ -3,17 +3,18 @@
 import { el, link, problemView } from "./dom.js";
 import { metricsView } from "./metrics-view.js";
 import { searchView } from "./search-view.js";
-import { caller, operate } from "./server.js";
+import { caller, connection, operate } from "./server.js";
 import { skillView } from "./skill-view.js";
 import { tasksView, taskView } from "./tasks-view.js";
 
 const byId = (id) => document.getElementById(id);
-let agents = new Map();
+const place = () => location.hash.slice(1).split("/").map(decodeURIComponent);
+const agents = new Map();
 let visit = new AbortController();
 
 async function loadAgents() {
   const sidebar = byId("agents");
-  agents = new Map();
+  agents.clear();
   try {
     const { tenant } = caller;
     const names = Object.keys((await operate("agents", tenant ? { tenant } : {})).agents);
@@ -49,12 +50,16 @@ async function show() {
   const { signal } = (visit = new AbortController());
   let content;
   try {
-    content = await viewOf(location.hash.slice(1).split("/").map(decodeURIComponent), signal);
+    content = await viewOf(place(), signal);
   } catch (problem) {
     content = [problemView(problem)];
   }
   if (signal.aborted) return;
   byId("view").replaceChildren(...content);
+  markCurrent();
+}
+
+function markCurrent() {
   for (const anchor of document.querySelectorAll("nav a")) {
     if (anchor.hash === location.hash) anchor.setAttribute("aria-current", "page");
     else anchor.removeAttribute("aria-current");
@@ -67,6 +72,15 @@ byId("credentials").addEventListener("submit", (event) => {
   caller.meta = !secret ? {} : byId("kind").value === "token" ? { authorization: `Bearer ${secret}` } : { "x-api-key": secret };
   caller.tenant = byId("tenant").value.trim();
   loadAgents().then(show);
+});
+connection.addEventListener("back", async () => {
+  // What the user has typed is kept, unless the open skill itself has changed.
+  const [, agent, id] = place();
+  const described = () => JSON.stringify(agents.get(agent)?.skills.find((skill) => skill.id === id));
+  const [before, hadNone] = [described(), !agents.size];
+  await loadAgents();
+  if (hadNone || described() !== before) show();
+  else markCurrent();
 });
 byId("skip").addEventListener("click", () => byId("view").focus());
 addEventListener("hashchange", () => show().then(() => byId("view").focus()));

@@ -2,22 +2,32 @@
 
 import { parse } from "./json.js";
 
-export const base = location.origin + document.documentElement.dataset.base;
+const base = new URL("../..", import.meta.url).href.replace(/\/$/, "");
 export const caller = { meta: {}, tenant: "" };
 
 const FINAL = new Set(["result", "accepted", "error"]);
 const LOST = { event: "error", detail: "The connection to the server was lost." };
+const RETRY_MS = 1000;
 const listeners = new Map();
 let opening = null;
 let lastId = 0;
+let wasLost = false;
+
+// Says "back" when a lost connection is open again, as after a reload by `agentserve dev`.
+export const connection = new EventTarget();
 
 function connect() {
   opening ??= new Promise((resolve) => {
     const socket = new WebSocket(`${base.replace(/^http/, "ws")}/ws`);
-    socket.onopen = () => resolve(socket);
+    socket.onopen = () => {
+      resolve(socket);
+      if (wasLost) connection.dispatchEvent(new Event("back"));
+    };
     socket.onmessage = ({ data }) => data.split("\n").filter(Boolean).map(parse).forEach(deliver);
     socket.onclose = () => {
       opening = null;
+      wasLost = true;
+      setTimeout(connect, RETRY_MS);
       [...listeners.keys()].forEach((id) => deliver({ ...LOST, id }));
     };
   });
@@ -53,6 +63,7 @@ export async function request(path, body) {
   const posted = body && { method: "POST", body: JSON.stringify(body) };
   const headers = { ...caller.meta, ...(body && { "content-type": "application/json" }) };
   const response = await fetch(base + path, { ...posted, headers, credentials: "same-origin" });
-  if (!response.ok) throw await response.json();
+  // A proxy's refusal is seldom a problem document.
+  if (!response.ok) throw await response.json().catch(() => ({ detail: `${path} answered ${response.status}.` }));
   return response.text();
 }
