@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, get_args
 
 from pydantic import ConfigDict, ValidationError
 
@@ -60,6 +61,13 @@ class Settings(
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
+_PATHS = {"signing_key"} | {
+    name
+    for name, field in Settings.model_fields.items()
+    if Path in (field.annotation, *get_args(field.annotation))
+}
+
+
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -69,7 +77,7 @@ def load_settings(given: Mapping[str, Any]) -> Settings:
     for name in given:
         if name not in Settings.model_fields:
             raise SetupError(f"There is no setting {name!r}." + suggestion(name, Settings.model_fields))
-    found = read_environment(name for name in Settings.model_fields if name not in given)
+    found = read_environment((name for name in Settings.model_fields if name not in given), _PATHS)
     try:
         return Settings.model_validate({name: entry.value for name, entry in found.items()} | dict(given))
     except ValidationError as error:

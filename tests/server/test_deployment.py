@@ -10,6 +10,7 @@ import trustme
 import typer
 
 from agentserve import Agent, Principal, Server, SetupError
+from agentserve.cli.commands import dev as dev_command
 from agentserve.cli.commands import health
 from agentserve.server.environment import load_env_file
 from tests.support.processes import FREE_PORTS, ServerProcess
@@ -32,6 +33,45 @@ def test_a_secret_in_a_file(sample, monkeypatch, tmp_path):
         Server(sample)
     (tmp_path / "secret").write_text("mqtt://ada:hunter2@localhost\r\n", "utf-8-sig")
     assert Server(sample).settings.mqtt == "mqtt://ada:hunter2@localhost"
+
+
+def test_an_empty_secret_is_not_taken_for_the_default(sample, monkeypatch, tmp_path):
+    (tmp_path / "store").write_text("\n")
+    monkeypatch.setenv("AGENTSERVE_STORE_FILE", str(tmp_path / "store"))
+    with pytest.raises(SetupError, match=r"AGENTSERVE_STORE_FILE \S+ is empty"):
+        Server(sample)
+
+
+def test_a_key_file_is_named_and_never_read_as_a_path(sample, monkeypatch, tmp_path):
+    key = tmp_path / "key.pem"
+    key.write_text("the private key")
+    for name in ("TLS_CERT", "TLS_KEY", "SIGNING_KEY"):
+        monkeypatch.setenv(f"AGENTSERVE_{name}_FILE", str(key))
+    settings = Server(sample).settings
+    assert (settings.tls_cert, settings.tls_key, settings.signing_key) == (key, key, (str(key),))
+
+
+def test_an_env_file_beside_what_a_platform_sets(sample, tmp_path, monkeypatch):
+    (tmp_path / "store").write_text("redis://outer")
+    outer = {"AGENTSERVE_PORT": "tcp://10.0.0.7:8443", "AGENTSERVE_STORE_FILE": str(tmp_path / "store")}
+    monkeypatch.setattr(os, "environ", outer)
+    (tmp_path / ".env").write_text("AGENTSERVE_PORT=9000\nAGENTSERVE_STORE=redis://inner\n")
+    load_env_file(tmp_path / ".env")
+    settings = Server(sample).settings
+    assert (settings.port, settings.store) == (9000, "redis://outer")
+
+
+def test_a_value_that_no_environment_can_hold(tmp_path):
+    (tmp_path / ".env").write_text(f"# {'padding ' * 9}\nODD=hunter\0two\n")
+    with pytest.raises(SetupError, match="NUL"):
+        load_env_file(tmp_path / ".env")
+
+
+def test_sigterm_during_a_slow_import(run, tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import sys, time\nprint('importing', file=sys.stderr)\ntime.sleep(600)"
+    )
+    assert run("slow").wait_for("importing").stop() == 0
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -123,6 +163,29 @@ def test_dev_reloads_and_survives_a_syntax_error(tmp_path):
             say()
     finally:
         dev.kill()
+
+
+def test_dev_follows_its_env_file_whose_settings_beat_its_defaults(tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/app.py").write_text("from agentserve import skill\n@skill\ndef say() -> None: ...\n")
+    (tmp_path / ".env").write_text("not a setting\n")
+    dev = ServerProcess(["dev", "app", "--env-file", "../.env", *FREE_PORTS], tmp_path / "project")
+    try:
+        assert "Line 1 of --env-file" in dev.wait_for("Waiting for a change").stderr
+        trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
+            tmp_path / "tls.pem"
+        )
+        (tmp_path / ".env").write_text("AGENTSERVE_TLS_CERT=../tls.pem\nAGENTSERVE_CONSOLE=false\n")
+        assert dev.ready().addresses.http.startswith("https:")
+        assert "Console" not in dev.stderr
+    finally:
+        dev.kill()
+
+
+@pytest.mark.parametrize(("host", "plain"), [("127.0.0.1", "True"), ("0.0.0.0", "False")])
+def test_dev_is_plain_only_on_loopback(monkeypatch, host, plain):
+    monkeypatch.setenv("AGENTSERVE_HOST", host)
+    assert dev_command._environment({}, None)["AGENTSERVE_NO_TLS"] == plain
 
 
 @pytest.mark.parametrize("mode", ["plain", "tls", "client certificates"])

@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from agentserve.cli.flags import EnvFile, Target, with_server_flags
-from agentserve.server.environment import PREFIX
+from agentserve.core.problems import SetupError
+from agentserve.security.hosts import is_loopback
+from agentserve.server.environment import PREFIX, read_env_file
 from agentserve.server.settings import load_settings
 
 _STOP_SECONDS = 5
@@ -24,26 +26,11 @@ def command(target: Target, env_file: EnvFile = None, **settings: Any) -> None:
     """Serve for development: plain HTTP on loopback, the console, a line for each call, and reload on change."""
     import watchfiles
 
-    tls = any(name in settings for name in ("tls_cert", "client_ca"))
-    settings = {
-        "no_tls": not tls,
-        "console": True,
-        "log_calls": True,
-        "log_level": "info",
-        "grace": 0.5,
-        **settings,
-    }
     load_settings(settings)  # a bad flag is no mistake that an edit could mend
-    env = {
-        PREFIX + name.upper(): ",".join(value) if isinstance(value, list) else str(value)
-        for name, value in settings.items()
-    }
     arguments = ["run", target, *(["--env-file", str(env_file)] if env_file else [])]
-    extra = {env_file.absolute()} if env_file else set()
-    python = watchfiles.PythonFilter()
     changes = watchfiles.watch(
-        *_folders([Path(target.partition(":")[0]), *extra]),
-        watch_filter=lambda change, path: python(change, path) or Path(path) in extra,
+        *_folders(Path(target.partition(":")[0])),
+        watch_filter=watchfiles.PythonFilter(),
         yield_on_timeout=True,
         rust_timeout=_POLL_MILLISECONDS,
         ignore_permission_denied=True,
@@ -52,26 +39,56 @@ def command(target: Target, env_file: EnvFile = None, **settings: Any) -> None:
     with contextlib.suppress(KeyboardInterrupt):
         next(changes)  # watching begins here, so no edit is missed while the server starts
         while True:
-            with _serving(arguments, env) as server:
-                changed = _wait_for_change(changes, server)
-            _say(f"\n{os.path.relpath(min(path for _, path in changed))} changed; reloading.")
+            edits = _edits(changes, env_file, _content(env_file))
+            with _serving(arguments, _environment(settings, env_file)) as server:
+                changed = _wait_for_change(edits, server)
+            _say(f"\n{os.path.relpath(changed)} changed; reloading.")
 
 
-def _folders(files: list[Path]) -> set[Path]:
-    here = Path.cwd()
-    return {
-        here,
-        *(
-            file.absolute().parent
-            for file in files
-            if file.exists() and not file.resolve().is_relative_to(here)
-        ),
+def _environment(flags: dict[str, Any], env_file: Path | None) -> dict[str, str]:
+    """The flags as variables, and the defaults of development for what the user has set nowhere."""
+    given = {
+        PREFIX + name.upper(): ",".join(value) if isinstance(value, list) else str(value)
+        for name, value in flags.items()
     }
+    known = os.environ | given
+    with contextlib.suppress(SetupError):  # the server will show it
+        known = (read_env_file(env_file) if env_file else {}) | known
+
+    def setting(name: str) -> str | None:
+        return known.get(PREFIX + name) or known.get(f"{PREFIX}{name}_FILE")
+
+    plain = is_loopback(setting("HOST") or "localhost") and not (setting("TLS_CERT") or setting("CLIENT_CA"))
+    defaults = {"NO_TLS": plain, "CONSOLE": True, "LOG_CALLS": True, "LOG_LEVEL": "info", "GRACE": 0.5}
+    return {PREFIX + name: str(value) for name, value in defaults.items() if not setting(name)} | given
 
 
-def _wait_for_change(changes: Iterator[set[Any]], server: subprocess.Popen[bytes]) -> set[Any]:
+def _folders(target: Path) -> set[Path]:
+    here = Path.cwd()
+    elsewhere = target.exists() and not target.resolve().is_relative_to(here)
+    return {here, target.resolve().parent} if elsewhere else {here}
+
+
+def _edits(changes: Iterator[set[Any]], env_file: Path | None, content: bytes | None) -> Iterator[str | None]:
+    """A changed file, or None after each quiet moment. The env file is polled: its folder may be all of home."""
+    for changed in changes:
+        yield (
+            str(env_file)
+            if _content(env_file) != content
+            else min((path for _, path in changed), default=None)
+        )
+
+
+def _content(file: Path | None) -> bytes | None:
+    try:
+        return file.read_bytes() if file and file.is_file() else None
+    except OSError:
+        return None
+
+
+def _wait_for_change(edits: Iterator[str | None], server: subprocess.Popen[bytes]) -> str:
     told = False
-    while not (changed := next(changes)):
+    while not (changed := next(edits)):
         if server.poll() is not None and not told:
             told = True
             _say("The server is not running. Waiting for a change.")

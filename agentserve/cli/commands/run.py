@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import logging
+import signal
+import sys
 from typing import Any
 
 from agentserve.cli.flags import EnvFile, Target, with_server_flags
+from agentserve.core.problems import SetupError
 from agentserve.server.banner import banner
 from agentserve.server.environment import load_env_file
 from agentserve.server.process import serve_until_signalled
 from agentserve.server.server import Server
 from agentserve.server.supervisor import Supervisor
 from agentserve.server.targets import load_agents
-from agentserve.server.telemetry.logs import configure_logging, tell_operator
+from agentserve.server.telemetry.logs import begin_json_logs, configure_logging, tell_operator
 
 
 @with_server_flags
@@ -21,6 +25,19 @@ def command(target: Target, env_file: EnvFile = None, **settings: Any) -> None:
     """Serve agents on every transport. Each flag is also an AGENTSERVE_* variable."""
     if env_file is not None:
         load_env_file(env_file)
+    as_json = begin_json_logs(settings)
+    # A container's first process ignores a signal that it has no handler for, and an import can be slow.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
+    try:
+        _serve(target, settings)
+    except SetupError as error:
+        if not as_json:
+            raise
+        logging.getLogger("agentserve").error("%s", error, exc_info=error.__cause__)
+        sys.exit(1)
+
+
+def _serve(target: str, settings: dict[str, Any]) -> None:
     server = Server(load_agents(target), **settings)
     announce = functools.partial(tell_operator, server.settings.log_format)
     if server.settings.workers == 1:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import sys
+import threading
+from collections.abc import Mapping
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from time import monotonic
@@ -13,6 +16,8 @@ from typing import Any
 from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.problems import quoted
+from agentserve.server.environment import read_environment
+from agentserve.server.telemetry.stderr import WrappedLines, real_stderr
 
 call_log = logging.getLogger("agentserve.calls")
 
@@ -23,20 +28,41 @@ _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_mess
 
 def configure_logging(log_format: str, level: str) -> None:
     """Text gives way to logging that the user's module has set up. JSON was asked for, so it replaces it."""
-    handler = logging.StreamHandler()
+    handler = logging.StreamHandler(real_stderr())
     text = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s", "%H:%M:%S")
     handler.setFormatter(JsonFormatter() if log_format == "json" else text)
     logging.basicConfig(handlers=[handler], level=level.upper(), force=log_format == "json")
     logging.captureWarnings(log_format == "json")
+    if log_format == "json":
+        # gRPC's C library writes to the descriptor itself, for each failed handshake.
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+        sys.stderr = WrappedLines(real_stderr(), lambda text: _json_line("stderr", "WARNING", text))
+        sys.excepthook = lambda kind, error, frames: _log_uncaught(error)
+        threading.excepthook = lambda failure: _log_uncaught(failure.exc_value)
+
+
+def begin_json_logs(flags: Mapping[str, Any]) -> bool:
+    """If they are asked for. It comes before the target's import, which may warn, log or fail."""
+    found = read_environment(["log_format"]).get("log_format")
+    if wanted := flags.get("log_format", found and found.value) == "json":
+        configure_logging("json", "warning")
+    return wanted
 
 
 def tell_operator(log_format: str, text: str) -> None:
     """Whatever the log level is."""
-    if log_format == "json":
-        text = JsonFormatter().format(
-            logging.makeLogRecord({"name": "agentserve", "levelname": "INFO", "msg": text})
-        )
-    print(text, file=sys.stderr, flush=True)
+    stream = real_stderr()
+    stream.write((_json_line("agentserve", "INFO", text) if log_format == "json" else text) + "\n")
+    stream.flush()
+
+
+def _json_line(logger: str, level: str, text: str) -> str:
+    return JsonFormatter().format(logging.makeLogRecord({"name": logger, "levelname": level, "msg": text}))
+
+
+def _log_uncaught(error: BaseException | None) -> None:
+    if not isinstance(error, SystemExit):
+        logging.getLogger("agentserve").error("Nothing caught this exception.", exc_info=error)
 
 
 def with_call_in_logs(dispatch: Handler) -> Handler:
@@ -78,7 +104,23 @@ class JsonFormatter(logging.Formatter):
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
         kept = {name: value for name, value in (line | extras | line).items() if value is not None}
-        return json.dumps(kept, default=str, skipkeys=True)
+        try:
+            return _dumps(kept)
+        except ValueError:
+            return _dumps({name: _writable(value) for name, value in kept.items()})
+
+
+def _dumps(value: object) -> str:
+    return json.dumps(value, default=str, skipkeys=True, allow_nan=False)
+
+
+def _writable(value: object) -> object:
+    """JSON has no NaN, and nothing that contains itself."""
+    try:
+        _dumps(value)
+    except ValueError:
+        return repr(value)
+    return value
 
 
 def _ids(call: Call) -> dict[str, Any]:
