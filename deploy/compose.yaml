@@ -17,6 +17,8 @@ services:
       AGENTSERVE_API_KEYS: /run/secrets/api-keys
       AGENTSERVE_LOG_FORMAT: json
     secrets: [api-keys]
+    read_only: true
+    tmpfs: [/tmp]
     # The server's grace of 25 s, and time for teardown.
     stop_grace_period: 35s
     restart: unless-stopped

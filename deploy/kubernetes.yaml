@@ -37,6 +37,11 @@ spec:
               value: "true"
             - name: AGENTSERVE_PUBLIC_URL
               value: https://agents.example.com
+            - name: AGENTSERVE_PUBLIC_GRPC_URL
+              value: grpcs://grpc.agents.example.com:443
+            # Narrow this to the ingress. Without it, all callers share one allowance of failed logins.
+            - name: AGENTSERVE_TRUSTED_PROXIES
+              value: 10.0.0.0/8
             - name: AGENTSERVE_JWT_ISSUER
               value: https://auth.example.com
             - name: AGENTSERVE_JWT_AUDIENCE

@@ -1,50 +1,20 @@
-"""deploy/nginx.conf in a real nginx, with only its addresses changed."""
-
-import socket
-import subprocess
-from types import SimpleNamespace
-from urllib.parse import urlsplit
+"""One server behind deploy/nginx.conf."""
 
 import pytest
 
-from agentserve.descriptors.addresses import Addresses
+from agentserve import Agent, Principal
 from tests.support import wires
-from tests.support.processes import ROOT
-from tests.support.waiting import until
 from tests.support.wires.http import http_client
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(params=["public_url", "trusted_proxies"])
-async def outside(request, serve, sample, tmp_path):
+async def outside(request, serve, sample, proxy):
     """The server as its callers see it."""
-    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
-        web, rpc = (f"127.0.0.1:{claimed.getsockname()[1]}" for claimed in (first, second))
-        addresses = Addresses(f"http://{web}/ai", f"grpc://{rpc}")
-        told = {request.param: addresses.http if request.param == "public_url" else "127.0.0.1"}
-        server = await serve(sample, no_tls=True, public_grpc_url=addresses.grpc, **told)
-    site = (ROOT / "deploy/nginx.conf").read_text()
-    for theirs, ours in {
-        "agent:8443": urlsplit(server.addresses.http).netloc,
-        "agent:50051": urlsplit(server.addresses.grpc).netloc,
-        "listen 8080": f"listen {web}",
-        "listen 8081": f"listen {rpc}",
-    }.items():
-        site = site.replace(theirs, ours)
-    folders = "".join(
-        f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    )
-    whole = (
-        f"daemon off; master_process off; pid pid; events {{}} http {{ access_log off; {folders} {site} }}"
-    )
-    (tmp_path / "nginx.conf").write_text(whole)
-    with subprocess.Popen(["nginx", "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"]) as nginx:
-        try:
-            await until((tmp_path / "pid").exists)
-            yield SimpleNamespace(addresses=addresses, ca=None)
-        finally:
-            nginx.kill()
+    told = {request.param: proxy.addresses.http if request.param == "public_url" else "127.0.0.1"}
+    await proxy.start(await serve(sample, no_tls=True, public_grpc_url=proxy.addresses.grpc, **told))
+    return proxy
 
 
 async def test_server_sent_events_are_not_held_back(outside, probe):
@@ -84,3 +54,19 @@ async def test_every_published_address_is_the_outside_one(outside):
         f"{outside.addresses.websocket}/sample",
         outside.addresses.grpc,
     ]
+
+
+async def test_it_keeps_back_only_the_metrics_and_a_caller_s_claimed_address(serve, proxy):
+    def address() -> None: ...
+
+    def auth(meta):
+        seen.append(meta.peer.address)
+        return Principal("ada")
+
+    seen = []
+    agent = Agent("metrics-reporter", skills=[address], auth=auth)
+    await proxy.start(await serve(agent, no_tls=True, trusted_proxies="127.0.0.0/8"))
+    async with http_client(proxy, headers={"x-forwarded-for": "198.51.100.1"}) as http:
+        paths = ("/metrics", "/metrics/", "/%6detrics", "/metrics-reporter/address")
+        assert [(await http.get(path)).status_code for path in paths] == [403, 403, 403, 200]
+    assert seen == ["127.0.0.1"]
