@@ -93,13 +93,14 @@ class Bench:
     folder: Path
     rounds: int
     seconds: float
+    python: str = sys.executable
 
     async def start(self, *arguments: object, port: int, env: Mapping[str, str] | None = None) -> Process:
         """Runs Python with `arguments`, and returns once it listens on `port`."""
         log = self.folder / f"{port}.log"
         with log.open("w") as output:
             child = subprocess.Popen(
-                [sys.executable, *map(str, arguments)],
+                [self.python, *map(str, arguments)],
                 cwd=ROOT,
                 env={**os.environ, "FASTMCP_CHECK_FOR_UPDATES": "off", **(env or {})},
                 stdout=output,

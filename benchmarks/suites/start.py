@@ -1,4 +1,8 @@
-"""From launch to the first answer, and memory when idle, beside fastmcp."""
+"""From launch to the first answer, and memory when idle, beside fastmcp.
+
+Each runs in an environment of its own, which `scripts/benchmark` makes: libraries import whatever optional
+packages they find, and so would be charged for each other's.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 
 from benchmarks.drivers import PAIR, HttpConnection
-from benchmarks.harness import Bench, Process, Row, expect, free_port
+from benchmarks.harness import ROOT, Bench, Process, Row, expect, free_port
 
 _REVISION = "2026-07-28"
 MCP_CALL = {
@@ -44,10 +48,11 @@ async def measure(bench: Bench) -> AsyncIterator[Row]:
     rounds = []
     for _ in range(bench.rounds):
         samples: list[float] = []
-        for first_answer in (_ours, _fastmcp):
+        for first_answer, environment in ((_ours, ".venv-demo"), (_fastmcp, ".venv-fastmcp")):
+            python = str(ROOT / environment / "bin/python")
             async with AsyncExitStack() as stack:
                 began = time.perf_counter()
-                server = await first_answer(dataclasses.replace(bench, stack=stack))
+                server = await first_answer(dataclasses.replace(bench, stack=stack, python=python))
                 samples.append((time.perf_counter() - began) * 1e3)
                 await asyncio.sleep(1)
                 samples.append(server.megabytes())
