@@ -17,6 +17,7 @@ from agentserve.core.wire_types import Node, nodes_in
 _ANY: Node = {"type": "any"}
 _BOUNDS = ("gt", "ge", "lt", "le", "multiple_of")
 _LENGTHS = ("min_length", "max_length")
+_CONSTRAINTS = (*_BOUNDS, *_LENGTHS, "pattern", "expected")
 # For each kind of plain value, the members of its node that are published.
 _LEAVES = {
     **dict.fromkeys(("none", "bool", "bytes", "date", "time", "datetime", "timedelta", "uuid"), ()),
@@ -31,12 +32,21 @@ _LEAVES = {
 _WRAPPERS = ("function-before", "function-after", "function-wrap", "custom-error", "json")
 
 
-def instance_check(adapter: TypeAdapter[Any]) -> Callable[[Any], Any] | None:
-    """A function that raises ValidationError, or None if the type holds no instances."""
+def instance_check(adapter: TypeAdapter[Any]) -> Callable[[Any, bytes], None] | None:
+    """A function of a value and its JSON that raises ValidationError, or None if the type holds no instances."""
     schema: Any = adapter.core_schema
     if not any(node["type"] in ("model", "dataclass") for node in nodes_in(schema)):
         return None
-    return SchemaValidator(_promised(schema, {})).validate_python
+    promised = _promised(schema, {})
+    validate = SchemaValidator(promised).validate_python
+    constrained = any(key in node for node in nodes_in(promised) for key in _CONSTRAINTS)
+
+    def check(value: Any, text: bytes) -> None:
+        # The serialiser itself refuses any wrong type but None, and checking costs more than writing.
+        if constrained or b"null" in text:
+            validate(value)
+
+    return check
 
 
 def _promised(node: Node, config: Node) -> Any:

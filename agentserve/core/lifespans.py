@@ -32,5 +32,5 @@ async def open_lifespan(agent: Agent, stack: AsyncExitStack, pool: ThreadPool) -
         return await Resource(lifespan).open(dict, own, pool, enter=True)
     except SetupError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise SetupError(f"The lifespan of agent {agent.name!r} failed: {error!r}") from error

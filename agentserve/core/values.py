@@ -85,9 +85,9 @@ class Writer:
     def write(self, value: Any) -> bytes:
         """Raises ValueError for a value of the wrong shape, or one that JSON cannot hold."""
         value = self._validate(value, by_name=True)
-        if self._check is not None:
-            self._check(value)
         text = self._serialize(value, by_alias=True, warnings="error")
+        if self._check is not None:
+            self._check(value, text)
         if text.find(b"NaN") >= 0 or text.find(b"Infinity") >= 0:
             try:
                 from_json(text, allow_inf_nan=False)

@@ -107,6 +107,7 @@ def changed(**fields):
         (Stock | None, changed(code="long")),
         (Stock, Stock.model_construct()),
         (Row, Row(None)),
+        (Page[int], Page[int].model_construct(items=[None])),
         (Stock | Row, Row(-1)),
         (dict[str, Shelf], {"top": {"rows": [Row(-1)]}}),
         (Page[Stock], Page[Stock](items=[changed(count=-1)])),
