@@ -12,6 +12,8 @@ import csv
 import json
 import math
 import random
+import shutil
+import sqlite3
 import statistics
 import tempfile
 import time
@@ -26,6 +28,7 @@ from agentserve.registry.ranking import DEFAULT_MODEL
 from tests.support.processes import ServerProcess
 
 _KEY = "a-key-for-this-benchmark-alone"
+_AGENTS = 10_000
 _BATCH = 200
 _TIMED_QUERIES = 300
 
@@ -88,21 +91,38 @@ def quality(folder: Path, tools: dict[str, str], queries: list[dict[str, str]], 
         return f"| {method} | {statistics.mean(gains):.3f} | {cost:.1f} | {memory:.0f} |"
 
 
-def scale(folder: Path, tools: dict[str, str], queries: list[dict[str, str]], model: str, size: int) -> str:
-    """Each made-up agent joins two real descriptions. It is searched after a restart, from what was stored."""
+def fill(folder: Path, tools: dict[str, str], model: str) -> str:
+    """Each made-up agent joins two real descriptions. Returns the CPU seconds that it took."""
     filled = folder / "filled"
     if not filled.exists():
-        rng, texts = random.Random(size), list(tools.items())
-        pairs = (rng.sample(texts, 2) for _ in range(size))
-        records = [
-            record(n, f"{first[0]} {n}", f"{first[1][:100]} {second[1][:60]}")
-            for n, (first, second) in enumerate(pairs)
-        ]
+        rng, texts = random.Random(_AGENTS), list(tools.items())
+        pairs = enumerate(rng.sample(texts, 2) for _ in range(_AGENTS))
+        records = [record(n, f"{one[0]} {n}", f"{one[1][:100]} {other[1][:60]}") for n, (one, other) in pairs]
         with registry(folder, model) as server:
             before = server.cpu_seconds()
             server.add(records)
             filled.write_text(f"{server.cpu_seconds() - before:.0f}")
+    return filled.read_text()
+
+
+def multiply(folder: Path, copy: Path) -> None:
+    """Ten of each entry, under ids of their own. Embedding that many would take ten times the filling."""
+    shutil.copytree(folder, copy)
+    with contextlib.closing(sqlite3.connect(copy / ".agentserve/catalogue.db")) as db, db:
+        rows = db.execute("SELECT key, body, vectors FROM rows WHERE key LIKE 'entry:%'").fetchall()
+        for n in range(1, 10):
+            renamed = (
+                (key.replace("agent-", f"agent{n}-"), body.replace(b'"agent-', b'"agent%d-' % n), vectors)
+                for key, body, vectors in rows
+            )
+            db.executemany("INSERT INTO rows (key, body, vectors) VALUES (?, ?, ?)", renamed)
+
+
+def scale(folder: Path, queries: list[dict[str, str]], model: str, size: int) -> str:
+    """After a restart, from what was stored."""
     with registry(folder, model) as server:
+        if (count := server.http.get("/agents", params={"top": 1}).json()["count"]) != size:
+            raise RuntimeError(f"The catalogue has {count} entries, not {size}.")
         times = []
         for query in random.Random(0).sample(queries, _TIMED_QUERIES):
             began = time.perf_counter()
@@ -112,17 +132,16 @@ def scale(folder: Path, tools: dict[str, str], queries: list[dict[str, str]], mo
         p50, p95 = (sorted(times)[len(times) * share // 100] for share in (50, 95))
         memory = server.process.memory_info().rss / 1e6
         cells = [f"{size:,}", f"{p50:.1f}", f"{p95:.1f}", f"{memory:.0f}", f"{server.start_seconds:.1f}"]
-        return f"| {' | '.join(cells)} | {filled.read_text()} |"
+        return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.search", description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--sizes", type=int, nargs="*", default=[10_000, 100_000])
     parser.add_argument("--no-quality", action="store_true")
     parser.add_argument(
-        "--keep", type=Path, help="a folder that keeps the large catalogues, which are slow to fill"
+        "--keep", type=Path, help="a folder that keeps the large catalogue, which is slow to fill"
     )
     options = parser.parse_args()
     tools = json.loads((options.folder / "plugin_des.json").read_text("utf-8-sig"))
@@ -133,12 +152,12 @@ def main() -> None:
             print("| Method | nDCG@5 | CPU for a search, ms | Memory, MB |\n|---|--:|--:|--:|")
             for number, model in enumerate(["off", options.model]):
                 print(quality(Path(scratch, str(number)), tools, queries, model), flush=True)
-        print(
-            "\n| Agents | p50, ms | p95, ms | Memory, MB | Restart, s | CPU to fill, s |\n|--:|--:|--:|--:|--:|--:|"
-        )
-        for size in options.sizes:
-            folder = (options.keep or Path(scratch)).absolute() / f"size-{size}"
-            print(scale(folder, tools, queries, options.model, size), flush=True)
+        small, large = (options.keep or Path(scratch, "small")).absolute(), Path(scratch, "large")
+        print(f"\nAdding {_AGENTS:,} agents took {fill(small, tools, options.model)} s of CPU.\n")
+        multiply(small, large)
+        print("| Agents | p50, ms | p95, ms | Memory, MB | Restart, s |\n|--:|--:|--:|--:|--:|")
+        for folder, size in ((small, _AGENTS), (large, 10 * _AGENTS)):
+            print(scale(folder, queries, options.model, size), flush=True)
 
 
 main()
