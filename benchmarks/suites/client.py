@@ -9,13 +9,15 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 import fastmcp
 import httpx2
 import psutil
-from a2a.client import ClientConfig, create_client
-from a2a.types import Message, Part, Role, SendMessageRequest
+from a2a.client import ClientConfig, ClientFactory
+from a2a.helpers import new_data_part
+from a2a.types import AgentCard, AgentInterface, Message, Role, SendMessageRequest
 
 from agentserve import Client
 from agentserve.client.guard import LOOPBACK
 from benchmarks.drivers import PAIR
 from benchmarks.harness import Bench, Lane, Process, Row, expect, free_port
+from benchmarks.suites.a2a import PATH, SDK
 
 IN_FLIGHT = 16
 
@@ -36,20 +38,21 @@ def _lane(call: Callable[[], Awaitable[object]]) -> Lane:
 async def measure(bench: Bench) -> AsyncIterator[Row]:
     server, port = await bench.ours("--no-tls", "--mqtt", "off"), free_port()
     await bench.start("-m", "benchmarks.apps.on_fastmcp", port, port=port)
-    a2a_port = free_port()
-    await bench.start("-m", "benchmarks.apps.on_a2a", a2a_port, port=a2a_port)
+    a2a_url = f"http://127.0.0.1:{(await bench.uvicorn(SDK)).port}{PATH}"
     enter = bench.stack.enter_async_context
     ours = await enter(Client(allow_networks=LOOPBACK))
     mcp = await enter(fastmcp.Client(f"http://127.0.0.1:{port}/mcp"))
     bare = await enter(httpx2.AsyncClient(base_url=f"http://127.0.0.1:{server.port}", trust_env=False))
 
-    config = ClientConfig(streaming=False)
-    a2a = await enter(await create_client(f"http://127.0.0.1:{a2a_port}", config))
+    interface = AgentInterface(url=a2a_url, protocol_binding="JSONRPC", protocol_version="1.0")
+    factory = ClientFactory(ClientConfig(streaming=False))
+    a2a = await enter(factory.create(AgentCard(supported_interfaces=[interface])))
 
     async def by_a2a() -> object:
-        message = Message(message_id=uuid.uuid4().hex, role=Role.ROLE_USER, parts=[Part(text="1 2")])
+        parts, named = [new_data_part(PAIR)], {"skill": "add"}
+        message = Message(message_id=uuid.uuid4().hex, role=Role.ROLE_USER, parts=parts, metadata=named)
         (reply,) = [reply async for reply in a2a.send_message(SendMessageRequest(message=message))]
-        return int(reply.message.parts[0].text)
+        return reply.message.parts[0].data.number_value
 
     async def by_mcp() -> object:
         return (await mcp.call_tool("add", PAIR)).data

@@ -132,6 +132,7 @@ async def test_refusals(desk, stack, binding):
         await client.get_task(pb.GetTaskRequest(id="missing"))
 
 
+@pytest.mark.slow
 async def test_a_task_survives_kill_9(run, stack, tmp_path):
     flags = ("tests.support.a2a_app", "--a2a", "--lease", "1")
     first, started = run(*flags).ready(), {}

@@ -4,11 +4,27 @@ import asyncio
 import json
 import re
 
+import httpx2
 import pytest
+from mcp import Client
+from mcp.client.auth.extensions.client_credentials import ClientCredentialsOAuthProvider
+from mcp.client.oauth import ClientCredentialsAuth
+from mcp.client.streamable_http import streamable_http_client
 
 from agentserve import Agent, Context, Principal
 from tests.mcp_bridge.app import make_agent
-from tests.support.mcp_clients import NEW, OLD, TASKS, accept, begin_session, official, post, request, send
+from tests.support.mcp_clients import (
+    MODES,
+    NEW,
+    OLD,
+    TASKS,
+    accept,
+    begin_session,
+    official,
+    post,
+    request,
+    send,
+)
 from tests.support.waiting import until
 
 
@@ -110,6 +126,45 @@ async def test_oauth_discovery_and_asking_for_more_scope(web, issuer):
         async with official(http.server, revision, headers=issuer.meta()) as client:
             assert [tool.name for tool in (await client.list_tools()).tools] == ["look"]
             assert (await client.call_tool("look")).structured_content == {"result": "alice"}
+
+
+class Tokens:
+    """The official client's storage, which here keeps nothing."""
+
+    async def nothing(self, *given): ...
+
+    get_tokens = set_tokens = get_client_info = set_client_info = nothing
+
+
+@pytest.mark.filterwarnings("ignore::mcp.shared.exceptions.MCPDeprecationWarning")
+@pytest.mark.parametrize("revision", [OLD, NEW])
+async def test_the_official_client_finds_the_issuer_and_signs_in(serve, issuer, revision):
+    issuer.metadata |= {
+        "authorization_endpoint": f"{issuer.url}/authorize",
+        "response_types_supported": ["code"],
+        "grant_types_supported": ["client_credentials"],
+    }
+    agent = agent_with("shop", {"look": {"scopes": ["read"]}, "edit": {"scopes": ["write"]}})
+    server = await serve(agent, mcp=True, no_tls=True, no_grpc=True, **issuer.settings)
+    url = f"{server.addresses.http}/mcp/shop"
+    for auth, scope in [
+        # Told of no issuer and no scope, so it must find both.
+        (ClientCredentialsOAuthProvider(url, Tokens(), "robot", "pass"), "read write"),
+        (
+            ClientCredentialsAuth(
+                url, issuer=issuer.url, client_id="robot", client_secret="pass", scopes=["read"]
+            ),
+            "read",
+        ),
+    ]:
+        async with (
+            httpx2.AsyncClient(auth=auth, trust_env=False, timeout=30) as http,
+            Client(streamable_http_client(url, http_client=http), mode=MODES[revision]) as client,
+        ):
+            assert [tool.name for tool in (await client.list_tools()).tools] == ["look"]
+            assert (await client.call_tool("look")).structured_content == {"result": "service"}
+        grant = issuer.grants.pop()
+        assert (grant["grant_type"], grant["resource"], grant["scope"]) == ("client_credentials", url, scope)
 
 
 async def test_a_token_that_is_good_once_lasts_for_a_whole_task(web, issuer):

@@ -15,7 +15,7 @@ from agentserve.core.calls import Event
 from agentserve.core.problems import SetupError
 from agentserve.server.features.mcp import expose_document
 from tests.mcp_bridge.app import make_agent
-from tests.support.mcp_clients import begin_session, last_message, post, request, send
+from tests.support.mcp_clients import NEW, TASKS, begin_session, last_message, post, request, send
 from tests.support.waiting import until
 from tests.support.wires.http import http_client
 
@@ -111,6 +111,60 @@ async def test_a_silent_call_has_heartbeats_and_ends_with_its_caller_but_a_task_
             await until(lambda number=number: agent.counts["hanging"] == number)
     await until(lambda: agent.counts["cleaned"] and http.server.runtime.dispatcher.in_flight == 1)
     assert agent.counts["cleaned"] == 1
+
+
+async def test_a_task_outlives_a_lost_connection_and_its_key_finds_it_again(web):
+    agent = make_agent()
+    http = await web(agent, mcp=True)
+    meta = {
+        "io.modelcontextprotocol/protocolVersion": NEW,
+        "io.modelcontextprotocol/clientCapabilities": {},
+        "progressToken": 1,
+        "idempotency-key": "once",
+    }
+    call = request("tools/call", {"name": "words_task", "_meta": meta})
+    headers = {"mcp-protocol-version": NEW, "mcp-method": "tools/call", "mcp-name": "words_task"}
+    async with http.stream("POST", "/mcp", json=call, headers=headers) as response:
+        task_id = response.headers["x-task-id"]
+    await until(lambda: http.server.runtime.dispatcher.in_flight == 1)
+    await http.post("/desk/go_on")
+    again = await http.post("/mcp", json=call, headers=headers)
+    assert again.headers["x-task-id"] == task_id
+    assert last_message(again)["result"]["content"][0]["text"] == "one two"
+
+
+async def test_a_stream_that_outgrew_its_tasks_log_is_no_success(web):
+    async def long() -> AsyncIterator[str]:
+        for _ in range(50):
+            yield "x" * 100
+
+    agent = Agent("a")
+    agent.skill(task=True)(long)
+    http = await web(agent, mcp=True, max_task_log=2000)
+    response = await post(http, "tools/call", {"name": "long"})
+    polled = await send(http, "tasks/get", {"taskId": response.headers["x-task-id"]}, offers=TASKS)
+    for result in (last_message(response)["result"], polled["result"]):
+        assert result["isError"] and "max_task_log" in result["content"][0]["text"]
+        assert result["content"][1]["text"].startswith("xxx")
+
+
+async def test_a_client_that_takes_only_json_is_sent_no_stream(web):
+    http = await web(make_agent(), mcp=True)
+    await http.post("/desk/go_on")
+    session = await begin_session(http) | {"accept": "application/json"}
+    for name, text in [("words", "one two"), ("review", "input-required")]:
+        response = await http.post("/mcp", json=request("tools/call", {"name": name}), headers=session)
+        assert text in response.json()["result"]["content"][0]["text"]
+    packed = await http.post("/mcp", json=request("ping"), headers=session | {"content-encoding": "gzip"})
+    assert packed.status_code == 415 and "Content-Encoding" in packed.text
+
+
+async def test_a_reply_has_the_headers_of_its_call(web):
+    async def old() -> None: ...
+
+    agent = Agent("a")
+    agent.skill(sunset="2999-01-01")(old)
+    assert "2999" in (await post(await web(agent, mcp=True), "tools/call", {"name": "old"})).headers["sunset"]
 
 
 async def test_a_drain_lets_calls_finish_and_names_the_tasks_that_it_leaves(tmp_path):

@@ -153,11 +153,12 @@ SCENES = [calls, streams, questions, cancels, refusals, attachments, listings]
 @pytest.mark.parametrize("scene", SCENES)
 @pytest.mark.parametrize("revision", [OLD, NEW])
 async def test_over_http(serve, revision, scene):
-    server, user = await serve(make_agent(), mcp=True, no_grpc=True), User()
+    server, user = await serve(make_agent(), mcp=True, no_grpc=True, mcp_close_cancels_tasks=True), User()
     async with official(server, revision, "/mcp/desk", elicitation_callback=user) as client:
         await scene(client, user)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("revision", [OLD, NEW])
 async def test_over_stdio(tmp_path, revision):
     command = StdioServerParameters(

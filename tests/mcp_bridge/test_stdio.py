@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 
+import pytest
+
 from tests.support.mcp_clients import FORMS, OLD, request
 from tests.support.processes import COMMAND, ROOT
 
@@ -59,6 +61,7 @@ def test_nothing_but_messages_reaches_the_output(tmp_path):
     assert done.stderr.count("noise") == 6
 
 
+@pytest.mark.slow
 def test_access_rules_hold(tmp_path):
     done = converse(tmp_path, [HELLO, request("tools/list"), request("tools/call", {"name": "shout"}, 2)])
     results = {message["id"]: message["result"] for message in map(json.loads, done.stdout.splitlines())}
@@ -66,11 +69,13 @@ def test_access_rules_hold(tmp_path):
     assert results[2]["_meta"]["agentserve/problem"]["status"] == 401
 
 
+@pytest.mark.slow
 def test_an_unknown_agent_stops_start_up(tmp_path):
     done = converse(tmp_path, [], "--agent", "nosy")
     assert (done.returncode, done.stdout) == (1, "") and "Did you mean 'noisy'" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_user_who_started_it_can_be_the_caller(tmp_path):
     (tmp_path / "settings.env").write_text("AGENTSERVE_UNIX_AUTH=true\n")
     lines = [HELLO, request("tools/call", {"name": "facts"})]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from agentserve.core import jsontext
-from agentserve.core.limits import Limits
 from agentserve.core.problems import Problem, status_row
 
 ERROR_INFO = "type.googleapis.com/google.rpc.ErrorInfo"
@@ -50,10 +49,6 @@ _FOR_HTTP = frozenset({401, 403, 405, 408, 413, 429, 503})
 
 def refusal(code: str, detail: str) -> Problem:
     return Problem(KINDS[code].status, detail, code=code)
-
-
-def stalled(limits: Limits) -> Problem:
-    return Problem.of("timeout", f"The caller read nothing for {limits.stall_timeout:g} s (stall_timeout).")
 
 
 def kind_of(problem: Problem) -> Kind:

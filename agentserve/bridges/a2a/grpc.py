@@ -19,6 +19,7 @@ from agentserve.bridges.a2a import errors, legacy
 from agentserve.bridges.a2a.bridge import Bridge
 from agentserve.bridges.a2a.callers import Caller
 from agentserve.bridges.a2a.handler import Handler, to_dict, to_proto
+from agentserve.bridges.framing import stalled
 from agentserve.core.dispatcher import Dispatcher
 from agentserve.core.problems import Problem
 from agentserve.descriptors.addresses import Site
@@ -72,7 +73,7 @@ class GrpcBindings:
                     async with asyncio.timeout(limits.stall_timeout):
                         await rpc.write(reply)
                 except TimeoutError:
-                    raise errors.stalled(limits) from None
+                    raise stalled(limits) from None
                 except RPC_OVER:
                     raise Problem.of("cancelled", "The caller went away.") from None
 

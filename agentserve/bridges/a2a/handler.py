@@ -1,4 +1,4 @@
-"""The SDK's `RequestHandler` on the bridge. gRPC and the SDK's translation of 0.3 stand on it."""
+"""The SDK's `RequestHandler` on the bridge. The SDK's translation of 0.3 stands on it; 1.0 does not."""
 
 from __future__ import annotations
 

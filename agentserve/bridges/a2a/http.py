@@ -17,10 +17,10 @@ from agentserve.bridges.a2a import errors, legacy
 from agentserve.bridges.a2a.bridge import STREAMS, Bridge
 from agentserve.bridges.a2a.callers import Caller
 from agentserve.bridges.a2a.card import CARD_OP, CARD_PATH
-from agentserve.bridges.a2a.events import EventSource
 from agentserve.bridges.a2a.handler import Handler
 from agentserve.bridges.a2a.numbers import whole
 from agentserve.bridges.a2a.requests import Json
+from agentserve.bridges.framing import EventSource, json_body, mount, refusal_headers
 from agentserve.core import jsontext, media
 from agentserve.core.problems import Problem, quoted
 from agentserve.transports.http.app import HttpApp
@@ -62,16 +62,7 @@ class _Exchange:
 
     async def read(self) -> Any:
         """The body's JSON, or None if it is empty."""
-        headers = self.request.headers
-        body = self.caller.body = await self.request.body(self._limits.max_message)
-        declared = headers.get("content-type", media.JSON).partition(";")[0].strip().lower()
-        if body and (
-            not media.is_json(declared) or headers.get("content-encoding", "identity") != "identity"
-        ):
-            detail = (
-                f"Send the body as {media.JSON}, without a Content-Encoding; this one is {quoted(declared)}."
-            )
-            raise errors.refusal("unsupported-media-type", detail)
+        body = self.caller.body = await json_body(self.request, self._limits)
         try:
             return jsontext.loads(body, "The body") if body or self._jsonrpc else None
         except Problem as problem:
@@ -84,7 +75,7 @@ class _Exchange:
             asked = next((value for name, value in self.request.query if name.lower() == "a2a-version"), None)
         self.caller.require_version(asked)
         if streams:
-            self.events = EventSource(self.request, self._limits, self.caller.reply_meta)
+            self.events = EventSource(self.request, self._limits, lambda: self.caller.reply_meta)
 
     async def send(self, result: Any) -> None:
         document = {"jsonrpc": "2.0", "id": self.id, "result": result} if self._jsonrpc else result
@@ -97,14 +88,9 @@ class _Exchange:
             else errors.as_rest(problem, self.caller.legacy)
         )
         if self.events and self.events.begun:
-            await self.events.send(document, error=not self._jsonrpc)
+            await self.events.send(document, b"" if self._jsonrpc else b"error")
             return
-        wait = (
-            {"retry-after": problem.extensions["retry_after"]} if "retry_after" in problem.extensions else {}
-        )
-        await self._respond(
-            status, document, wait | {name.lower(): text for name, text in problem.headers.items()}
-        )
+        await self._respond(status, document, refusal_headers(problem))
 
     async def _respond(self, status: int, document: Any, headers: dict[str, str]) -> None:
         """Clients of 1.0.0 know only plain JSON, so A2A's own type goes to those that ask for it."""
@@ -120,10 +106,7 @@ class HttpBindings:
         self._app = app
         self._bridge = bridge
         self._legacy = legacy.Legacy(handler)
-        for path in ("/a2a", "/a2a/{rest:path}"):
-            app.route(path, self._serve, ("GET", "POST", "DELETE"))
-            # Ahead of the patterns that would take `a2a` for an agent's name.
-            app.router.routes.insert(0, app.router.routes.pop())
+        mount(app, "/a2a", self._serve)
 
     async def _serve(self, request: Request) -> None:
         agent, rest = split_agent(request.scope["path"].removeprefix("/a2a"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from agentserve.bridges.mcp.calling import ToolCalls
 from agentserve.bridges.mcp.documents import DocumentResource
 from agentserve.bridges.mcp.endpoint import LIST_TOOLS, Endpoint
+from agentserve.bridges.mcp.siblings import Siblings
 from agentserve.bridges.mcp.toolbox import Toolbox
 from agentserve.core.calls import Call, Emit, Event
 from agentserve.core.dispatcher import Dispatcher
@@ -13,10 +14,13 @@ from agentserve.core.problems import Problem, quoted
 
 
 class Bridge(Service):
-    def __init__(self, dispatcher: Dispatcher, most_waiting: int, patience: float) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, siblings: Siblings, most_waiting: int, patience: float
+    ) -> None:
         self.dispatcher = dispatcher
+        self.siblings = siblings
         self.documents: list[DocumentResource] = []
-        self._calls = ToolCalls(dispatcher, most_waiting, patience)
+        self._calls = ToolCalls(dispatcher, siblings, most_waiting, patience)
         catalog = dispatcher.catalog
         self._agents = {agent.pinned_path: agent for agent in catalog.every_version}
         self._agents |= {agent.path: agent for agent in catalog}
@@ -35,8 +39,12 @@ class Bridge(Service):
             self._endpoints[path] = Endpoint(self.dispatcher, toolbox, self._calls, self.documents, path)
         return self._endpoints[path]
 
+    async def start(self) -> None:
+        await self.siblings.listen()
+
     async def close(self) -> None:
         await self._calls.waiting.close()
+        await self.siblings.close()
 
     async def _list_tools(self, call: Call, emit: Emit) -> Event:
         toolbox = self.endpoint(str(call.params.get("path", ""))).toolbox

@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
+import asyncio
+
 from mcp.shared.exceptions import MCPError
 from mcp_types import MISSING_REQUIRED_CLIENT_CAPABILITY
 
-from agentserve.bridges.mcp.exchange import Exchange
+from agentserve.bridges.mcp.exchange import Exchange, Message
 from agentserve.bridges.mcp.following import TASK_STATE, Follower
+from agentserve.bridges.mcp.messages import failure
 from agentserve.bridges.mcp.questions import Asker
 from agentserve.bridges.mcp.relay import Relay
 from agentserve.bridges.mcp.results import Result
-from agentserve.bridges.mcp.rounds import Run, WaitingRuns
+from agentserve.bridges.mcp.rounds import Run, WaitingRuns, unknown_state
+from agentserve.bridges.mcp.siblings import Line, Siblings
 from agentserve.bridges.mcp.tasks import task_created
 from agentserve.bridges.mcp.tools import Tool
 from agentserve.core import jsontext
-from agentserve.core.calls import Event
+from agentserve.core.calls import Call, Event
 from agentserve.core.dispatcher import Dispatcher
 
 
 class ToolCalls:
-    def __init__(self, dispatcher: Dispatcher, most_waiting: int, patience: float) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, siblings: Siblings, most_waiting: int, patience: float
+    ) -> None:
         self._dispatcher = dispatcher
         self._limits = limits = dispatcher.limits
         self._patience = patience
+        self._siblings = siblings
+        siblings.handlers["resume"] = self._resume_for_sibling
         self.waiting = WaitingRuns(most_waiting, limits.max_connection_calls, patience)
 
     async def call(self, exchange: Exchange, tool: Tool) -> Result:
@@ -32,12 +40,15 @@ class ToolCalls:
             outcome = await self._begin(exchange, relay)
         elif state.startswith(TASK_STATE):
             return await self._follower(exchange, relay).resume(state)
+        elif self.waiting.tool_at(state) is None:
+            return await self._resume_elsewhere(exchange, tool)
         else:
             run = self.waiting.claim(state, exchange, tool)
             relay, outcome = run.relay, await self.waiting.attend(run, exchange)
         if not isinstance(outcome, Event):
             return outcome
         if outcome.kind == "accepted":
+            exchange.call.reply_meta = {**exchange.call.reply_meta, "x-task-id": outcome.value["id"]}
             if exchange.has_tasks:
                 return task_created(outcome.value)
             relay.exchange = exchange
@@ -67,6 +78,47 @@ class ToolCalls:
         exchange.on_stop(call.cancel)
         return await self._dispatcher.dispatch(call, relay.emit)
 
+    async def _resume_elsewhere(self, exchange: Exchange, tool: Tool) -> Result:
+        """Hand the request to the worker whose run waits for it, and pass on what that one sends."""
+        order = {
+            "kind": "resume",
+            "request": {"id": exchange.request_id, "method": exchange.method, "params": exchange.params},
+            "version": exchange.version,
+            "caller": exchange.caller,
+            "skill": _named(tool),
+        }
+        for other in self._siblings.others:
+            async with self._siblings.order(other, order) as line:
+                if line is None:
+                    continue
+                exchange.on_stop(line.close)
+                while (message := await line.receive()) is not None:
+                    if "result" in message:
+                        return dict(message["result"])
+                    if "error" in message:
+                        raise MCPError(**message["error"])
+                    await exchange.notify(message["method"], message["params"])
+        raise unknown_state()
+
+    async def _resume_for_sibling(self, order: Message, line: Line) -> None:
+        tool = self.waiting.tool_at(order["request"]["params"]["requestState"])
+        if tool is None or _named(tool) != order["skill"]:
+            return
+        exchange = Exchange(order["request"], Call(None, None, b"{}", {}, "mcp"), line.send)
+        exchange.version, exchange.caller = order["version"], order["caller"]
+        gone = asyncio.create_task(line.receive())
+        gone.add_done_callback(lambda _: exchange.stop())
+        try:
+            await line.send({"result": await self.call(exchange, tool)})
+        except MCPError as error:
+            await line.send(failure(None, error))
+        finally:
+            gone.cancel()
+
     def _follower(self, exchange: Exchange, relay: Relay) -> Follower:
         asker = Asker(exchange, self._limits.max_depth, self._patience)
         return Follower(self._dispatcher, exchange, relay, asker)
+
+
+def _named(tool: Tool) -> list[str]:
+    return [tool.skill.agent.pinned_path, tool.skill.id]

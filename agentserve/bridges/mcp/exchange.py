@@ -98,7 +98,7 @@ class Exchange:
         call = Call(None, None, jsontext.dumps(operands), meta, "mcp", first.peer)
         call.op, call.principal = op, first.principal
         call.base_url, call.resource = first.base_url, first.resource
-        call._request_id = first.request_id
+        call.request_id = first.request_id
         return call
 
     def note_challenge(self, problem: Problem) -> None:
@@ -137,7 +137,7 @@ class Exchange:
             await self._send({"jsonrpc": "2.0", "id": request_id, "method": method, "params": params})
             response = await reply
         except asyncio.CancelledError:
-            with contextlib.suppress(TimeoutError):  # so that the client takes its form down
+            with contextlib.suppress(TimeoutError, Problem):  # so that the client takes its form down
                 async with asyncio.timeout(_NOTICE_SECONDS):
                     await self.notify("notifications/cancelled", {"requestId": request_id})
             raise

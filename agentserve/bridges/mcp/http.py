@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import functools
 from collections.abc import Callable
+from typing import Any
 
 from mcp.shared.exceptions import MCPError
 from mcp.shared.inbound import (
@@ -20,15 +21,16 @@ from mcp.shared.inbound import (
 from mcp_types import INVALID_PARAMS, INVALID_REQUEST, PROTOCOL_VERSION_META_KEY
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION
 
+from agentserve.bridges.framing import json_body, refusal_headers
 from agentserve.bridges.mcp.bridge import Bridge
 from agentserve.bridges.mcp.endpoint import LIST_TOOLS, Endpoint
 from agentserve.bridges.mcp.exchange import Exchange, Message
 from agentserve.bridges.mcp.messages import InFlight, failure, is_request, protocol_error, read_message
 from agentserve.bridges.mcp.replying import Reply, respond_json
 from agentserve.bridges.mcp.sessions import Sessions
+from agentserve.bridges.mcp.siblings import Line
 from agentserve.bridges.mcp.tools import Tool
 from agentserve.core.calls import Call, discard
-from agentserve.core.media import is_json
 from agentserve.core.problems import Problem
 from agentserve.transports.http.replies import respond
 from agentserve.transports.http.requests import Request
@@ -37,18 +39,20 @@ _SESSION = "mcp-session-id"
 
 
 class StreamableHttp:
-    def __init__(self, bridge: Bridge) -> None:
+    def __init__(self, bridge: Bridge, close_cancels_tasks: bool) -> None:
+        self._close_cancels_tasks = close_cancels_tasks
         self._bridge = bridge
         self._limits = bridge.dispatcher.limits
         self._sessions = Sessions()
         self._in_flight: dict[tuple[str, str], InFlight] = {}  # by session and caller
+        bridge.siblings.handlers["session"] = self._apply
 
     async def __call__(self, request: Request) -> None:
         endpoint = self._bridge.endpoint(request.scope["path"].removeprefix("/mcp"))
         message: Message = {}
         try:
             if request.scope["method"] == "POST":
-                message = await self._read(request)
+                message = read_message(await json_body(request, self._limits))
             call = request.call(None, None)
             call.transport = "mcp"
             caller = await self._identify(endpoint, call, endpoint.tool_named(message))
@@ -58,18 +62,10 @@ class StreamableHttp:
                 await self._follow_up(request, message, caller)
         except Problem as problem:
             refusal = failure(message.get("id"), protocol_error(problem))
-            wait = problem.extensions.get("retry_after")
-            headers = problem.headers | ({} if wait is None else {"retry-after": str(wait)})
-            await respond_json(request, problem.status, refusal, headers)
+            await respond_json(request, problem.status, refusal, refusal_headers(problem))
         except MCPError as error:
             status = ERROR_CODE_HTTP_STATUS.get(error.code, 429)
             await respond_json(request, status, failure(message.get("id"), error))
-
-    async def _read(self, request: Request) -> Message:
-        declared = request.headers.get("content-type", "")
-        if declared != "application/json" and not is_json(declared.partition(";")[0].strip().lower()):
-            raise Problem.of("unsupported-media-type", "Send the message as application/json.")
-        return read_message(await request.body(self._limits.max_message))
 
     async def _identify(self, endpoint: Endpoint, call: Call, tool: Tool | None) -> str:
         try:
@@ -89,35 +85,52 @@ class StreamableHttp:
         method, session = request.scope["method"], request.headers.get(_SESSION)
         if session is not None:
             self._sessions.read(session, caller)
-        in_flight = self._in_flight.get((session or "", caller), InFlight())
         if method == "POST":
-            in_flight.follow_up(message)
+            if session is not None and message.get("method") in (None, "notifications/cancelled"):
+                await self._in_every_worker(session, caller, message=message)
             await respond(request, 202, {})
         elif method == "DELETE" and session is not None:
-            self._sessions.end(session)
-            for exchange in in_flight.values():
-                exchange.stop()
+            await self._in_every_worker(session, caller, ended=True)
             await respond(request, 204, {})
         else:
             detail = "This is an MCP endpoint. POST messages to it; it has no stream of its own to GET."
             raise Problem.of("method-not-allowed", detail, headers={"allow": "POST, DELETE"})
 
+    async def _in_every_worker(self, session: str, caller: str, **news: Any) -> None:
+        order = {"kind": "session", "session": session, "caller": caller, **news}
+        await self._apply(order)
+        await self._bridge.siblings.tell(order)
+
+    async def _apply(self, order: Message, line: Line | None = None) -> None:
+        session = order["session"]
+        in_flight = self._in_flight.get((session, order["caller"]), InFlight())
+        if "message" in order:
+            in_flight.follow_up(order["message"])
+        elif "level" in order:
+            self._sessions.remember(session, order["level"])
+        else:
+            self._sessions.end(session)
+            for exchange in in_flight.values():
+                exchange.stop()
+
     async def _serve(
         self, request: Request, endpoint: Endpoint, message: Message, call: Call, caller: str
     ) -> None:
-        reply = Reply(request, self._limits)
+        reply = Reply(request, call, self._limits)
         try:
             exchange = Exchange(message, call, reply.send)
             exchange.caller = caller
             asked = request.headers.get("mcp-protocol-version", LATEST_HANDSHAKE_VERSION)
             if asked not in HANDSHAKE_PROTOCOL_VERSIONS or PROTOCOL_VERSION_META_KEY in exchange.meta:
                 _read_envelope(request, message, exchange, endpoint.tool_named(message))
-                # In this revision, closing the response is how a client cancels.
-                response = await _answer(request, endpoint, exchange, functools.partial(exchange.stop, True))
+                # In this revision a cancel looks like a lost connection, which a task must outlive.
+                on_lost = functools.partial(exchange.stop, self._close_cancels_tasks)
+                response = await _answer(request, endpoint, exchange, on_lost)
                 await _finish(reply, exchange, response)
             elif exchange.method == "initialize":
                 await self._initialize(endpoint, exchange, reply)
             else:
+                exchange.mute = not reply.streams  # a question would have to travel in the stream
                 response = await self._answer_in_session(request, endpoint, exchange)
                 await _finish(reply, exchange, response)
         finally:
@@ -147,7 +160,7 @@ class StreamableHttp:
             if not in_flight:
                 del self._in_flight[key]
         if exchange.log_level is not None and exchange.log_level != level:
-            self._sessions.remember(session, exchange.log_level)
+            await self._in_every_worker(session, exchange.caller, level=exchange.log_level)
         return response
 
 

@@ -11,7 +11,7 @@ from agentserve.bridges.mcp.tools import Tool
 from agentserve.core import jsontext
 from agentserve.core.attachments import find_attachments
 from agentserve.core.calls import Event
-from agentserve.core.problems import too_large
+from agentserve.core.problems import Problem, too_large
 
 # Each report must be further on than the last, also where the skill's own count has not moved.
 _NUDGE = 1e-6
@@ -24,6 +24,7 @@ class Relay:
         self._limit = limit
         self._chunks: list[bytes] = []
         self._size = 0
+        self._truncated = False
         self._reported = -math.inf
 
     async def emit(self, event: Event) -> None:
@@ -46,7 +47,9 @@ class Relay:
 
     def gather(self, event: Event) -> None:
         if event.kind == "restarted":
-            self._chunks, self._size = [], 0
+            self._chunks, self._size, self._truncated = [], 0, False
+        elif event.kind == "truncated":
+            self._truncated = self.tool.streams
         elif event.kind == "chunk":
             self._size += len(event.data) + 1
             if self._size > self._limit:
@@ -55,8 +58,14 @@ class Relay:
 
     def result(self, last: Event) -> Result:
         chunks = jsontext.loads(b"[%b]" % b",".join(self._chunks)) if self.tool.streams else None
-        if last.problem is not None:
-            return tool_error(last.problem, content_of(self.tool, chunks) if chunks else None)
+        problem = last.problem
+        if problem is None and self._truncated:
+            detail = (
+                "The work is done, but its output outgrew the task's log (max_task_log) and is cut short."
+            )
+            problem = Problem.of("too-large", detail)
+        if problem is not None:
+            return tool_error(problem, content_of(self.tool, chunks) if chunks else None)
         return tool_result(self.tool, last.value if chunks is None else chunks)
 
     def _advance(self, done: float) -> float:

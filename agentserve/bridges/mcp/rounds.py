@@ -32,7 +32,7 @@ def unknown_state() -> MCPError:
     return MCPError(
         INVALID_PARAMS,
         "That requestState is unknown here: it has expired, was used already, belongs to another call, "
-        "or is held by another worker. The tool was not run again.",
+        "or is held by another replica. The tool was not run again.",
     )
 
 
@@ -143,6 +143,10 @@ class WaitingRuns:
         timer = asyncio.get_running_loop().call_later(self._seconds, self._expire, state)
         self._parked[state] = (run, timer)
         return state
+
+    def tool_at(self, state: str) -> Tool | None:
+        """The tool of the run that waits under this state, if one does in this worker."""
+        return self._parked[state][0].relay.tool if state in self._parked else None
 
     def claim(self, state: str, exchange: Exchange, tool: Tool) -> Run:
         """The run that a request carries on. Someone else's attempt leaves it waiting."""

@@ -25,19 +25,19 @@ class McpSettings(BaseModel):
     mcp_max_waiting: Count = Field(
         1000, description="MCP calls that may wait between requests for an answer, in each worker."
     )
+    mcp_close_cancels_tasks: bool = Field(
+        False, description="Cancel a task when the MCP 2026-07-28 request that follows it is closed or lost."
+    )
 
 
 def install(runtime: Runtime) -> None:
     if not runtime.settings.mcp:
         return
     expose_document(runtime, "agent.json", "describe", "The agent's skills and addresses.", MEDIA_TYPE)
+    from agentserve.bridges.framing import mount
     from agentserve.bridges.mcp.http import StreamableHttp
 
-    endpoint = StreamableHttp(bridge_of(runtime))
-    for path in ("/mcp", "/mcp/{agent:path}"):
-        runtime.http.route(path, endpoint, ("POST", "GET", "DELETE"))
-        routes = runtime.http.router.routes
-        routes.insert(0, routes.pop())  # ahead of the patterns that would take `mcp` for an agent's name
+    mount(runtime.http, "/mcp", StreamableHttp(bridge_of(runtime), runtime.settings.mcp_close_cancels_tasks))
     runtime.publisher.amendments.append(_announce)
     publications(runtime).protocols["mcp"] = _url
     runtime.notes.append("MCP is at /mcp for all agents, and at /mcp/{agent} for one.")
@@ -59,10 +59,15 @@ def expose_document(
 def bridge_of(runtime: Runtime) -> Bridge:
     require_sdk()
     from agentserve.bridges.mcp.bridge import Bridge
+    from agentserve.bridges.mcp.siblings import Siblings
 
     bridge, settings = runtime.services.get("mcp"), runtime.settings
     if not isinstance(bridge, Bridge):
-        bridge = Bridge(runtime.dispatcher, settings.mcp_max_waiting, settings.mcp_question_timeout)
+        siblings = Siblings()
+        if (shared := runtime.shared) is not None:
+            paths = [f"{shared.folder}/mcp-{index}.sock" for index in range(settings.workers)]
+            siblings = Siblings(paths.pop(shared.index), paths)
+        bridge = Bridge(runtime.dispatcher, siblings, settings.mcp_max_waiting, settings.mcp_question_timeout)
         runtime.services["mcp"] = bridge
     return bridge
 
