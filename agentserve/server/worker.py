@@ -15,6 +15,7 @@ from agentserve.server.process import serve_until_signalled
 from agentserve.server.server import Server
 from agentserve.server.shared import Shared
 from agentserve.server.targets import load_agents
+from agentserve.server.telemetry.logs import begin_json_logs
 from agentserve.server.tracebacks import print_users_traceback
 
 
@@ -34,6 +35,7 @@ def main(descriptor: int) -> int:
         control.sendall(json.dumps(message).encode() + b"\n")
 
     try:
+        begin_json_logs(orders["flags"])
         server = Server(load_agents(orders["target"]), **(orders["flags"] | orders["overrides"]))
         server.shared = shared
         serve_until_signalled(server, lambda: report(banner=banner(server.runtime)), signals=[signal.SIGTERM])
