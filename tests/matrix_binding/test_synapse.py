@@ -317,3 +317,17 @@ async def test_the_client_says_why_it_cannot_call(start, client, sample, synapse
         await (await client("alice", room, token="secret")).call(f"{DIRECT}/echo")
     sharing = await client("alice", room | {"share_credentials": True}, token="secret")
     assert await sharing.call(f"{DIRECT}/echo", {"value": 1}) == 1
+
+
+async def test_a_skill_and_a_client_without_options_call_with_the_account_in_the_settings(
+    start, sample, synapse, monkeypatch
+):
+    @sample.skill
+    async def relay(ctx: Context) -> str:
+        return (await ctx.call(f"{DIRECT}/facts"))["transport"]
+
+    await start(sample, matrix_senders=[user("alice"), BOT])
+    monkeypatch.setenv("AGENTSERVE_MATRIX", synapse.url)
+    monkeypatch.setenv("AGENTSERVE_MATRIX_TOKEN", synapse.tokens["alice"])
+    async with Client(connect_timeout=60) as caller:
+        assert await caller.call(f"{DIRECT}/relay") == "matrix"
