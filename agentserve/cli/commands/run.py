@@ -23,15 +23,15 @@ from agentserve.server.telemetry.logs import begin_json_logs, configure_logging,
 @with_server_flags
 def command(target: Target, env_file: EnvFile = None, **settings: Any) -> None:
     """Serve agents on every transport. Each flag is also an AGENTSERVE_* variable."""
-    if env_file is not None:
-        load_env_file(env_file)
-    as_json = begin_json_logs(settings)
     # A container's first process ignores a signal that it has no handler for, and an import can be slow.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
     try:
+        if env_file is not None:
+            load_env_file(env_file)
+        begin_json_logs(settings)
         _serve(target, settings)
     except SetupError as error:
-        if not as_json:
+        if not begin_json_logs(settings):
             raise
         logging.getLogger("agentserve").error("%s", error, exc_info=error.__cause__)
         sys.exit(1)

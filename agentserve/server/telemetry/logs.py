@@ -44,9 +44,10 @@ def configure_logging(log_format: str, level: str) -> None:
 def begin_json_logs(flags: Mapping[str, Any]) -> bool:
     """If they are asked for. It comes before the target's import, which may warn, log or fail."""
     found = read_environment(["log_format"]).get("log_format")
-    if wanted := flags.get("log_format", found and found.value) == "json":
-        configure_logging("json", "warning")
-    return wanted
+    if flags.get("log_format", found and found.value) != "json":
+        return False
+    configure_logging("json", "warning")
+    return True
 
 
 def tell_operator(log_format: str, text: str) -> None:
