@@ -171,11 +171,12 @@ async def test_a_replica_that_cannot_write_does_not_hold_back_its_task(replica, 
     task_id = await submit(first, "hold")
     await until(lambda: first.ran)
 
-    async def refuse(change):
+    async def refuse(*arguments):
         raise StoreError("refused")
 
     with monkeypatch.context() as patched:  # Docket has connections of its own, which go on working
-        patched.setattr(first.server.runtime.services["tasks"].store, "write", refuse)
+        for method in ("write", "load"):
+            patched.setattr(first.server.runtime.services["tasks"].store, method, refuse)
         second = await replica(redis_store_url, lease=1)
         second.release.set()
         assert (await reaches(second, task_id, "succeeded"))["result"] == "released"
