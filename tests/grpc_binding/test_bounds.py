@@ -122,7 +122,10 @@ def census():
     return Counter(name for each in gc.get_objects() if (name := type(each).__name__) in kinds)
 
 
-@pytest.mark.parametrize("count", [150, pytest.param(10_000, marks=pytest.mark.slow)])
+# The large run takes about 30 s of CPU, and a busy machine can stretch that tenfold.
+@pytest.mark.parametrize(
+    "count", [150, pytest.param(10_000, marks=[pytest.mark.slow, pytest.mark.timeout(900)])]
+)
 async def test_cancelled_streams_leave_nothing_behind(grpc_to, caplog, count):
     served = await grpc_to(client=SMALL_WINDOW)
     await served.stub.Invoke(call("add", a=1))

@@ -5,6 +5,7 @@ import json
 import socket
 import ssl
 import subprocess
+import sys
 from urllib.parse import urlsplit
 
 import grpc
@@ -12,6 +13,7 @@ import pytest
 import trustme
 from google.protobuf import descriptor_pb2, descriptor_pool, empty_pb2, message_factory
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection_pb2
 
 from agentserve import Principal, Server
 from agentserve.core.ports import Service
@@ -50,6 +52,37 @@ async def add_through(server, **options):
 
 async def test_no_grpc(serve):
     assert (await serve(sample_agent(Probe()), no_grpc=True)).addresses.grpc is None
+
+
+def test_an_idle_server_has_loaded_no_protobuf_and_no_document_builder(tmp_path):
+    program = """if True:
+        import asyncio, sys
+        from agentserve import Agent, Server
+
+        def one() -> int: ...
+
+        async def main():
+            settings = {"port": 0, "grpc_port": 0, "no_unix": True, "mqtt": "off", "state_dir": sys.argv[1]}
+            async with Server(Agent("a", skills=[one]), **settings):
+                print(*sys.modules)
+
+        asyncio.run(main())
+    """
+    loaded = subprocess.check_output([sys.executable, "-c", program, tmp_path / "state"], text=True).split()
+    builders = [f"agentserve.descriptors.{name}" for name in ("openapi", "proto", "reading")]
+    assert "grpc" in loaded
+    assert [name for name in loaded if name.startswith(("google.protobuf", "jsonschema", *builders))] == []
+
+
+@pytest.mark.parametrize("version", ["v1", "v1alpha"])
+async def test_both_versions_of_reflection_answer(grpc_to, version):
+    ask = (await grpc_to()).channel.stream_stream(
+        f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo",
+        reflection_pb2.ServerReflectionRequest.SerializeToString,
+        reflection_pb2.ServerReflectionResponse.FromString,
+    )
+    (answer,) = [one async for one in ask([reflection_pb2.ServerReflectionRequest(list_services="")])]
+    assert "agentserve.v1.AgentService" in [one.name for one in answer.list_services_response.service]
 
 
 async def test_plain_text(serve):

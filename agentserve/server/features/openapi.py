@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from agentserve.core.catalog import CompiledAgent
 from agentserve.descriptors.addresses import Addresses
-from agentserve.descriptors.openapi import openapi
 from agentserve.descriptors.publications import Publication
 from agentserve.server.features.documents import publish
 
@@ -15,9 +14,15 @@ if TYPE_CHECKING:
 
 
 def install(runtime: Runtime) -> None:
-    publication = Publication("openapi", "application/json", openapi, "/openapi.json", link="openapi_url")
+    publication = Publication("openapi", "application/json", _openapi, "/openapi.json", link="openapi_url")
     publish(runtime, publication)
     runtime.publisher.amendments.append(_announce)
+
+
+def _openapi(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
+    from agentserve.descriptors.openapi import openapi
+
+    return openapi(agent, addresses)
 
 
 def _announce(document: dict[str, Any], agent: CompiledAgent, addresses: Addresses) -> None:

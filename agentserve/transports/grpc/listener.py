@@ -1,4 +1,4 @@
-"""The gRPC server: its services, its limits, and its part in start-up and drain."""
+"""The gRPC server: its limits, and its part in start-up and drain."""
 
 from __future__ import annotations
 
@@ -7,12 +7,9 @@ import contextlib
 import socket
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
-from typing import Any
+from typing import TYPE_CHECKING
 
 import grpc
-from google.protobuf.descriptor import FileDescriptor, ServiceDescriptor
-from google.protobuf.descriptor_pool import DescriptorPool
-from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from agentserve.core.dispatcher import Dispatcher
 from agentserve.core.limits import Limits
@@ -21,11 +18,13 @@ from agentserve.core.problems import SetupError
 from agentserve.descriptors.addresses import Site
 from agentserve.security.hosts import authority
 from agentserve.security.tls import TlsFiles
-from agentserve.transports.grpc import agent_pb2, health
 from agentserve.transports.grpc.credentials import server_credentials
-from agentserve.transports.grpc.service import AgentService
-from agentserve.transports.grpc.typed_services import ReflectedPool, TypedServices
 from agentserve.transports.lines import FLUSH_SECONDS
+
+if TYPE_CHECKING:
+    from google.protobuf.descriptor import ServiceDescriptor
+
+    from agentserve.transports.grpc.routes import Handler, Routes
 
 # A message this far over the limit is still read, so that its caller gets a problem and keeps its session.
 SLACK = 1024 * 1024
@@ -36,7 +35,7 @@ _MOST_METADATA = 64 * 1024
 _UNTIL_CLOSED = 365 * 24 * 3600.0
 
 
-class GrpcListener(Service):
+class GrpcListener(Service, grpc.GenericRpcHandler):
     """`claim` holds the port until gRPC, which cannot be handed a socket, binds it.
 
     Workers that are to `share` a port bind it side by side.
@@ -53,51 +52,36 @@ class GrpcListener(Service):
         claim: socket.socket | None = None,
         share: bool = False,
     ) -> None:
+        self._dispatcher = dispatcher
         self._site = site
+        self._ready = ready
         self._address = authority(*address)
         self._tls = tls
         self._claim = claim
         self._options = [*_options(dispatcher.limits), ("grpc.so_reuseport", int(share))]
-        self._services: dict[str, Mapping[str, grpc.RpcMethodHandler[Any, Any]]] = {}
-        self._pool = DescriptorPool()
+        self._routes: Routes | None = None
         self._server: grpc.aio.Server | None = None
         self._stopping: asyncio.Task[None] | None = None
-        self._agents = AgentService(dispatcher, site, certified=bool(tls and tls.client_ca))
-        self._typed = TypedServices(self._agents)
-        self._names = set(self._typed.names(tenants=True))
-        self._health = health.Health(self._names, ready)
-        self.add_service(agent_pb2.DESCRIPTOR.services_by_name["AgentService"], self._agents.handlers())
-        self.add_service(health.SERVICE, self._health.handlers())
 
-    def add_service(
-        self, service: ServiceDescriptor, handlers: Mapping[str, grpc.RpcMethodHandler[Any, Any]]
-    ) -> None:
+    def add_service(self, service: ServiceDescriptor, handlers: Mapping[str, Handler]) -> None:
         """Serve async handlers by method name, and publish the service to reflection and health checks.
 
         The descriptor may come from any pool. Call this before the listener starts.
         """
         if self._server is not None:
             raise RuntimeError("A gRPC service must be added before the listener starts.")
-        if service.full_name in self._names:
-            raise SetupError(f"Two gRPC services are named {service.full_name}. Rename one.")
-        self._publish(service.file)
-        self._services[service.full_name] = handlers
-        self._names.add(service.full_name)
+        self._loaded_routes().add(service, handlers)
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Handler | None:
+        """gRPC asks this for each RPC."""
+        return (self._routes or self._loaded_routes()).find(handler_call_details.method)
 
     async def open(self, stack: AsyncExitStack) -> None:
         self._credentials = server_credentials(self._tls) if self._tls else None
         self._site.announce(grpc=f"{'grpcs' if self._tls else 'grpc'}://{self._address}")
 
     async def start(self) -> None:
-        server = grpc.aio.server(options=self._options)
-        server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(name, dict(each)) for name, each in self._services.items()]
-        )
-        self._publish(reflection_pb2.DESCRIPTOR)
-        # As in agents.json, a tenant's agents are described to those who know its name, but not listed.
-        listed = [*self._services, *self._typed.names(tenants=False), reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(listed, server, ReflectedPool(self._pool, self._typed))
-        server.add_generic_rpc_handlers([self._typed])
+        server = grpc.aio.server(handlers=[self], options=self._options)
         if self._claim is not None:
             with contextlib.suppress(OSError):
                 self._claim.shutdown(socket.SHUT_RDWR)  # a child that a lifespan forked has a copy
@@ -115,7 +99,8 @@ class GrpcListener(Service):
         await server.start()
 
     async def stop_accepting(self) -> None:
-        self._health.drain()
+        if self._routes is not None:
+            self._routes.health.drain()
         if self._server is not None and self._stopping is None:
             self._stopping = asyncio.create_task(self._server.stop(_UNTIL_CLOSED))
 
@@ -123,16 +108,25 @@ class GrpcListener(Service):
         await self.stop_accepting()
         if self._server is None or self._stopping is None:
             return
-        self._agents.end_sessions()
+        if self._routes is not None:
+            self._routes.agents.end_sessions()
         await self._server.stop(FLUSH_SECONDS)
-        await asyncio.wait([self._stopping, *self._agents.tasks], timeout=FLUSH_SECONDS)
-        for task in self._agents.tasks:
+        tasks = self._routes.agents.tasks if self._routes else set()
+        await asyncio.wait([self._stopping, *tasks], timeout=FLUSH_SECONDS)
+        for task in tasks:
             task.cancel()
 
-    def _publish(self, file: FileDescriptor) -> None:
-        for dependency in file.dependencies:
-            self._publish(dependency)
-        self._pool.AddSerializedFile(file.serialized_pb)
+    def _loaded_routes(self) -> Routes:
+        """Protobuf takes megabytes, which a server that gets no RPC is spared."""
+        if self._routes is None:
+            from agentserve.transports.grpc.routes import Routes
+            from agentserve.transports.grpc.service import AgentService
+
+            agents = AgentService(self._dispatcher, self._site, bool(self._tls and self._tls.client_ca))
+            self._routes = Routes(agents, self._ready)
+            if self._stopping is not None:
+                self._routes.health.drain()
+        return self._routes
 
 
 def _options(limits: Limits) -> list[tuple[str, int]]:

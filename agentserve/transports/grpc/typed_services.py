@@ -31,7 +31,7 @@ _SHAPES: dict[tuple[bool, bool], Callable[..., grpc.RpcMethodHandler[Any, Any]]]
 }
 
 
-class TypedServices(grpc.GenericRpcHandler):
+class TypedServices:
     def __init__(self, host: AgentService) -> None:
         self._host = host
         agents = host.dispatcher.catalog.every_version
@@ -53,10 +53,7 @@ class TypedServices(grpc.GenericRpcHandler):
                 return None if isinstance(codec, Problem) else codec.file
         return None
 
-    def service(
-        self, handler_call_details: grpc.HandlerCallDetails
-    ) -> grpc.RpcMethodHandler[Any, Any] | None:
-        path = handler_call_details.method
+    def find(self, path: str) -> grpc.RpcMethodHandler[Any, Any] | None:
         if path in self._handlers:
             return self._handlers[path]
         service, _, name = path.removeprefix("/").partition("/")
