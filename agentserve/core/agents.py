@@ -60,7 +60,9 @@ class Agent:
 
     def __post_init__(self, skills: Iterable[object]) -> None:
         sources = skills if isinstance(skills, Iterable) else [skills]
-        self.offered = [found for source in sources for found in collect(source)]
+        vars(self).update(_in_order(vars(self)))
+        found = (one for source in sources for one in collect(source))
+        self.offered = [Skill(one.function, _in_order(one.options)) for one in found]
 
     def __repr__(self) -> str:
         return f"Agent({self.name!r}, version={self.version!r})"
@@ -74,7 +76,15 @@ class Agent:
         check_use(function, options)
 
         def add(function: F) -> F:
-            self.offered.append(Skill(function, (options_of(function) or {}) | options))
+            self.offered.append(Skill(function, _in_order((options_of(function) or {}) | options)))
             return function
 
         return add if function is None else add(function)
+
+
+def _in_order(options: Mapping[str, Any]) -> Any:
+    """A set's order differs between processes, and every worker must publish and sign the same bytes."""
+    return {
+        name: sorted(value, key=str) if isinstance(value, set | frozenset) else value
+        for name, value in options.items()
+    }

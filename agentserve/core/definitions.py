@@ -29,6 +29,9 @@ ULID = re.compile(r"[0-9A-HJKMNP-TV-Z]{26}")
 CAPABILITY_ID = re.compile(r"[a-z0-9][a-z0-9._-]*")
 _WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 _LANGUAGE = re.compile(r"[A-Za-z]{2,8}(-[A-Za-z0-9]{1,8})*")
+_URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:([\w.~:/?#\[\]@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})+", re.ASCII)
+AGENT_URI = re.compile(r"agent(\+[A-Za-z0-9.-]+)?://\S+")
+_URL_ADVICE = 'a whole URL such as "https://example.com/page", with spaces and other scripts percent-encoded'
 
 
 def check_name(kind: str, name: object) -> None:
@@ -119,8 +122,30 @@ def _is_object(value: Any) -> bool:
     return isinstance(value, Mapping) and isinstance(to_plain(value), dict)
 
 
+def _holds_texts(value: Any) -> bool:
+    return _is_object(value) and all(map(_is_text, value.values()))
+
+
 def _is_dependency(value: Any) -> bool:
-    return (value if isinstance(value, str) else value["uri"]).startswith("agent")
+    entry = {"uri": value} if isinstance(value, str) else value
+    return _holds_texts(entry) and bool(AGENT_URI.fullmatch(entry["uri"]))
+
+
+def _is_provider(value: Any) -> bool:
+    if isinstance(value, str):
+        return True
+    return _is_text(value["organization"]) and ("url" not in value or bool(_URI.fullmatch(value["url"])))
+
+
+def _is_authentication(value: Any) -> bool:
+    urls = (
+        value[name]
+        for name in ("authorizationServer", "protectedResourceMetadata", "jwksUri")
+        if name in value
+    )
+    return (
+        _is_object(value) and _listed(_is_text)(value.get("schemes", ())) and all(map(_URI.fullmatch, urls))
+    )
 
 
 def _are_content_types(value: Any) -> bool:
@@ -143,10 +168,13 @@ _RULES: dict[str, tuple[Callable[[Any], object], str]] = {
     "examples": (_listed(_is_object), "a list of parameter objects"),
     "content_types": (_are_content_types, 'like {"accepts": ["text/plain"], "produces": ["image/png"]}'),
     "extensions": (_is_object, "a mapping that can be written as JSON"),
-    "authentication": (_is_object, "a mapping that can be written as JSON"),
-    "supported_versions": (_is_object, "a mapping from versions to paths"),
+    "authentication": (_is_authentication, 'a mapping such as {"schemes": ["Bearer"]}, with whole URLs'),
+    "url": (_URI.fullmatch, _URL_ADVICE),
+    "documentation_url": (_URI.fullmatch, _URL_ADVICE),
+    "environment": (_is_text, 'a string, such as "production"'),
+    "supported_versions": (_holds_texts, "a mapping from versions to paths"),
     "interaction_model": (_listed(_is_text), 'a list of strings, such as ["openapi"]'),
-    "provider": (lambda value: _is_text(value) or value["organization"], 'a name, or has an "organization"'),
+    "provider": (_is_provider, 'a name, or like {"organization": "Acme", "url": "https://example.com"}'),
     "capabilities": (_listed(_is_text), 'a list of strings, such as ["translation"]'),
     "languages": (_listed(_LANGUAGE.fullmatch), 'a list of language tags, such as ["en", "pt-BR"]'),
     "license": (_is_text, 'a string, such as "Apache-2.0"'),

@@ -11,7 +11,9 @@ from agentserve.client.errors import AgentNotFound, UntrustedDescriptor
 from agentserve.client.guard import LOOPBACK, Guard
 from agentserve.client.resolver import Resolver
 from agentserve.client.trust import client_context
+from agentserve.descriptors.reading.recognition import TITLES, kind_of
 from agentserve.descriptors.reading.validation import validate
+from agentserve.security.jwt import JWT
 from agentserve.security.peers import MutualTLS
 from agentserve.server.export import MANIFEST, documents, write_site
 from tests.support.documents import command
@@ -115,6 +117,19 @@ async def test_what_other_features_publish_is_exported(export):
     files = await export(agent(), a2a=True)
     for path in (".well-known/agent-card.json", "greeter/.well-known/agent-card.json"):
         assert validate(json.loads(files[path]), "a2a") == [] and PUBLIC.encode() in files[path]
+
+
+async def test_every_exported_json_document_is_valid(export):
+    auth = JWT(issuer="https://auth.example.com", audience="greeter")
+    agents = [
+        agent(auth=auth, default=True),
+        agent(version="1.0.0"),
+        agent("météo", tenant="acme", auth=auth),
+    ]
+    files = await export(agents, a2a=True, mcp=True)
+    found = [json.loads(body) for path, body in files.items() if not path.endswith(".proto")]
+    assert [fault for document in found for fault in validate(document)] == []
+    assert set(map(kind_of, found)) == set(TITLES) - {"descriptor-01"}
 
 
 async def test_each_endpoint_states_the_auth_that_works_on_it(export):

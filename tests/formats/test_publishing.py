@@ -136,11 +136,34 @@ async def test_the_ulid_is_the_same_on_replicas_that_ask_at_once(web, redis_stor
         ({"goal_subscriptions": [{"priority": 2}]}, "/goal_subscriptions/0/goal_id"),
         ({"languages": "en"}, "a list of language tags"),
         ({"last_update": "yesterday"}, "a date"),
+        ({"url": "example.com"}, "a whole URL"),
+        ({"documentation_url": "https://example.com/my docs"}, "percent-encoded"),
+        ({"environment": 3}, "a string"),
+        ({"provider": {"organization": "Met", "url": "met.example"}}, "provider="),
+        ({"supported_versions": {"1.0.0": 1}}, "from versions to paths"),
+        ({"authentication": {"schemes": "Bearer"}}, "authentication="),
+        ({"authentication": {"jwksUri": "keys.json"}}, "whole URLs"),
     ],
 )
 async def test_a_mistake_in_the_options_stops_start_up(serve, options, cause):
     with pytest.raises(SetupError, match=f"Agent 'weather'.*{cause}"):
         await serve(weather(**options))
+
+
+@pytest.mark.parametrize("need", ["agents/moon", {"uri": "agent://example.com/moon", "versionConstraint": 2}])
+def test_a_dependency_that_no_descriptor_may_hold_is_refused(need):
+    agent = weather()
+    agent.skill(lambda: 1, id="tide", depends=[need])
+    with pytest.raises(SetupError, match="agent:// URIs"):
+        Server(agent)
+
+
+async def test_a_set_is_published_in_one_order_by_every_process(web):
+    tags = list("abcdefghijkl")
+    agent = Agent("weather", skills=[skill(lambda: 1, id="one", tags=set(tags))], tags=set(tags))
+    agent.skill(lambda: 2, id="two", tags=frozenset(tags))
+    document = (await (await web(agent)).get("/weather/agent.json")).json()
+    assert [entry["tags"] for entry in (*document["skills"], document["x-agentserve"])] == [tags] * 3
 
 
 async def test_two_agents_cannot_share_an_id(serve):

@@ -23,6 +23,22 @@ from tests.support.documents import (
     command,
 )
 
+OPENAPI = {
+    "openapi": "3.1.0",
+    "info": {"title": "Tides", "version": "1"},
+    "paths": {
+        "/tide": {
+            "get": {
+                "parameters": [{"name": "place", "in": "query"}],
+                "responses": {"2XX": {"$ref": "#/components/responses/Tide"}},
+            }
+        }
+    },
+    "components": {
+        "responses": {"Tide": {"description": "The level."}},
+        "schemas": {"Level": {"type": "object", "default": {"$ref": "#/just/data"}}},
+    },
+}
 EVERY_FORMAT = [
     ("agentcard", CARD),
     ("ax", AX),
@@ -151,6 +167,20 @@ def test_the_embedded_string_form():
         ),
         (FIRST_DRAFT, {"/name": MISSING, "/version": 2.3, "/capabilities/0/responseLatency": "instant"}),
         (A2A, {"/defaultInputModes": MISSING, "/skills/0/tags": MISSING, "/supportedInterfaces": MISSING}),
+        (
+            OPENAPI,
+            {
+                "/openapi": "3.0.3",
+                "/info/version": MISSING,
+                "/paths/~1tide/get/parameters/0/in": "body",
+                "/paths/~1tide/get/responses/2XX/$ref": "#/components/responses/Ebb",
+                "/components/responses/Tide/description": MISSING,
+                "/components/schemas/Level/type": "float",
+            },
+        ),
+        ({"keys": [{"kty": "EC"}, {"kty": "EC"}]}, {"/keys/0/kty": MISSING, "/keys/1/d": "AA"}),
+        ({"protected": "e30", "signature": "AA"}, {"/protected": "{}", "/signature": MISSING}),
+        ({"resource": "https://example.com"}, {"/resource": "tides", "/scopes_supported": "read"}),
         (REGISTRY, {"/agents/a~1b": 7, "/agents/tides": "https://example.com/high tide"}),
     ],
 )
@@ -237,12 +267,13 @@ async def test_documents_as_people_save_them_validate_alike(save, tmp_path):
         (b"<!doctype html>", "a web page"),
         (b"[" * 500 + b"]" * 500, "nested more than"),
         (b"1" * 5000, "too long"),
-        (b'{"openapi": "3.1.0"}', "It is none of these"),
+        (b'{"asyncapi": "3.0.0"}', "It is none of these"),
+        (b'// Tides.\nsyntax = "proto3";\r\n', "Check it with protoc"),
         (b'{"agents": {"a": "/a", "a": "/b"}}', "/agents/a: It is given twice"),
         (json.dumps(CARD).replace("2.854e-21", "1e-999").encode(), "(rule 7)"),
         (json.dumps({"agents": {"\x1b[2J": 1}}).encode(), "/agents/\\x1b[2J: It must be"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 async def test_a_file_that_cannot_be_used_gets_its_cause(content, cause, tmp_path):
     (tmp_path / "file").write_bytes(content)
@@ -281,12 +312,18 @@ async def test_all_that_our_server_publishes_is_valid(serve):
         "/.well-known/agent-exchange": "AX document, signed.",
         "/météo/agent.json": "agent:// descriptor (draft -03), signed.",
         "/météo/.well-known/agentcard": "AgentCard.",
+        "/météo/openapi.json": "OpenAPI 3.1 document.",
+        "/météo/-/agent.jws": "detached signature (JWS).",
+        "/.well-known/jwks.json": "JSON Web Key Set.",
         "/météo/.well-known/agent-exchange": "AX document, signed.",
     }.items():
         result = await command("validate", server.addresses.http + path)
         assert (result.exit_code, result.stdout) == (0, f"A valid {verdict}\n")
-    card = server.addresses.http + "/other/.well-known/agentcard"
-    assert "not signed" in (await command("validate", card, "--require-signed")).stdout
+    for path in ("/other/.well-known/agentcard", "/other/openapi.json"):
+        assert (
+            "not signed"
+            in (await command("validate", server.addresses.http + path, "--require-signed")).stdout
+        )
     pinned = await command(
         "validate", server.addresses.http + "/.well-known/agent-exchange", "--trusted-keys", "A" * 43
     )

@@ -12,7 +12,7 @@ from agentserve.cli.sources import is_url, origin_uri, read_file
 from agentserve.client.errors import FetchFailed, UntrustedDescriptor
 from agentserve.client.resolver import Resolver
 from agentserve.core.problems import Problem
-from agentserve.descriptors.reading.recognition import TITLES, Format, recognise
+from agentserve.descriptors.reading.recognition import COMPANION_MARKS, TITLES, Kind, kind_of
 from agentserve.descriptors.reading.saved import parse_saved
 from agentserve.descriptors.reading.validation import Fault, validate
 
@@ -20,7 +20,7 @@ from agentserve.descriptors.reading.validation import Fault, validate
 def command(
     source: Annotated[str, typer.Argument(metavar="FILE|URL", help="A document, or - for standard input.")],
     kind: Annotated[
-        Format | None, typer.Option("--format", help="Check it as this format. Default: recognised.")
+        Kind | None, typer.Option("--format", help="Check it as this format. Default: recognised.")
     ] = None,
     ca: reach.Ca = None,
     token: reach.Token = None,
@@ -36,6 +36,8 @@ def command(
         way = reach.Reach(origin_uri(source), ca, token, allow_networks)
         resolver = way.resolver(allow_redirects, require_signed=require_signed, trusted_keys=trusted_keys)
         kind, faults, signed = reach.run(_check_url(resolver, source, way.headers, kind), as_json)
+        if kind in COMPANION_MARKS and (require_signed or trusted_keys):
+            faults.append(Fault("", "It is not signed, and a signature is required."))
     elif "://" in source:
         raise typer.BadParameter("Give a file, or the https:// URL of a document. `resolve` shows a URI's.")
     elif require_signed or trusted_keys:
@@ -59,19 +61,21 @@ def command(
         raise typer.Exit(reach.REFUSED)
 
 
-def _check(content: bytes, what: str, kind: Format | None) -> tuple[Format | None, list[Fault]]:
+def _check(content: bytes, what: str, kind: Kind | None) -> tuple[Kind | None, list[Fault]]:
     try:
         document, repeats = parse_saved(content, what)
     except Problem as problem:
         return kind, [Fault("", problem.detail)]
-    return kind or recognise(document), [*repeats, *validate(document, kind)]
+    return kind or kind_of(document), [*repeats, *validate(document, kind)]
 
 
 async def _check_url(
-    resolver: Resolver, url: str, headers: dict[str, Any], kind: Format | None
-) -> tuple[Format | None, list[Fault], bool]:
+    resolver: Resolver, url: str, headers: dict[str, Any], kind: Kind | None
+) -> tuple[Kind | None, list[Fault], bool]:
     async with resolver:
         kind, faults = _check((await resolver.documents.fetch(url, headers)).content, "The answer", kind)
+        if kind in COMPANION_MARKS:
+            return kind, faults, False
         try:
             return kind, faults, (await resolver.documents.read(url, headers)).signed
         except UntrustedDescriptor as error:

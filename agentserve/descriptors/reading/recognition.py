@@ -9,14 +9,26 @@ from agentserve.core import jsontext
 from agentserve.core.problems import Problem
 
 Format: TypeAlias = Literal["registry", "descriptor", "descriptor-01", "agentcard", "ax", "a2a"]
+# The others are published beside those, and can be validated, but give no agent's profile.
+Kind: TypeAlias = Literal[Format, "openapi", "jwks", "jws", "resource-metadata"]
 
-TITLES: dict[Format, str] = {
+TITLES: dict[Kind, str] = {
     "registry": "agents.json registry",
     "descriptor": "agent:// descriptor (draft -03)",
     "descriptor-01": "agent:// descriptor (draft -01)",
     "agentcard": "AgentCard",
     "ax": "AX document",
     "a2a": "A2A agent card",
+    "openapi": "OpenAPI 3.1 document",
+    "jwks": "JSON Web Key Set",
+    "jws": "detached signature (JWS)",
+    "resource-metadata": "OAuth protected resource metadata document",
+}
+COMPANION_MARKS: dict[Kind, str] = {
+    "openapi": "openapi",
+    "jwks": "keys",
+    "jws": "protected",
+    "resource-metadata": "resource",
 }
 _ONLY_IN_DESCRIPTORS = {"transport", "conformanceLevel"}
 _ONLY_IN_A2A = {"supportedInterfaces", "protocolVersion", "preferredTransport", "defaultInputModes"}
@@ -55,6 +67,14 @@ def recognise(document: Any) -> Format | None:
     if "agents" in document and "skills" not in document:
         return "registry"
     return None if {"skills", *_ONLY_IN_DESCRIPTORS}.isdisjoint(document) else "descriptor"
+
+
+def kind_of(document: Any) -> Kind | None:
+    """As `recognise`, and also the documents that only accompany an agent's description."""
+    members = document if isinstance(document, Mapping) else ()
+    return recognise(document) or next(
+        (kind for kind, mark in COMPANION_MARKS.items() if mark in members), None
+    )
 
 
 def _each_has(entries: Any, *names: str) -> bool:

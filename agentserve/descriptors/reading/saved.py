@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -21,6 +22,7 @@ _CAUSES = {
     "\u00a0": "this is a no-break space",
     "`": "this looks like a Markdown fence",
 }
+_PROTO = re.compile(r'^syntax = "proto[23]";', re.MULTILINE)
 
 
 class _Object(dict[str, Any]):
@@ -44,6 +46,8 @@ def _parsed(text: str, what: str) -> Any:
         raise Problem.of("malformed", f"{what} is empty.")
     if text.lstrip().startswith("<"):
         raise Problem.of("malformed", f"{what} is a web page, not JSON.")
+    if _PROTO.search(text):
+        raise Problem.of("malformed", f"{what} is protobuf source, not JSON. Check it with protoc.")
     if jsontext.deeper_than(text.encode(errors="replace"), jsontext.DEPTH_CEILING):
         raise Problem.of("malformed", f"{what} is nested more than {jsontext.DEPTH_CEILING} deep.")
     try:

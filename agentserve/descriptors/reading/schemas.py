@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from agentserve.core.definitions import CAPABILITY_ID, SEMVER, ULID
-from agentserve.descriptors.reading.recognition import Format
+from agentserve.core.definitions import AGENT_URI, CAPABILITY_ID, SEMVER, ULID
+from agentserve.descriptors.reading.recognition import Kind
 
 Schema = dict[str, Any]
 
@@ -102,7 +102,7 @@ _DESCRIPTOR = _object(
             depends=_list(
                 _object(
                     "uri",
-                    uri=_matching(r"agent(\+[A-Za-z0-9.-]+)?://\S+", "an agent:// URI"),
+                    uri=_matching(AGENT_URI.pattern, "an agent:// URI"),
                     relation=_TEXT,
                     versionConstraint=_TEXT,
                 )
@@ -254,11 +254,57 @@ _A2A = _object(
     "else": {"required": ["supportedInterfaces"]},
 }
 
-SCHEMAS: dict[Format, Schema] = {
+
+def _or_reference(schema: Schema) -> Schema:
+    return {"if": {"type": "object", "required": ["$ref"]}, "else": schema}
+
+
+# The frame of the document, and not every rule of OpenAPI.
+_PARAMETERS = _list(
+    _or_reference(_object("name in", name=_NAME, **{"in": _one_of("query", "header", "path", "cookie")}))
+)
+_RESPONSE = _or_reference(_object("description", description=_TEXT, content=_map(_OBJECT)))
+_OPERATION = _object(
+    operationId=_NAME,
+    tags=_TEXTS,
+    parameters=_PARAMETERS,
+    requestBody=_or_reference(_object("content", content=_map(_OBJECT))),
+    responses=_OBJECT | {"patternProperties": {"^(?!x-)": _RESPONSE}},
+    security=_list(_map(_TEXTS)),
+)
+_METHODS = ("get", "put", "post", "delete", "options", "head", "patch", "trace")
+_OPENAPI = _object(
+    "openapi info",
+    openapi=_matching(r"3\.1\.[0-9]+(-.+)?", "3.1.0 or another release of 3.1"),
+    info=_object("title version", title=_TEXT, version=_TEXT),
+    servers=_list(_object("url", url=_TEXT)),
+    paths=_OBJECT
+    | {
+        "propertyNames": _matching("(/|x-).*", "a path that starts with /"),
+        "patternProperties": {"^/": _object(parameters=_PARAMETERS, **dict.fromkeys(_METHODS, _OPERATION))},
+    },
+    components=_object(
+        schemas=_map(_JSON_SCHEMA | {"type": ["object", "boolean"]}), responses=_map(_RESPONSE)
+    ),
+) | {"linksWithin": True}
+
+_BASE64URL = _matching("[A-Za-z0-9_-]+", "base64url text")
+
+SCHEMAS: dict[Kind, Schema] = {
     "registry": _object("agents", agents=_map(_REFERENCE)),
     "descriptor": _DESCRIPTOR,
     "descriptor-01": _DESCRIPTOR_01,
     "agentcard": _AGENTCARD,
     "ax": _EXCHANGE,
     "a2a": _A2A,
+    "openapi": _OPENAPI,
+    "jwks": _object("keys", keys=_list(_object("kty", kty=_NAME, kid=_NAME) | {"secrets": ["d", "k"]})),
+    "jws": _object("protected signature", protected=_BASE64URL, signature=_BASE64URL),
+    "resource-metadata": _object(
+        "resource",
+        resource=_URI,
+        authorization_servers=_list(_URI),
+        scopes_supported=_TEXTS,
+        bearer_methods_supported=_list(_one_of("header", "body", "query")),
+    ),
 }

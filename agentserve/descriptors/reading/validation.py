@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from jsonschema import Draft202012Validator, FormatChecker, ValidationError, validators
 from jsonschema.exceptions import best_match
@@ -14,11 +15,12 @@ from rfc3986_validator import validate_rfc3986
 
 from agentserve.core.problems import Problem
 from agentserve.core.values import json_pointer
-from agentserve.descriptors.reading.recognition import TITLES, Format, recognise, unwrapped
+from agentserve.descriptors.reading.recognition import TITLES, Kind, kind_of, unwrapped
 from agentserve.descriptors.reading.schemas import SCHEMAS, Schema
 
 _NAMESPACED = re.compile(r"x-.+|.+[.:/].+")
 _LONGEST_SHOWN = 60
+_HOLDING_DATA = ("const", "default", "enum", "example", "examples")  # where `$ref` is a name like any other
 
 
 class Fault(NamedTuple):
@@ -32,18 +34,18 @@ class Fault(NamedTuple):
         )
 
 
-def validate(document: Any, kind: Format | None = None) -> list[Fault]:
+def validate(document: Any, kind: Kind | None = None) -> list[Fault]:
     """The faults of a parsed document, or of the embedded-string form of one. None means that it is valid."""
     try:
         document = unwrapped(document)
     except Problem as problem:
         return [Fault("", problem.detail)]
-    kind = kind or recognise(document)
+    kind = kind or kind_of(document)
     if kind is None:
         return [Fault("", f"It is none of these: {', '.join(TITLES.values())}.")]
     try:
         errors = _Validator(SCHEMAS[kind], format_checker=_FORMATS).iter_errors(document)
-        faults = [*(fault for error in errors for fault in _faults(error)), *_not_json(document, ())]
+        faults = [*(fault for error in errors for fault in _faults(error)), *_not_json(document)]
     except RecursionError:
         return [Fault("", "It is nested too deeply to be checked.")]
     return list(dict.fromkeys(faults))
@@ -63,13 +65,18 @@ def _faults(error: ValidationError) -> Iterator[Fault]:
         yield Fault(at, f"It must be {schema['title']}, not {_shown(instance)}.", schema.get("rule"))
 
 
-def _not_json(value: Any, path: tuple[str | int, ...]) -> Iterator[Fault]:
+def _not_json(value: Any) -> Iterator[Fault]:
     """Parsers let NaN and Infinity through, and no bound catches them."""
-    if isinstance(value, float) and not math.isfinite(value):
-        yield Fault(json_pointer(path), "It must be a finite number, as JSON has no other.")
-    elif isinstance(value, dict | list):
+    for path, inner in _walk(value):
+        if isinstance(inner, float) and not math.isfinite(inner):
+            yield Fault(json_pointer(path), "It must be a finite number, as JSON has no other.")
+
+
+def _walk(value: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[tuple[str | int, ...], Any]]:
+    yield path, value
+    if isinstance(value, dict | list):
         for step, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _not_json(inner, (*path, step))
+            yield from _walk(inner, (*path, step))
 
 
 def _shown(value: Any) -> str:
@@ -113,6 +120,21 @@ def _namespaced(validator: Any, wanted: Any, instance: Any, schema: Schema) -> I
             yield ValidationError(detail, path=[name])
 
 
+def _links_within(validator: Any, wanted: Any, instance: Any, schema: Schema) -> Iterator[ValidationError]:
+    places = {json_pointer(path) for path, _ in _walk(instance)}
+    for path, target in _walk(instance):
+        is_link = path[-1:] == ("$ref",) and not any(step in _HOLDING_DATA for step in path)
+        if is_link and str(target).startswith("#/") and unquote(target[1:]) not in places:
+            yield ValidationError(f"Nothing is at {_shown(target)}.", path=path)
+
+
+def _secrets(validator: Any, names: Any, instance: Any, schema: Schema) -> Iterator[ValidationError]:
+    """The value is never shown."""
+    for name in names:
+        if isinstance(instance, dict) and name in instance:
+            yield ValidationError("It is a secret key, which must not be published.", path=[name])
+
+
 def _is_uri(text: Any, rule: str = "URI") -> bool:
     return not isinstance(text, str) or (text.isprintable() and bool(validate_rfc3986(text, rule=rule)))
 
@@ -122,6 +144,8 @@ _KEYWORDS = {
     "distinct": _distinct,
     "schemesFor": _schemes_for,
     "namespaced": _namespaced,
+    "linksWithin": _links_within,
+    "secrets": _secrets,
 }
 _Validator: Any = validators.extend(Draft202012Validator, _KEYWORDS)  # type: ignore[no-untyped-call]
 _FORMATS = FormatChecker(())
