@@ -326,6 +326,7 @@ async def test_a_skill_and_a_client_without_options_call_with_the_account_in_the
     async def relay(ctx: Context) -> str:
         return (await ctx.call(f"{DIRECT}/facts"))["transport"]
 
+    synapse.make_room("bot", power_level_content_override={"events_default": 50})  # shared, but read-only
     await start(sample, matrix_senders=[user("alice"), BOT])
     monkeypatch.setenv("AGENTSERVE_MATRIX", synapse.url)
     monkeypatch.setenv("AGENTSERVE_MATRIX_TOKEN", synapse.tokens["alice"])

@@ -94,8 +94,14 @@ class _MatrixLink(Link[bytes]):
         if not rooms:
             raise ConnectionError(f"{self._user} has joined no unencrypted room in which it answers")
         await self._homeserver.follow(rooms, [events.REPLY])
+        refusals = []
         for room in rooms:
-            await self._post(room, _GREETING)
+            try:
+                await self._post(room, _GREETING)
+            except ConnectionError as error:  # we may not be allowed to write in every room
+                refusals.append(error)
+        if len(refusals) == len(rooms):
+            raise refusals[0]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(deadline - monotonic()):
                 while not (replies := await self._replies()):
