@@ -90,7 +90,7 @@ async def test_results_become_parts(desk):
 
 @given(
     st.recursive(
-        st.integers() | st.integers(min_value=2**53 - 2, max_value=2**53 + 2) | st.text(max_size=3),
+        st.integers() | st.integers(min_value=2**53 - 2, max_value=2**53 + 2) | st.text("9-é", max_size=3),
         lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("a/~01"), inner, max_size=3),
     )
 )

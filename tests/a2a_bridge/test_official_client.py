@@ -17,6 +17,11 @@ from tests.support.processes import ROOT
 from tests.support.waiting import until
 
 every_binding = pytest.mark.parametrize("binding", BINDINGS)
+# The tests of calls and questions cover these in every run.
+_SLOW = ("JSONRPC 0.3", "GRPC 0.3")
+main_bindings = pytest.mark.parametrize(
+    "binding", [pytest.param(one, marks=[pytest.mark.slow] * (one in _SLOW)) for one in BINDINGS]
+)
 
 
 @pytest.fixture
@@ -54,7 +59,7 @@ async def test_calls(desk, stack, binding):
     assert reply["message"]["parts"] == [{"raw": flipped, "filename": "my a.bin", "mediaType": "x/y"}]
 
 
-@every_binding
+@main_bindings
 async def test_stream(desk, stack, binding):
     client = await official(stack, desk.server, binding)
     first, *updates = await exchange(client, message("count", data(to=3)))
@@ -93,7 +98,7 @@ async def test_question(desk, stack, binding):
     assert last["statusUpdate"]["status"]["state"] == "TASK_STATE_COMPLETED"
 
 
-@every_binding
+@main_bindings
 async def test_cancel(desk, stack, binding):
     client = await official(stack, desk.server, binding, streaming=False, polling=True)
     [reply] = await exchange(client, message("hold"))
@@ -111,7 +116,7 @@ async def test_cancel(desk, stack, binding):
         await client.cancel_task(pb.CancelTaskRequest(id=reply["task"]["id"]))
 
 
-@every_binding
+@main_bindings
 async def test_refusals(desk, stack, binding):
     def signed(name):
         return ClientCallContext(service_parameters={"authorization": f"Bearer {name}"})

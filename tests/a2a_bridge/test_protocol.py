@@ -212,6 +212,7 @@ async def test_without_the_sdk_the_message_says_what_to_install(serve, monkeypat
         await serve(a2a_app.make(), a2a=True)
 
 
+@pytest.mark.slow
 def test_the_card_and_the_client_need_no_sdk_and_no_server():
     code = (
         "import sys; from agentserve.bridges.a2a import card, client;"

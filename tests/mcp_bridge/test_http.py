@@ -1,8 +1,8 @@
 """The server's rules, at /mcp."""
 
 import asyncio
-import importlib.util
 import re
+import sys
 from collections.abc import AsyncIterator
 
 import httpx2
@@ -30,10 +30,7 @@ async def test_off_by_default(web):
 
 
 async def test_without_the_extra_start_up_says_what_to_install(serve, monkeypatch):
-    find = importlib.util.find_spec
-    monkeypatch.setattr(
-        importlib.util, "find_spec", lambda name, *rest: None if name == "mcp_types" else find(name, *rest)
-    )
+    monkeypatch.setitem(sys.modules, "mcp.server.runner", None)
     with pytest.raises(SetupError, match="pip install 'mcp>=2"):
         await serve(make_agent(), mcp=True)
 

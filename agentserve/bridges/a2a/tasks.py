@@ -90,6 +90,8 @@ class Tasks(Service):
 
         async def work(call: Call, emit: Emit) -> Json:
             task = await self.owned(caller, call, task_id)
+            if needs_caller(task):
+                return await self.snapshot(task, history)
             latest = await self._ledger.wait_until(
                 task.id,
                 lambda now: needs_caller(now) or self._is_elsewhere(now),
@@ -156,8 +158,10 @@ class Tasks(Service):
 
     async def _replay(self, task: Task, until: int) -> Timeline:
         timeline = self.timeline(task)
+        ended = task.finished and until == task.seq  # so its last event replaces every earlier status
         async for event in self._events(task.id, 0, until):
-            timeline.apply(event)
+            if not ended or event.kind not in ("status", "progress"):
+                timeline.apply(event)
         return timeline
 
     async def _events(self, task_id: str, after: int, until: int) -> AsyncIterator[Logged]:

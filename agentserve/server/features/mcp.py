@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, Field
@@ -73,12 +72,13 @@ def bridge_of(runtime: Runtime) -> Bridge:
 
 
 def require_sdk() -> None:
-    # A package of its own since version 2 of the SDK, so this also catches an older one.
-    if importlib.util.find_spec("mcp_types") is None:
+    try:
+        from mcp.server.runner import modern_error_data, serve_one  # noqa: F401 - an older SDK lacks these
+    except ImportError as error:
         raise SetupError(
-            "MCP needs version 2 of the `mcp` library. Install it with `pip install 'mcp>=2.4,<3'`, "
-            "or with `pip install '.[mcp]'` in agentserve's source folder."
-        )
+            f"MCP needs version 2 of the `mcp` library ({error}). Install it with "
+            "`pip install 'mcp>=2.4,<3'`, or with `pip install '.[mcp]'` in agentserve's source folder."
+        ) from None
 
 
 def _announce(document: dict[str, Any], agent: CompiledAgent, addresses: Addresses) -> None:
