@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from agentserve.security.peers import MutualTLS, UnixPeer
     from agentserve.security.tokens import ClientCredentials, TokenExchange
     from agentserve.server.server import Server
+    from agentserve.transports.matrix.accounts import MatrixAccount
+    from agentserve.transports.matrix.senders import MatrixSender
 
 __all__ = [
     "JWT",
@@ -58,6 +60,8 @@ __all__ = [
     "Handler",
     "HostNotFound",
     "Image",
+    "MatrixAccount",
+    "MatrixSender",
     "MutualTLS",
     "Principal",
     "Problem",
@@ -80,6 +84,7 @@ __all__ = [
 
 # Loaded on first use, so that defining skills imports no network library.
 _HOMES = {
+    "client.calls.handles": ["TaskHandle"],
     "client.client": ["Client"],
     "client.consent": ["Consent"],
     "client.errors": [
@@ -90,7 +95,6 @@ _HOMES = {
         "RegistryNotFound",
         "ResolutionError",
     ],
-    "client.calls.handles": ["TaskHandle"],
     "client.messages": ["Progress", "Question", "Unreachable", "Update"],
     "client.resolution": ["Resolution"],
     "client.sync": ["SyncClient"],
@@ -108,6 +112,8 @@ _HOMES = {
     "security.peers": ["MutualTLS", "UnixPeer"],
     "security.tokens": ["ClientCredentials", "TokenExchange"],
     "server.server": ["Server"],
+    "transports.matrix.accounts": ["MatrixAccount"],
+    "transports.matrix.senders": ["MatrixSender"],
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
