@@ -57,12 +57,19 @@ class Crawler:
                         visits.create_task(self._attend(site))
 
     async def visit(self, site: Site) -> Harvest | Problem:
+        owner, login = tuple(site.owner), dict[str, str]()
+        harvest: Harvest | Problem
         try:
-            credentials = await self._credentials.headers(site.url, tuple(site.owner))
-            reader = SiteReader(self._fetcher, site.url, credentials)
-            return await reader.read(site.found, self._schedule.timeout)
+            login = await self._credentials.headers(site.url, owner)
+            harvest = await SiteReader(self._fetcher, site.url, login).read(
+                site.found, self._schedule.timeout
+            )
         except Problem as problem:
-            return problem
+            harvest = problem
+        outcomes = [harvest] if isinstance(harvest, Problem) else harvest.cards.values()
+        if any(isinstance(one, Problem) and one.status == 401 for one in outcomes):
+            self._credentials.renew(site.url, owner, login)
+        return harvest
 
     async def rows_after(self, site: Site, harvest: Harvest | Problem) -> list[Row]:
         """What to write after a visit. An agent that could not be read keeps its entry, until `drop_after`."""

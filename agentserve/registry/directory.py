@@ -12,7 +12,7 @@ from agentserve.registry.filters import Filters
 from agentserve.registry.ranking import Index, Match
 from agentserve.registry.records import Record
 
-# Whether the caller may see a private entry.
+# Whether the caller may see a private entry. A search asks it from another thread.
 Entitled: TypeAlias = Callable[[Entry], bool]
 
 

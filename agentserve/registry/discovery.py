@@ -28,7 +28,7 @@ _CLAIMS = ("certification", "verified", "quality_score", "trust", "trust_score",
 _PER_CALLER = {"cache-control": "private, no-cache", "vary": "authorization, x-api-key"}
 
 
-class Listing(BaseModel):
+class _Page(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     filters: dict[str, Any] = {}
@@ -37,7 +37,11 @@ class Listing(BaseModel):
     include_metadata: bool = True
 
 
-class Search(Listing):
+class Listing(_Page):
+    public: bool = False  # leave out what only this caller may see
+
+
+class Search(_Page):
     query: Annotated[str, Field(max_length=10_000)] = ""
     top: Annotated[int, Field(ge=0, le=1000)] = 10
     ranked: bool = True
@@ -62,6 +66,8 @@ class Discovery(ABC):
         request = checked(Listing, _given(call), "The query")
         filters = Filters(request.filters)
         directory, entitled = await self.view(call)
+        if request.public:
+            _, entitled = await self.view(Call(None, None, b"", {}, call.transport))
         entries, end = directory.listed(entitled, filters), request.skip + request.top
         records = (self.shown(entry, call) for entry in entries[request.skip : end])
         page = {
@@ -72,7 +78,8 @@ class Discovery(ABC):
         }
         if request.top and end < len(entries) and call.transport == "http":
             kept = [pair for pair in call.query if pair[0] not in ("skip", "offset")]
-            page["next"] = f"{call.base_url}/agents?{urlencode([*kept, ('skip', end)])}"
+            path = "/agents/public" if request.public else "/agents"
+            page["next"] = f"{call.base_url}{path}?{urlencode([*kept, ('skip', end)])}"
         return _document(call, page)
 
     async def get_agent(self, call: Call, emit: Emit) -> Event:
@@ -92,7 +99,7 @@ class Discovery(ABC):
             listed, more = directory.listed(entitled, filters), False
             count, found = len(listed), [(entry, None) for entry in listed[request.skip : end]]
         else:
-            depth = min(max(_DEPTH, end + 1), _DEEPEST)
+            depth = _depth(request, directory.index.method)
             matches = await directory.matching(request.query, entitled, filters, depth)
             more = len(matches) == depth
             if request.level == "skill":
@@ -132,6 +139,13 @@ class Discovery(ABC):
             if skills:
                 result["operation"] = skills[0]["id"]
         return result | ({"metadata": record} if request.include_metadata else {})
+
+
+def _depth(request: Search, method: str) -> int:
+    if request.ranked:
+        return min(max(_DEPTH, request.skip + request.top + 1), _DEEPEST)
+    # Pages in order of name must all be cut from one set of matches, or they would overlap.
+    return _DEEPEST if method == "lexical" else max(_DEPTH, request.top)
 
 
 def _given(call: Call) -> dict[str, Any]:

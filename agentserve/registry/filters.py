@@ -66,7 +66,10 @@ class Filters:
             raise refusal("The search", {"/filters": f"There are more than {_MOST_CONDITIONS} conditions."})
 
     def admit(self, facets: tuple[str, ...]) -> bool:
-        return not any(condition.isdisjoint(facets) for condition in self.conditions)
+        for condition in self.conditions:  # noqa: SIM110 (a search may ask about every entry, and this is quicker)
+            if condition.isdisjoint(facets):
+                return False
+        return True
 
 
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:

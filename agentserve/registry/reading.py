@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from agentserve.client.caching import Document
 from agentserve.client.errors import AddressRefused, FetchFailed, HostNotFound, RegistryNotFound
@@ -90,7 +90,7 @@ class SiteReader:
             try:
                 return await self._first(place)
             except Problem as problem:
-                if problem.extensions.get("answered", 0) >= 500 or problem.status == 429:
+                if member(problem.extensions, "answered", int) >= 500 or problem.status == 429:
                     broken = broken or problem
                 answered = problem.extensions.get("reason", "status") in ("status", "content")
                 if not answered or isinstance(problem, AddressRefused | HostNotFound):
@@ -123,6 +123,11 @@ class SiteReader:
             raise FetchFailed(f"{document.url} is another list, not an agent.", reason="content")
         route = route_of_card(profile, content)
         record = record_of(profile, content, route.get("agent") or profile.name)
+        if base := dict(route.get("endpoints", ())).get("https"):
+            parts = urlsplit(base)
+            for operation in record.get("operations", ()):  # for callers who do without the gateway
+                path = f"{parts.path.rstrip('/')}/{quote(operation['name'], safe='')}"
+                operation["endpoint"] = parts._replace(path=path).geturl()
         # Our servers mark so the descriptor of a private agent.
         if self._trail.credentials and "private" in document.headers.get("cache-control", ""):
             record["private"] = True

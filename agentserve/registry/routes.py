@@ -47,9 +47,9 @@ class Routes:
             _require(method, "POST")
             await self._operate(request, "agents.search", await self._body(request, {}))
         elif not rest or (rest == "public" and rest not in self._own):
-            _require(method, "GET", *(("POST", "DELETE") if writes else ()))
+            _require(method, "GET", *(("POST", "DELETE") if writes and not rest else ()))
             if method == "GET":
-                await self._operate(request, "agents.list", _listing(request.query))
+                await self._operate(request, "agents.list", _listing(request.query) | {"public": bool(rest)})
             elif method == "POST":
                 await self._operate(request, "agents.put", {"content": await self._body(request)})
             else:

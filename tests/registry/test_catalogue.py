@@ -276,6 +276,25 @@ async def test_every_field_of_a_search(filled):
     ]
 
 
+async def test_unranked_pages_neither_overlap_nor_leave_a_match_out(registry):
+    http = await registry()
+    # The later the name, the better the match.
+    records = [
+        record(f"n{number:03}", description="tea " + "cake " * (150 - number)) for number in range(150)
+    ]
+    await http.post("/agents", json=records, headers=ADMIN)
+    pages = [await found(http, query="tea", ranked=False, top=50, skip=skip) for skip in (0, 50, 100)]
+    assert [entry_id for page in pages for entry_id in page] == [one["id"] for one in records]
+
+
+async def test_the_public_list_is_the_same_for_every_caller(filled):
+    await filled.post("/agents", json=record("a-secret", private=True), headers=ANN)
+    assert (await filled.get("/agents", headers=ANN)).json()["count"] == 4
+    first = (await filled.get("/agents/public?top=2", headers=ANN)).json()
+    second = (await filled.get(first["next"], headers=ANN)).json()
+    assert [one["id"] for one in first["agents"] + second["agents"]] == ["kitchen", "spanish", "translator"]
+
+
 async def test_search_at_the_level_of_skills(filled):
     answer = (await filled.post("/agents/search", json={"query": "scale a recipe", "level": "skill"})).json()
     assert [(one["id"], one["operation"]) for one in answer["results"]] == [

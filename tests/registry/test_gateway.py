@@ -6,9 +6,11 @@ from collections.abc import AsyncIterator
 
 import pytest
 
-from agentserve import Agent, APIKeys, Context, Problem, SetupError
+from agentserve import JWT, Agent, APIKeys, Context, Problem, SetupError
 from tests.support.fixtures.registry import ADMIN, ANN, BOB, CLERK, READER, record
+from tests.support.issuer import AUDIENCE
 from tests.support.waiting import until
+from tests.support.wires.http import http_client
 
 SECRETS = {"x-api-key": "reader-key", "cookie": "a=reader-key", "proxy-authorization": "reader-key", **READER}
 TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
@@ -101,7 +103,7 @@ async def test_credentials_go_only_to_their_origin_for_a_trusted_publisher(regis
     site.put("/run", {})
     elsewhere.put("/run", {})
     elsewhere.put("/lure.json", record("lure", endpoint=f"{site.url}/run"))
-    file = logins({site.url: {"token": "own", "publishers": ["ann"]}})
+    file = logins({f"agent+{site.url}/": {"token": "Bearer own\n", "publishers": ["ann"]}})
     http = await registry(keys=True, gateway_credentials=file)
     operations = [{"name": "here", "default": True}, {"name": "there", "endpoint": f"{elsewhere.url}/run"}]
     await http.post(
@@ -119,6 +121,56 @@ async def test_credentials_go_only_to_their_origin_for_a_trusted_publisher(regis
     seen = [*site.seen, *elsewhere.seen]
     assert [one.headers.get("authorization") for one in seen] == ["Bearer own", None, None, None, None]
     assert "reader-key" not in str(seen)
+
+
+@pytest.mark.parametrize("kind", ["descriptor", "record", "a2a"])
+async def test_the_gateway_logs_in_as_a_client_and_replaces_a_refused_token(
+    registry, serve, issuer, logins, kind
+):
+    verified, revoked = JWT(issuer=issuer.url, audience=AUDIENCE), set()
+
+    async def auth(credentials):
+        principal = await verified(credentials)
+        return None if principal and principal.claims["jti"] in revoked else principal
+
+    async def who(ctx: Context) -> str:
+        return f"{ctx.principal.subject} {ctx.principal.claims['jti']}"
+
+    server = await serve(Agent("a", skills=[who], auth=auth), a2a=kind == "a2a", no_tls=True, no_grpc=True)
+    url, client = server.addresses.http, {"issuer": issuer.url, "client_id": "gateway", "client_secret": "s"}
+    http = await registry(gateway_credentials=logins({url: {"client_credentials": client}}))
+    http.headers.update(ADMIN)
+    published = {
+        "descriptor": {"url": url},
+        "record": record(endpoint=f"{url}/a/who"),
+        "a2a": {"url": f"{url}/.well-known/agent-card.json"},
+    }
+    invoke = (await http.post("/agents", json=published[kind])).headers["location"] + "/invoke"
+    assert [(await http.post(invoke, json={})).json() for _ in range(2)] == ["service 1"] * 2
+    revoked.add("1")
+    if kind == "a2a":
+        assert (await http.post(invoke, json={})).status_code == 502
+    assert (await http.post(invoke, json={})).json() == "service 2"
+    revoked.add("2")
+    issuer.down = True
+    assert (await http.post(invoke, json={})).status_code == 502
+
+
+async def test_the_crawler_replaces_a_refused_token(registry, site, issuer, logins):
+    client = {"issuer": issuer.url, "client_id": "gateway"}
+    http = await registry(gateway_credentials=logins({site.url: {"client_credentials": client}}))
+    for status in (401, 200, 200):
+        site.put("/card.json", record(endpoint="/run"), status=status)
+        await http.post("/agents", json={"url": f"{site.url}/card.json"}, headers=ADMIN)
+    refused, second, third = (seen.headers["authorization"] for seen in site.seen)
+    assert refused != second == third
+
+
+async def test_a_crawled_record_says_where_to_call_each_operation_directly(gateway):
+    metadata = (await gateway.get(gateway.invoke.removesuffix("/invoke"))).json()
+    places = {operation["name"]: operation["endpoint"] for operation in metadata["operations"]}
+    async with http_client(gateway.upstream, headers={"x-api-key": "gateway-key"}) as direct:
+        assert (await direct.post(places["fail"], json={"how": "refuse"})).json()["code"] == "closed"
 
 
 async def test_entitlement_is_checked_before_anything_is_sent(registry, site, logins):
@@ -381,6 +433,11 @@ async def test_an_entry_that_leads_back_to_the_gateway_ends(plain, caplog):
         (["hunter2"], "should look like"),
         ({"example.com": {"token": "hunter2"}}, "each key is an origin"),
         ({"https://example.com": {"tokn": "hunter2"}}, "Did you mean 'token'"),
+        ({"https://example.com/team": {"token": "hunter2"}}, "with no path"),
+        ({"https://a.test": {"token": "hunter2"}, "agent://A.test:443/": {"token": "b"}}, "two logins"),
+        ({"https://example.com": {"token": "hunter2\nb"}}, "/token: It holds a character"),
+        ({"https://example.com": {"client_credentials": {"client_id": 5}}}, "/client_credentials/client_id"),
+        ({"https://example.com": {"client_credentials": {"client_id": "a"}}}, "logins.json.*token_url"),
         ({"https://example.com": {}}, "one of token"),
         ({"https://example.com": {"client_credentials": {"secret": "hunter2"}}}, "client_credentials"),
     ],

@@ -3,10 +3,14 @@
 import json
 import os
 import signal
+import sqlite3
 import subprocess
+from contextlib import closing
 
+import httpx2
 import pytest
 
+from agentserve.registry.ranking import DEFAULT_MODEL
 from agentserve.security.development_ca import development_tls
 from tests.support.fixtures.registry import ADMIN, record
 from tests.support.processes import COMMAND, FREE_PORTS, ROOT, ServerProcess
@@ -29,6 +33,16 @@ english = Agent("digest", skills=[summarise], capabilities=["summarization"], la
 others = [Agent("resume", skills=[summarise], capabilities=["summarization"], languages=["fr"]),
           Agent("translator", skills=[translate], capabilities=["translation"], languages=["en"])]
 '''
+LOADED = """
+import sys
+from agentserve import Agent
+
+def loaded() -> list[str]:
+    heavy = ("agentserve.registry", "snowballstemmer", "numpy", "onnxruntime")
+    return [name for name in heavy if name in sys.modules]
+
+probe = Agent("probe", skills=[loaded])
+"""
 
 
 @pytest.fixture
@@ -93,6 +107,7 @@ async def test_the_drafts_flow_across_two_servers_and_a_registry(start_registry,
         await until(lambda: counts(1), "the dead server's entries to drop out")
 
 
+@pytest.mark.slow
 async def test_the_catalogue_survives_kill_9_and_workers_share_it(start_registry):
     registry = start_registry("--workers", "2").ready()
     async with http_client(registry, headers={"connection": "close"}) as http:
@@ -106,9 +121,45 @@ async def test_the_catalogue_survives_kill_9_and_workers_share_it(start_registry
     assert {result["id"] for result in answer["results"]} == {f"a{number}" for number in range(1, 10)}
 
 
-def test_the_search_command(start_registry):
-    import httpx2
+@pytest.mark.slow
+async def test_a_real_models_vectors_are_reused_after_kill_9(start_registry, tmp_path):
+    async def best(http):
+        answer = (await http.post("/agents/search", json={"query": "will I need an umbrella"})).json()
+        return answer["method"], [result["id"] for result in answer["results"][:1]]
 
+    registry = start_registry("--embedding-model", DEFAULT_MODEL).ready()
+    async with http_client(registry) as http:
+        records = [record(), record("sky", description="Forecasts rain for any city.")]
+        await http.post("/agents", json=records, headers=ADMIN)
+        assert await best(http) == ("hybrid", ["sky"])
+    registry.kill()
+
+    # With each other's vectors, the two trade places unless they are embedded again.
+    with closing(sqlite3.connect(tmp_path / "registry/catalogue.db")) as db, db:
+        (one, first), (other, second) = db.execute("SELECT key, vectors FROM rows").fetchall()
+        swapped = [(first[:16] + second[16:], one), (second[:16] + first[16:], other)]
+        db.executemany("UPDATE rows SET vectors = ? WHERE key = ?", swapped)
+    async with http_client(start_registry("--embedding-model", DEFAULT_MODEL).ready()) as http:
+        assert await best(http) == ("hybrid", ["translator"])
+
+    without = start_registry("--embedding-model", "./nowhere").ready()
+    assert "Search is lexical only. The model folder nowhere has no" in without.stderr
+    async with http_client(without) as http:
+        assert await best(http) == ("lexical", [])
+
+
+@pytest.mark.slow
+def test_a_server_loads_no_registry_code_until_it_is_asked(run, tmp_path):
+    (tmp_path / "app.py").write_text(LOADED)
+    server = run("app", "--no-tls").ready()
+    with httpx2.Client(base_url=server.addresses.http, trust_env=False) as http:
+        assert http.post("/probe/loaded").json() == []
+        assert http.post("/agents/search", json={"query": "loaded"}).json()["count"] == 1
+        assert http.post("/probe/loaded").json() == ["agentserve.registry", "snowballstemmer"]
+
+
+@pytest.mark.slow
+def test_the_search_command(start_registry):
     url = start_registry("--no-tls").ready().addresses.http
     loud = record("loud", description="French [bold]\x1b[2J\nwords", certification={"a": 1}, endpoint="/x")
     entries = [record(operations=[{"name": "toFrench"}], tags=["good"]), loud]

@@ -27,15 +27,23 @@ class A2aMessages:
     ) -> AsyncGenerator[Update, None]:
         # Most A2A agents read nothing but text.
         text = params.get("text", params.get("message")) if len(params) == 1 else None
-        value = await self._send(
-            callee.route["card"],
-            None if isinstance(text, str) else params,
-            text=text if isinstance(text, str) else None,
-            skill=operation and operation["name"],
-            message_id=meta.get("idempotency-key"),
-            headers={name: entry for name, entry in meta.items() if name not in ("prefer", "idempotency-key")}
-            | await self._credentials.headers(callee.route["url"], callee.owner),
-        )
+        carried = {name: entry for name, entry in meta.items() if name not in ("prefer", "idempotency-key")}
+        url = callee.route["url"]
+        login = await self._credentials.headers(url, callee.owner)
+        try:
+            value = await self._send(
+                callee.route["card"],
+                None if isinstance(text, str) else params,
+                text=text if isinstance(text, str) else None,
+                skill=operation and operation["name"],
+                message_id=meta.get("idempotency-key"),
+                headers=carried | login,
+            )
+        except Problem as problem:
+            # For the next call only: this one may have been refused while it followed its task.
+            if problem.status == 401:
+                self._credentials.renew(url, callee.owner, login)
+            raise
         yield Update("result", value)
 
     def operate(self, callee: Callee, op: str, operands: dict[str, Any]) -> AsyncGenerator[Update, None]:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict
 
 from agentserve.client.calls.credentials import Keyring
 from agentserve.client.options import Options
@@ -21,12 +24,35 @@ if TYPE_CHECKING:
     from agentserve.security.issuers import Http
 
 
+def _fit_for_a_header(secret: str) -> str:
+    text = secret.strip().removeprefix("Bearer ")
+    if not (text.isascii() and text.isprintable()):
+        raise ValueError("It holds a character that a header cannot carry")
+    return text
+
+
+_Secret = Annotated[str, AfterValidator(_fit_for_a_header)]
+
+
+class _Client(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    client_id: str
+    client_secret: str | None = None
+    issuer: str | None = None
+    token_url: str | None = None
+    scopes: list[str] | str = []
+    audience: str | None = None
+    resource: str | None = None
+    secret_in_body: bool = False
+
+
 class _Login(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
-    token: str | None = None
-    api_key: str | None = None
-    client_credentials: dict[str, Any] | None = None
+    token: _Secret | None = None
+    api_key: _Secret | None = None
+    client_credentials: _Client | None = None
     publishers: list[str] = []
 
 
@@ -56,15 +82,16 @@ class Credentials:
     async def headers(self, url: str, owner: Identity) -> dict[str, str]:
         return await Keyring(self.options(url, owner), {}, self._http, None).for_origin(origin_of(url))
 
-    def _add(self, origin: str, given: Any, what: str) -> None:
-        try:
-            if "://" not in origin or "@" in origin:
-                raise ValueError
-            origin = origin_of(origin)
-        except ValueError:
-            raise SetupError(
-                f"In {what}, each key is an origin, such as https://agents.example.com."
-            ) from None
+    def renew(self, url: str, owner: Identity, refused: Mapping[str, str]) -> bool:
+        """After a 401 to those headers: forgets their token, and says whether another can be had."""
+        source = self.options(url, owner).get("token")
+        sent = refused.get("authorization", "").removeprefix("Bearer ")
+        return isinstance(source, ClientCredentials) and bool(sent) and source.forget(sent)
+
+    def _add(self, key: str, given: Any, what: str) -> None:
+        origin = _origin(key, what)
+        if origin in self._logins:
+            raise SetupError(f"{what} has two logins for {origin}. Keep one.")
         try:
             login = checked(_Login, given, f"In {what}, the login for {quoted(origin)}")
         except Problem as problem:
@@ -74,9 +101,19 @@ class Credentials:
         options: Options = {"api_key": login.api_key} if login.api_key else {"token": login.token}
         if login.client_credentials:
             try:
-                options["token"] = ClientCredentials(**login.client_credentials)
-            except TypeError as error:
+                options["token"] = ClientCredentials(**login.client_credentials.model_dump())
+            except SetupError as error:
                 raise SetupError(
-                    f"In {what}, the client_credentials of {origin} are wrong: {error}."
+                    f"In {what}, the client_credentials of {origin} are wrong. {error}"
                 ) from None
         self._logins[origin] = (options, login.publishers)
+
+
+def _origin(key: str, what: str) -> str:
+    """A path is refused, since the secret would go to the rest of the origin too."""
+    text = key.strip().replace("agent://", "https://", 1).removeprefix("agent+")
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(text)
+        if parts.scheme and parts.hostname and not ("@" in text or parts.path.strip("/") or parts.query):
+            return origin_of(text)
+    raise SetupError(f"In {what}, each key is an origin with no path, such as https://agents.example.com.")

@@ -92,11 +92,16 @@ class PlainPosts:
     ) -> AsyncIterator[httpx2.Response]:
         web_url(url)
         own = origin_of(url) == origin_of(callee.route["url"])
-        headers = _HEADERS | meta | (await self._credentials.headers(url, callee.owner) if own else {})
         content = None if body is None else jsontext.dumps(body)
         try:
-            async with self._http.stream(method, url, headers=headers, content=content) as response:
-                yield response
+            for last in (False, True):  # a token that was refused is replaced once
+                login = await self._credentials.headers(url, callee.owner) if own else {}
+                headers = _HEADERS | meta | login
+                async with self._http.stream(method, url, headers=headers, content=content) as response:
+                    again = response.status_code == 401 and self._credentials.renew(url, callee.owner, login)
+                    if last or not again:
+                        yield response
+                        return
         except (
             httpx2.ConnectError,
             httpx2.ConnectTimeout,

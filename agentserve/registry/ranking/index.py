@@ -79,19 +79,11 @@ class Index:
         self._thread.submit(self._remove, entry_id)
 
     async def search(self, query: str, accept: Callable[[str], bool], limit: int) -> list[Match]:
-        """The best entries that `accept` lets through. It is asked about few more than are needed."""
+        """The best entries that `accept` lets through. It is asked on the index's thread, best first."""
         query = query[:LONGEST_TEXT]
         vector = await asyncio.to_thread(self._embedder.embed, query) if self._embedder else None
-        wanted = 2 * limit
-        while True:
-            candidates: list[Match] = await self._in_order(self._best, query, vector, wanted)
-            accepted = []
-            for match in candidates:
-                if len(accepted) < limit and accept(match.entry_id):
-                    accepted.append(match)
-            if len(accepted) == limit or len(candidates) < wanted:
-                return accepted
-            wanted *= 16
+        matches: list[Match] = await self._in_order(self._best, query, vector, accept, limit)
+        return matches
 
     def _in_order(self, function: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
         return asyncio.wrap_future(self._thread.submit(function, *arguments))
@@ -120,27 +112,33 @@ class Index:
             if self._embedder is not None:
                 self._vectors.set(row, None)
 
-    def _best(self, query: str, vector: Any, wanted: int) -> list[Match]:
+    def _best(self, query: str, vector: Any, accept: Callable[[str], bool], limit: int) -> list[Match]:
         lexical = self._lexicon.scores(query)
         if vector is None:
             order = sorted(lexical, key=lexical.__getitem__, reverse=True)
-            return self._matches(order, lambda row: 1 - math.exp(-_WORD_WEIGHT * lexical.get(row, 0)), wanted)
+            return self._matches(
+                order, lambda row: 1 - math.exp(-_WORD_WEIGHT * lexical.get(row, 0)), accept, limit
+            )
         from agentserve.registry.ranking.vectors import best_first
 
         scores = self._vectors.scores(vector, lexical)
-        return self._matches(best_first(scores), lambda row: float(scores[row]), wanted)
+        return self._matches(best_first(scores), lambda row: float(scores[row]), accept, limit)
 
-    def _matches(self, order: Iterable[int], score: Callable[[int], float], wanted: int) -> list[Match]:
-        matches: dict[str, Match] = {}
+    def _matches(
+        self, order: Iterable[int], score: Callable[[int], float], accept: Callable[[str], bool], limit: int
+    ) -> list[Match]:
+        matches: list[Match] = []
+        judged: set[str] = set()
         for best in order:
-            if len(matches) == wanted:
+            if len(matches) == limit:
                 break
             entry_id = self._owners[best][0]
-            if entry_id not in matches:
+            if entry_id not in judged and accept(entry_id):
                 scored = ((self._owners[row][1], score(row)) for row in self._rows[entry_id])
                 skills = [(skill, value) for skill, value in scored if skill is not None and value > 0]
-                matches[entry_id] = Match(entry_id, score(best), sorted(skills, key=lambda pair: -pair[1]))
-        return list(matches.values())
+                matches.append(Match(entry_id, score(best), sorted(skills, key=lambda pair: -pair[1])))
+            judged.add(entry_id)
+        return matches
 
 
 def _embed_all(embedder: Embedder, passages: Sequence[Passage]) -> bytes:
