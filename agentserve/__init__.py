@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     )
     from agentserve.client.messages import Progress, Question, Unreachable, Update
     from agentserve.client.resolution import Resolution
+    from agentserve.client.search import Hit, Hits
     from agentserve.client.sync import SyncClient
     from agentserve.client.uris import AgentUri
     from agentserve.core.agents import Agent
@@ -58,6 +59,8 @@ __all__ = [
     "FetchFailed",
     "File",
     "Handler",
+    "Hit",
+    "Hits",
     "HostNotFound",
     "Image",
     "MatrixAccount",
@@ -97,6 +100,7 @@ _HOMES = {
     ],
     "client.messages": ["Progress", "Question", "Unreachable", "Update"],
     "client.resolution": ["Resolution"],
+    "client.search": ["Hit", "Hits"],
     "client.sync": ["SyncClient"],
     "client.uris": ["AgentUri"],
     "core.agents": ["Agent"],

@@ -124,8 +124,11 @@ class CompiledAgent:
         of_major = _newest([agent for agent in self.versions if agent.numbers[0] == self.numbers[0]])
         return f"{self.path}/v{self.numbers[0] if self is of_major else self.definition.version}"
 
+    def named(self, skill_id: str | None) -> CompiledSkill | None:
+        return (self.skills.get(skill_id) or self._aliases.get(skill_id)) if skill_id else self.default_skill
+
     def find(self, skill_id: str | None) -> CompiledSkill:
-        found = (self.skills.get(skill_id) or self._aliases.get(skill_id)) if skill_id else self.default_skill
+        found = self.named(skill_id)
         if found is not None:
             return found
         if not skill_id:

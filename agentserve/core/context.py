@@ -16,7 +16,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 from agentserve.core import meta as meta_entries
 from agentserve.core.calls import Call, Emit, Event
 from agentserve.core.ports import Journal, Outbound, Question, Step
-from agentserve.core.principals import Principal
+from agentserve.core.principals import Peer, Principal
 from agentserve.core.problems import Problem
 from agentserve.core.threads import ThreadPool, portal
 from agentserve.core.values import reader_for
@@ -40,6 +40,11 @@ class _CallFacts:
     def meta(self) -> Mapping[str, str]:
         """What HTTP sends as headers, in lower case, on any transport."""
         return self._call.meta
+
+    @property
+    def peer(self) -> Peer:
+        """Where the call came from."""
+        return self._call.peer
 
     @property
     def transport(self) -> str:

@@ -23,7 +23,11 @@ def paced(call: Call, emit: Emit, watchdog: Watchdog, renews: bool) -> Emit:
             return  # from work that the skill left behind
         if call.stopped is not None:
             raise asyncio.CancelledError
-        call.stalled_since = now = monotonic()
+        now = monotonic()
+        if (
+            call.task_id is None
+        ):  # an attempt waits for the store, not for a reader, and its lease bounds that
+            call.stalled_since = now
         if now + stall_timeout < watchdog.due:
             watchdog.wake_by(now + stall_timeout)
         if renews:

@@ -104,7 +104,7 @@ def _asked(call: Call, latest: CompiledAgent) -> list[str]:
 
 
 def _declares_version(latest: CompiledAgent, skill_id: str | None) -> bool:
-    skills = (agent.skills.get(skill_id) if skill_id else agent.default_skill for agent in latest.versions)
+    skills = (agent.named(skill_id) for agent in latest.versions)
     return any(skill is not None and "version" in skill.signature.parameters for skill in skills)
 
 

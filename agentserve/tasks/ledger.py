@@ -25,12 +25,17 @@ class Ledger:
         self.observers: list[Callable[[Task], None]] = []  # told of each write that this process makes
         self.failing = False  # the last write did not go through
         self._listeners: dict[str, set[Callable[[], None]]] = {}
+        self._telling: Task | None = None  # what this process wrote, while its listeners are told
         self._turns: dict[str, list[asyncio.Future[None]]] = {}
 
     async def write(self, change: Change) -> bool:
         change.task.revision += 1
         if written := await self.checked(self.store.write(change)):
-            self.changed(change.task.id)
+            self._telling = change.task
+            try:
+                self.changed(change.task.id)
+            finally:
+                self._telling = None
             for observer in self.observers:
                 observer(change.task)
         return bool(written)
@@ -97,10 +102,19 @@ class Ledger:
         self, task_id: str, reached: Callable[[Task], object], seconds: float
     ) -> Task | None:
         """The task once it has reached a state, or as it is when the time is up."""
-        changed = asyncio.Event()
-        with self.listening(task_id, changed.set), contextlib.suppress(TimeoutError):
+        changed, found = asyncio.Event(), None
+
+        def notice() -> None:
+            """This process's own writes need not be read back."""
+            nonlocal found
+            own = self._telling
+            if own is None or reached(own):
+                found = own if own is not None and own.finished else None
+                changed.set()
+
+        with self.listening(task_id, notice), contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while (task := await self.store.load(task_id)) is not None and not reached(task):
+                while (task := found or await self.store.load(task_id)) is not None and not reached(task):
                     await changed.wait()
                     changed.clear()
                 return task

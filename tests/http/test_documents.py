@@ -168,8 +168,9 @@ async def test_a_version_is_asked_for_on_every_transport(wire_to):
 
 
 async def test_a_declared_parameter_wins_over_the_version_key(web):
-    http = await web(Agent("a", skills=[skill(lambda version: version, id="s", read_only=True)]))
-    assert (await http.get("/a/s?version=nine")).json() == "nine"
+    http = await web(Agent("a", skills=[skill(lambda version: version, id="getIt", read_only=True)]))
+    for name in ("getIt", "get_it"):  # the second is its name on an AgentCard
+        assert (await http.get(f"/a/{name}?version=nine")).json() == "nine"
 
 
 async def test_retirement_is_announced_and_then_enforced(web):

@@ -105,3 +105,21 @@ async def test_a_full_disk_refuses_tasks_serves_calls_and_recovers(serve):
         assert (await client.get(accepted.headers["location"])).json()["id"] == accepted.json()["id"]
         assert (await client.get("/tasks")).status_code == 403
         assert (await client.post(accepted.headers["location"] + "/answer", json=[])).status_code == 400
+
+
+async def test_a_slow_disk_is_not_taken_for_a_stalled_reader(web, monkeypatch):
+    @skill(task=True)
+    async def flood():
+        yield "x" * 2_000_000  # enough that the skill waits for its write
+
+    http = await web(Agent("a", skills=[flood]), stall_timeout=0.05)
+    store = http.server.runtime.services["tasks"].store
+    write = store.write
+
+    async def slow_write(change):
+        await asyncio.sleep(0.2)
+        return await write(change)
+
+    monkeypatch.setattr(store, "write", slow_write)
+    task = (await http.post("/a/flood")).json()["id"]
+    assert (await http.get(f"/tasks/{task}", headers={"prefer": "wait=20"})).json()["status"] == "succeeded"
