@@ -91,8 +91,10 @@ class Crawler:
                 except Problem as problem:
                     harvest.cards[place] = problem
                     faults.append(problem.detail if place in problem.detail else f"{place}: {problem.detail}")
+            # A first document that is itself at fault does not show that an agent has gone.
+            complete = not isinstance(harvest.cards.get(harvest.found), Problem)
             for place in list(site.entries):
-                if place not in harvest.cards or now - site.seen[place] > schedule.drop_after:
+                if (complete and place not in harvest.cards) or now - site.seen[place] > schedule.drop_after:
                     rows += catalogue.removals(site.entries.pop(place))
                     del site.seen[place]
         site.error = " ".join(faults[:3])[:1000] or None

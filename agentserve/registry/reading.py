@@ -15,6 +15,7 @@ from agentserve.client.fetching import Fetcher, Trail, content_of, joined
 from agentserve.client.resolution import origin_of
 from agentserve.core.problems import Problem
 from agentserve.descriptors.reading.profiles import Profile, member, read_profile
+from agentserve.descriptors.reading.recognition import unwrapped
 from agentserve.registry.gateway.routing import Route, route_of_card, route_of_record
 from agentserve.registry.records import Record, is_record, read_record, record_of
 
@@ -29,7 +30,7 @@ _PLACES = (
     "/.well-known/agent.json",
 )
 MOST_AGENTS = 1000
-_AT_ONCE = 2
+_AT_ONCE = 6  # as browsers do; so a few documents that hang do not keep the others from being read
 
 
 class Card(NamedTuple):
@@ -60,9 +61,9 @@ class SiteReader:
                 found, document, profile = await (self._first(found) if found else self._look_around())
         except TimeoutError:
             raise _too_slow(self._url) from None
-        places = [found]
-        if profile is not None and profile.agents is not None:
-            places = list(dict.fromkeys(joined(document.url, place) for place in profile.agents.values()))
+        places, listed = [found], None if profile is None else profile.agents
+        if listed is not None:
+            places = list(dict.fromkeys(joined(document.url, place) for place in listed.values()))
         if len(places) > MOST_AGENTS:
             raise FetchFailed(f"{found} lists more than {MOST_AGENTS} agents.", reason="size")
         turns = asyncio.Semaphore(_AT_ONCE)
@@ -77,7 +78,11 @@ class SiteReader:
                 return _too_slow(place)
 
         cards = await asyncio.gather(*map(card, places))
-        return Harvest(found, self._trail.fresh_until, dict(zip(places, cards, strict=True)))
+        harvest = Harvest(found, self._trail.fresh_until, dict(zip(places, cards, strict=True)))
+        if listed is not None and listed != unwrapped(document.json).get("agents"):
+            detail = f"In {found}, `agents` should give the URL of a descriptor for each name."
+            harvest.cards[found] = Problem.of("malformed", detail)
+        return harvest
 
     async def _look_around(self) -> tuple[str, Document, Profile | None]:
         parts = urlsplit(self._url)

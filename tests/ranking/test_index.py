@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from agentserve import SetupError
@@ -73,6 +75,19 @@ def test_a_model_that_cannot_be_had_is_explained(tmp_path):
         (tmp_path / name).write_text("not a model")
     with pytest.raises(SetupError, match="cannot be loaded"):
         Embedder.load(str(tmp_path))
+
+
+async def test_a_hub_that_is_out_of_reach_is_asked_only_once(site, tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", site.url + "/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    site.put("/onnx/model_quantized.onnx", lambda writer: asyncio.sleep(0))
+    with pytest.raises(SetupError, match="a/model cannot be loaded"):
+        await asyncio.to_thread(Embedder.load, "a/model")
+    assert len(site.seen) == 1
 
 
 @pytest.mark.slow

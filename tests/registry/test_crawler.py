@@ -302,3 +302,36 @@ async def test_no_damaged_document_fails_the_registry_itself(registry, site):
     response = await http.post("/agents", json={"url": site.url}, headers=ADMIN)
     assert response.status_code == 201
     assert 0 < len(response.json()["ids"]) < len(agents)
+
+
+async def test_a_damaged_list_loses_no_entry(registry, site):
+    http = await registry()
+
+    async def crawled():
+        response = await http.post("/agents", json={"url": site.url}, headers=ADMIN)
+        stale = {name: entry["registry"]["stale"] for name, entry in (await entries(http)).items()}
+        return response.status_code, stale
+
+    publish(site, "a", "b")
+    assert await crawled() == (201, {"a": False, "b": False})
+    for damaged in (
+        {"agents": None},
+        {"agents": [1]},
+        {"agents": {"a": 5}},
+        {"error": "x", "endpoint": "/y"},
+    ):
+        site.put(LISTING, damaged)
+        assert await crawled() == (400, {"a": True, "b": True}), damaged
+    site.put(LISTING, {"agents": {"a": "/a/agent.json", "b": None}})
+    assert await crawled() == (200, {"a": False, "b": True})
+    publish(site)
+    assert await crawled() == (200, {})
+
+
+async def test_documents_that_hang_do_not_keep_the_rest_of_their_site_out(registry, site):
+    http = await registry(crawl_timeout=2)
+    publish(site, "a", "b", "c", "sound")
+    for name in "abc":
+        site.hang(f"/{name}/agent.json")
+    answer = (await http.post("/agents", json={"url": site.url}, headers=ADMIN)).json()
+    assert (answer["ids"], "in time" in answer["warning"]) == ([f"sound@{site.host}"], True)

@@ -78,7 +78,7 @@ def _fetch(source: str, names: tuple[str, ...]) -> Path:
         if found is None:
             raise SetupError(f"The model folder {folder} has no {' or '.join(names)}.")
         return found
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
     for name in names:
@@ -86,6 +86,8 @@ def _fetch(source: str, names: tuple[str, ...]) -> Path:
             return Path(cached)
     for name in names:
         try:
+            # Asked once first: a download would retry for half a minute on a machine without a network.
+            get_hf_file_metadata(hf_hub_url(source, name))
             return Path(hf_hub_download(source, name))
         except RemoteEntryNotFoundError:
             continue
