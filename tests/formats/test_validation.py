@@ -152,6 +152,8 @@ def test_the_embedded_string_form():
                 "/extensions/harbour": {},
             },
         ),
+        (CARD, {"/name": "", "/endpoint/protocol": MISSING, "/endpoint/url": MISSING}),
+        (CARD, {"/name": MISSING, "/version": MISSING, "/endpoint": MISSING}),
         (AX, {"/record_type": MISSING, "/endpoints": MISSING}),
         (
             DESCRIPTOR,

@@ -1,6 +1,7 @@
 """Message sizes, slow readers, and what cancelled streams leave behind."""
 
 import asyncio
+import contextlib
 import gc
 from collections import Counter
 
@@ -108,12 +109,25 @@ async def cancel_streams(served, count):
             rpc = open_flood(served.stub, ("InvokeStream", "Session")[number % 3], size=20_000)
             await rpc.read()
         rpc.cancel()
+        if number % 3 == 2:
+            # Until it is awaited, a cycle in the client keeps the call, and with it one of the channel's streams.
+            with contextlib.suppress(asyncio.CancelledError):
+                await rpc
 
     for start in range(0, count, 30):
         await asyncio.gather(*map(one, range(start, start + 30)))
     await served.stub.Invoke(call("add", a=1))
     await until(lambda: not served.server.runtime.dispatcher.in_flight)
     served.probe.log.clear()
+
+
+async def test_cancelled_streams_give_their_places_back_without_the_collector(grpc_to, stack):
+    served = await grpc_to(max_connection_calls=32, client=SMALL_WINDOW)
+    stack.callback(gc.enable)
+    gc.disable()
+    async with asyncio.timeout(60):
+        await cancel_streams(served, 120)
+    assert await result(served.stub.Invoke(call("add", a=1))) == 1
 
 
 def census():
