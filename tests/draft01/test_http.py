@@ -97,6 +97,15 @@ async def test_a_declared_parameter_wins_over_the_session(web):
     assert response.json() == ["mine", "s1"]
 
 
+async def test_a_declared_parameter_wins_under_the_skills_agentcard_id_too(web):
+    @skill(read_only=True)
+    def getSession(session_id: str = "left out") -> str:
+        return session_id
+
+    client = await web(Agent("a", skills=[getSession]))
+    assert (await client.get("/a/get_session?session_id=mine")).json() == "mine"
+
+
 async def test_a_task_has_its_draft_01_names_and_keeps_its_session(web):
     client = await web(planner())
     told = {"x-session-id": "s1", "x-delegation-chain": "agent://a, agent://b"}

@@ -22,7 +22,7 @@ def locate(catalog: Catalog, path: str, agent: str | None) -> tuple[str | None, 
     """The agent, version and skill in a capability's path, which may leave out the `agent` already chosen."""
     key, rest = split_agent(path)
     chosen = catalog.agents.get(agent) if agent else catalog.default_agent
-    if chosen is not None and (key not in catalog.agents or (not rest and key in chosen.skills)):
+    if chosen is not None and (key not in catalog.agents or (not rest and chosen.named(key))):
         try:
             return split_skill(f"{chosen.path}/{path.strip('/')}")
         except Problem:

@@ -22,7 +22,7 @@ def lift_identifiers(catalog: Catalog, call: Call) -> None:
         return
     with contextlib.suppress(Problem):  # the dispatcher will meet the same fault, and report it
         versions = catalog.find(call.agent).versions
-        skills = [agent.skills.get(call.skill) if call.skill else agent.default_skill for agent in versions]
+        skills = [agent.named(call.skill) for agent in versions]
         free = [
             name
             for name in _IDENTIFIERS
