@@ -53,7 +53,9 @@ class Fetcher:
         timeout: float,
         max_document: int,
         clock: Callable[[], float],
+        max_connections: int = 100,
     ) -> None:
+        self._max_connections = max_connections
         self.cache = DocumentCache(self._send, clock)
         self._guard = guard
         self._trust = trust
@@ -115,7 +117,12 @@ class Fetcher:
     def _client(self) -> httpx2.AsyncClient:
         context = self._trust if isinstance(self._trust, ssl.SSLContext) else self._trust()
         defaults = {"accept": "application/json", "accept-encoding": "identity", "user-agent": "agentserve"}
-        return self._guard.http_client(context, headers=defaults, timeout=None)
+        import httpx2
+
+        limits = httpx2.Limits(
+            max_connections=self._max_connections, max_keepalive_connections=20, keepalive_expiry=4
+        )
+        return self._guard.http_client(context, headers=defaults, timeout=None, limits=limits)
 
     async def _send(self, url: str, headers: Mapping[str, str]) -> Document:
         try:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from urllib.parse import unquote, urlsplit
 
 from agentserve.core import jsontext
+from agentserve.core.calls import Call, Emit, Event
 from agentserve.core.catalog import Catalog
 from agentserve.core.problems import Problem
 from agentserve.descriptors.descriptor import MEDIA_TYPE, agent_uri, agent_url
-from agentserve.descriptors.publisher import MAX_AGE, Publisher
+from agentserve.descriptors.publisher import Document, Publisher
 from agentserve.transports.http.app import HttpApp
 from agentserve.transports.http.paths import split_agent, split_skill
-from agentserve.transports.http.replies import respond
 from agentserve.transports.http.requests import Request
 
 ROOT_DESCRIPTOR = "/.well-known/agent.json"
@@ -54,8 +54,8 @@ def add_call_routes(app: HttpApp) -> None:
 def add_webfinger_route(app: HttpApp, publisher: Publisher) -> None:
     """RFC 7033, for public agents: `acct:NAME@host`, or the agent's own URI."""
 
-    async def finger(request: Request) -> None:
-        query = request.query
+    async def finger(call: Call, emit: Emit) -> Event:
+        query = call.query
         resources = [text for name, text in query if name == "resource"]
         try:
             (resource,) = map(urlsplit, resources)
@@ -66,11 +66,11 @@ def add_webfinger_route(app: HttpApp, publisher: Publisher) -> None:
         agent = publisher.catalog.agents.get(unquote(key or ""))
         if agent is None or agent.private:
             raise Problem.of("not-found", "No public agent answers to that resource.")
-        addresses = publisher.site.seen_from(request.base_url)
+        addresses = publisher.site.seen_from(call.base_url)
         link = {"rel": _RELATION, "type": MEDIA_TYPE, "href": f"{agent_url(agent, addresses)}/agent.json"}
         relations = [text for name, text in query if name == "rel"] or [_RELATION]
         record = {"subject": agent_uri(agent, addresses), "links": [link] if _RELATION in relations else []}
-        headers = {"content-type": "application/jrd+json", "cache-control": f"max-age={MAX_AGE}"}
-        await respond(request, 200, headers, jsontext.dumps(record))
+        return Document.of(jsontext.dumps(record), "application/jrd+json").as_reply(call)
 
-    app.route("/.well-known/webfinger", finger)
+    app.dispatcher.operations["webfinger"] = finger  # so that the limit on discovery counts it
+    app.route("/.well-known/webfinger", lambda request: app.operate(request, "webfinger"))
