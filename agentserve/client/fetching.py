@@ -117,8 +117,6 @@ class Fetcher:
     def _client(self) -> httpx2.AsyncClient:
         context = self._trust if isinstance(self._trust, ssl.SSLContext) else self._trust()
         defaults = {"accept": "application/json", "accept-encoding": "identity", "user-agent": "agentserve"}
-        import httpx2
-
         limits = httpx2.Limits(
             max_connections=self._max_connections, max_keepalive_connections=20, keepalive_expiry=4
         )

@@ -15,6 +15,7 @@ from agentserve.testing import TestClient
 from tests.support.fixtures.client import address_of
 from tests.support.processes import ROOT
 from tests.support.sample import Tone, sample_agent
+from tests.support.waiting import until
 
 
 @pytest.fixture
@@ -160,7 +161,7 @@ async def test_the_blocking_client(serve, sample, probe):
             client.call(f"{uri}/add", {"a": 1})
 
     await asyncio.to_thread(use)
-    assert probe.log == ["cleaned up"]
+    await until(lambda: probe.log == ["cleaned up"])
 
 
 async def test_the_manual_s_own_tests_pass():

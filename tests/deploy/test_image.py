@@ -72,10 +72,11 @@ def test_the_image_answers_and_stops_cleanly(debian, tmp_path):
         assert reply.json() == "Hello, Ada!"
         assert buildah(*inside, *image["Healthcheck"]["Test"][1:]) == "ok"
         family = psutil.Process(server.process.pid).children(recursive=True)
-        process = next(member for member in family if "/opt/venv/bin/agentserve" in member.cmdline()[:2])
+        # buildah's own helpers carry the same arguments.
+        (process,) = [member for member in family if "python" in member.exe()]
         assert process.uids().effective == 10001
         process.terminate()
-        assert server.process.wait(60) == 0
+        assert server.process.wait(60) == 0, server.stderr
     finally:
         server.kill()
         shutil.rmtree(storage, ignore_errors=True)
