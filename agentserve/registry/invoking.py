@@ -130,7 +130,7 @@ def _item_call(batch: Call, position: int, item: Any) -> Call:
     call.base_url, call.resource, call.query = batch.base_url, batch.resource, batch.query
     call.principal = batch.principal
     call.deadline = batch.expires - 0.1  # so that a slow item fails alone, and the others are reported
-    call._request_id = batch.request_id  # one request, for a token that is good for one
+    call.request_id = batch.request_id  # one request, for a token that is good for one
     return call
 
 

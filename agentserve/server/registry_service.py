@@ -41,6 +41,8 @@ if TYPE_CHECKING:
     from agentserve.server.runtime import Runtime
 
 _LARGEST_DOCUMENT = 4 * 2**20
+# More than the crawler's own visits can hold (240), with room for those that publishers ask for.
+_CRAWL_CONNECTIONS = 500
 _COUNTED_BY_CALLER = ("list", "get", "search", "put", "delete", "invoke")
 
 
@@ -90,6 +92,7 @@ class RegistryService(Service):
             allow_redirects=(),
             timeout=settings.crawl_timeout,
             max_document=_LARGEST_DOCUMENT,
+            max_connections=_CRAWL_CONNECTIONS,
             clock=time.time,
         )
         stack.push_async_callback(fetcher.aclose)
@@ -144,9 +147,9 @@ class RegistryService(Service):
         return identified
 
     async def _search_for_skill(self, ctx: Context, request: Mapping[str, Any]) -> Any:
-        outer = ctx._call  # the search is counted against whoever called the skill
-        call = Call(None, None, jsontext.dumps(request), outer.meta, outer.transport, outer.peer)
-        call.principal, call.base_url = outer.principal, outer.base_url
+        """Shown to, and counted against, whoever called the skill."""
+        call = Call(None, None, jsontext.dumps(request), ctx.meta, ctx.transport, ctx.peer)
+        call.principal = ctx.principal
         return (await self._runtime.dispatcher.operations["agents.search"](call, discard)).value
 
     async def _call_a2a(self, http: httpx2.AsyncClient, *arguments: Any, **options: Any) -> Any:

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from agentserve import Agent, APIKeys, Principal
+from tests.support.documents import ULID
 from tests.support.fixtures.registry import ADMIN, ANN, BOB, CLERK, READER, record
 from tests.support.waiting import until
 
@@ -53,7 +54,7 @@ def documents(url):
             "skills": [{"id": "plan", "description": "Make an itinerary."}],
         },
         "/.well-known/agentcard": {
-            "agent_id": "01HZQK3P8EMXR9V7T5N2W4J6C0",
+            "agent_id": ULID,
             "name": "Card Planner",
             "capabilities": [{"id": "plan", "description": "Make an itinerary."}],
             "endpoint": {"protocol": "http", "url": f"{url}/run"},
@@ -335,3 +336,23 @@ async def test_documents_that_hang_do_not_keep_the_rest_of_their_site_out(regist
         site.hang(f"/{name}/agent.json")
     answer = (await http.post("/agents", json={"url": site.url}, headers=ADMIN)).json()
     assert (answer["ids"], "in time" in answer["warning"]) == ([f"sound@{site.host}"], True)
+
+
+async def test_slow_sites_do_not_use_up_the_crawlers_connections(registry, site, new_site):
+    http, slow = await registry(), await new_site()
+    for number in range(20):
+        places = [f"/{number}/{name}.json" for name in "abcdef"]
+        slow.put(f"/{number}.json", {"agents": {place: place for place in places}})
+        for place in places:
+            slow.hang(place)
+    bodies = ({"url": f"{slow.url}/{number}.json"} for number in range(20))
+    waiting = [asyncio.create_task(http.post("/agents", json=body, headers=ADMIN)) for body in bodies]
+    try:
+        await until(lambda: len(slow.seen) == 20 * 7, "every slow document to be asked for")
+        publish(site, "sound")
+        assert (await http.post("/agents", json={"url": site.url}, headers=ADMIN)).status_code == 201
+        assert not any(task.done() for task in waiting)
+    finally:
+        for task in waiting:
+            task.cancel()
+        await asyncio.gather(*waiting, return_exceptions=True)
