@@ -37,8 +37,8 @@ async def measure(names: list[str], rounds: int, seconds: float) -> list[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(NAMES)}; all by default")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=1.0, help="the length of a round")
+    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--seconds", type=float, default=0.2, help="the length of a round")
     parser.add_argument("--chart", type=Path, default=Path("performance.svg"), help="where to draw the chart")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(NAMES):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import os
 import socket
-import statistics
 import subprocess
 import sys
 import time
@@ -17,6 +16,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parents[1]
+_WARM_UP_SECONDS = 0.5
 
 # Makes one or more calls, checks every reply, and returns how many it made.
 Driver = Callable[[], Awaitable[int]]
@@ -51,7 +51,7 @@ class Lane:
 
 @dataclass
 class Figures:
-    cpu: float  # µs a call, the median of the rounds
+    cpu: float  # µs a call, over all the rounds
     rate: float  # calls a second
     p50: float  # ms for one turn of a driver
     p99: float
@@ -136,37 +136,42 @@ class Bench:
         )
 
     async def compare(self, *lanes: Lane) -> list[Figures]:
-        """The lanes take turns, so that whatever else the machine does falls on all alike."""
+        """The lanes take short turns, so that a shared machine's changing speed falls on all alike."""
         for lane in lanes:
-            await _round(lane, self.seconds / 2, [])  # warms up
-        latencies: list[list[float]] = [[] for _ in lanes]
-        rounds = [
-            [await _round(lane, self.seconds, times) for lane, times in zip(lanes, latencies, strict=True)]
-            for _ in range(self.rounds)
-        ]
-        figures = []
-        for own, times in zip(zip(*rounds, strict=True), latencies, strict=True):
-            cpu, rate = (statistics.median(column) for column in zip(*own, strict=True))
-            times.sort()
-            figures.append(
-                Figures(cpu, rate, times[len(times) // 2] * 1e3, times[len(times) * 99 // 100] * 1e3)
-            )
-        return figures
+            await _Tally(lane).add_round(_WARM_UP_SECONDS)
+        tallies = [_Tally(lane) for lane in lanes]
+        for _ in range(self.rounds):
+            for tally in tallies:
+                await tally.add_round(self.seconds)
+        return [tally.figures() for tally in tallies]
 
 
-async def _round(lane: Lane, seconds: float, latencies: list[float]) -> tuple[float, float]:
-    cpu, began = lane.server.cpu_seconds(), time.perf_counter()
+@dataclass
+class _Tally:
+    lane: Lane
+    calls: int = 0
+    cpu: float = 0
+    elapsed: float = 0
+    latencies: list[float] = field(default_factory=list)
 
-    async def repeat(driver: Driver) -> int:
-        calls = 0
-        while (now := time.perf_counter()) < began + seconds:
-            calls += await driver()
-            latencies.append(time.perf_counter() - now)
-        return calls
+    async def add_round(self, seconds: float) -> None:
+        cpu, began = self.lane.server.cpu_seconds(), time.perf_counter()
 
-    async with asyncio.timeout(seconds + 60):
-        calls = sum(await asyncio.gather(*map(repeat, lane.drivers)))
-    return (lane.server.cpu_seconds() - cpu) / calls * 1e6, calls / (time.perf_counter() - began)
+        async def repeat(driver: Driver) -> None:
+            while (now := time.perf_counter()) < began + seconds:
+                made = await driver()
+                self.calls += made
+                self.latencies.append(time.perf_counter() - now)
+
+        async with asyncio.timeout(seconds + 60):
+            await asyncio.gather(*map(repeat, self.lane.drivers))
+        self.elapsed += time.perf_counter() - began
+        self.cpu += self.lane.server.cpu_seconds() - cpu
+
+    def figures(self) -> Figures:
+        times = sorted(self.latencies)
+        p50, p99 = (times[len(times) * share // 100] * 1e3 for share in (50, 99))
+        return Figures(self.cpu / self.calls * 1e6, self.calls / self.elapsed, p50, p99)
 
 
 def free_port() -> int:

@@ -80,9 +80,7 @@ async def _streams(bench: Bench, *servers: Process) -> AsyncIterator[Row]:
     yield Row("SSE chunks", own.rate, "FastAPI", peer.rate, "a second", at_least=2)
 
     connections = [await HttpConnection.open(bench, server) for server in servers]
-    waits = [
-        [await _first_chunk(connection, sse) for connection in connections] for _ in range(10 * bench.rounds)
-    ]
+    waits = [[await _first_chunk(connection, sse) for connection in connections] for _ in range(bench.rounds)]
     own_wait, peer_wait = map(statistics.median, zip(*waits, strict=True))
     yield Row("SSE, time to the first chunk", own_wait, "FastAPI", peer_wait, "ms", at_most=1)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import math
 import ssl
 import statistics
 import time
@@ -46,7 +47,7 @@ async def fastmcp(bench: Bench) -> Process:
 
 async def measure(bench: Bench) -> AsyncIterator[Row]:
     rounds = []
-    for _ in range(bench.rounds):
+    for _ in range(math.ceil(bench.rounds / 4)):  # a start takes longer than a round
         samples: list[float] = []
         for first_answer, environment in ((_ours, ".venv-demo"), (_fastmcp, ".venv-fastmcp")):
             python = str(ROOT / environment / "bin/python")
