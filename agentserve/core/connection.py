@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from pydantic_core import to_json
@@ -65,16 +65,15 @@ class Connection:
     def busy(self) -> bool:
         return bool(self._tasks)
 
-    async def receive_line(self, line: bytes | Problem) -> None:
+    def receive_line(self, line: bytes | Problem) -> Awaitable[None]:
         """Take what a LineSplitter gives."""
         try:
             if isinstance(line, Problem):
                 raise line
             frame = decode_frame(line)
         except Problem as problem:
-            await self.refuse(None, problem)
-        else:
-            await self.receive(frame)
+            return self.refuse(None, problem)
+        return self.receive(frame)
 
     async def receive(self, frame: Frame) -> None:
         """Returns when the next frame may be read, which is how reading is paused."""

@@ -43,7 +43,7 @@ def instance_check(adapter: TypeAdapter[Any]) -> Callable[[Any, bytes], None] | 
 
     def check(value: Any, text: bytes) -> None:
         # The serialiser itself refuses any wrong type but None, and checking costs more than writing.
-        if constrained or b"null" in text:
+        if constrained or text.rfind(b"null") >= 0:
             validate(value)
 
     return check

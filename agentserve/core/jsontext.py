@@ -18,6 +18,7 @@ DEPTH_CEILING = 190
 
 _LINE_BREAKS = [(char.encode(), b"\\u%04x" % ord(char)) for char in "\u2028\u2029\u0085"]
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_EMPTY_PAIR = b"\x01\xff"
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _WIDE_MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -75,7 +76,10 @@ def deeper_than(text: bytes, limit: int) -> bool:
     marks = text.translate(_DEPTH_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
     if b'"' in marks:
         marks = b"".join(marks.split(b'"')[::2])
-    return len(marks) > limit and max(accumulate(memoryview(marks).cast("b"))) > limit
+    # Dropping the innermost pairs takes off one level at most, and twice leaves little of a list of records.
+    if marks.replace(_EMPTY_PAIR, b"").replace(_EMPTY_PAIR, b"").count(1) + 2 <= limit:
+        return False
+    return max(accumulate(memoryview(marks).cast("b")), default=0) > limit
 
 
 def decode_file(content: bytes, what: str) -> str:
