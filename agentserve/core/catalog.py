@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
 from typing import TypeAlias, TypeVar
 
 from agentserve.core import callables, definitions, media
@@ -53,6 +54,10 @@ class CompiledSkill:
 
     def __str__(self) -> str:
         return f"{self.agent.key}/{self.id}"
+
+    @property
+    def retired(self) -> bool:
+        return self.agent.retired or _has_passed(self.sunset)
 
     def _find_body_parameter(self) -> str | None:
         """The parameter that takes a body of a type other than JSON: the first `bytes` one, or else `str`."""
@@ -117,6 +122,10 @@ class CompiledAgent:
     @property
     def is_latest(self) -> bool:
         return self is _newest(self.versions)
+
+    @property
+    def retired(self) -> bool:
+        return _has_passed(self.sunset)
 
     @property
     def pinned_path(self) -> str:
@@ -200,6 +209,10 @@ def as_agents(agents: Agents) -> list[Agent]:
             f"Expected an Agent, a list of them, or a function that returns either, but got {quoted(given)}."
         )
     return listed
+
+
+def _has_passed(sunset: datetime | None) -> bool:
+    return sunset is not None and sunset <= datetime.now(UTC)
 
 
 def _newest(versions: list[CompiledAgent]) -> CompiledAgent:

@@ -9,7 +9,6 @@ from typing import Any
 from urllib.parse import quote
 
 from agentserve.core.catalog import CompiledAgent
-from agentserve.core.definitions import capability_ids
 from agentserve.core.problems import DefinitionError
 from agentserve.core.values import to_plain
 from agentserve.descriptors.addresses import Addresses
@@ -34,7 +33,7 @@ def agentcard(
     agent: CompiledAgent, addresses: Addresses, agent_id: str, links: Mapping[str, str], mutual_tls: bool
 ) -> dict[str, Any]:
     """`mutual_tls` says that the listeners want a client certificate, whatever the agent asks for."""
-    definition, ids = agent.definition, capability_ids(agent.skills)
+    definition, ids = agent.definition, agent.capability_ids
     prominent_first = sorted(agent.skills.values(), key=lambda skill: skill is not agent.default_skill)
     ours = {"description": agent.description, **catalogue_facts(agent), **links}
     goals = definition.goal_subscriptions

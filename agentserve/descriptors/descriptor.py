@@ -15,7 +15,6 @@ CONFORMANCE_LEVEL = 3
 
 def descriptor(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
     definition = agent.definition
-    provider = definition.provider
     document = {
         "name": agent.name,
         "version": definition.version,
@@ -24,7 +23,7 @@ def descriptor(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
         "status": definition.status,
         "conformanceLevel": CONFORMANCE_LEVEL,
         "environment": definition.environment,
-        "provider": {"organization": provider} if isinstance(provider, str) else provider,
+        "provider": provider_of(agent),
         "documentationUrl": definition.documentation_url,
         "interactionModel": list(definition.interaction_model),
         "supportedVersions": _other_versions(agent) | dict(definition.supported_versions),
@@ -46,6 +45,12 @@ def descriptor(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
 
 def media_type(agent: CompiledAgent) -> str:
     return f'{MEDIA_TYPE}; profile="{PROFILE}{agent.numbers[0]}"'
+
+
+def provider_of(agent: CompiledAgent) -> dict[str, str]:
+    """Its `organization` and perhaps its `url`, or nothing."""
+    provider = agent.definition.provider
+    return {"organization": provider} if isinstance(provider, str) else dict(provider or {})
 
 
 def path_of(agent: CompiledAgent) -> str:

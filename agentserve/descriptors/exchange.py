@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -14,7 +13,7 @@ from agentserve.core.values import to_json
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.agentcard import catalogue_facts
 from agentserve.descriptors.authentication import mechanisms
-from agentserve.descriptors.descriptor import agent_url, without_empty
+from agentserve.descriptors.descriptor import agent_url, provider_of, without_empty
 from agentserve.descriptors.protected_resource import authorization_servers
 from agentserve.descriptors.publications import Publications
 from agentserve.descriptors.publisher import Document
@@ -43,20 +42,19 @@ class Exchange:
         return self.signatures.signer().key_id if self.signatures else None, len(self._listed())
 
     def _listed(self) -> list[CompiledAgent]:
-        now = datetime.now(UTC)
         return [
             agent
             for agent in self.publications.publisher.catalog
-            if not (agent.private or agent.definition.tenant or (agent.sunset and agent.sunset <= now))
+            if not (agent.private or agent.definition.tenant or agent.retired)
         ]
 
     async def of_agent(self, agent: CompiledAgent, addresses: Addresses) -> Document:
-        definition, provider = agent.definition, agent.definition.provider
+        definition = agent.definition
         about = {
             "name": agent.name,
             "description": agent.description,
             "version": definition.version,
-            "provider": provider["organization"] if isinstance(provider, Mapping) else provider,
+            "provider": provider_of(agent).get("organization"),
         }
         skills = [
             without_empty(

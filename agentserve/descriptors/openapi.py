@@ -13,7 +13,7 @@ from agentserve.core.schemas import Schema, admitted_types, item_schema
 from agentserve.descriptors import openapi_parts as parts
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.authentication import mechanisms, security_schemes
-from agentserve.descriptors.descriptor import path_of, without_empty
+from agentserve.descriptors.descriptor import path_of, provider_of, without_empty
 from agentserve.descriptors.shared_schemas import SharedSchemas
 
 _STRUCTURED = frozenset({"object", "array"})
@@ -36,8 +36,7 @@ def openapi(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
     components["securitySchemes"] = {
         name: scheme for skill in skills for name, scheme in _schemes(skill.gate).items()
     }
-    provider = definition.provider
-    contact = {"organization": provider} if isinstance(provider, str) else provider or {}
+    contact = provider_of(agent)
     info = {
         "title": agent.name,
         "version": definition.version,

@@ -12,13 +12,10 @@ from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.catalog import CompiledAgent
 from agentserve.core.problems import Problem
 from agentserve.core.values import to_json
-from agentserve.core.versions import select_agent, signal_lifecycle
+from agentserve.core.versions import select_agent
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.descriptor import agent_url
-from agentserve.descriptors.publisher import MAX_AGE, Document, Publisher
-
-# The Host header picks the addresses, so callers decide how many variants of a document there are.
-_VARIANTS = 4
+from agentserve.descriptors.publisher import MAX_AGE, VARIANTS, Document, Publisher
 
 # A mapping is JSON. Text, such as a .proto file, travels in frames as a JSON string.
 Content: TypeAlias = Mapping[str, Any] | str | Document
@@ -73,7 +70,7 @@ class Publications:
             document = await _build(publication, agent, addresses)
             document = self._built.setdefault(key, document)
         self._built.move_to_end(key)
-        if len(self._built) > _VARIANTS * len(self.kinds) * (len(self.publisher.catalog.every_version) + 1):
+        if len(self._built) > VARIANTS * len(self.kinds) * (len(self.publisher.catalog.every_version) + 1):
             self._built.popitem(last=False)
         return document
 
@@ -105,10 +102,7 @@ class Publications:
     async def _agent(self, publication: Publication, call: Call) -> CompiledAgent:
         if publication.public_only and select_agent(self.publisher.catalog, call).private:
             raise Problem.of("not-found", "This document is published for public agents only.")
-        agent = await self.publisher.readable_agent(call)
-        call.reply_meta = {**call.reply_meta, "vary": "accept, x-agent-version"}
-        signal_lifecycle(call, agent)
-        return agent
+        return await self.publisher.readable_agent(call)
 
 
 async def _build(publication: Publication, agent: CompiledAgent | None, addresses: Addresses) -> Document:

@@ -15,12 +15,13 @@ from agentserve.core.catalog import Catalog, CompiledAgent
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import to_json
 from agentserve.core.versions import select_agent, signal_lifecycle
+from agentserve.core.visibility import Viewer
 from agentserve.descriptors.addresses import Addresses, Site
 from agentserve.descriptors.descriptor import MEDIA_TYPE, agent_url, descriptor, media_type
 
 MAX_AGE = 60
 # The Host header picks the addresses, so callers decide how many variants of a document there are.
-_VARIANTS = 4
+VARIANTS = 4
 _READABLE_AS = [MEDIA_TYPE, "application/json", "application/ld+json"]
 
 Amendment = Callable[[dict[str, Any], CompiledAgent, Addresses], None]
@@ -51,7 +52,7 @@ class Publisher:
         self.catalog = catalog
         self.site = site
         self.amendments: list[Amendment] = []  # each adds a feature's own members to a descriptor
-        remember = lru_cache(maxsize=_VARIANTS * (sum(len(agent.versions) for agent in catalog) + 4))
+        remember = lru_cache(maxsize=VARIANTS * (sum(len(agent.versions) for agent in catalog) + 4))
         self._descriptor = remember(self._build_descriptor)
         self._registry = remember(self._build_registry)
 
@@ -64,29 +65,26 @@ class Publisher:
         self._descriptor.cache_clear()
 
     async def readable_agent(self, call: Call) -> CompiledAgent:
-        """The agent that the call names, if its caller may read about it."""
+        """The agent that the call names, if its caller may read about it and it has not retired."""
         agent = select_agent(self.catalog, call)
         if agent.private:
             await agent.gate.admit(call)
+        call.reply_meta = {**call.reply_meta, "vary": "accept, x-agent-version"}
+        signal_lifecycle(call, agent)
         return agent
-
-    async def listed_agents(self, call: Call, tenant: str | None = None) -> list[CompiledAgent]:
-        """A private agent is listed only to a caller who proves access to it."""
-        agents = [agent for agent in self.catalog if agent.definition.tenant == tenant]
-        return [agent for agent in agents if not agent.private or await agent.gate.vouches_for(call)]
 
     async def describe(self, call: Call, emit: Emit) -> Event:
         agent = await self.readable_agent(call)
-        call.reply_meta = {**call.reply_meta, "vary": "accept, x-agent-version"}
-        signal_lifecycle(call, agent)
         if call.accept and media.negotiate(call.accept, _READABLE_AS) is None:
             raise Problem.of("not-acceptable", f"A descriptor is {MEDIA_TYPE}, which Accept leaves out.")
         return self.descriptor(agent, call.base_url).as_reply(call)
 
     async def list_agents(self, call: Call, emit: Emit) -> Event:
         """`agents.json`, for the server or for the tenant that the operation names."""
-        tenant = call.params.get("tenant")
-        agents = await self.listed_agents(call, tenant)
+        tenant, viewer = call.params.get("tenant"), Viewer(call)
+        agents = [
+            one for one in self.catalog if one.definition.tenant == tenant and await viewer.may_know_of(one)
+        ]
         if tenant is not None and not agents:
             raise Problem.of("not-found", f"There is no tenant {quoted(tenant)}.")
         return self._registry(tuple(agents), self.site.seen_from(call.base_url)).as_reply(call)

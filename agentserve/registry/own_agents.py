@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 from dataclasses import replace
-from datetime import UTC, datetime
 from urllib.parse import quote
 
 from agentserve.core import jsontext
 from agentserve.core.calls import Call
 from agentserve.core.catalog import CompiledAgent
+from agentserve.core.visibility import Viewer
 from agentserve.descriptors.descriptor import path_of
 from agentserve.descriptors.publisher import Publisher
 from agentserve.descriptors.reading.profiles import read_profile
@@ -34,7 +34,8 @@ class OwnAgents(Discovery):
                 await self._directory.put([self._described(agent) for agent in self._agents.values()])
                 self._filled = True
         judged_now = (entry.id for entry in self._directory.entries.values() if entry.private)
-        shown = {key for key in judged_now if await _is_shown(self._agents[key], call)}
+        viewer = Viewer(call)
+        shown = {key for key in judged_now if await viewer.is_shown_agent(self._agents[key])}
         return self._directory, lambda entry: entry.id in shown
 
     def record(self, entry: Entry, call: Call) -> Record:
@@ -57,10 +58,3 @@ class OwnAgents(Discovery):
         for operation in record["operations"]:
             operation["endpoint"] = f"{base}{path_of(agent)}/{quote(operation['name'])}"
         return record | {"endpoint": f"{base}/agents/{quote(agent.key)}/invoke"}
-
-
-async def _is_shown(agent: CompiledAgent, call: Call) -> bool:
-    if agent.sunset is not None and agent.sunset <= datetime.now(UTC):
-        return False
-    guarded = agent.private or (agent.definition.tenant is not None and not agent.gate.open)
-    return not guarded or await agent.gate.vouches_for(call)

@@ -12,7 +12,7 @@ from agentserve.core.catalog import CompiledAgent, CompiledSkill
 from agentserve.core.values import to_json
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.authentication import mechanisms
-from agentserve.descriptors.descriptor import without_empty
+from agentserve.descriptors.descriptor import provider_of, without_empty
 
 CARD_OP = "a2a-card"
 CARD_PATH = "/.well-known/agent-card.json"
@@ -45,8 +45,7 @@ def agent_card(
     ] or skills
     gates = [agent.gate, *(skill.gate for skill in agent.skills.values())]
     schemes = {kind: _SCHEMES[kind] for kind in mechanisms(gates) if kind in _SCHEMES}
-    provider = definition.provider
-    provider = {"organization": provider} if isinstance(provider, str) else provider or {}
+    provider = provider_of(agent)
     inputs = [mode for entry in main for mode in entry["inputModes"]]
     card = {
         "name": agent.name,

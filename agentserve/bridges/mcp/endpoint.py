@@ -104,9 +104,8 @@ class Endpoint:
 
     async def _call_tool(self, exchange: Exchange) -> Result:
         name = (exchange.params or {})["name"]
-        tool = self.toolbox.tools.get(name)
-        if tool is None or await self.toolbox.is_secret(tool, exchange.call):
-            exchange.call.principal = None  # it is good for that one tool's gate alone
+        tool = await self.toolbox.find(name, exchange.call)
+        if tool is None:
             shown = await operate(self._dispatcher, exchange, LIST_TOOLS, path=self._path)
             raise Problem.of("skill-not-found", f"There is no tool {quoted(name)}." + suggestion(name, shown))
         return await self._calls.call(exchange, tool)

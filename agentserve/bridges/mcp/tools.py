@@ -7,7 +7,6 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from typing import Any
 
 from agentserve.core.attachments import MARK, holds_attachments
@@ -44,11 +43,6 @@ class Tool:
                 "destructiveHint": skill.destructive,
             },
         }
-
-    @property
-    def retired(self) -> bool:
-        sunsets = (self.skill.sunset, self.skill.agent.sunset)
-        return any(sunset is not None and sunset <= datetime.now(UTC) for sunset in sunsets)
 
     def structured(self, value: Any) -> Any:
         bare = isinstance(value, dict) if self._untyped else not self._wraps
