@@ -16,6 +16,7 @@ from agentserve.client.fetching import Fetcher
 from agentserve.core import jsontext
 from agentserve.core.calls import Call, Emit, Event, Handler, discard
 from agentserve.core.context import Context
+from agentserve.core.extras import MissingExtra
 from agentserve.core.ports import Service
 from agentserve.core.problems import Problem, SetupError
 from agentserve.registry.access import Doorway
@@ -168,6 +169,8 @@ class RegistryService(Service):
         try:
             embedder = await asyncio.to_thread(Embedder.load, name)
         except SetupError as error:
+            if isinstance(error, MissingExtra) and self._runtime.settings.embedding_model:
+                raise  # asked for by name, and unlike a hub that is down, this will not pass
             notes.append(f"Search is lexical only. {error}")
             return None
         notes.append(f"Search is hybrid, with the model {name}.")

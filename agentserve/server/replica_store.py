@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pydantic import SecretStr
-
-from agentserve.core.problems import SetupError
+from agentserve.core.extras import MissingExtra
 
 if TYPE_CHECKING:
     from agentserve.server.settings import Settings
 
 
+def is_redis(store: str) -> bool:
+    return store.strip().lower().startswith(("redis://", "rediss://"))
+
+
 def redis_url(settings: Settings) -> str | None:
     """As redis-py takes it, without the store's own options; None if the store is not a Redis."""
-    store = getattr(settings, "store", None)
-    url = store.get_secret_value() if isinstance(store, SecretStr) else str(store)
-    if not url.strip().lower().startswith(("redis://", "rediss://")):
+    if not settings.store or not is_redis(settings.store):
         return None
     try:
         from agentserve.tasks.redis.location import Location
-    except ImportError:
-        raise SetupError("A Redis store needs the redis extra: pip install '.[redis]'.") from None
-    return Location.parse(url).url()
+    except ImportError as error:
+        raise MissingExtra("A Redis store", "redis", error) from None
+    return Location.parse(settings.store).url()

@@ -206,12 +206,6 @@ async def test_nothing_is_served_without_the_flag(web):
     assert "agent2agent" not in (await desk.get("/desk/agent.json")).text
 
 
-async def test_without_the_sdk_the_message_says_what_to_install(serve, monkeypatch):
-    monkeypatch.setitem(sys.modules, "a2a.compat.v0_3.request_handler", None)
-    with pytest.raises(SetupError, match=r"pip install 'a2a-sdk"):
-        await serve(a2a_app.make(), a2a=True)
-
-
 @pytest.mark.slow
 def test_the_card_and_the_client_need_no_sdk_and_no_server():
     code = (

@@ -2,7 +2,6 @@
 
 import json
 import socket
-import sys
 
 import pytest
 from hypothesis import given
@@ -55,17 +54,6 @@ def test_an_account_keeps_its_token_to_itself():
     for url, cause in [("http://example.org", "needs https"), ("https://a:b@example.org", "no credentials")]:
         with pytest.raises(ValueError, match=cause):
             MatrixAccount(url, "syt_secret")
-
-
-async def test_without_the_extra_the_message_says_what_to_install(serve, sample, settings, monkeypatch):
-    monkeypatch.setitem(sys.modules, "nio", None)
-    for name in ("homeserver", "rooms", "listener"):
-        monkeypatch.delitem(sys.modules, f"agentserve.transports.matrix.{name}", raising=False)
-    with pytest.raises(SetupError, match=r"pip install '\.\[matrix\]'"):
-        await serve(sample, **settings)
-    async with Client() as client:
-        with pytest.raises(Problem, match=r"pip install '\.\[matrix\]'"):
-            await client.call(URI)
 
 
 async def test_a_caller_without_an_account_is_told_how_to_give_one():

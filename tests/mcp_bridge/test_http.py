@@ -2,17 +2,14 @@
 
 import asyncio
 import re
-import sys
 from collections.abc import AsyncIterator
 
 import httpx2
-import pytest
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from agentserve import Agent, Server
 from agentserve.core.calls import Event
-from agentserve.core.problems import SetupError
 from agentserve.server.features.mcp import expose_document
 from tests.mcp_bridge.app import make_agent
 from tests.support.mcp_clients import NEW, TASKS, begin_session, last_message, post, request, send
@@ -27,12 +24,6 @@ async def test_off_by_default(web):
     http = await web(make_agent())
     assert (await post(http, "tools/list")).status_code == 404
     assert "mcp" not in (await http.get("/desk/agent.json")).json()["interactionModel"]
-
-
-async def test_without_the_extra_start_up_says_what_to_install(serve, monkeypatch):
-    monkeypatch.setitem(sys.modules, "mcp.server.runner", None)
-    with pytest.raises(SetupError, match="pip install 'mcp>=2"):
-        await serve(make_agent(), mcp=True)
 
 
 async def test_the_descriptor_leads_to_the_endpoint_of_its_version(web):

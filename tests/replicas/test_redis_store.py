@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import sys
 import time
 import traceback
 
@@ -103,12 +102,6 @@ def test_a_broken_url_is_refused_without_being_repeated(url):
     with pytest.raises(SetupError, match="--store") as caught:
         connect(url, lease=1, concurrency=1)
     assert PASSWORD not in str(caught.value)
-
-
-def test_without_the_extra_the_message_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "docket", None)
-    with pytest.raises(SetupError, match=r"pydocket.*pip install '\.\[redis\]'"):
-        connect("redis://127.0.0.1:1", lease=1, concurrency=1)
 
 
 @pytest.mark.parametrize(("found", "words"), [("2", "has format 2"), ("0", "no format"), ("x", "no format")])

@@ -17,6 +17,7 @@ from agentserve.client.errors import NoTransport
 from agentserve.client.messages import Connector, Unreachable, Update
 from agentserve.client.resolution import Endpoint
 from agentserve.core.calls import FINAL_EVENTS
+from agentserve.core.extras import MissingExtra
 from agentserve.core.frames import Frame
 from agentserve.core.limits import Limits
 from agentserve.core.meta import seconds
@@ -39,8 +40,8 @@ _GREETING = '{"id":0,"op":"agents"}'
 def connector(endpoint: Endpoint, dialling: Dialling) -> Connector:
     try:
         from agentserve.transports.matrix.homeserver import Homeserver
-    except ImportError:
-        raise NoTransport("Matrix needs the matrix extra: pip install '.[matrix]', or matrix-nio.") from None
+    except ImportError as error:
+        raise NoTransport(str(MissingExtra("Matrix", "matrix", error))) from None
     try:
         address, account = MatrixAddress.parse(endpoint.url), dialling.matrix or _from_environment()
     except ValueError as error:

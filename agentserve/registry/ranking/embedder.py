@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from agentserve.core.extras import MissingExtra
 from agentserve.core.problems import SetupError
 
 if TYPE_CHECKING:
@@ -44,9 +45,7 @@ class Embedder:
         try:
             return cls(_fetch(name_or_folder, _WEIGHTS), _fetch(name_or_folder, ("tokenizer.json",)))
         except ImportError as error:
-            raise SetupError(
-                f"Embeddings need the library {error.name}. Install the `registry` extra."
-            ) from None
+            raise MissingExtra("An embedding model", "registry", error) from None
         except SetupError:
             raise
         except Exception as error:  # each of these libraries has errors of its own

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from pydantic import BaseModel, Field
 
-from agentserve.core.problems import SetupError
+from agentserve.core.extras import MissingExtra
 from agentserve.descriptors.publications import Publication
 from agentserve.server.features.documents import publications, publish
 
@@ -29,10 +29,7 @@ def install(runtime: Runtime) -> None:
     try:
         import a2a.compat.v0_3.request_handler  # noqa: F401
     except ImportError as error:
-        raise SetupError(
-            f"--a2a needs the a2a-sdk library ({error}). Install it with `pip install 'a2a-sdk[grpc]>=1.4,<2'`, "
-            "or with `pip install '.[a2a]'` in agentserve's source folder."
-        ) from None
+        raise MissingExtra("--a2a", "a2a", error) from None
     from agentserve.bridges.a2a.bridge import Bridge
     from agentserve.bridges.a2a.handler import Handler
     from agentserve.bridges.a2a.http import HttpBindings

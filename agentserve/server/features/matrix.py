@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from agentserve.core.calls import Call
 from agentserve.core.catalog import CompiledAgent
+from agentserve.core.extras import MissingExtra
 from agentserve.core.problems import SetupError
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.authentication import mechanisms
@@ -58,8 +59,8 @@ def install(runtime: Runtime) -> None:
         raise SetupError(f"Serving over Matrix also needs {'; and '.join(missing)}.")
     try:
         from agentserve.transports.matrix.listener import MatrixListener
-    except ImportError:
-        raise SetupError("Matrix needs the matrix extra: pip install '.[matrix]', or matrix-nio.") from None
+    except ImportError as error:
+        raise MissingExtra("Matrix", "matrix", error) from None
     assert settings.matrix and settings.matrix_token
     runtime.services["matrix"] = MatrixListener(
         runtime.dispatcher,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, Field
 
 from agentserve.core.catalog import CompiledAgent
-from agentserve.core.problems import SetupError
+from agentserve.core.extras import MissingExtra
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.descriptor import MEDIA_TYPE, path_of
 from agentserve.server.features.documents import publications
@@ -75,10 +75,7 @@ def require_sdk() -> None:
     try:
         from mcp.server.runner import modern_error_data, serve_one  # noqa: F401 - an older SDK lacks these
     except ImportError as error:
-        raise SetupError(
-            f"MCP needs version 2 of the `mcp` library ({error}). Install it with "
-            "`pip install 'mcp>=2.4,<3'`, or with `pip install '.[mcp]'` in agentserve's source folder."
-        ) from None
+        raise MissingExtra("MCP", "mcp", error) from None
 
 
 def _announce(document: dict[str, Any], agent: CompiledAgent, addresses: Addresses) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel, Field
 
 from agentserve.core.problems import SetupError
+from agentserve.server.replica_store import is_redis
 from agentserve.server.setting_types import Count, Seconds
 from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.policy import Policy
@@ -59,7 +60,7 @@ def install(runtime: Runtime) -> None:
 
 def _backend(runtime: Runtime, policy: Policy) -> tuple[Store, Delivery]:
     url = runtime.settings.store
-    if url and url.startswith(("redis://", "rediss://")):
+    if url and is_redis(url):
         from agentserve.tasks.redis import connect
 
         return connect(url, lease=policy.lease, concurrency=policy.task_concurrency)

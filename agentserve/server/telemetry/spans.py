@@ -11,12 +11,8 @@ from opentelemetry import context, propagate, trace
 from opentelemetry.trace import SpanKind, StatusCode
 
 from agentserve.core.calls import Call, Emit, Event, Handler, Middleware
+from agentserve.core.extras import MissingExtra
 from agentserve.core.problems import SetupError
-
-_NEEDS_EXTRA = (
-    "OTEL_* settings ask for traces, which need opentelemetry-sdk and opentelemetry-exporter-otlp. "
-    "Install them (the `otel` extra), or set OTEL_SDK_DISABLED=true."
-)
 
 
 def has_provider() -> bool:
@@ -31,8 +27,8 @@ def install_provider(service_name: str, stack: AsyncExitStack) -> None:
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
         exporter = _exporter()
-    except ImportError:
-        raise SetupError(_NEEDS_EXTRA) from None
+    except ImportError as error:
+        raise MissingExtra("Tracing, which an OTEL_* variable asks for,", "otel", error) from None
     named = "OTEL_SERVICE_NAME" in os.environ or "service.name" in os.environ.get(
         "OTEL_RESOURCE_ATTRIBUTES", ""
     )
