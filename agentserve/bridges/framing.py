@@ -19,10 +19,9 @@ _HEARTBEAT = b": heartbeat\n\n"
 
 
 def mount(app: HttpApp, base: str, endpoint: Endpoint) -> None:
-    """Serve `base` and all under it, ahead of the patterns that would take it for an agent's name."""
+    """Serve `base` and all under it."""
     for path in (base, base + "/{rest:path}"):
-        app.route(path, endpoint, ("GET", "POST", "DELETE"))
-        app.router.routes.insert(0, app.router.routes.pop())
+        app.route(path, endpoint, ("GET", "POST", "DELETE"), first=True)
 
 
 async def json_body(request: Request, limits: Limits) -> bytes:
@@ -34,12 +33,6 @@ async def json_body(request: Request, limits: Limits) -> bytes:
     if body and headers.get("content-encoding", "identity").lower() != "identity":
         raise Problem.of("unsupported-media-type", "Send the body without a Content-Encoding.")
     return body
-
-
-def refusal_headers(problem: Problem) -> dict[str, str]:
-    wait = problem.extensions.get("retry_after")
-    own = {name.lower(): text for name, text in problem.headers.items()}
-    return own if wait is None else {"retry-after": str(wait)} | own
 
 
 def stalled(limits: Limits) -> Problem:

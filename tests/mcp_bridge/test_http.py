@@ -3,13 +3,17 @@
 import asyncio
 import re
 from collections.abc import AsyncIterator
+from typing import Annotated
 
 import httpx2
+import pytest
+from pydantic import Field
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from agentserve import Agent, Server
 from agentserve.core.calls import Event
+from agentserve.core.problems import SetupError
 from agentserve.server.features.mcp import expose_document
 from tests.mcp_bridge.app import make_agent
 from tests.support.mcp_clients import NEW, TASKS, begin_session, last_message, post, request, send
@@ -67,6 +71,32 @@ async def test_bad_messages_are_refused_with_their_cause(web):
     assert (await send(http, "tools/call", ADD, headers={"mcp-name": "move"}))["code"] == -32020
     for foreign in ({"origin": "https://example.com"}, {"host": "example.com"}):
         assert (await post(http, "tools/call", ADD, headers=foreign)).status_code == 403
+
+
+async def test_a_faulty_envelope_or_revision_is_a_400_and_a_wrong_name_is_not(web):
+    http = await web(make_agent(), mcp=True)
+    assert (await post(http, "tools/call", ADD, offers="all")).status_code == 400
+    assert (await post(http, "tools/call", {"name": "none"})).status_code == 200
+    notice = {"jsonrpc": "2.0", "method": "notifications/initialized"}
+    for revision, status in [(NEW, 202), ("2025-06-18", 202), ("1999-01-01", 400)]:
+        response = await http.post("/mcp", json=notice, headers={"mcp-protocol-version": revision})
+        assert response.status_code == status
+
+
+async def test_only_its_author_calls_a_tool_harmless(web):
+    agent = Agent("a")
+    options = {"plain": {}, "reads": {"read_only": True}, "adds": {"destructive": False}}
+    for name, given in options.items():
+        agent.skill(id=name, **given)(lambda: None)
+    tools = (await send(await web(agent, mcp=True), "tools/list"))["tools"]
+    assert [tool["annotations"].get("destructiveHint") for tool in tools] == [None, False, False]
+
+
+async def test_a_header_that_would_make_clients_drop_the_tool_stops_start_up(serve):
+    def route(regions: Annotated[list[str], Field(json_schema_extra={"x-mcp-header": "Region"})]) -> None: ...
+
+    with pytest.raises(SetupError, match=r"Skill 'route'.*'regions'.*x-mcp-header"):
+        await serve(Agent("a", skills=[route]), mcp=True)
 
 
 async def test_a_stream_is_bounded_since_it_is_one_result(web):

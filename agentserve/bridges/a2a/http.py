@@ -20,12 +20,12 @@ from agentserve.bridges.a2a.card import CARD_OP, CARD_PATH
 from agentserve.bridges.a2a.handler import Handler
 from agentserve.bridges.a2a.numbers import whole
 from agentserve.bridges.a2a.requests import Json
-from agentserve.bridges.framing import EventSource, json_body, mount, refusal_headers
+from agentserve.bridges.framing import EventSource, json_body, mount
 from agentserve.core import jsontext, media
 from agentserve.core.problems import Problem, quoted
 from agentserve.transports.http.app import HttpApp
 from agentserve.transports.http.paths import split_agent
-from agentserve.transports.http.replies import respond
+from agentserve.transports.http.replies import refusal_headers, respond
 from agentserve.transports.http.requests import Request
 
 _A2A_JSON = "application/a2a+json"

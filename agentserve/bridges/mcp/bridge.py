@@ -7,6 +7,7 @@ from agentserve.bridges.mcp.documents import DocumentResource
 from agentserve.bridges.mcp.endpoint import LIST_TOOLS, Endpoint
 from agentserve.bridges.mcp.siblings import Siblings
 from agentserve.bridges.mcp.toolbox import Toolbox
+from agentserve.bridges.mcp.tools import check_headers
 from agentserve.core.calls import Call, Emit, Event
 from agentserve.core.dispatcher import Dispatcher
 from agentserve.core.ports import Service
@@ -22,6 +23,8 @@ class Bridge(Service):
         self.documents: list[DocumentResource] = []
         self._calls = ToolCalls(dispatcher, siblings, most_waiting, patience)
         catalog = dispatcher.catalog
+        for skill in catalog.skills():
+            check_headers(skill)
         self._agents = {agent.pinned_path: agent for agent in catalog.every_version}
         self._agents |= {agent.path: agent for agent in catalog}
         self._endpoints: dict[str, Endpoint] = {}

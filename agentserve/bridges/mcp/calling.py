@@ -63,7 +63,7 @@ class ToolCalls:
     async def _begin(self, exchange: Exchange, relay: Relay) -> Event | Result:
         call, skill = exchange.call, relay.tool.skill
         call.agent, call.skill = skill.agent.key, skill.id
-        call.payload = jsontext.dumps((exchange.params or {}).get("arguments") or {})
+        call.payload = jsontext.dumps(exchange.arguments)
         if len(skill.agent.versions) > 1:
             call.version = skill.agent.definition.version  # the one whose schemas the client was given
         if skill.task:  # not stopped half-way, or a task might be stored whose id nobody has

@@ -73,6 +73,10 @@ class Exchange:
         return anyio.Event()
 
     @property
+    def arguments(self) -> Any:
+        return (self.params or {}).get("arguments") or {}
+
+    @property
     def has_tasks(self) -> bool:
         return self.modern and TASKS_EXTENSION in (self.capabilities.get("extensions") or ())
 

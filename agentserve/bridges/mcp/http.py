@@ -16,23 +16,33 @@ from mcp.shared.inbound import (
     ERROR_CODE_HTTP_STATUS,
     InboundLadderRejection,
     classify_inbound_request,
+    unsupported_protocol_version_rejection,
     validate_mcp_param_headers,
 )
 from mcp_types import INVALID_PARAMS, INVALID_REQUEST, PROTOCOL_VERSION_META_KEY
+from mcp_types.methods import validate_client_request
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION
+from pydantic import ValidationError
 
-from agentserve.bridges.framing import json_body, refusal_headers
+from agentserve.bridges.framing import json_body
 from agentserve.bridges.mcp.bridge import Bridge
 from agentserve.bridges.mcp.endpoint import LIST_TOOLS, Endpoint
 from agentserve.bridges.mcp.exchange import Exchange, Message
-from agentserve.bridges.mcp.messages import InFlight, failure, is_request, protocol_error, read_message
+from agentserve.bridges.mcp.messages import (
+    InFlight,
+    failure,
+    is_request,
+    protocol_error,
+    read_message,
+    rejected,
+)
 from agentserve.bridges.mcp.replying import Reply, respond_json
 from agentserve.bridges.mcp.sessions import Sessions
 from agentserve.bridges.mcp.siblings import Line
 from agentserve.bridges.mcp.tools import Tool
 from agentserve.core.calls import Call, discard
 from agentserve.core.problems import Problem
-from agentserve.transports.http.replies import respond
+from agentserve.transports.http.replies import refusal_headers, respond
 from agentserve.transports.http.requests import Request
 
 _SESSION = "mcp-session-id"
@@ -83,6 +93,11 @@ class StreamableHttp:
 
     async def _follow_up(self, request: Request, message: Message, caller: str) -> None:
         method, session = request.scope["method"], request.headers.get(_SESSION)
+        asked = _revision(request)
+        if asked not in HANDSHAKE_PROTOCOL_VERSIONS and (
+            fault := unsupported_protocol_version_rejection(asked)
+        ):
+            raise rejected(fault)
         if session is not None:
             self._sessions.read(session, caller)
         if method == "POST":
@@ -120,8 +135,10 @@ class StreamableHttp:
         try:
             exchange = Exchange(message, call, reply.send)
             exchange.caller = caller
-            asked = request.headers.get("mcp-protocol-version", LATEST_HANDSHAKE_VERSION)
-            if asked not in HANDSHAKE_PROTOCOL_VERSIONS or PROTOCOL_VERSION_META_KEY in exchange.meta:
+            if (
+                _revision(request) not in HANDSHAKE_PROTOCOL_VERSIONS
+                or PROTOCOL_VERSION_META_KEY in exchange.meta
+            ):
                 _read_envelope(request, message, exchange, endpoint.tool_named(message))
                 # In this revision a cancel looks like a lost connection, which a task must outlive.
                 on_lost = functools.partial(exchange.stop, self._close_cancels_tasks)
@@ -164,14 +181,17 @@ class StreamableHttp:
         return response
 
 
+def _revision(request: Request) -> str:
+    return request.headers.get("mcp-protocol-version", LATEST_HANDSHAKE_VERSION)
+
+
 def _read_envelope(request: Request, message: Message, exchange: Exchange, tool: Tool | None) -> None:
     named_by = "taskId" if exchange.method in ("tasks/get", "tasks/update", "tasks/cancel") else None
     route = classify_inbound_request(message, headers=request.headers, name_param=named_by)
     if not isinstance(route, InboundLadderRejection) and tool is not None and tool.has_headers:
-        arguments = (exchange.params or {}).get("arguments") or {}
-        route = validate_mcp_param_headers(tool.input_schema, arguments, request.headers) or route
+        route = validate_mcp_param_headers(tool.input_schema, exchange.arguments, request.headers) or route
     if isinstance(route, InboundLadderRejection):
-        raise MCPError(route.code, route.message, route.data)
+        raise rejected(route)
     exchange.take_envelope(route)
 
 
@@ -202,6 +222,16 @@ async def _finish(reply: Reply, exchange: Exchange, response: Message) -> None:
         await reply.finish(refusal, problem.status, problem.headers)
         return
     code = response["error"]["code"] if exchange.modern and "error" in response else None
-    # A fault in the envelope was refused earlier, so this code is now about a name or a state.
-    status = 200 if code in (None, INVALID_PARAMS) else ERROR_CODE_HTTP_STATUS.get(code, 200)
-    await reply.finish(response, status, {})
+    # With a sound envelope, invalid params are about a name or a state, which is no fault of the request's form.
+    if code is None or (code == INVALID_PARAMS and _has_sound_envelope(exchange)):
+        await reply.finish(response, 200, {})
+    else:
+        await reply.finish(response, ERROR_CODE_HTTP_STATUS.get(code, 200), {})
+
+
+def _has_sound_envelope(exchange: Exchange) -> bool:
+    try:
+        validate_client_request("server/discover", exchange.version, exchange.params)  # it takes only that
+    except ValidationError:
+        return False
+    return True

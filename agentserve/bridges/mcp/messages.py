@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from mcp.shared.exceptions import MCPError
+from mcp.shared.inbound import InboundLadderRejection
 from mcp_types import INVALID_REQUEST, PARSE_ERROR
 
 from agentserve.bridges.mcp.exchange import Exchange, Message
@@ -44,6 +45,10 @@ def failure(request_id: Any, error: MCPError) -> Message:
 
 def protocol_error(problem: Problem, code: int = _REFUSED) -> MCPError:
     return MCPError(code, problem.detail, problem.to_dict())
+
+
+def rejected(fault: InboundLadderRejection) -> MCPError:
+    return MCPError(fault.code, fault.message, fault.data)
 
 
 class InFlight(dict[str | int, Exchange]):

@@ -45,7 +45,7 @@ class Run:
         self.call = exchange.call
         self.caller = exchange.caller
         self.relay = relay
-        self.arguments = (exchange.params or {}).get("arguments") or {}
+        self.arguments = exchange.arguments
         self._waiting = waiting
         self._open: dict[str, tuple[Message, asyncio.Future[Message]]] = {}
         self._volunteered: dict[str, Message] = dict(responses_of(exchange))  # sent before being asked
@@ -151,10 +151,9 @@ class WaitingRuns:
     def claim(self, state: str, exchange: Exchange, tool: Tool) -> Run:
         """The run that a request carries on. Someone else's attempt leaves it waiting."""
         run, timer = self._parked.get(state, (None, None))
-        arguments = (exchange.params or {}).get("arguments") or {}
         if run is None or timer is None or run.relay.tool.skill is not tool.skill:
             raise unknown_state()
-        if run.caller != exchange.caller or run.arguments != arguments:
+        if run.caller != exchange.caller or run.arguments != exchange.arguments:
             raise unknown_state()
         del self._parked[state]
         timer.cancel()

@@ -15,7 +15,14 @@ from mcp_types.version import LATEST_HANDSHAKE_VERSION
 
 from agentserve.bridges.mcp.endpoint import Endpoint
 from agentserve.bridges.mcp.exchange import Exchange, Message
-from agentserve.bridges.mcp.messages import InFlight, failure, is_request, protocol_error, read_message
+from agentserve.bridges.mcp.messages import (
+    InFlight,
+    failure,
+    is_request,
+    protocol_error,
+    read_message,
+    rejected,
+)
 from agentserve.bridges.mcp.streams import Streams
 from agentserve.core import jsontext
 from agentserve.core.calls import Call
@@ -103,7 +110,7 @@ class Stdio:
         if PROTOCOL_VERSION_META_KEY in exchange.meta:
             route = classify_inbound_request(message)
             if isinstance(route, InboundLadderRejection):
-                raise MCPError(route.code, route.message, route.data)
+                raise rejected(route)
             exchange.take_envelope(route)
         elif self._agreed is not None:
             exchange.version, exchange.capabilities = self._agreed

@@ -9,8 +9,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from mcp.shared.inbound import find_invalid_x_mcp_header
+
 from agentserve.core.attachments import MARK, holds_attachments
 from agentserve.core.catalog import CompiledSkill
+from agentserve.core.problems import DefinitionError
 from agentserve.core.schemas import JSON_TYPES, Schema, admitted_types
 
 # Narrower than MCP allows, because clients hand the names on to model APIs that allow only this.
@@ -37,11 +40,7 @@ class Tool:
             "description": skill.description,
             "inputSchema": self.input_schema,
             "outputSchema": self._output_schema(),
-            "annotations": {
-                "readOnlyHint": skill.read_only,
-                "idempotentHint": skill.idempotent,
-                "destructiveHint": skill.destructive,
-            },
+            "annotations": _hints(skill),
         }
 
     def structured(self, value: Any) -> Any:
@@ -73,6 +72,21 @@ def name_tools(skills: Sequence[CompiledSkill], qualified: bool) -> dict[str, To
             name = f"{_UNFIT.sub('_', name)[: _LONGEST_NAME - 9]}_{digest}"
         tools[name] = Tool(name, skill)
     return tools
+
+
+def check_headers(skill: CompiledSkill) -> None:
+    """Clients drop a tool whose `x-mcp-header` is wrong, and tell nobody."""
+    if reason := find_invalid_x_mcp_header(_input_schema(skill)):
+        raise DefinitionError(
+            f"Skill {skill.id!r} of agent {skill.agent.name!r}: {reason}. Correct it, or remove it."
+        )
+
+
+def _hints(skill: CompiledSkill) -> dict[str, bool]:
+    """In MCP, "not destructive" promises that a tool only adds. Nobody but its author can promise that."""
+    hints = {"readOnlyHint": skill.read_only, "idempotentHint": skill.idempotent}
+    known = skill.read_only or "destructive" in skill.options
+    return hints | {"destructiveHint": skill.destructive} if known else hints
 
 
 def _input_schema(skill: CompiledSkill) -> Schema:

@@ -45,9 +45,7 @@ def publish(runtime: Runtime, publication: Publication) -> None:
         async def at_root(request: Request) -> None:
             await app.operate(request, publication.op)
 
-        app.route(publication.root_path, at_root)
-        # First, or `/{agent}/agent.json` would take `.well-known` for an agent's name.
-        app.router.routes.insert(0, app.router.routes.pop())
+        app.route(publication.root_path, at_root, first=True)
 
 
 def install(runtime: Runtime) -> None:

@@ -100,9 +100,7 @@ def _add_routes(runtime: Runtime, aim: Callable[[], Aim]) -> None:
         return Routes(runtime.http, aim())
 
     for path in ("/agents", "/agents/{rest:path}"):
-        runtime.http.route(path, lambda request: routes()(request), _METHODS)
-        # First, or a route under `/{agent}` could take `agents` for an agent's name.
-        runtime.http.router.routes.insert(0, runtime.http.router.routes.pop())
+        runtime.http.route(path, lambda request: routes()(request), _METHODS, first=True)
 
 
 def _announce(runtime: Runtime, registry: str) -> None:

@@ -70,9 +70,15 @@ class HttpApp:
                     path = f"{agent.path}/{skill_id}" if skill_id else agent.path
                     self._skills[path] = (agent.key, None, skill_id, may_stream)
 
-    def route(self, path: str, endpoint: Endpoint, methods: Sequence[str] = ("GET",)) -> None:
-        """The path's parameters are in `request.scope["path_params"]`."""
-        self.router.routes.append(Route(path, _Endpoint(endpoint), methods=methods))
+    def route(
+        self, path: str, endpoint: Endpoint, methods: Sequence[str] = ("GET",), *, first: bool = False
+    ) -> None:
+        """The path's parameters are in `request.scope["path_params"]`.
+
+        `first` puts it ahead of the routes under `/{agent}`, which could take its start for an agent's name.
+        """
+        routes = self.router.routes
+        routes.insert(0 if first else len(routes), Route(path, _Endpoint(endpoint), methods=methods))
 
     def agent_route(self, suffix: str, op: str) -> None:
         """Serve an operation's result under every agent's base."""

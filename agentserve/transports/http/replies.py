@@ -90,11 +90,15 @@ async def _reply_as(request: Request, call: Call, media_type: str, event: Event)
     )
 
 
-def _problem_headers(problem: Problem) -> dict[str, str]:
+def refusal_headers(problem: Problem) -> dict[str, str]:
     headers = {name.lower(): value for name, value in problem.headers.items()}
     if "retry_after" in problem.extensions:
         headers.setdefault("retry-after", str(problem.extensions["retry_after"]))
-    return headers | {"content-type": "application/problem+json", "cache-control": "no-store"}
+    return headers | {"cache-control": "no-store"}
+
+
+def _problem_headers(problem: Problem) -> dict[str, str]:
+    return refusal_headers(problem) | {"content-type": "application/problem+json"}
 
 
 def _is_fresh(asked: Mapping[str, str], offered: Mapping[str, str]) -> bool:
