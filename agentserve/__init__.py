@@ -1,4 +1,7 @@
-"""Serve typed Python functions as agents over HTTPS, WebSocket, gRPC, MQTT and Unix sockets."""
+"""Serve typed Python functions as agents over HTTPS, WebSocket, gRPC, MQTT and Unix sockets.
+
+The names here and in `agentserve.testing` are public. Other modules are internal; see docs/public.md.
+"""
 
 from __future__ import annotations
 
@@ -6,34 +9,39 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from agentserve.bridges.mcp.answers import ModelReply, Root, Roots
     from agentserve.client.calls.handles import TaskHandle
     from agentserve.client.client import Client
-    from agentserve.client.consent import Consent
+    from agentserve.client.consent import Consent, Grant
     from agentserve.client.errors import (
         AddressRefused,
         AgentNotFound,
+        ConsentRefused,
         FetchFailed,
         HostNotFound,
+        InvalidUri,
+        NoTransport,
         RegistryNotFound,
         ResolutionError,
+        UntrustedDescriptor,
     )
     from agentserve.client.messages import Progress, Question, Unreachable, Update
     from agentserve.client.resolution import Resolution
     from agentserve.client.search import Hit, Hits
-    from agentserve.client.sync import SyncClient
+    from agentserve.client.sync import SyncClient, SyncTaskHandle
     from agentserve.client.uris import AgentUri
     from agentserve.core.agents import Agent
     from agentserve.core.attachments import Audio, File, Image
     from agentserve.core.calls import Call, Emit, Event, Handler
     from agentserve.core.context import Context, SyncContext
     from agentserve.core.dependencies import Depends
-    from agentserve.core.principals import Credentials, Principal
+    from agentserve.core.principals import Credentials, Peer, Principal
     from agentserve.core.problems import DefinitionError, Problem, SetupError
     from agentserve.core.skills import skill
     from agentserve.security.api_keys import APIKeys
     from agentserve.security.jwt import JWT
     from agentserve.security.peers import MutualTLS, UnixPeer
-    from agentserve.security.tokens import ClientCredentials, TokenExchange
+    from agentserve.security.tokens import ClientCredentials, TokenExchange, TokenSource
     from agentserve.server.server import Server
     from agentserve.transports.matrix.accounts import MatrixAccount
     from agentserve.transports.matrix.senders import MatrixSender
@@ -50,6 +58,7 @@ __all__ = [
     "Client",
     "ClientCredentials",
     "Consent",
+    "ConsentRefused",
     "Context",
     "Credentials",
     "DefinitionError",
@@ -58,14 +67,19 @@ __all__ = [
     "Event",
     "FetchFailed",
     "File",
+    "Grant",
     "Handler",
     "Hit",
     "Hits",
     "HostNotFound",
     "Image",
+    "InvalidUri",
     "MatrixAccount",
     "MatrixSender",
+    "ModelReply",
     "MutualTLS",
+    "NoTransport",
+    "Peer",
     "Principal",
     "Problem",
     "Progress",
@@ -73,48 +87,58 @@ __all__ = [
     "RegistryNotFound",
     "Resolution",
     "ResolutionError",
+    "Root",
+    "Roots",
     "Server",
     "SetupError",
     "SyncClient",
     "SyncContext",
+    "SyncTaskHandle",
     "TaskHandle",
     "TokenExchange",
+    "TokenSource",
     "UnixPeer",
     "Unreachable",
+    "UntrustedDescriptor",
     "Update",
     "skill",
 ]
 
 # Loaded on first use, so that defining skills imports no network library.
 _HOMES = {
+    "bridges.mcp.answers": ["ModelReply", "Root", "Roots"],
     "client.calls.handles": ["TaskHandle"],
     "client.client": ["Client"],
-    "client.consent": ["Consent"],
+    "client.consent": ["Consent", "Grant"],
     "client.errors": [
         "AddressRefused",
         "AgentNotFound",
+        "ConsentRefused",
         "FetchFailed",
         "HostNotFound",
+        "InvalidUri",
+        "NoTransport",
         "RegistryNotFound",
         "ResolutionError",
+        "UntrustedDescriptor",
     ],
     "client.messages": ["Progress", "Question", "Unreachable", "Update"],
     "client.resolution": ["Resolution"],
     "client.search": ["Hit", "Hits"],
-    "client.sync": ["SyncClient"],
+    "client.sync": ["SyncClient", "SyncTaskHandle"],
     "client.uris": ["AgentUri"],
     "core.agents": ["Agent"],
     "core.attachments": ["Audio", "File", "Image"],
     "core.calls": ["Call", "Emit", "Event", "Handler"],
     "core.context": ["Context", "SyncContext"],
     "core.dependencies": ["Depends"],
-    "core.principals": ["Credentials", "Principal"],
+    "core.principals": ["Credentials", "Peer", "Principal"],
     "core.problems": ["DefinitionError", "Problem", "SetupError"],
     "core.skills": ["skill"],
     "security.api_keys": ["APIKeys"],
     "security.jwt": ["JWT"],
     "security.peers": ["MutualTLS", "UnixPeer"],
-    "security.tokens": ["ClientCredentials", "TokenExchange"],
+    "security.tokens": ["ClientCredentials", "TokenExchange", "TokenSource"],
     "server.server": ["Server"],
     "transports.matrix.accounts": ["MatrixAccount"],
     "transports.matrix.senders": ["MatrixSender"],

@@ -28,9 +28,9 @@ from agentserve.core.skills import options_of
 from agentserve.server.features.outbound import outgoing
 from agentserve.server.runtime import Runtime
 from agentserve.server.server import Server
-from agentserve.server.settings import Settings
+from agentserve.server.targets import load_agents
 
-__all__ = ["TestClient"]
+__all__ = ["Caller", "SyncCaller", "TestClient"]
 
 _ORIGIN = "https://localhost:443"
 _OWN_OPTIONS = (DEFAULT_NAMES | TEST_NAMES) - {"timeout"}  # here, `timeout` is the server's setting
@@ -109,11 +109,14 @@ class TestClient:
     @contextlib.asynccontextmanager
     async def _serving(self, defaults: Any) -> AsyncIterator[Caller]:
         with tempfile.TemporaryDirectory(prefix="agentserve-test-") as folder:
-            # Variables that are set for a deployment must not lead a test to its real tasks.
-            isolated = {
-                name: field.default for name, field in Settings.model_fields.items() if name == "store"
+            # Variables that are set for a deployment must not lead a test to its real tasks or audit log.
+            settings: dict[str, Any] = {
+                "store": None,
+                "audit_dir": None,
+                "state_dir": folder,
+                "grace": 0,
+                **self._settings,
             }
-            settings = {**isolated, "state_dir": folder, "grace": 0, **self._settings}
             server = Server(_as_agents(self._agents), **settings)
             async with server.lifespan():
                 locator = _TestLocator(server.runtime)
@@ -123,8 +126,8 @@ class TestClient:
 class _TestCaller(Caller):
     _known_options = CALL_NAMES | TEST_NAMES
 
-    def options_for(self, given: Options, defaults: Options | None = None) -> Options:
-        return super().options_for(_scripted(given), defaults)
+    def _options_for(self, given: Options, defaults: Options | None = None) -> Options:
+        return super()._options_for(_scripted(given), defaults)
 
 
 class _TestLocator:
@@ -163,11 +166,9 @@ class _TestLocator:
 
 def _as_agents(given: Any) -> Any:
     """Marked skills, or a module of them, make an agent named `app`."""
-    listed = list(given) if isinstance(given, Sequence) else [given]
     if isinstance(given, str):
-        from agentserve.server.targets import load_agents
-
         return load_agents(given)
+    listed = list(given) if isinstance(given, Sequence) else [given]
     if listed and all(options_of(entry) is not None or ismodule(entry) for entry in listed):
         return Agent("app", skills=listed)
     return given

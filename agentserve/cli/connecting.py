@@ -53,7 +53,7 @@ def _connect(
             return Client(
                 ca=reach.ca,
                 cert=(cert, key) if cert and key else cert,
-                guard=reach.guard,
+                allow_networks=reach.allow_networks,
                 token=reach.token,
                 api_key=api_key or None,
                 brokers=broker or (),

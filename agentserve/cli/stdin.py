@@ -10,11 +10,12 @@ import stat
 import sys
 from collections.abc import AsyncIterator
 
+from agentserve.client.connectors.dialling import MAX_MESSAGE
 from agentserve.core.problems import Problem, too_large
 
 
 class Stdin:
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int = MAX_MESSAGE) -> None:
         self._limit = limit
         self._unread = b""
         self._lines = self._split()

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Any, TypeVar, Unpack, overload
 
 from agentserve.client.calls import results
-from agentserve.client.calls.following import Operation
+from agentserve.client.calls.following import Follower, Operation
 from agentserve.client.calls.handles import TaskHandle
 from agentserve.client.calls.routes import Locator
 from agentserve.client.calls.skills import SkillCall
@@ -25,8 +25,8 @@ class Caller:
     _known_options = CALL_NAMES
 
     def __init__(self, locator: Locator, defaults: Options, max_message: int) -> None:
-        self.locator = locator
-        self.max_message = max_message
+        self._locator = locator
+        self._max_message = max_message
         self._defaults = defaults
 
     @overload
@@ -65,13 +65,11 @@ class Caller:
         task = await call.submit()
         kept = call.options.copy()
         kept["timeout"] = self._defaults.get("timeout")  # this one's was for the submit
-        handle = TaskHandle(self, uri, task["id"], kept, known=True)
-        handle.streams = call.streams
-        return handle
+        return self._handle(uri, task["id"], kept, known=True, streams=call.streams)
 
     def task(self, uri: Uri, task_id: str, **options: Unpack[Options]) -> TaskHandle:
         """The handle of an earlier task. `uri` names its agent, with or without a skill."""
-        return TaskHandle(self, uri, task_id, self.options_for(options))
+        return self._handle(uri, task_id, self._options_for(options))
 
     async def tasks(
         self,
@@ -82,10 +80,10 @@ class Caller:
         **options: Unpack[Options],
     ) -> AsyncGenerator[dict[str, Any], None]:
         """The records of the caller's tasks at an agent, or at one of its skills, newest first."""
-        listing = Operation(self.locator, uri, self.options_for(options), self.max_message)
+        listing = Operation(self._locator, uri, self._options_for(options), self._max_message)
         target = await listing.locate()
         filters = {"agent": target.agent, "status": status, "labels": dict(labels) if labels else None}
-        filters["skill"] = target.skill if target.skill and names_skill(uri, target.skill) else None
+        filters["skill"] = target.skill if target.skill and _names_skill(uri, target.skill) else None
         cursor = None
         while True:
             page = await listing.run("task.list", cursor=cursor, **filters)
@@ -96,10 +94,10 @@ class Caller:
 
     async def resolve(self, uri: Uri, **options: Unpack[Options]) -> Resolution:
         """Where the URI leads, with the agent's descriptor. Nothing is called."""
-        lookup = Operation(self.locator, uri, self.options_for(options), self.max_message)
-        return await lookup.within(self.locator.resolve(uri, lookup.options, lookup.keyring))
+        lookup = Operation(self._locator, uri, self._options_for(options), self._max_message)
+        return await lookup.within(self._locator.resolve(uri, lookup.options, lookup.keyring))
 
-    def options_for(self, given: Options, defaults: Options | None = None) -> Options:
+    def _options_for(self, given: Options, defaults: Options | None = None) -> Options:
         defaults = self._defaults if defaults is None else defaults
         if not given:
             return defaults
@@ -109,11 +107,22 @@ class Caller:
             merged["meta"] = {**common, **(given["meta"] or {})}
         return merged
 
+    def _handle(
+        self, uri: Uri, task_id: str, kept: Options, known: bool = False, streams: bool = False
+    ) -> TaskHandle:
+        def follow(given: Options, reached: bool) -> Follower:
+            options = self._options_for(given, kept)
+            follower = Follower(self._locator, uri, options, self._max_message, task_id, reached)
+            follower.streams = streams
+            return follower
+
+        return TaskHandle(uri, task_id, follow, known)
+
     def _begin(self, uri: Uri, params: Any, options: Options) -> SkillCall:
-        return SkillCall(self.locator, uri, params, self.options_for(options), self.max_message)
+        return SkillCall(self._locator, uri, params, self._options_for(options), self._max_message)
 
 
-def names_skill(uri: Uri, skill: str) -> bool:
+def _names_skill(uri: Uri, skill: str) -> bool:
     """Whether the URI itself names the skill, which may otherwise be just the agent's default."""
     names, _ = split(uri)
     return names[-1:] == [skill] and (len(names) > 1 or is_short(uri))

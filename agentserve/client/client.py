@@ -3,37 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from agentserve.client.caller import Caller
 from agentserve.client.calls.credentials import Keyring
 from agentserve.client.connectors.dialling import CONNECT_TIMEOUT, MAX_MESSAGE, Dialling
+from agentserve.client.consent import Consent
+from agentserve.client.did import DidMethod
 from agentserve.client.guard import Guard
 from agentserve.client.network import Network
 from agentserve.client.options import DEFAULT_NAMES, Defaults, check_options, meta_of
 from agentserve.client.resolution import origin_of
 from agentserve.client.search import PATIENCE, Hits, SearchOptions, registry_request, search_url
+from agentserve.client.static import Source
 from agentserve.client.trust import Certificate, File
 from agentserve.transports.matrix.accounts import MatrixAccount
 
 if TYPE_CHECKING:
-    import httpx2
-
-_RESOLVING = frozenset(
-    {"trusted_keys", "static", "did_methods", "allow_redirects", "consent", "max_document"}
-)
+    from agentserve.security.signing.pins import Pin
 
 
 class Settings(Defaults, total=False):
     """With the defaults for calls, what goes to the resolver."""
 
-    trusted_keys: Any
-    static: Mapping[str, Any] | None
-    did_methods: Mapping[str, Any] | None
+    trusted_keys: Pin | Iterable[Pin] | None
+    static: Mapping[str, Source] | None
+    did_methods: Mapping[str, DidMethod] | None
     allow_redirects: Iterable[str]
-    consent: Any
+    consent: Consent | None
     max_document: int
+
+
+_RESOLVING = frozenset(Settings.__annotations__) - DEFAULT_NAMES
 
 
 class Arguments(Settings, total=False):
@@ -47,7 +48,6 @@ class Arguments(Settings, total=False):
     matrix: MatrixAccount | None
     connect_timeout: float
     max_message: int
-    guard: Guard | None
 
 
 class Client(Caller):
@@ -68,18 +68,16 @@ class Client(Caller):
         matrix: MatrixAccount | None = None,
         connect_timeout: float = CONNECT_TIMEOUT,
         max_message: int = MAX_MESSAGE,
-        guard: Guard | None = None,
+        _guard: Guard
+        | None = None,  # in place of allow_networks, for tests that replace look-ups and dialling
         **settings: Unpack[Settings],
     ) -> None:
         check_options(settings, DEFAULT_NAMES | _RESOLVING)
-        if guard is not None and allow_networks:
-            raise TypeError("Give allow_networks to the guard, not beside it.")
         defaults: Any = {name: value for name, value in settings.items() if name not in _RESOLVING}
         resolving = {name: value for name, value in settings.items() if name in _RESOLVING}
         dialling = Dialling(
-            guard or Guard(allow_networks), ca, cert, brokers, connect_timeout, max_message, matrix
+            _guard or Guard(allow_networks), ca, cert, brokers, connect_timeout, max_message, matrix
         )
-        self._dialling = dialling
         self._network = Network(
             dialling, {"require_signed": require_signed, "timeout": connect_timeout, **resolving}
         )
@@ -91,19 +89,12 @@ class Client(Caller):
         meta = meta_of(self._defaults)
         meta |= await Keyring(self._defaults, meta, self._network.http, None).for_origin(origin_of(url))
         patience = self._defaults.get("timeout") or PATIENCE
-        return Hits(
-            await registry_request(self._web, "POST", url, meta, {"query": query, **options}, patience)
-        )
-
-    @cached_property
-    def _web(self) -> httpx2.AsyncClient:
-        return self._dialling.guard.http_client(self._dialling.ssl_context)
+        body = {"query": query, **options}
+        return Hits(await registry_request(self._network.web(), "POST", url, meta, body, patience))
 
     async def aclose(self) -> None:
         """Cancels the calls in flight. Tasks go on."""
         await self._network.aclose()
-        if "_web" in vars(self):
-            await self._web.aclose()
 
     async def __aenter__(self) -> Self:
         return self

@@ -105,18 +105,16 @@ class Consent:
     that is not async runs on a thread. Without `ask`, only stored grants allow a call.
     """
 
-    def __init__(
-        self, origin: str | None = None, ask: Ask | None = None, grants: Grants | None = None
-    ) -> None:
+    def __init__(self, origin: str | None = None, ask: Ask | None = None) -> None:
         self.origin = origin or _this_program()
-        self.grants = grants or Grants()
+        self._grants = Grants()
         self._ask = ask
         self._one_question = asyncio.Lock()
 
     async def require(self, agent: str, skill: str | None) -> None:
         """Raises ConsentRefused. A call that names no skill could reach any."""
         wanted = Grant(self.origin, agent, skill or EVERY_SKILL)
-        if self.grants.cover(wanted):
+        if self._grants.cover(wanted):
             return
         subject = f"{self.origin!r} may not call {wanted.skill!r} of the local agent {agent!r}"
         if self._ask is None:
@@ -126,12 +124,12 @@ class Consent:
                 **wanted._asdict(),
             )
         async with self._one_question:
-            if self.grants.cover(wanted):
+            if self._grants.cover(wanted):
                 return
             answer = await asyncio.to_thread(self._ask, wanted)
             if (await answer if inspect.isawaitable(answer) else answer) is not True:
                 raise ConsentRefused(f"{subject}: the user said no.", **wanted._asdict())
-            self.grants.add(wanted)
+            self._grants.add(wanted)
 
 
 def _this_program() -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,6 @@ MAX_DEPTH = 16
 _MAX_EDGES = 1000
 
 Identity = tuple[str | None, str | None, str | None, str | None]
-Follow = Callable[[AgentUri], bool]
 
 
 @dataclass(slots=True)
@@ -41,25 +40,16 @@ class Dependency:
 
 
 async def walk(
-    resolver: Resolver,
-    uri: str | AgentUri,
-    headers: Mapping[str, str] | None = None,
-    *,
-    follow: Follow | None = None,
-    strict: bool = True,
+    resolver: Resolver, uri: str | AgentUri, headers: Mapping[str, str] | None = None
 ) -> Dependency:
     """The tree of what a skill needs, or all of an agent's skills.
 
-    A cycle, a chain longer than 16, a version out of range, or a dependency that does not resolve or that
-    `follow` turns down raises DependencyError; without `strict` it is only marked in the tree.
+    A cycle, a chain longer than 16, a version out of range or a dependency that does not resolve is marked
+    in the tree as a fault.
     """
     resolution = await resolver.resolve(uri, headers)
     root = Dependency(str(resolution.uri), version=_version(resolution))
-    await _Walk(resolver, resolution.origin, headers, follow).expand(
-        root, resolution, resolution.skill_named, ()
-    )
-    if strict and (faults := list(root.faults())):
-        raise DependencyError(faults[0], faults=faults)
+    await _Walk(resolver, resolution.origin, headers).expand(root, resolution, resolution.skill_named, ())
     return root
 
 
@@ -68,7 +58,6 @@ class _Walk:
     resolver: Resolver
     origin: str
     headers: Mapping[str, str] | None
-    follow: Follow | None
     heights: dict[Identity, int] = field(default_factory=dict)
     edges: int = 0
 
@@ -110,8 +99,6 @@ class _Walk:
         uri = AgentUri.parse(need.uri)
         if uri.binding in LOCAL_BINDINGS and parent.descriptor_url is not None:
             raise DependencyError("a fetched descriptor may not depend on a local agent.")
-        if self.follow is not None and not self.follow(uri):
-            raise DependencyError("it is not among those that may be followed.")
         if need.constraint and not _is_range(need.constraint):
             raise DependencyError(f"{quoted(need.constraint)} is not a version range.")
         headers = self.headers if self.resolver.origin(uri) == self.origin else None

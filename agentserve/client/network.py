@@ -5,18 +5,19 @@ from __future__ import annotations
 import asyncio
 import importlib
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from agentserve.client.calls.credentials import Keyring
 from agentserve.client.calls.routes import Route, Target
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.errors import NoTransport
-from agentserve.client.messages import Connector, Unreachable, bad_reply
+from agentserve.client.messages import Connector, Unreachable
 from agentserve.client.options import Options, transports_of
 from agentserve.client.resolution import Endpoint, Resolution, origin_of
 from agentserve.client.resolver import Resolver
 from agentserve.client.uris import AgentUri
+from agentserve.client.web import request
 from agentserve.core.problems import Problem, quoted
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class Network:
         self._dialling = dialling
         self._connectors: dict[Endpoint, Connector] = {}  # the least lately used first
         self._closing: set[asyncio.Task[None]] = set()
+        self._web: httpx2.AsyncClient | None = None
         self._closed = False
 
     async def resolve(self, uri: str | AgentUri, options: Options, keyring: Keyring) -> Resolution:
@@ -58,34 +60,29 @@ class Network:
     def forget(self, uri: str | AgentUri) -> None:
         self.resolver.forget(uri)
 
+    def web(self) -> httpx2.AsyncClient:
+        """For requests that are not calls: to token issuers and registries."""
+        self._refuse_if_closed()
+        if self._web is None:
+            self._web = self._dialling.guard.http_client(self._dialling.ssl_context)
+        return self._web
+
     async def http(self, method: str, url: str, headers: Mapping[str, str], body: bytes) -> tuple[int, bytes]:
         """One request to a token issuer."""
-        import httpx2
-
-        content = b""
+        patience = self._dialling.connect_timeout
         try:
-            plain = {**headers, "accept-encoding": "identity"}
-            async with self._issuers.stream(method, url, headers=plain, content=body) as response:
-                async for part in response.aiter_raw():
-                    content += part
-                    if len(content) > _MOST_FROM_AN_ISSUER:
-                        raise bad_reply(f"The answer from {origin_of(url)} is too large for a token.")
-        except httpx2.HTTPError as error:
-            raise Unreachable.dialling(origin_of(url), error) from error
-        return response.status_code, content
+            reply = await request(self.web(), method, url, headers, body, patience, _MOST_FROM_AN_ISSUER)
+        except TimeoutError as error:
+            raise Unreachable.dialling(origin_of(url), error) from None
+        return reply.status, reply.content
 
     async def aclose(self) -> None:
         self._closed = True
         connectors, self._connectors = self._connectors.values(), {}
         await asyncio.gather(*(connector.aclose() for connector in connectors), *self._closing)
         await self.resolver.aclose()
-        if "_issuers" in vars(self):
-            await self._issuers.aclose()
-
-    @cached_property
-    def _issuers(self) -> httpx2.AsyncClient:
-        dialling = self._dialling
-        return dialling.guard.http_client(dialling.ssl_context, timeout=dialling.connect_timeout)
+        if self._web is not None:
+            await self._web.aclose()
 
     async def _resolve(
         self, uri: str | AgentUri, options: Options, keyring: Keyring

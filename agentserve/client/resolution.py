@@ -69,9 +69,7 @@ class Resolution:
     uri: AgentUri
     agent: str | None  # as frames name it: `name` or `tenant/name`; None leaves it to the server
     skill: str | None  # None leaves it to the agent
-    endpoints: tuple[
-        Endpoint, ...
-    ]  # best first, empty only from `inspect`; each is dialled through the guard
+    endpoints: tuple[Endpoint, ...]  # best first, and empty only from `Resolver.inspect`
     origin: str  # what the caller's credentials were given for; see `origin_of`
     descriptor: Mapping[str, Any] | None = None
     descriptor_url: str | None = None
@@ -88,18 +86,17 @@ class Resolution:
         parts = urlsplit(endpoint.url)
         return parts._replace(path=f"{parts.path.rstrip('/')}/{quote(self.skill, safe='')}").geturl()
 
-    def may_send_credentials(self, endpoint: Endpoint, origin: str | None = None) -> bool:
-        """Whether credentials given for `origin` (by default the URI's own) may go to the endpoint.
+    def may_send_credentials(self, endpoint: Endpoint) -> bool:
+        """Whether credentials given for the URI's origin may go to the endpoint.
 
         gRPC and MQTT cannot share the HTTP port, so for them the same host is enough, unless the
         credentials would leave this machine without the TLS that the origin has.
         """
-        origin = origin or self.origin
-        if origin == self.origin and (endpoint.binding == "unix" or self.descriptor is None):
+        if endpoint.binding == "unix" or self.descriptor is None:
             return True  # no stranger's document chose this endpoint
-        if origin_of(endpoint.url) == origin:
+        if origin_of(endpoint.url) == self.origin:
             return True
-        home = urlsplit(origin)
+        home = urlsplit(self.origin)
         if endpoint.binding not in ("grpc", "mqtt") or not home.hostname:
             return False
         if is_loopback(home.hostname) and is_loopback(endpoint.host):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-import ssl
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
@@ -12,7 +10,8 @@ from urllib.parse import urlsplit
 from agentserve.client.connectors.replies import problem_of
 from agentserve.client.errors import InvalidUri
 from agentserve.client.formats import member
-from agentserve.client.messages import Unreachable, bad_reply
+from agentserve.client.messages import bad_reply
+from agentserve.client.web import request
 from agentserve.core import jsontext
 from agentserve.core.problems import Problem, quoted
 
@@ -40,19 +39,19 @@ class Hit:
     name: str
     description: str
     score: float | None
-    operation: str | None  # the skill that fits best
+    skill: str | None  # the skill that fits best
     fields: Mapping[str, Any]  # the whole result, as the registry sent it
 
 
 class Hits(list[Hit]):
-    """One page of results. `total` counts those of every page, and `answer` is the registry's own."""
+    """One page of results. `total` counts those of every page, and `fields` is the whole answer."""
 
     def __init__(self, answer: Any) -> None:
         results = answer.get("results") if isinstance(answer, dict) else None
         if not isinstance(results, list) or not all(isinstance(one, dict) and "id" in one for one in results):
             raise bad_reply("The answer is not that of a search: it has no `results` with ids.")
         super().__init__(map(_hit, results))
-        self.answer: Mapping[str, Any] = answer
+        self.fields: Mapping[str, Any] = answer
         self.total: int = member(answer, "count", int) or len(results)
 
 
@@ -78,28 +77,16 @@ async def registry_request(
     http: httpx2.AsyncClient, method: str, url: str, headers: Mapping[str, str], body: Any, timeout: float
 ) -> Any:
     """The answer's JSON. Raises a Problem."""
-    import httpx2
-
-    sent = {**headers, "content-type": "application/json", "accept-encoding": "identity"}
-    content, payload = bytearray(), None if body is None else jsontext.dumps(body)
+    sent = {**headers, "content-type": "application/json"}
+    payload = None if body is None else jsontext.dumps(body)
     try:
-        async with (
-            asyncio.timeout(timeout),
-            http.stream(method, url, headers=sent, content=payload, timeout=None) as response,
-        ):
-            async for data in response.aiter_raw():
-                content += data
-                if len(content) > _LARGEST_REPLY:
-                    raise bad_reply(f"The registry's answer is larger than {_LARGEST_REPLY} bytes.")
+        reply = await request(http, method, url, sent, payload, timeout, _LARGEST_REPLY)
     except TimeoutError:
         raise Problem.of("timeout", f"{url} did not answer within {timeout:g} s.") from None
-    except (httpx2.HTTPError, httpx2.InvalidURL, ssl.SSLError, UnicodeError) as error:
-        hidden = isinstance(error, httpx2.LocalProtocolError | UnicodeError)  # its text may quote a token
-        raise Unreachable.dialling(url, "a header cannot be sent" if hidden else error) from None
-    if not response.is_success:
-        raise problem_of(response.status_code, response.headers, bytes(content))
+    if not 200 <= reply.status < 300:
+        raise problem_of(*reply)
     try:
-        return jsontext.loads(bytes(content), "The registry's answer") if content else None
+        return jsontext.loads(reply.content, "The registry's answer") if reply.content else None
     except Problem as problem:
         raise bad_reply(problem.detail) from None
 

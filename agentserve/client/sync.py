@@ -32,7 +32,10 @@ _END = object()
 
 
 class Portal:
-    """An event loop on a thread of its own, which any number of threads may use."""
+    """An event loop on a thread of its own, which any number of threads may use.
+
+    anyio's portal cancels at every await, so a call that is given up could not cancel its task.
+    """
 
     def __init__(self) -> None:
         self.closed = False
@@ -86,7 +89,7 @@ class Portal:
             runner.run(self._stop.wait())
 
 
-def on_callers_thread(callback: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
+def _on_callers_thread(callback: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
     """There a callback may block, read the terminal or use the client again."""
 
     async def relay(*arguments: Any) -> Any:
@@ -194,8 +197,8 @@ class SyncTaskHandle:
     def __repr__(self) -> str:
         return f"SyncTaskHandle({self.id!r})"
 
-    def info(self) -> dict[str, Any]:
-        return self._portal.run(self._handle.info)
+    def get(self) -> dict[str, Any]:
+        return self._portal.run(self._handle.get)
 
     def status(self) -> str:
         return self._portal.run(self._handle.status)
@@ -216,8 +219,8 @@ class SyncTaskHandle:
     def stream(self, *, returns: Any = Any, **options: Unpack[Options]) -> Generator[Any, None, None]:
         return self._portal.iterate(self._handle.stream(returns=returns, **relayed(options)))
 
-    def events(self, after: int = 0, **options: Unpack[Options]) -> Generator[Update, None, None]:
-        return self._portal.iterate(self._handle.events(after, **relayed(options)))
+    def watch(self, after: int = 0, **options: Unpack[Options]) -> Generator[Update, None, None]:
+        return self._portal.iterate(self._handle.watch(after, **relayed(options)))
 
     def answer(self, data: Any, question: str | None = None) -> dict[str, Any]:
         return self._portal.run(lambda: self._handle.answer(data, question))
@@ -230,7 +233,10 @@ class SyncTaskHandle:
 
 
 def relayed(options: Mapping[str, Any]) -> Any:
-    return {
-        name: on_callers_thread(value) if name in _CALLBACKS and callable(value) else value
-        for name, value in options.items()
-    }
+    return {name: _relayed(value) if name in _CALLBACKS else value for name, value in options.items()}
+
+
+def _relayed(value: Any) -> Any:
+    if isinstance(value, Mapping):  # secrets by origin
+        return {origin: _relayed(secret) for origin, secret in value.items()}
+    return _on_callers_thread(value) if callable(value) else value

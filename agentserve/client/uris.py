@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ipaddress
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from urllib.parse import parse_qsl, quote, unquote
 
@@ -35,7 +35,7 @@ class AgentUri:
     fragment: str | None = None
     binding: str | None = None
     did: str | None = None
-    userinfo: str | None = None
+    userinfo: str | None = field(default=None, repr=False)  # it may hold a broker's password
 
     @staticmethod
     def parse(text: str | AgentUri) -> AgentUri:

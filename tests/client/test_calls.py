@@ -178,7 +178,7 @@ async def test_a_flood_of_progress_is_bounded_and_blocks_no_other_call(client_to
     ("binding", "calls", "connections"), [("https", 1, 1), ("wss", 100, 1), ("wss", 300, 3)]
 )
 async def test_connections_are_pooled_and_multiplexed(client_to, sample, probe, cords, calls, connections):
-    client, uri = await client_to(sample, guard=cords.guard)
+    client, uri = await client_to(sample, _guard=cords.guard)
     await client.resolve(f"{uri}/wait")
     before = len(cords.dialled)
     waiting = [asyncio.create_task(client.call(f"{uri}/wait")) for _ in range(calls)]
@@ -204,7 +204,7 @@ async def test_each_connection_dials_the_address_that_the_guard_checked(client_t
     guard = Guard(LOOPBACK, look_up)
 
     def pinned():
-        return Client(ca=first.server.ca, guard=guard, static={"agent://named": descriptor})
+        return Client(ca=first.server.ca, _guard=guard, static={"agent://named": descriptor})
 
     async with pinned() as client:
         assert await client.call("agent://named/add", {"a": 1}) == 1
@@ -224,7 +224,7 @@ async def test_a_certificate_for_another_name_is_refused(client_to, sample, bind
     descriptor = dict((await first.resolve(uri)).descriptor)
     descriptor["transport"] = {binding: descriptor["transport"][binding].replace("127.0.0.1", "other.test")}
     client = await make_client(
-        first.server, guard=Guard(LOOPBACK, look_up), static={"agent://named": descriptor}
+        first.server, _guard=Guard(LOOPBACK, look_up), static={"agent://named": descriptor}
     )
     with pytest.raises(Problem, match=r"(?i)certificate|peer name|hostname") as raised:
         await client.call("agent://named/add", {"a": 1}, retries=0)

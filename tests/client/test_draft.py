@@ -27,7 +27,7 @@ async def test_a_plain_agent_s_descriptor_has_the_required_and_recommended_membe
 
 
 async def test_a_version_is_asked_for_by_its_profile(internet, make_client):
-    client = await make_client(guard=internet.guard(), ca=internet.tls.development_ca)
+    client = await make_client(_guard=internet.guard(), ca=internet.tls.development_ca)
     await client.resolve(internet.publish(version="3.1.4"), version="3")
     asked = internet.seen[-1].headers["accept"]
     assert asked.startswith('application/agent+json; profile="https://agent-uri.org/profile/v3"')
@@ -47,7 +47,7 @@ async def test_an_endpoint_that_turns_private_after_resolving_is_not_dialled(mak
     with socket.create_server(("127.0.0.1", 0)) as own:  # all that a broken guard could let gRPC reach
         url = f"{scheme}://moving.example:{own.getsockname()[1]}/agents/planner/invoke"
         static = {"agent://named": descriptor(transport={"endpoint": url})}
-        client = await make_client(guard=Guard(resolve=look_up, connect=connect), static=static)
+        client = await make_client(_guard=Guard(resolve=look_up, connect=connect), static=static)
         await client.resolve("agent://named/plan")
         answer = ["127.0.0.1"]
         with pytest.raises(AddressRefused):
@@ -89,6 +89,6 @@ async def test_deferred_work_and_a_full_server_use_http_s_own_fields(web, sample
 
 async def test_members_of_an_unknown_context_are_ignored(internet, make_client):
     uri = internet.publish(**{"@context": ["https://other.example/terms"], "offers": {"@type": "Offer"}})
-    client = await make_client(guard=internet.guard(), ca=internet.tls.development_ca)
+    client = await make_client(_guard=internet.guard(), ca=internet.tls.development_ca)
     assert (await client.resolve(uri)).skill == "plan"
     assert set(internet.looked_up) == {"example.com"}

@@ -119,7 +119,7 @@ async def test_a_lost_connection_repeats_only_idempotent_work(client_to, cords, 
             await asyncio.Event().wait()
         return len(runs)
 
-    client, uri = await client_to(agent, guard=cords.guard)
+    client, uri = await client_to(agent, _guard=cords.guard)
     if not idempotent:
         with pytest.raises(Problem, match="may have run") as raised:
             await client.call(uri)
@@ -217,7 +217,7 @@ async def test_a_deferred_call_is_never_sent_again_when_its_poll_fails(scripted,
         return await cords.connect(address, port)
 
     with contextlib.closing(Cords()) as cords:
-        client = await make_client(guard=Guard(LOOPBACK, connect=connect))
+        client = await make_client(_guard=Guard(LOOPBACK, connect=connect))
         deferred = (202, {"location": "/jobs/1", "retry-after": "0"}, b"")
         agent.replies = [deferred, None, BUSY, DONE]
         assert await client.call(agent.uri) == "done"
@@ -246,7 +246,7 @@ async def test_a_submit_whose_answer_is_lost_makes_one_task(client_to, cords):
         runs.append(None)
         return len(runs)
 
-    client, uri = await client_to(agent, guard=cords.guard)
+    client, uri = await client_to(agent, _guard=cords.guard)
     observers = client.server.runtime.dispatcher.observers
 
     def cut_once(call, event):

@@ -59,9 +59,9 @@ async def test_a_handle_s_whole_life(client_to, worker, probe):
     again = client.task(uri, task.id)
     assert (await again.result(on_ask=lambda question: asked.append(question.text) or 2))["count"] == 2
     assert asked == ["How many?"]
-    log = [event async for event in again.events()]
+    log = [event async for event in again.watch()]
     assert [event.seq for event in log] == list(range(1, len(log) + 1)) and log[-1].kind == "result"
-    assert [event async for event in again.events(after=2)] == log[2:]
+    assert [event async for event in again.watch(after=2)] == log[2:]
     with pytest.raises(Problem, match="no open question"):
         await task.answer("late")
 
@@ -74,7 +74,7 @@ async def test_a_handle_s_whole_life(client_to, worker, probe):
     assert [found["id"] async for found in client.tasks(f"{uri}/pages")] == [stopped.id]
     assert [found["id"] async for found in client.tasks(uri, status="failed")] == [failed.id]
     with pytest.raises(Problem, match="task-not-found"):
-        await client.task(uri, task.id, token="bob").info()
+        await client.task(uri, task.id, token="bob").get()
     await task.delete()
     with pytest.raises(Problem, match="task-not-found"):
         await task.result()
@@ -101,7 +101,7 @@ async def test_giving_up_leaves_the_task_running_and_names_it(client_to, worker,
 
 @pytest.mark.parametrize("binding", ["https", "wss", "mqtt"])
 async def test_a_watch_resumes_with_no_gap_and_no_repeat(client_to, worker, probe, cords):
-    client, uri = await client_to(worker, token="ada", guard=cords.guard)
+    client, uri = await client_to(worker, token="ada", _guard=cords.guard)
     chunks = client.stream(f"{uri}/pages")
     assert await anext(chunks) == 1
     cords.cut()

@@ -78,7 +78,7 @@ def test_a_principal_replaces_authentication_but_not_scopes(probe):
         task = client.submit("facts")
         assert task.result()["subject"] == "ada"
         with pytest.raises(Problem, match="task-not-found"):
-            client.task("sample", task.id, principal=Principal("bob", ["read"])).info()
+            client.task("sample", task.id, principal=Principal("bob", ["read"])).get()
 
 
 def test_scripted_answers_and_overrides():
@@ -103,7 +103,7 @@ def test_scripted_answers_and_overrides():
         )
         assert (first.cancel()["status"], second.status()) == ("cancelled", "input-required")
         second.answer(5)
-        assert [event.data for event in second.events()][-1] == "fake formal 5"
+        assert [event.data for event in second.watch()][-1] == "fake formal 5"
         second.delete()
 
 

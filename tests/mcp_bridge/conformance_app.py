@@ -6,8 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from agentserve import Agent, Context, Problem
-from agentserve.bridges.mcp import ModelReply, Roots
+from agentserve import Agent, Context, ModelReply, Problem, Roots
 from agentserve.core.attachments import Audio, File, Image
 
 agent = Agent("conformance")

@@ -8,7 +8,7 @@ import pytest
 from mcp_types import methods
 from pydantic import BaseModel, Field
 
-from agentserve.bridges.mcp import ModelReply, Root, Roots
+from agentserve import ModelReply, Root, Roots
 from agentserve.bridges.mcp.inquiries import Inquiry
 from agentserve.core import jsontext
 from agentserve.core.values import Reader

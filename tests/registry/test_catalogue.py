@@ -404,7 +404,7 @@ async def test_the_clients_search(filled):
             return client.search(f"agent+{url}", "scale")
 
     (hit,) = await asyncio.to_thread(blocking)
-    assert (hit.id, hit.name, hit.operation, 0 < hit.score <= 1) == ("kitchen", "Kitchen", "scale", True)
+    assert (hit.id, hit.name, hit.skill, 0 < hit.score <= 1) == ("kitchen", "Kitchen", "scale", True)
     async with Client() as client:
         with pytest.raises(Problem, match="allow_networks"):
             await client.search(url)

@@ -166,7 +166,7 @@ def test_the_search_command(start_registry):
     httpx2.post(f"{url}/agents", json=entries, headers=ADMIN, trust_env=False)
 
     header, *rows = search("French", "--registry", url.removeprefix("http://")).stdout.splitlines()
-    assert header.split() == ["SCORE", "AGENT", "OPERATION", "DESCRIPTION"]
+    assert header.split() == ["SCORE", "AGENT", "SKILL", "DESCRIPTION"]
     by_id = {row.split()[1]: row for row in rows}
     assert by_id["translator"].split()[2] == "toFrench"
     assert r"French [bold]\x1b[2J words (not callable through the gateway) (claims" in by_id["loud"]

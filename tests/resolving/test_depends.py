@@ -2,13 +2,16 @@ import pytest
 
 from agentserve.client import depends
 from agentserve.client.depends import walk
-from agentserve.client.errors import DependencyError
 from tests.support.fixtures.internet import descriptor
 
 
 def agent(internet, name, *needs, **members):
     listed = [{"uri": f"agent://example.com/{need}"} if isinstance(need, str) else need for need in needs]
     return internet.publish(name=name, skills=[{"id": "run", "depends": listed}], **members)
+
+
+async def faults_of(resolver, uri):
+    return " ".join((await walk(resolver, uri)).faults())
 
 
 async def test_resolving_fetches_no_dependency(internet):
@@ -26,8 +29,9 @@ async def test_a_diamond_is_no_cycle(internet):
 
 async def test_a_cycle_is_rejected(internet):
     agent(internet, "b", "a/run")
-    with pytest.raises(DependencyError, match="a/run -> b/run -> a/run"):
-        await walk(internet.resolver(), agent(internet, "a", "b") + "/run")
+    assert "a/run -> b/run -> a/run" in await faults_of(
+        internet.resolver(), agent(internet, "a", "b") + "/run"
+    )
 
 
 async def test_a_skill_may_need_its_neighbour(internet):
@@ -40,12 +44,10 @@ async def test_the_walk_stops_at_depth_16(internet):
     uris = [agent(internet, f"a{n}", *([f"a{n + 1}"] if n < 17 else [])) for n in range(18)]
     shortcut_first = agent(internet, "top", "a10", "a1")
     resolver = internet.resolver()
-    with pytest.raises(DependencyError, match="16 deep"):
-        await walk(resolver, uris[0])
+    assert "16 deep" in await faults_of(resolver, uris[0])
     assert "example.com/a17/agent.json" not in {seen.place for seen in internet.seen}
-    assert not list((await walk(resolver, uris[1])).faults())
-    with pytest.raises(DependencyError, match="16 deep"):
-        await walk(resolver, shortcut_first)
+    assert not await faults_of(resolver, uris[1])
+    assert "16 deep" in await faults_of(resolver, shortcut_first)
 
 
 @pytest.mark.parametrize(
@@ -61,33 +63,26 @@ async def test_version_ranges(internet, constraint, version, fault):
     need = {"uri": agent(internet, "b", version="2.3.0", supportedVersions={"x": "/", "1.4.2": "/b/v1/"})}
     internet.put("example.com/b/v1/agent.json", descriptor("b", "1.4.2"))
     uri = agent(internet, "a", need | {"versionConstraint": constraint})
-    (found,) = (await walk(internet.resolver(), uri, strict=False)).needs
+    (found,) = (await walk(internet.resolver(), uri)).needs
     assert found.version == version
     assert fault in found.fault if fault else found.fault is None
 
 
 async def test_what_a_stranger_lists_is_guarded(internet, monkeypatch):
-    monkeypatch.setattr(depends, "_MAX_EDGES", 6)
+    monkeypatch.setattr(depends, "_MAX_EDGES", 5)
     internet.put("other.example/.well-known/agents.json", {"agents": {}})
     agent(internet, "b")
     faults = {
         "agent://inside.example/x": "not a public address",
         "agent+unix://x": "local agent",
         "agent://other.example/x": "no agent 'x'",
-        "agent://unwanted.example/x": "may be followed",
         "agent://example.com/b/walk": "no skill 'walk'",
         "x": "not an agent URI",
     }
     uri = agent(internet, "a", *({"uri": need} for need in faults), "b")
-    tree = await walk(
-        internet.resolver(),
-        uri,
-        {"x-api-key": "k"},
-        strict=False,
-        follow=lambda uri: "unwanted" not in uri.host,
-    )
+    tree = await walk(internet.resolver(), uri, {"x-api-key": "k"})
     assert all(cause in need.fault for need, cause in zip(tree.needs, faults.values(), strict=True))
-    assert "more than 6" in tree.fault
+    assert "more than 5" in tree.fault
     assert {seen.place.split("/")[0] for seen in internet.seen if "x-api-key" in seen.headers} == {
         "example.com"
     }

@@ -40,7 +40,7 @@ async def command(
     as_json: AsJson = False,
 ) -> None:
     """Call a skill and print its result as JSON; for a stream, one line for each chunk."""
-    stdin = Stdin(client.max_message)
+    stdin = Stdin()
     arguments = Arguments([*(f"@{name}" for name in file or ()), *(items or ())], stdin)
     entry = (await client.resolve(uri)).entry or {}
     params = await arguments.params(entry, in_uri=bool(uri.query))
@@ -49,7 +49,7 @@ async def command(
         if arguments.passed_over_stdin:
             terminal.note("Standard input is still empty, so no parameters are sent. Pass - to wait for it.")
         if detach:
-            terminal.show(await (await client.submit(uri, params, **options)).info())
+            terminal.show(await (await client.submit(uri, params, **options)).get())
             return
         if (stream := input_stream(entry)) and stream["parameter"] not in params:
             options["inputs"] = items_from(stdin, stream.get("schema"))

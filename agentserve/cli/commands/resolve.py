@@ -48,7 +48,7 @@ def command(
             if depends:
                 from agentserve.client.depends import walk
 
-                tree = await walk(resolver, way.uri, way.headers, strict=False)
+                tree = await walk(resolver, way.uri, way.headers)
         (_show_json if as_json else _show)(resolution, tree)
         if tree is not None and (faults := list(tree.faults())):
             raise DependencyError(faults[0], faults=faults)

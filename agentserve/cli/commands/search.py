@@ -52,7 +52,7 @@ def command(
             reach = Reach(
                 f"agent+{scheme}://{rest}" if typed else f"agent://{rest}", ca, token, allow_networks
             )
-            client = Client(ca=reach.ca, cert=cert, guard=reach.guard, token=reach.token)
+            client = Client(ca=reach.ca, cert=cert, allow_networks=reach.allow_networks, token=reach.token)
         except (InvalidUri, SetupError) as error:
             raise ValueError(getattr(error, "detail", str(error))) from None
 
@@ -64,7 +64,7 @@ def command(
 
     hits = run(search(), as_json)
     if as_json:
-        print_json(hits.answer)
+        print_json(hits.fields)
     elif hits:
         _print_table(hits)
     if not hits:
@@ -79,7 +79,7 @@ def _print_table(hits: Hits) -> None:
     from rich.text import Text
 
     table = Table(box=None, pad_edge=False)
-    for heading in ("SCORE", "AGENT", "OPERATION"):
+    for heading in ("SCORE", "AGENT", "SKILL"):
         table.add_column(heading, overflow="fold")
     table.add_column("DESCRIPTION", ratio=1, overflow="fold")
     for hit in hits:
@@ -90,7 +90,7 @@ def _print_table(hits: Hits) -> None:
         cells = (
             "" if hit.score is None else f"{hit.score:.2f}",
             hit.id,
-            hit.operation or "",
+            hit.skill or "",
             " ".join(notes),
         )
         table.add_row(*(Text(printable(cell)) for cell in cells))

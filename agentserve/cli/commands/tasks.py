@@ -34,7 +34,7 @@ async def list_tasks(
     as_json: AsJson = False,
 ) -> None:
     """Your tasks at an agent or one of its skills, newest first."""
-    terminal, count = _terminal(client, as_json), 0
+    terminal, count = _terminal(as_json), 0
     async with contextlib.aclosing(
         client.tasks(uri, status=status, labels=pairs_of(label, "--label"))
     ) as tasks:
@@ -55,7 +55,7 @@ async def list_tasks(
 @with_client
 async def get(client: Client, uri: AgentUri, task: TaskId, as_json: AsJson = False) -> None:
     """Print a task's record."""
-    _terminal(client, as_json).show(await client.task(uri, task).info())
+    _terminal(as_json).show(await client.task(uri, task).get())
 
 
 @app.command("result")
@@ -70,7 +70,7 @@ async def result(
     as_json: AsJson = False,
 ) -> None:
     """Wait for a task and print its result, showing its progress and asking its questions."""
-    with Terminal(Stdin(client.max_message), as_json, raw, quiet, answer or ()) as terminal:
+    with Terminal(Stdin(), as_json, raw, quiet, answer or ()) as terminal:
         terminal.show(await client.task(uri, task).result(**terminal.callbacks))
 
 
@@ -84,8 +84,8 @@ async def watch(
     as_json: AsJson = False,
 ) -> None:
     """Print a task's events as they happen, one JSON line each, until it ends."""
-    terminal = _terminal(client, as_json)
-    async with contextlib.aclosing(client.task(uri, task).events(after)) as events:
+    terminal = _terminal(as_json)
+    async with contextlib.aclosing(client.task(uri, task).watch(after)) as events:
         async for kind, data, seq in events:
             failed = isinstance(data, Problem)
             terminal.show({"seq": seq, "event": kind, **(data.to_dict() if failed else {"data": data})}, True)
@@ -105,16 +105,16 @@ async def answer(
 ) -> None:
     """Answer a task's question."""
     handle = client.task(uri, task)
-    asked = (await handle.info()).get("question") or {}
+    asked = (await handle.get()).get("question") or {}
     record = await handle.answer(answer_of(value, asked.get("schema")), question or asked.get("id"))
-    _terminal(client, as_json).show(record)
+    _terminal(as_json).show(record)
 
 
 @app.command("cancel")
 @with_client
 async def cancel(client: Client, uri: AgentUri, task: TaskId, as_json: AsJson = False) -> None:
     """Stop a task."""
-    _terminal(client, as_json).show(await client.task(uri, task).cancel())
+    _terminal(as_json).show(await client.task(uri, task).cancel())
 
 
 @app.command("delete")
@@ -124,8 +124,8 @@ async def delete(client: Client, uri: AgentUri, task: TaskId, as_json: AsJson = 
     await client.task(uri, task).delete()
 
 
-def _terminal(client: Client, as_json: bool) -> Terminal:
-    return Terminal(Stdin(client.max_message), as_json)
+def _terminal(as_json: bool) -> Terminal:
+    return Terminal(Stdin(), as_json)
 
 
 def _subject(task: dict[str, Any]) -> str:

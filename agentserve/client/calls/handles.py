@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, TypeVar, Unpack, overload
 
 from agentserve.client.calls import payloads, results
 from agentserve.client.calls.following import Follower
@@ -12,36 +12,31 @@ from agentserve.client.options import Options
 from agentserve.client.uris import AgentUri
 from agentserve.core.problems import Problem
 
-if TYPE_CHECKING:
-    from agentserve.client.caller import Caller
-
 T = TypeVar("T")
+# Takes one operation's options, and whether the task's server has been reached before.
+Follow = Callable[[Options, bool], Follower]
 
 
 class TaskHandle:
     """Holds no connection. Keep `uri` and `id`, and `Client.task` makes another in any process."""
 
-    def __init__(
-        self, caller: Caller, uri: str | AgentUri, task_id: str, options: Options, known: bool = False
-    ) -> None:
+    def __init__(self, uri: str | AgentUri, task_id: str, follow: Follow, known: bool) -> None:
         if not isinstance(task_id, str) or not task_id.strip("."):
             raise Problem.of("task-not-found", f"{task_id!r} is not a task's id.")
         self.id = task_id
         self.uri = uri
-        self.streams = False
-        self._caller = caller
-        self._options = options
+        self._follow = follow
         self._known = known
 
     def __repr__(self) -> str:
         return f"TaskHandle({self.id!r})"
 
-    async def info(self) -> dict[str, Any]:
+    async def get(self) -> dict[str, Any]:
         """The task's record, as it is now."""
         return await self._operate("task.get")
 
     async def status(self) -> str:
-        return str((await self.info())["status"])
+        return str((await self.get())["status"])
 
     @overload
     async def result(self, *, returns: type[T], **options: Unpack[Options]) -> T: ...
@@ -63,18 +58,18 @@ class TaskHandle:
         follower = self._follower(options)
         return results.each(follower, follower.outputs(), returns)
 
-    def events(self, after: int = 0, **options: Unpack[Options]) -> AsyncGenerator[Update, None]:
+    def watch(self, after: int = 0, **options: Unpack[Options]) -> AsyncGenerator[Update, None]:
         """The task's log with no gap and no repeat, ending with its `result` or `error`."""
         return self._follower(options).log(after)
 
     async def answer(self, data: Any, question: str | None = None) -> dict[str, Any]:
         """Answer the question of that id, or else the one that is open now."""
         if question is None:
-            task = await self.info()
+            task = await self.get()
             if not task.get("question"):
                 raise Problem.of("conflict", f"The task is {task['status']}, and has no open question.")
             question = task["question"]["id"]
-        text = payloads.encode(data, "The answer", self._caller.max_message)
+        text = payloads.encode(data, "The answer", self._follower({}).limit)
         return await self._operate("task.answer", question=question, data=text)
 
     async def cancel(self) -> dict[str, Any]:
@@ -90,8 +85,4 @@ class TaskHandle:
         return outcome
 
     def _follower(self, options: Options) -> Follower:
-        caller = self._caller
-        merged = caller.options_for(options, self._options)
-        follower = Follower(caller.locator, self.uri, merged, caller.max_message, self.id, self._known)
-        follower.streams = self.streams
-        return follower
+        return self._follow(options, self._known)

@@ -105,7 +105,7 @@ class ClientWire(BaseWire):
                 self._tell(call_id, "result", data=await self.client.call(uri, params, **options))
         except Accepted as accepted:
             task = self.client.task(uri, accepted.args[0], **credentials)
-            self._tell(call_id, "accepted", data=await task.info())
+            self._tell(call_id, "accepted", data=await task.get())
 
     async def _operate(self, call_id, uri, op, operands, options):
         if op == "describe":
@@ -117,7 +117,7 @@ class ClientWire(BaseWire):
             }
         elif op == "task.watch":
             task = self.client.task(uri, operands["task"], **options)
-            async for kind, data, seq in task.events(operands.get("after", 0)):
+            async for kind, data, seq in task.watch(operands.get("after", 0)):
                 self._tell(call_id, kind, seq=seq, **(data.to_dict() if kind == "error" else {"data": data}))
             return
         elif op == "task.answer":
