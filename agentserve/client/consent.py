@@ -16,7 +16,9 @@ from agentserve.client.errors import ConsentRefused
 from agentserve.core import jsontext
 from agentserve.core.problems import Problem, SetupError
 from agentserve.security.files import locked, write_private
+from agentserve.security.formats import check_format
 
+FORMAT = 1
 EVERY_SKILL = "*"
 
 
@@ -42,12 +44,13 @@ class Grants:
         self.path = Path(path) if path else Path(home, "agentserve", "consent.json")
 
     def all(self) -> list[Grant]:
-        """Raises SetupError for a damaged file, which is left as it is."""
+        """Raises SetupError for a damaged or newer file, which is left as it is."""
         what = f"The consent file {self.path}"
         try:
             text = jsontext.decode_file(self.path.read_bytes(), what)
-            entries = jsontext.loads(text.encode(), what)["grants"] if text.strip() else []
-            grants = [Grant(*(entry[name] for name in Grant._fields)) for entry in entries]
+            document = jsontext.loads(text.encode(), what) if text.strip() else {"grants": []}
+            check_format(document, what, FORMAT)
+            grants = [Grant(*(entry[name] for name in Grant._fields)) for entry in document["grants"]]
             if all(isinstance(part, str) for grant in grants for part in grant):
                 return grants
         except FileNotFoundError:
@@ -92,7 +95,7 @@ class Grants:
             with locked(self.path.parent):
                 grants = self.all()
                 yield grants
-                document = {"grants": [grant._asdict() for grant in grants]}
+                document = {"format": FORMAT, "grants": [grant._asdict() for grant in grants]}
                 write_private(self.path, json.dumps(document, indent=2).encode() + b"\n")
         except OSError as error:
             raise SetupError(f"The consent file {self.path} cannot be written ({error.strerror}).") from None

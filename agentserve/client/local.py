@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import logging
 import os
 import tempfile
 import time
@@ -18,10 +19,14 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from agentserve.core import jsontext
-from agentserve.core.problems import Problem
+from agentserve.core.problems import Problem, SetupError
 from agentserve.security.files import runtime_folder
+from agentserve.security.formats import check_format
 from agentserve.security.hosts import is_loopback, is_wildcard
 
+log = logging.getLogger("agentserve")
+
+FORMAT = 1
 _PREFIX, _SUFFIX = "server-", ".json"
 
 
@@ -51,9 +56,8 @@ def listed(server: RunningServer) -> Iterator[None]:
     with os.fdopen(descriptor, "wb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX)
-            file.write(
-                jsontext.dumps({member.name: getattr(server, member.name) for member in fields(server)})
-            )
+            note = {member.name: getattr(server, member.name) for member in fields(server)}
+            file.write(jsontext.dumps({"format": FORMAT, **note}))
             file.flush()
             os.replace(draft, path)  # only now, so that no reader finds it unlocked or half written
             yield
@@ -75,8 +79,11 @@ def _read(path: Path) -> RunningServer | None:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
                 note = jsontext.loads(file.read())
+                check_format(note, f"The running server's note {path}", FORMAT)
                 return RunningServer(**{member.name: note[member.name] for member in fields(RunningServer)})
         path.unlink()
-    except (OSError, Problem, KeyError, TypeError):  # it has just gone, or another release wrote it
+    except SetupError as error:
+        log.warning("%s", error)
+    except (OSError, Problem, KeyError, TypeError):  # it has just gone, or is damaged
         pass
     return None

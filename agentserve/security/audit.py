@@ -22,6 +22,7 @@ from agentserve.core.problems import Problem, SetupError
 
 log = logging.getLogger("agentserve")
 
+FORMAT = 1  # on each line, since servers of two versions may share a file
 BACKLOG = 50_000
 _TEXT_LIMIT = 256
 _FILE = re.compile(r"audit-(\d{4}-\d\d-\d\d)\.jsonl")
@@ -32,6 +33,7 @@ def record_of(call: Call, event: Event) -> dict[str, Any]:
     principal, problem = call.principal, event.problem
     failure = problem and ("refused" if problem.status in _REFUSALS else "failed")
     record = {
+        "format": FORMAT,
         "time": _now(),
         "request": call.request_id,
         "parent": call.parent and call.parent.request_id,
@@ -136,7 +138,7 @@ class AuditLog(Service):
 
     async def _flush(self) -> None:
         records, lost = self._backlog[:], self._lost
-        gap = [{"time": _now(), "op": "audit.lost", "count": lost}] if lost else []
+        gap = [{"format": FORMAT, "time": _now(), "op": "audit.lost", "count": lost}] if lost else []
         try:
             await asyncio.to_thread(self._append, records + gap)
         except OSError as error:

@@ -59,14 +59,23 @@ def write_private(path: Path, content: bytes, mode: int = 0o600) -> None:
     except BaseException:
         os.unlink(draft)
         raise
+    # Until its folder is flushed, a power cut can undo the replacement and bring back a revoked key.
+    with contextlib.suppress(OSError), _opened(path.parent) as folder:  # some file systems cannot
+        os.fsync(folder)
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keep other processes out while a file in the folder is made for the first time."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    with _opened(folder) as descriptor:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
+
+
+@contextlib.contextmanager
+def _opened(folder: Path) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield descriptor
     finally:
         os.close(descriptor)

@@ -12,8 +12,10 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, field_validator
 
 from agentserve.core.problems import SetupError, suggestion
+from agentserve.security.formats import check_format
 from agentserve.security.json_files import read_json
 
+FORMAT = 1
 PREFIX = "asv_"  # lets a secret scanner find a key that has leaked
 
 _Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
@@ -90,7 +92,9 @@ def as_entry(members: Any, what: str) -> KeyEntry:
 def read_entries(path: Path) -> list[KeyEntry]:
     what = f"The API key file {path}"
     document = read_json(path, what)
-    if not isinstance(document, dict) or set(document) != {"keys"} or not isinstance(document["keys"], list):
+    check_format(document, what, FORMAT)
+    names = document.keys() - {"format"} if isinstance(document, dict) else None
+    if names != {"keys"} or not isinstance(document["keys"], list):
         raise SetupError(
             f'{what} should look like {{"keys": [{{"subject": ..., "sha256": ...}}]}}. '
             "Make one with `agentserve keys create`."
@@ -104,5 +108,6 @@ def read_entries(path: Path) -> list[KeyEntry]:
 
 
 def file_content(entries: list[KeyEntry]) -> bytes:
-    document = {"keys": [entry.model_dump(mode="json", exclude_defaults=True) for entry in entries]}
+    keys = [entry.model_dump(mode="json", exclude_defaults=True) for entry in entries]
+    document = {"format": FORMAT, "keys": keys}
     return (json.dumps(document, indent=2, ensure_ascii=False) + "\n").encode()

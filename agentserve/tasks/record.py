@@ -15,7 +15,7 @@ from agentserve.core.calls import Event
 from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem
 
-# The version of everything that a store holds. Raising it takes a migration in each store.
+# The version of everything that a store holds. A new field raises it, and that takes a migration in each store.
 FORMAT = 1
 
 Status: TypeAlias = Literal["queued", "running", "input-required", "succeeded", "failed", "cancelled"]

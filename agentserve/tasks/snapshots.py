@@ -11,6 +11,7 @@ import hashlib
 import importlib
 import inspect
 import json
+import sys
 from collections import Counter, OrderedDict, deque
 from collections.abc import Mapping
 from enum import Enum
@@ -55,7 +56,7 @@ def _freeze(value: Any) -> Any:
         return ["dict", [[_freeze(key), _freeze(item)] for key, item in value.items()], kind.__name__]
     if isinstance(value, bytes | bytearray):
         return ["bytes", base64.b64encode(value).decode()]
-    name = [kind.__module__, kind.__qualname__]
+    name = [_home_of(kind), kind.__qualname__]
     if (fields := _fields(value)) is not None:
         given = sorted(value.model_fields_set) if isinstance(value, BaseModel) else []
         return ["fields", {field: _freeze(item) for field, item in fields.items()}, name, given]
@@ -112,6 +113,14 @@ def _fields(value: Any) -> dict[str, Any] | None:
     return None
 
 
+def _home_of(kind: type) -> str:
+    """Our package or a standard one, if it exports the class: the module inside it changes between versions."""
+    package = kind.__module__.partition(".")[0]
+    lasting = package == "agentserve" or package in sys.stdlib_module_names
+    exported = lasting and getattr(sys.modules.get(package), kind.__qualname__, None) is kind
+    return package if exported else kind.__module__
+
+
 def _find_class(module: str, name: str) -> Any:
     try:
         found: Any = importlib.import_module(module)
@@ -138,7 +147,7 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 def _describe(value: Any, depth: int) -> str:
     if type(value) in _PLAIN or isinstance(value, bytes | bytearray | range):
-        return repr(value)
+        return ascii(value)  # what `repr` escapes depends on the Unicode version, and so on Python's
     if depth == 0:
         return "..."
     if (members := value if isinstance(value, Mapping) else _fields(value)) is not None:
@@ -151,4 +160,4 @@ def _describe(value: Any, depth: int) -> str:
         return str(getattr(value, "__qualname__", ""))
     if hasattr(value, "__next__"):  # reading it would use it up
         return type(value).__qualname__
-    return repr(to_jsonable_python(value, fallback=lambda unknown: type(unknown).__qualname__))
+    return ascii(to_jsonable_python(value, fallback=lambda unknown: type(unknown).__qualname__))

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from agentserve.core.problems import SetupError
-from agentserve.tasks.record import FORMAT, Index, Logged, Task
+from agentserve.tasks.record import Index, Logged, Task
 
 
 class StoreError(Exception):
@@ -110,16 +109,17 @@ class Delivery(Protocol):
         """Deliver nothing more to this process, and return promptly. May be called twice, or before `start`."""
 
 
+def read_task(record: bytes) -> Task:
+    """A process that is still running when a newer one migrates the store meets fields that it lacks."""
+    try:
+        return Task.decode(record)
+    except TypeError:
+        raise StoreError("a task's record is in another version's format") from None
+
+
 async def setdefault(store: Store, key: str, value: bytes, expires: float | None = None) -> bytes:
     """The value that all processes share under `key`: the first that any of them proposed."""
     while (found := await store.get(key)) is None:
         if await store.swap(Swap(key, None, value, expires)):
             return value
     return found
-
-
-def newer_format(where: str, found: int) -> SetupError:
-    return SetupError(
-        f"The task store {where} has format {found}, and this version of agentserve reads up to {FORMAT}. "
-        "It was left untouched. Run the newer version, or choose another store with --store."
-    )

@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import sqlite3
-from contextlib import closing
 from urllib.parse import quote
 
 import pytest
@@ -114,18 +112,6 @@ async def test_while_redis_is_down_search_goes_on_and_writes_are_refused(registr
 
     await until(written)
     assert await found(http) == ["new", "translator"]
-
-
-async def test_a_catalogue_of_another_format_is_left_untouched(registry, store, tmp_path, request):
-    await registry(store=store)
-    if store:
-        with request.getfixturevalue("shared_redis").client() as client:
-            client.hset("agentserve-catalogue:facts", "format", 9)
-    else:
-        with closing(sqlite3.connect(tmp_path / "registry" / "catalogue.db")) as db:
-            db.execute("PRAGMA user_version = 9")
-    with pytest.raises(SetupError, match=r"has format 9.*left untouched"):
-        await registry(store=store)
 
 
 async def test_a_damaged_file_stops_start_up(registry, tmp_path):

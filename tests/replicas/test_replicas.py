@@ -3,7 +3,6 @@
 import asyncio
 import json
 import signal
-from pathlib import Path
 
 import pytest
 
@@ -129,22 +128,6 @@ async def test_without_redis_submits_get_503_and_the_server_recovers(redis_serve
     await reaches(http, await submit(http, "greet"), "input-required")
     http.release.set()
     await reaches(http, held, "succeeded")
-
-
-async def test_a_store_in_format_1_is_read_and_its_work_goes_on(replica, shared_redis, redis_store_url):
-    """The file holds the keys of a server in mid-run, with its times moved back. Never regenerate it."""
-    fixture = json.loads(Path(__file__).with_name("redis_format_1.json").read_text())
-    with shared_redis.client() as client:
-        for command in fixture["commands"]:
-            client.execute_command(*command)
-    http, tasks = await replica(redis_store_url, lease=1), fixture["tasks"]
-    assert (await reaches(http, tasks["finished"], "succeeded"))["result"] == "Hello, Ada"
-    http.release.set()
-    await reaches(http, tasks["running"], "succeeded")
-    question = (await reaches(http, tasks["asking"], "input-required"))["question"]
-    await http.post(f"/tasks/{tasks['asking']}/answer", json={"question": question["id"], "data": "Bo"})
-    assert (await reaches(http, tasks["asking"], "succeeded"))["result"] == "Hello, Bo"
-    assert "choose" not in http.ran
 
 
 async def test_no_part_of_a_server_writes_to_a_newer_store(replica, shared_redis, redis_store_url):

@@ -1,27 +1,20 @@
-"""The SQLite file: its format, and a disk that fills."""
+"""The SQLite file: one that is not ours, and a disk that fills."""
 
 import asyncio
 import contextlib
 import sqlite3
-from pathlib import Path
 
 import pytest
 
-from agentserve import Agent, Context, skill
+from agentserve import Agent, skill
 from agentserve.core.problems import SetupError
-from agentserve.tasks.record import FORMAT
-from agentserve.tasks.sqlite import schema
 from tests.support.waiting import until
 from tests.support.wires.http import http_client
 
-FORMAT_1 = Path(__file__).with_name("format-1.sql")
-drafted = []
 
-
-@skill(task=True, resume=True)
-async def review(doc: str, ctx: Context) -> list:
-    draft = await ctx.step("draft", lambda text: drafted.append(text) or {"words": (1, 2)}, doc)
-    return [draft, await ctx.ask("Tone?")]
+@skill(task=True)
+async def review(doc: str) -> None:
+    await asyncio.Event().wait()
 
 
 @skill
@@ -39,30 +32,10 @@ def database(path, script):
     return path
 
 
-@pytest.mark.parametrize("later", [[], ["ALTER TABLE keys RENAME TO k; ALTER TABLE k RENAME TO keys"]])
-async def test_a_task_parked_in_format_1_resumes(serve, tmp_path, monkeypatch, later):
-    assert len(schema.MIGRATIONS) == FORMAT
-    monkeypatch.setattr(schema, "MIGRATIONS", schema.MIGRATIONS + later)
-    path = database(tmp_path / "old.db", FORMAT_1.read_text())
-    drafted.clear()
-    server = await serve(agent, store=str(path))
-    [task] = await server.runtime.services["tasks"].store.due("timer", 1e12, 9)
-    async with http_client(server) as client:
-        await client.post(f"/tasks/{task}/answer", json={"question": "q1", "data": "dry"})
-        stream = await client.get(
-            f"/tasks/{task}/events?after=1", headers={"accept": "text/event-stream", "last-event-id": "3"}
-        )
-    assert stream.text.startswith("event: answered\nid: 4\n")
-    assert stream.text.endswith('"data":[{"words":[1,2]},"dry"]}\n\n')
-    assert drafted == []
-    with contextlib.closing(sqlite3.connect(path)) as db:
-        assert db.execute("PRAGMA user_version").fetchone() == (FORMAT + len(later),)
-
-
 @pytest.mark.parametrize(
     ("script", "message"),
     [
-        ("PRAGMA user_version = 99; CREATE TABLE later (x)", "has format 99"),
+        ("PRAGMA user_version = 99; CREATE TABLE invoices (x)", "another program's database"),
         ("CREATE TABLE invoices (x)", "another program's database"),
         (None, "not a database"),
     ],

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from agentserve.core.problems import SetupError
-
+# The version of everything that a catalogue holds. Raising it takes a migration in each store.
 FORMAT = 1
 # A deleted row is remembered for this many changes. A reader that falls further behind reads everything.
 DELETIONS_KEPT = 100_000
@@ -37,10 +36,3 @@ class CatalogueStore(Protocol):
         """For those rows that are still at their revision. No reader is told."""
 
     async def close(self) -> None: ...
-
-
-def unknown_format(place: object, found: object) -> SetupError:
-    return SetupError(
-        f"The catalogue in {place} has format {found}, and this version of agentserve reads format {FORMAT}. "
-        "It was left untouched. Upgrade agentserve, or choose another --store or --state-dir."
-    )

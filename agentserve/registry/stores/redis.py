@@ -9,11 +9,18 @@ from typing import Any
 from redis.exceptions import RedisError
 
 from agentserve.core.problems import SetupError
-from agentserve.registry.stores import DELETIONS_KEPT, FORMAT, CatalogueError, Row, unknown_format
+from agentserve.registry.stores import DELETIONS_KEPT, FORMAT, CatalogueError, Row
+from agentserve.security.formats import newer_format
 from agentserve.security.shared_redis import connect
 
-_KEYS = [f"agentserve-catalogue:{name}" for name in ("facts", "revisions", "deleted", "bodies", "vectors")]
+_KEYS = [f"agentserve:catalogue:{name}" for name in ("facts", "revisions", "deleted", "bodies", "vectors")]
 _NAMES = "local facts, revisions, deleted, bodies, vectors = unpack(KEYS)\n"
+# A replica that is still running when a newer one migrates the catalogue must neither write nor read it.
+_SAME_FORMAT = f"""
+if (redis.call('HGET', facts, 'format') or '{FORMAT}') ~= '{FORMAT}' then
+  return redis.error_reply('ERR another version has moved the catalogue to its own format')
+end
+"""
 _OPEN = """
 if redis.call('HSETNX', facts, 'format', ARGV[1]) == 1 then redis.call('HSET', facts, 'secret', ARGV[2]) end
 return redis.call('HMGET', facts, 'format', 'secret')
@@ -75,8 +82,10 @@ class RedisCatalogue:
             found, secret = await self._run(_OPEN, FORMAT, os.urandom(64))
         except CatalogueError as error:
             raise SetupError(f"The catalogue in Redis cannot be used: {error}") from None
-        if found != b"%d" % FORMAT:
-            raise unknown_format("Redis", found.decode(errors="replace"))
+        if not found.isdigit():
+            raise SetupError(f"The key {_KEYS[0]} in Redis is not a catalogue's. Choose another --store.")
+        if int(found) > FORMAT:
+            raise newer_format("The catalogue in Redis", int(found), FORMAT)
         return bytes(secret)
 
     async def changes(self, after: int, limit: int) -> tuple[int, list[Row]]:
@@ -95,7 +104,8 @@ class RedisCatalogue:
         await self._redis.aclose()
 
     async def _run(self, script: str, *arguments: Any) -> Any:
+        guard = "" if script is _OPEN else _SAME_FORMAT
         try:
-            return await self._redis.register_script(_NAMES + script)(_KEYS, arguments)
+            return await self._redis.register_script(_NAMES + guard + script)(_KEYS, arguments)
         except (RedisError, OSError) as error:
             raise CatalogueError(str(error)) from error

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import os
 import sqlite3
 from collections.abc import Callable, Sequence
@@ -12,22 +11,19 @@ from pathlib import Path
 from typing import TypeVar
 
 from agentserve.core.problems import SetupError
-from agentserve.registry.stores import DELETIONS_KEPT, FORMAT, CatalogueError, Row, unknown_format
-from agentserve.security.files import locked
-from agentserve.tasks.sqlite.schema import connect
+from agentserve.registry.stores import DELETIONS_KEPT, CatalogueError, Row
+from agentserve.security.sqlite_files import connect, prepare_file, require_format
 
 T = TypeVar("T")
 
-_APPLICATION = int.from_bytes(b"agsc")
-_SCHEMA = f"""
-    BEGIN IMMEDIATE;
+MIGRATIONS = [
+    """
     CREATE TABLE rows (revision INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT NOT NULL UNIQUE,
         body BLOB NOT NULL, vectors BLOB NOT NULL);
     CREATE INDEX rows_deleted ON rows (revision) WHERE body = x'';
-    CREATE TABLE facts (secret BLOB NOT NULL, forgotten INTEGER NOT NULL);
-    PRAGMA user_version = {FORMAT};
-    PRAGMA application_id = {_APPLICATION};
-"""
+    CREATE TABLE facts (secret BLOB NOT NULL, forgotten INTEGER NOT NULL)
+    """,
+]
 
 
 class SqliteCatalogue:
@@ -37,13 +33,18 @@ class SqliteCatalogue:
         self._reading, self._writing = _Lane(self._path), _Lane(self._path)
 
     async def open(self) -> bytes:
+        def secret(db: sqlite3.Connection) -> bytes:
+            db.execute(
+                "INSERT INTO facts SELECT ?, 0 WHERE NOT EXISTS (SELECT 1 FROM facts)", [os.urandom(64)]
+            )
+            return bytes(db.execute("SELECT secret FROM facts").fetchone()[0])
+
+        remedy = "Choose another --store or --state-dir."
+        await asyncio.to_thread(prepare_file, self._path, b"agsc", MIGRATIONS, "The catalogue", remedy)
         try:
-            return await asyncio.to_thread(self._prepare)
-        except (OSError, sqlite3.Error) as error:
-            reason = error.strerror if isinstance(error, OSError) else error
-            raise SetupError(
-                f"The catalogue {self._path} cannot be used ({reason}). Choose another --store or --state-dir."
-            ) from None
+            return await self._writing.run(secret, "BEGIN IMMEDIATE")
+        except CatalogueError as error:
+            raise SetupError(f"The catalogue {self._path} cannot be used ({error}). {remedy}") from None
 
     async def changes(self, after: int, limit: int) -> tuple[int, list[Row]]:
         def read(db: sqlite3.Connection) -> tuple[int, list[Row]]:
@@ -79,23 +80,6 @@ class SqliteCatalogue:
         await self._reading.close()
         await self._writing.close()
 
-    def _prepare(self) -> bytes:
-        with locked(self._path.parent):
-            with contextlib.suppress(FileExistsError):
-                os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
-            with contextlib.closing(connect(self._path)) as db:
-                found = db.execute("PRAGMA user_version").fetchone()[0]
-                if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
-                    db.execute("PRAGMA journal_mode = WAL")
-                    db.executescript(_SCHEMA)
-                    db.execute("INSERT INTO facts VALUES (?, 0)", (os.urandom(64),))
-                    db.commit()
-                elif db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
-                    raise sqlite3.DatabaseError("it is another program's database")
-                elif found != FORMAT:
-                    raise unknown_format(self._path, found)
-                return bytes(db.execute("SELECT secret FROM facts").fetchone()[0])
-
 
 class _Lane:
     """A connection with a thread of its own."""
@@ -110,6 +94,7 @@ class _Lane:
             db = self._db = self._db or connect(self._path)
             db.execute(begin)
             with db:
+                require_format(db, MIGRATIONS)
                 return work(db)
 
         try:

@@ -11,10 +11,10 @@ from redis.asyncio import Redis
 from redis.exceptions import AuthenticationError, BusyLoadingError, RedisError, ResponseError
 
 from agentserve.core.problems import SetupError
+from agentserve.security.formats import newer_format
 from agentserve.tasks.record import FORMAT
 from agentserve.tasks.redis.layout import FORMAT_KEY, PREFIX
 from agentserve.tasks.redis.location import Location
-from agentserve.tasks.store import newer_format
 
 log = logging.getLogger("agentserve")
 
@@ -61,7 +61,7 @@ async def _format(redis: Redis, where: Location) -> int | None:
     if found is None:
         return None
     if found.isdigit() and int(found) > FORMAT:
-        raise newer_format(str(where), int(found))
+        raise newer_format(f"The task store {where}", int(found), FORMAT)
     if not found.isdigit() or any(step not in MIGRATIONS for step in range(int(found), FORMAT)):
         raise SetupError(
             f"The key {FORMAT_KEY} in {where} names no format that this version of agentserve knows. "

@@ -19,7 +19,7 @@ from agentserve.tasks.record import ANONYMOUS, FORMAT, INDEXES, Index, Logged, T
 from agentserve.tasks.redis import layout
 from agentserve.tasks.redis.location import Location
 from agentserve.tasks.redis.startup import prepare
-from agentserve.tasks.store import Change, StoreError, Swap
+from agentserve.tasks.store import Change, StoreError, Swap, read_task
 
 FAILURES = (RedisError, OSError)
 
@@ -79,7 +79,7 @@ class RedisStore:
 
     async def load(self, task_id: str) -> Task | None:
         record = await self._ask(self._redis.hget(layout.task_key(task_id), "record"))
-        return None if record is None else Task.decode(record)
+        return None if record is None else read_task(record)
 
     async def events(self, task_id: str, after: int, limit: int) -> list[Logged]:
         found = await self._ask(self._events([layout.task_key(task_id)], [after, limit, _EVENT_BYTES]))
@@ -102,7 +102,7 @@ class RedisStore:
             for task_id in ids:
                 before = task_id.decode()
                 reads.hget(layout.task_key(task_id.decode()), "record")
-            tasks += [Task.decode(record) for record in await self._ask(reads.execute()) if record]
+            tasks += [read_task(record) for record in await self._ask(reads.execute()) if record]
             if len(ids) < wanted:
                 break
         return tasks

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from agentserve.security.sqlite_files import connect
 from agentserve.tasks.record import Index, Logged, Task
 from agentserve.tasks.sqlite import schema
 from agentserve.tasks.sqlite.writer import Writer
-from agentserve.tasks.store import Change, StoreError, Swap
+from agentserve.tasks.store import Change, StoreError, Swap, read_task
 
 _POLL_SECONDS = 0.02
 _MOST_BYTES_READ = 1024 * 1024
@@ -31,8 +32,8 @@ class SqliteStore:
 
     async def open(self, changed: Callable[[str | None], None]) -> None:
         await asyncio.to_thread(schema.prepare, self.path)
-        self._reader = schema.connect(self.path)
-        self._writer = Writer(schema.connect(self.path))
+        self._reader = connect(self.path)
+        self._writer = Writer(connect(self.path))
         [(latest,)] = self._read("SELECT coalesce(max(number), 0) FROM changes")
         self._following = asyncio.create_task(self._follow(latest, changed))
 
@@ -74,7 +75,7 @@ class SqliteStore:
 
     async def load(self, task_id: str) -> Task | None:
         rows = self._read("SELECT record FROM tasks WHERE id = ?", task_id)
-        return Task.decode(rows[0][0]) if rows else None
+        return read_task(rows[0][0]) if rows else None
 
     async def events(self, task_id: str, after: int, limit: int) -> list[Logged]:
         query = "SELECT seq, kind, data, at FROM events WHERE task = ? AND seq > ? ORDER BY seq LIMIT ?"
@@ -95,7 +96,7 @@ class SqliteStore:
 
     async def owned(self, owner: str, before: str | None, limit: int) -> list[Task]:
         query = "SELECT record FROM tasks WHERE owner = ? AND id < ? ORDER BY id DESC LIMIT ?"
-        return [Task.decode(record) for (record,) in self._read(query, owner, before or "~", limit)]
+        return [read_task(record) for (record,) in self._read(query, owner, before or "~", limit)]
 
     async def due(self, index: Index, until: float, limit: int) -> list[str]:
         query = f"SELECT id FROM tasks WHERE {index} <= ? ORDER BY {index} LIMIT ?"

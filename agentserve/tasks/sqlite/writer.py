@@ -11,6 +11,8 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
+from agentserve.security.sqlite_files import require_format
+from agentserve.tasks.sqlite import schema
 from agentserve.tasks.store import StoreError
 
 _LARGEST_GROUP = 256
@@ -61,6 +63,7 @@ class Writer:
         db = self._db
         try:
             db.execute("BEGIN IMMEDIATE")
+            require_format(db, schema.MIGRATIONS)
             outcomes: list[bool | Exception] = [write.apply(db) for write in group]
             if changed := " ".join({write.task_id for write in group if write.task_id}):
                 db.execute("INSERT INTO changes (writer, tasks) VALUES (?, ?)", (self.name, changed))

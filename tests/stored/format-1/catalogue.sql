@@ -1,0 +1,12 @@
+PRAGMA journal_mode = WAL;
+PRAGMA user_version = 1;
+PRAGMA application_id = 1634169699;
+CREATE TABLE rows (revision INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT NOT NULL UNIQUE, body BLOB NOT NULL, vectors BLOB NOT NULL);
+INSERT INTO rows VALUES (1, 'entry:translator', CAST('{"record":{"capabilities":[],"authentication":"none","id":"translator","name":"Translator","description":"Translates text between English and French.","endpoint":"http://site.invalid/invoke","extra":{"big":1180591620717411303424}},"owner":["","","ann"],"route":{"kind":"post","url":"http://site.invalid/invoke"},"updated":"2023-11-17T10:42:15+00:00"}' AS BLOB), x'');
+INSERT INTO rows VALUES (3, 'entry:ledger', CAST('{"record":{"capabilities":[],"authentication":"none","id":"ledger","name":"Ledger","description":"Keeps accounts.","endpoint":"http://site.invalid/invoke","private":true,"scopes":["finance"]},"owner":["","","ann"],"route":{"kind":"post","url":"http://site.invalid/invoke"},"updated":"2023-11-17T10:42:15+00:00"}' AS BLOB), x'');
+INSERT INTO rows VALUES (4, 'entry:planner@site.invalid', CAST('{"record":{"capabilities":["plan"],"authentication":"none","id":"planner@site.invalid","name":"planner","description":"Plans a trip.","operations":[{"name":"plan","description":"Make an itinerary.","endpoint":"http://site.invalid/planner/plan"}],"endpoint":"http://site.invalid/planner/agent.json","version":"1.0.0"},"owner":["","","ann"],"route":{"kind":"agent","url":"http://site.invalid/planner","agent":"planner","endpoints":[["https","http://site.invalid/planner"]]},"source":"http://site.invalid/planner/agent.json","updated":"2023-11-17T10:42:15+00:00"}' AS BLOB), x'');
+INSERT INTO rows VALUES (5, 'site:http://site.invalid/planner/agent.json', CAST('{"url":"http://site.invalid/planner/agent.json","owner":["","","ann"],"access":{},"expires":null,"found":"http://site.invalid/planner/agent.json","entries":{"http://site.invalid/planner/agent.json":"planner@site.invalid"},"excluded":[],"seen":{"http://site.invalid/planner/agent.json":1700195335.0868113},"visited":1700195335.0868113,"reached":1700195335.0868113,"due":1700195340.0868113,"failures":0,"error":null}' AS BLOB), x'');
+INSERT INTO rows VALUES (6, 'entry:gone', x'', x'');
+CREATE INDEX rows_deleted ON rows (revision) WHERE body = x'';
+CREATE TABLE facts (secret BLOB NOT NULL, forgotten INTEGER NOT NULL);
+INSERT INTO facts VALUES (x'c68659dc777b2612fd64349ded0e01a190dd6e8eadecc6ed1c6299d4ad81963a2b4474bcfba82eca32ce0251d36b022c253f0c31afbe7672722289ff11d6584d', 0);
