@@ -25,7 +25,6 @@ from agentserve.core.catalog import CompiledSkill
 from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem
 from agentserve.core.skills import options_of
-from agentserve.server.features.outbound import outgoing
 from agentserve.server.runtime import Runtime
 from agentserve.server.server import Server
 from agentserve.server.targets import load_agents
@@ -138,7 +137,7 @@ class _TestLocator:
         self._neighbours = Neighbours(runtime.dispatcher, "test")
 
     async def http(self, method: str, url: str, headers: Mapping[str, str], body: bytes) -> tuple[int, bytes]:
-        return await outgoing(self._runtime).calls.network.http(method, url, headers, body)
+        return await self._runtime.outgoing.calls.network.http(method, url, headers, body)
 
     async def locate(self, uri: str | AgentUri, options: Options, keyring: Keyring) -> Target:
         names, query = split(uri)

@@ -21,7 +21,7 @@ _HEARTBEAT = b": heartbeat\n\n"
 def mount(app: HttpApp, base: str, endpoint: Endpoint) -> None:
     """Serve `base` and all under it."""
     for path in (base, base + "/{rest:path}"):
-        app.route(path, endpoint, ("GET", "POST", "DELETE"), first=True)
+        app.route(path, endpoint, ("GET", "POST", "DELETE"))
 
 
 async def json_body(request: Request, limits: Limits) -> bytes:

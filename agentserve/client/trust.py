@@ -19,14 +19,16 @@ _PEM = re.compile(r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFI
 _DER_SEQUENCE = b"\x30\x82"
 
 
-def client_context(ca: File | None = None, cert: Certificate | None = None) -> ssl.SSLContext:
+def client_context(
+    ca: File | None = None, cert: Certificate | None = None, setting: str = "ca (--ca)"
+) -> ssl.SSLContext:
     """Trusts the system's authorities and those in `ca`. Raises SetupError naming a file that is wrong."""
     context = ssl.create_default_context()
     if ca is not None:
         try:
-            context.load_verify_locations(cadata=read_authorities(ca))
+            context.load_verify_locations(cadata=read_authorities(ca, setting))
         except ssl.SSLError:
-            raise SetupError(f"ca (--ca) {ca} holds a damaged certificate.") from None
+            raise SetupError(f"{setting} {ca} holds a damaged certificate.") from None
     if cert is not None:
         chain, key = certificate_files(cert)
 
@@ -44,7 +46,7 @@ def client_context(ca: File | None = None, cert: Certificate | None = None) -> s
     return context
 
 
-def read_authorities(ca: File) -> str:
+def read_authorities(ca: File, setting: str = "ca (--ca)") -> str:
     """The certificates in a PEM or DER file, as clean PEM."""
     try:
         content = Path(ca).read_bytes()
@@ -55,10 +57,10 @@ def read_authorities(ca: File) -> str:
         except Problem:  # a bundle's comments may be in any encoding
             text = content.decode("latin-1")
     except OSError as error:
-        raise SetupError(f"ca (--ca) {ca} cannot be read ({error.strerror}).") from None
+        raise SetupError(f"{setting} {ca} cannot be read ({error.strerror}).") from None
     found = ["\n".join(map(str.strip, block.splitlines())) + "\n" for block in _PEM.findall(text)]
     if not found:
-        raise SetupError(f"ca (--ca) {ca} holds no PEM or DER certificate.")
+        raise SetupError(f"{setting} {ca} holds no PEM or DER certificate.")
     return "".join(found)
 
 

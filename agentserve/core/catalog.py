@@ -12,6 +12,7 @@ from agentserve.core import callables, definitions, media
 from agentserve.core.access import Gate
 from agentserve.core.agents import Agent
 from agentserve.core.dependencies import Overrides
+from agentserve.core.option_rules import check_options
 from agentserve.core.principals import Auth
 from agentserve.core.problems import DefinitionError, Problem, quoted, suggestion
 from agentserve.core.signatures import Signature
@@ -26,7 +27,7 @@ class CompiledSkill:
     def __init__(self, agent: CompiledAgent, skill_id: str, skill: Skill, overrides: Overrides) -> None:
         options = skill.options
         definitions.check_skill_id(skill_id)
-        definitions.check_options(options)
+        check_options(options)
         self.agent = agent
         self.id = skill_id
         self.options = options
@@ -90,7 +91,7 @@ class CompiledAgent:
     def __init__(self, agent: Agent, auth: Auth | None, overrides: Overrides) -> None:
         with _blaming(f"Agent {agent.name!r}"):
             definitions.check_agent_name(agent.name)
-            definitions.check_options(vars(agent))
+            check_options(vars(agent))
             if agent.tenant is not None:
                 definitions.check_name("a tenant", agent.tenant)
             if not agent.offered:

@@ -14,9 +14,8 @@ from agentserve.core.problems import Problem, SetupError
 from agentserve.descriptors import protected_resource
 from agentserve.descriptors.signatures import JWKS_PATH
 from agentserve.security.files import write_private
-from agentserve.server.features.documents import publications
 from agentserve.server.runtime import Runtime
-from agentserve.server.server import _FEATURES, Server
+from agentserve.server.server import Server, install_features
 
 MANIFEST = ".agentserve-export.json"
 
@@ -45,13 +44,12 @@ async def documents(server: Server) -> dict[str, File]:
     runtime = Runtime(server.catalog, settings, (), listening=False)
     files: dict[str, File] = {}
     async with runtime.stack as stack:
-        for feature in _FEATURES:
-            feature.install(runtime)
+        install_features(runtime)
         runtime.site.announce(
             grpc=None if settings.no_grpc else settings.public_grpc_url,
             mqtt=None if settings.mqtt == "off" else settings.public_mqtt_url,
         )
-        await runtime.services["tasks"].open(stack)  # the store has the agents' ids
+        await runtime.tasks.open(stack)  # the store has the agents' ids
         for place in _places(runtime):
             if (operation := runtime.dispatcher.operations.get(place.op)) is None:
                 continue
@@ -68,7 +66,7 @@ async def documents(server: Server) -> dict[str, File]:
 
 
 def _places(runtime: Runtime) -> Iterator[_Place]:
-    catalog, kinds = runtime.catalog, publications(runtime).kinds.values()
+    catalog, kinds = runtime.catalog, runtime.publications.kinds.values()
     yield _Place(_REGISTRY, "agents")
     yield _Place(JWKS_PATH, "jwks")
     yield _Place(protected_resource.WELL_KNOWN, protected_resource.OPERATION)

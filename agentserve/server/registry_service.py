@@ -33,7 +33,6 @@ from agentserve.registry.publishing import Publishing
 from agentserve.registry.ranking import DEFAULT_MODEL, Embedder, Index
 from agentserve.registry.stored_agents import StoredAgents
 from agentserve.registry.stores import CatalogueStore
-from agentserve.server.features.outbound import outgoing
 from agentserve.server.features.rate_limits import limit_operation
 from agentserve.server.features.tasks import sqlite_path
 from agentserve.server.replica_store import redis_url
@@ -68,7 +67,7 @@ class RegistryService(Service):
         limit_operation(runtime, "agents.invoke", settings.rate_limit or "off")
 
     async def open(self, stack: AsyncExitStack) -> None:
-        runtime, settings, way_out = self._runtime, self._runtime.settings, outgoing(self._runtime)
+        runtime, settings, way_out = self._runtime, self._runtime.settings, self._runtime.outgoing
         network = catalogue_network(
             Dialling(way_out.guard, settings.ca, None, (), max_message=settings.max_message)
         )

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 from urllib.parse import urlsplit
 
 from agentserve.core.calls import Middleware
@@ -15,10 +15,12 @@ from agentserve.core.catalog import Catalog
 from agentserve.core.dispatcher import Dispatcher
 from agentserve.core.ports import Service
 from agentserve.descriptors.addresses import Addresses, Site
+from agentserve.descriptors.publications import Publications
 from agentserve.descriptors.publisher import Publisher
 from agentserve.security.files import state_folder
 from agentserve.security.hosts import is_loopback, is_wildcard
 from agentserve.security.tls import TlsFiles
+from agentserve.server.outgoing import Outgoing
 from agentserve.server.shared import Shared
 from agentserve.transports.http.app import HttpApp
 from agentserve.transports.http.origins import OriginPolicy
@@ -26,6 +28,8 @@ from agentserve.transports.http.proxies import TrustedProxies
 
 if TYPE_CHECKING:
     from agentserve.server.settings import Settings
+    from agentserve.server.telemetry.metrics import Gauges
+    from agentserve.tasks.engine import TaskEngine
 
 
 class Runtime:
@@ -45,6 +49,7 @@ class Runtime:
         self.dispatcher = Dispatcher(catalog, settings.limits, middleware)
         self.site = Site(Addresses(settings.public_url, settings.public_grpc_url, settings.public_mqtt_url))
         self.publisher = Publisher(catalog, self.site)
+        self.publications = Publications(self.publisher)
         self.dispatcher.operations |= {
             "describe": self.publisher.describe,
             "agents": self.publisher.list_agents,
@@ -62,8 +67,17 @@ class Runtime:
         )
         self.services: dict[str, Service] = {}  # started in this order, and stopped in reverse
         self.stack = AsyncExitStack()  # unwound last, also when start-up fails
-        self.gauges: dict[str, tuple[str, Callable[[], Awaitable[float | None]]]] = {}  # for /metrics
+        self.gauges: Gauges = {}  # for /metrics
         self.notes: list[str] = []  # for the banner
+
+    @property
+    def tasks(self) -> TaskEngine:
+        """There once the tasks feature is installed."""
+        return cast("TaskEngine", self.services["tasks"])
+
+    @cached_property
+    def outgoing(self) -> Outgoing:
+        return Outgoing(self)
 
     @cached_property
     def state_dir(self) -> Path:

@@ -80,6 +80,11 @@ _NOT_STARTED = (
 )
 
 
+def install_features(runtime: Runtime) -> None:
+    for feature in _FEATURES:
+        feature.install(runtime)
+
+
 class Server:
     """Serves agents on every transport while its `async with` block runs, and drains on leaving it.
 
@@ -151,8 +156,7 @@ class Server:
         async with runtime.stack as stack:
             self._runtime = runtime
             stack.callback(setattr, self, "_runtime", None)
-            for feature in _FEATURES:
-                feature.install(runtime)
+            install_features(runtime)
             for service in runtime.services.values():
                 await service.open(stack)
             await stack.enter_async_context(runtime.dispatcher.running())

@@ -173,7 +173,7 @@ async def test_the_documented_access_rules(serve, stack, sample, make_mosquitto,
         ({"mqtt": "on"}, "'local', 'off'"),
         ({"mqtt": "local", "mqtt_ca": "ca.pem"}, "mqtts://"),
         ({"mqtt": "mqtts://127.0.0.1", "mqtt_ca": "missing.pem"}, "cannot be read"),
-        ({"mqtt": "mqtts://127.0.0.1", "mqtt_ca": __file__}, "no certificate"),
+        ({"mqtt": "mqtts://127.0.0.1", "mqtt_ca": __file__}, "--mqtt-ca .* no PEM or DER certificate"),
     ],
 )
 async def test_bad_settings(serve, sample, monkeypatch, settings, message):

@@ -8,13 +8,12 @@ from pydantic import BaseModel, Field
 
 from agentserve.core.extras import MissingExtra
 from agentserve.descriptors.publications import Publication
-from agentserve.server.features.documents import publications, publish
+from agentserve.server.features.documents import publish
 
 if TYPE_CHECKING:
     from agentserve.core.catalog import CompiledAgent
     from agentserve.descriptors.addresses import Addresses
     from agentserve.server.runtime import Runtime
-    from agentserve.tasks.engine import TaskEngine
     from agentserve.tasks.webhooks.service import Webhooks
     from agentserve.transports.grpc.listener import GrpcListener
 
@@ -35,8 +34,7 @@ def install(runtime: Runtime) -> None:
     from agentserve.bridges.a2a.http import HttpBindings
 
     services = runtime.services
-    engine, webhooks = cast("TaskEngine", services["tasks"]), cast("Webhooks", services["webhooks"])
-    bridge = Bridge(runtime.dispatcher, engine, webhooks)
+    bridge = Bridge(runtime.dispatcher, runtime.tasks, cast("Webhooks", services["webhooks"]))
     services["a2a"], handler = bridge.tasks, Handler(bridge)
     _publish_cards(runtime, bridge.push.enabled)
     HttpBindings(runtime.http, bridge, handler)
@@ -62,5 +60,5 @@ def _publish_cards(runtime: Runtime, push: bool) -> None:
 
     path = card.CARD_PATH
     publish(runtime, Publication(card.CARD_OP, "application/json", build, path, path, link="a2a_card_url"))
-    publications(runtime).protocols["a2a"] = card.base_url
+    runtime.publications.protocols["a2a"] = card.base_url
     runtime.publisher.amendments.append(amend)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, cast
+from typing import TYPE_CHECKING, Self
 
 from pydantic import BaseModel, Field, model_validator
 
@@ -27,7 +27,6 @@ from agentserve.transports.http.requests import Request
 if TYPE_CHECKING:
     from agentserve.server.runtime import Runtime
     from agentserve.server.settings import Settings
-    from agentserve.tasks.engine import TaskEngine
 
 
 class AccessSettings(BaseModel):
@@ -151,8 +150,7 @@ def _prepare_tokens(runtime: Runtime, gates: list[Gate]) -> None:
 
 
 async def _record_use(runtime: Runtime, key: str, value: str, until: float) -> str:
-    engine = cast("TaskEngine", runtime.services["tasks"])  # installed after this feature
-    return await engine.setdefault(key, value, until)
+    return await runtime.tasks.setdefault(key, value, until)  # installed after this feature
 
 
 def _publish_metadata(runtime: Runtime) -> None:

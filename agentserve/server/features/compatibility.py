@@ -11,7 +11,6 @@ from agentserve.core.calls import Call
 from agentserve.descriptors.descriptor import MEDIA_TYPE
 from agentserve.descriptors.publications import Publication
 from agentserve.server.features.documents import publish
-from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.record import Task
 from agentserve.transports.draft01 import capabilities, routes, state
 from agentserve.transports.draft01.jsonrpc import JsonRpcSession
@@ -52,9 +51,9 @@ def install(runtime: Runtime) -> None:
     app.adapt = partial(state.lift_identifiers, runtime.catalog)
     if isinstance(app.websocket, WebSocketEndpoint):
         app.websocket.json_rpc = JsonRpcSession
-    if isinstance(engine := runtime.services.get("tasks"), TaskEngine) and dispatcher.submit is not None:
+    if dispatcher.submit is not None:
         dispatcher.submit = state.naming_tasks(dispatcher.submit)
-        engine.preparers.append(_keep_identifiers)
+    runtime.tasks.preparers.append(_keep_identifiers)
 
 
 async def _keep_identifiers(call: Call, task: Task) -> None:

@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, Field
 
 from agentserve.core.catalog import Catalog, CompiledAgent
-from agentserve.core.ports import Service
 from agentserve.core.problems import DefinitionError
 from agentserve.descriptors import agentcard, exchange
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.descriptor import without_empty
-from agentserve.descriptors.publications import Publication, Publications
+from agentserve.descriptors.publications import Publication
 from agentserve.server.features.signing import signatures
-from agentserve.tasks.engine import TaskEngine
 from agentserve.transports.http.requests import Request
 
 if TYPE_CHECKING:
@@ -25,19 +23,10 @@ class DocumentSettings(BaseModel):
     hide_limits: bool = Field(False, description="Leave rate and size limits out of the AX document.")
 
 
-def publications(runtime: Runtime) -> Publications:
-    """For any feature's `install`, whether it comes before this one or after."""
-    if "documents" not in runtime.services:
-        runtime.services["documents"] = _Documents(Publications(runtime.publisher))
-    service = runtime.services["documents"]
-    assert isinstance(service, _Documents)
-    return service.publications
-
-
 def publish(runtime: Runtime, publication: Publication) -> None:
     """Make a document an operation, give it its routes, and have `agentserve export` write it."""
     app = runtime.http
-    runtime.dispatcher.operations[publication.op] = publications(runtime).add(publication)
+    runtime.dispatcher.operations[publication.op] = runtime.publications.add(publication)
     if publication.path is not None:
         app.agent_route(publication.path, publication.op)
     if publication.root_path is not None:
@@ -45,7 +34,7 @@ def publish(runtime: Runtime, publication: Publication) -> None:
         async def at_root(request: Request) -> None:
             await app.operate(request, publication.op)
 
-        app.route(publication.root_path, at_root, first=True)
+        app.route(publication.root_path, at_root)
 
 
 def install(runtime: Runtime) -> None:
@@ -74,14 +63,12 @@ def _publish_agentcard(runtime: Runtime) -> None:
     from agentserve.server.features.mcp import expose_document  # which imports this module
 
     async def build(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
-        engine = runtime.services["tasks"]
-        assert isinstance(engine, TaskEngine)
         # An agent's versions are one identity.
         given = (one.definition.agent_id for one in (agent, *reversed(agent.versions)))
-        agent_id = next(filter(None, given), None) or await engine.setdefault(
+        agent_id = next(filter(None, given), None) or await runtime.tasks.setdefault(
             f"agent-id:{agent.key}", agentcard.new_ulid()
         )
-        links = publications(runtime).links(agent, addresses)
+        links = runtime.publications.links(agent, addresses)
         links.pop("agentcard_url", None)
         return agentcard.agentcard(agent, addresses, agent_id, links, runtime.settings.client_ca is not None)
 
@@ -107,7 +94,7 @@ def _publish_exchange(runtime: Runtime) -> None:
         "timeout_seconds": settings.timeout,
     }
     builder = exchange.Exchange(
-        publications(runtime),
+        runtime.publications,
         signatures(runtime),
         None if settings.hide_limits else without_empty(limits),
         mutual_tls=settings.client_ca is not None,
@@ -124,8 +111,3 @@ def _publish_exchange(runtime: Runtime) -> None:
         stamp=builder.stamp,
     )
     publish(runtime, document)
-
-
-class _Documents(Service):
-    def __init__(self, publications: Publications) -> None:
-        self.publications = publications

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import ssl
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, Field
 
+from agentserve.client.trust import client_context
 from agentserve.core.calls import Call
 from agentserve.core.catalog import CompiledAgent
 from agentserve.core.extras import MissingExtra
@@ -15,7 +15,6 @@ from agentserve.core.problems import SetupError
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.authentication import mechanisms
 from agentserve.server.setting_types import Several
-from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.record import Task, owner_of
 from agentserve.transports.matrix.accounts import MatrixAccount, access_token, homeserver_url
 from agentserve.transports.matrix.addresses import room_name, user_id
@@ -66,22 +65,15 @@ def install(runtime: Runtime) -> None:
         runtime.dispatcher,
         runtime.site,
         MatrixAccount(settings.matrix, settings.matrix_token),
-        _trusting(settings.matrix_ca),
+        client_context(settings.matrix_ca, setting="--matrix-ca") if settings.matrix_ca else None,
         settings.matrix_rooms,
         settings.matrix_senders,
         settings.lease,
     )
     runtime.publisher.amendments.append(_add_matrix)
-    if isinstance(engine := runtime.services.get("tasks"), TaskEngine):
-        engine.preparers.append(_give_to_sender)
-        operations = runtime.dispatcher.operations
-        operations |= {op: for_senders_too(run) for op, run in operations.items() if op.startswith("task.")}
-
-
-def _trusting(ca: Path | None) -> ssl.SSLContext | None:
-    from agentserve.client.trust import client_context
-
-    return client_context(ca) if ca else None
+    runtime.tasks.preparers.append(_give_to_sender)
+    operations = runtime.dispatcher.operations
+    operations |= {op: for_senders_too(run) for op, run in operations.items() if op.startswith("task.")}
 
 
 async def _give_to_sender(call: Call, task: Task) -> None:

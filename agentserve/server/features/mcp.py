@@ -10,7 +10,6 @@ from agentserve.core.catalog import CompiledAgent
 from agentserve.core.extras import MissingExtra
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.descriptor import MEDIA_TYPE, path_of
-from agentserve.server.features.documents import publications
 from agentserve.server.setting_types import Count, Seconds
 
 if TYPE_CHECKING:
@@ -38,7 +37,7 @@ def install(runtime: Runtime) -> None:
 
     mount(runtime.http, "/mcp", StreamableHttp(bridge_of(runtime), runtime.settings.mcp_close_cancels_tasks))
     runtime.publisher.amendments.append(_announce)
-    publications(runtime).protocols["mcp"] = _url
+    runtime.publications.protocols["mcp"] = _url
     runtime.notes.append("MCP is at /mcp for all agents, and at /mcp/{agent} for one.")
 
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import BaseModel, Field, field_validator
 
-from agentserve.core.jsontext import decode_file
-from agentserve.core.problems import Problem, SetupError
+from agentserve.client.trust import read_authorities
+from agentserve.core.problems import SetupError
 from agentserve.security.hosts import is_loopback
 from agentserve.server.features.access import refuse_anonymous
 from agentserve.server.setting_types import Port
@@ -97,11 +97,7 @@ def _trusting(ca: Path | None) -> ssl.SSLContext:
         return ssl.create_default_context()
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
-        # Only the comments in a PEM file can hold other characters.
-        text = decode_file(ca.read_bytes(), "The CA file").encode("ascii", "ignore").decode()
-        context.load_verify_locations(cadata="\n".join(line.strip() for line in text.splitlines()))
-    except (ssl.SSLError, ValueError, Problem):
-        raise SetupError(f"--mqtt-ca {ca} holds no certificate in PEM form.") from None
-    except OSError as error:
-        raise SetupError(f"--mqtt-ca {ca} cannot be read ({error.strerror}).") from None
+        context.load_verify_locations(cadata=read_authorities(ca, "--mqtt-ca"))
+    except ssl.SSLError:
+        raise SetupError(f"--mqtt-ca {ca} holds a damaged certificate.") from None
     return context

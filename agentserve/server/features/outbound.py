@@ -1,25 +1,15 @@
-"""The server's own outgoing calls: `ctx.call`, and what other features fetch or post."""
+"""What the server's own calls trust and may reach."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Coroutine, Mapping
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, Field
 
-from agentserve.client.guard import Guard
-from agentserve.client.trust import client_context
 from agentserve.server.setting_types import Several
 
 if TYPE_CHECKING:
-    import ssl
-
-    import httpx2
-
-    from agentserve.client.outbound import ServerCalls
-    from agentserve.core.calls import Call
     from agentserve.server.runtime import Runtime
 
 
@@ -32,68 +22,5 @@ class OutboundSettings(BaseModel):
     )
 
 
-class Outgoing:
-    """One server's way out. Each part is made on first use, and closed last at shutdown."""
-
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self.guard = Guard(runtime.settings.allow_networks)
-        if runtime.settings.ca is not None:
-            self.ssl_context = client_context(runtime.settings.ca)  # a bad file stops start-up
-        runtime.stack.push_async_callback(self._close)
-
-    @cached_property
-    def ssl_context(self) -> ssl.SSLContext:
-        return client_context()
-
-    @cached_property
-    def http(self) -> httpx2.AsyncClient:
-        """Shared. It follows no redirect, and its requests may raise HostNotFound or AddressRefused."""
-        return self.guard.http_client(self.ssl_context)
-
-    @cached_property
-    def calls(self) -> ServerCalls:
-        from agentserve.client.connectors.dialling import Dialling
-        from agentserve.client.outbound import ServerCalls
-        from agentserve.transports.matrix.accounts import MatrixAccount
-
-        runtime, settings = self._runtime, self._runtime.settings
-        broker = getattr(settings, "mqtt", None) or ""  # its login goes to that broker alone
-        brokers = [broker] if "://" in broker else []
-        homeserver, token = getattr(settings, "matrix", None), getattr(settings, "matrix_token", None)
-        matrix = MatrixAccount(homeserver, token) if homeserver and token else None
-        return ServerCalls(
-            runtime.dispatcher,
-            runtime.site,
-            lambda: Dialling(
-                self.guard, settings.ca, None, brokers, max_message=settings.max_message, matrix=matrix
-            ),
-        )
-
-    def call(
-        self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any
-    ) -> Coroutine[Any, Any, Any]:
-        return self.calls.call(parent, uri, params, **options)
-
-    def stream(
-        self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any
-    ) -> AsyncGenerator[Any, None]:
-        return self.calls.stream(parent, uri, params, **options)
-
-    async def _close(self) -> None:
-        if "calls" in vars(self):
-            await self.calls.aclose()
-        if "http" in vars(self):
-            await self.http.aclose()
-
-
-def outgoing(runtime: Runtime) -> Outgoing:
-    """Any feature may ask, whether it is installed before this one or after."""
-    found: Outgoing | None = vars(runtime).get("outgoing")
-    if found is None:
-        found = vars(runtime)["outgoing"] = Outgoing(runtime)
-    return found
-
-
 def install(runtime: Runtime) -> None:
-    runtime.dispatcher.resources.outbound = outgoing(runtime)
+    runtime.dispatcher.resources.outbound = runtime.outgoing

@@ -100,13 +100,12 @@ def _add_routes(runtime: Runtime, aim: Callable[[], Aim]) -> None:
         return Routes(runtime.http, aim())
 
     for path in ("/agents", "/agents/{rest:path}"):
-        runtime.http.route(path, lambda request: routes()(request), _METHODS, first=True)
+        runtime.http.route(path, lambda request: routes()(request), _METHODS)
 
 
 def _announce(runtime: Runtime, registry: str) -> None:
     from agentserve.client.guard import LOOPBACK, Guard
     from agentserve.registry.announcer import Announcer
-    from agentserve.server.features.outbound import outgoing
 
     settings = runtime.settings
     token = (settings.register_token or "").strip().removeprefix("Bearer ")
@@ -121,7 +120,7 @@ def _announce(runtime: Runtime, registry: str) -> None:
     typed_loopback = is_loopback(urlsplit(registry).hostname or "")
     guard = Guard([*settings.allow_networks, *(LOOPBACK if typed_loopback else ())])
     runtime.services["announcer"] = Announcer(
-        guard.http_client(outgoing(runtime).ssl_context),
+        guard.http_client(runtime.outgoing.ssl_context),
         registry,
         token,
         sites,

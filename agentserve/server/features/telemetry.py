@@ -63,10 +63,8 @@ def _install_tracing(runtime: Runtime) -> None:
 
 def _install_metrics(runtime: Runtime) -> None:
     shared = runtime.shared
-    metrics = Metrics(
-        runtime.dispatcher, Path(shared.folder) if shared else None, shared.index if shared else 0
-    )
-    metrics.gauges = runtime.gauges
+    folder, worker = (Path(shared.folder), shared.index) if shared else (None, 0)
+    metrics = Metrics(runtime.dispatcher, runtime.gauges, folder, worker)
     runtime.dispatcher.observers.append(metrics.observe)
     runtime.services["metrics"] = metrics
     guarded = [agent for agent in runtime.catalog.every_version if agent.private or agent.definition.tenant]

@@ -22,6 +22,9 @@ from agentserve.server.telemetry.tally import Labels, Tally
 if TYPE_CHECKING:
     from prometheus_client import Metric
 
+# Read at each scrape, by name: the help text, and a function that gives None when it cannot tell.
+Gauges = dict[str, tuple[str, Callable[[], Awaitable[float | None]]]]
+
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -33,9 +36,8 @@ _STALE_SECONDS = 10
 class Metrics(Service):
     """A row holds a count for each bucket, one for the rest, and the sum of the durations."""
 
-    def __init__(self, dispatcher: Dispatcher, folder: Path | None, worker: int = 0) -> None:
-        # Read at each scrape, by name: the help text, and a function that gives None when it cannot tell.
-        self.gauges: dict[str, tuple[str, Callable[[], Awaitable[float | None]]]] = {}
+    def __init__(self, dispatcher: Dispatcher, gauges: Gauges, folder: Path | None, worker: int) -> None:
+        self._gauges = gauges
         self._dispatcher = dispatcher
         self._tally = Tally(len(_BUCKETS) + 2, folder)
         self._rows: dict[tuple[object, str, str], memoryview[float]] = {}
@@ -70,7 +72,7 @@ class Metrics(Service):
 
     async def exposition(self, hidden_agents: Collection[str]) -> bytes:
         """The calls of `hidden_agents` are counted together, without their names."""
-        levels = {name: (text, await read()) for name, (text, read) in self.gauges.items()}
+        levels = {name: (text, await read()) for name, (text, read) in self._gauges.items()}
         return await asyncio.to_thread(self._write, hidden_agents, levels, self._dispatcher.in_flight)
 
     def _write(

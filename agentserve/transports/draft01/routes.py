@@ -11,7 +11,7 @@ from agentserve.core.problems import Problem
 from agentserve.descriptors.descriptor import MEDIA_TYPE, agent_uri, agent_url
 from agentserve.descriptors.publisher import Document, Publisher
 from agentserve.transports.http.app import HttpApp
-from agentserve.transports.http.paths import split_agent, split_skill
+from agentserve.transports.http.paths import agent_in, split_agent, split_skill
 from agentserve.transports.http.requests import Request
 
 ROOT_DESCRIPTOR = "/.well-known/agent.json"
@@ -37,7 +37,7 @@ def add_call_routes(app: HttpApp) -> None:
 
     async def call(request: Request) -> None:
         names = request.scope["path_params"]
-        agent = f"{names['tenant']}/{names['agent']}" if "tenant" in names else names.get("agent")
+        agent = agent_in(names)
         path = names.get("path", "")
         first, _, rest = path.partition("/")
         if first == names.get("agent"):  # the name that its registry lists it by, which has no tenant

@@ -17,7 +17,7 @@ from agentserve.core.dispatcher import Dispatcher
 from agentserve.core.fitting import PLAIN_ACCEPTS
 from agentserve.core.problems import Problem
 from agentserve.transports.http.origins import OriginPolicy
-from agentserve.transports.http.paths import split_skill
+from agentserve.transports.http.paths import agent_in, split_skill
 from agentserve.transports.http.proxies import TrustedProxies
 from agentserve.transports.http.replies import refuse, reply
 from agentserve.transports.http.requests import Request
@@ -50,7 +50,8 @@ class HttpApp:
     ) -> None:
         self._proxies = proxies
         self.dispatcher = dispatcher
-        self.router = Router(redirect_slashes=False, default=_Endpoint(self._unrouted))
+        self._router = Router(redirect_slashes=False, default=_Endpoint(self._unrouted))
+        self._routes: list[Route] = []
         self.websocket: Endpoint | None = None
         self.adapt: Callable[[Call], None] | None = None  # sees each call that has a query or a session
         self._limits = dispatcher.limits
@@ -70,23 +71,18 @@ class HttpApp:
                     path = f"{agent.path}/{skill_id}" if skill_id else agent.path
                     self._skills[path] = (agent.key, None, skill_id, may_stream)
 
-    def route(
-        self, path: str, endpoint: Endpoint, methods: Sequence[str] = ("GET",), *, first: bool = False
-    ) -> None:
-        """The path's parameters are in `request.scope["path_params"]`.
-
-        `first` puts it ahead of the routes under `/{agent}`, which could take its start for an agent's name.
-        """
-        routes = self.router.routes
-        routes.insert(0 if first else len(routes), Route(path, _Endpoint(endpoint), methods=methods))
+    def route(self, path: str, endpoint: Endpoint, methods: Sequence[str] = ("GET",)) -> None:
+        """The path's parameters are in `request.scope["path_params"]`."""
+        self._routes.append(Route(path, _Endpoint(endpoint), methods=methods))
+        # Those under `/{agent}` come last, or they would take `.well-known` or `mcp` for an agent's name.
+        self._router.routes[:] = sorted(self._routes, key=lambda route: route.path.startswith("/{"))
 
     def agent_route(self, suffix: str, op: str) -> None:
         """Serve an operation's result under every agent's base."""
 
         async def endpoint(request: Request) -> None:
             names = request.scope["path_params"]
-            key = f"{names['tenant']}/{names['agent']}" if "tenant" in names else names["agent"]
-            await self.operate(request, op, agent=key, version=names.get("version"))
+            await self.operate(request, op, agent=agent_in(names), version=names.get("version"))
 
         for base in ("/tenants/{tenant}/{agent}", "/{agent}"):
             self.route(base + suffix, endpoint)
@@ -150,7 +146,7 @@ class HttpApp:
                 "app": self,
                 "path_params": {},
             }
-            await self.router({**inner, _REQUEST: request}, request.receive, request.send)
+            await self._router({**inner, _REQUEST: request}, request.receive, request.send)
         except Problem as problem:
             await refuse(request, problem)
         except HTTPException as error:

@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from agentserve.core.definitions import VERSION_SEGMENT
 from agentserve.core.problems import Problem, quoted
+
+
+def agent_in(path_params: Mapping[str, str]) -> str | None:
+    """The key of the agent that a route's `{tenant}` and `{agent}` name."""
+    agent = path_params.get("agent")
+    return f"{path_params['tenant']}/{agent}" if "tenant" in path_params else agent
 
 
 def split_agent(path: str) -> tuple[str | None, list[str]]:
