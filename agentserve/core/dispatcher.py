@@ -43,6 +43,7 @@ class Dispatcher:
         self.limits = limits
         self.resources = Resources(limits)
         self.operations: dict[str, Handler] = {}  # such as `describe` and `task.get`
+        self.endless = {"task.watch"}  # the operations that only their caller's deadline ends
         self.stages: list[Callable[[CompiledSkill, Handler], Handler]] = []  # first is outermost
         self.submit: Handler | None = None  # stores an admitted call as a task
         self.observers: list[Callable[[Call, Event], None]] = []  # told of each call's last event
@@ -188,7 +189,7 @@ class Dispatcher:
             raise Problem.of(
                 "malformed", f"There is no op {quoted(call.op)}." + suggestion(call.op, self.operations)
             )
-        endless = call.op == "task.watch" and not call.brokered
+        endless = call.op in self.endless and not call.brokered
         self._start_clock(call, math.inf if endless else self.limits.timeout)
         return await operation(call, paced(call, emit, self._watchdog, renews=False))
 

@@ -10,7 +10,7 @@ from agentserve.core.problems import SetupError
 REQUIREMENTS = {
     "redis": ["pydocket>=0.36,<0.37", "redis>=8.2"],
     "mcp": ["mcp>=2.4,<3"],
-    "a2a": ["a2a-sdk[http-server,grpc]>=1.4,<2"],
+    "a2a": ["a2a-sdk>=1.4,<2"],
     "otel": ["opentelemetry-sdk>=1.46", "opentelemetry-exporter-otlp>=1.46"],
     "registry": ["huggingface-hub>=2.8", "numpy>=2", "onnxruntime>=1.32", "tokenizers>=1.0,<2"],
     "matrix": ["matrix-nio>=0.26,<0.27"],

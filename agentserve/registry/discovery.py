@@ -12,12 +12,13 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from agentserve.core import jsontext
 from agentserve.core.calls import Call, Emit, Event
+from agentserve.core.checking import checked, invalid
 from agentserve.descriptors.publisher import Document
 from agentserve.registry.directory import Directory, Entitled
 from agentserve.registry.entries import Entry
 from agentserve.registry.filters import Filters
 from agentserve.registry.ranking import Match
-from agentserve.registry.records import STANDING, Record, checked, refusal
+from agentserve.registry.records import STANDING, Record
 
 # With embeddings every entry matches a little, so a search looks only this deep, or as deep as its page.
 _DEPTH = 100
@@ -95,7 +96,7 @@ class Discovery(ABC):
         found: Sequence[tuple[Entry, Match | None]]
         if not request.query.strip():
             if request.level == "skill":
-                raise refusal("The search", {"/query": "A search for skills needs a query."})
+                raise invalid("The search", {"/query": "A search for skills needs a query."})
             listed, more = directory.listed(entitled, filters), False
             count, found = len(listed), [(entry, None) for entry in listed[request.skip : end]]
         else:

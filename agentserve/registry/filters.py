@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from agentserve.core import jsontext
+from agentserve.core.checking import invalid
 from agentserve.core.values import json_pointer
-from agentserve.registry.records import Record, refusal
+from agentserve.registry.records import Record
 
 _SPELLINGS = {
     "capability": "capabilities",
@@ -55,7 +56,7 @@ class Filters:
             field = _SPELLINGS.get(name, name)
             if field in _NOT_FILTERED - _ALL_REQUIRED:
                 fault = "This field is not filtered on. Put its words in the query."
-                raise refusal("The search", {json_pointer(["filters", name]): fault})
+                raise invalid("The search", {json_pointer(["filters", name]): fault})
             by_field: dict[str, list[str]] = {}
             for path, value in _leaves({field: wanted}):
                 by_field.setdefault(path, []).append(_facet(path, value))
@@ -63,7 +64,7 @@ class Filters:
                 groups = [[facet] for facet in facets] if path in _ALL_REQUIRED else [facets]
                 self.conditions += map(frozenset, groups)
         if len(self.conditions) > _MOST_CONDITIONS:
-            raise refusal("The search", {"/filters": f"There are more than {_MOST_CONDITIONS} conditions."})
+            raise invalid("The search", {"/filters": f"There are more than {_MOST_CONDITIONS} conditions."})
 
     def admit(self, facets: tuple[str, ...]) -> bool:
         for condition in self.conditions:  # noqa: SIM110 (a search may ask about every entry, and this is quicker)

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from agentserve.client.errors import AddressRefused, RegistryNotFound
 from agentserve.core import jsontext
 from agentserve.core.calls import Call, Emit, Event
+from agentserve.core.checking import checked, invalid
 from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem, quoted
 from agentserve.registry.access import Doorway
@@ -20,7 +21,7 @@ from agentserve.registry.crawler import Crawler
 from agentserve.registry.entries import WRITE_SCOPE, Entry, may_change
 from agentserve.registry.gateway.routing import route_of_record
 from agentserve.registry.reading import LISTING, Harvest
-from agentserve.registry.records import Access, Place, Record, checked, read_record, refusal
+from agentserve.registry.records import Access, Place, Record, read_record
 from agentserve.registry.sites import Site
 from agentserve.registry.stored_agents import StoredAgents
 from agentserve.registry.stores import Row
@@ -120,7 +121,7 @@ class Publishing:
         content = write.content
         if write.entry is not None and isinstance(content, dict):
             if content.get("id", write.entry) != write.entry:
-                raise refusal("The record", {"/id": "It is not the id in the path."})
+                raise invalid("The record", {"/id": "It is not the id in the path."})
             content = {"id": write.entry, **content}
             if write.merge:
                 old = self._catalogue.directory.find(write.entry, lambda entry: entry.entitles(publisher))
@@ -181,12 +182,12 @@ def _names_a_site(content: Any) -> bool:
 
 def _read_several(given: list[Any]) -> list[Record]:
     if not 0 < len(given) <= MOST_RECORDS:
-        raise refusal("The request", {"": f"A list holds from 1 to {MOST_RECORDS} records."})
+        raise invalid("The request", {"": f"A list holds from 1 to {MOST_RECORDS} records."})
     records: dict[str, Record] = {}
     for position, content in enumerate(given):
         record = read_record(content, f"/{position}")
         if records.setdefault(record["id"], record) is not record:
-            raise refusal("The record", {f"/{position}/id": "An earlier record in the list has this id."})
+            raise invalid("The record", {f"/{position}/id": "An earlier record in the list has this id."})
     return list(records.values())
 
 
@@ -206,8 +207,8 @@ def _unreadable(problem: Problem) -> Problem:
     """The site's own refusal must not pass for the registry's."""
     if isinstance(problem, AddressRefused):  # its own words would tell what a private name resolves to
         detail = "It leads to an address or a redirect that the registry may not follow (--allow-networks)."
-        return refusal("The request", {"/url": detail})
+        return invalid("The request", {"/url": detail})
     if isinstance(problem, RegistryNotFound) or problem.code in ("malformed", "invalid-input"):
-        return refusal("The request", {"/url": problem.detail})
+        return invalid("The request", {"/url": problem.detail})
     code = "timeout" if problem.extensions.get("reason") == "timeout" else "bad-gateway"
     return Problem.of(code, f"The URL cannot be read. {problem.detail}")

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Annotated, Any, TypeAlias
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 
 from agentserve.core import jsontext
-from agentserve.core.problems import Problem, quoted, suggestion
+from agentserve.core.checking import checked, invalid
+from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import json_pointer
 from agentserve.descriptors.descriptor import without_empty
 from agentserve.descriptors.reading.profiles import Profile, member
 
 Record: TypeAlias = dict[str, Any]
-M = TypeVar("M", bound=BaseModel)
 
 LARGEST_RECORD = 2**20
 _DEEPEST_RECORD = 100
@@ -112,35 +112,13 @@ class _Record(Access):
         return operations
 
 
-def checked(model: type[M], given: Any, what: str, at: str = "") -> M:
-    """Raises `invalid-input`, naming each field at fault. `at` is the value's own pointer."""
-    try:
-        return model.model_validate(given)
-    except ValidationError as error:
-        faults: dict[str, str] = {}
-        for fault in error.errors(include_url=False, include_input=False)[:20]:
-            detail = fault["msg"].removeprefix("Value error, ") + "."
-            if fault["type"] == "extra_forbidden":
-                detail = "Unknown field." + suggestion(str(fault["loc"][-1]), model.model_fields)
-            elif fault["type"] == "model_type":
-                detail = "It should be a JSON object."
-            faults.setdefault(at + _pointer(fault["loc"], given, fault["type"] == "missing"), detail)
-        raise refusal(what, faults) from None
-
-
-def refusal(what: str, faults: Mapping[str, str]) -> Problem:
-    summary = " ".join(f"{quoted(at)[1:-1]}: {text}".removeprefix(": ") for at, text in faults.items())
-    errors = [{"pointer": pointer, "detail": detail} for pointer, detail in faults.items()]
-    return Problem.of("invalid-input", f"{what} is not valid. {summary[:600]}", errors=errors)
-
-
 def read_record(given: Any, at: str = "") -> Record:
     """The record as its publisher wrote it, without its null members. Raises a Problem."""
     if isinstance(given, dict):
         given = {name: value for name, value in given.items() if value is not None and name != STANDING}
     checked(_Record, given, "The record", at)
     if (pointer := _not_finite(given)) is not None:
-        raise refusal("The record", {at + pointer: "JSON has no NaN or infinity."})
+        raise invalid("The record", {at + pointer: "JSON has no NaN or infinity."})
     text = jsontext.dumps(given)
     if len(text) > LARGEST_RECORD or jsontext.deeper_than(text, _DEEPEST_RECORD):
         limit = f"{LARGEST_RECORD} bytes and {_DEEPEST_RECORD} levels"
@@ -205,17 +183,6 @@ def _operation(skill: Mapping[str, Any]) -> dict[str, Any]:
             "default": ours.get("default") is True or None,
         }
     )
-
-
-def _pointer(location: tuple[int | str, ...], document: Any, missing: bool) -> str:
-    """Followed through the document itself, which drops the names of a union's branches."""
-    path: list[str | int] = []
-    for step in location:
-        known = range(len(document)) if isinstance(document, list) else document
-        if isinstance(document, list | dict) and step in known:
-            document = document[step]  # type: ignore[index]
-            path.append(step)
-    return json_pointer([*path, *location[-1:]] if missing else path)
 
 
 def _not_finite(value: Any) -> str | None:

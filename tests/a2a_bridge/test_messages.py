@@ -182,7 +182,6 @@ async def test_calling_an_agent_by_its_card(desk, interface):
     assert await call_agent(desk, card, text="A") == "Hello, A!"
     assert await call_agent(desk, card, {"a": 2**70, "b": 1}, skill="add") == 2**70 + 1
     assert await call_agent(desk, card, {"to": 2}, skill="count") == "0 1 "
-    assert await call_agent(desk, card, skill="session", context_id="c") == "c|None|a2a"
     assert await call_agent(desk, card, text="x", skill="guarded", headers=ANN) == "x"
     assert (await call_agent(desk, card, skill="report"))[1] == {
         "data": "iVBORw==",

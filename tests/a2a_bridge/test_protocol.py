@@ -1,6 +1,7 @@
 """The wire: cards, envelopes, errors, and the server's rules."""
 
 import asyncio
+import contextlib
 import json
 import subprocess
 import sys
@@ -22,7 +23,18 @@ from agentserve import Agent, Context, Principal, Server
 from agentserve.bridges.a2a.errors import KINDS
 from agentserve.core.problems import SetupError
 from tests.support import a2a_app
-from tests.support.a2a_calls import channel_to, data, exchange, message, official, post, rpc, send, texts
+from tests.support.a2a_calls import (
+    BINDINGS,
+    channel_to,
+    data,
+    exchange,
+    message,
+    official,
+    post,
+    rpc,
+    send,
+    texts,
+)
 from tests.support.waiting import until
 from tests.support.wires.http import http_client
 
@@ -103,11 +115,37 @@ async def test_http_checks_the_version(desk):
 
 
 def test_the_error_table_agrees_with_the_sdk():
-    for kind in KINDS.values():
+    for code, kind in KINDS.items():
         error = getattr(sdk_errors, kind.name)
         assert sdk_errors.JSON_RPC_ERROR_CODE_MAP[error] == kind.number
         if known := sdk_errors.A2A_ERROR_MAPPING.get(error):
             assert (known.reason, known.grpc_status) == (kind.reason, kind.grpc)
+            assert kind.status == (415 if code == "unsupported-media-type" else known.http_code)
+
+
+@pytest.mark.parametrize("binding", [one for one in BINDINGS if "GRPC" not in one])
+async def test_an_older_versions_card_leads_to_that_version(web, binding):
+    def answering(version):
+        agent = Agent("desk", version=version)
+        agent.skill(id="which")(lambda: version)
+        return agent
+
+    desk = await web([answering("1.0.0"), answering("2.0.0")], a2a=True)
+    descriptor = (await desk.get("/desk/v1/agent.json")).json()
+    card = (await desk.get(descriptor["x-a2a-card"])).json()
+    assert card["version"] == "1.0.0"
+    assert "GRPC" not in [one["protocolBinding"] for one in card["supportedInterfaces"]]
+    async with contextlib.AsyncExitStack() as stack:
+        for path, version in [("/desk/v1", "1.0.0"), ("/desk", "2.0.0")]:
+            [reply] = await exchange(await official(stack, desk.server, binding, path), message(None))
+            assert texts(reply["message"]) == [version]
+
+
+async def test_a_retired_agent_picks_no_skill(web):
+    seen = []
+    desk = await web(a2a_app.make(sunset="2020-01-01", pick_skill=seen.append), a2a=True, no_grpc=True)
+    assert (await send(desk, message(None, "A")))["data"][0]["reason"] == "GONE"
+    assert not seen
 
 
 async def test_broken_requests(desk):

@@ -313,7 +313,10 @@ async def test_an_a2a_agent_is_called_by_its_card(registry, serve):
 async def test_an_entry_that_cannot_be_called_is_marked(registry, site):
     agent = {"record_type": "AX", "agent": {"name": "tools"}}
     site.put("/mcp.json", agent | {"endpoints": [{"protocol": "mcp", "url": f"{site.url}/mcp"}]})
-    interfaces = [{"url": site.url, "protocolBinding": "GRPC"}]
+    interfaces = [
+        {"url": site.url, "protocolBinding": "GRPC"},
+        {"url": site.url, "protocolBinding": "HTTP+JSON", "protocolVersion": "0.3"},
+    ]
     site.put("/a2a.json", {"name": "rpc", "supportedInterfaces": interfaces, "skills": []})
     http = await registry()
     for body in (

@@ -42,6 +42,7 @@ class Bridge:
         }
         self.methods = frozenset({*self._methods, *STREAMS, "GetExtendedAgentCard"})
         dispatcher.operations |= dict.fromkeys(OPERATIONS, perform)
+        dispatcher.endless.add("task.a2a.follow")
 
     async def unary(self, method: str, caller: Caller, params: Any) -> Json:
         """Raises a Problem."""

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from agentserve.bridges.a2a.card import LEGACY_VERSION, VERSION
 from agentserve.bridges.a2a.errors import refusal
 from agentserve.bridges.a2a.requests import Message
 from agentserve.core import jsontext
@@ -22,7 +23,7 @@ from agentserve.tasks.record import Task
 T = TypeVar("T")
 
 # The bridge's own operations. As calls, they are limited, timed, drained and recorded like any other.
-OPERATIONS = ("task.a2a.pick", "task.a2a.read", "task.a2a.follow", "task.a2a.push")
+OPERATIONS = ("task.a2a.pick", "task.a2a.read", "task.a2a.wait", "task.a2a.follow", "task.a2a.push")
 
 
 class BridgeCall(Call):
@@ -43,6 +44,7 @@ class Caller:
     base_url: str | None = None
     resource: str | None = None
     deadline: float = math.inf
+    version: str | None = None  # of the agent, where the path names one
     legacy: bool = False  # speaks 0.3
     reply_meta: dict[str, str] = field(default_factory=dict)
     # A call that was let in to the request's task. Later ones go on its word, also in a drain.
@@ -55,7 +57,7 @@ class Caller:
             self.agent, skill, self.body if payload is None else payload, self.meta, "a2a", self.peer
         )
         call.op, call.base_url, call.resource, call.deadline = op, self.base_url, self.resource, self.deadline
-        call.request_id = self.request_id
+        call.request_id, call.version = self.request_id, self.version
         if self.admitted is not None:
             call.parent, call.principal = self.admitted, self.admitted.principal
         return call
@@ -80,10 +82,12 @@ class Caller:
 
     def require_version(self, asked: str | None) -> None:
         """A request that names no version is taken at the one that its method or path belongs to."""
-        spoken = "0.3" if self.legacy else "1.0"
+        spoken = LEGACY_VERSION if self.legacy else VERSION
         if asked and asked.strip().split(".")[:2] != spoken.split("."):
             detail = f"This is a request of A2A {spoken}, but A2A-Version is {quoted(asked)}."
-            raise refusal("version-not-supported", f"{detail} The server speaks 1.0 and 0.3.")
+            raise refusal(
+                "version-not-supported", f"{detail} The server speaks {VERSION} and {LEGACY_VERSION}."
+            )
 
     def problem(self, error: Exception) -> Problem:
         """What the caller is told. Anything unexpected is logged."""

@@ -84,17 +84,19 @@ def announce(descriptor: dict[str, Any], card: dict[str, Any]) -> None:
 
 
 def base_url(agent: CompiledAgent, addresses: Addresses) -> str | None:
-    return addresses.http and f"{addresses.http}/a2a{quote(agent.path)}"
+    """An older version is named in full, since 0.3's REST has taken `v1`."""
+    path = agent.path if agent.is_latest else f"{agent.path}/v{agent.definition.version}"
+    return addresses.http and f"{addresses.http}/a2a{quote(path)}"
 
 
 def interfaces(agent: CompiledAgent, addresses: Addresses, default: bool) -> list[dict[str, str]]:
-    """gRPC has no path, so `tenant` names the agent. 0.3 has no tenant, so it reaches the default one."""
+    """gRPC has no path, so `tenant` names the agent, at its latest. 0.3 has none, and reaches the default one."""
     base, target = base_url(agent, addresses), addresses.grpc and addresses.grpc.partition("://")[2]
     found = []
     for version in (VERSION, LEGACY_VERSION):
         for binding in ("JSONRPC", "HTTP+JSON") if base else ():
             found.append({"url": str(base), "protocolBinding": binding, "protocolVersion": version})
-        if target and (version == VERSION or default):
+        if target and agent.is_latest and (version == VERSION or default):
             tenant = {"tenant": agent.key} if version == VERSION else {}
             found.append({"url": target, "protocolBinding": "GRPC", "protocolVersion": version, **tenant})
     return found

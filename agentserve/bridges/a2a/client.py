@@ -1,4 +1,4 @@
-"""Calls any A2A agent by its card, through an HTTP client that the caller has guarded. It needs no SDK."""
+"""Calls any A2A agent by its card, for the gateway, through its guarded HTTP client. It needs no SDK."""
 
 from __future__ import annotations
 
@@ -17,9 +17,8 @@ from agentserve.bridges.a2a.outputs import data_part
 from agentserve.core import jsontext
 from agentserve.core.limits import Limits
 from agentserve.core.problems import Problem, quoted
+from agentserve.descriptors.reading.a2a_interfaces import NONE_CALLABLE, callable_interfaces
 
-# The binding and the version, best liked first.
-_SPOKEN = [("JSONRPC", "1.0"), ("HTTP+JSON", "1.0"), ("JSONRPC", "0.3")]
 _LEGACY_METHODS = {"SendMessage": "message/send", "GetTask": "tasks/get"}
 _LONGEST_PAUSE = 2.0
 _DEFAULT = Limits()
@@ -32,7 +31,6 @@ async def call_agent(
     *,
     text: str | None = None,
     skill: str | None = None,
-    context_id: str | None = None,
     message_id: str | None = None,
     headers: Mapping[str, str] | None = None,
     timeout: float = _DEFAULT.timeout,
@@ -49,8 +47,7 @@ async def call_agent(
             parts = [{"text": text}] if text is not None else []
             parts += [data_part(dict(params or {}))] if params is not None or not parts else []
             message = {"messageId": message_id or str(uuid.uuid4()), "role": "ROLE_USER", "parts": parts}
-            given = {"contextId": context_id, "metadata": skill and {"skill": skill}}
-            return await link.exchange(message | {name: value for name, value in given.items() if value})
+            return await link.exchange(message | ({"metadata": {"skill": skill}} if skill else {}))
     except (TimeoutError, httpx2.TimeoutException):
         raise Problem.of("timeout", "The A2A agent did not finish in time.") from None
     except (httpx2.HTTPError, httpx2.InvalidURL) as error:
@@ -67,7 +64,10 @@ class _Link:
     ) -> None:
         self._http = http
         self._limit = limit
-        (self._binding, version), self._url, self._tenant = _interface(card)
+        if (chosen := next(iter(callable_interfaces(card)), None)) is None:
+            raise Problem.of("bad-gateway", f"The agent cannot be called. {NONE_CALLABLE}")
+        self._url, self._tenant = chosen["url"], chosen["tenant"]
+        self._binding, version = chosen["protocolBinding"], chosen["protocolVersion"]
         self._legacy = version == "0.3"
         ours = {"a2a-version": version, "content-type": "application/json", "accept-encoding": "identity"}
         self._headers = {name.lower(): value for name, value in headers.items()} | ours
@@ -131,18 +131,6 @@ class _Link:
         if not reply.is_success or document.get("error"):
             raise _problem(document.get("error"), reply.status_code)
         return document["result"] if self._binding == "JSONRPC" else document
-
-
-def _interface(card: Mapping[str, Any]) -> tuple[tuple[str, str], str, str]:
-    older = [{"url": card.get("url"), "transport": card.get("preferredTransport", "JSONRPC")}]
-    listed = card.get("supportedInterfaces") or [*older, *card.get("additionalInterfaces", ())]
-    for spoken in _SPOKEN:
-        for entry in listed:
-            version = entry.get("protocolVersion") or ("0.3" if "transport" in entry else "1.0")
-            found = (entry.get("protocolBinding") or entry.get("transport"), ".".join(version.split(".")[:2]))
-            if found == spoken and entry.get("url"):
-                return spoken, entry["url"], entry.get("tenant", "")
-    raise Problem.of("bad-gateway", "The card offers neither JSON-RPC (A2A 1.0 or 0.3) nor REST (1.0).")
 
 
 def _state(task: Mapping[str, Any]) -> str:

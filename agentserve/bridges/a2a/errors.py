@@ -21,6 +21,7 @@ class Kind(NamedTuple):
 
 
 _INVALID = Kind(-32602, "INVALID_PARAMS", 400, "INVALID_ARGUMENT", "InvalidParamsError")
+_CONTENT = Kind(-32005, "CONTENT_TYPE_NOT_SUPPORTED", 400, "INVALID_ARGUMENT", "ContentTypeNotSupportedError")
 _UNMET = "FAILED_PRECONDITION"
 KINDS = {
     "task-not-found": Kind(-32001, "TASK_NOT_FOUND", 404, "NOT_FOUND", "TaskNotFoundError"),
@@ -29,9 +30,8 @@ KINDS = {
         -32003, "PUSH_NOTIFICATION_NOT_SUPPORTED", 400, _UNMET, "PushNotificationNotSupportedError"
     ),
     "unsupported-operation": Kind(-32004, "UNSUPPORTED_OPERATION", 400, _UNMET, "UnsupportedOperationError"),
-    "unsupported-media-type": Kind(
-        -32005, "CONTENT_TYPE_NOT_SUPPORTED", 415, "INVALID_ARGUMENT", "ContentTypeNotSupportedError"
-    ),
+    "content-type-not-supported": _CONTENT,
+    "unsupported-media-type": _CONTENT._replace(status=415),  # of the HTTP request itself
     "version-not-supported": Kind(-32009, "VERSION_NOT_SUPPORTED", 400, _UNMET, "VersionNotSupportedError"),
     "invalid-request": Kind(-32600, "INVALID_REQUEST", 400, "INVALID_ARGUMENT", "InvalidRequestError"),
     "method-not-found": Kind(-32601, "METHOD_NOT_FOUND", 404, "NOT_FOUND", "MethodNotFoundError"),

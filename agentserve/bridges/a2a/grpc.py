@@ -18,7 +18,7 @@ from google.rpc import code_pb2, error_details_pb2, status_pb2
 from agentserve.bridges.a2a import errors, legacy
 from agentserve.bridges.a2a.bridge import Bridge
 from agentserve.bridges.a2a.callers import Caller
-from agentserve.bridges.a2a.handler import Handler, to_dict, to_proto
+from agentserve.bridges.a2a.handler import to_dict, to_proto
 from agentserve.bridges.framing import stalled
 from agentserve.core.dispatcher import Dispatcher
 from agentserve.core.problems import Problem
@@ -36,13 +36,13 @@ _MOST_DETAILS = 3500
 
 
 class GrpcBindings:
-    def __init__(self, dispatcher: Dispatcher, site: Site, bridge: Bridge, handler: Handler) -> None:
+    def __init__(self, dispatcher: Dispatcher, site: Site, bridge: Bridge) -> None:
         self._dispatcher = dispatcher
         self._site = site
         default = dispatcher.catalog.default_agent
         self._default = default.key if default else None
         self._bridge = bridge
-        self._legacy = legacy.Legacy(handler)
+        self._legacy = legacy.Legacy(bridge)
 
     def add_to(self, listener: GrpcListener) -> None:
         for module in (a2a_pb2, a2a_v0_3_pb2):

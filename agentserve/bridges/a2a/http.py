@@ -17,11 +17,11 @@ from agentserve.bridges.a2a import errors, legacy
 from agentserve.bridges.a2a.bridge import STREAMS, Bridge
 from agentserve.bridges.a2a.callers import Caller
 from agentserve.bridges.a2a.card import CARD_OP, CARD_PATH
-from agentserve.bridges.a2a.handler import Handler
 from agentserve.bridges.a2a.numbers import whole
 from agentserve.bridges.a2a.requests import Json
 from agentserve.bridges.framing import EventSource, json_body, mount
 from agentserve.core import jsontext, media
+from agentserve.core.definitions import VERSION_SEGMENT
 from agentserve.core.problems import Problem, quoted
 from agentserve.transports.http.app import HttpApp
 from agentserve.transports.http.paths import split_agent
@@ -102,20 +102,22 @@ class _Exchange:
 
 
 class HttpBindings:
-    def __init__(self, app: HttpApp, bridge: Bridge, handler: Handler) -> None:
+    def __init__(self, app: HttpApp, bridge: Bridge) -> None:
         self._app = app
         self._bridge = bridge
-        self._legacy = legacy.Legacy(handler)
+        self._legacy = legacy.Legacy(bridge)
         mount(app, "/a2a", self._serve)
 
     async def _serve(self, request: Request) -> None:
         agent, rest = split_agent(request.scope["path"].removeprefix("/a2a"))
+        version = rest.pop(0) if rest and "." in rest[0] and VERSION_SEGMENT.fullmatch(rest[0]) else None
         path = "/".join(rest)
         if f"/{path}" == CARD_PATH and request.scope["method"] in ("GET", "HEAD"):
-            await self._app.operate(request, CARD_OP, agent=agent)
+            await self._app.operate(request, CARD_OP, agent=agent, version=version)
             return
         dispatch = functools.partial(self._app.dispatch, request)
         caller = Caller(agent, b"", request.headers, request.peer, dispatch, request.base_url, request.path)
+        caller.version = version
         exchange = _Exchange(request, caller, self._bridge, jsonrpc=not path)
         try:
             try:

@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from agentserve.bridges.a2a.errors import refusal
 from agentserve.bridges.a2a.numbers import refuse_rounded
 from agentserve.bridges.a2a.requests import Json, Message, Part
 from agentserve.core import jsontext
@@ -79,7 +80,7 @@ class Inputs:
             what = f"the file {quoted(part.filename)}" if part.filename else "a file"
             advice = " The server fetches no URL: send the bytes." if part.url is not None else ""
             detail = f"Skill {self._skill!r} has no parameter left that takes {what}.{advice}"
-            raise Problem.of("unsupported-media-type", detail)
+            raise refusal("content-type-not-supported", detail)
         if part.url is not None or name in self._bytes:
             given[name] = part.raw if part.url is None else part.url
         elif name in self._texts:
@@ -127,7 +128,7 @@ def answer_in(message: Message, schema: Schema) -> Any:
             return part.raw
     texts = [part.text for part in message.parts if part.text is not None]
     if not texts:
-        raise Problem.of("unsupported-media-type", "The question takes a text or data part, not a file.")
+        raise refusal("content-type-not-supported", "The question takes a text or data part, not a file.")
     return "\n".join(texts) if "string" in types else _parsed("\n".join(texts))
 
 

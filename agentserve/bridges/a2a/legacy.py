@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from a2a.compat.v0_3 import a2a_v0_3_pb2 as pb
 from a2a.compat.v0_3 import conversions, types
@@ -20,6 +20,9 @@ from agentserve.bridges.a2a.handler import Handler, context_for, to_proto
 from agentserve.bridges.a2a.numbers import whole
 from agentserve.bridges.a2a.requests import Json, read
 from agentserve.core.problems import Problem
+
+if TYPE_CHECKING:
+    from agentserve.bridges.a2a.bridge import Bridge
 
 
 class Method(NamedTuple):
@@ -104,8 +107,8 @@ Send = Callable[[Any], Awaitable[None]]
 class Legacy:
     """`send` is given a method's one result, or each of a stream's."""
 
-    def __init__(self, handler: Handler) -> None:
-        self._handler = RequestHandler03(handler)
+    def __init__(self, bridge: Bridge) -> None:
+        self._handler = RequestHandler03(Handler(bridge))
 
     async def jsonrpc(self, method: Method, caller: Caller, params: Any, send: Send) -> None:
         await self._run(method, caller, params, lambda result: send(_as_json(result)))

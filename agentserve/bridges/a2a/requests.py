@@ -5,6 +5,7 @@ The SDK's protobuf types would do, but they round integers as they read them, an
 
 from __future__ import annotations
 
+import hashlib
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -13,14 +14,13 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
-    ValidationError,
     model_validator,
 )
 from pydantic.alias_generators import to_camel
 
 from agentserve.bridges.a2a.numbers import whole
-from agentserve.core.problems import Problem, quoted
-from agentserve.core.values import json_pointer
+from agentserve.core import jsontext
+from agentserve.core.checking import checked
 
 Json = dict[str, Any]
 Name = Annotated[str, Field(max_length=512)]
@@ -132,15 +132,9 @@ class Listing(_Model):
 
 
 def read(model: type[M], params: Any) -> M:
-    try:
-        return model.model_validate(params)
-    except ValidationError as error:
-        errors = [
-            {
-                "pointer": json_pointer(fault["loc"]),
-                "detail": fault["msg"].removeprefix("Value error, ") + ".",
-            }
-            for fault in error.errors(include_url=False, include_input=False)[:20]
-        ]
-    first = f"{quoted(errors[0]['pointer'])[1:-1]}: {errors[0]['detail']}".removeprefix(": ")
-    raise Problem.of("invalid-input", f"The request is not valid. {first}", errors=errors)
+    return checked(model, params, "The request")
+
+
+def digest(*facts: Any) -> str:
+    """An id that follows from a request, so that a resent one gets the same."""
+    return hashlib.sha256(jsontext.dumps(facts)).hexdigest()[:32]

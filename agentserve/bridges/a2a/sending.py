@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import hashlib
-import inspect
 import json
-import time
 from collections.abc import Awaitable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote
 
 from agentserve.bridges.a2a import tasks
@@ -18,17 +14,16 @@ from agentserve.bridges.a2a.errors import refusal
 from agentserve.bridges.a2a.inputs import Inputs, answer_in
 from agentserve.bridges.a2a.numbers import refuse_rounded
 from agentserve.bridges.a2a.outputs import data_part, wants_text
+from agentserve.bridges.a2a.picking import Picking
 from agentserve.bridges.a2a.push import Push
-from agentserve.bridges.a2a.requests import Json, Send
+from agentserve.bridges.a2a.requests import Json, Send, digest
 from agentserve.bridges.a2a.timeline import TEXT_LABEL, context_of
-from agentserve.core import callables, jsontext, meta
+from agentserve.core import jsontext, meta
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.catalog import CompiledSkill
 from agentserve.core.dependencies import Needs
 from agentserve.core.dispatcher import Dispatcher
 from agentserve.core.problems import DefinitionError, Problem, too_large
-from agentserve.core.values import to_json
-from agentserve.core.versions import select_agent
 from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.record import Task, owner_of
 from agentserve.tasks.store import StoreError
@@ -44,9 +39,9 @@ class Started(NamedTuple):
 
 class Sending:
     def __init__(self, dispatcher: Dispatcher, engine: TaskEngine, followed: tasks.Tasks, push: Push) -> None:
-        self._dispatcher = dispatcher
-        self._catalog = catalog = dispatcher.catalog
-        self._engine = engine
+        catalog = dispatcher.catalog
+        self._limits = dispatcher.limits
+        self._picking = Picking(dispatcher, engine)
         self._tasks = followed
         self._push = push
         self._inputs = {skill: Inputs(skill) for skill in catalog.skills()}
@@ -64,7 +59,7 @@ class Sending:
 
     async def _start(self, caller: Caller, request: Send) -> Json | Started:
         message, configuration = request.message, request.configuration
-        skill_id, picked = await self._choose(caller, request)
+        skill_id, picked = await self._picking.choose(caller, request)
         call = caller.call("call", skill=skill_id)
         as_text, push = (
             wants_text(configuration.accepted_output_modes),
@@ -79,12 +74,12 @@ class Sending:
             else:
                 refuse_rounded(params := picked, skill.signature.parameters.schema)
             call.payload = jsontext.dumps(params)
-            key = _digest(owner_of(call.principal), call.agent, message.context_id, message.message_id)
+            key = digest(owner_of(call.principal), call.agent, message.context_id, message.message_id)
             # A new context's id follows from the message, so a resent one is told the same.
             context_id = (
                 message.context_id
                 or meta.baggage(call.meta).get("session.id")
-                or _digest(key, json.dumps(params, sort_keys=True))
+                or digest(key, json.dumps(params, sort_keys=True))
             )
             reply = self._replies[skill]
             detached = reply == "task" or (reply == "either" and (configuration.return_immediately or push))
@@ -102,7 +97,7 @@ class Sending:
                 task.webhooks.append(await self._push.hook(push, task.id, caller.legacy))
 
         chunks: list[bytes] = []
-        size, limit = 0, self._dispatcher.limits.max_message
+        size, limit = 0, self._limits.max_message
 
         async def gather(event: Event) -> None:
             nonlocal size
@@ -127,40 +122,7 @@ class Sending:
         outputs = self._tasks.outputs[call.target]
         values = chunks if call.target.signature.streams else [event.data]
         parts = [part for data in values for part in outputs.parts(data, as_text)] or [data_part(None)]
-        return {"messageId": _digest(key), "contextId": context_id, "role": "ROLE_AGENT", "parts": parts}
-
-    async def _choose(self, caller: Caller, request: Send) -> tuple[str | None, Json | None]:
-        """The skill's id, where it is not the default, and its parameters, where the agent picked them."""
-        named = request.message.metadata.get("skill", request.metadata.get("skill"))
-        if named is not None and not isinstance(named, str):
-            raise Problem.of("invalid-input", "metadata.skill is the id of a skill, as a string.")
-        latest = self._catalog.agents.get(caller.agent) if caller.agent else self._catalog.default_agent
-        if named or latest is None or not any(agent.definition.pick_skill for agent in latest.versions):
-            return named, None
-        return await caller.work("task.a2a.pick", functools.partial(self._pick, request))
-
-    async def _pick(self, request: Send, call: Call, emit: Emit) -> tuple[str | None, Json | None]:
-        agent = select_agent(self._catalog, call)
-        if (picker := agent.definition.pick_skill) is None:
-            return None, None
-        await agent.gate.admit(call)
-        message = request.message.as_json()
-        name = "a2a-pick:" + _digest(owner_of(call.principal), agent.key, json.dumps(message, sort_keys=True))
-        choose = functools.partial(picker, message)
-        choice = choose() if callables.is_async(picker) else await self._dispatcher.resources.pool.run(choose)
-        match await choice if inspect.isawaitable(choice) else choice:
-            case None:
-                picked = b"[null,null]"
-            case (str() | None as skill_id, dict() | None as params):
-                picked = to_json([skill_id, params])
-            case other:
-                raise TypeError(
-                    f"pick_skill returns (skill id, parameters) or None, not {type(other).__name__}."
-                )
-        # A model may pick otherwise for a resent message, which would then run again. The first pick holds.
-        until = time.time() + self._engine.policy.idempotency_retention
-        skill_id, params = json.loads(await self._engine.setdefault(name, picked.decode(), until))
-        return skill_id, params
+        return {"messageId": digest(key), "contextId": context_id, "role": "ROLE_AGENT", "parts": parts}
 
     async def _answer(self, caller: Caller, request: Send) -> Started:
         message = request.message
@@ -236,7 +198,3 @@ def _with_session(baggage: str, context_id: str) -> str:
         entry for entry in baggage.split(",") if entry.partition("=")[0].strip() not in ("", "session.id")
     )
     return ",".join([f"session.id={quote(context_id, safe='')}", *others])
-
-
-def _digest(*facts: Any) -> str:
-    return hashlib.sha256(jsontext.dumps(facts)).hexdigest()[:32]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import hashlib
-import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from time import monotonic
 from typing import TypeAlias
@@ -101,7 +100,7 @@ class Tasks(Service):
                 raise task_not_found()
             return await self.snapshot(latest, history)
 
-        return await caller.work("task.a2a.follow", work)
+        return await caller.work("task.a2a.wait", work)
 
     async def follow(
         self, caller: Caller, task_id: str, publish: Publish, *, since: int, history: int | None, turn: bool
@@ -109,7 +108,6 @@ class Tasks(Service):
         """Publish the task as it was at event `since`, then each update. A `turn` also ends at a question."""
 
         async def work(call: Call, emit: Emit) -> None:
-            call.timeout, call.expires = math.inf, call.deadline  # as for any watch
             task: Task | None = await self.owned(caller, call, task_id)
             assert task is not None
             timeline = await self._replay(task, min(since, task.seq))

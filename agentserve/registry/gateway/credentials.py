@@ -13,10 +13,10 @@ from pydantic import AfterValidator, BaseModel, ConfigDict
 from agentserve.client.calls.credentials import Keyring
 from agentserve.client.options import Options
 from agentserve.client.resolution import origin_of
+from agentserve.core.checking import checked
 from agentserve.core.problems import Problem, SetupError, quoted
 from agentserve.registry.access import ADMIN
 from agentserve.registry.entries import Identity
-from agentserve.registry.records import checked
 from agentserve.security.json_files import read_json
 from agentserve.security.tokens import ClientCredentials
 

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from agentserve.client.messages import Update, bad_reply
 from agentserve.client.resolution import origin_of
 from agentserve.core.calls import Call, Emit, Event, Handler
+from agentserve.core.checking import checked, invalid
 from agentserve.core.problems import Problem, quoted, suggestion
 from agentserve.descriptors.reading.profiles import member
 from agentserve.registry.access import Doorway
@@ -20,7 +21,6 @@ from agentserve.registry.gateway.credentials import Credentials
 from agentserve.registry.gateway.tickets import PREFIX, Tickets
 from agentserve.registry.gateway.upstream import Callee, Upstream, carried_meta, passed_on
 from agentserve.registry.invoking import operation_name
-from agentserve.registry.records import checked, refusal
 
 TASK_OPERATIONS = ("task.get", "task.watch", "task.answer", "task.cancel", "task.delete")
 _NOBODY = ("", "", "")
@@ -63,7 +63,7 @@ class Gateway:
         try:
             Event.of("input", params)
         except ValueError:
-            raise refusal("The input", {"": "JSON has no NaN or infinity."}) from None
+            raise invalid("The input", {"": "JSON has no NaN or infinity."}) from None
         updates = self._upstreams[callee.route["kind"]].invoke(callee, operation, params, carried_meta(call))
         last = await _relayed(call, updates, emit, callee)
         if last.kind == "accepted":

@@ -11,6 +11,7 @@ from agentserve.client.endpoints import offered
 from agentserve.client.errors import AddressRefused
 from agentserve.client.fetching import Trail, joined, web_url
 from agentserve.client.resolution import origin_of
+from agentserve.descriptors.reading.a2a_interfaces import NONE_CALLABLE, callable_interfaces
 from agentserve.descriptors.reading.profiles import Profile, member
 from agentserve.registry.records import Record
 
@@ -18,7 +19,6 @@ from agentserve.registry.records import Record
 Route: TypeAlias = dict[str, Any]
 
 _BINDINGS = ("https", "wss", "grpc", "mqtt")
-_A2A_BINDINGS = ("JSONRPC", "HTTP+JSON")
 
 
 def route_of_record(record: Record) -> Route:
@@ -51,16 +51,9 @@ def route_of_card(profile: Profile, document: Mapping[str, Any]) -> Route:
 
 def _a2a_route(urls: list[str], card: Mapping[str, Any]) -> Route:
     """With the interfaces at one origin only, since the credentials are chosen for that."""
-    older = {"url": card.get("url"), "transport": card.get("preferredTransport", "JSONRPC")}
-    listed = member(card, "supportedInterfaces", list) or [older, *member(card, "additionalInterfaces", list)]
-    usable = [
-        one
-        for one in listed
-        if member(one, "url", str) in urls
-        and one.get("protocolBinding", one.get("transport")) in _A2A_BINDINGS
-    ]
+    usable = [one for one in callable_interfaces(card) if one["url"] in urls]
     if not usable:
-        return {"kind": "none", "reason": "Its A2A card offers neither JSON-RPC nor REST."}
+        return {"kind": "none", "reason": NONE_CALLABLE}
     url = usable[0]["url"]
     at_home = [one for one in usable if origin_of(one["url"]) == origin_of(url)]
     return {"kind": "a2a", "url": url, "card": {"supportedInterfaces": at_home}}

@@ -30,20 +30,17 @@ def install(runtime: Runtime) -> None:
     except ImportError as error:
         raise MissingExtra("--a2a", "a2a", error) from None
     from agentserve.bridges.a2a.bridge import Bridge
-    from agentserve.bridges.a2a.handler import Handler
     from agentserve.bridges.a2a.http import HttpBindings
 
     services = runtime.services
     bridge = Bridge(runtime.dispatcher, runtime.tasks, cast("Webhooks", services["webhooks"]))
-    services["a2a"], handler = bridge.tasks, Handler(bridge)
+    services["a2a"] = bridge.tasks
     _publish_cards(runtime, bridge.push.enabled)
-    HttpBindings(runtime.http, bridge, handler)
+    HttpBindings(runtime.http, bridge)
     if "grpc" in services:
         from agentserve.bridges.a2a.grpc import GrpcBindings
 
-        GrpcBindings(runtime.dispatcher, runtime.site, bridge, handler).add_to(
-            cast("GrpcListener", services["grpc"])
-        )
+        GrpcBindings(runtime.dispatcher, runtime.site, bridge).add_to(cast("GrpcListener", services["grpc"]))
     runtime.notes.append("A2A is at /a2a/{agent}, with the card at .well-known/agent-card.json under it.")
 
 
