@@ -44,6 +44,7 @@ class Dispatcher:
         self.resources = Resources(limits)
         self.operations: dict[str, Handler] = {}  # such as `describe` and `task.get`
         self.endless = {"task.watch"}  # the operations that only their caller's deadline ends
+        self.streaming: set[str] = set()  # those whose timeout is between events, as a stream's is
         self.stages: list[Callable[[CompiledSkill, Handler], Handler]] = []  # first is outermost
         self.submit: Handler | None = None  # stores an admitted call as a task
         self.observers: list[Callable[[Call, Event], None]] = []  # told of each call's last event
@@ -191,7 +192,8 @@ class Dispatcher:
             )
         endless = call.op in self.endless and not call.brokered
         self._start_clock(call, math.inf if endless else self.limits.timeout)
-        return await operation(call, paced(call, emit, self._watchdog, renews=False))
+        renews = call.op in self.streaming and not call.brokered
+        return await operation(call, paced(call, emit, self._watchdog, renews))
 
     def _compile(self, skill: CompiledSkill) -> None:
         """Build the skill's two chains, leaving out every link that it does not need."""

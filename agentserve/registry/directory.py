@@ -30,7 +30,7 @@ class Directory:
             if self._by_name is not None:
                 bisect.insort(self._by_name, entry, key=_sort_key)
         texts = [(entry.id, passages_of(record), vectors) for entry, record, vectors in described]
-        return await self.index.put_many(texts)
+        return await self.index.put(texts)
 
     def remove(self, entry_id: str) -> None:
         self._unlist(entry_id)

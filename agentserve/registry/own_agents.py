@@ -13,11 +13,12 @@ from agentserve.core.visibility import Viewer
 from agentserve.descriptors.descriptor import path_of
 from agentserve.descriptors.publisher import Publisher
 from agentserve.descriptors.reading.profiles import read_profile
+from agentserve.registry.cards import record_of
 from agentserve.registry.directory import Directory, Entitled
 from agentserve.registry.discovery import Discovery
 from agentserve.registry.entries import Entry
 from agentserve.registry.ranking import Index
-from agentserve.registry.records import STANDING, Record, record_of
+from agentserve.registry.records import STANDING, Record
 
 
 class OwnAgents(Discovery):

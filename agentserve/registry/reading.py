@@ -16,8 +16,9 @@ from agentserve.client.resolution import origin_of
 from agentserve.core.problems import Problem
 from agentserve.descriptors.reading.profiles import Profile, member, read_profile
 from agentserve.descriptors.reading.recognition import unwrapped
+from agentserve.registry.cards import record_of
 from agentserve.registry.gateway.routing import Route, route_of_card, route_of_record
-from agentserve.registry.records import Record, is_record, read_record, record_of
+from agentserve.registry.records import Record, is_record, read_record
 
 LISTING = "/.well-known/agents.json"
 # The richest format first, since a site may publish several.

@@ -120,6 +120,7 @@ class RegistryService(Service):
             "agents.delete": publishing.delete,
             "agents.invoke": gateway.invoke,
         }
+        runtime.dispatcher.streaming.add("agents.invoke")
         operations |= {op: gateway.forwarding(op, operations[op]) for op in TASK_OPERATIONS}
 
     async def start(self) -> None:

@@ -16,10 +16,15 @@ ENTRIES = {
 }
 
 
+async def put(index, entry_id, passages, vectors=b""):
+    """The new vectors, if those given would not do."""
+    return (await index.put([(entry_id, passages, vectors)])).get(entry_id)
+
+
 async def filled(embedder=None):
     index = Index(embedder)
     for entry_id, passages in ENTRIES.items():
-        await index.put(entry_id, passages)
+        await put(index, entry_id, passages)
     return index
 
 
@@ -48,13 +53,13 @@ async def test_skills_are_scored_from_0_to_1():
 
 async def test_a_single_entry_still_scores_well():
     index = Index()
-    await index.put("money", ENTRIES["money"])
+    await put(index, "money", ENTRIES["money"])
     assert (await index.search("convert currency", bool, 1))[0].score > 0.7
 
 
 async def test_entries_are_replaced_and_removed():
     index = await filled()
-    await index.put("money", [Passage(None, "Pollen futures")])
+    await put(index, "money", [Passage(None, "Pollen futures")])
     index.remove("weather")
     index.remove("never there")
     assert (await found(index, "pollen"), await found(index, "currency rain")) == (["money"], [])
@@ -63,7 +68,7 @@ async def test_entries_are_replaced_and_removed():
 async def test_a_filter_reaches_past_the_best_candidates():
     index = Index()
     for number in range(100):
-        await index.put(str(number), [Passage(None, "tea " + "and cake " * number)])
+        await put(index, str(number), [Passage(None, "tea " + "and cake " * number)])
     assert await found(index, "tea", limit=2) == ["0", "1"]
     assert await found(index, "tea", lambda entry_id: int(entry_id) > 97, 2) == ["98", "99"]
 
@@ -99,7 +104,7 @@ async def test_embeddings_find_meaning_and_are_reused_until_the_text_changes():
 
     stored = await index.prepare(ENTRIES["money"])
     for number in range(100):
-        assert await index.put(f"copy {number}", ENTRIES["money"], stored) is None
-    assert await index.put("money", ENTRIES["weather"], stored) == await index.prepare(ENTRIES["weather"])
+        assert await put(index, f"copy {number}", ENTRIES["money"], stored) is None
+    assert await put(index, "money", ENTRIES["weather"], stored) == await index.prepare(ENTRIES["weather"])
     index.remove("weather")
     assert await found(index, "will I need an umbrella", limit=1) == ["money"]

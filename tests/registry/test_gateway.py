@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 import pytest
 
 from agentserve import JWT, Agent, APIKeys, Context, Problem, SetupError
+from agentserve.core.calls import Call, discard
 from tests.support.fixtures.registry import ADMIN, ANN, BOB, CLERK, READER, record
 from tests.support.issuer import AUDIENCE
 from tests.support.waiting import until
@@ -288,6 +289,19 @@ async def test_the_gateway_falls_back_to_a_transport_that_answers(registry, serv
     assert (await http.post(entry["registry"]["invoke"])).json() == {"wss": "websocket", "grpc": "grpc"}[
         binding
     ]
+
+
+@pytest.mark.parametrize("brokered", [False, True])
+async def test_chunks_renew_the_timeout_unless_nothing_would_tell_that_the_caller_left(
+    registry, site, brokered
+):
+    site.put("/lines", b"1\n2\n", content_type="application/x-ndjson")
+    http = await registry()
+    await http.post("/agents", json=record(endpoint=f"{site.url}/lines"), headers=ADMIN)
+    call = Call(None, None, b'{"entry": "translator"}', {}, "mqtt")
+    call.op, call.brokered = "agents.invoke", brokered
+    assert (await http.server.runtime.dispatcher.dispatch(call, discard)).kind == "result"
+    assert (call.expires == call.started + call.timeout) is brokered
 
 
 async def test_an_a2a_agent_is_called_by_its_card(registry, serve):

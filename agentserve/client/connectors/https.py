@@ -33,7 +33,7 @@ from agentserve.core.parameters import as_object, values_from_text
 from agentserve.core.problems import Problem, quoted, too_large
 
 _JSON, _NDJSON = b"application/json", b"application/x-ndjson"
-_ROUTES = {
+TASK_ROUTES = {
     "task.get": ("GET", ""),
     "task.list": ("GET", ""),
     "task.watch": ("GET", "/events"),
@@ -84,7 +84,7 @@ class _HttpConnector:
         return "POST", _joined(path, self._query, _as_query(request)), lines
 
     def _operation(self, request: Request) -> tuple[str, str, bytes | None]:
-        method, suffix = _ROUTES[request.op]
+        method, suffix = TASK_ROUTES[request.op]
         operands = dict(request.operands or {})
         task = f"/{quote(operands.pop('task'), safe='')}" if "task" in operands else ""
         own = quote(f"/tenants/{request.agent}" if "/" in (request.agent or "") else f"/{request.agent}")

@@ -10,7 +10,7 @@ from agentserve.core.problems import Problem
 from agentserve.descriptors.reading.offers import Offer, ranked
 from agentserve.descriptors.reading.recognition import TITLES, Format, recognise, unwrapped
 
-_OURS = "x-agentserve"
+OURS = "x-agentserve"
 _A2A_SCHEMES = {
     "apiKeySecurityScheme": "apiKey",
     "httpAuthSecurityScheme": "http",
@@ -71,7 +71,7 @@ def _descriptor(document: Mapping[str, Any]) -> Profile:
     return _described(
         "descriptor",
         document,
-        member(document, _OURS, dict),
+        member(document, OURS, dict),
         [*_objects(document, "skills"), *(() if recognise(document) == "descriptor" else named)],
         [Offer(key, url, auth) for key, url in stated.items() if key not in ("unix", "local")],
     )
@@ -96,7 +96,7 @@ def _agentcard(document: Mapping[str, Any]) -> Profile:
 
 
 def _exchange(document: Mapping[str, Any]) -> Profile:
-    ours = member(member(document, "extensions", dict), _OURS, dict)
+    ours = member(member(document, "extensions", dict), OURS, dict)
     intents = _texts(member(document, "capabilities", dict), "intents")
     profile = _described(
         "ax",

@@ -65,7 +65,7 @@ class Gateway:
         except ValueError:
             raise invalid("The input", {"": "JSON has no NaN or infinity."}) from None
         updates = self._upstreams[callee.route["kind"]].invoke(callee, operation, params, carried_meta(call))
-        last = await _relayed(call, updates, emit, callee)
+        last = await _relayed(updates, emit, callee)
         if last.kind == "accepted":
             if not member(last.data, "id", str):
                 raise passed_on(bad_reply("The agent gave no id for its task."), callee.entry.id)
@@ -93,7 +93,7 @@ class Gateway:
             kept = {name: operands[name] for name in ("after", "question", "data") if name in operands}
             updates = self._upstreams[callee.route["kind"]].operate(callee, op, kept | {"task": task})
             try:
-                last = await _relayed(call, updates, emit, callee)
+                last = await _relayed(updates, emit, callee)
             except Problem as problem:
                 problem.detail = problem.detail.replace(task, ticket)
                 raise
@@ -125,7 +125,7 @@ class Gateway:
             await self._doorway.require(call, *scopes)
 
 
-async def _relayed(call: Call, updates: AsyncGenerator[Update, None], emit: Emit, callee: Callee) -> Update:
+async def _relayed(updates: AsyncGenerator[Update, None], emit: Emit, callee: Callee) -> Update:
     """Returns the last event."""
     try:
         async with contextlib.aclosing(updates):
@@ -133,9 +133,7 @@ async def _relayed(call: Call, updates: AsyncGenerator[Update, None], emit: Emit
                 if update.kind in ("result", "accepted", "deferred", "error"):
                     return update
                 if update.kind in _PASSED_ON or update.seq is not None:
-                    call.renew()  # the timeout is between events
                     await emit(_event(update, callee))
-                    call.renew()
         raise bad_reply("The agent's answer stopped before its last event.")
     except Problem as problem:
         raise passed_on(problem, callee.entry.id) from None

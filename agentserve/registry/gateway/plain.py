@@ -9,6 +9,7 @@ from typing import Any
 
 import httpx2
 
+from agentserve.client.connectors.https import TASK_ROUTES
 from agentserve.client.connectors.replies import problem_of
 from agentserve.client.fetching import joined, web_url
 from agentserve.client.messages import Unreachable, Update, bad_reply
@@ -29,13 +30,6 @@ _HEADERS = {
 }
 _EVENTS = frozenset({"chunk", "progress", "ask", "restarted", "truncated", "heartbeat", *FINAL_EVENTS})
 _TASK_MEMBERS = frozenset({"id", "status", "agent", "skill"})
-_TASK_ROUTES = {
-    "task.get": ("GET", ""),
-    "task.watch": ("GET", "/events"),
-    "task.answer": ("POST", "/answer"),
-    "task.cancel": ("POST", "/cancel"),
-    "task.delete": ("DELETE", ""),
-}
 
 
 class PlainPosts:
@@ -75,7 +69,7 @@ class PlainPosts:
     async def operate(
         self, callee: Callee, op: str, operands: dict[str, Any]
     ) -> AsyncGenerator[Update, None]:
-        (method, suffix), place = _TASK_ROUTES[op], operands.pop("task")
+        (method, suffix), place = TASK_ROUTES[op], operands.pop("task")
         meta = {"last-event-id": str(operands.get("after") or 0)} if op == "task.watch" else {}
         body = operands if method == "POST" else None
         async with self._exchange(callee, method, place + suffix, body, meta) as response:

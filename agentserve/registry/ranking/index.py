@@ -53,12 +53,8 @@ class Index:
         async with self._embedding:
             return self._stamp(passages) + await asyncio.to_thread(_embed_all, self._embedder, passages)
 
-    async def put(self, entry_id: str, passages: Sequence[Passage], vectors: bytes = b"") -> bytes | None:
-        """Add or replace an entry. Returns new vectors to store, if those given are of another text or model."""
-        return (await self.put_many([(entry_id, passages, vectors)])).get(entry_id)
-
-    async def put_many(self, entries: Sequence[tuple[str, Sequence[Passage], bytes]]) -> dict[str, bytes]:
-        """As `put`, in one step. Returns the new vectors by entry."""
+    async def put(self, entries: Sequence[tuple[str, Sequence[Passage], bytes]]) -> dict[str, bytes]:
+        """Add or replace entries. Returns new vectors to store, by id, where those given will not do."""
         renewed = {
             entry_id: await self.prepare(passages)
             for entry_id, passages, vectors in entries

@@ -55,7 +55,7 @@ def install(runtime: Runtime) -> None:
         )
 
     def batches() -> Handler:
-        from agentserve.registry.invoking import Batches
+        from agentserve.registry.batches import Batches
 
         return Batches(runtime.dispatcher, aim()).run
 
