@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import typer
 from pydantic_core import from_json
 
-from agentserve.cli.reach import USAGE, printable
+from agentserve.cli.output import as_usage
 from agentserve.cli.stdin import Stdin
 from agentserve.client.calls.payloads import from_text
 from agentserve.core.jsontext import decode_file
@@ -131,16 +129,6 @@ def pairs_of(items: Sequence[str] | None, flag: str) -> dict[str, str]:
                 "malformed", f"{flag} takes name=value, not {quoted(wrong[0].partition(':')[0])}."
             )
     return {name.strip(): value for name, _, value in (item.partition("=") for item in items or ())}
-
-
-@contextlib.contextmanager
-def as_usage() -> Iterator[None]:
-    """A fault in what was typed has its own exit code: nothing has been sent."""
-    try:
-        yield
-    except (Problem, ValueError) as error:
-        typer.echo(f"error: {printable(getattr(error, 'detail', error))}", err=True)
-        raise typer.Exit(USAGE) from None
 
 
 def _content(path: str) -> bytes:

@@ -5,37 +5,30 @@ from __future__ import annotations
 import functools
 import inspect
 import typing
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from pydantic.fields import FieldInfo
 
+from agentserve.cli.groups import Command, declared, parameters_of
 from agentserve.server.settings import Settings, flag_of
 
 Target = Annotated[str, typer.Argument(help="app:agents, app or path/app.py", show_default=False)]
 EnvFile = Annotated[Path | None, typer.Option(help="A file of NAME=value lines, read before the target.")]
 
 
-def with_server_flags(command: Callable[..., None]) -> Callable[..., None]:
+def with_server_flags(command: Command) -> Command:
     """The command takes `**settings`, and gets only the flags that were given, as text."""
-    signature = inspect.signature(command, eval_str=True)
-    own = [entry for entry in signature.parameters.values() if entry.kind is not entry.VAR_KEYWORD]
-    flags = [
-        _flag(name, field)
-        for name, field in Settings.model_fields.items()
-        if name not in signature.parameters
-    ]
+    own = parameters_of(command)[:-1]
+    flags = [_flag(name, field) for name, field in Settings.model_fields.items()]
 
     @functools.wraps(command)
     def with_flags(**given: Any) -> None:
         unset = [flag.name for flag in flags if given[flag.name] in (None, False, [])]
         command(**{name: value for name, value in given.items() if name not in unset})
 
-    with_flags.__signature__ = signature.replace(parameters=[*own, *flags])  # type: ignore[attr-defined]
-    with_flags.__annotations__ = {entry.name: entry.annotation for entry in (*own, *flags)}
-    return with_flags
+    return declared(with_flags, [*own, *flags])
 
 
 def _flag(name: str, field: FieldInfo) -> inspect.Parameter:

@@ -1,97 +1,110 @@
-"""What the commands that reach an agent share: their options, the loopback rule, and their exit codes."""
+"""How a command reaches an agent: the flags for that, and the rule about loopback."""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-import json
-import os
-import ssl
 import sys
-from collections.abc import Coroutine, Iterable, Iterator
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import urlsplit
 
 import typer
 
+from agentserve.cli.output import as_usage
+from agentserve.cli.stdin import Stdin
 from agentserve.client.consent import Consent, Grant
-from agentserve.client.errors import ConsentRefused, DependencyError, InvalidUri, ResolutionError
 from agentserve.client.guard import LOOPBACK, Guard
 from agentserve.client.local import running_servers
 from agentserve.client.trust import client_context
 from agentserve.client.uris import AgentUri, did_web_url
-from agentserve.core.problems import Problem, SetupError
+from agentserve.core.problems import SetupError
 from agentserve.security.hosts import is_loopback
 
 if TYPE_CHECKING:
+    from agentserve.client.client import Client
     from agentserve.client.resolver import Resolver
 
-T = TypeVar("T")
-
-REFUSED, USAGE, UNREACHABLE, INTERRUPTED = 1, 2, 3, 130
 ORIGIN = "agentserve-cli"
 
 Uri = Annotated[str, typer.Argument(help="agent://host/agent/skill", show_default=False)]
-Ca = Annotated[
-    Path | None,
-    typer.Option("--ca", envvar="AGENTSERVE_CA", help="A certificate authority to trust as well."),
-]
-Token = Annotated[
-    str | None,
-    typer.Option("--token", envvar="AGENTSERVE_TOKEN", help="A bearer token for the URI's origin."),
-]
-AllowNetworks = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--allow-networks",
-        envvar="AGENTSERVE_ALLOW_NETWORKS",
-        metavar="CIDR",
-        help="Private networks that may be reached, also without TLS.",
-    ),
-]
-AllowRedirects = Annotated[
-    list[str] | None,
-    typer.Option("--allow-redirects", metavar="HOST", help="Other domains that documents may redirect to."),
-]
-RequireSigned = Annotated[bool, typer.Option("--require-signed", help="Refuse an unsigned descriptor.")]
-TrustedKeys = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--trusted-keys", metavar="KEY", help="A file or thumbprint of a key that must have signed."
-    ),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+
+
+@dataclass(frozen=True)
+class Access:
+    """The flags of every command that connects."""
+
+    ca: Annotated[
+        Path | None, typer.Option(envvar="AGENTSERVE_CA", help="A certificate authority to trust as well.")
+    ] = None
+    cert: Annotated[Path | None, typer.Option(help="A client certificate, as PEM.")] = None
+    key: Annotated[Path | None, typer.Option(help="Its key, if that is in another file.")] = None
+    token: Annotated[
+        str | None, typer.Option(envvar="AGENTSERVE_TOKEN", help="A bearer token for the URI's origin.")
+    ] = None
+    api_key: Annotated[
+        str | None, typer.Option(envvar="AGENTSERVE_API_KEY", help="An API key for the URI's origin.")
+    ] = None
+    allow_networks: Annotated[
+        list[str] | None,
+        typer.Option(
+            envvar="AGENTSERVE_ALLOW_NETWORKS",
+            metavar="CIDR",
+            help="Private networks that may be reached, also without TLS.",
+        ),
+    ] = None
+
+
+@dataclass(frozen=True)
+class Checks:
+    """The flags of every command that fetches a descriptor."""
+
+    allow_redirects: Annotated[
+        list[str] | None, typer.Option(metavar="HOST", help="Other domains that documents may redirect to.")
+    ] = None
+    require_signed: Annotated[
+        bool, typer.Option("--require-signed", help="Refuse an unsigned descriptor.")
+    ] = False
+    trusted_keys: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="A file or thumbprint of a key that must have signed."),
+    ] = None
+
+    @property
+    def signed_only(self) -> bool:
+        return self.require_signed or bool(self.trusted_keys)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {
+            "allow_redirects": _separated(self.allow_redirects),
+            "require_signed": self.require_signed,
+            "trusted_keys": self.trusted_keys or None,
+        }
+
+    def refuse_for_a_file(self) -> None:
+        if self.signed_only:
+            raise typer.BadParameter("Signatures are checked for a URL, and not for a file.")
 
 
 class Reach:
     """How to reach what the user typed. Loopback is allowed only when the user named it."""
 
-    def __init__(
-        self,
-        uri: str,
-        ca: Path | None = None,
-        token: str | None = None,
-        allow_networks: Iterable[str] | None = None,
-    ) -> None:
-        with _usage():
+    def __init__(self, uri: str, access: Access) -> None:
+        with as_usage():
+            if access.key is not None and access.cert is None:
+                raise SetupError("--key needs --cert.")
             self.uri = AgentUri.parse(uri.strip())
-            self.ca = ca
-            self.token = _token(token)
-            self.allow_networks = _separated(allow_networks)
+            self._ca = access.ca
+            self._cert = (access.cert, access.key) if access.cert and access.key else access.cert
+            self._token = _secret("--token", access.token)
+            self._api_key = _secret("--api-key", access.api_key)
+            self.allow_networks = _separated(access.allow_networks)
             host, port = self._typed()
             if is_loopback(host) and self.uri.binding not in ("unix", "local"):
                 self.allow_networks += LOOPBACK
                 self._meet_local_server(port)
-            self.guard = Guard(self.allow_networks)
-            if ca is not None:
-                _ = self.ssl_context
-
-    @cached_property
-    def ssl_context(self) -> ssl.SSLContext:
-        return client_context(self.ca)
 
     @property
     def consent(self) -> Consent:
@@ -100,15 +113,30 @@ class Reach:
 
     @property
     def headers(self) -> dict[str, str]:
-        return {"authorization": f"Bearer {self.token}"} if self.token else {}
+        headers = {"authorization": self._token and f"Bearer {self._token}", "x-api-key": self._api_key}
+        return {name: text for name, text in headers.items() if text}
 
-    def resolver(self, allow_redirects: Iterable[str] | None = None, **options: Any) -> Resolver:
+    def client(self, **options: Any) -> Client:
+        from agentserve.client.client import Client
+
+        with as_usage():
+            return Client(
+                ca=self._ca,
+                cert=self._cert,
+                allow_networks=self.allow_networks,
+                token=self._token,
+                api_key=self._api_key,
+                consent=self.consent,
+                **options,
+            )
+
+    def resolver(self, checks: Checks) -> Resolver:
         from agentserve.client.resolver import Resolver
 
-        with _usage():
-            return Resolver(
-                self.guard, lambda: self.ssl_context, allow_redirects=_separated(allow_redirects), **options
-            )
+        with as_usage():
+            # A file that is wrong fails now. The system's authorities alone can wait until they are needed.
+            trust = client_context(self._ca, self._cert) if self._ca or self._cert else client_context
+            return Resolver(Guard(self.allow_networks), trust, **checks.options)
 
     def _typed(self) -> tuple[str, int | None]:
         if self.uri.did is not None and self.uri.did.startswith("did:web:"):
@@ -121,82 +149,24 @@ class Reach:
         with contextlib.suppress(SetupError):  # with no usable runtime folder there are no notes
             for server in running_servers():
                 if scheme := server.scheme_on(port or 443):
-                    self.ca = self.ca or (Path(server.ca) if server.ca else None)
+                    self._ca = self._ca or (Path(server.ca) if server.ca else None)
                     if scheme == "http" and self.uri.binding is None and self.uri.did is None:
                         self.uri = replace(self.uri, binding="http")
                     return
-
-
-def run(work: Coroutine[Any, Any, T], as_json: bool = False) -> T:
-    """Run a command's work. A Problem goes to stderr, and ends the command with its exit code."""
-    try:
-        return asyncio.run(work)
-    except Problem as problem:
-        raise _failure(problem, as_json) from None
-    except KeyboardInterrupt:
-        raise typer.Exit(INTERRUPTED) from None
-
-
-def exit_code(problem: Problem) -> int:
-    if isinstance(problem, InvalidUri):
-        return USAGE
-    if isinstance(problem, ConsentRefused | DependencyError):
-        return REFUSED
-    return UNREACHABLE if isinstance(problem, ResolutionError) or problem.code == "unreachable" else REFUSED
-
-
-def printable(text: object) -> str:
-    """A stranger's text, with whatever would steer a terminal shown as an escape."""
-    shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
-    encoding = sys.stdout.encoding or "ascii"
-    return shown.encode(encoding, "backslashreplace").decode(encoding)
-
-
-def print_json(value: Any) -> None:
-    text = json.dumps(value, indent=2, ensure_ascii=False)
-    joined = text.replace("\n", "")
-    print(text if printable(joined) == joined else json.dumps(value, indent=2))
-
-
-def _failure(problem: Problem, as_json: bool) -> typer.Exit:
-    if as_json:
-        print(json.dumps(problem.to_dict(), default=str), file=sys.stderr)
-    else:
-        print(f"error: {printable(problem)}", file=sys.stderr)
-        listed = problem.extensions.get("errors")
-        for fault in listed if isinstance(listed, list) else ():
-            if isinstance(fault, dict):
-                print(printable(f"  {fault.get('pointer') or '/'}: {fault.get('detail')}"), file=sys.stderr)
-    return typer.Exit(exit_code(problem))
-
-
-@contextlib.contextmanager
-def _usage() -> Iterator[None]:
-    try:
-        yield
-    except (InvalidUri, SetupError) as error:
-        print(f"error: {printable(getattr(error, 'detail', error))}", file=sys.stderr)
-        raise typer.Exit(USAGE) from None
 
 
 def _separated(values: Iterable[str] | None) -> list[str]:
     return [part.strip() for value in values or () for part in value.split(",") if part.strip()]
 
 
-def _token(given: str | None) -> str | None:
+def _secret(flag: str, given: str | None) -> str | None:
     """One read from a file often brings a byte-order mark or a line end along."""
-    token = (given or "").strip("\ufeff \t\r\n").removeprefix("Bearer ")
-    if not (token.isascii() and token.isprintable()):
-        raise SetupError("--token holds a character that a header cannot carry.")
-    return token or None
+    secret = (given or "").strip("\ufeff \t\r\n").removeprefix("Bearer ")
+    if not (secret.isascii() and secret.isprintable()):
+        raise SetupError(f"{flag} holds a character that a header cannot carry.")
+    return secret or None
 
 
 async def _ask_at_terminal(grant: Grant) -> bool:
     print(f"{grant.question} [y/N] ", end="", file=sys.stderr, flush=True)
-    loop, typed = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(sys.stdin, typed.set)  # a blocking read would not let Ctrl-C through
-    try:
-        await typed.wait()
-    finally:
-        loop.remove_reader(sys.stdin)
-    return os.read(sys.stdin.fileno(), 4096).strip().lower() in (b"y", b"yes")
+    return (await Stdin().line() or "").strip().lower() in ("y", "yes")

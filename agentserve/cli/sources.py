@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from agentserve.cli.reach import USAGE, printable
+from agentserve.cli.output import USAGE, printable
 
 _LARGEST_FILE = 64 * 2**20
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 import typer
 
 from agentserve.cli.arguments import value_of
-from agentserve.cli.reach import print_json, printable
+from agentserve.cli.output import print_json, printable
 from agentserve.cli.stdin import Stdin
 from agentserve.client.messages import Progress, Question
 from agentserve.client.options import Options

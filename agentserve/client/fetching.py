@@ -17,6 +17,7 @@ import httpx2
 from agentserve.client.caching import Document, DocumentCache, Headers, too_large
 from agentserve.client.errors import AddressRefused, FetchFailed
 from agentserve.client.guard import Guard
+from agentserve.client.pinning import MOST_CONNECTIONS, pool_limits
 from agentserve.client.resolution import Step, origin_of
 from agentserve.client.sharing import SharedWork
 from agentserve.core.problems import Problem, quoted
@@ -53,7 +54,7 @@ class Fetcher:
         timeout: float,
         max_document: int,
         clock: Callable[[], float],
-        max_connections: int = 100,
+        max_connections: int = MOST_CONNECTIONS,
     ) -> None:
         self._max_connections = max_connections
         self.cache = DocumentCache(self._send, clock)
@@ -117,9 +118,7 @@ class Fetcher:
     def _client(self) -> httpx2.AsyncClient:
         context = self._trust if isinstance(self._trust, ssl.SSLContext) else self._trust()
         defaults = {"accept": "application/json", "accept-encoding": "identity", "user-agent": "agentserve"}
-        limits = httpx2.Limits(
-            max_connections=self._max_connections, max_keepalive_connections=20, keepalive_expiry=4
-        )
+        limits = pool_limits(self._max_connections)
         return self._guard.http_client(context, headers=defaults, timeout=None, limits=limits)
 
     async def _send(self, url: str, headers: Mapping[str, str]) -> Document:

@@ -27,7 +27,7 @@ Connect = Callable[[str, int], Awaitable[socket.socket]]
 
 LOOPBACK = ("127.0.0.0/8", "::1/128")
 PLAIN_SCHEMES = frozenset({"http", "ws", "grpc", "mqtt"})
-_NEXT_ADDRESS_AFTER = 3.0
+NEXT_ADDRESS_AFTER = 3.0
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
 _NAT64 = IPv6Network("64:ff9b::/96")
 # Python releases disagree about these, and some clouds keep their metadata service in the first.
@@ -76,7 +76,7 @@ class Guard:
         *others, last = await self.check(host, port, plain=plain)
         for address in others:
             try:
-                async with asyncio.timeout(_NEXT_ADDRESS_AFTER):
+                async with asyncio.timeout(NEXT_ADDRESS_AFTER):
                     return await self._connect(address, port)
             except OSError:
                 continue

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import parse_qsl
 
+from agentserve.client import targets
 from agentserve.client.calls.routes import Route, Target
 from agentserve.client.connectors.inprocess import InProcessConnector
 from agentserve.client.uris import AgentUri
@@ -16,8 +16,6 @@ from agentserve.core.dispatcher import Dispatcher
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.versions import select_agent
 from agentserve.descriptors.descriptor import skill_entry
-
-_VERSION = re.compile(r"v[0-9]+(\.[0-9].*)?")
 
 
 def is_short(uri: str | AgentUri) -> bool:
@@ -30,7 +28,7 @@ def split(uri: str | AgentUri) -> tuple[list[str], Sequence[tuple[str, str]]]:
         path, _, query = uri.partition("?")
         return [name for name in path.split("/") if name], parse_qsl(query, keep_blank_values=True)
     parsed = AgentUri.parse(uri)
-    names = [name for name in parsed.segments if name]
+    names = targets.names_in(parsed)
     return ([parsed.host, *names] if parsed.binding in ("unix", "local") else names), parsed.query
 
 
@@ -49,7 +47,9 @@ class Neighbours:
         prepare: Callable[[Call, CompiledSkill | None], None],
     ) -> Target:
         """Names that lead nowhere are left for the dispatcher to refuse."""
-        agent, skill, pinned = self._read(names)
+        if (named := targets.Target.read(names)) is None:
+            raise Problem.of("not-found", f"There is nothing at {quoted('/'.join(names))}.")
+        agent, skill, pinned = named.key, named.skill, named.version
         found = self._skill(agent, skill, version or pinned)
         if found is not None and found not in self._entries:
             self._entries[found] = skill_entry(found)
@@ -74,14 +74,6 @@ class Neighbours:
         if len(names) == 1 and names[0] not in agents and home is not None:
             return [*home.path.strip("/").split("/"), *names]
         return names
-
-    def _read(self, names: list[str]) -> tuple[str | None, str | None, str | None]:
-        tenanted = len(names) >= 3 and names[0] == "tenants"
-        agent, rest = ("/".join(names[1:3]), names[3:]) if tenanted else ("".join(names[:1]), names[1:])
-        version = rest.pop(0)[1:] if rest and _VERSION.fullmatch(rest[0]) else None
-        if len(rest) > 1:
-            raise Problem.of("not-found", f"There is nothing at {quoted('/'.join(names))}.")
-        return agent or None, rest[0] if rest else None, version
 
     def _skill(self, agent: str | None, skill: str | None, version: str | None) -> CompiledSkill | None:
         asking = Call(agent, skill, b"{}", {"x-agent-version": version} if version else {}, "")

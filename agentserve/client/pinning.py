@@ -19,15 +19,24 @@ import httpx2
 from httpcore2._backends.anyio import AnyIOStream
 
 Open = Callable[[str, int], Awaitable[socket.socket]]
-_LIMITS = httpx2.Limits(max_connections=100, max_keepalive_connections=20, keepalive_expiry=4)
+MOST_CONNECTIONS = 100
+# Below the five seconds after which many servers hang up, perhaps just as a request is on its way.
+IDLE_SECONDS = 4.0
+
+
+def pool_limits(connections: int = MOST_CONNECTIONS) -> httpx2.Limits:
+    return httpx2.Limits(
+        max_connections=connections, max_keepalive_connections=20, keepalive_expiry=IDLE_SECONDS
+    )
 
 
 def pinned_client(
     open_socket: Callable[..., Awaitable[socket.socket]],
     ssl_context: ssl.SSLContext,
-    limits: httpx2.Limits = _LIMITS,
+    limits: httpx2.Limits | None = None,
     **options: Any,
 ) -> httpx2.AsyncClient:
+    limits = limits or pool_limits()
     return httpx2.AsyncClient(
         transport=_Transport(partial(open_socket, plain=True), ssl_context, limits),
         mounts={"https://": _Transport(open_socket, ssl_context, limits)},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import ssl
@@ -44,6 +45,21 @@ def client_context(
                 f"The client certificate {chain} and key {key} cannot be used: {cause}."
             ) from None
     return context
+
+
+def trusted_authorities(ca: File | None) -> str:
+    """What `client_context` trusts, as PEM, for a library with a TLS stack of its own.
+
+    `get_ca_certs` would leave out the system's folder, which OpenSSL reads on demand, and any pinned server.
+    """
+    system = ssl.get_default_verify_paths()
+    files = [Path(system.cafile)] if system.cafile else []
+    files += sorted(Path(system.capath).glob("????????.[0-9]")) if system.capath else []
+    found = []
+    for file in files:
+        with contextlib.suppress(SetupError):  # such as a link to a certificate that was removed
+            found += _PEM.findall(read_authorities(file))
+    return "".join(f"{block}\n" for block in dict.fromkeys(found)) + (read_authorities(ca) if ca else "")
 
 
 def read_authorities(ca: File, setting: str = "ca (--ca)") -> str:

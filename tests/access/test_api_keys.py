@@ -27,7 +27,7 @@ def path(tmp_path, monkeypatch):
 @pytest.fixture
 def keys(path):
     def run(*arguments):
-        command = ["keys", *arguments, "--file", str(path)]
+        command = ["keys", *arguments, "--api-keys", str(path)]
         return CliRunner().invoke(application("keys"), command, catch_exceptions=False).stdout.strip()
 
     return run

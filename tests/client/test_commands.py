@@ -229,3 +229,13 @@ async def test_a_task_s_life(shell, serve, monkeypatch):
     assert (await shell("tasks", "get", uri, first, "--token", "bob")).code == 1
     assert (await shell("tasks", "delete", uri, first)).code == 0
     assert "task-not-found" in (await shell("tasks", "get", uri, first)).err
+
+
+async def test_signing_acts_on_the_key_that_a_server_would_use(
+    shell, serve, sample, make_client, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("AGENTSERVE_SIGNING_KEY", str(tmp_path / "own.pem"))
+    thumbprint = (await shell("signing", "rotate")).out.strip()
+    assert [key["kid"] for key in (await shell("signing", "show")).value["keys"]] == [thumbprint]
+    server = await serve(sample, no_grpc=True)
+    assert (await (await make_client(server, trusted_keys=thumbprint)).resolve(address_of(server))).signed

@@ -176,3 +176,30 @@ def test_a_blocking_client_says_that_it_does_not_survive_a_fork(monkeypatch):
         child.setattr("os.getpid", lambda: 0)
         with pytest.raises(RuntimeError, match="fork"):
             client.call("agent+unix://sample/add")
+
+
+async def test_a_blocking_client_asks_for_an_origins_token_on_the_callers_thread(serve, sample):
+    server, askers = await serve(sample, no_grpc=True), set()
+
+    def token():
+        askers.add(threading.current_thread())
+        return "secret"
+
+    def use():
+        with SyncClient(
+            ca=server.ca, allow_networks=LOOPBACK, token={server.addresses.http: token}
+        ) as client:
+            client.call(f"{address_of(server)}/add", {"a": 1})
+        return threading.current_thread()
+
+    assert {await asyncio.to_thread(use)} == askers
+
+
+def test_a_deployments_variables_lead_no_test_to_its_files(sample, tmp_path, monkeypatch):
+    real = tmp_path / "real"
+    monkeypatch.setenv("AGENTSERVE_STORE", f"sqlite:///{real}/tasks.db")
+    monkeypatch.setenv("AGENTSERVE_STATE_DIR", str(real))
+    monkeypatch.setenv("AGENTSERVE_AUDIT_DIR", str(real))
+    with TestClient(sample) as client:
+        assert client.submit("add", {"a": 1}).result() == 1
+    assert not real.exists()

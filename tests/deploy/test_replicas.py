@@ -23,7 +23,7 @@ SERVICES = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())["services"
 async def test_two_replicas_start_and_agree(proxy, start_redis, mosquitto, tmp_path, stack):
     _, *flags = SERVICES["redis"]["command"]
     redis = start_redis(**{name[2:]: value for name, value in zip(flags[::2], flags[1::2], strict=True)})
-    create = [*COMMAND, "keys", "create", "me", "--file", tmp_path / "keys.json"]
+    create = [*COMMAND, "keys", "create", "me", "--api-keys", tmp_path / "keys.json"]
     key = {"x-api-key": subprocess.check_output(create, cwd=ROOT, text=True).strip()}
     shared = SERVICES["agent"]["environment"] | {
         "AGENTSERVE_STORE": redis.url,

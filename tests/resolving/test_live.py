@@ -18,7 +18,7 @@ from starlette.routing import Mount
 from typer.testing import CliRunner
 
 from agentserve import Agent, Principal, Problem, Server, SetupError, skill
-from agentserve.cli import application, reach
+from agentserve.cli import application, output, reach
 from agentserve.client.consent import Consent, Grant, Grants
 from agentserve.client.errors import AgentNotFound, ConsentRefused, FetchFailed, NoTransport
 from agentserve.client.guard import LOOPBACK, Guard
@@ -233,7 +233,8 @@ def test_a_consent_file_edited_by_hand(tmp_path):
 
 @pytest.mark.parametrize("typed", [b"y\n", b"\n"])
 def test_the_question_at_a_terminal(typed):
-    script = "from agentserve.cli.reach import *; run(Reach('agent+local://a').consent.require('a', 's'))"
+    script = "from agentserve.cli.output import run; from agentserve.cli.reach import Access, Reach; "
+    script += "run(Reach('agent+local://a', Access()).consent.require('a', 's'))"
     ours, theirs = pty.openpty()
     with open(ours, "r+b", buffering=0) as terminal, open(theirs, "rb"):
         terminal.write(typed)
@@ -294,15 +295,17 @@ async def test_exit_codes(serve, stack):
 
 def test_loopback_is_allowed_only_where_it_was_typed():
     for uri in ("agent://localhost:1/a", "agent://[::1]:1/a", "agent://did:web:localhost%3A1"):
-        assert reach.Reach(uri).allow_networks == list(LOOPBACK)
+        assert reach.Reach(uri, reach.Access()).allow_networks == list(LOOPBACK)
     for uri in ("agent://example.com/a", "agent://localhost.example.com/a", "agent+unix://localhost"):
-        assert reach.Reach(uri).allow_networks == []
-    assert reach.Reach("agent://h", token="\ufeffabc\r\n").headers == {"authorization": "Bearer abc"}
+        assert reach.Reach(uri, reach.Access()).allow_networks == []
+    assert reach.Reach("agent://h", reach.Access(token="\ufeffabc\r\n")).headers == {
+        "authorization": "Bearer abc"
+    }
 
 
 def test_output_suits_a_terminal_that_knows_only_ascii(monkeypatch):
     monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
-    assert reach.printable("é\x9b") == "\\xe9\\x9b"
-    reach.print_json({"name": "é"})
+    assert output.printable("é\x9b") == "\\xe9\\x9b"
+    output.print_json({"name": "é"})
     terminal.seek(0)
     assert json.load(terminal) == {"name": "é"}

@@ -136,3 +136,7 @@ def test_any_text_is_refused_or_settles(text):
     except InvalidUri:
         return
     assert AgentUri.parse(str(uri)) == uri
+
+
+def test_a_brokers_password_is_not_in_a_uris_repr():
+    assert "hunter2" not in repr(AgentUri.parse("agent+mqtt://ada:hunter2@broker/a"))

@@ -9,7 +9,7 @@ import typer
 
 from agentserve.cli.arguments import Arguments, input_stream, items_from
 from agentserve.cli.connecting import with_client
-from agentserve.cli.reach import AsJson
+from agentserve.cli.output import AsJson
 from agentserve.cli.stdin import Stdin
 from agentserve.cli.terminal import Answers, Quiet, Raw, Terminal
 from agentserve.client.client import Client

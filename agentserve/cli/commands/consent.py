@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from agentserve.cli.reach import ORIGIN, REFUSED, AsJson, print_json, printable
+from agentserve.cli.output import REFUSED, AsJson, print_json, printable
+from agentserve.cli.reach import ORIGIN
 from agentserve.client.consent import EVERY_SKILL, Grant, Grants
 
 app = typer.Typer(help="List, give and revoke consent to calls of agent+local:// agents.")

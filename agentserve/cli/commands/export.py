@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from agentserve.cli.flags import EnvFile, Target, with_server_flags
-from agentserve.cli.reach import AsJson, print_json, printable
+from agentserve.cli.output import AsJson, print_json, printable
 from agentserve.server.environment import load_env_file
 from agentserve.server.export import documents, write_site
 from agentserve.server.server import Server

@@ -15,6 +15,7 @@ from typing import Annotated
 
 import typer
 
+from agentserve.cli.output import AsJson
 from agentserve.core.problems import SetupError
 from agentserve.security.files import locked, write_private
 from agentserve.security.key_file import KeyEntry, as_entry, digest, file_content, new_key, read_entries
@@ -23,9 +24,8 @@ app = typer.Typer(no_args_is_help=True, help="Make, list and revoke API keys.")
 
 DEFAULT_FILE = Path("api-keys.json")
 File = Annotated[
-    Path, typer.Option("--api-keys", "--file", envvar="AGENTSERVE_API_KEYS", help="The file of key hashes.")
+    Path, typer.Option("--api-keys", envvar="AGENTSERVE_API_KEYS", help="The file of key hashes.")
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @app.command()

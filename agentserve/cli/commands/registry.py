@@ -11,4 +11,4 @@ from agentserve.cli.flags import EnvFile, with_server_flags
 @with_server_flags
 def command(env_file: EnvFile = None, **settings: Any) -> None:
     """Serve a catalogue of agents, with search and a gateway. Each flag is also an AGENTSERVE_* variable."""
-    run.command.__wrapped__("agentserve.registry.agent:agents", env_file, **settings)  # type: ignore[attr-defined]
+    run.serve("agentserve.registry.agent:agents", env_file, settings)

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from agentserve.cli import reach
-from agentserve.cli.reach import print_json, printable
+from agentserve.cli.groups import with_groups
+from agentserve.cli.output import AsJson, print_json, printable, run
+from agentserve.cli.reach import Access, Checks, Reach, Uri
 from agentserve.client.errors import DependencyError, ResolutionError
 from agentserve.client.resolution import Resolution, Step
 
@@ -18,27 +19,25 @@ if TYPE_CHECKING:
     from agentserve.client.depends import Dependency
 
 
+@with_groups
 def command(
-    uri: reach.Uri,
+    uri: Uri,
     depends: Annotated[
         bool, typer.Option("--depends", help="Also resolve and check the dependency tree.")
     ] = False,
-    ca: reach.Ca = None,
-    token: reach.Token = None,
-    allow_networks: reach.AllowNetworks = None,
-    allow_redirects: reach.AllowRedirects = None,
-    require_signed: reach.RequireSigned = False,
-    trusted_keys: reach.TrustedKeys = None,
-    as_json: reach.AsJson = False,
+    *,
+    access: Access,
+    checks: Checks,
+    as_json: AsJson = False,
 ) -> None:
     """Show each step from a URI to its endpoints."""
-    way = reach.Reach(uri, ca, token, allow_networks)
-    resolver = way.resolver(allow_redirects, require_signed=require_signed, trusted_keys=trusted_keys)
+    reach = Reach(uri, access)
+    resolver = reach.resolver(checks)
 
     async def work() -> None:
         async with resolver:
             try:
-                resolution, tree = await resolver.resolve(way.uri, way.headers), None
+                resolution, tree = await resolver.resolve(reach.uri, reach.headers), None
             except ResolutionError as error:
                 if as_json:
                     error.extensions = error.extensions | {"steps": [step._asdict() for step in error.steps]}
@@ -48,12 +47,12 @@ def command(
             if depends:
                 from agentserve.client.depends import walk
 
-                tree = await walk(resolver, way.uri, way.headers)
+                tree = await walk(resolver, reach.uri, reach.headers)
         (_show_json if as_json else _show)(resolution, tree)
         if tree is not None and (faults := list(tree.faults())):
             raise DependencyError(faults[0], faults=faults)
 
-    reach.run(work(), as_json)
+    run(work(), as_json)
 
 
 def _show_json(resolution: Resolution, tree: Dependency | None) -> None:

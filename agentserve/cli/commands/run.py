@@ -7,6 +7,7 @@ import functools
 import logging
 import signal
 import sys
+from pathlib import Path
 from typing import Any
 
 from agentserve.cli.flags import EnvFile, Target, with_server_flags
@@ -23,13 +24,17 @@ from agentserve.server.telemetry.logs import begin_json_logs, configure_logging,
 @with_server_flags
 def command(target: Target, env_file: EnvFile = None, **settings: Any) -> None:
     """Serve agents on every transport. Each flag is also an AGENTSERVE_* variable."""
+    serve(target, env_file, settings)
+
+
+def serve(target: str, env_file: Path | None, settings: dict[str, Any]) -> None:
     # A container's first process ignores a signal that it has no handler for, and an import can be slow.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
     try:
         if env_file is not None:
             load_env_file(env_file)
         begin_json_logs(settings)
-        _serve(target, settings)
+        _load_and_serve(target, settings)
     except SetupError as error:
         if not begin_json_logs(settings):
             raise
@@ -37,7 +42,7 @@ def command(target: Target, env_file: EnvFile = None, **settings: Any) -> None:
         sys.exit(1)
 
 
-def _serve(target: str, settings: dict[str, Any]) -> None:
+def _load_and_serve(target: str, settings: dict[str, Any]) -> None:
     server = Server(load_agents(target), **settings)
     announce = functools.partial(tell_operator, server.settings.log_format)
     if server.settings.workers == 1:

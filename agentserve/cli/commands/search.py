@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import sys
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
-from agentserve.cli import reach as shared
-from agentserve.cli.arguments import as_usage
-from agentserve.cli.reach import Reach, print_json, printable, run
-from agentserve.client.client import Client
-from agentserve.client.errors import InvalidUri
+from agentserve.cli.groups import with_groups
+from agentserve.cli.output import AsJson, as_usage, print_json, printable, run
+from agentserve.cli.reach import Access, Reach
 from agentserve.client.search import Hits, search_url
-from agentserve.core.problems import SetupError
 
 _LONGEST_DESCRIPTION = 200
 
 
+@with_groups
 def command(
     query: Annotated[str, typer.Argument(help="What the agent should do. Without it, all are listed.")] = "",
     registry: Annotated[
@@ -32,12 +29,10 @@ def command(
     ] = None,
     top: Annotated[int, typer.Option(min=1, max=1000, help="The most results to show.")] = 10,
     skip: Annotated[int, typer.Option(min=0, help="Results to pass over first.")] = 0,
-    skills: Annotated[bool, typer.Option("--skills", help="One row for each skill, not each agent.")] = False,
-    ca: shared.Ca = None,
-    token: shared.Token = None,
-    cert: Annotated[Path | None, typer.Option(help="A client certificate with its key, as PEM.")] = None,
-    allow_networks: shared.AllowNetworks = None,
-    as_json: shared.AsJson = False,
+    level: Annotated[Literal["agent", "skill"], typer.Option(help="What each row is.")] = "agent",
+    *,
+    access: Access,
+    as_json: AsJson = False,
 ) -> None:
     """Find agents by what they do."""
     with as_usage():
@@ -46,18 +41,14 @@ def command(
             if not (field and equals):
                 raise ValueError("--filter takes FIELD=VALUE, such as language=fr.")
             wanted.setdefault(field, []).append(value)
-        try:
-            scheme, _, rest = search_url(registry).partition("://")
-            typed = scheme == "http" or registry.strip().startswith("https://")
-            reach = Reach(
-                f"agent+{scheme}://{rest}" if typed else f"agent://{rest}", ca, token, allow_networks
-            )
-            client = Client(ca=reach.ca, cert=cert, allow_networks=reach.allow_networks, token=reach.token)
-        except (InvalidUri, SetupError) as error:
-            raise ValueError(getattr(error, "detail", str(error))) from None
+        scheme, _, rest = search_url(registry).partition("://")
+    typed = scheme == "http" or registry.strip().startswith("https://")
+    reach = Reach(f"agent+{scheme}://{rest}" if typed else f"agent://{rest}", access)
+    client = reach.client()
 
     async def search() -> Hits:
-        options: dict[str, Any] = {"level": "skill"} if skills else {}
+        # Other registries need not know this member, so it is sent only when it matters.
+        options: dict[str, Any] = {} if level == "agent" else {"level": level}
         async with client:
             url = f"{reach.uri.binding or 'https'}://{rest}"
             return await client.search(url, query, filters=wanted, top=top, skip=skip, **options)

@@ -9,7 +9,7 @@ import typer
 
 from agentserve.cli.arguments import pairs_of
 from agentserve.cli.connecting import with_client
-from agentserve.cli.reach import AsJson, printable
+from agentserve.cli.output import AsJson, printable
 from agentserve.cli.stdin import Stdin
 from agentserve.cli.terminal import Answers, Quiet, Raw, Terminal, answer_of
 from agentserve.client.client import Client

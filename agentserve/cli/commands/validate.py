@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from agentserve.cli import reach
-from agentserve.cli.reach import print_json, printable
+from agentserve.cli.groups import with_groups
+from agentserve.cli.output import REFUSED, AsJson, print_json, printable, run
+from agentserve.cli.reach import Access, Checks, Reach
 from agentserve.cli.sources import is_url, origin_uri, read_file
 from agentserve.client.errors import FetchFailed, UntrustedDescriptor
 from agentserve.client.resolver import Resolver
@@ -17,32 +18,29 @@ from agentserve.descriptors.reading.saved import parse_saved
 from agentserve.descriptors.reading.validation import Fault, validate
 
 
+@with_groups
 def command(
     source: Annotated[str, typer.Argument(metavar="FILE|URL", help="A document, or - for standard input.")],
     kind: Annotated[
         Kind | None, typer.Option("--format", help="Check it as this format. Default: recognised.")
     ] = None,
-    ca: reach.Ca = None,
-    token: reach.Token = None,
-    allow_networks: reach.AllowNetworks = None,
-    allow_redirects: reach.AllowRedirects = None,
-    require_signed: reach.RequireSigned = False,
-    trusted_keys: reach.TrustedKeys = None,
-    as_json: reach.AsJson = False,
+    *,
+    access: Access,
+    checks: Checks,
+    as_json: AsJson = False,
 ) -> None:
     """Check a discovery document, and list every fault with its JSON pointer. Exits with 1 if it has any."""
     signed = False
     if is_url(source):
-        way = reach.Reach(origin_uri(source), ca, token, allow_networks)
-        resolver = way.resolver(allow_redirects, require_signed=require_signed, trusted_keys=trusted_keys)
-        kind, faults, signed = reach.run(_check_url(resolver, source, way.headers, kind), as_json)
-        if kind in COMPANION_MARKS and (require_signed or trusted_keys):
+        reach = Reach(origin_uri(source), access)
+        resolver = reach.resolver(checks)
+        kind, faults, signed = run(_check_url(resolver, source, reach.headers, kind), as_json)
+        if kind in COMPANION_MARKS and checks.signed_only:
             faults.append(Fault("", "It is not signed, and a signature is required."))
     elif "://" in source:
         raise typer.BadParameter("Give a file, or the https:// URL of a document. `resolve` shows a URI's.")
-    elif require_signed or trusted_keys:
-        raise typer.BadParameter("Signatures are checked for a URL, and not for a file.")
     else:
+        checks.refuse_for_a_file()
         kind, faults = _check(read_file(source), "The file", kind)
     if as_json:
         listed = [
@@ -58,7 +56,7 @@ def command(
         for fault in faults:
             print(printable(f"  {fault}"))
     if faults:
-        raise typer.Exit(reach.REFUSED)
+        raise typer.Exit(REFUSED)
 
 
 def _check(content: bytes, what: str, kind: Kind | None) -> tuple[Kind | None, list[Fault]]:

@@ -16,7 +16,7 @@ from agentserve.security.tokens import TokenSource
 if TYPE_CHECKING:
     from agentserve.security.issuers import Http
 
-_SECRET_META = ("authorization", "x-api-key", "cookie", "proxy-authorization")
+SECRET_META = ("authorization", "x-api-key", "cookie", "proxy-authorization")
 
 
 class Keyring:
@@ -25,7 +25,7 @@ class Keyring:
     def __init__(self, options: Options, meta: dict[str, str], http: Http, parent: Call | None) -> None:
         self._token = options.get("token")
         self._api_key = options.get("api_key")
-        self._given = {name: meta.pop(name) for name in _SECRET_META if name in meta} if meta else {}
+        self._given = {name: meta.pop(name) for name in SECRET_META if name in meta} if meta else {}
         self._http = http
         self._parent = parent
         self._lent: tuple[TokenSource, str] | None = None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import ssl
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +11,16 @@ import grpc
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.connectors.multiplexer import Multiplexer
 from agentserve.client.connectors.sessions import Link, SessionPool
+from agentserve.client.guard import NEXT_ADDRESS_AFTER
 from agentserve.client.messages import Connector, Update, bad_reply
 from agentserve.client.resolution import Endpoint
-from agentserve.client.trust import certificate_files, read_authorities
+from agentserve.client.trust import certificate_files, trusted_authorities
 from agentserve.core.frames import Frame
 from agentserve.core.problems import Problem
 from agentserve.security.hosts import authority
 from agentserve.transports.grpc import codec, statuses
 
 _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.UNKNOWN)
-_NEXT_ADDRESS_AFTER = 3.0
 
 
 def connector(endpoint: Endpoint, dialling: Dialling) -> Connector:
@@ -30,7 +29,7 @@ def connector(endpoint: Endpoint, dialling: Dialling) -> Connector:
         *others, last = await dialling.guard.check(endpoint.host, endpoint.port, plain=endpoint.plain)
         for address in others:
             try:
-                async with asyncio.timeout(_NEXT_ADDRESS_AFTER):
+                async with asyncio.timeout(NEXT_ADDRESS_AFTER):
                     return await _connect(address, endpoint, dialling)
             except OSError as error:
                 if "handshake" in str(error).lower():  # it is the right server, and this is the real cause
@@ -68,10 +67,7 @@ async def _connect(address: str, endpoint: Endpoint, dialling: Dialling) -> _Grp
 
 
 def _credentials(dialling: Dialling) -> grpc.ChannelCredentials:
-    trusted = dialling.ssl_context.get_ca_certs(binary_form=True)
-    roots = "".join(map(ssl.DER_cert_to_PEM_cert, trusted))
-    if dialling.ca is not None:
-        roots += read_authorities(dialling.ca)  # the list above leaves out a server's own certificate
+    roots = trusted_authorities(dialling.ca)
     chain, key = (
         (Path(file).read_bytes() for file in certificate_files(dialling.cert))
         if dialling.cert

@@ -13,15 +13,13 @@ from functools import partial
 import httpcore2
 
 from agentserve.client.connectors.dialling import Dialling
-from agentserve.client.pinning import GuardedBackend
+from agentserve.client.pinning import IDLE_SECONDS, GuardedBackend
 from agentserve.client.resolution import Endpoint
 from agentserve.core.problems import Problem
 from agentserve.security.hosts import authority
 
 _MOST_CONNECTIONS = 512  # further calls wait their turn
 _MOST_IDLE = 128
-# Below the five seconds after which many servers hang up, perhaps just as a request is on its way.
-_IDLE_SECONDS = 4.0
 
 
 class KeptConnections:
@@ -34,7 +32,7 @@ class KeptConnections:
             httpcore2.AsyncHTTPConnection,
             httpcore2.Origin(self._scheme, self._host, self._port),
             ssl_context=None if endpoint.plain else dialling.ssl_context,
-            keepalive_expiry=_IDLE_SECONDS,
+            keepalive_expiry=IDLE_SECONDS,
             network_backend=GuardedBackend(partial(dialling.guard.open_socket, plain=endpoint.plain)),
         )
         self._connect_timeout = dialling.connect_timeout

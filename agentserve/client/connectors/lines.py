@@ -41,7 +41,6 @@ class LineLink(Link[bytes]):
         return line + b"\n", len(line)
 
     async def _deliver(self, data: bytes, calls: Multiplexer) -> None:
-
         for line in self._splitter.feed(data):
             frame = read_frame(line, self._max_frame)
             await calls.receive(frame.get("id"), Update.from_frame(frame))

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from agentserve.client.calls.credentials import SECRET_META
+from agentserve.client.connectors.brokered import proof_of, settle_timeout
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.connectors.lines import encode_frame, read_frame
 from agentserve.client.connectors.multiplexer import Multiplexer
@@ -19,8 +21,6 @@ from agentserve.client.resolution import Endpoint
 from agentserve.core.calls import FINAL_EVENTS
 from agentserve.core.extras import MissingExtra
 from agentserve.core.frames import Frame
-from agentserve.core.limits import Limits
-from agentserve.core.meta import seconds
 from agentserve.transports.matrix import events
 from agentserve.transports.matrix.accounts import MatrixAccount
 from agentserve.transports.matrix.addresses import MatrixAddress
@@ -32,8 +32,6 @@ _POLL_SECONDS = 5.0
 _OUTAGE_SECONDS = 10.0  # the homeserver keeps what is sent meanwhile, so a short one loses nothing
 # A homeserver does not say when an agent has gone. One that is still there ends a call by its timeout.
 _SILENCE_MARGIN = 10.0
-_WATCH_SECONDS = 20.0  # a watch resumes without loss, so it is renewed often
-_SECRETS = ("authorization", "x-api-key", "cookie", "proxy-authorization")
 _GREETING = '{"id":0,"op":"agents"}'
 
 
@@ -114,16 +112,12 @@ class _MatrixLink(Link[bytes]):
     def encode(self, frame: Frame) -> tuple[bytes, int]:
         if "meta" in frame:
             meta = frame["meta"]
-            if not self._account.share_credentials and any(name in meta for name in _SECRETS):
+            if not self._account.share_credentials and any(name in meta for name in SECRET_META):
                 raise NoTransport(
                     "Credentials would stay in the room's history, for all its members to read. "
                     "Leave them out, or set share_credentials on the MatrixAccount."
                 )
-            timeout = seconds("timeout", meta["timeout"]) if "timeout" in meta else Limits().timeout
-            if frame.get("op") == "task.watch":
-                meta["timeout"] = str(timeout := min(timeout, _WATCH_SECONDS))
-            proof = {name: text for name, text in meta.items() if name not in ("window", "timeout")}
-            call = _Open(proof, timeout + _SILENCE_MARGIN, 0)
+            call = _Open(proof_of(meta), settle_timeout(frame) + _SILENCE_MARGIN, 0)
         else:
             call = self._open[frame["id"]]
             frame = {**frame, "meta": call.proof}

@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 from paho.mqtt.client import MQTTMessage
 
+from agentserve.client.connectors.brokered import proof_of, settle_timeout
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.connectors.lines import encode_frame, read_frame
 from agentserve.client.connectors.multiplexer import Multiplexer
@@ -21,7 +22,6 @@ from agentserve.client.messages import Connector, Unreachable, Update
 from agentserve.client.resolution import Endpoint
 from agentserve.core.calls import FINAL_EVENTS
 from agentserve.core.frames import FRAME_OVERHEAD, Frame
-from agentserve.core.limits import Limits
 from agentserve.core.problems import Problem, quoted
 from agentserve.transports.mqtt import link as broker_link
 from agentserve.transports.mqtt import messages, topics
@@ -29,8 +29,6 @@ from agentserve.transports.mqtt.brokers import Broker
 
 # A broker does not say when an agent has gone. One that is still there ends a call by its timeout.
 _SILENCE_MARGIN = 5.0
-# A watch resumes without loss, so it is renewed often, which is how a lost agent is noticed.
-_WATCH_SECONDS = 20.0
 
 
 def connector(endpoint: Endpoint, dialling: Dialling) -> Connector:
@@ -118,14 +116,12 @@ class _MqttLink(Link[messages.Outgoing]):
         call_id, starts = frame["id"], "meta" in frame
         properties = messages.response_topic(self.reply_topic) + messages.correlation_data(call_id.encode())
         if starts:
-            meta = frame["meta"]
+            meta, timeout = frame["meta"], settle_timeout(frame)
             if "timeout" in meta:
-                properties += messages.message_expiry(min(math.ceil(_seconds(meta)), 2**32 - 1))
-            if frame.get("op") == "task.watch":
-                meta["timeout"] = str(min(_seconds(meta), _WATCH_SECONDS))
-            # An authenticator may read any entry, and a follow-up must prove the same caller.
-            proof = {name: text for name, text in meta.items() if name not in ("window", "timeout")}
-            call = _Open(proof, _seconds(meta) + _SILENCE_MARGIN, monotonic(), topics.follow_ups(self._agent))
+                properties += messages.message_expiry(min(math.ceil(timeout), 2**32 - 1))
+            call = _Open(
+                proof_of(meta), timeout + _SILENCE_MARGIN, monotonic(), topics.follow_ups(self._agent)
+            )
             topic = topics.invoke(self._agent)
         else:
             call = self._open[call_id]
@@ -212,11 +208,3 @@ class _MqttLink(Link[messages.Outgoing]):
             call.cancel()
             self._calls.lose(call_id, problem)
         self._open.pop(call_id, None)
-
-
-def _seconds(meta: dict[str, str]) -> float:
-    try:
-        seconds = float(meta["timeout"])
-    except (KeyError, ValueError):
-        return Limits().timeout
-    return seconds if 0 < seconds < math.inf else Limits().timeout

@@ -15,7 +15,7 @@ from agentserve.core.problems import Problem, SetupError
 from agentserve.security.files import locked, write_private
 from agentserve.security.signing.public_keys import pem_blocks
 
-_REMEDY = "Make one with `agentserve signing rotate --file FILE`."
+_REMEDY = "Make one with `agentserve signing rotate --signing-key FILE`."
 
 
 @dataclass(frozen=True, slots=True)
