@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from typing import Annotated
 
 import httpx2
 import pytest
@@ -10,6 +11,7 @@ from mcp import Client
 from mcp.client.auth.extensions.client_credentials import ClientCredentialsOAuthProvider
 from mcp.client.oauth import ClientCredentialsAuth
 from mcp.client.streamable_http import streamable_http_client
+from pydantic import Field
 
 from agentserve import Agent, Context, Principal
 from tests.mcp_bridge.app import make_agent
@@ -95,6 +97,16 @@ async def test_callers_list_only_what_they_may_call(web):
         assert [name.removesuffix("/agent.json") for name in listed if name.endswith("/agent.json")] == agents
     read = await send(http, "resources/read", {"uri": "agentserve://agents/vault/agent.json"})
     assert read["code"] == -32602
+
+
+async def test_a_missing_header_does_not_give_a_hidden_tool_away(web):
+    def route(region: Annotated[str, Field(json_schema_extra={"x-mcp-header": "Region"})]) -> None: ...
+
+    vault = Agent("vault", skills=[route], private=True, scopes=["secret"])
+    http = await web([vault, agent_with("shop", {"any": {}})], mcp=True, auth=by_name)
+    call = {"name": "vault_route", "arguments": {"region": "eu"}}
+    for token, code in [("ann", -32602), ("ann:secret", -32020)]:
+        assert (await send(http, "tools/call", call, headers=as_(token)))["code"] == code
 
 
 async def test_oauth_discovery_and_asking_for_more_scope(web, issuer):

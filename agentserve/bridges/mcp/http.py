@@ -6,9 +6,7 @@ session in one process, and cancels in a way that cuts a skill's clean-up short.
 
 from __future__ import annotations
 
-import asyncio
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from mcp.shared.exceptions import MCPError
@@ -139,10 +137,10 @@ class StreamableHttp:
                 _revision(request) not in HANDSHAKE_PROTOCOL_VERSIONS
                 or PROTOCOL_VERSION_META_KEY in exchange.meta
             ):
-                _read_envelope(request, message, exchange, endpoint.tool_named(message))
+                await _read_envelope(request, message, exchange, endpoint)
                 # In this revision a cancel looks like a lost connection, which a task must outlive.
-                on_lost = functools.partial(exchange.stop, self._close_cancels_tasks)
-                response = await _answer(request, endpoint, exchange, on_lost)
+                with request.watching(functools.partial(exchange.stop, self._close_cancels_tasks)):
+                    response = await endpoint.answer(exchange)
                 await _finish(reply, exchange, response)
             elif exchange.method == "initialize":
                 await self._initialize(endpoint, exchange, reply)
@@ -171,7 +169,8 @@ class StreamableHttp:
         in_flight = self._in_flight.setdefault(key, InFlight())
         in_flight.add(exchange, self._limits.max_connection_calls)
         try:
-            response = await _answer(request, endpoint, exchange, exchange.stop)
+            with request.watching(exchange.stop):
+                response = await endpoint.answer(exchange)
         finally:
             del in_flight[exchange.request_id]
             if not in_flight:
@@ -185,35 +184,16 @@ def _revision(request: Request) -> str:
     return request.headers.get("mcp-protocol-version", LATEST_HANDSHAKE_VERSION)
 
 
-def _read_envelope(request: Request, message: Message, exchange: Exchange, tool: Tool | None) -> None:
+async def _read_envelope(request: Request, message: Message, exchange: Exchange, endpoint: Endpoint) -> None:
     named_by = "taskId" if exchange.method in ("tasks/get", "tasks/update", "tasks/cancel") else None
     route = classify_inbound_request(message, headers=request.headers, name_param=named_by)
-    if not isinstance(route, InboundLadderRejection) and tool is not None and tool.has_headers:
+    tool = None if isinstance(route, InboundLadderRejection) else endpoint.tool_named(message)
+    # A complaint about its headers would show that a hidden tool exists.
+    if tool is not None and tool.has_headers and await endpoint.toolbox.find(tool.name, exchange.call):
         route = validate_mcp_param_headers(tool.input_schema, exchange.arguments, request.headers) or route
     if isinstance(route, InboundLadderRejection):
         raise rejected(route)
     exchange.take_envelope(route)
-
-
-async def _answer(
-    request: Request, endpoint: Endpoint, exchange: Exchange, on_lost: Callable[[], None]
-) -> Message:
-    if (link := request.link) is not None:
-        link.on_lost = on_lost
-        if link.lost:
-            on_lost()
-        return await endpoint.answer(exchange)
-
-    async def watch() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-        on_lost()
-
-    watcher = asyncio.create_task(watch())
-    try:
-        return await endpoint.answer(exchange)
-    finally:
-        watcher.cancel()
 
 
 async def _finish(reply: Reply, exchange: Exchange, response: Message) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
@@ -189,20 +188,8 @@ class HttpApp:
             stream.close()
 
     async def _dispatch_watching(self, request: Request, call: Call, emit: Emit) -> Event:
-        """Under another server, only ASGI's own message tells of a disconnect."""
-
-        async def watch() -> None:
-            if request.body_read is not None:
-                await request.body_read.wait()
-            while (await request.receive())["type"] != "http.disconnect":
-                pass
-            call.cancel()
-
-        watcher = asyncio.create_task(watch())
-        try:
+        with request.watching(call.cancel):
             return await self.dispatcher.dispatch(call, emit)
-        finally:
-            watcher.cancel()
 
 
 class _Endpoint:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterator
 from urllib.parse import parse_qsl
 
 from starlette.types import Receive, Scope, Send
@@ -122,6 +123,29 @@ class Request:
         except TimeoutError:
             raise Problem(408, "The body arrived too slowly.", headers={"connection": "close"}) from None
         return b"".join(parts)
+
+    @contextlib.contextmanager
+    def watching(self, on_lost: Callable[[], None]) -> Iterator[None]:
+        """Calls `on_lost` if the caller goes away. Under another server, only ASGI's own message tells of that."""
+        if self.link is not None:
+            self.link.on_lost = on_lost
+            if self.link.lost:
+                on_lost()
+            yield
+            return
+
+        async def watch() -> None:
+            if self.body_read is not None:
+                await self.body_read.wait()
+            while (await self.receive())["type"] != "http.disconnect":
+                pass
+            on_lost()
+
+        watcher = asyncio.create_task(watch())
+        try:
+            yield
+        finally:
+            watcher.cancel()
 
     async def _parts(self) -> AsyncIterator[bytes]:
         while True:
