@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import json
 import os
 import re
@@ -145,6 +146,38 @@ async def test_tls_and_credentials(serve, sample, make_mosquitto, tmp_path, capl
     server = await serve(sample, mqtt=url, mqtt_ca=saved)
     assert server.addresses.mqtt == f"mqtts://127.0.0.1:{broker.port}"
     assert "cret" not in f"{refused.value}{caplog.text}{server.settings!r}"
+
+
+@pytest.mark.parametrize(("line", "lack"), [("max_qos 0", "QoS 1"), ("retain_available false", "retained")])
+async def test_a_broker_that_refuses_our_will_stops_start_up(serve, sample, make_mosquitto, line, lack):
+    with pytest.raises(SetupError, match=f"does not support {lack}"):
+        await serve(sample, mqtt=make_mosquitto(line).start().url)
+
+
+@pytest.mark.parametrize(
+    ("connack", "lack"),
+    [(b"\x20\x02\x00\x01", "MQTT 5"), (b"\x20\x07\x00\x00\x04\x28\x00\x2a\x00", "shared subscriptions")],
+)
+async def test_a_broker_is_not_asked_for_what_it_says_it_lacks(serve, stack, sample, connack, lack):
+    """Mosquitto lacks none of these, so a stub stands in: one of MQTT 3, and one with only plain filters."""
+    filters = []
+
+    async def broker(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError, OSError):
+            while True:
+                kind, size = await reader.readexactly(2)  # each packet here is under 128 bytes
+                body = await reader.readexactly(size)
+                if kind == 0x10:
+                    writer.write(connack)
+                elif kind == 0x82:
+                    filters.append(body[5:-1].decode())
+                    writer.write(b"\x90\x04%b\x00\x01" % body[:2])
+
+    stub = await asyncio.start_server(broker, "127.0.0.1", 0)
+    stack.callback(stub.close)
+    with pytest.raises(SetupError, match=f"does not support {lack}"):
+        await serve(sample, mqtt=f"mqtt://127.0.0.1:{stub.sockets[0].getsockname()[1]}")
+    assert not [name for name in filters if "+" in name or name.startswith("$share")]
 
 
 async def test_the_documented_access_rules(serve, stack, sample, make_mosquitto, tmp_path):

@@ -10,7 +10,8 @@ from typing import Any
 
 from agentserve.core.calls import Event
 from agentserve.core.dispatcher import Dispatcher
-from agentserve.core.problems import Problem, quoted, unavailable
+from agentserve.core.problems import Problem, quoted
+from agentserve.core.quotas import at_capacity
 from agentserve.transports.mqtt import topics
 from agentserve.transports.mqtt.brokered_call import BrokeredCall
 from agentserve.transports.mqtt.outbox import Outbox
@@ -147,8 +148,8 @@ class Calls:
             await asyncio.sleep(0)  # a burst is read before any of its calls has run
         try:
             self._check_agent(request)
-            if limit := self._lacks_room(request):
-                raise unavailable(limit, started=False)
+            if full := self._lacks_room(request):
+                raise full
         except Problem as problem:
             await self._refuse(request, problem)
             return
@@ -173,12 +174,14 @@ class Calls:
                 "malformed", f"The frame names another agent than its topic. Send it to {topic}."
             )
 
-    def _lacks_room(self, request: Request) -> str | None:
+    def _lacks_room(self, request: Request) -> Problem | None:
         limits = self.dispatcher.limits
         if len(self._unanswered) + len(self._tasks) - len(self._waiting) >= limits.max_calls:
-            return f"The server is at its limit of {limits.max_calls} calls (max_calls)."
+            detail = f"The server is at its limit of {limits.max_calls} calls (max_calls)."
+            return at_capacity(detail, "max_calls", limits.max_calls)
         if self._per_topic[request.reply_to] >= (most := limits.max_connection_calls):
-            return f"This Response Topic is at its limit of {most} calls (max_connection_calls)."
+            detail = f"This Response Topic is at its limit of {most} calls (max_connection_calls)."
+            return at_capacity(detail, "max_connection_calls", most)
         return None
 
     async def _replay(self, request: Request, record: Record) -> None:

@@ -36,6 +36,8 @@ _INBOX_MESSAGES = 4 * _MOST_UNACKNOWLEDGED
 _INBOX_BYTES = 32 * 1024 * 1024
 _PACKETS_PER_TURN = 32
 _BAD_CREDENTIALS = (0x86, 0x87)
+# What a broker lacks, by the reason code with which it refuses a connection.
+_LACKS = {0x84: "MQTT 5", 0x9A: "retained messages", 0x9B: "QoS 1"}
 _NO_SUBSCRIBERS = 0x10
 _TOO_LARGE = 0x95
 
@@ -82,7 +84,7 @@ class Link:
         self._on_room = on_room
         self._loop = asyncio.get_running_loop()
         self._window = _MOST_UNACKNOWLEDGED
-        self._best_qos = 1
+        self._best_qos = self._shares = self._wildcards = 1
         self._inbox: deque[MQTTMessage] = deque()
         self._inbox_bytes = 0
         self._refusals: list[tuple[Outgoing, Refusal]] = []
@@ -124,8 +126,12 @@ class Link:
         code, granted = await self._answer(0)
         if code.value in _BAD_CREDENTIALS:
             raise LinkError(f"it said {str(code)!r}; check the user and password in --mqtt", lasting=True)
+        if code.value in _LACKS:
+            raise LinkError(f"it does not support {_LACKS[code.value]}", lasting=True)
         if code.is_failure:
             raise LinkError(f"it said {str(code)!r}")
+        self._shares = getattr(granted, "SharedSubscriptionAvailable", 1)
+        self._wildcards = getattr(granted, "WildcardSubscriptionAvailable", 1)
         self.largest_packet = getattr(granted, "MaximumPacketSize", LARGEST_PACKET)
         self._window = min(self._window, getattr(granted, "ReceiveMaximum", self._window))
         self._best_qos = min(1, getattr(granted, "MaximumQoS", 1))
@@ -135,6 +141,12 @@ class Link:
         options = SubscribeOptions(qos=1, retainHandling=0 if retained else 2)
         refused = []
         for name in filters:  # one by one, since brokers limit how many a packet may hold
+            # A broker hangs up on a kind of filter that it has said it lacks (MQTT 5, section 3.2.2.3).
+            if name.startswith("$share/") and not self._shares:
+                raise LinkError("it does not support shared subscriptions", lasting=True)
+            if ("+" in name or "#" in name) and not self._wildcards:
+                refused.append(name)
+                continue
             _, packet_id = self._client.subscribe(name, options=options)
             if (await self._answer(packet_id))[0].is_failure:
                 refused.append(name)
