@@ -28,9 +28,11 @@ KINDS = ["result", "chunk", "accepted", "progress", "ask", "restarted", "novel"]
 def test_events_survive_the_round_trip(kind, value, seq):
     event = Event(kind, jsontext.dumps(value), seq=seq)
     encoded = codec.encode_events("é", event)
-    ((call_id, batched),) = codec.decode_events(encoded)
-    for back in (batched, codec.decode_event(codec.encode_event(event))):
-        assert (call_id, back.kind, back.data, back.seq) == ("é", kind, event.data, seq)
+    ((call_id, back),) = codec.decode_events(encoded)
+    alone = pb.Event.FromString(codec.encode_event(event))
+    alone.id = "é"
+    assert [alone] == list(pb.Events.FromString(encoded).events)
+    assert (call_id, back.kind, back.data, back.seq) == ("é", kind, event.data, seq)
     numbered = {} if seq is None else {"seq": seq}
     assert event_frame(pb.Events.FromString(encoded).events[0]) == {
         "id": "é",
@@ -48,7 +50,7 @@ def test_problems_credit_and_unknown_events_are_read():
         (None, e.kind, e.value) for e in sent
     ]
     assert back[0][1].problem.to_dict() == problem.to_dict()
-    assert codec.decode_event(b"\x62\x00").kind == "unknown"
+    assert codec.decode_events(b"\x0a\x02\x62\x00")[0][1].kind == "unknown"
 
 
 @pytest.mark.parametrize(
@@ -69,8 +71,6 @@ def test_problems_credit_and_unknown_events_are_read():
 def test_frames_survive_the_round_trip(frame):
     (request,) = codec.parse("Requests", codec.encode_requests({"id": 7, **frame})).requests
     assert codec.frame_of(request) == {"id": "7", **frame}
-    if request.HasField("call"):
-        assert codec.parse("Call", codec.encode_call(frame)) == request.call
 
 
 @given(st.lists(st.sampled_from([1, 30_000, 65_536, 200_000]), min_size=1, max_size=8))

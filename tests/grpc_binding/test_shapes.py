@@ -207,7 +207,7 @@ async def test_any_operation_and_any_event_pass_through(grpc_to):
 
 async def test_unreadable_messages_name_the_cause(grpc_to):
     served = await grpc_to()
-    invoke = served.channel.unary_unary(codec.INVOKE)
+    invoke = served.channel.unary_unary(f"/{codec.SERVICE}/Invoke")
     assert "agentserve.v1.Call" in (await failure(invoke(b"\xff\xff")))[1]["detail"]
     latin = field(2, b"text") + field(3, b'{"value":"\xe9"}')
     assert "UTF-8" in (await failure(invoke(latin)))[1]["detail"]

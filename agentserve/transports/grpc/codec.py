@@ -22,9 +22,6 @@ from agentserve.core.problems import Problem
 from agentserve.transports.grpc import agent_pb2
 
 SERVICE = "agentserve.v1.AgentService"
-INVOKE = f"/{SERVICE}/Invoke"
-INVOKE_STREAM = f"/{SERVICE}/InvokeStream"
-INVOKE_WITH_INPUT = f"/{SERVICE}/InvokeWithInput"
 SESSION = f"/{SERVICE}/Session"
 
 _JSON_FIELDS = {
@@ -168,16 +165,6 @@ def encode_requests(frame: Frame) -> bytes:
     """A serialised Requests that holds one frame. Its id travels, and comes back, as a string."""
     batch = _CLASSES["Requests"](requests=[{"id": str(frame["id"]), **_request_fields(frame)}])
     return batch.SerializeToString()  # type: ignore[no-any-return]
-
-
-def encode_call(frame: Frame) -> bytes:
-    """A serialised Call, from a frame that starts a call or an operation."""
-    return _CLASSES["Call"](**_call_fields(frame)).SerializeToString()  # type: ignore[no-any-return]
-
-
-def decode_event(data: bytes) -> Event:
-    """The event in a serialised Event. Raises `malformed`."""
-    return _event_of(parse("Event", data))
 
 
 def decode_events(data: bytes) -> list[tuple[str | None, Event]]:
