@@ -121,6 +121,12 @@ async def test_a_format_that_is_not_ours_is_left_untouched(
     assert contents(shared_redis) == before
 
 
+async def test_a_url_that_asks_for_text_replies_still_gives_bytes(opened, redis_store_url):
+    store, _ = await opened(redis_store_url + "?decode_responses=True")
+    assert await store.swap(Swap("key", None, b"\xff"))
+    assert await store.get("key") == b"\xff"
+
+
 async def test_migrations_run_once_and_in_order(opened, shared_redis, redis_store_url, monkeypatch):
     await opened(redis_store_url)
     ran = []

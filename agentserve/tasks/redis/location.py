@@ -41,6 +41,7 @@ class Location:
         options = dict(parse_qsl(parts.query, keep_blank_values=True))
         if not usable or parts.fragment or any("@" in name for name in options):
             raise SetupError(_NOT_A_URL)
+        options.pop("decode_responses", None)  # a URL shared with another program may have it; we read bytes
         durability = options.pop("durability", None)
         if durability not in (None, "unchecked"):
             raise SetupError("In --store, the only value of the option `durability` is `unchecked`.")

@@ -10,11 +10,9 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from redis.asyncio import BlockingConnectionPool, Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
+from agentserve.security.shared_redis import PATIENCE, connect
 from agentserve.tasks.record import ANONYMOUS, FORMAT, INDEXES, Index, Logged, Task
 from agentserve.tasks.redis import layout
 from agentserve.tasks.redis.location import Location
@@ -23,7 +21,6 @@ from agentserve.tasks.store import Change, StoreError, Swap, read_task
 
 FAILURES = (RedisError, OSError)
 
-_TIMEOUT = 5.0
 _CONNECTIONS = 32
 _EVENT_BYTES = 1 << 20  # a read of the log stops once it holds this much
 _RESUBSCRIBE_AFTER = 0.25
@@ -35,14 +32,7 @@ class RedisStore:
         self.location = location
         self.closing = contextlib.AsyncExitStack()  # unwound by `close`
         self._name = os.urandom(8).hex()
-        pool = BlockingConnectionPool.from_url(
-            location.url(socket_timeout=_TIMEOUT, socket_connect_timeout=_TIMEOUT, protocol=2),
-            max_connections=_CONNECTIONS,
-            timeout=_TIMEOUT,
-            # A write that was made but not confirmed would, if sent again, seem to have lost a race.
-            retry=Retry(NoBackoff(), 0),
-        )
-        self._redis = Redis.from_pool(pool)
+        self._redis = connect(location.url(), _CONNECTIONS)
         self._write, self._erase, self._swap, self._events = map(
             self._redis.register_script, (layout.WRITE, layout.ERASE, layout.SWAP, layout.EVENTS)
         )
@@ -145,7 +135,7 @@ class RedisStore:
         """Returns if the connection goes silent, which a cut network does without closing it."""
         pinged = False
         while True:
-            message = await channel.get_message(timeout=_TIMEOUT)
+            message = await channel.get_message(timeout=PATIENCE)
             if message is None:
                 if pinged:
                     return
