@@ -61,8 +61,8 @@ def json_object(body: bytes) -> dict[str, Any] | None:
     return document if isinstance(document, dict) else None
 
 
-async def discover(http: Http, issuer: str, member: str) -> str:
-    """The URL that the issuer's metadata gives as `member`, by RFC 8414 or else OpenID discovery."""
+def metadata_urls(issuer: str) -> list[str]:
+    """Where an issuer may describe itself, by RFC 8414 or else OpenID discovery. Raises ValueError."""
     parts = urlsplit(issuer)
     origin, path = f"{parts.scheme}://{parts.netloc}", parts.path.rstrip("/")
     places = (
@@ -70,8 +70,13 @@ async def discover(http: Http, issuer: str, member: str) -> str:
         f"{origin}{path}/.well-known/openid-configuration",
         f"{origin}/.well-known/openid-configuration{path}",
     )
+    return list(dict.fromkeys(places))
+
+
+async def discover(http: Http, issuer: str, member: str) -> str:
+    """The URL that the issuer's metadata gives as `member`."""
     faults = []
-    for place in dict.fromkeys(places):
+    for place in metadata_urls(issuer):
         try:
             metadata = await fetch_document(http, place)
         except IssuerError as error:
@@ -80,7 +85,7 @@ async def discover(http: Http, issuer: str, member: str) -> str:
         url = metadata.get(member)
         if metadata.get("issuer") != issuer:
             faults.append(f"{place} is for the issuer {quoted(metadata.get('issuer'))}, not {issuer!r}")
-        elif not is_safe_url(url) or urlsplit(str(url)).scheme not in ("https", parts.scheme):
+        elif not is_safe_url(url) or urlsplit(str(url)).scheme not in ("https", urlsplit(issuer).scheme):
             faults.append(f"{place} gives no https:// URL as {member}")
         else:
             return str(url)

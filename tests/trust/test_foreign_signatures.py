@@ -8,10 +8,10 @@ import pytest
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, padding, rsa, utils
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
-from joserfc import jwk
+from joserfc import jwk, jws
 
 from agentserve.security.signing.errors import SignatureError
-from agentserve.security.signing.verifier import verify_descriptor
+from agentserve.security.signing.verifier import verify_descriptor, verify_detached
 
 RSA = rsa.generate_private_key(65537, 2048)
 KEYS = {
@@ -120,3 +120,13 @@ async def test_a_short_rsa_key_is_not_used():
     entry["n"] = base64.urlsafe_b64encode(key.public_key().public_numbers().n.to_bytes(128)).decode()
     body = json.dumps({"authentication": {"jwks": {"keys": [entry]}}}).encode()
     assert await verdict(signed(body, ("rsa-v1_5-sha256", "k", key)), body) == "unknown-key"
+
+
+async def test_a_detached_signature_may_hold_its_key_in_its_header():
+    key = jwk.RSAKey.generate_key(2048, {"kid": "k"})
+    public = key.as_dict(private=False)
+    protected, _, proof = jws.serialize_compact({"alg": "RS256", "kid": "k", "jwk": public}, "{}", key).split(
+        "."
+    )
+    verified = await verify_detached(b"{}", f"{protected}..{proof}", fetch=None, pinned_keys=public)
+    assert verified.thumbprint == key.thumbprint()

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
-from urllib.parse import urlsplit
 
 from agentserve.core.problems import quoted
+from agentserve.security.issuers import metadata_urls
 from agentserve.security.signing.errors import SignatureError
 from agentserve.security.signing.pins import Pins
 from agentserve.security.signing.public_keys import PublicKey, in_did_document, in_key_set
@@ -77,13 +77,10 @@ class KeySearch:
             return None
         issuer = issuer.rstrip("/")
         try:
-            parts = urlsplit(issuer)
+            places = metadata_urls(issuer)
         except ValueError:
             return None
-        for url in (
-            f"{parts.scheme}://{parts.netloc}/.well-known/oauth-authorization-server{parts.path}",
-            f"{issuer}/.well-known/openid-configuration",
-        ):
+        for url in places:
             metadata = await self._json(url, fresh=False)
             # RFC 8414, section 3.3: metadata about another issuer must not be used.
             if isinstance(metadata, Mapping) and str(metadata.get("issuer")).rstrip("/") == issuer:

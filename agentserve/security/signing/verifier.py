@@ -109,7 +109,8 @@ async def verify_detached(
     found = await KeySearch(document, fetch, did_document, Pins.of(pinned_keys)).find(key_id)
     compact = f"{protected}.{urlsafe_b64encode(form.payload).decode()}.{proof}"
     registry = jws.JWSRegistry(algorithms=_JWS_ALGORITHMS, strict_check_header=False)
-    registry.max_payload_length = len(compact)
+    # joserfc's own bounds suit tokens. A header that names a long key id, or holds a key, is past them.
+    registry.max_header_length = registry.max_payload_length = len(compact)
     try:
         jws.deserialize_compact(compact, found.key, registry=registry)
     except (JoseError, ValueError) as error:
