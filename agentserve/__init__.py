@@ -40,11 +40,11 @@ if TYPE_CHECKING:
     from agentserve.core.skills import skill
     from agentserve.security.api_keys import APIKeys
     from agentserve.security.jwt import JWT
+    from agentserve.security.matrix_senders import MatrixSender
     from agentserve.security.peers import MutualTLS, UnixPeer
     from agentserve.security.tokens import ClientCredentials, TokenExchange, TokenSource
     from agentserve.server.server import Server
     from agentserve.transports.matrix.accounts import MatrixAccount
-    from agentserve.transports.matrix.senders import MatrixSender
 
 __all__ = [
     "JWT",
@@ -137,11 +137,11 @@ _HOMES = {
     "core.skills": ["skill"],
     "security.api_keys": ["APIKeys"],
     "security.jwt": ["JWT"],
+    "security.matrix_senders": ["MatrixSender"],
     "security.peers": ["MutualTLS", "UnixPeer"],
     "security.tokens": ["ClientCredentials", "TokenExchange", "TokenSource"],
     "server.server": ["Server"],
     "transports.matrix.accounts": ["MatrixAccount"],
-    "transports.matrix.senders": ["MatrixSender"],
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name

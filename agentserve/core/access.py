@@ -62,7 +62,7 @@ class Gate:
         if principal is None:
             if self.public or self.open:
                 return
-            presented = _presents_credentials(call.meta)
+            presented = presents_credentials(call.meta)
             if self.logins is not None and self._reads_any_meta and not presented:
                 await self.logins.failed(call)  # it may have been a guess in a header that we do not know
             refusal = Problem.of("unauthenticated", "This call needs valid credentials.")
@@ -97,7 +97,7 @@ class Gate:
         """A probe may bring credentials that are good at another gate, so it fails a login only if it could guess."""
         if not self.authenticators:
             return None
-        logins, presented = self.logins, _presents_credentials(meta)
+        logins, presented = self.logins, presents_credentials(meta)
         # Callers may share an origin, so one's failures block only what a guess could get right.
         if logins is not None and self._could_be_guess(meta):
             await logins.check(call)
@@ -170,7 +170,7 @@ async def _spend(ledger: Ledger, call: Call, name: str, until: float) -> bool:
     return await ledger(name, call.request_id, until) == call.request_id
 
 
-def _presents_credentials(meta: Mapping[str, str]) -> bool:
+def presents_credentials(meta: Mapping[str, str]) -> bool:
     return "authorization" in meta or "x-api-key" in meta
 
 

@@ -10,6 +10,11 @@ from typing import Any, ClassVar, TypeAlias
 from agentserve.core.problems import Problem
 
 
+def scope_names(given: Iterable[str]) -> tuple[str, ...]:
+    """One string holds its names with spaces between them."""
+    return tuple(given.split() if isinstance(given, str) else given)
+
+
 @dataclass(frozen=True, init=False)
 class Principal:
     """An authenticated caller. A subject is unique only within its `issuer` and `tenant`."""
@@ -35,7 +40,7 @@ class Principal:
             raise ValueError(f"A principal's subject is a string that is not empty, not {subject!r}.")
         vars(self).update(
             subject=subject,
-            scopes=frozenset(scopes.split() if isinstance(scopes, str) else scopes),
+            scopes=frozenset(scope_names(scopes)),
             claims=dict(claims or {}),
             actors=tuple(actors),
             issuer=issuer,

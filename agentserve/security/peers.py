@@ -11,7 +11,7 @@ from time import time
 from cryptography import x509
 from cryptography.x509.oid import NameOID
 
-from agentserve.core.principals import Credentials, Mechanism, Principal
+from agentserve.core.principals import Credentials, Mechanism, Principal, scope_names
 from agentserve.core.problems import Problem
 
 
@@ -33,11 +33,11 @@ class MutualTLS(Mechanism):
         tenant: str | None = None,
     ) -> None:
         if isinstance(subjects, Mapping):
-            self._subjects = {subject: _scopes(own) for subject, own in subjects.items()}
+            self._subjects = {subject: scope_names(own) for subject, own in subjects.items()}
         else:
             self._subjects = dict.fromkeys([subjects] if isinstance(subjects, str) else subjects or (), ())
         self._any_subject = subjects is None
-        self._scopes = _scopes(scopes)
+        self._scopes = scope_names(scopes)
         self._tenant = tenant
         self._read = functools.lru_cache(maxsize=1024)(self._principal)
 
@@ -83,7 +83,7 @@ class UnixPeer(Mechanism):
     ) -> None:
         self._uids = frozenset([os.geteuid()] if uids is None and gids is None else uids or ())
         self._gids = frozenset(gids or ())
-        self._scopes = _scopes(scopes)
+        self._scopes = scope_names(scopes)
         self._tenant = tenant
 
     async def __call__(self, credentials: Credentials) -> Principal | None:
@@ -93,10 +93,6 @@ class UnixPeer(Mechanism):
         return Principal(
             f"uid:{uid}", self._scopes, {"uid": uid, "gid": gid}, issuer="unix", tenant=self._tenant
         )
-
-
-def _scopes(given: Iterable[str]) -> tuple[str, ...]:
-    return tuple(given.split() if isinstance(given, str) else given)
 
 
 def _names(certificate: x509.Certificate) -> list[str]:

@@ -7,6 +7,7 @@ import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeAlias
+from weakref import WeakValueDictionary
 
 from agentserve.core.problems import Problem, unavailable
 from agentserve.tasks import lifecycle
@@ -26,7 +27,8 @@ class Ledger:
         self.failing = False  # the last write did not go through
         self._listeners: dict[str, set[Callable[[], None]]] = {}
         self._telling: Task | None = None  # what this process wrote, while its listeners are told
-        self._turns: dict[str, list[asyncio.Future[None]]] = {}
+        # One process's edits of a task go in order, or a chatty skill could starve a cancel.
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def write(self, change: Change) -> bool:
         change.task.revision += 1
@@ -42,8 +44,7 @@ class Ledger:
 
     async def update(self, task_id: str, edit: Edit, guess: Task | None = None) -> Task | None:
         """The task after the edit, or None if there is none. A `guess` at the record saves a read if right."""
-        await self._take_turn(task_id)
-        try:
+        async with self._turns.setdefault(task_id, asyncio.Lock()):
             if (
                 guess is not None
                 and edit(change := Change(guess.copy())) is not False
@@ -55,8 +56,6 @@ class Ledger:
                 if edit(change) is False or await self.write(change):
                     break
             return task
-        finally:
-            self._pass_turn(task_id)
 
     async def erase(self, task_id: str) -> None:
         await self.checked(self.store.erase(task_id))
@@ -119,29 +118,6 @@ class Ledger:
                     changed.clear()
                 return task
         return await self.store.load(task_id)
-
-    async def _take_turn(self, task_id: str) -> None:
-        """One process's edits of a task go in order, or a chatty skill could starve a cancel."""
-        turn = asyncio.get_running_loop().create_future()
-        line = self._turns.setdefault(task_id, [])
-        line.append(turn)
-        try:
-            if len(line) > 1:
-                await turn
-        except asyncio.CancelledError:
-            if line[0] is turn:
-                self._pass_turn(task_id)
-            else:
-                line.remove(turn)
-            raise
-
-    def _pass_turn(self, task_id: str) -> None:
-        line = self._turns[task_id]
-        del line[0]
-        if not line:
-            del self._turns[task_id]
-        elif not line[0].done():
-            line[0].set_result(None)
 
 
 @contextlib.contextmanager

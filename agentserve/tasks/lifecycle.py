@@ -126,8 +126,8 @@ def view(task: Task, outcome: bytes = b"null") -> bytes:
         "status": task.status,
         "progress": task.progress,
         "question": task.question and _published(task.question),
-        "created": _timestamp(task.created),
-        "updated": _timestamp(task.updated),
+        "created": timestamp(task.created),
+        "updated": timestamp(task.updated),
         "seq": task.seq,
         "labels": task.labels,
     }
@@ -141,10 +141,10 @@ def _enter(change: Change, status: Status) -> None:
 
 
 def _published(question: OpenQuestion) -> dict[str, Any]:
-    expires = _timestamp(question.expires)
+    expires = timestamp(question.expires)
     return {"id": question.id, "text": question.text, "schema": question.schema, "expires": expires}
 
 
-def _timestamp(moment: float) -> str:
+def timestamp(moment: float) -> str:
     latest = 253402300799.0  # the end of the year 9999
     return datetime.fromtimestamp(min(moment, latest), UTC).isoformat(timespec="milliseconds")[:-6] + "Z"

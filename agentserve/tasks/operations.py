@@ -1,9 +1,8 @@
-"""The `task.*` operations, and who may use them."""
+"""The `task.*` operations."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import math
 from collections.abc import Awaitable, Callable
 from time import monotonic
@@ -12,16 +11,15 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from agentserve.core import jsontext, meta
-from agentserve.core.access import Gate
 from agentserve.core.calls import FINAL_EVENTS, Call, Emit, Event, Handler
 from agentserve.core.dispatcher import Dispatcher
-from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem
 from agentserve.core.values import reader_for, to_json
 from agentserve.tasks import lifecycle, questions
 from agentserve.tasks.ledger import Ledger, refusing_outages, task_not_found
+from agentserve.tasks.ownership import Ownership
 from agentserve.tasks.policy import Policy
-from agentserve.tasks.record import ANONYMOUS, TASK_ID, Status, Task, owner_of
+from agentserve.tasks.record import TASK_ID, Status, Task, owner_of
 
 _EVENTS_PER_READ = 256
 _MOST_SCANNED = 1000
@@ -60,45 +58,23 @@ class _Listing(_Operands):
 
 class Operations:
     def __init__(self, dispatcher: Dispatcher, ledger: Ledger, policy: Policy) -> None:
-        self._catalog = dispatcher.catalog
+        self.ownership = Ownership(dispatcher.catalog, ledger.store)
         self._limits = dispatcher.limits
         self._ledger = ledger
         self._store = ledger.store
         self._policy = policy
-        self._gates = [skill.gate for skill in self._catalog.skills()]
-        self._distinct_gates = [*{gate.authenticators: gate for gate in self._gates}.values()]
         for handler in (self.get, self.watch, self.answer, self.cancel, self.delete, self.list):
             dispatcher.operations[f"task.{handler.__name__}"] = _guarded(handler)
 
-    async def owned(self, call: Call, task_id: str) -> Task:
-        """The task, if it is the caller's. Anyone else is told what they would be told if it did not exist."""
-        task = await self._store.load(task_id) if TASK_ID.fullmatch(task_id) else None
-        gate = self._gate_of(task) if task else None
-        if task is not None and task.owner == ANONYMOUS:
-            if gate is not None:
-                await gate.admit(call)
-            return task
-        identified = await self._identify(call, gate)
-        for candidate, principal in identified.items():
-            if task and owner_of(principal) == task.owner and _same_proof(gate, candidate):
-                call.principal = principal
-                if gate is not None:
-                    await gate.admit(call)
-                return task
-        presented = "authorization" in call.meta or "x-api-key" in call.meta
-        if not identified and (presented or not any(gate.open or gate.public for gate in self._gates)):
-            await self._demand_credentials(call)  # so that a client with an old token renews it
-        raise task_not_found()
-
     async def get(self, call: Call, emit: Emit) -> Event:
-        task = await self.owned(call, self._read(call, _Named).task)
+        task = await self.ownership.owned(call, self._read(call, _Named).task)
         if seconds := patience(call):
             return await self._shown(await self._ledger.wait_until(task.id, needs_caller, seconds))
         return await self._shown(task)
 
     async def watch(self, call: Call, emit: Emit) -> Event:
         asked = self._read(call, _Watch)
-        task = await self.owned(call, asked.task)
+        task = await self.ownership.owned(call, asked.task)
         seen = min(asked.after or 0, task.seq - 1) if task.finished else asked.after or 0
         if seen > task.seq:
             raise Problem.of(
@@ -123,7 +99,7 @@ class Operations:
 
     async def answer(self, call: Call, emit: Emit) -> Event:
         asked = self._read(call, _Answer)
-        task = await self.owned(call, asked.task)
+        task = await self.ownership.owned(call, asked.task)
         try:
             data = to_json(asked.data)
         except ValueError as error:
@@ -131,23 +107,19 @@ class Operations:
         return await self._shown(await questions.answer(self._ledger, task.id, asked.question, data))
 
     async def cancel(self, call: Call, emit: Emit) -> Event:
-        task = await self.owned(call, self._read(call, _Named).task)
+        task = await self.ownership.owned(call, self._read(call, _Named).task)
         return await self._shown(
             await self._ledger.update(task.id, lambda change: lifecycle.cancel(change, self._policy))
         )
 
     async def delete(self, call: Call, emit: Emit) -> Event:
-        task = await self.owned(call, self._read(call, _Named).task)
+        task = await self.ownership.owned(call, self._read(call, _Named).task)
         await self._ledger.erase(task.id)
         return Event("result")
 
     async def list(self, call: Call, emit: Emit) -> Event:
         asked = self._read(call, _Listing)
-        identified = await self._identify(call)
-        if not identified:
-            await self._demand_credentials(call)
-            raise Problem.of("forbidden", "Anonymous callers cannot list tasks. Keep the id of each instead.")
-        call.principal = next(iter(identified.values()))
+        identified = await self.ownership.lister(call)
         limit, cursor = asked.limit or 50, asked.cursor
         views: list[bytes] = []
         size = 0
@@ -155,7 +127,7 @@ class Operations:
             owners = set(map(owner_of, identified.values()))
             found = [task for owner in owners for task in await self._store.owned(owner, cursor, limit + 1)]
             for task in sorted(found, key=lambda task: task.id, reverse=True)[: limit + 1]:
-                if asked.admits(task) and self._may_see(task, identified):
+                if asked.admits(task) and self.ownership.may_see(task, identified):
                     view = await self._ledger.view(task)
                     if len(views) == limit or (views and size + len(view) > self._limits.max_message):
                         return _page(b",".join(views), cursor)
@@ -174,43 +146,6 @@ class Operations:
             raise task_not_found()
         return Event("result", await self._ledger.view(task))
 
-    def _gate_of(self, task: Task) -> Gate | None:
-        """None once the skill is no longer served."""
-        with contextlib.suppress(Problem):
-            skill = self._catalog.find(task.agent, task.version).skills.get(task.skill)
-            return skill.gate if skill else None
-        return None
-
-    def _may_see(self, task: Task, identified: dict[Gate, Principal]) -> bool:
-        gate = self._gate_of(task)
-        return any(
-            owner_of(principal) == task.owner
-            and _same_proof(gate, candidate)
-            and (gate is None or gate.open or gate.permits(principal))
-            for candidate, principal in identified.items()
-        )
-
-    async def _identify(self, call: Call, own: Gate | None = None) -> dict[Gate, Principal]:
-        """Who the caller is to each set of authenticators. Two sets may give one name to different people."""
-        gates = [own] if own and own.authenticators else self._distinct_gates
-        if call.principal is not None:
-            return dict.fromkeys(gates, call.principal)
-        identified, refusal = {}, None
-        for gate in gates:
-            try:
-                if (principal := await gate.identify(call)) is not None:
-                    identified[gate] = principal
-            except Problem as problem:
-                refusal = refusal or problem
-        if refusal is not None and not identified:
-            raise refusal
-        return identified
-
-    async def _demand_credentials(self, call: Call) -> None:
-        for gate in self._gates:
-            if gate.authenticators and not gate.public:
-                await gate.admit(call)
-
 
 def patience(call: Call) -> float:
     """The seconds of `Prefer: wait`, cut so that the wait ends before the call's own time does."""
@@ -223,10 +158,6 @@ def patience(call: Call) -> float:
 
 def needs_caller(task: Task) -> bool:
     return task.finished or task.question is not None
-
-
-def _same_proof(gate: Gate | None, candidate: Gate) -> bool:
-    return gate is None or not gate.authenticators or gate.authenticators == candidate.authenticators
 
 
 def _page(tasks: bytes, cursor: str | None) -> Event:

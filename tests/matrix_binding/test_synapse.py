@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 import pytest
 
 from agentserve import Agent, Client, Context, Problem, SetupError
+from agentserve.security.matrix_senders import MatrixSender
 from agentserve.transports.matrix import events, homeserver, rooms
 from agentserve.transports.matrix.accounts import MatrixAccount
-from agentserve.transports.matrix.senders import MatrixSender
 from tests.support.fixtures.synapse import user
 from tests.support.waiting import until
 from tests.support.wires.http import http_client

@@ -69,7 +69,7 @@ class Tasks(Service):
     async def owned(self, caller: Caller, call: Call, task_id: str) -> Task:
         """The task, if it is the caller's and this agent's."""
         agent = self._catalog.find(call.agent)
-        task = await self._engine.operations.owned(call, task_id)
+        task = await self._engine.operations.ownership.owned(call, task_id)
         if task.agent != agent.key:
             raise task_not_found()
         caller.admitted = caller.admitted or call

@@ -14,11 +14,11 @@ from agentserve.core.extras import MissingExtra
 from agentserve.core.problems import SetupError
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.authentication import mechanisms
+from agentserve.security.matrix_senders import MatrixSender, for_senders_too, sender_of, user_id
 from agentserve.server.setting_types import Several
 from agentserve.tasks.record import Task, owner_of
 from agentserve.transports.matrix.accounts import MatrixAccount, access_token, homeserver_url
-from agentserve.transports.matrix.addresses import room_name, user_id
-from agentserve.transports.matrix.senders import MatrixSender, for_senders_too, sender_of
+from agentserve.transports.matrix.addresses import room_name
 
 if TYPE_CHECKING:
     from agentserve.server.runtime import Runtime

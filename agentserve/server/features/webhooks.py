@@ -42,7 +42,6 @@ def install(runtime: Runtime) -> None:
 
     settings, engine = runtime.settings, runtime.tasks
     webhooks = runtime.services["webhooks"] = Webhooks(
-        engine.store,
         engine.ledger,
         WebhookNetwork(runtime.outgoing),
         origins=AllowedOrigins(settings.webhook_origins),

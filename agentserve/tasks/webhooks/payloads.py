@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
 from typing import TypeAlias
 
 from agentserve.core import jsontext
+from agentserve.tasks.lifecycle import timestamp
 from agentserve.tasks.record import Logged, Task
 
 # The JSON body for one event, or None to pass over it. The task is as it is now, not as it was then.
@@ -14,10 +14,9 @@ Style: TypeAlias = Callable[[Task, Logged], Awaitable[bytes | None]]
 
 
 async def event_payload(task: Task, event: Logged) -> bytes:
-    at = datetime.fromtimestamp(event.at, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
     head = {
         "type": f"task.{event.kind}",
-        "timestamp": at,
+        "timestamp": timestamp(event.at),
         "task": task.id,
         "agent": task.agent,
         "skill": task.skill,

@@ -17,7 +17,7 @@ from typing import TypeAlias
 
 from agentserve.tasks.ledger import Ledger
 from agentserve.tasks.record import Logged, Task, Webhook
-from agentserve.tasks.store import Change, Store, StoreError
+from agentserve.tasks.store import Change, StoreError
 from agentserve.tasks.webhooks.retries import Failure, Retries
 
 log = logging.getLogger("agentserve")
@@ -32,10 +32,8 @@ _CLOSE_SECONDS = 2.0
 
 
 class Sender:
-    def __init__(
-        self, store: Store, ledger: Ledger, deliver: Deliver, retries: Retries, timeout: float
-    ) -> None:
-        self._store = store
+    def __init__(self, ledger: Ledger, deliver: Deliver, retries: Retries, timeout: float) -> None:
+        self._store = ledger.store
         self._ledger = ledger
         self._deliver = deliver
         self._retries = retries

@@ -16,10 +16,10 @@ from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.catalog import CompiledSkill
 from agentserve.core.ports import Service
-from agentserve.core.problems import Problem, SetupError, quoted, unavailable
-from agentserve.tasks.ledger import Ledger
+from agentserve.core.problems import Problem, SetupError, quoted
+from agentserve.tasks.ledger import Ledger, refusing_outages, task_not_found
 from agentserve.tasks.record import Logged, Task, Webhook
-from agentserve.tasks.store import Change, Store, StoreError, setdefault
+from agentserve.tasks.store import Change, StoreError, setdefault
 from agentserve.tasks.webhooks.keys import Keys, new_secret
 from agentserve.tasks.webhooks.origins import AllowedOrigins, Origin
 from agentserve.tasks.webhooks.payloads import Style, event_payload
@@ -53,7 +53,6 @@ class Webhooks(Service):
 
     def __init__(
         self,
-        store: Store,
         ledger: Ledger,
         network: Network,
         *,
@@ -65,7 +64,6 @@ class Webhooks(Service):
     ) -> None:
         self.origins = origins  # false while webhooks are off
         self.styles: dict[str, Style] = {"events": event_payload}
-        self._store = store
         self._ledger = ledger
         self._network = network
         self._given_keys = Keys(secrets) if secrets else None
@@ -77,7 +75,7 @@ class Webhooks(Service):
     async def start(self) -> None:
         if self.origins:
             self._keys = self._given_keys or await self._shared_keys()
-            self._sender = Sender(self._store, self._ledger, self._deliver, self._retries, self._timeout)
+            self._sender = Sender(self._ledger, self._deliver, self._retries, self._timeout)
 
     async def close(self) -> None:
         if self._sender is not None:
@@ -137,16 +135,13 @@ class Webhooks(Service):
         await self._edit(task_id, remove)
 
     async def _edit(self, task_id: str, edit: Callable[[Change], bool]) -> None:
-        try:
-            task = await self._ledger.update(task_id, edit)
-        except StoreError:
-            raise unavailable("The task store cannot be written just now.") from None
-        if task is None:
-            raise Problem.of("task-not-found", f"There is no task {quoted(task_id)}.")
+        with refusing_outages():
+            if await self._ledger.update(task_id, edit) is None:
+                raise task_not_found()
 
     async def _shared_keys(self) -> Keys:
         try:
-            secret = (await setdefault(self._store, "webhook-secret", new_secret().encode())).decode()
+            secret = (await setdefault(self._ledger.store, "webhook-secret", new_secret().encode())).decode()
         except StoreError as error:
             raise SetupError(
                 f"The webhook secret cannot be stored ({error}). Give --webhook-secret."

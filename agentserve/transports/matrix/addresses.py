@@ -7,15 +7,9 @@ from typing import NamedTuple
 from urllib.parse import parse_qs, quote, unquote, urlencode, urlsplit
 
 from agentserve.core.problems import quoted
+from agentserve.security.matrix_senders import user_id
 
-_USER = re.compile(r"@[!-9;-~]{1,200}:[A-Za-z0-9.:\[\]-]{1,200}")
 _ROOM = re.compile(r"![!-~]{1,254}|#[^:\s]{1,200}:[A-Za-z0-9.:\[\]-]{1,200}")
-
-
-def user_id(text: str) -> str:
-    if not _USER.fullmatch(text):
-        raise ValueError(f"a Matrix user looks like @name:example.org, not {quoted(text)}")
-    return text
 
 
 def room_name(text: str) -> str:

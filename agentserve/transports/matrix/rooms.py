@@ -20,10 +20,10 @@ from agentserve.core.frames import CallId, LineSplitter, decode_frame, encode_ev
 from agentserve.core.outbox import Outbox
 from agentserve.core.principals import Peer
 from agentserve.core.problems import Problem
+from agentserve.security.matrix_senders import TRANSPORT
 from agentserve.transports.matrix import events
 from agentserve.transports.matrix.events import RoomEvent
 from agentserve.transports.matrix.homeserver import Homeserver, HomeserverError
-from agentserve.transports.matrix.senders import TRANSPORT
 
 log = logging.getLogger("agentserve")
 

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 
+from agentserve.core.access import presents_credentials
 from agentserve.core.calls import Call, Emit, Event, Handler
-from agentserve.core.principals import Credentials, Mechanism, Principal
-from agentserve.core.problems import DefinitionError, Problem
-from agentserve.transports.matrix.addresses import user_id
+from agentserve.core.principals import Credentials, Mechanism, Principal, scope_names
+from agentserve.core.problems import DefinitionError, Problem, quoted
 
 TRANSPORT = "matrix"
+_USER = re.compile(r"@[!-9;-~]{1,200}:[A-Za-z0-9.:\[\]-]{1,200}")
+
+
+def user_id(text: str) -> str:
+    if not _USER.fullmatch(text):
+        raise ValueError(f"a Matrix user looks like @name:example.org, not {quoted(text)}")
+    return text
 
 
 class MatrixSender(Mechanism):
@@ -29,10 +37,10 @@ class MatrixSender(Mechanism):
         tenant: str | None = None,
     ) -> None:
         try:
-            self._users = {user_id(user): _words(own) for user, own in (users or {}).items()}
+            self._users = {user_id(user): scope_names(own) for user, own in (users or {}).items()}
         except ValueError as error:
             raise DefinitionError(f"MatrixSender: {error}.") from None
-        self._scopes = _words(scopes)
+        self._scopes = scope_names(scopes)
         self._tenant = tenant
 
     async def __call__(self, credentials: Credentials) -> Principal | None:
@@ -57,14 +65,10 @@ def for_senders_too(operation: Handler) -> Handler:
         try:
             return await operation(call, emit)
         except Problem as problem:
-            presented = "authorization" in call.meta or "x-api-key" in call.meta
+            presented = presents_credentials(call.meta)
             if presented or problem.status not in (401, 403, 404) or (sender := sender_of(call)) is None:
                 raise
         call.principal = sender
         return await operation(call, emit)
 
     return either
-
-
-def _words(given: Iterable[str]) -> list[str]:
-    return given.split() if isinstance(given, str) else list(given)
