@@ -37,6 +37,8 @@ STATUSES: Mapping[int, StatusRow] = {
     504: StatusRow(("timeout",), "DEADLINE_EXCEEDED"),
 }
 _STATUS_OF = {code: status for status, row in reversed(list(STATUSES.items())) for code in row.codes}
+# Python 3.13 gave these new phrases, and a code must not depend on the interpreter.
+_RENAMED = {414: "URI Too Long", 416: "Range Not Satisfiable"}
 _MEMBERS = frozenset({"type", "title", "status", "detail", "instance", "code"})
 # A problem's members sit beside these in a frame, so it may not carry its own.
 _FRAME_MEMBERS = frozenset({"id", "event", "seq"})
@@ -46,8 +48,8 @@ def status_row(status: int) -> StatusRow:
     """The table's row for a status; one that is not listed takes the general row of its class."""
     if status in STATUSES:
         return STATUSES[status]
-    known = status in set(HTTPStatus)
-    code = HTTPStatus(status).phrase.lower().replace(" ", "-").replace("'", "") if known else "error"
+    phrase = _RENAMED.get(status) or (HTTPStatus(status).phrase if status in set(HTTPStatus) else "error")
+    code = phrase.lower().replace(" ", "-").replace("'", "")
     return StatusRow((code,), "FAILED_PRECONDITION" if status < 500 else "INTERNAL")
 
 

@@ -65,3 +65,8 @@ def test_oversized_websocket_messages_are_taken_out_and_the_rest_untouched(messa
     limit = MessageLimit(150)
     pieces = [piece for data in cut(sent, points) for piece in limit.filter(data)]
     assert [item for piece in pieces for item in (piece if isinstance(piece, bytes) else [piece])] == expected
+
+
+def test_a_default_code_is_the_same_on_every_python():
+    codes = [Problem(status).code for status in (402, 414, 416, 460)]
+    assert codes == ["payment-required", "uri-too-long", "range-not-satisfiable", "error"]
