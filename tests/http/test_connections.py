@@ -98,3 +98,9 @@ async def test_http_1_0_gets_a_stream_without_chunks_or_an_interim_response(serv
     head, _, body = (await whole_reply(await serve(sample, no_tls=True), request)).partition(b"\r\n\r\n")
     assert head.startswith(b"HTTP/1.1 200") and b"transfer-encoding" not in head
     assert [json.loads(line)["event"] for line in body.splitlines()] == ["chunk", "chunk", "result"]
+
+
+async def test_a_trailer_is_not_taken_for_a_header(dial):
+    head = b"POST /sample/facts HTTP/1.1\r\nhost: localhost\r\ntransfer-encoding: chunked\r\n\r\n"
+    reply = await dial(head + b"2\r\n{}\r\n0\r\nbaggage: late=1\r\n\r\n")
+    assert reply.endswith(b'"baggage":{}')

@@ -69,3 +69,24 @@ async def test_mounted_without_its_lifespan_it_shows_the_fix(host, server):
     app.mount("/ai", server.asgi)
     response = await (await host(app)).post("/ai/sample/add")
     assert (response.status_code, "lifespan=server.lifespan" in response.json()["detail"]) == (503, True)
+
+
+@pytest.mark.parametrize(
+    ("scope", "base"),
+    [
+        ({"root_path": "/ai", "path": "/ai/sample/agent.json"}, "/ai"),
+        ({"root_path": "/ai/", "path": "/ai/sample/agent.json"}, "/ai"),
+        ({"root_path": "/s", "path": "/sample/agent.json"}, "/s"),
+        ({"root_path": "/é i", "path": "/é i/sample/agent.json"}, "/%C3%A9%20i"),
+        ({"root_path": "/api/ai", "app_root_path": "/api", "path": "/ai/sample/agent.json"}, "/api/ai"),
+    ],
+)
+async def test_scopes_as_other_servers_write_them(server, scope, base):
+    sent, never = asyncio.Queue(), asyncio.Queue()
+    request = {"type": "http", "method": "GET", "query_string": b"", "headers": [(b"Host", b"localhost:81")]}
+    async with server.lifespan():
+        await server.asgi(request | scope, never.get, sent.put)
+    assert sent.get_nowait()["status"] == 200
+    assert (
+        json.loads(sent.get_nowait()["body"])["transport"]["endpoint"] == f"http://localhost:81{base}/sample"
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+from collections import deque
 from time import monotonic
 from typing import Any
 
@@ -22,6 +23,8 @@ from agentserve.transports.http.requests import READ_SECONDS
 IDLE_SECONDS = 75
 _RESULT = b"HTTP/1.1 200 OK\r\ndate: %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
 _LONGEST_HEAD = 64 * 1024
+# uvicorn would add a body's trailers to the request's headers, past any proxy that has vetted those.
+_NOWHERE: Any = deque(maxlen=0)
 # An empty, masked, final continuation frame.
 _END_OF_MESSAGE = b"\x80\x80\x00\x00\x00\x00"
 
@@ -84,9 +87,11 @@ class HttpProtocol(HttpToolsProtocol):
             self._declined = True
             return
         super().on_headers_complete()
-        if self.scope["http_version"] == "1.0" and self.cycle and self.cycle.scope is self.scope:
-            self.cycle.__class__ = _UnchunkedCycle
-            self.cycle.waiting_for_100_continue = False
+        if self.cycle and self.cycle.scope is self.scope:
+            self.headers = _NOWHERE
+            if self.scope["http_version"] == "1.0":
+                self.cycle.__class__ = _UnchunkedCycle
+                self.cycle.waiting_for_100_continue = False
 
     def on_message_complete(self) -> None:
         if not self._declined:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, quote
 
 from starlette.types import Receive, Scope, Send
 
@@ -45,18 +45,21 @@ class Request:
         self.scope = scope
         self.receive = receive
         self.send = send
-        raw = scope["headers"]
+        self.link: Link | None = scope["state"].get(LINK) if "state" in scope else None
+        # ASGI lets another server keep the case of names.
+        raw = scope["headers"] if self.link else [(name.lower(), value) for name, value in scope["headers"]]
         self.headers: dict[str, str] = {
             name.decode("latin-1"): value.decode("latin-1") for name, value in raw
         }
         if len(self.headers) != len(raw):
             self.headers = _joined(raw)
-        self.link: Link | None = scope["state"].get(LINK) if "state" in scope else None
         self.base_url = ""
         self.peer = self.link.peer if self.link else Peer((scope.get("client") or [None])[0])
         self.scheme: str = scope.get("scheme", "http")
-        self.prefix: str = scope.get("root_path", "")
-        self.path: str = scope["path"].removeprefix(self.prefix)  # under base_url
+        self.prefix = ""  # the path of base_url, percent-encoded
+        self.path: str = scope["path"]  # under base_url
+        if scope.get("root_path"):
+            self.prefix, self.path = quote(scope["root_path"].rstrip("/")), _under_root(scope)
         self.body_read: asyncio.Event | None = None  # only while the body feeds an input stream
 
     @property
@@ -168,6 +171,16 @@ class Request:
                 yield line
 
 
+def _under_root(scope: Scope) -> str:
+    """Some servers leave the root out of the path, and FastAPI's `root_path=` leaves out its own part of it."""
+    path: str = scope["path"]
+    root = scope["root_path"].rstrip("/")
+    for start in (root, root.removeprefix(scope.get("app_root_path", "").rstrip("/"))):
+        if f"{path}/".startswith(f"{start}/"):
+            return path[len(start) :]
+    return path
+
+
 def _content(message: Scope) -> bytes:
     if message["type"] == "http.disconnect":
         raise Problem.of("cancelled", "The caller went away.")
@@ -192,4 +205,7 @@ def _joined(raw: list[tuple[bytes, bytes]]) -> dict[str, str]:
     grouped: dict[bytes, list[bytes]] = {}
     for name, value in raw:
         grouped.setdefault(name, []).append(value)
-    return {name.decode("latin-1"): b", ".join(values).decode("latin-1") for name, values in grouped.items()}
+    return {
+        name.decode("latin-1"): (b"; " if name == b"cookie" else b", ").join(values).decode("latin-1")
+        for name, values in grouped.items()
+    }
