@@ -10,8 +10,9 @@ from typing import Any
 
 from pydantic_core import SchemaValidator, core_schema
 
+from agentserve.core.nodes import Node, nodes_in
 from agentserve.core.problems import Problem
-from agentserve.core.wire_types import EXACT, Node, nodes_in
+from agentserve.core.wire_types import EXACT
 
 _HASHED = {"set": "items_schema", "frozenset": "items_schema", "dict": "keys_schema"}
 _MOST_ALIKE = 64

@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails, from_json
 
 from agentserve.core import jsontext
 from agentserve.core.costly_input import guarded_validator
-from agentserve.core.instance_check import instance_check
+from agentserve.core.instance_check import instance_check, with_checked_returns
 from agentserve.core.problems import Problem, quoted, suggestion
 from agentserve.core.schemas import Schema, json_schema
 from agentserve.core.wire_types import COERCED, EXACT, input_schema, output_serializer, output_validator
@@ -80,7 +80,7 @@ class Writer:
         self.schema: Schema = json_schema(adapter, "serialization")
         self._validate = output_validator(adapter).validate_python
         self._check = instance_check(adapter)
-        self._serialize = output_serializer(adapter).to_json
+        self._serialize = output_serializer(with_checked_returns(adapter.core_schema)).to_json
 
     def write(self, value: Any) -> bytes:
         """Raises ValueError for a value of the wrong shape, or one that JSON cannot hold."""

@@ -20,7 +20,7 @@ from typing import Any
 from pydantic import BaseModel, EncodedBytes, EncodedStr, PydanticSchemaGenerationError, TypeAdapter
 from pydantic_core import SchemaSerializer, SchemaValidator, core_schema
 
-Node = dict[str, Any]
+from agentserve.core.nodes import OPAQUE, Node, runs_users_code
 
 # Labels of the two branches that a number is tried on. They appear in error locations.
 EXACT, COERCED = "\x00exact", "\x00coerced"
@@ -28,50 +28,35 @@ EXACT, COERCED = "\x00exact", "\x00coerced"
 _LARGEST_EXACT_FLOAT = 2**53
 _URL_SAFE = str.maketrans("-_", "+/", "\r\n")
 _PLAIN = frozenset({str, int, bool, float, type(None)})
-# Members of a node that hold users' data or functions, and so no schema.
-_OPAQUE = frozenset({"metadata", "default", "expected", "members", "config", "custom_error_context"})
 
 
 def input_schema(adapter: TypeAdapter[Any]) -> Any:
-    return _rewrite(adapter.core_schema, _for_input)
+    return rewrite(adapter.core_schema, _for_input)
 
 
 def output_validator(adapter: TypeAdapter[Any]) -> SchemaValidator:
     """Types such as Base64Bytes decode as they validate, but what a skill returns is decoded already."""
-    return SchemaValidator(_rewrite(adapter.core_schema, _already_decoded))
+    return SchemaValidator(rewrite(adapter.core_schema, _already_decoded))
 
 
-def nodes_in(part: Any) -> Iterator[Node]:
-    """Every node of a core schema that takes part in validation."""
-    if type(part) in (list, tuple):
-        for item in part:
-            yield from nodes_in(item)
-    elif isinstance(part, dict):
-        is_node = isinstance(part.get("type"), str)
-        if is_node:
-            yield part
-        for key, value in part.items():
-            if not is_node or (key not in _OPAQUE and key not in ("serialization", "function")):
-                yield from nodes_in(value)
-
-
-def output_serializer(adapter: TypeAdapter[Any]) -> SchemaSerializer:
-    schema = _rewrite(adapter.core_schema, _for_output)
+def output_serializer(schema: Any) -> SchemaSerializer:
+    schema = rewrite(schema, _for_output)
     # Written as constants, NaN and infinity can be found afterwards; the default hides them as null.
     return SchemaSerializer(schema, {"ser_json_inf_nan": "constants"}, _use_prebuilt=False)
 
 
-def _rewrite(node: Any, change: Callable[[Node], Node]) -> Any:
+def rewrite(node: Any, change: Callable[[Node], Node]) -> Any:
+    """A copy of a core schema, with `change` applied to each node from the inside out."""
     if type(node) in (list, tuple):
-        return type(node)(_rewrite(item, change) for item in node)
+        return type(node)(rewrite(item, change) for item in node)
     if not isinstance(node, dict):
         return node
     if not isinstance(node.get("type"), str):  # a mapping of field names or union tags
-        return {key: _rewrite(value, change) for key, value in node.items()}
+        return {key: rewrite(value, change) for key, value in node.items()}
     if _has_own_encoding(node):
         return change(node) if change is _already_decoded else node
     copy = {
-        key: value if key in _OPAQUE or key == "serialization" else _rewrite(value, change)
+        key: value if key in OPAQUE or key == "serialization" else rewrite(value, change)
         for key, value in node.items()
     }
     if (serialization := node.get("serialization")) and change is _for_output:
@@ -83,9 +68,12 @@ def _rewrite_serialization(serialization: Node) -> Node:
     if serialization["type"] == "any":
         return _serialized_by(_plain)
     if not serialization["type"].startswith("function-"):
-        return _rewrite(serialization, _for_output)  # type: ignore[no-any-return]
+        return rewrite(serialization, _for_output)  # type: ignore[no-any-return]
+    if "schema" in serialization and not runs_users_code(serialization):
+        # PlainValidator declares the value's type for what has been written already, which fails as a mismatch.
+        serialization = {key: value for key, value in serialization.items() if key != "return_schema"}
     inner = {key: serialization[key] for key in ("schema", "return_schema") if key in serialization}
-    return serialization | {key: _rewrite(value, _for_output) for key, value in inner.items()}
+    return serialization | {key: rewrite(value, _for_output) for key, value in inner.items()}
 
 
 def _has_own_encoding(node: Node) -> bool:
@@ -225,4 +213,4 @@ def _serializer_of(kind: type) -> SchemaSerializer | None:
         adapter = TypeAdapter[Any](kind)
     except PydanticSchemaGenerationError:
         return None
-    return output_serializer(adapter) if adapter.pydantic_complete else None
+    return output_serializer(adapter.core_schema) if adapter.pydantic_complete else None
