@@ -68,6 +68,8 @@ def _curl(runtime: Runtime) -> str:
 
 
 def _can_be_tried(skill: CompiledSkill) -> bool:
+    if skill.retired or not skill.agent.is_latest:  # the path leads to the latest version
+        return False
     return (skill.gate.open or skill.gate.public) and not skill.destructive and skill.signature.input is None
 
 

@@ -3,8 +3,9 @@ import sys
 
 import pytest
 
-from agentserve import Server, SetupError
+from agentserve import Agent, Server, SetupError
 from agentserve.security.development_ca import development_tls
+from agentserve.server.banner import banner
 from agentserve.server.targets import load_agents
 
 SKILL = "from agentserve import Agent, skill\n@skill\ndef hi() -> str: return 'hi'\n"
@@ -136,3 +137,11 @@ async def test_health_routes(web, sample):
     assert [(await http.get(path)).json() for path in ("/healthz", "/readyz")] == [{"status": "ok"}] * 2
     http.server.runtime.dispatcher.draining = True
     assert [(await http.get(path)).status_code for path in ("/healthz", "/readyz")] == [200, 503]
+
+
+async def test_the_banner_suggests_a_call_that_is_still_served(serve):
+    old, new = Agent("shop", version="1.0.0"), Agent("shop", version="2.0.0")
+    old.skill(lambda: 1, id="dropped", read_only=True)
+    new.skill(lambda: 1, id="retired", read_only=True, sunset="2020-01-01")
+    new.skill(lambda: 1, id="current")
+    assert "/shop/current -d" in banner((await serve([old, new])).runtime)
