@@ -154,12 +154,8 @@ async def test_a_broker_that_refuses_our_will_stops_start_up(serve, sample, make
         await serve(sample, mqtt=make_mosquitto(line).start().url)
 
 
-@pytest.mark.parametrize(
-    ("connack", "lack"),
-    [(b"\x20\x02\x00\x01", "MQTT 5"), (b"\x20\x07\x00\x00\x04\x28\x00\x2a\x00", "shared subscriptions")],
-)
-async def test_a_broker_is_not_asked_for_what_it_says_it_lacks(serve, stack, sample, connack, lack):
-    """Mosquitto lacks none of these, so a stub stands in: one of MQTT 3, and one with only plain filters."""
+async def stub_broker(stack, greeting):
+    """For what Mosquitto cannot be made to say. Gives its URL, and the filters that it is asked for."""
     filters = []
 
     async def broker(reader, writer):
@@ -168,16 +164,30 @@ async def test_a_broker_is_not_asked_for_what_it_says_it_lacks(serve, stack, sam
                 kind, size = await reader.readexactly(2)  # each packet here is under 128 bytes
                 body = await reader.readexactly(size)
                 if kind == 0x10:
-                    writer.write(connack)
+                    writer.write(bytes.fromhex(greeting))
                 elif kind == 0x82:
                     filters.append(body[5:-1].decode())
                     writer.write(b"\x90\x04%b\x00\x01" % body[:2])
 
     stub = await asyncio.start_server(broker, "127.0.0.1", 0)
     stack.callback(stub.close)
+    return f"mqtt://127.0.0.1:{stub.sockets[0].getsockname()[1]}", filters
+
+
+@pytest.mark.parametrize(
+    ("connack", "lack"), [("20 02 0001", "MQTT 5"), ("20 07 0000 04 2800 2a00", "shared subscriptions")]
+)
+async def test_a_broker_is_not_asked_for_what_it_says_it_lacks(serve, stack, sample, connack, lack):
+    url, filters = await stub_broker(stack, connack)
     with pytest.raises(SetupError, match=f"does not support {lack}"):
-        await serve(sample, mqtt=f"mqtt://127.0.0.1:{stub.sockets[0].getsockname()[1]}")
+        await serve(sample, mqtt=url)
     assert not [name for name in filters if "+" in name or name.startswith("$share")]
+
+
+async def test_a_brokers_reason_for_hanging_up_is_logged(serve, stack, sample, caplog):
+    url, _ = await stub_broker(stack, "20 03 0000 00  e0 02 97 00")
+    await serve(sample, mqtt=url)
+    await until(lambda: "Quota exceeded" in caplog.text)
 
 
 async def test_the_documented_access_rules(serve, stack, sample, make_mosquitto, tmp_path):

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
 
-from paho.mqtt.client import Client, MQTTMessage, MQTTv5
+from paho.mqtt.client import Client, DisconnectFlags, MQTTMessage, MQTTv5
 from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import MalformedPacket, Properties  # type: ignore[attr-defined]
@@ -214,7 +214,13 @@ class Link:
         client.on_message = self._on_message
         client.on_publish = self._on_publish
         client.on_socket_close = lambda *_: self._lose("it closed the connection")
+        client.on_disconnect = self._on_disconnect
         self._tick()
+
+    def _on_disconnect(self, _: Client, __: Any, flags: DisconnectFlags, code: ReasonCode, ___: Any) -> None:
+        """paho has closed the socket by now, so this only improves on the reason that was given then."""
+        if flags.is_disconnect_packet_from_server and code.is_failure:
+            self.lost = LinkError(f"it hung up, saying {str(code)!r}")
 
     def _on_answer(self, _: Client, __: Any, packet_id: int, codes: list[ReasonCode], ___: Any) -> None:
         self._answers[packet_id] = codes
