@@ -1,0 +1,26 @@
+"""The whole public surface, read from the product."""
+
+import os
+import tempfile
+from unittest import mock
+
+from tests.surface import commands, names, wire
+
+READERS = (
+    names.exports,
+    commands.flags,
+    commands.variables,
+    wire.served,
+    wire.problems,
+    wire.proto,
+    wire.channels,
+)
+
+
+def read_surface(readers=READERS):
+    kept = {name: text for name, text in os.environ.items() if not name.startswith(("AGENTSERVE_", "OTEL_"))}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, kept | {"XDG_RUNTIME_DIR": folder}, clear=True),
+    ):
+        return {name: kind for read in readers for name, kind in read()}

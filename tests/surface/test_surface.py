@@ -1,0 +1,173 @@
+"""What was released keeps working, and the manual teaches nothing else."""
+
+import ast
+import inspect
+import re
+
+import pytest
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
+
+import agentserve
+from agentserve import Client, TaskHandle, TokenSource, testing
+from agentserve.cli.commands import health
+from agentserve.client.options import Options
+from agentserve.core import problems
+from agentserve.core.calls import Event
+from agentserve.core.context import Context
+from agentserve.server import environment
+from agentserve.transports.http.app import HttpApp
+from tests.support.processes import ROOT
+from tests.surface import commands, names, snapshot, wire
+from tests.surface.__main__ import record
+from tests.surface.reading import read_surface
+
+PUBLIC = {"agentserve": agentserve.__all__, "agentserve.testing": testing.__all__}
+STUBS = "agentserve.transports.grpc.agent_pb2"
+
+
+def test_the_surface_is_as_recorded():
+    recorded, found = snapshot.load(), read_surface()
+    if broken := snapshot.breaks(recorded, found):
+        pytest.fail("\n".join(["These break what was released:", *broken]), pytrace=False)
+    if added := snapshot.additions(recorded, found):
+        pytest.fail(
+            "\n".join(["Run `python -m tests.surface` to record these for good:", *added]), pytrace=False
+        )
+
+
+def breaks_after(change, read):
+    before = read_surface([read])
+    change()
+    return snapshot.breaks(before, read_surface([read]))
+
+
+async def renamed(self, value, question=None): ...
+async def reordered(self, question=None, data=None): ...
+async def keyword_only(self, data, *, question=None): ...
+async def no_longer_optional(self, data, question): ...
+async def newly_required(self, data, question=None, *, reason): ...
+async def widened(self, data=None, question=None, reason=None, *, quietly=False): ...
+def no_longer_async(self, data, question=None): ...
+
+
+@pytest.mark.parametrize(
+    ("method", "told"),
+    [
+        (renamed, "answer > data= was removed or renamed"),
+        (reordered, "question= was 'positional or keyword 2' and is now 'positional or keyword 1'"),
+        (keyword_only, "question= was 'positional or keyword 2' and is now 'keyword'"),
+        (no_longer_optional, "is now 'positional or keyword 2, required'"),
+        (newly_required, "answer > reason= is new and required"),
+        (no_longer_async, "answer was 'async function' and is now 'function'"),
+        (widened, None),
+    ],
+)
+def test_a_changed_signature_is_named(monkeypatch, method, told):
+    broken = "\n".join(breaks_after(lambda: monkeypatch.setattr(TaskHandle, "answer", method), names.exports))
+    assert (told in broken and "python TaskHandle > answer" in broken) if told else not broken
+
+
+def test_a_lost_export_member_or_option_is_named(monkeypatch):
+    def change():
+        monkeypatch.setattr(agentserve, "__all__", [name for name in agentserve.__all__ if name != "JWT"])
+        monkeypatch.delattr(Client, "aclose")
+        monkeypatch.delitem(Options.__annotations__, "webhook")
+        monkeypatch.setattr(TokenSource.forget, "__isabstractmethod__", True, raising=False)
+
+    assert {
+        "python JWT was removed or renamed",
+        "python Client > aclose was removed or renamed",
+        "python Client > call > webhook= was removed or renamed",
+        "python TokenSource > forget was 'function' and is now 'function, required'",
+    } <= set(breaks_after(change, names.exports))
+
+
+def test_a_lost_or_newly_required_flag_is_named(monkeypatch):
+    def before(quiet: bool = False): ...
+    def after(port: int): ...
+
+    monkeypatch.setattr(health, "command", before)
+    broken = breaks_after(lambda: monkeypatch.setattr(health, "command", after), commands.flags)
+    assert "command agentserve health > --quiet was removed or renamed" in broken
+    assert "command agentserve health > <port> is new and required" in broken
+
+
+def test_a_lost_variable_is_named(monkeypatch):
+    broken = breaks_after(lambda: monkeypatch.setattr(environment, "PREFIX", "OTHER_"), commands.variables)
+    assert "variable AGENTSERVE_GRACE was removed or renamed" in broken
+
+
+def test_a_lost_route_op_or_event_is_named(monkeypatch):
+    route = HttpApp.route
+
+    async def confidence(self, value):
+        await self._emit(Event.of("certainty", value))
+
+    def change():
+        monkeypatch.setattr(
+            HttpApp, "route", lambda app, path, *rest: route(app, path.replace("healthz", "up"), *rest)
+        )
+        monkeypatch.setattr(wire.connection, "FOLLOW_UPS", wire.connection.FOLLOW_UPS - {"end"})
+        monkeypatch.setattr(Context, "confidence", confidence)
+
+    assert breaks_after(change, wire.served) == [
+        f"{name} was removed or renamed"
+        for name in ("event confidence", "op end", "route GET /healthz", "route HEAD /healthz")
+    ]
+
+
+def test_a_changed_problem_code_is_named(monkeypatch):
+    row = problems.STATUSES[410]._replace(codes=("expired",))
+    broken = breaks_after(lambda: monkeypatch.setitem(problems.STATUSES, 410, row), wire.problems)
+    assert "problem 410 gone was removed or renamed" in broken
+
+
+def test_a_renumbered_proto_field_is_named(monkeypatch):
+    file = FileDescriptorProto.FromString(wire.agent_pb2.DESCRIPTOR.serialized_pb)
+    next(message for message in file.message_type if message.name == "Call").field[0].number = 99
+    changed = type("File", (), {"serialized_pb": file.SerializeToString()})
+    assert breaks_after(lambda: monkeypatch.setattr(wire.agent_pb2, "DESCRIPTOR", changed), wire.proto) == [
+        "proto agentserve.v1.Call > agent was '1, string' and is now '99, string'"
+    ]
+
+
+def test_additions_are_recorded_and_breaks_are_not(tmp_path):
+    file, grown = tmp_path / "surface.txt", {"python a": "function", "python a > b=": "keyword"}
+    record({"python a": "function"}, file)
+    record(grown, file)
+    with pytest.raises(SystemExit, match="python a > b= was removed"):
+        record({"python a": "function"}, file)
+    assert snapshot.load(file) == grown
+
+
+def test_type_checkers_see_the_names_that_are_exported():
+    imports = [
+        node
+        for node in ast.walk(ast.parse(inspect.getsource(agentserve)))
+        if isinstance(node, ast.ImportFrom)
+    ]
+    seen = [alias.name for node in imports if node.module.startswith("agentserve") for alias in node.names]
+    assert sorted(seen) == sorted(agentserve.__all__)
+
+
+def test_the_manual_lists_exactly_the_public_names():
+    table = (ROOT / "docs/public.md").read_text().split("| To | Names |")[1].split("\n\n")[0]
+    assert sorted(re.findall(r"`(\w+)`", table)) == sorted(
+        name for listed in PUBLIC.values() for name in listed
+    )
+
+
+def test_the_manual_and_the_examples_use_only_public_names():
+    internal = "|".join(
+        path.name for path in (ROOT / "agentserve").iterdir() if (path / "__init__.py").exists()
+    )
+    wrong = []
+    for file in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.py")]:
+        text = file.read_text().replace(STUBS, "")
+        for module, listed in re.findall(r"from (agentserve\S*) import (\([^)]*\)|[\w, ]+)", text):
+            unknown = set(re.findall(r"(\w+)(?: as \w+)?", listed)) - set(PUBLIC.get(module, ()))
+            wrong += [f"{file.name}: {module}.{name}" for name in unknown]
+        wrong += [
+            f"{file.name}: {found[0]}" for found in re.finditer(rf"agentserve\.({internal})\.\w+", text)
+        ]
+    assert wrong == []
