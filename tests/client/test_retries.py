@@ -7,9 +7,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from agentserve import Agent, Principal, Problem
+from agentserve import Agent, Principal, Problem, TokenSource, Unreachable
 from agentserve.client.guard import LOOPBACK, Guard
-from agentserve.security.tokens import TokenSource
 from tests.support.fixtures.client import Cords, address_of
 from tests.support.sample import sample_agent
 from tests.support.waiting import until
@@ -352,3 +351,29 @@ async def test_a_key_does_not_rerun_a_skill_that_worked_and_then_failed(client_t
     with pytest.raises(Problem, match="no receipt"):
         await client.call(uri, idempotency_key="order-7", retries=1)
     assert len(runs) == 1
+
+
+async def test_a_grpc_agent_that_goes_without_a_word_is_noticed(serve, make_client, sample, probe, stack):
+    server, cut = await serve(sample, no_tls=True), asyncio.Event()
+
+    async def carry(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(OSError):
+            while data := await reader.read(65536):
+                if not cut.is_set():
+                    writer.write(data)
+
+    async def relay(reader, writer):
+        back, onward = await asyncio.open_connection("127.0.0.1", urlsplit(server.addresses.grpc).port)
+        await asyncio.gather(carry(reader, onward), carry(back, writer))
+
+    proxy = await asyncio.start_server(relay, "127.0.0.1", 0)
+    stack.callback(proxy.close)
+    transport = {"grpc": f"grpc://127.0.0.1:{proxy.sockets[0].getsockname()[1]}"}
+    descriptor = {"name": "sample", "version": "1.0.0", "skills": [], "transport": transport}
+    client = await make_client(static={"agent://named": descriptor}, retries=0, timeout=20)
+    client._network._dialling.ping_interval = client._network._dialling.ping_timeout = 1
+    call = asyncio.create_task(client.call("agent://named/wait"))
+    await until(lambda: probe.log)
+    cut.set()
+    with pytest.raises(Unreachable, match="may have run"):
+        await call

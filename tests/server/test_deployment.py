@@ -3,6 +3,7 @@
 import asyncio
 import os
 import ssl
+import threading
 
 import httpx2
 import pytest
@@ -179,6 +180,23 @@ def test_dev_follows_its_env_file_whose_settings_beat_its_defaults(tmp_path):
         assert dev.ready().addresses.http.startswith("https:")
         assert "Console" not in dev.stderr
     finally:
+        dev.kill()
+
+
+def test_dev_starts_in_a_folder_whose_other_files_never_stop_changing(tmp_path):
+    (tmp_path / "app.py").write_text("from agentserve import skill\n@skill\ndef say() -> None: ...\n")
+    dev, done = ServerProcess(["dev", "app", *FREE_PORTS], tmp_path), threading.Event()
+
+    def keep_writing():
+        while not done.wait(0.01):
+            (tmp_path / "other.log").write_text("a line")
+
+    (writer := threading.Thread(target=keep_writing)).start()
+    try:
+        assert "reloading" not in dev.wait_for("  curl ", timeout=20).stderr
+    finally:
+        done.set()
+        writer.join()
         dev.kill()
 
 

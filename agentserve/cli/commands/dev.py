@@ -30,16 +30,18 @@ def command(target: Target, env_file: EnvFile = None, **settings: Any) -> None:
     arguments = ["run", target, *(["--env-file", str(env_file)] if env_file else [])]
     changes = watchfiles.watch(
         *_folders(Path(target.partition(":")[0])),
-        watch_filter=watchfiles.PythonFilter(),
+        watch_filter=None,  # with one, it would not yield for as long as other files keep changing
         yield_on_timeout=True,
         rust_timeout=_POLL_MILLISECONDS,
         ignore_permission_denied=True,
     )
+    is_source = watchfiles.PythonFilter()
+    sources = ([path for change, path in batch if is_source(change, path)] for batch in changes)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
-        next(changes)  # watching begins here, so no edit is missed while the server starts
+        next(sources)  # watching begins here, so no edit is missed while the server starts
         while True:
-            edits = _edits(changes, env_file, _content(env_file))
+            edits = _edits(sources, env_file, _content(env_file))
             with _serving(arguments, _environment(settings, env_file)) as server:
                 changed = _wait_for_change(edits, server)
             _say(f"\n{os.path.relpath(changed)} changed; reloading.")
@@ -69,14 +71,12 @@ def _folders(target: Path) -> set[Path]:
     return {here, target.resolve().parent} if elsewhere else {here}
 
 
-def _edits(changes: Iterator[set[Any]], env_file: Path | None, content: bytes | None) -> Iterator[str | None]:
-    """A changed file, or None after each quiet moment. The env file is polled: its folder may be all of home."""
-    for changed in changes:
-        yield (
-            str(env_file)
-            if _content(env_file) != content
-            else min((path for _, path in changed), default=None)
-        )
+def _edits(
+    sources: Iterator[list[str]], env_file: Path | None, content: bytes | None
+) -> Iterator[str | None]:
+    """A changed file, or None every so often. The env file is polled: its folder may be all of home."""
+    for changed in sources:
+        yield (str(env_file) if _content(env_file) != content else min(changed, default=None))
 
 
 def _content(file: Path | None) -> bytes | None:

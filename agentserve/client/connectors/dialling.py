@@ -26,6 +26,8 @@ class Dialling:
     connect_timeout: float = CONNECT_TIMEOUT
     max_message: int = MAX_MESSAGE
     matrix: MatrixAccount | None = None
+    ping_interval: float = 20.0  # an agent that has gone without a word is noticed by its missing pong
+    ping_timeout: float = 60.0
 
     def __post_init__(self) -> None:
         if self.ca is not None or self.cert is not None:

@@ -47,6 +47,11 @@ async def _connect(address: str, endpoint: Endpoint, dialling: Dialling) -> _Grp
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.enable_retries", 0),
         ("grpc.max_receive_message_length", dialling.max_frame),
+        # By default gRPC sends no pings, and then only two while a call is silent.
+        ("grpc.keepalive_time_ms", int(dialling.ping_interval * 1000)),
+        ("grpc.keepalive_timeout_ms", int(dialling.ping_timeout * 1000)),
+        ("grpc.http2.ping_timeout_ms", int(dialling.ping_timeout * 1000)),
+        ("grpc.http2.max_pings_without_data", 0),
     ]
     if endpoint.plain:
         channel = grpc.aio.insecure_channel(target, options)

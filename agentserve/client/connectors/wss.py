@@ -40,7 +40,8 @@ def connector(endpoint: Endpoint, dialling: Dialling) -> Connector:
                 logger=_log,
                 compression=None,
                 open_timeout=None,
-                ping_timeout=60,
+                ping_interval=dialling.ping_interval,
+                ping_timeout=dialling.ping_timeout,
                 max_size=dialling.max_frame + FRAME_OVERHEAD,  # small frames may share the largest's message
             )
         except BaseException as error:
