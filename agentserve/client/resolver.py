@@ -6,15 +6,14 @@ import asyncio
 import re
 import ssl
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Self
 from urllib.parse import unquote, urlsplit
 
 from agentserve.client import discovery
-from agentserve.client.caching import NEGATIVE_SECONDS, Document, Headers
+from agentserve.client.caching import NEGATIVE_SECONDS, Headers
 from agentserve.client.consent import Consent
 from agentserve.client.did import DidMethod
 from agentserve.client.discovery import Lead, fits
@@ -38,6 +37,7 @@ from agentserve.client.errors import (
 from agentserve.client.fetching import Fetcher, Trail, Trust, content_of, joined
 from agentserve.client.formats import Descriptor, Translated, member, read_descriptor, skill_entry
 from agentserve.client.guard import Guard
+from agentserve.client.recent import Recent
 from agentserve.client.resolution import BINDINGS, Endpoint, Resolution, origin_of
 from agentserve.client.sharing import SharedWork, own_copy
 from agentserve.client.signatures import SignaturePolicy
@@ -51,20 +51,10 @@ from agentserve.core.versions import PROFILE
 if TYPE_CHECKING:
     from agentserve.security.signing.pins import Pin
 
-_MAX_REMEMBERED = 256
-_MAX_REMEMBERED_BYTES = 32 * 2**20
 _LONGEST_REMEMBERED = 60  # for what no cache header governs, such as a port that serves no registry
 _LOCAL_SECONDS = 1
 _FETCHES_IN_A_ROW = 3
 _VERSION = re.compile(r"[0-9]+(\.[0-9]+){0,2}([-+][0-9A-Za-z.+-]+)?")
-
-
-class _Remembered(NamedTuple):
-    outcome: Resolution | HostNotFound
-    until: float
-    authority: str
-    documents: list[Document]
-    size: int = 0
 
 
 class Resolver:
@@ -107,7 +97,7 @@ class Resolver:
         self._consent = consent or Consent()
         self._patience = timeout * _FETCHES_IN_A_ROW
         self._clock = clock
-        self._remembered: OrderedDict[Hashable, _Remembered] = OrderedDict()
+        self._recent = Recent(clock)
         self._resolving: SharedWork[Resolution] = SharedWork()
 
     async def resolve(
@@ -120,14 +110,11 @@ class Resolver:
         uri = AgentUri.parse(uri)
         credentials = tuple(headers.items()) if headers else ()
         key = (uri.binding, uri.host, uri.port, uri.did, uri.userinfo, uri.segments, version, credentials)
-        known = self._remembered.get(key)
-        if known is None or known.until <= self._clock():
+        found = self._recent.get(key)
+        if found is None:
             found = await self._resolving.join(key, lambda: self._remember(key, uri, version, credentials))
-        elif isinstance(known.outcome, Resolution):
-            found = known.outcome
-            self._remembered.move_to_end(key)
-        else:
-            raise own_copy(known.outcome)
+        elif not isinstance(found, Resolution):
+            raise own_copy(found)
         return found if found.uri is uri else replace(found, uri=uri)
 
     async def inspect(self, uri: str | AgentUri, headers: Mapping[str, str] | None = None) -> Resolution:
@@ -155,10 +142,8 @@ class Resolver:
     def forget(self, uri: str | AgentUri) -> None:
         """Have the next resolve check again all that is known of this URI's authority."""
         uri = AgentUri.parse(uri)
-        authority, origin = uri.authority, self.origin(uri)
-        for key in [key for key, known in self._remembered.items() if known.authority == authority]:
-            for document in self._remembered.pop(key).documents:
-                document.fresh_until = 0.0
+        origin = self.origin(uri)
+        self._recent.forget(uri.authority)
         self._fetcher.cache.expire(lambda url: origin_of(url) == origin)
 
     async def aclose(self) -> None:
@@ -179,9 +164,9 @@ class Resolver:
         try:
             resolution = await self._traced(uri, version, trail, calling=True)
         except HostNotFound as error:
-            self._keep(key, _Remembered(error, self._clock() + NEGATIVE_SECONDS, uri.authority, []))
+            self._recent.keep(key, error, self._clock() + NEGATIVE_SECONDS, uri.authority)
             raise
-        self._keep(key, _Remembered(resolution, trail.fresh_until, uri.authority, trail.documents))
+        self._recent.keep(key, resolution, trail.fresh_until, uri.authority, trail.documents)
         return resolution
 
     async def _traced(self, uri: AgentUri, version: str | None, trail: Trail, calling: bool) -> Resolution:
@@ -195,14 +180,6 @@ class Resolver:
         except ResolutionError as error:
             error.steps = tuple(trail.steps)
             raise
-
-    def _keep(self, key: Hashable, known: _Remembered) -> None:
-        self._remembered.pop(key, None)
-        if known.until > self._clock():
-            self._remembered[key] = known._replace(size=sum(document.size for document in known.documents))
-        total = sum(other.size for other in self._remembered.values())
-        while len(self._remembered) > _MAX_REMEMBERED or total > _MAX_REMEMBERED_BYTES:
-            total -= self._remembered.popitem(last=False)[1].size
 
     async def _resolve(self, uri: AgentUri, version: str | None, trail: Trail, calling: bool) -> Resolution:
         if uri.binding == "matrix":
@@ -266,7 +243,7 @@ class Resolver:
 
     async def _discover(self, uri: AgentUri, version: str | None, trail: Trail) -> Lead:
         if uri.binding is not None and uri.binding not in (*BINDINGS, *LOCAL_BINDINGS):
-            known = ", ".join((*BINDINGS, *LOCAL_BINDINGS))
+            known = ", ".join((*BINDINGS, *LOCAL_BINDINGS, "matrix"))
             raise NoTransport(f"There is no binding {quoted(uri.binding)}. This client has {known}.")
         if uri.userinfo is not None and uri.binding not in ("mqtt", "mqtts"):
             raise InvalidUri("Only an MQTT broker takes a user name in the URI. Give a token instead.")
