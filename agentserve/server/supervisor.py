@@ -91,7 +91,8 @@ class Supervisor:
             pause = 0.0 if monotonic() - began > _STEADY_SECONDS else min(max(2 * pause, 0.1), _LONGEST_PAUSE)
             log.error("%s Starting another.", failure)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._stopping.wait(), pause)
+                async with asyncio.timeout(pause):
+                    await self._stopping.wait()
 
     async def _run_once(self, claims: Claims, index: int, first_report: asyncio.Future[str]) -> str:
         """Returns how the worker ended."""

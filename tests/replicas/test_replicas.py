@@ -9,6 +9,7 @@ import pytest
 from agentserve import Agent, Context
 from agentserve.core.problems import SetupError
 from agentserve.security.development_ca import development_tls
+from agentserve.security.shared_redis import connect
 from agentserve.tasks.store import StoreError
 from tests.support.waiting import until
 from tests.support.wires.http import http_client
@@ -97,6 +98,21 @@ async def test_a_replica_that_shuts_down_hands_over_without_waiting_for_the_leas
     assert (await reaches(second, task_id, "succeeded"))["result"] == "released"
 
 
+async def test_a_job_that_reached_a_replica_as_it_left_goes_to_another(replica, redis_store_url):
+    first = await replica(redis_store_url, lease=600, task_concurrency=1)
+    await submit(first, "hold")
+    await until(lambda: first.ran)
+    task_id = await submit(first, "hold")
+    async with connect(redis_store_url) as redis:
+        stream, group = "agentserve:docket:stream", "docket-workers"
+        (reader,) = await redis.xinfo_consumers(stream, group)
+        await until(lambda: redis.xreadgroup(group, reader["name"], {stream: ">"}), "the second job")
+    await first.server.__aexit__(None, None, None)
+    second = await replica(redis_store_url, lease=600)
+    second.release.set()
+    assert (await reaches(second, task_id, "succeeded"))["result"] == "released"
+
+
 @pytest.mark.parametrize("outage", ["killed", "frozen"])
 async def test_without_redis_submits_get_503_and_the_server_recovers(redis_server, replica, outage):
     http = await replica(redis_server.url + ("?socket_timeout=0.5" if outage == "frozen" else ""), lease=1)
@@ -164,3 +180,21 @@ async def test_a_replica_that_cannot_write_does_not_hold_back_its_task(replica, 
         second.release.set()
         assert (await reaches(second, task_id, "succeeded"))["result"] == "released"
     await until(lambda: first.ran == ["hold", "left"])
+
+
+async def test_a_cancellation_is_never_lost_in_a_redis_command(redis_store_url):
+    """Shutdown and timeouts both depend on it. Each turn of the loop catches a command at another point."""
+
+    async def busy(redis):
+        while not asyncio.current_task().cancelling():
+            await redis.ping()
+
+    async with connect(redis_store_url) as redis:
+        for turns in range(60):
+            task = asyncio.create_task(busy(redis))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            task.cancel()
+            await asyncio.wait([task])
+            assert task.cancelled(), f"lost after {turns} turns"
+            assert await redis.echo(turns) == b"%d" % turns

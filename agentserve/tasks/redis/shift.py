@@ -9,15 +9,17 @@ import os
 import socket
 import time
 from datetime import timedelta
+from typing import Any
 
 from docket import Docket, Worker
 
-from agentserve.tasks.redis.store import end
+from agentserve.tasks.redis.store import FAILURES, end
 
 log = logging.getLogger("agentserve")
 
 _POLL = timedelta(milliseconds=100)  # also how soon a worker notices that it should stop
 _WIND_DOWN_SECONDS = 1.0
+_MOST_HELD = 1000
 
 
 class Shift:
@@ -41,7 +43,7 @@ class Shift:
         """Its jobs return at once, and leave their attempts running."""
         if not self.over.done():
             self.over.set_result(None)
-        await asyncio.wait([self._task], timeout=2 * _WIND_DOWN_SECONDS)
+        await asyncio.wait([self._task], timeout=3 * _WIND_DOWN_SECONDS)
 
     async def _work(self) -> None:
         running = asyncio.create_task(self._run())
@@ -50,6 +52,24 @@ class Shift:
         running.cancel()
         await asyncio.wait([running], timeout=_WIND_DOWN_SECONDS)
         await end(running)
+        with contextlib.suppress(*FAILURES):
+            async with asyncio.timeout(_WIND_DOWN_SECONDS):
+                await self._drop_unstarted()
+
+    async def _drop_unstarted(self) -> None:
+        """Redis may have handed the worker jobs as it left, which no other would get for most of a lease.
+
+        Once they are dropped, their tasks are offered again like any that is queued.
+        """
+        docket = self.worker.docket
+        stream, group = docket.stream_key, docket.worker_group_name
+        redis: Any
+        async with docket.redis() as redis:
+            for held in await redis.xpending_range(stream, group, "-", "+", _MOST_HELD, self.worker.name):
+                job = held["message_id"]
+                for _, fields in await redis.xrange(stream, job, job):
+                    await docket.cancel(fields[b"key"].decode())
+                await redis.xack(stream, group, job)
 
     async def _run(self) -> None:
         try:

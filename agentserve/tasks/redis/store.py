@@ -155,6 +155,6 @@ def _swap_arguments(swap: Swap) -> list[Any]:
 
 
 async def end(*tasks: asyncio.Task[Any]) -> None:
-    """Cancel until they have ended: a read in redis-py can swallow a cancellation."""
+    """Cancel until they have ended: Docket's own connections can swallow a cancellation."""
     while running := [task for task in tasks if task.cancel()]:
         await asyncio.wait(running, timeout=0.1)

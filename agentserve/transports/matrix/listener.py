@@ -58,7 +58,8 @@ class MatrixListener(Service):
     async def start(self) -> None:
         self._reader.append(asyncio.create_task(self._stay_connected()))
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._tried.wait(), _START_SECONDS)
+            async with asyncio.timeout(_START_SECONDS):
+                await self._tried.wait()
         if self._fault is not None and self._fault.lasting:
             raise SetupError(f"The Matrix homeserver at {self._place} cannot be used: {self._fault}.")
 

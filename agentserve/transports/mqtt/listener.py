@@ -67,7 +67,8 @@ class MqttListener(Service):
     async def start(self) -> None:
         self._task = asyncio.create_task(self._stay_connected())
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._tried.wait(), _START_SECONDS)
+            async with asyncio.timeout(_START_SECONDS):
+                await self._tried.wait()
         if self._fault is not None and self._fault.lasting:
             raise SetupError(f"The MQTT broker at {self._broker.url} cannot be used: {self._fault}.")
 
