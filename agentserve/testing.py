@@ -117,6 +117,7 @@ class TestClient:
                 **self._settings,
             }
             server = Server(_as_agents(self._agents), **settings)
+            server.catalog.principals_given = True
             async with server.lifespan():
                 locator = _TestLocator(server.runtime)
                 yield _TestCaller(locator, _scripted(defaults), server.settings.max_message)

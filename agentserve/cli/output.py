@@ -62,6 +62,12 @@ def print_json(value: Any) -> None:
     print(text if printable(joined) == joined else json.dumps(value, indent=2))
 
 
+def _is_news(fault: dict[str, Any], problem: Problem) -> bool:
+    """A problem's detail already quotes its first faults."""
+    pointer, detail = fault.get("pointer"), fault.get("detail")
+    return (f"{pointer}: {detail}" if pointer else str(detail)) not in problem.detail
+
+
 def _failure(problem: Problem, as_json: bool) -> typer.Exit:
     if as_json:
         print(json.dumps(problem.to_dict(), default=str), file=sys.stderr)
@@ -69,6 +75,6 @@ def _failure(problem: Problem, as_json: bool) -> typer.Exit:
         print(f"error: {printable(problem)}", file=sys.stderr)
         listed = problem.extensions.get("errors")
         for fault in listed if isinstance(listed, list) else ():
-            if isinstance(fault, dict):
+            if isinstance(fault, dict) and _is_news(fault, problem):
                 print(printable(f"  {fault.get('pointer') or '/'}: {fault.get('detail')}"), file=sys.stderr)
     return typer.Exit(_exit_code(problem))

@@ -62,7 +62,10 @@ CALL_NAMES = frozenset(Options.__annotations__) - TEST_NAMES
 def check_options(options: Mapping[str, Any], known: frozenset[str]) -> None:
     for name, value in options.items():
         if name not in known:
-            raise TypeError(f"There is no option {name!r}." + suggestion(name, known))
+            hint = suggestion(name, known)
+            if not hint and known >= CALL_NAMES:
+                hint = f" A skill's parameters go in a mapping, as in call(uri, {{{name!r}: ...}})."
+            raise TypeError(f"There is no option {name!r}.{hint}")
         if value is None:
             continue
         if name == "timeout" and not (isinstance(value, int | float) and 0 < value < math.inf):

@@ -153,6 +153,9 @@ class CompiledAgent:
 class Catalog:
     """Raises DefinitionError for any mistake, so that none is left to surface in a call."""
 
+    # Set by the test client, whose calls bring a principal that no authenticator has to prove.
+    principals_given = False
+
     def __init__(self, agents: Agents, auth: Auth | None = None, overrides: Overrides | None = None) -> None:
         self.every_version = [
             CompiledAgent(definition, auth, overrides or {}) for definition in as_agents(agents)
@@ -184,10 +187,10 @@ class Catalog:
     def require_authenticators(self) -> None:
         """Refuse scopes that no caller could ever prove."""
         for skill in self.skills():
-            if skill.gate.scopes and not skill.gate.authenticators:
+            if skill.gate.scopes and not skill.gate.authenticators and not self.principals_given:
                 raise DefinitionError(
                     f"Skill {skill.id!r} of agent {skill.agent.name!r}: it has scopes, but no authenticator. "
-                    "Set auth= on the skill, the agent or the server."
+                    "Set auth= on the skill, the agent or the server, or pass --api-keys or --jwt-issuer."
                 )
 
     def find(self, key: str | None, version: str | None = None) -> CompiledAgent:

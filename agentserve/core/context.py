@@ -22,6 +22,8 @@ from agentserve.core.values import reader_for
 T = TypeVar("T")
 P = ParamSpec("P")
 
+_NUMBER, _TOTAL, _TEXT = int | float, int | float | None, str | None
+
 
 class _CallFacts:
     def __init__(self, call: Call, state: Any) -> None:
@@ -119,6 +121,10 @@ class Context(_CallFacts):
         self._outbound = outbound
 
     async def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
+        if not (isinstance(done, _NUMBER) and isinstance(total, _TOTAL) and isinstance(message, _TEXT)):
+            raise TypeError(
+                f'Progress is given as in progress(1, 3, "drafted"), not {(done, total, message)!r}.'
+            )
         await self._emit(Event.of("progress", {"done": done, "total": total, "message": message}))
 
     async def confidence(self, value: float) -> None:
@@ -140,7 +146,13 @@ class Context(_CallFacts):
 
         Raises `input-required` if the caller cannot answer, and `timeout` if it does not in time.
         """
-        question = Question(text, reader_for(answer), timeout)
+        try:
+            reader = reader_for(answer)
+        except Exception as error:
+            raise TypeError(
+                f'ask takes the type of the answer, such as bool, Literal["a", "b"] or a model, not {answer!r}.'
+            ) from error
+        question = Question(text, reader, timeout)
         if self._call.respondent is None:
             raise cannot_answer(question)
         return await self._call.respondent.ask(question)
@@ -153,6 +165,7 @@ class Context(_CallFacts):
     async def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     async def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run `function`. In a task its result is recorded, and a rerun gets that instead."""
+        _check_step(name, function)
 
         async def run() -> Any:
             bound = functools.partial(function, *args, **kwargs)
@@ -223,6 +236,7 @@ class SyncContext(_CallFacts):
     @overload
     def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        _check_step(name, function)
         if inspect.iscoroutinefunction(function):
             return self._wait(lambda: self._context.step(name, function, *args, **kwargs))
         if self._call.journal is None:
@@ -261,10 +275,20 @@ def cannot_answer(question: Question) -> Problem:
     )
 
 
+def _check_step(name: object, function: object) -> None:
+    if not isinstance(name, str) or not callable(function):
+        if inspect.iscoroutine(function):
+            function.close()  # or Python's warning that it was never awaited would mislead
+        raise TypeError(
+            'A step is a name, a function and its arguments, as in step("draft", write, topic). '
+            "Pass the function without calling it."
+        )
+
+
 @contextlib.contextmanager
 def _from_upstream(uri: str) -> Iterator[None]:
     try:
         yield
     except Problem as problem:
-        problem.upstream = uri.partition("?")[0]
+        problem.upstream = str(uri).partition("?")[0]
         raise

@@ -26,6 +26,10 @@ T = TypeVar("T")
 _ASYNC_STREAMS = (abc.AsyncIterator, abc.AsyncIterable, abc.AsyncGenerator)
 _SYNC_STREAMS = (abc.Iterator, abc.Generator)
 _AWAITED = (abc.Awaitable, abc.Coroutine)
+_UNMEANT = {
+    "ctx": "Type it as Context, or as SyncContext if the function is not async.",
+    "self": "Mark a method with @skill, and pass an instance of its class in Agent(skills=[...]).",
+}
 
 
 class Signature:
@@ -52,6 +56,7 @@ class Signature:
             for parameter in signature.parameters.values()
             if not self.needs.take(parameter, self.is_async, overrides) and not self._take_input(parameter)
         ]
+        _refuse_unmeant(function, published)
         self.parameters = Parameters(_parameter_reader(published))
         texts = {entry.arg_name: entry.description for entry in docstring.params}
         _annotate_schema(self.parameters.schema, published, texts)
@@ -74,6 +79,15 @@ class Signature:
         self.input_name = parameter.name
         self.input = _compile(Reader, _item_type(parameter.annotation), where)
         return True
+
+
+def _refuse_unmeant(function: Callable[..., Any], published: list[inspect.Parameter]) -> None:
+    """Untyped, these would be asked of callers, which their author cannot have meant."""
+    for parameter in published:
+        if parameter.name not in _UNMEANT:
+            continue
+        if inspect.signature(function).parameters[parameter.name].annotation is parameter.empty:
+            raise DefinitionError(f"parameter {parameter.name!r} has no type. {_UNMEANT[parameter.name]}")
 
 
 def _origin(annotation: Any) -> Any:

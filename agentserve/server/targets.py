@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 from agentserve.core.agents import Agent
+from agentserve.core.callables import name_of
 from agentserve.core.catalog import as_agents
 from agentserve.core.definitions import agent_name_from
 from agentserve.core.problems import SetupError, suggestion
@@ -43,7 +44,13 @@ def _find_agents(module: ModuleType, name: str) -> list[Agent]:
     defined = list(dict.fromkeys(value for value in vars(module).values() if isinstance(value, Agent)))
     offered = [skill.function for agent in defined for skill in agent.offered]
     marked = [skill.function for skill in marked_members(module)]
-    if defined and all(function in offered for function in marked):
+    if defined:
+        # Any guess would drop a skill, or serve it without its agent's access rules.
+        if strays := [name_of(function) for function in marked if function not in offered]:
+            raise SetupError(
+                f"{module.__name__} has the agent {defined[0].name!r}, and also @skill functions that are in no "
+                f"agent: {', '.join(strays)}. Add them to an agent, or list what to serve in `agents = [...]`."
+            )
         return defined
     if marked:
         summary = (module.__doc__ or "").strip().partition("\n\n")[0]

@@ -81,6 +81,30 @@ def test_a_principal_replaces_authentication_but_not_scopes(probe):
             client.task("sample", task.id, principal=Principal("bob", ["read"])).get()
 
 
+def test_scopes_are_checked_where_flags_would_bring_the_authenticator():
+    shop = Agent("shop", skills=[skill(id="hours")(lambda: "9 to 5")])
+    shop.skill(lambda: "sold", id="sell", scopes=["sell"])
+
+    @shop.skill(task=True, scopes=["buy"])
+    async def buy(ctx: Context) -> str:
+        return await ctx.call("sell", returns=str)
+
+    with TestClient(shop) as client:
+        assert client.call("hours") == "9 to 5"
+        assert client.call("buy", principal=Principal("ada", ["buy", "sell"])) == "sold"
+        for principal, status in [(None, "401"), ("bob", "403"), (Principal("eve", ["buy"]), "502.*403")]:
+            with pytest.raises(Problem, match=status):
+                client.call("buy", principal=principal)
+
+
+def test_a_miswritten_call_says_how_to_write_it(sample):
+    with TestClient(sample) as client:
+        with pytest.raises(TypeError, match=r"parameters go in a mapping.*'word'"):
+            client.call("add", word=1)
+        with pytest.raises(TypeError, match="Did you mean 'timeout'"):
+            client.call("add", timeot=1)
+
+
 def test_scripted_answers_and_overrides():
     def database():
         raise AssertionError("the real one")

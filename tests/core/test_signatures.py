@@ -123,6 +123,8 @@ def wrong_stream(lines: AsyncIterator[str]) -> None: ...
 async def stream_in(lines: AsyncIterator[str]) -> None: ...
 def needs_a_key(key: str) -> None: ...
 def unfilled(value: Annotated[Any, Depends(needs_a_key)]) -> None: ...
+def untyped_context(ctx) -> None: ...
+def unbound(self) -> None: ...
 def fine() -> None: ...
 
 
@@ -139,13 +141,15 @@ def mistyped() -> list[int]:
         (variadic, {}, ["'numbers'", "by name"]),
         (sync_with_context, {}, ["'ctx'", "Use SyncContext"]),
         (async_with_context, {}, ["'ctx'", "Use Context"]),
+        (untyped_context, {}, ["'ctx'", "Type it as Context"]),
+        (unbound, {}, ["'self'", "an instance"]),
         (two_streams, {}, ["'b'", "second input stream"]),
         (wrong_stream, {}, ["'lines'", "Iterator"]),
         (stream_in, {"task": True}, ["'lines'", "task=True"]),
         (unfilled, {}, ["'key'", "needs_a_key"]),
         (mistyped, {}, ["yields", "Iterator"]),
         (fine, {"version": "1.0"}, ["semantic version"]),
-        (fine, {"scopes": ["read"]}, ["no authenticator", "auth="]),
+        (fine, {"scopes": ["read"]}, ["no authenticator", "auth=", "--jwt-issuer"]),
         (fine, {"scopes": "read"}, ['["read"]']),
         (fine, {"public": True, "scopes": ["read"]}, ["public"]),
         (fine, {"timeout": 0}, ["positive"]),

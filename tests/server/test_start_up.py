@@ -59,6 +59,7 @@ def test_targets(project, file, extra, target, names):
         ("import a_missing_library", "app", "Importing app failed.*a_missing_library"),
         ("def broken(:", "app", "SyntaxError"),
         ("", "app", "no @skill functions"),
+        (SKILL + "shop = Agent('shop', skills=[len])", "app", "'shop'.*in no agent: hi"),
     ],
 )
 def test_targets_that_fail(project, source, target, words):

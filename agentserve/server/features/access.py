@@ -113,7 +113,7 @@ def refuse_anonymous(runtime: Runtime, reach: str) -> None:
     if unguarded and not runtime.settings.allow_anonymous:
         raise SetupError(
             f"{reach} lets other machines call {unguarded[0]}, which has no authenticator. "
-            "Set one with auth=, or pass --allow-anonymous."
+            "Set one with auth=, --api-keys or --jwt-issuer, or pass --allow-anonymous."
         )
 
 
