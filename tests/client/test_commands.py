@@ -140,6 +140,14 @@ async def test_streams_in_and_out(shell, uri):
     assert (garbled.code, "not valid UTF-8 (line 2)" in garbled.err) == (1, True)
 
 
+async def test_each_fault_is_shown_once(shell, uri):
+    refused = await shell("call", f"{uri}/add", "a:=[]", "b:=[]")
+    assert (refused.code, refused.err.count("/a: "), refused.err.count("/b: ")) == (1, 1, 1)
+    unknown = [f"unknown{number}:=1" for number in range(15)]
+    many = await shell("call", f"{uri}/add", "a=1", *unknown)
+    assert [many.err.count(f"/unknown{number}: ") for number in range(15)] == [1] * 15
+
+
 async def test_progress_and_questions(shell, uri):
     assert (await shell("call", f"{uri}/work"))[1:] == ('"done"\n', "[1/2] half\n")
     assert (await shell("call", f"{uri}/work", "-q")).err == ""

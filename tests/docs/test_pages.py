@@ -1,6 +1,8 @@
 """The manual is held to the product."""
 
+import os
 import re
+import subprocess
 import sys
 from types import ModuleType
 
@@ -30,6 +32,29 @@ def test_an_example_runs_and_its_agents_compile(code, tmp_path, monkeypatch):
         agents.append(Agent("example", skills=[module]))
     for agent in agents:
         assert list(Server(agent).catalog.skills())
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_the_examples_pass_strict_mypy(tmp_path):
+    for example in EXAMPLES:
+        (tmp_path / f"{re.sub('[.-]', '_', example.id)}.py").write_text(example.values[0])
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "mypy",
+            "--strict",
+            "--ignore-missing-imports",
+            "--follow-imports=silent",
+            ".",
+        ],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
