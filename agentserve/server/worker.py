@@ -7,10 +7,10 @@ import os
 import signal
 import socket
 import sys
-import threading
 
 from agentserve.core.problems import SetupError
 from agentserve.server.banner import banner
+from agentserve.server.orphans import stop_when_orphaned
 from agentserve.server.process import serve_until_signalled
 from agentserve.server.server import Server
 from agentserve.server.shared import Shared
@@ -29,7 +29,7 @@ def main(descriptor: int) -> int:
     shared = Shared(**orders["shared"])
     for inherited in filter(None, [descriptor, shared.http_descriptor, shared.unix_descriptor]):
         os.set_inheritable(inherited, False)  # or a skill's subprocess would keep the ports open
-    threading.Thread(target=_stop_when_orphaned, args=[control], daemon=True).start()
+    stop_when_orphaned(os.dup(descriptor))  # a copy, since `control` closes its own on return
 
     def report(**message: str) -> None:
         control.sendall(json.dumps(message).encode() + b"\n")
@@ -45,13 +45,6 @@ def main(descriptor: int) -> int:
         report(error=str(error))
         return 1
     return 0
-
-
-def _stop_when_orphaned(control: socket.socket) -> None:
-    try:
-        control.recv(1)
-    finally:
-        os.kill(os.getpid(), signal.SIGTERM)
 
 
 if __name__ == "__main__":

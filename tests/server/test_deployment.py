@@ -1,11 +1,13 @@
 """What a container platform and a proxy ask of the server."""
 
 import asyncio
+import contextlib
 import os
 import ssl
 import threading
 
 import httpx2
+import psutil
 import pytest
 import trustme
 import typer
@@ -15,6 +17,7 @@ from agentserve.cli.commands import dev as dev_command
 from agentserve.cli.commands import health
 from agentserve.server.environment import load_env_file
 from tests.support.processes import FREE_PORTS, ServerProcess
+from tests.support.waiting import until
 
 
 def test_the_port_of_a_platform(sample, monkeypatch):
@@ -162,6 +165,23 @@ def test_dev_reloads_and_survives_a_syntax_error(tmp_path):
         assert dev.stop() == 0
         with pytest.raises(httpx2.ConnectError):
             say()
+    finally:
+        dev.kill()
+
+
+async def test_a_killed_dev_takes_its_server_with_it(tmp_path):
+    (tmp_path / "app.py").write_text("from agentserve import skill\n@skill\ndef say() -> None: ...\n")
+    dev = ServerProcess(["dev", "app", *FREE_PORTS], tmp_path)
+    try:
+        (server,) = psutil.Process(dev.ready().process.pid).children()
+        dev.process.kill()
+
+        def ended():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                return server.status() == psutil.STATUS_ZOMBIE
+            return True
+
+        await until(ended, "the server to end")
     finally:
         dev.kill()
 

@@ -97,8 +97,11 @@ def _wait_for_change(edits: Iterator[str | None], server: subprocess.Popen[bytes
 
 @contextlib.contextmanager
 def _serving(arguments: list[str], env: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+    watched, held = os.pipe()  # `held` closes when this process dies, even by SIGKILL
     # Without -B, two edits of the same length within a second would share a cached compilation.
-    server = subprocess.Popen([sys.executable, "-B", "-m", "agentserve", *arguments], env=os.environ | env)
+    program = [sys.executable, "-B", "-m", "agentserve.cli.dev_child", str(watched), *arguments]
+    server = subprocess.Popen(program, env=os.environ | env, pass_fds=[watched])
+    os.close(watched)
     try:
         yield server
     finally:
@@ -108,6 +111,7 @@ def _serving(arguments: list[str], env: dict[str, str]) -> Iterator[subprocess.P
         except subprocess.TimeoutExpired:
             server.kill()
             server.wait()
+        os.close(held)
 
 
 def _say(text: str) -> None:
