@@ -11,6 +11,7 @@ from time import monotonic
 from typing import Any
 
 from agentserve.core import meta
+from agentserve.core.access import Gate
 from agentserve.core.calls import Call, Emit, Event, Handler, Middleware, wrap
 from agentserve.core.catalog import Catalog, CompiledSkill
 from agentserve.core.failures import error_event
@@ -128,6 +129,19 @@ class Dispatcher:
                 self._flight.shrank.set()
         if self.observers:
             self._record(call, event)
+        return event
+
+    async def refuse(self, call: Call, gate: Gate | None, problem: Problem) -> Event:
+        """End a call that a transport could not translate. Only a caller whom `gate` admits is told why."""
+        call.started = monotonic()
+        try:
+            if gate is not None:
+                await gate.admit(call)
+        except Exception as error:
+            event = error_event(call, error)
+        else:
+            event = error_event(call, problem)
+        self._record(call, event)
         return event
 
     async def is_same_caller(self, call: Call, credentials: Mapping[str, str]) -> bool:

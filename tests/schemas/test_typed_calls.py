@@ -346,11 +346,16 @@ async def test_a_private_agent_answers_only_its_callers_and_is_not_in_reflection
     server = await serve(
         [secret, varied_agent(), Agent("own", tenant="acme", auth=secret.auth, skills=[add])], no_tls=True
     )
+    seen = []
+    server.runtime.dispatcher.observers.append(
+        lambda call, event: seen.append(event.problem and event.problem.code)
+    )
     client = await typed_client(server, secret)
     assert (await client.Add(client.types.AddRequest(a=4), metadata=WITH_KEY)).result == 4
     for method, body in [("Add", b""), ("Add", b"\xff"), ("Ad", b"")]:
         refused = client.channel.unary_unary(f"/{client.service}/{method}")(body)
         assert (await failure(refused))[0] == "UNAUTHENTICATED"
+    assert seen == [None, *["unauthenticated"] * 3], "the audit log and the metrics would miss a refusal"
 
     async def reflect(**request):
         stub = reflection_pb2_grpc.ServerReflectionStub(client.channel)

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import grpc
 
 from agentserve.core import jsontext
-from agentserve.core.access import Gate
 from agentserve.core.calls import FINAL_EVENTS, Call, Emit, Event, discard
 from agentserve.core.dispatcher import Dispatcher
 from agentserve.core.exchange import Exchange, Send
@@ -61,15 +60,6 @@ class AgentService:
         call = Call(agent, skill, payload, meta_of(rpc), "grpc", peer)
         call.deadline, call.base_url = deadline_of(rpc), base_url_for(peer, self._site)
         return call
-
-    async def refusal(self, call: Call, gate: Gate | None, problem: Problem) -> Event:
-        """For a call that cannot be dispatched. What is wrong with it is told only to a caller with access."""
-        try:
-            if gate is not None:
-                await gate.admit(call)
-        except Exception as error:
-            return error_event(call, error)
-        return error_event(call, problem)
 
     async def invoke(self, message: bytes, rpc: Rpc) -> bytes:
         return _reply(await self._dispatch(message, rpc, discard))

@@ -84,7 +84,8 @@ class TypedCall:
             try:
                 await self._take_request(call, request)
             except Problem as problem:
-                return await self._host.refusal(call, skill.gate, problem)
+                call.target = skill
+                return await dispatcher.refuse(call, skill.gate, problem)
             event = await dispatcher.dispatch(call, self._emit)
             if event.kind != "accepted":
                 return event

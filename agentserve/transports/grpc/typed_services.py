@@ -82,7 +82,9 @@ class TypedServices:
             detail = f"Agent {agent.key!r} has no method {quoted(name)}."
             problem = Problem.of("skill-not-found", detail + suggestion(name, codec.service.methods))
         call = self._host.new_call(rpc, agent.key, None)
-        conclude(rpc, await self._host.refusal(call, agent.gate if agent.private else None, problem))
+        conclude(
+            rpc, await self._host.dispatcher.refuse(call, agent.gate if agent.private else None, problem)
+        )
 
     def _codec(self, agent: CompiledAgent) -> TypedCodec | Problem:
         if agent not in self._codecs:
