@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -32,7 +31,6 @@ def connect(url: str, connections: int = 16) -> Redis:
     return Redis.from_pool(pool)
 
 
-@cache
 def _cancellable(connection_class: Any) -> Any:
     """redis-py sends inside `asyncio.wait_for`, which on Python 3.11 drops a cancellation that comes as it ends."""
 
