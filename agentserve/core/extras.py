@@ -9,7 +9,7 @@ from agentserve.core.problems import SetupError
 # As in pyproject.toml. The libraries are named because `agentserve` on PyPI is someone else's package.
 REQUIREMENTS = {
     "redis": ["pydocket>=0.36,<0.37", "redis>=8.2"],
-    "mcp": ["mcp>=2.4,<3"],
+    "mcp": ["mcp>=2.4,<2.5"],
     "a2a": ["a2a-sdk>=1.4,<2"],
     "otel": ["opentelemetry-sdk>=1.46", "opentelemetry-exporter-otlp>=1.46"],
     "registry": ["huggingface-hub>=2.8", "numpy>=2", "onnxruntime>=1.32", "tokenizers>=1.0,<2"],

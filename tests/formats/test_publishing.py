@@ -283,11 +283,11 @@ async def test_any_feature_can_publish_text(wire_to, stack):
 
     publish(
         wire.server.runtime,
-        Publication("notes", "text/plain", notes, "/notes.txt", "/.well-known/agent.json"),
+        Publication("notes", "text/plain", notes, "/notes.txt", "/.well-known/notes.txt"),
     )
     client = await stack.enter_async_context(http_client(wire.server))
     assert await wire.result(op="notes", agent="weather") == "About\nweather"
-    for path in ("/weather/notes.txt", "/.well-known/agent.json"):
+    for path in ("/weather/notes.txt", "/.well-known/notes.txt"):
         assert (await client.get(path)).text == "About\nweather"
     assert built == [wire.server.addresses.http]
     assert (await wire.result(op="agentcard", agent="weather"))["name"] == "weather"
