@@ -1,4 +1,6 @@
 import asyncio
+import gc
+import sys
 from collections.abc import AsyncIterator
 
 from agentserve import Agent, Context
@@ -47,3 +49,10 @@ async def job(ctx: Context) -> int:
 @agent.skill
 async def asyncio_tasks() -> int:
     return len(asyncio.all_tasks())
+
+
+@agent.skill
+async def live_blocks() -> int:
+    """Resident memory wanders with the allocator; this shows a leak of even one object a call."""
+    gc.collect()
+    return sys.getallocatedblocks()

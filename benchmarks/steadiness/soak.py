@@ -25,6 +25,7 @@ class Sample(NamedTuple):
     megabytes: float
     descriptors: int
     tasks: int
+    blocks: int
 
 
 async def run(minutes: float) -> AsyncIterator[Finding]:
@@ -42,7 +43,8 @@ async def run(minutes: float) -> AsyncIterator[Finding]:
             await asyncio.sleep(2 * _STALL_SECONDS + 1)
             async with connected(server, "unix") as wire:
                 descriptors = psutil.Process(server.process.pid).num_fds()
-                samples.append(Sample(megabytes(server), descriptors, await wire.result("asyncio_tasks")))
+                inside = [await wire.result(skill) for skill in ("asyncio_tasks", "live_blocks")]
+                samples.append(Sample(megabytes(server), descriptors, *inside))
         logged = server.stderr.count("Traceback")
     yield Finding(
         "Soak",
@@ -50,7 +52,9 @@ async def run(minutes: float) -> AsyncIterator[Finding]:
         not logged,
     )
     for name, values in zip(
-        ("memory, MB", "descriptors", "asyncio tasks"), zip(*samples, strict=True), strict=True
+        ("memory, MB", "descriptors", "asyncio tasks", "Python's live blocks"),
+        zip(*samples, strict=True),
+        strict=True,
     ):
         flat = max(values[-3:]) <= max(values[2:5]) * _MOST_GROWTH
         yield Finding(f"Soak: {name}", " ".join(f"{value:.0f}" for value in values), flat)
