@@ -28,13 +28,12 @@ def draw(rows: Sequence[Row], path: Path) -> None:
     from matplotlib import pyplot
 
     costs = [row for row in reversed(rows) if row.at_most is not None and row.at_most < 2]
-    labels = [f"{row.path.replace('`', '')}  (against {row.peer_name})" for row in costs]
+    labels = [f"{row.path.replace('`', '')}: {row.ratio:.2f} of {row.peer_name}" for row in costs]
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "agentserve", "font.size": 9}
     figure, axes = pyplot.subplots(figsize=(10, 1 + 0.3 * len(costs)), layout="constrained")
-    bars = axes.barh(
+    axes.barh(
         labels, [row.ratio for row in costs], color=["#2b6cb0" if row.met else "#c53030" for row in costs]
     )
-    axes.bar_label(bars, fmt="%.2f", padding=2)
     axes.scatter(
         [row.at_most for row in costs], labels, marker="|", color="black", s=160, label="target", zorder=3
     )
