@@ -28,6 +28,8 @@ Connect = Callable[[str, int], Awaitable[socket.socket]]
 LOOPBACK = ("127.0.0.0/8", "::1/128")
 PLAIN_SCHEMES = frozenset({"http", "ws", "grpc", "mqtt"})
 NEXT_ADDRESS_AFTER = 3.0
+# Python's look-ups follow IDNA 2003, where straße is strasse; HTTP clients follow 2008, where it is not.
+_READ_TWO_WAYS = frozenset("ßς\u200c\u200d")
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
 _NAT64 = IPv6Network("64:ff9b::/96")
 # Python releases disagree about these, and some clouds keep their metadata service in the first.
@@ -56,6 +58,8 @@ class Guard:
 
         `plain` says that the connection will have no TLS. Raises HostNotFound or AddressRefused.
         """
+        if not _READ_TWO_WAYS.isdisjoint(host.lower()):
+            raise AddressRefused(f"{quoted(host)} could mean either of two hosts. Write it in its xn-- form.")
         found = await self._addresses(host.strip("[]"), port)
         approved = [str(address) for address in found if self.allows(address, plain=plain)]
         if approved:

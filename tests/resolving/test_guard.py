@@ -4,9 +4,10 @@ import httpx2
 import pytest
 
 from agentserve import SetupError
+from agentserve.client.endpoints import guarded
 from agentserve.client.errors import AddressRefused, FetchFailed, NoTransport
 from agentserve.client.guard import Guard
-from agentserve.client.resolution import Endpoint
+from agentserve.client.resolution import Endpoint, Trail
 from agentserve.client.trust import client_context
 from tests.support.fixtures.internet import PUBLIC, REGISTRY, descriptor
 
@@ -39,6 +40,14 @@ async def test_only_the_approved_addresses_of_a_name_are_given(internet):
 async def test_plain_text_needs_an_allowance(internet):
     with pytest.raises(AddressRefused, match="without TLS"):
         await internet.resolver().resolve("agent+http://example.com/planner")
+    assert internet.dialled == []
+
+
+@pytest.mark.parametrize("host", ["straße.example", "βόλος.example", "a\u200db.example"])
+async def test_a_name_that_could_mean_two_hosts_is_never_an_endpoint(internet, host):
+    internet.names[host] = internet.names[host.encode("idna").decode()] = [PUBLIC]
+    with pytest.raises(AddressRefused, match="xn-- form"):
+        await guarded([Endpoint("https", f"https://{host}/planner")], internet.guard(), Trail())
     assert internet.dialled == []
 
 
