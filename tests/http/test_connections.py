@@ -41,6 +41,11 @@ async def test_an_endless_head_is_refused(dial):
     assert (await dial(POST + b"x-long: " + b"x" * 70_000)).startswith(b"HTTP/1.1 431")
 
 
+async def test_an_endless_trailer_is_refused(dial):
+    start = POST + b"transfer-encoding: chunked\r\n\r\n2\r\n{}\r\n0\r\nx-long: "
+    assert (await dial(start + b"x" * 400_000)).startswith(b"HTTP/1.1 431")
+
+
 @pytest.mark.parametrize("start", [POST, POST + b"content-length: 10\r\n\r\n{"], ids=["head", "body"])
 async def test_a_request_that_never_finishes_is_refused(dial, monkeypatch, start):
     for module in (protocols, requests):

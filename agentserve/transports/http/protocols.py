@@ -45,6 +45,7 @@ class _UnchunkedCycle(RequestResponseCycle):
 class HttpProtocol(HttpToolsProtocol):
     _declined = False  # the head being parsed offers an upgrade to something other than WebSocket
     _head_size = 0
+    _since_body: int | None = None  # bytes in the reads since the last that held some of the body
     _idle_since = math.inf
     _head_since: float | None = None
 
@@ -70,17 +71,18 @@ class HttpProtocol(HttpToolsProtocol):
         if cycle is not None and cycle.scope is self.scope:
             self._head_since = None
             self.link.whole_request = not cycle.more_body and not self.pipeline
+            if cycle.more_body:  # httptools would buffer a trailer without end, too
+                fresh = self._since_body is None or self.scope is not reading
+                self._since_body = 0 if fresh else (self._since_body or 0) + len(data)
+                if self._since_body > _LONGEST_HEAD:
+                    self._refuse(_too_long("trailer"))
         elif self in self.connections:  # in the middle of a head, which httptools would buffer without end
             fresh = self.scope is not reading
             self._head_size = (0 if cycle else len(data)) if fresh else self._head_size + len(data)
             if self._head_since is None:
                 self._head_since = monotonic()
             if self._head_size > _LONGEST_HEAD:
-                self._refuse(
-                    Problem(
-                        431, f"The request's head is larger than {_LONGEST_HEAD} bytes.", code="too-large"
-                    )
-                )
+                self._refuse(_too_long("head"))
 
     def on_headers_complete(self) -> None:
         if self.parser.should_upgrade() and not self._should_upgrade():
@@ -92,6 +94,10 @@ class HttpProtocol(HttpToolsProtocol):
             if self.scope["http_version"] == "1.0":
                 self.cycle.__class__ = _UnchunkedCycle
                 self.cycle.waiting_for_100_continue = False
+
+    def on_body(self, body: bytes) -> None:
+        self._since_body = None
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
         if not self._declined:
@@ -164,6 +170,10 @@ class HttpProtocol(HttpToolsProtocol):
             if self.cycle is None or self.cycle.response_complete or not self.cycle.response_started:
                 self.transport.write(STATUS_LINE[problem.status] + head % len(body) + body)
             self.transport.close()
+
+
+def _too_long(part: str) -> Problem:
+    return Problem(431, f"The request's {part} is larger than {_LONGEST_HEAD} bytes.", code="too-large")
 
 
 class WebSocketProtocol(WebSocketsSansIOProtocol):
