@@ -172,15 +172,17 @@ async def mqtt(bench: Bench, server: Process, broker_port: int, agent: str, memb
     await client.subscribe(f"replies/{agent}", qos=1)
     payload, numbers = json.dumps({"skill": "add", "params": PAIR}), itertools.count()
 
-    def publish() -> Awaitable[None]:
+    def publish(correlation: bytes) -> Awaitable[None]:
         properties = Properties(PacketTypes.PUBLISH)
-        properties.ResponseTopic, properties.CorrelationData = f"replies/{agent}", b"%d" % next(numbers)
+        properties.ResponseTopic, properties.CorrelationData = f"replies/{agent}", correlation
         return client.publish(f"agents/{agent}/invoke", payload, qos=1, properties=properties)
 
     async def call() -> int:
-        await asyncio.gather(*(publish() for _ in range(IN_FLIGHT)))
-        for _ in range(IN_FLIGHT):
-            expect(json.loads((await anext(client.messages)).payload).get(member), value)
+        wanted = {b"%d" % next(numbers): value for _ in range(IN_FLIGHT)}
+        await asyncio.gather(*map(publish, wanted))
+        replies = [await anext(client.messages) for _ in wanted]
+        found = {reply.properties.CorrelationData: json.loads(reply.payload).get(member) for reply in replies}
+        expect(found, wanted)
         return IN_FLIGHT
 
     return Lane(server, [call])

@@ -9,7 +9,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -111,24 +111,35 @@ async def fill(path: Path, count: int) -> list[str]:
     return ids
 
 
+def is_the_task(body: bytes, task_id: str) -> bool:
+    return b'"id":"%b"' % task_id.encode() in body
+
+
+def is_a_page(body: bytes, cursor: str) -> bool:
+    """Only the last page may be short."""
+    full = body.count(b'"succeeded"') == 50
+    return not is_the_task(body, cursor) and (full or body.endswith(b'"next":null}'))
+
+
 async def read_as_the_store_grows(bench: Bench, sizes: Sequence[int]) -> None:
     paths = [bench.folder / f"{size}.db" for size in sizes]
     stored = [await fill(path, size) for path, size in zip(paths, sizes, strict=True)]
     servers = [await serve(bench, path) for path in paths]
 
-    async def lane(server: Process, ids: list[str], route: str) -> Lane:
+    async def lane(server: Process, ids: list[str], route: str, right: Callable[[bytes, str], bool]) -> Lane:
         connection, turn = await HttpConnection.open(bench, server), 0
 
         async def read() -> int:
             nonlocal turn
             turn += 7919  # a prime, so that reads fall all over the store
-            await get(connection, route + ids[turn % len(ids)])
+            task_id = ids[turn % len(ids)]
+            expect(right(await get(connection, route + task_id), task_id), True)
             return 1
 
         return Lane(server, [read])
 
-    for what, route in (("poll", "/tasks/"), ("page of 50", "/tasks?cursor=")):
-        lanes = [await lane(server, ids, route) for server, ids in zip(servers, stored, strict=True)]
+    for what, route, right in (("poll", "/tasks/", is_the_task), ("page of 50", "/tasks?cursor=", is_a_page)):
+        lanes = [await lane(server, ids, route, right) for server, ids in zip(servers, stored, strict=True)]
         for size, figures in zip(sizes, await bench.compare(*lanes), strict=True):
             print(f"{size:,} stored: {what} {figures.p50:.2f} ms")
 

@@ -69,23 +69,26 @@ async def _workers(bench: Bench) -> AsyncIterator[Row]:
 
 
 async def _connections(bench: Bench) -> AsyncIterator[Row]:
-    servers, grown = [], []
-    for count in (1000, 10_000):
+    servers, grown, counts = [], [], (1000, 10_000)
+    for count in counts:
         server = await bench.ours("--no-tls", "--stall-timeout", 600)  # these sockets answer no ping
         before = server.megabytes()
         for _ in range(count // 100):
             await asyncio.gather(*(_idle_websocket(bench, server) for _ in range(100)))
         servers.append(server)
         grown.append(server.megabytes() - before)
-    yield Row("Memory for 10,000 idle WebSockets", grown[1], "1,000", grown[0], "MB", at_most=LINEAR)
     few, many = await bench.compare(
         *[await drivers.http(bench, each, "/bench/add", PAIR, b"3") for each in servers]
     )
+    for server, count in zip(servers, counts, strict=True):
+        if (held := server.process.num_fds()) < count:
+            raise AssertionError(f"{count} WebSockets were opened, but the server has {held} descriptors")
+    yield Row("Memory for 10,000 idle WebSockets", grown[1], "1,000", grown[0], "MB", at_most=LINEAR)
     yield Row.of_cpu("A call beside 10,000 idle WebSockets", many, "1,000", few, LINEAR)
 
 
 async def _idle_websocket(bench: Bench, server: Process) -> None:
     reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
-    bench.stack.callback(writer.transport.abort)
+    bench.stack.callback(lambda: writer.transport.abort())  # holds the writer, which closes when collected
     writer.write(HANDSHAKE)
     expect((await reader.readuntil(b"\r\n\r\n"))[:12], b"HTTP/1.1 101")
