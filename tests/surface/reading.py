@@ -11,6 +11,7 @@ READERS = (
     commands.flags,
     commands.variables,
     wire.served,
+    wire.operands,
     wire.problems,
     wire.proto,
     wire.channels,

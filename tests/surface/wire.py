@@ -17,6 +17,7 @@ from agentserve.core import connection
 from agentserve.core.frames import encode_event
 from agentserve.core.problems import STATUSES
 from agentserve.registry.agent import agents as registry_agents
+from agentserve.tasks import operations
 from agentserve.transports.grpc import agent_pb2
 from agentserve.transports.matrix import events
 from agentserve.transports.mqtt import topics
@@ -138,6 +139,13 @@ async def _frames(server):
         await line.until("credit", id=3, op="input", data=1)
         task = (await line.until("accepted", id=4, skill="overflow"))["data"]["id"]
         await line.until("truncated", id=5, op="task.watch", task=task)
+        await line.until("error", id=6, skill="skill", params={"unknown": 1})
+        asking = (await line.until("accepted", id=7, skill="talk", meta={"prefer": "respond-async"}))["data"]
+        asked = await line.until("ask", id=8, op="task.watch", task=asking["id"])
+        async with httpx2.AsyncClient(base_url=server.addresses.http, trust_env=False) as http:
+            answer = {"question": asked["data"]["id"], "data": "this"}
+            (await http.post(f"/tasks/{asking['id']}/answer", json=answer)).raise_for_status()
+        await line.until("answered", id=9, op="task.watch", task=asking["id"])
     async with (
         httpx2.AsyncClient(trust_env=False) as http,
         http.stream("POST", f"{server.addresses.http}/agent/silent") as stream,
@@ -182,6 +190,7 @@ def _event(frame):
     label, data = f"event {frame['event']}", frame.get("data")
     members = [name for name in frame if name not in ("event", "seq")]
     members += [f"data.{name}" for name in data] if isinstance(data, dict) else []
+    members += [f"errors.{name}" for fault in frame.get("errors", ()) for name in fault]
     numbered = {"event of a task > seq": "member"} if "seq" in frame else {}
     return {label: "event"} | {f"{label} > {member}": "member" for member in members} | numbered
 
@@ -226,6 +235,11 @@ def _message(scope, message):
         yield f"{label} > {field.name}", f"{field.number}, {repeated}{kind}{oneof}"
     for nested in message.nested_type:
         yield from _message(label, nested)
+
+
+def operands():
+    for model in (operations._Watch, operations._Answer, operations._Listing):
+        yield from ((f"operand of a task op {name}", "member") for name in model.model_fields)
 
 
 def channels():
