@@ -6,8 +6,9 @@ import pytest
 from agentserve import SetupError
 from agentserve.client.endpoints import guarded
 from agentserve.client.errors import AddressRefused, FetchFailed, NoTransport
+from agentserve.client.fetching import Trail
 from agentserve.client.guard import Guard
-from agentserve.client.resolution import Endpoint, Trail
+from agentserve.client.resolution import Endpoint
 from agentserve.client.trust import client_context
 from tests.support.fixtures.internet import PUBLIC, REGISTRY, descriptor
 
