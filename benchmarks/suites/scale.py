@@ -14,6 +14,8 @@ from benchmarks.harness import Bench, Process, Row, expect
 
 # Ten times the size may cost ten times as much, and the measurement is good to about a tenth.
 LINEAR = 11
+# A call should not pay for what it does not use.
+FLAT = 1.25
 HANDSHAKE = (
     b"GET /ws HTTP/1.1\r\nhost: 127.0.0.1\r\nconnection: upgrade\r\nupgrade: websocket\r\n"
     b"sec-websocket-version: 13\r\nsec-websocket-key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
@@ -42,7 +44,7 @@ async def _skills(bench: Bench) -> AsyncIterator[Row]:
     small, large = await bench.compare(
         *[await drivers.http(bench, each, "/bench/add_99", PAIR, b"3") for each in servers]
     )
-    yield Row.of_cpu("A call among 1,000 skills", large, "100 skills", small, LINEAR)
+    yield Row.of_cpu("A call among 1,000 skills", large, "100 skills", small, FLAT)
 
 
 async def _payload(bench: Bench) -> AsyncIterator[Row]:
@@ -84,7 +86,7 @@ async def _connections(bench: Bench) -> AsyncIterator[Row]:
         if (held := server.process.num_fds()) < count:
             raise AssertionError(f"{count} WebSockets were opened, but the server has {held} descriptors")
     yield Row("Memory for 10,000 idle WebSockets", grown[1], "1,000", grown[0], "MB", at_most=LINEAR)
-    yield Row.of_cpu("A call beside 10,000 idle WebSockets", many, "1,000", few, LINEAR)
+    yield Row.of_cpu("A call beside 10,000 idle WebSockets", many, "1,000", few, FLAT)
 
 
 async def _idle_websocket(bench: Bench, server: Process) -> None:

@@ -48,7 +48,9 @@ async def test_plain_text_needs_an_allowance(internet):
 async def test_a_name_that_could_mean_two_hosts_is_never_an_endpoint(internet, host):
     internet.names[host] = internet.names[host.encode("idna").decode()] = [PUBLIC]
     with pytest.raises(AddressRefused, match="xn-- form"):
-        await guarded([Endpoint("https", f"https://{host}/planner")], internet.guard(), Trail())
+        await guarded(
+            [Endpoint("https", f"https://{host}/planner")], internet.guard(), Trail("https://example.com")
+        )
     assert internet.dialled == []
 
 
