@@ -30,7 +30,8 @@ async def measure(names: list[str], rounds: int, seconds: float) -> list[Row]:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             async for row in suite.measure(Bench(stack, folder, rounds, seconds)):
                 print(report.table_row(row), flush=True)
-                rows.append(row)
+                if name != "scale":  # it has no peer to be charted against
+                    rows.append(row)
     return rows
 
 
