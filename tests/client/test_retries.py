@@ -134,9 +134,9 @@ async def test_an_agent_that_has_gone_is_provably_not_called(client_to, sample):
     async def unsent():
         with pytest.raises(Problem) as raised:
             await client.call(f"{uri}/add", {"a": 1}, timeout=10)
-        return raised.value.code in ("unreachable", "agent-not-found") and not raised.value.extensions.get(
-            "sent"
-        )
+        # After a lost connection the URI is resolved again, and it is that which fails.
+        gone = raised.value.code in ("unreachable", "agent-not-found", "fetch-failed")
+        return gone and not raised.value.extensions.get("sent")
 
     assert await unsent() or await unsent()  # the first may have met a connection that was just closing
 
