@@ -11,6 +11,7 @@ from typing import Any
 import httpx2
 
 from agentserve.client.search import registry_request
+from agentserve.core.background import end
 from agentserve.core.ports import Service
 from agentserve.core.problems import Problem
 
@@ -56,9 +57,7 @@ class Announcer(Service):
         await self._http.aclose()
 
     async def _stop(self) -> None:
-        for keeper in self._keepers.values():
-            keeper.cancel()
-        await asyncio.gather(*self._keepers.values(), return_exceptions=True)
+        await end(*self._keepers.values())
 
     async def _keep(self, site: str) -> None:
         pause, told = _FIRST_RETRY, ""

@@ -14,6 +14,7 @@ import httpx2
 from agentserve.client.connectors.dialling import CONNECT_TIMEOUT, Dialling
 from agentserve.client.fetching import Fetcher
 from agentserve.core import jsontext
+from agentserve.core.background import end
 from agentserve.core.calls import Call, Emit, Event, Handler, discard
 from agentserve.core.context import Context
 from agentserve.core.extras import MissingExtra
@@ -131,9 +132,7 @@ class RegistryService(Service):
         self._crawling = asyncio.create_task(self._crawler.run())
 
     async def close(self) -> None:
-        if self._crawling is not None:
-            self._crawling.cancel()
-            await asyncio.wait([self._crawling])
+        await end(self._crawling)
 
     def trouble(self) -> str | None:
         return "the catalogue's store cannot be reached" if self._catalogue.failing else None

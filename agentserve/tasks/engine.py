@@ -8,6 +8,7 @@ import logging
 import time
 from contextlib import AsyncExitStack
 
+from agentserve.core.background import end
 from agentserve.core.dispatcher import Dispatcher
 from agentserve.core.ports import Service
 from agentserve.tasks import lifecycle
@@ -62,9 +63,7 @@ class TaskEngine(Service):
         await self._delivery.stop()
 
     async def close(self) -> None:
-        if self._sweeping is not None:
-            self._sweeping.cancel()
-            await asyncio.wait([self._sweeping])
+        await end(self._sweeping)
         await self.worker.close()
         await self._delivery.stop()
 

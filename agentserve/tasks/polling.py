@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import time
 
+from agentserve.core.background import end
 from agentserve.tasks.record import Task
 from agentserve.tasks.store import Store, StoreError, Worker
 
@@ -29,9 +30,7 @@ class PollingDelivery:
 
     async def stop(self) -> None:
         self._worker = None
-        if self._polling is not None:
-            self._polling.cancel()
-            await asyncio.wait([self._polling])
+        await end(self._polling)
 
     async def _poll(self, worker: Worker) -> None:
         until = float("inf")

@@ -51,6 +51,19 @@ async def test_a_broker_that_is_down_and_later_restarts(serve, stack, sample, ma
         broker.stop()
 
 
+@pytest.mark.parametrize("turns", range(4))
+async def test_stopping_at_the_moment_that_the_broker_is_lost(serve, sample, mosquitto, turns):
+    server = await serve(sample, mqtt=mosquitto.url)
+    listener = server.runtime.services["mqtt"]
+    await until(lambda: listener._outbox.idle)
+    listener._live.close()
+    for _ in range(turns):  # the loss takes a few turns of the loop to reach the listener
+        await asyncio.sleep(0)
+    async with asyncio.timeout(30):
+        await listener.close()
+    assert server.addresses.mqtt is None and listener._task.done()
+
+
 async def test_only_public_agents_are_retained(serve, stack, sample, probe, mosquitto):
     caller = await Caller.connect(stack, mosquitto.url)
     await caller.send({"from": "when it was public"}, to="agents/acme/sample/descriptor", retain=True)

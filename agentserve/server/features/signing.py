@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, Field
 
+from agentserve.core.background import end
 from agentserve.core.ports import Service
 from agentserve.core.problems import SetupError
 from agentserve.descriptors.signatures import JWKS_PATH, Signatures
@@ -79,9 +80,7 @@ class _Signing(Service):
             self._renewing = asyncio.create_task(self._renew())
 
     async def close(self) -> None:
-        if self._renewing is not None:
-            self._renewing.cancel()
-            await asyncio.wait([self._renewing])
+        await end(self._renewing)
         if self.signatures.replicas is not None:
             await self.signatures.replicas.close()
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from time import monotonic, time
 from typing import TYPE_CHECKING
 
+from agentserve.core.background import end
 from agentserve.core.calls import Call, Event
 from agentserve.core.dispatcher import Dispatcher
 from agentserve.core.ports import Service
@@ -66,9 +67,7 @@ class Metrics(Service):
             self._publisher = asyncio.create_task(self._publish_in_flight(self._in_flight_file))
 
     async def close(self) -> None:
-        if self._publisher is not None:
-            self._publisher.cancel()
-            await asyncio.wait([self._publisher])
+        await end(self._publisher)
 
     async def exposition(self, hidden_agents: Collection[str]) -> bytes:
         """The calls of `hidden_agents` are counted together, without their names."""

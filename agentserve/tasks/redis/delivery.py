@@ -16,10 +16,11 @@ from typing import Any
 
 from docket import CurrentExecution, Docket, Execution
 
+from agentserve.core.background import end
 from agentserve.tasks.record import Task
 from agentserve.tasks.redis import layout
 from agentserve.tasks.redis.shift import Shift
-from agentserve.tasks.redis.store import FAILURES, RedisStore, end
+from agentserve.tasks.redis.store import FAILURES, RedisStore
 from agentserve.tasks.store import StoreError, Swap, Worker
 
 log = logging.getLogger("agentserve")
@@ -72,8 +73,7 @@ class DocketDelivery:
             self._offered.set()
 
     async def stop(self) -> None:
-        if self._watcher is not None:
-            await end(self._watcher)
+        await end(self._watcher)
         if self._shift is not None:
             await self._shift.finish()
         await end(*self._attending)

@@ -13,7 +13,8 @@ from typing import Any
 
 from docket import Docket, Worker
 
-from agentserve.tasks.redis.store import FAILURES, end
+from agentserve.core.background import end
+from agentserve.tasks.redis.store import FAILURES
 
 log = logging.getLogger("agentserve")
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from redis.exceptions import RedisError
 
+from agentserve.core.background import end
 from agentserve.security.shared_redis import PATIENCE, connect
 from agentserve.tasks.record import ANONYMOUS, FORMAT, INDEXES, Index, Logged, Task
 from agentserve.tasks.redis import layout
@@ -152,9 +153,3 @@ class RedisStore:
 def _swap_arguments(swap: Swap) -> list[Any]:
     values = (b"" if value is None else b"=" + value for value in (swap.expected, swap.value))
     return [*values, "" if swap.expires is None else max(1, math.ceil(swap.expires * 1000))]
-
-
-async def end(*tasks: asyncio.Task[Any]) -> None:
-    """Cancel until they have ended: Docket's own connections can swallow a cancellation."""
-    while running := [task for task in tasks if task.cancel()]:
-        await asyncio.wait(running, timeout=0.1)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from agentserve.core.background import end
 from agentserve.security.sqlite_files import connect
 from agentserve.tasks.record import Index, Logged, Task
 from agentserve.tasks.sqlite import schema
@@ -38,8 +39,7 @@ class SqliteStore:
         self._following = asyncio.create_task(self._follow(latest, changed))
 
     async def close(self) -> None:
-        self._following.cancel()
-        await asyncio.wait([self._following])
+        await end(self._following)
         self._reader.close()
         await self._writer.close()
 

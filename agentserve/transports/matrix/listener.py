@@ -9,6 +9,7 @@ import os
 import ssl
 from collections.abc import Collection, Sequence
 
+from agentserve.core.background import end
 from agentserve.core.dispatcher import Dispatcher
 from agentserve.core.ports import Service
 from agentserve.core.problems import SetupError
@@ -50,13 +51,13 @@ class MatrixListener(Service):
         self._instance = os.urandom(8).hex()
         self._user = ""
         self._rooms: dict[str, Room] = {}
-        self._reader: list[asyncio.Task[None]] = []
+        self._reader: asyncio.Task[None] | None = None
         self._writers: list[asyncio.Task[None]] = []
         self._fault: HomeserverError | None = None
         self._tried = asyncio.Event()
 
     async def start(self) -> None:
-        self._reader.append(asyncio.create_task(self._stay_connected()))
+        self._reader = asyncio.create_task(self._stay_connected())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_START_SECONDS):
                 await self._tried.wait()
@@ -70,14 +71,14 @@ class MatrixListener(Service):
                     await room.leave()
 
     async def close(self) -> None:
-        await _end(self._reader)
+        await end(self._reader)
         self._site.announce(matrix=None)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_STOP_SECONDS if self._fault is None else 0):
                 for room in self._rooms.values():
                     await room.finish()
                 await asyncio.gather(*self._writers)
-        await _end(self._writers)
+        await end(*self._writers)
         for room in self._rooms.values():
             await room.abandon()
         await self._homeserver.close()
@@ -134,9 +135,3 @@ class MatrixListener(Service):
         if self._site.bound.matrix is None and all(room.claimed for room in self._rooms.values()):
             self._site.announce(matrix=MatrixAddress(self._user, tuple(self._rooms)).url)
             self._tried.set()
-
-
-async def _end(tasks: Sequence[asyncio.Task[None]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)

@@ -11,6 +11,7 @@ import ssl
 from collections.abc import Callable
 from time import monotonic
 
+from agentserve.core.background import end
 from agentserve.core.dispatcher import Dispatcher
 from agentserve.core.frames import FRAME_OVERHEAD
 from agentserve.core.ports import Service
@@ -86,9 +87,7 @@ class MqttListener(Service):
         deadline = monotonic() + _STOP_SECONDS
         while self._live and (self._calls.busy or not self._outbox.idle) and monotonic() < deadline:
             await asyncio.sleep(0.005)
-        if self._task is not None:
-            self._task.cancel()
-            await asyncio.wait([self._task])
+        await end(self._task)
         await self._calls.close()
 
     def trouble(self) -> str | None:
