@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import pkgutil
 import tempfile
@@ -21,10 +22,24 @@ settings.load_profile("seeded")
 
 # The frame handling that these share is covered by client-wss in every run.
 SLOW_WIRES = ("client-unix", "client-grpc", "client-mqtt")
+YOUNG_COLLECTIONS_PER_FULL = 100
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "large_messages: needs messages beyond the size of a Matrix event")
+
+
+def pytest_collection_finish():
+    """A full garbage collection can outlast a test's short timeout, so none starts by itself."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(*gc.get_threshold()[:2], 10**9)
+
+
+def pytest_runtest_logfinish():
+    """They run here, between tests."""
+    if gc.get_count()[2] > YOUNG_COLLECTIONS_PER_FULL:
+        gc.collect()
 
 
 def pytest_asyncio_loop_factories(config, item):

@@ -98,14 +98,13 @@ async def test_any_document_of_our_own_servers_leads_to_the_whole_record(registr
 
 
 async def test_a_url_that_gives_nothing_is_refused_and_not_kept(registry, site):
-    http = await registry(crawl_timeout=0.5)
+    http = await registry()
     site.put("/page.json", b"<html>")
     site.put("/other.json", {"a": 1})
     site.put("/locked.json", status=401)
     site.put("/bad.json", record(tags="one"))
     site.put("/long.json", descriptor("a" * 300))
     site.put("/many.json", {"agents": {str(number): f"/{number}" for number in range(1001)}})
-    site.hang("/slow.json")
     for path, status, words in [
         ("", 400, "publishes no agent"),
         ("/page.json", 502, "web page"),
@@ -114,7 +113,6 @@ async def test_a_url_that_gives_nothing_is_refused_and_not_kept(registry, site):
         ("/bad.json", 400, "/tags"),
         ("/long.json", 400, "/name"),
         ("/many.json", 502, "more than 1000"),
-        ("/slow.json", 504, "slow.json"),
     ]:
         response = await http.post("/agents", json={"url": site.url + path}, headers=ADMIN)
         assert (response.status_code, words in response.json()["detail"]) == (status, True), response.text
@@ -125,6 +123,14 @@ async def test_a_url_that_gives_nothing_is_refused_and_not_kept(registry, site):
         assert (await http.post("/agents", json=body, headers=ADMIN)).json()["errors"][0][
             "pointer"
         ] == pointer
+
+
+async def test_a_url_that_never_answers_is_refused_and_not_kept(registry, site):
+    http, url = await registry(crawl_timeout=0.5), f"{site.url}/slow.json"
+    site.hang("/slow.json")
+    response = await http.post("/agents", json={"url": url}, headers=ADMIN)
+    assert (response.status_code, "slow.json" in response.json()["detail"]) == (504, True), response.text
+    assert (await http.delete("/agents", params={"url": url}, headers=ADMIN)).status_code == 404
 
 
 async def test_the_crawler_and_the_gateway_go_through_the_address_guard(registry, site):
