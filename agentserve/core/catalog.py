@@ -31,7 +31,7 @@ class CompiledSkill:
         self.agent = agent
         self.id = skill_id
         self.options = options
-        self.signature = Signature(skill.function, overrides)
+        self.signature = Signature(skill.function, overrides, options.get("chunks"))
         self.name = options.get("name") or definitions.readable(skill_id)
         self.description = options.get("description") or self.signature.description or self.name
         self.read_only = options.get("read_only", False)

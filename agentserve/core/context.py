@@ -113,12 +113,23 @@ class Context(_CallFacts):
     """Given to an async skill or dependency that has a parameter of this type."""
 
     def __init__(
-        self, call: Call, state: Any, emit: Emit, pool: ThreadPool, outbound: Outbound | None
+        self,
+        call: Call,
+        state: Any,
+        emit: Emit,
+        pool: ThreadPool,
+        outbound: Outbound | None,
+        encode: Callable[[Any], bytes],
     ) -> None:
         super().__init__(call, state)
         self._emit = emit
         self._pool = pool
         self._outbound = outbound
+        self._encode = encode
+
+    async def emit(self, chunk: Any) -> None:
+        """Send a chunk of the type that the skill's `chunks=` names, or that it yields."""
+        await self._emit(Event("chunk", self._encode(chunk)))
 
     async def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
         if not (isinstance(done, _NUMBER) and isinstance(total, _TOTAL) and isinstance(message, _TEXT)):
@@ -213,6 +224,9 @@ class SyncContext(_CallFacts):
         super().__init__(context._call, context.state)
         self._context = context
         self._wait: Callable[[Callable[[], Awaitable[Any]]], Any] = portal()
+
+    def emit(self, chunk: Any) -> None:
+        self._wait(lambda: self._context.emit(chunk))
 
     def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
         self._wait(lambda: self._context.progress(done, total, message))

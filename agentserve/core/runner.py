@@ -19,6 +19,7 @@ from agentserve.core.limits import Limits
 from agentserve.core.ports import Outbound
 from agentserve.core.problems import Problem, too_large
 from agentserve.core.threads import ThreadPool, portal
+from agentserve.core.values import Writer
 
 _END = object()
 
@@ -67,7 +68,7 @@ class Runner:
         async with self._slots, AsyncExitStack() as stack:
             stack.callback(setattr, call, "cleaning_up", False)
             state = resources.states.get(self._skill.agent)
-            context = Context(call, state, emit, resources.pool, resources.outbound)
+            context = Context(call, state, emit, resources.pool, resources.outbound, self._encode_chunk)
             try:
                 injected = await Injection(context, stack, resources.pool).fill(
                     signature.needs, signature.is_async
@@ -97,7 +98,7 @@ class Runner:
         value = signature.invoke(**arguments)
         if inspect.isawaitable(value):
             value = await value
-        if not signature.streams:
+        if not signature.yields:
             return self._encode(value)
         if isinstance(value, Iterator):
             value = _replay(value)
@@ -116,7 +117,7 @@ class Runner:
         if signature.input_name and items is not None:
             arguments[signature.input_name] = _blocking(items, wait)
         value = signature.invoke(**arguments)
-        if not signature.streams:
+        if not signature.yields:
             return self._encode(value)
         try:
             for chunk in value:
@@ -127,9 +128,14 @@ class Runner:
                 value.close()
         return b"null"
 
-    def _encode(self, value: Any) -> bytes:
+    def _encode_chunk(self, value: Any) -> bytes:
+        if self._signature.chunk is None:
+            raise TypeError(f"Skill {self._skill} emits chunks, so declare their type, as in chunks=str.")
+        return self._encode(value, self._signature.chunk)
+
+    def _encode(self, value: Any, writer: Writer | None = None) -> bytes:
         try:
-            data = self._signature.output.write(value)
+            data = (writer or self._signature.output).write(value)
         except ValueError as error:
             raise BadOutput(
                 f"Skill {self._skill} produced a value that does not fit its type: {error}"

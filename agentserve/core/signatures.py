@@ -35,7 +35,7 @@ _UNMEANT = {
 class Signature:
     """Everything about a skill that follows from its function. Raises DefinitionError."""
 
-    def __init__(self, function: Callable[..., Any], overrides: Overrides) -> None:
+    def __init__(self, function: Callable[..., Any], overrides: Overrides, chunks: Any = None) -> None:
         signature = callables.signature_of(function)
         docstring = docstring_parser.parse(callables.docstring_of(function))
         self.description = (docstring.description or "").strip()
@@ -45,8 +45,15 @@ class Signature:
             returned = (Any, *typing.get_args(callables.split_annotated(returned)[0]))[-1]
         if returned in (NoReturn, Never):
             returned = None
-        self.streams = callables.is_generator(function) or _origin(returned) in _ASYNC_STREAMS + _SYNC_STREAMS
-        self.output = _compile(Writer, _chunk_type(returned) if self.streams else returned, "the result")
+        self.yields = callables.is_generator(function) or _origin(returned) in _ASYNC_STREAMS + _SYNC_STREAMS
+        if self.yields and chunks is not None:
+            raise DefinitionError("the function yields, so its return type names its chunks. Remove chunks=.")
+        # What a caller is promised: each chunk of a function that yields, and otherwise the result.
+        self.output = _compile(Writer, _chunk_type(returned) if self.yields else returned, "the result")
+        self.chunk = self.output if self.yields else None
+        if chunks is not None:
+            self.chunk = _compile(Writer, chunks, "chunks=")
+        self.streams = self.chunk is not None
         self.needs = Needs()
         self.input_name: str | None = None
         self.input: Reader | None = None

@@ -33,6 +33,7 @@ class SkillOptions(TypedDict, total=False):
     destructive: bool
     task: bool
     resume: bool
+    chunks: Any
     default: bool
     timeout: float | None
     scopes: Sequence[str]

@@ -15,11 +15,12 @@ from agentserve.core.calls import FINAL_EVENTS, Call, Emit, Event, Handler
 from agentserve.core.dispatcher import Dispatcher
 from agentserve.core.problems import Problem
 from agentserve.core.values import reader_for, to_json
-from agentserve.tasks import lifecycle, questions
+from agentserve.tasks import lifecycle
 from agentserve.tasks.ledger import Ledger, refusing_outages, task_not_found
 from agentserve.tasks.ownership import Ownership
 from agentserve.tasks.policy import Policy
 from agentserve.tasks.record import TASK_ID, Status, Task, owner_of
+from agentserve.tasks.workflow import questions
 
 _EVENTS_PER_READ = 256
 _MOST_SCANNED = 1000

@@ -20,10 +20,10 @@ from agentserve.tasks import lifecycle
 from agentserve.tasks.attempt import Attempt, patiently
 from agentserve.tasks.ledger import Ledger
 from agentserve.tasks.policy import Policy
-from agentserve.tasks.questions import Questions
 from agentserve.tasks.record import Task
-from agentserve.tasks.steps import StepJournal
 from agentserve.tasks.store import Change, StoreError, Swap
+from agentserve.tasks.workflow.questions import Questions
+from agentserve.tasks.workflow.steps import StepJournal
 
 log = logging.getLogger("agentserve")
 

@@ -14,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field, RootModel, SecretStr
 
-from agentserve.tasks.snapshots import digest, freeze, thaw
+from agentserve.tasks.workflow.arguments import digest
+from agentserve.tasks.workflow.snapshots import freeze, thaw
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from typing import Any
 from agentserve.core import callables
 from agentserve.core.ports import Step
 from agentserve.core.problems import Problem, quoted
-from agentserve.tasks import snapshots
 from agentserve.tasks.attempt import Attempt
+from agentserve.tasks.workflow import arguments, snapshots
 
 # Concurrent steps share one context object, so only the running code can tell which step it is in.
 _current: ContextVar[tuple[StepJournal, str] | None] = ContextVar("step", default=None)
@@ -35,7 +35,7 @@ class StepJournal:
             raise RuntimeError(f"Step {step.name!r} was started inside another. Steps do not nest.")
         layers = callables.layers(step.function)
         bound = [(layer.args, layer.keywords) for layer in layers if isinstance(layer, functools.partial)]
-        identity = snapshots.digest([step.name, bound, step.args, step.kwargs])
+        identity = arguments.digest([step.name, bound, step.args, step.kwargs])
         if self._failed[identity]:
             occurrence = heapq.heappop(self._failed[identity])
         else:
@@ -54,7 +54,7 @@ class StepJournal:
             self._attempt.steps_running -= 1
 
     async def _run(self, step: Step, name: str) -> Any:
-        token = _current.set((self, snapshots.digest([self._attempt.task.id, name])))
+        token = _current.set((self, arguments.digest([self._attempt.task.id, name])))
         try:
             value = await step.run()
         finally:

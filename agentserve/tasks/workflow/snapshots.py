@@ -1,4 +1,4 @@
-"""Steps' values as JSON that keeps their types, and arguments as digests that are the same in any process.
+"""Steps' values as JSON that keeps their types.
 
 Unlike pickle, reading one builds only models, dataclasses, enumerations and Pydantic's value types.
 """
@@ -7,25 +7,20 @@ from __future__ import annotations
 
 import base64
 import dataclasses
-import hashlib
 import importlib
-import inspect
 import json
 import sys
 from collections import Counter, OrderedDict, deque
-from collections.abc import Mapping
 from enum import Enum
 from functools import lru_cache
 from types import NoneType
 from typing import Any
 
 from pydantic import BaseModel, PydanticUserError, SecretBytes, SecretStr, TypeAdapter
-from pydantic_core import to_jsonable_python
 
 _PLAIN = (NoneType, bool, int, float, str)
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
 _MAPPINGS: dict[str, Any] = {"OrderedDict": OrderedDict, "Counter": lambda pairs: Counter(dict(pairs))}
-_DEEPEST_ARGUMENT = 24
 
 
 def freeze(value: Any) -> bytes:
@@ -41,11 +36,6 @@ def thaw(text: bytes) -> Any:
     return _thaw(json.loads(text))
 
 
-def digest(value: Any) -> str:
-    """Equal for equal data. An object that is not data, such as a connection, counts only as its type."""
-    return hashlib.sha256(_describe(value, _DEEPEST_ARGUMENT).encode(errors="replace")).hexdigest()[:32]
-
-
 def _freeze(value: Any) -> Any:
     kind: Any = type(value)
     if kind in _PLAIN:
@@ -57,7 +47,7 @@ def _freeze(value: Any) -> Any:
     if isinstance(value, bytes | bytearray):
         return ["bytes", base64.b64encode(value).decode()]
     name = [_home_of(kind), kind.__qualname__]
-    if (fields := _fields(value)) is not None:
+    if (fields := fields_of(value)) is not None:
         given = sorted(value.model_fields_set) if isinstance(value, BaseModel) else []
         return ["fields", {field: _freeze(item) for field, item in fields.items()}, name, given]
     if isinstance(value, Enum):
@@ -103,7 +93,7 @@ def _build(kind: Any, fields: dict[str, Any], given: set[str]) -> Any:
     return built
 
 
-def _fields(value: Any) -> dict[str, Any] | None:
+def fields_of(value: Any) -> dict[str, Any] | None:
     if isinstance(value, BaseModel):
         return dict(BaseModel.__iter__(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -143,21 +133,3 @@ def _find_class(module: str, name: str) -> Any:
 @lru_cache(maxsize=256)
 def _adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
-
-
-def _describe(value: Any, depth: int) -> str:
-    if type(value) in _PLAIN or isinstance(value, bytes | bytearray | range):
-        return ascii(value)  # what `repr` escapes depends on the Unicode version, and so on Python's
-    if depth == 0:
-        return "..."
-    if (members := value if isinstance(value, Mapping) else _fields(value)) is not None:
-        pairs = (f"{_describe(key, depth - 1)}:{_describe(item, depth - 1)}" for key, item in members.items())
-        return "{" + ",".join(sorted(pairs)) + "}"
-    if isinstance(value, list | tuple | set | frozenset | deque):
-        items = [_describe(item, depth - 1) for item in value]
-        return "[" + ",".join(sorted(items) if isinstance(value, set | frozenset) else items) + "]"
-    if inspect.isroutine(value) or inspect.isclass(value):
-        return str(getattr(value, "__qualname__", ""))
-    if hasattr(value, "__next__"):  # reading it would use it up
-        return type(value).__qualname__
-    return ascii(to_jsonable_python(value, fallback=lambda unknown: type(unknown).__qualname__))

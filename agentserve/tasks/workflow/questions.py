@@ -14,11 +14,12 @@ from agentserve.core import jsontext
 from agentserve.core.ports import Journal, Question
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import json_pointer
-from agentserve.tasks import lifecycle, snapshots
+from agentserve.tasks import lifecycle
 from agentserve.tasks.attempt import Attempt
 from agentserve.tasks.ledger import Ledger, task_not_found
 from agentserve.tasks.record import OpenQuestion, Task
 from agentserve.tasks.store import Change
+from agentserve.tasks.workflow import arguments
 
 _OFFER = "offer"
 # A process that has not judged an answer by then may be dead, so the schema decides.
@@ -38,7 +39,7 @@ class Questions:
     async def ask(self, question: Question) -> Any:
         if self._journal.step_key is not None:
             raise RuntimeError("A step cannot ask. Ask before the step, and pass it the answer.")
-        identity = snapshots.digest([question.text, question.reader.schema])
+        identity = arguments.digest([question.text, question.reader.schema])
         self._seen[identity] += 1
         name = f"ask:{identity}:{self._seen[identity]}"
         async with self._turn:
@@ -153,7 +154,7 @@ async def answer(ledger: Ledger, task_id: str, question_id: str, data: bytes) ->
     recorded = await ledger.store.entry(task_id, lifecycle.answer_entry(question_id))
     if not recorded:
         raise Problem.of("conflict", f"The task has no open question {quoted(question_id)}.")
-    if snapshots.digest(jsontext.loads(recorded)) != snapshots.digest(jsontext.loads(data)):
+    if arguments.digest(jsontext.loads(recorded)) != arguments.digest(jsontext.loads(data)):
         raise Problem.of("conflict", f"The question {quoted(question_id)} already has another answer.")
     return task
 
