@@ -71,11 +71,10 @@ def skill_lines(skill: Mapping[str, Any]) -> Iterator[str]:
     shown = (
         _parameter(name, kind, name in member(schema, "required", list)) for name, kind in parameters.items()
     )
-    result = (
-        f" -> {'stream of ' if skill.get('streaming') else ''}{_type(skill['output'])}"
-        if "output" in skill
-        else ""
-    )
+    stream = "stream of " if skill.get("streaming") else ""
+    if chunks := member(ours, "chunks", dict):
+        stream += f"{_type(chunks.get('schema'))}, then "
+    result = f" -> {stream}{_type(skill['output'])}" if "output" in skill else ""
     marks = [
         *(word for name, word in _TRAITS.items() if ours.get(name)),
         skill.get("idempotent") and not ours.get("readOnly") and "idempotent",

@@ -40,7 +40,7 @@ class Caller:
     async def call(
         self, uri: Uri, params: Any = None, *, returns: Any = Any, **options: Unpack[Options]
     ) -> Any:
-        """The skill's result, as the type `returns`. A task is followed to its end, and a stream gathered."""
+        """The skill's result, as the type `returns`. A task is followed to its end, and a generator gathered."""
         call = self._begin(uri, params, options)
         return await results.gather(call, call.outputs(eventful=False), returns)
 
@@ -65,7 +65,7 @@ class Caller:
         task = await call.submit()
         kept = call.options.copy()
         kept["timeout"] = self._defaults.get("timeout")  # this one's was for the submit
-        return self._handle(uri, task["id"], kept, known=True, streams=call.streams)
+        return self._handle(uri, task["id"], kept, submitted=call)
 
     def task(self, uri: Uri, task_id: str, **options: Unpack[Options]) -> TaskHandle:
         """The handle of an earlier task. `uri` names its agent, with or without a skill."""
@@ -108,15 +108,17 @@ class Caller:
         return merged
 
     def _handle(
-        self, uri: Uri, task_id: str, kept: Options, known: bool = False, streams: bool = False
+        self, uri: Uri, task_id: str, kept: Options, submitted: SkillCall | None = None
     ) -> TaskHandle:
+        streams, emits = (submitted.streams, submitted.emits) if submitted else (False, None)
+
         def follow(given: Options, reached: bool) -> Follower:
             options = self._options_for(given, kept)
             follower = Follower(self._locator, uri, options, self._max_message, task_id, reached)
-            follower.streams = streams
+            follower.streams, follower.emits = streams, emits
             return follower
 
-        return TaskHandle(uri, task_id, follow, known)
+        return TaskHandle(uri, task_id, follow, known=submitted is not None)
 
     def _begin(self, uri: Uri, params: Any, options: Options) -> SkillCall:
         return SkillCall(self._locator, uri, params, self._options_for(options), self._max_message)

@@ -55,7 +55,9 @@ class Neighbours:
             self._entries[found] = skill_entry(found)
         routes = [Route("inprocess", lambda: self._connector, credentials)]
         entry = self._entries[found] if found else {}
-        return Target(agent, skill, routes, entry, query, pinned, prepare=lambda call: prepare(call, found))
+        target = Target(agent, skill, routes, entry, query, pinned, prepare=lambda call: prepare(call, found))
+        target.emitters = lambda: self._emitters(agent, version or pinned)
+        return target
 
     def expand(self, names: list[str], home: CompiledAgent | None) -> list[str]:
         """A short form may leave out its `home` agent, or that agent's tenant."""
@@ -75,9 +77,19 @@ class Neighbours:
             return [*home.path.strip("/").split("/"), *names]
         return names
 
-    def _skill(self, agent: str | None, skill: str | None, version: str | None) -> CompiledSkill | None:
-        asking = Call(agent, skill, b"{}", {"x-agent-version": version} if version else {}, "")
+    def _emitters(self, agent: str | None, version: str | None) -> list[str]:
         try:
-            return select_agent(self.catalog, asking).find(skill)
+            skills = self._agent(agent, version).skills.values()
+        except Problem:
+            return []
+        return [skill.id for skill in skills if skill.signature.streams and not skill.signature.yields]
+
+    def _skill(self, agent: str | None, skill: str | None, version: str | None) -> CompiledSkill | None:
+        try:
+            return self._agent(agent, version).find(skill)
         except Problem:
             return None
+
+    def _agent(self, agent: str | None, version: str | None) -> CompiledAgent:
+        asking = Call(agent, None, b"{}", {"x-agent-version": version} if version else {}, "")
+        return select_agent(self.catalog, asking)

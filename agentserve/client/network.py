@@ -12,6 +12,7 @@ from agentserve.client.calls.credentials import Keyring
 from agentserve.client.calls.routes import Route, Target
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.errors import NoTransport
+from agentserve.client.formats import member
 from agentserve.client.messages import Connector, Unreachable
 from agentserve.client.options import Options, transports_of
 from agentserve.client.resolution import Endpoint, Resolution, origin_of
@@ -49,6 +50,7 @@ class Network:
         routes = [await self._route(endpoint, found, own, keyring) for endpoint in endpoints]
         target = Target(found.agent, found.skill, routes, found.entry or {}, found.uri.query, found.version)
         target.keeps_keys = "x-agentserve" in (found.descriptor or {})
+        target.emitters = partial(_emitters, found)
         if trusted := [route for route in routes if route.credentials]:
             target.routes = trusted  # a fallback must not turn the caller into somebody else
         elif own:
@@ -140,6 +142,11 @@ class Network:
     def _refuse_if_closed(self) -> None:
         if self._closed:
             raise Problem.of("cancelled", "The client was closed.")
+
+
+def _emitters(found: Resolution) -> list[str]:
+    skills = member(found.descriptor, "skills", list)
+    return [skill["id"] for skill in skills if member(skill, "x-agentserve", dict).get("chunks")]
 
 
 def _chosen(found: Resolution, wanted: Any) -> list[Endpoint]:

@@ -47,6 +47,7 @@ class Options(Defaults, total=False):
     webhook: str | None
     on_task: Callable[[str], object] | None  # told the id when a call turns out to be a task
     on_restart: Callable[[], object] | None  # the chunks so far are void, and will come again
+    on_result: Callable[[Any], object] | None  # told the result, which `stream` does not yield after chunks
     invite_questions: bool  # False: `on_ask` changes neither the transport nor the call into a task
     cancel_task: bool  # a task that the call follows is cancelled when the call is given up
     # For a TestClient only.

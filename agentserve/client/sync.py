@@ -24,7 +24,7 @@ from agentserve.client.resolution import Resolution
 from agentserve.client.search import Hits, SearchOptions
 
 T = TypeVar("T")
-_CALLBACKS = ("on_progress", "on_ask", "on_task", "on_restart", "token", "api_key")
+_CALLBACKS = ("on_progress", "on_ask", "on_task", "on_restart", "on_result", "token", "api_key")
 
 _Jobs = queue.SimpleQueue[Callable[[], None] | None]
 _caller: contextvars.ContextVar[_Jobs] = contextvars.ContextVar("the blocked thread's jobs")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,6 +13,7 @@ from agentserve.cli.output import AsJson
 from agentserve.cli.stdin import Stdin
 from agentserve.cli.terminal import Answers, Quiet, Raw, Terminal
 from agentserve.client.client import Client
+from agentserve.client.formats import member
 from agentserve.client.options import Options
 from agentserve.client.uris import AgentUri
 
@@ -59,10 +60,15 @@ async def command(
         if entry and not entry.get("streaming"):
             terminal.show(await client.call(uri, params, **options))
             return
-        silent = not entry  # without a descriptor, a result of null looks like a stream of no chunks
+        results: list[Any] = []
+        options["on_result"] = results.append
+        streamed = False
         async with contextlib.aclosing(client.stream(uri, params, **options)) as chunks:
             async for chunk in chunks:
-                terminal.show(chunk, one_line=True)
-                silent = False
-        if silent:
-            terminal.show(None)
+                if entry or not results:  # without a descriptor, a plain result comes here too
+                    terminal.show(chunk, one_line=True)
+                    streamed = True
+        (result,) = results
+        # A generator's null is no result. Without a descriptor, only its chunks give it away.
+        if member(entry, "x-agentserve", dict).get("chunks") if entry else result is not None or not streamed:
+            terminal.show(result, one_line=True)

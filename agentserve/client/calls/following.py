@@ -25,6 +25,8 @@ _OUTPUTS = frozenset({"chunk", "restarted", "truncated", "result"})
 class Operation(Invocation):
     """Each task operation can be repeated without harm."""
 
+    _target: Target  # of the latest attempt
+
     async def run(self, op: str, **operands: Any) -> Any:
         async with contextlib.aclosing(self.events(op, operands)) as updates:
             async for update in updates:
@@ -33,6 +35,7 @@ class Operation(Invocation):
 
     def events(self, op: str, operands: Mapping[str, Any]) -> AsyncGenerator[Update, None]:
         def plan(target: Target, route: Route) -> tuple[Request, bool]:
+            self._target = target
             meta = {name: text for name, text in self.meta.items() if name not in _NOT_FOR_OPERATIONS}
             given = {name: value for name, value in operands.items() if value is not None}
             return Request(target.agent, None, meta, op, operands=given, eventful=op == "task.watch"), True
@@ -80,10 +83,13 @@ class Follower(Operation):
 
     async def outputs(self) -> AsyncGenerator[Update, None]:
         """As `SkillCall.outputs`. A problem names the task, so that its work can still be found."""
+        unsure = self.emits is None
         try:
             async with contextlib.aclosing(self.log()) as updates:
                 async for update in updates:
                     if update.kind in _OUTPUTS:
+                        if unsure:
+                            self.emits, unsure = await self._find_emits(), False
                         yield update
                     elif update.kind == "progress":
                         await self.report(update.data)
@@ -94,6 +100,13 @@ class Follower(Operation):
         except Problem as problem:
             problem.extensions.setdefault("task", self.task)
             raise
+
+    async def _find_emits(self) -> bool | None:
+        """The URI need not name the task's skill, so its record is read, but only where that could matter."""
+        emitters = self._target.emitters()
+        if emitters and (await self._patiently("task.get")).get("skill") in emitters:
+            return True
+        return None
 
     async def _answer(self, question: dict[str, Any]) -> None:
         task = await self._patiently("task.get")

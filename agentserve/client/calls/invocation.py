@@ -37,6 +37,7 @@ class Invocation:
     """`plan` makes each attempt's request, and says whether running it twice would be harmless."""
 
     streams = False  # the descriptor says that the skill does
+    emits: bool | None = None  # it has chunks and a result of its own; None if no descriptor tells
     task: str | None = None  # the id of the task being followed
 
     def __init__(self, locator: Locator, uri: str | AgentUri, options: Options, limit: int) -> None:

@@ -15,38 +15,47 @@ _MOST_GATHERED = 4  # times max_message
 
 
 async def gather(call: Invocation, outputs: AsyncGenerator[Update, None], returns: Any) -> Any:
-    """The result; for a streaming skill, the list of its chunks."""
+    """The result; for a skill that yields, the list of its chunks."""
     chunks: list[Any] = []
     result, size = None, 0
     try:
         async for kind, data, _ in outputs:
             if kind == "result":
                 result = data
+                await call.notify(call.options.get("on_result"), data)
+            elif kind == "restarted":
+                chunks, size = [], 0
+                await call.notify(call.options.get("on_restart"))
+            elif call.emits:
+                continue  # its result is whole, whatever became of its chunks
             elif kind == "chunk":
                 chunks.append(data)
                 size += len(jsontext.dumps(data))
                 if size > _MOST_GATHERED * call.limit:
                     raise Problem.of("too-large", "The stream is too long to gather. Read it with stream().")
-            elif kind == "restarted":
-                chunks, size = [], 0
-                await call.notify(call.options.get("on_restart"))
             else:
                 raise _truncated(call)
     finally:
         await outputs.aclose()
-    return payloads.parse(chunks if result is None and (chunks or call.streams) else result, returns)
+    yields = result is None and not call.emits and (chunks or call.streams)
+    return payloads.parse(chunks if yields else result, returns)
 
 
 async def each(
     call: Invocation, outputs: AsyncGenerator[Update, None], returns: Any
 ) -> AsyncGenerator[Any, None]:
     """Each chunk; for a skill that does not stream, its result."""
-    started = False
+    started = streamed = False  # in this attempt; in any
     try:
         async for kind, data, _ in outputs:
-            if kind == "chunk" or (kind == "result" and data is not None):
-                started = True
+            if kind == "chunk":
+                started = streamed = True
                 yield payloads.parse(data, returns, "A chunk")
+            elif kind == "result":
+                await call.notify(call.options.get("on_result"), data)
+                emits = streamed if call.emits is None else call.emits
+                if data is not None and not emits:
+                    yield payloads.parse(data, returns, "A chunk")
             elif kind == "restarted" and started:
                 if call.options.get("on_restart") is None:
                     detail = "The task restarted, so the chunks so far are void. Pass on_restart= to go on."

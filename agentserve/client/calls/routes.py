@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -35,6 +35,7 @@ class Target:
     withheld: str | None = None  # the endpoint's origin, if the caller's credentials are not for it
     prepare: Callable[[Call], None] | None = None
     keeps_keys: bool = False  # the server is known to honour Idempotency-Key, which others may ignore
+    emitters: Callable[[], Collection[str]] = tuple  # the ids of the agent's skills that declare `chunks`
 
     def has(self, trait: str) -> Any:
         """One of the skill's `x-agentserve` members."""

@@ -75,6 +75,7 @@ class SkillCall(Invocation):
     async def _follow(self, task: str) -> AsyncGenerator[Update, None]:
         follower = Follower(self._locator, self.uri, self.options, self.limit, task, known=True)
         follower.deadline, self.task = self.deadline, task
+        follower.emits = self.emits
         try:
             await self.notify(self.options.get("on_task"), task)
             async with contextlib.aclosing(follower.outputs()) as outputs:
@@ -110,6 +111,7 @@ class SkillCall(Invocation):
             target.agent, target.skill, meta, "call", params, eventful=self._eventful, entry=entry
         )
         self.streams = entry.get("streaming") is True
+        self.emits = bool(target.has("chunks")) if entry else None
         if self.inputs is not None:
             request.inputs = self.inputs.items()
         elif isinstance(stream := target.has("inputStream"), dict):

@@ -97,10 +97,13 @@ class ClientWire(BaseWire):
         }
         try:
             if ((await self.client.resolve(uri, **credentials)).entry or {}).get("streaming"):
-                async with contextlib.aclosing(self.client.stream(uri, params, **options)) as chunks:
+                results = []
+                stream = self.client.stream(uri, params, on_result=results.append, **options)
+                async with contextlib.aclosing(stream) as chunks:
                     async for chunk in chunks:
                         self._tell(call_id, "chunk", data=chunk)
-                self._tell(call_id, "result", data=None)
+                (result,) = results
+                self._tell(call_id, "result", data=result)
             else:
                 self._tell(call_id, "result", data=await self.client.call(uri, params, **options))
         except Accepted as accepted:
