@@ -66,7 +66,7 @@ def _operations(skill: CompiledSkill, schemas: SharedSchemas) -> dict[str, Any]:
         "deprecated": deprecated or sunset is not None or None,
         "x-sunset": sunset and sunset.isoformat(),
         "security": _security(skill.gate),
-        "responses": _responses(skill, schemas.add(signature.output.schema, "Output")),
+        "responses": _responses(skill, schemas),
     }
     headers = parts.headers(*(("Prefer", "Webhook") if signature.input else ()))
     # With a body that is not JSON, the other parameters have only the query to travel in.
@@ -136,16 +136,20 @@ def _without_null(schema: Schema) -> Schema:
     return (choices[0] if len(choices) == 1 else {"anyOf": choices}) | rest
 
 
-def _responses(skill: CompiledSkill, output: Schema) -> dict[str, Any]:
-    if skill.signature.streams:
-        success = parts.event_stream(output)
+def _responses(skill: CompiledSkill, schemas: SharedSchemas) -> dict[str, Any]:
+    signature = skill.signature
+    output = schemas.add(signature.output.schema, "Output")
+    if signature.yields:
+        success = parts.event_stream(chunk=output)
+    elif signature.chunk is not None:
+        success = parts.event_stream(chunk=schemas.add(signature.chunk.schema, "Output"), result=output)
     else:
         content = parts.as_json(output)
         for kind in skill.produces:
             if kind not in media.STREAM_TYPES:
                 content[kind] = {"schema": output} if media.is_json(kind) else _raw(output, kind)
         success = {"description": "The result.", "content": content}
-    accepted = {} if skill.signature.input else {"202": {"$ref": "#/components/responses/Accepted"}}
+    accepted = {} if signature.input else {"202": {"$ref": "#/components/responses/Accepted"}}
     return {"200": success} | accepted | parts.problems(*(() if skill.gate.open else ("401", "403")))
 
 

@@ -64,10 +64,13 @@ def as_lines(item: Schema) -> dict[str, Any]:
     return {"schema": _TEXT, "x-itemSchema": item}
 
 
-def event_stream(chunk: Schema) -> dict[str, Any]:
-    """A response of frames, in which a chunk has the given schema."""
-    own = _object({"event": {"const": "chunk"}, "data": chunk}, optional={"seq": _COUNT})
-    frame = {"oneOf": [own, ours("Event")]}
+def event_stream(chunk: Schema, result: Schema | None = None) -> dict[str, Any]:
+    """A response of frames, in which a chunk, and perhaps the result, has the given schema."""
+    frames = [_frame("chunk", chunk), ours("Event")]
+    if result is not None:
+        others = {"allOf": [ours("Event"), _object({"event": {"not": {"const": "result"}}})]}
+        frames[1:] = [_frame("result", result), others]
+    frame = {"oneOf": frames}
     data = {**_TEXT, "contentMediaType": media.JSON, "contentSchema": frame}
     return {
         "description": "One frame for each event. The last is a `result` or an `error`.",
@@ -183,6 +186,10 @@ def _schemas() -> dict[str, Schema]:
 
 def _object(required: dict[str, Any], optional: dict[str, Any] | None = None) -> Schema:
     return {"type": "object", "properties": required | (optional or {}), "required": list(required)}
+
+
+def _frame(event: str, data: Schema) -> Schema:
+    return _object({"event": {"const": event}, "data": data}, optional={"seq": _COUNT})
 
 
 def _or_null(schema: Schema) -> Schema:

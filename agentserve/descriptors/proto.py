@@ -60,10 +60,19 @@ def _message(message: Message, service: Service) -> Iterator[str]:
     yield ""
     yield from _comment(message.description)
     yield f"message {message.name} {{"
-    for field in message.declared():
-        yield from _comment(field.description, "  ")
-        yield f"  {_type(field, service)} {field.name} = {field.number};"
+    choices = message.fields if message.oneof else []
+    if choices:
+        yield f"  oneof {message.oneof} {{"
+        yield from _fields(choices, service, "    ")
+        yield "  }"
+    yield from _fields([field for field in message.declared() if field not in choices], service, "  ")
     yield "}"
+
+
+def _fields(fields: list[Field], service: Service, indent: str) -> Iterator[str]:
+    for field in fields:
+        yield from _comment(field.description, indent)
+        yield f"{indent}{_type(field, service)} {field.name} = {field.number};"
 
 
 def _enum(enum: Enum) -> Iterator[str]:

@@ -42,9 +42,13 @@ class Message:
     description: str = ""
     fields: list[Field] = field(default_factory=list)
     box: bool = False  # stands for the value of its one field, not for an object
+    oneof: str | None = None  # the name of a oneof around a box's fields, where it has a choice of values
     closed: bool = False  # unknown fields are refused
     extras: Field | None = None  # members beyond the declared ones
     restarted: Field | None = None
+
+    def holds(self, key: str) -> bool:
+        return any(each.key == key for each in self.fields)
 
     def declared(self) -> list[Field]:
         own = (part for each in self.fields for part in (each, each.if_null, each.if_empty))

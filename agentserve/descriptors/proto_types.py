@@ -18,6 +18,8 @@ _SCALARS: dict[str, Scalar] = {"string": "string", "boolean": "bool", "number": 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "const")
 # The fields of a message that only wraps a value.
 _VALUE, _VALUE_AS_JSON, _VALUE_IS_EMPTY, _RESTARTED = 1, 2, 3, 4
+# Beside chunks, which keep the numbers that a generator's have.
+_RESULT, _RESULT_AS_JSON = 5, 6
 
 
 class _Shape(NamedTuple):
@@ -65,12 +67,25 @@ class _Builder:
     def _fill_response(self, message: Message, skill: CompiledSkill) -> None:
         signature = skill.signature
         message.box = True
-        if signature.output.schema.get("type") != "null":
+        has_output = signature.output.schema.get("type") != "null"
+        if signature.chunk is not None and not signature.yields:
+            message.oneof = "output"
+            self._add_choice(message, "chunk", signature.chunk.schema, _VALUE, _VALUE_AS_JSON)
+            if has_output:
+                self._add_choice(message, "result", signature.output.schema, _RESULT, _RESULT_AS_JSON)
+        elif has_output:
             shape = self._shape(self._schemas.add(signature.output.schema, "Output"), message.name + "Value")
             _wrap(message, "chunk" if signature.streams else "result", shape)
         if signature.streams and (skill.resume or skill.idempotent):
             text = "The task began again after a crash. Discard the chunks before this one."
             message.restarted = Field("restarted", "restarted", _RESTARTED, "bool", description=text)
+
+    def _add_choice(self, message: Message, key: str, schema: Schema, number: int, as_json: int) -> None:
+        """A oneof, like a list, can hold no list, map or null."""
+        kind = self._element(self._schemas.add(schema, "Output"), message.name + names.type_name(key))
+        field = _field(key, _Shape(kind), names.Scope())
+        field.number = as_json if kind == "json" else number
+        message.fields.append(field)
 
     def _fill(self, message: Message, schema: Schema) -> names.Scope:
         properties, scope = schema.get("properties", {}), names.Scope()

@@ -20,6 +20,7 @@ from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.proto import proto
 from agentserve.descriptors.proto_types import typed_service
 from agentserve.transports.grpc.typed_codec import TypedCodec
+from tests.support.emitting import shop
 from tests.support.varied import varied_agent
 
 Tree = TypeAliasType("Tree", "dict[str, Tree]")
@@ -173,3 +174,8 @@ def test_no_two_ids_agents_or_versions_share_a_name():
     packages = [proto_names.package_of(agent) for agent in Catalog(agents).every_version]
     assert len(set(packages)) == len(agents)
     assert packages[-3:] == ["agents.c.v1_0_0", "agents.c.v1", "agents.c.v2"]
+
+
+def test_chunks_beside_a_result_compile_to_what_is_served(agrees):
+    agrees(shop())
+    assert "  oneof output {\n    int64 chunk = 1;\n    string result = 5;\n  }\n" in text_of(shop())

@@ -53,8 +53,8 @@ class TypedCall:
             event = await self._run(call, request)
             if event.kind != "error" and not skill.signature.streams:
                 response = self._codec.encode(self._method.response, event.data)
-            elif event.kind != "error" and self._restarted:
-                await self._write(None)
+            elif event.kind != "error" and (self._restarted or self._method.response.holds("result")):
+                await self._write(event)
         except Problem as problem:
             event = error_event(call, problem)
         finally:
@@ -145,12 +145,12 @@ class TypedCall:
 
     async def _emit(self, event: Event) -> None:
         if event.kind == "chunk":
-            await self._write(event.data)
+            await self._write(event)
         elif event.kind == "restarted":
             self._restarted = self._writer is not None
 
-    async def _write(self, chunk: bytes | None) -> None:
-        encoded = self._codec.encode(self._method.response, chunk, self._restarted)
+    async def _write(self, event: Event) -> None:
+        encoded = self._codec.encode(self._method.response, event.data, self._restarted, event.kind)
         self._restarted = False
         if self._writer is None:
             self._writer = Writer(self._rpc, self._limits.stall_timeout, iter)

@@ -45,14 +45,18 @@ class TypedCodec:
             summary = f"{error['pointer']}: {misfit.detail}".removeprefix(": ")
             raise Problem.of("invalid-input", f"The input is not valid. {summary}", errors=[error]) from None
 
-    def encode(self, shape: Message, text: bytes | None, restarted: bool = False) -> bytes:
-        """The response that holds a JSON text. Raises `internal` for a value that it cannot hold."""
+    def encode(self, shape: Message, text: bytes, restarted: bool = False, key: str = "result") -> bytes:
+        """The response that holds a JSON text, as its `chunk` or `result`.
+
+        Raises `internal` for a value that it cannot hold.
+        """
         message = self._class(shape)()
         if restarted and shape.restarted is not None:
             message.restarted = True
         try:
-            if text is not None:
-                _write(shape, message, jsontext.loads(text))
+            for field in shape.fields:
+                if field.key == key:
+                    _write_field(field, message, jsontext.loads(text))
             return message.SerializeToString()  # type: ignore[no-any-return]
         except _Misfit as misfit:
             where, why = f" at {quoted(json_pointer(misfit.path))}" if misfit.path else "", misfit.detail

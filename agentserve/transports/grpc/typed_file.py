@@ -17,6 +17,10 @@ def file_descriptor(service: Service) -> descriptor_pb2.FileDescriptorProto:
         message = file.message_type.add(name=shape.name)
         for field in shape.declared():
             _declare(field, message, package)
+        if shape.oneof:
+            message.oneof_decl.add(name=shape.oneof)
+            for declared in message.field[: len(shape.fields)]:
+                declared.oneof_index = 0
     for enum in service.enums:
         values = file.enum_type.add(name=enum.name).value
         for name, number in [(enum.unspecified, 0), *enum.values.values()]:
