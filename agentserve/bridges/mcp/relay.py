@@ -1,4 +1,4 @@
-"""Passes a call's progress and chunks on as they happen, and gathers the chunks for its result."""
+"""Passes a call's progress and chunks on as they happen, and gathers a generator's chunks for its result."""
 
 from __future__ import annotations
 
@@ -46,10 +46,12 @@ class Relay:
                 await exchange.notify("notifications/message", entry)
 
     def gather(self, event: Event) -> None:
+        if not self.tool.yields:
+            return
         if event.kind == "restarted":
             self._chunks, self._size, self._truncated = [], 0, False
         elif event.kind == "truncated":
-            self._truncated = self.tool.streams
+            self._truncated = True
         elif event.kind == "chunk":
             self._size += len(event.data) + 1
             if self._size > self._limit:
@@ -57,7 +59,7 @@ class Relay:
             self._chunks.append(event.data)
 
     def result(self, last: Event) -> Result:
-        chunks = jsontext.loads(b"[%b]" % b",".join(self._chunks)) if self.tool.streams else None
+        chunks = jsontext.loads(b"[%b]" % b",".join(self._chunks)) if self.tool.yields else None
         problem = last.problem
         if problem is None and self._truncated:
             detail = (
@@ -74,7 +76,8 @@ class Relay:
         return self._reported
 
     def _without_bytes(self, chunk: Any) -> Any:
-        if self.tool.has_attachments:
+        """Only a generator's files come again in the result, so any other's must stay in their chunks."""
+        if self.tool.yields and self.tool.has_attachments:
             schema = self.tool.skill.signature.output.schema
             for attachment in list(find_attachments(chunk, schema, schema)):
                 del attachment["data"]

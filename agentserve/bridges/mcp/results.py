@@ -29,7 +29,7 @@ _ADVICE = {
 
 
 def tool_result(tool: Tool, value: Any) -> Result:
-    """`value` is the parsed result, or a stream's chunks as a list."""
+    """`value` is the parsed result, or a generator's chunks as a list."""
     return {"content": content_of(tool, value), "structuredContent": tool.structured(value), "isError": False}
 
 
@@ -52,7 +52,7 @@ def tool_error(problem: Problem, earlier: list[Result] | None = None) -> Result:
 def content_of(tool: Tool, value: Any) -> list[Result]:
     """Moves the bytes of each attachment out of `value`, into a block of its own."""
     if not tool.has_attachments:
-        if tool.streams and all(isinstance(chunk, str) for chunk in value):
+        if tool.yields and all(isinstance(chunk, str) for chunk in value):
             value = "".join(value)
         return [_text(value)]
     schema = tool.result_schema

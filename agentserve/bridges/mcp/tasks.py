@@ -110,7 +110,7 @@ class TaskMethods:
 
     async def _result(self, exchange: Exchange, task: Message, tool: Tool, last: Event) -> Result:
         relay = Relay(tool, None, self._dispatcher.limits.max_message)
-        if tool.streams:  # its chunks are in its log
+        if tool.yields:  # its chunks are in its log
             watch = exchange.operation("task.watch", task=task["id"], after=0)
             last = await self._dispatcher.dispatch(watch, relay.emit)
             if last.problem is not None and last.seq is None:

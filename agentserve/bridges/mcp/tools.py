@@ -26,9 +26,9 @@ class Tool:
         self.name = name
         self.skill = skill
         output = skill.signature.output.schema
-        self.streams = skill.signature.streams
+        self.yields = skill.signature.yields  # so its result is the list of its chunks
         self.has_attachments = holds_attachments(output)
-        self.result_schema = _list_of(output) if self.streams else output
+        self.result_schema = _list_of(output) if self.yields else output
         kinds = admitted_types(self.result_schema, self.result_schema)
         self._untyped = kinds == JSON_TYPES
         self._wraps = kinds != {"object"}
