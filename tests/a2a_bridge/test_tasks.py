@@ -12,6 +12,7 @@ from google.protobuf.json_format import ParseDict
 
 from tests.support import a2a_app
 from tests.support.a2a_calls import BINDINGS, data, exchange, message, official, rpc, send, texts
+from tests.support.emitting import shop
 from tests.support.waiting import until
 
 ANN, BOB = ({"authorization": f"Bearer {name}"} for name in ("ann", "bob"))
@@ -108,6 +109,21 @@ async def test_push_notifications(web, receiver, tmp_path):
     assert "s3cret" not in str(await rpc(desk, "ListTaskPushNotificationConfigs", taskId=task["id"]))
     refused = await send(desk, message("hold"), taskPushNotificationConfig={"url": "http://127.0.0.1:1/x"})
     assert "--webhook-origins" in refused["message"]
+
+
+async def test_pushes_keep_emitted_chunks_apart_from_the_result(web, receiver):
+    http, push = await web(shop(), **receiver.settings), {"url": receiver.url}
+    await send(
+        http, message("buy", data(words=["a", "b"])), path="/a2a/shop", taskPushNotificationConfig=push
+    )
+    await until(lambda: receiver.posts and "task" in receiver.posts[-1][1])
+    updates = [body["artifactUpdate"] for _, body in receiver.posts if "artifactUpdate" in body]
+    assert [(one["artifact"]["artifactId"], texts(one["artifact"]), one["append"]) for one in updates] == [
+        ("chunks", ["a"], False),
+        ("chunks", ["b"], True),
+    ]
+    chunks, result = receiver.posts[-1][1]["task"]["artifacts"]
+    assert (texts(chunks), result["parts"][0]["data"]) == (["a", "b"], {"total": 2})
 
 
 async def test_push_configs_on_every_binding(serve, stack, receiver):

@@ -13,7 +13,7 @@ import httpx2
 
 from agentserve.bridges.a2a.errors import ERROR_INFO, KINDS
 from agentserve.bridges.a2a.numbers import unspelled, whole
-from agentserve.bridges.a2a.outputs import data_part
+from agentserve.bridges.a2a.outputs import EMITTED, data_part
 from agentserve.core import jsontext
 from agentserve.core.limits import Limits
 from agentserve.core.problems import Problem, quoted
@@ -79,7 +79,7 @@ class _Link:
         reply = await self._request("SendMessage", {"message": message})
         reply = reply.get("task") or reply.get("message") or reply
         if "parts" in reply:
-            return _value(reply["parts"])
+            return _value(_without_emitted(reply["parts"]))
         pause = 0.05
         while (state := _state(reply)) in ("submitted", "working"):
             await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
@@ -87,11 +87,14 @@ class _Link:
         said = reply["status"].get("message") or {}
         words = "".join(part.get("text", "") for part in said.get("parts", ()))
         facts = whole(said.get("metadata") or {})
-        if (reply.get("metadata") or {}).get("truncated"):
+        artifacts = reply.get("artifacts") or []
+        results = _without_emitted(artifacts)
+        emits = len(results) < len(artifacts)  # so a full log has cost only chunks
+        if (reply.get("metadata") or {}).get("truncated") and not emits:
             raise Problem.of("bad-gateway", f"The A2A agent's output is not whole. {words}")
         if state == "completed":
-            parts = [part for artifact in reply.get("artifacts") or () for part in artifact["parts"]]
-            return _value(parts or said.get("parts", []))
+            parts = [part for artifact in results for part in artifact["parts"]]
+            return _value(parts if parts or emits else said.get("parts", []))
         if state == "input-required":
             question = facts.get("question", {"text": words})
             raise Problem.of("input-required", words, task=reply["id"], question=question)
@@ -135,6 +138,10 @@ class _Link:
 
 def _state(task: Mapping[str, Any]) -> str:
     return str(task["status"]["state"]).removeprefix("TASK_STATE_").lower().replace("_", "-")
+
+
+def _without_emitted(holders: list[Any]) -> list[Any]:
+    return [holder for holder in holders if not (holder.get("metadata") or {}).get(EMITTED)]
 
 
 def _value(parts: list[Any]) -> Any:

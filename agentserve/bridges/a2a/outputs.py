@@ -10,17 +10,24 @@ from agentserve.bridges.a2a.requests import Json
 from agentserve.core import jsontext, media
 from agentserve.core.attachments import find_attachments, holds_attachments
 from agentserve.core.catalog import CompiledSkill
-from agentserve.core.schemas import admitted_types
+from agentserve.core.schemas import Schema, admitted_types
 
 _BYTES = "application/octet-stream"
 _TEXT = "text/plain"
+# In the metadata of an artifact, or of a message's part: it was emitted on the way, and is not the result.
+EMITTED = "agentserve/chunks"
 
 
 class Outputs:
     """Without a skill, as for a task whose skill is no longer served, the value alone decides."""
 
-    def __init__(self, skill: CompiledSkill | None) -> None:
-        self._schema = schema = skill.signature.output.schema if skill else {}
+    def __init__(self, skill: CompiledSkill | None, schema: Schema | None = None) -> None:
+        self.emitted: Outputs | None = None  # for the chunks of a skill that also has a result
+        if schema is None:
+            schema = skill.signature.output.schema if skill else {}
+            if skill and skill.signature.chunk and not skill.signature.yields:
+                self.emitted = Outputs(skill, skill.signature.chunk.schema)
+        self._schema = schema
         produced = [kind for kind in skill.produces if kind not in media.STREAM_TYPES] if skill else []
         self._produces = next((kind for kind in produced if not media.is_json(kind)), None)
         strings = [part for part in schema.get("anyOf", [schema]) if part.get("type") == "string"]
@@ -32,7 +39,8 @@ class Outputs:
         """The media types for the card."""
         types = admitted_types(self._schema, self._schema)
         strings = [self._produces or (_BYTES if self._bytes else _TEXT)] * ("string" in types)
-        return [*strings, *[media.JSON] * bool(types - {"string"}), *["*/*"] * self._attaches]
+        own = [*strings, *[media.JSON] * bool(types - {"string"}), *["*/*"] * self._attaches]
+        return list(dict.fromkeys([*own, *self.emitted.modes])) if self.emitted else own
 
     def parts(self, data: bytes, as_text: bool = False) -> list[Json]:
         """`as_text` is for a caller that takes text but no JSON."""
@@ -50,6 +58,10 @@ class Outputs:
             del attachment["data"]
             attachment["part"] = position
         return [{"text": jsontext.dumps(value).decode()} if as_text else data_part(value), *files]
+
+
+def as_emitted(holder: Json) -> Json:
+    return holder | {"metadata": holder.get("metadata", {}) | {EMITTED: True}}
 
 
 def data_part(value: Any) -> Json:

@@ -13,7 +13,7 @@ from agentserve.bridges.a2a.callers import BridgeCall, Caller
 from agentserve.bridges.a2a.errors import refusal
 from agentserve.bridges.a2a.inputs import Inputs, answer_in
 from agentserve.bridges.a2a.numbers import refuse_rounded
-from agentserve.bridges.a2a.outputs import data_part, wants_text
+from agentserve.bridges.a2a.outputs import as_emitted, data_part, wants_text
 from agentserve.bridges.a2a.picking import Picking
 from agentserve.bridges.a2a.push import Push
 from agentserve.bridges.a2a.requests import Json, Send, digest
@@ -120,8 +120,10 @@ class Sending:
             return Started(event.value["id"], 1)
         assert call.target is not None
         outputs = self._tasks.outputs[call.target]
-        values = chunks if call.target.signature.streams else [event.data]
+        values = chunks if call.target.signature.yields else [event.data]
         parts = [part for data in values for part in outputs.parts(data, as_text)] or [data_part(None)]
+        if outputs.emitted:
+            parts[:0] = [as_emitted(part) for data in chunks for part in outputs.emitted.parts(data, as_text)]
         return {"messageId": digest(key), "contextId": context_id, "role": "ROLE_AGENT", "parts": parts}
 
     async def _answer(self, caller: Caller, request: Send) -> Started:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import UTC, datetime
 
 from agentserve.bridges.a2a.numbers import spelled
-from agentserve.bridges.a2a.outputs import Outputs
+from agentserve.bridges.a2a.outputs import Outputs, as_emitted
 from agentserve.bridges.a2a.requests import Json
 from agentserve.core import jsontext
 from agentserve.tasks.record import Logged, Task
@@ -30,25 +30,28 @@ def context_of(task: Task) -> str:
 
 
 class Timeline:
-    """All of a task's output is one artifact, `result`, with a part for each chunk."""
+    """A task's output is the artifact `result`, with a part for each chunk.
+
+    Where a skill has both chunks and a result, the chunks are an artifact of their own, `chunks`.
+    """
 
     def __init__(self, task: Task, outputs: Outputs) -> None:
         self.seq = 0
-        self.begun = False  # the artifact has parts
+        self.begun = False  # the artifact that takes chunks has some
         self.keeping = True  # parts and questions, for a snapshot; a stream has no more need of them
         self.questions: dict[str, Json] = {}
         self.answered: list[str] = []
         self.task = task
         self._outputs = outputs
         self._ids = {"taskId": task.id, "contextId": context_of(task)}
-        self._parts: list[Json] = []
+        self._parts: dict[str, list[Json]] = {}  # by artifact
         self._truncated = False
         self._status = _status("queued", task.created)
 
     def snapshot(self, history: list[Json] | None = None, artifacts: bool = True) -> Json:
         task: Json = {"id": self.task.id, "contextId": self._ids["contextId"], "status": self._status}
         if self._parts and artifacts:
-            task["artifacts"] = [self._artifact(self._parts)]
+            task["artifacts"] = [self._artifact(name, parts) for name, parts in self._parts.items()]
         if history:
             task["history"] = [message | self._ids for message in history]
         return task | {
@@ -83,21 +86,25 @@ class Timeline:
                 done = f"{facts['done']}" + ("" if facts["total"] is None else f" of {facts['total']}")
                 return [self._enter("running", event, facts["message"] or done, progress=facts)]
             case "restarted":  # the next chunk does not append, so it replaces the earlier ones
-                self._parts, self.begun, self._truncated = [], False, False
+                self._parts, self.begun, self._truncated = {}, False, False
             case "truncated":
                 self._truncated = True
                 return [self._enter("running", event, _TRUNCATED, truncated=facts)]
         return []
 
-    def _artifact(self, parts: list[Json]) -> Json:
-        return {"artifactId": "result", "name": self.task.skill, "parts": parts}
+    def _artifact(self, name: str, parts: list[Json]) -> Json:
+        artifact = {"artifactId": name, "name": self.task.skill, "parts": parts}
+        return as_emitted(artifact) if name == "chunks" else artifact
 
     def _add(self, event: Logged, last: bool) -> Json:
-        parts = self._outputs.parts(event.data, TEXT_LABEL in self.task.labels)
-        update = {**self._ids, "artifact": self._artifact(parts), "append": self.begun, "lastChunk": last}
+        emitted = self._outputs.emitted
+        name, outputs = ("chunks", emitted) if emitted and not last else ("result", self._outputs)
+        parts = outputs.parts(event.data, TEXT_LABEL in self.task.labels)
+        append = self.begun and not (emitted and last)
+        update = {**self._ids, "artifact": self._artifact(name, parts), "append": append, "lastChunk": last}
         self.begun = True
         if self.keeping:
-            self._parts += parts
+            self._parts.setdefault(name, []).extend(parts)
         return {"artifactUpdate": update}
 
     def _enter(self, status: str, event: Logged, text: str | None = None, **metadata: Json) -> Json:
