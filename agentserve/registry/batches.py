@@ -10,7 +10,7 @@ from agentserve.core.calls import Call, Emit, Event
 from agentserve.core.dispatcher import Dispatcher
 from agentserve.core.failures import error_event
 from agentserve.core.problems import Problem, too_large
-from agentserve.registry.invoking import Aim, operation_name, with_error_object
+from agentserve.registry.invoking import Aim, BatchItem, operation_name, with_error_object
 
 MOST_ITEMS = 100
 _AT_ONCE = 8
@@ -46,13 +46,15 @@ class Batches:
             running = [group.create_task(one(*pair)) for pair in enumerate(items)]
         return _outcome(call, [task.result() for task in running])
 
-    async def _gathered(self, call: Call, room: _Room) -> Event:
-        """The last event, with a stream's chunks as its result."""
+    async def _gathered(self, call: BatchItem, room: _Room) -> Event:
+        """The last event, with a generator's chunks as its result."""
         chunks: list[bytes] = []
         streamed = False
 
         async def gather(event: Event) -> None:
             nonlocal streamed
+            if call.emits:
+                return
             streamed = streamed or event.kind == "chunk" or (event.kind == "opened" and call.op != "call")
             if event.kind == "chunk" and room.take(event.data):
                 chunks.append(event.data)
@@ -60,7 +62,8 @@ class Batches:
                 call.cancel(room.refusal)
 
         event = await self._dispatcher.dispatch(call, gather)
-        if event.kind == "result" and (streamed or (call.target and call.target.signature.streams)):
+        yields = streamed or (call.target and call.target.signature.yields)
+        if event.kind == "result" and yields and event.data == b"null":
             return Event("result", b"[%b]" % b",".join(chunks))
         return event if event.problem or room.take(event.data) else error_event(call, room.refusal)
 
@@ -76,11 +79,11 @@ class _Room:
         return fits
 
 
-def _item_call(batch: Call, position: int, item: Any) -> Call:
+def _item_call(batch: Call, position: int, item: Any) -> BatchItem:
     meta = dict(batch.meta)
     if "idempotency-key" in meta:
         meta["idempotency-key"] = meta["idempotency-key"].strip('"') + f"/{position}"
-    call = Call(None, None, jsontext.dumps(item), meta, batch.transport, batch.peer)
+    call = BatchItem(None, None, jsontext.dumps(item), meta, batch.transport, batch.peer)
     call.base_url, call.resource, call.query = batch.base_url, batch.resource, batch.query
     call.principal = batch.principal
     call.deadline = batch.expires - 0.1  # so that a slow item fails alone, and the others are reported

@@ -49,6 +49,7 @@ def _methods(descriptor: Mapping[str, Any]) -> str | list[str] | None:
 
 def _operation(skill: Mapping[str, Any]) -> dict[str, Any]:
     ours = member(skill, OURS, dict)
+    chunks = member(ours, "chunks", dict)
     return without_empty(
         {
             "name": skill["id"],
@@ -56,6 +57,7 @@ def _operation(skill: Mapping[str, Any]) -> dict[str, Any]:
             "tags": skill["tags"],
             "input_schema": member(skill, "input", dict),
             "output_schema": member(skill, "output", dict),
+            "chunk_schema": chunks and (member(chunks, "schema", dict) or True),  # `{}` would be left out
             "scopes": member(ours, "scopes", list),
             "streaming": skill.get("streaming") is True or None,
             "task": ours.get("task") is True or None,

@@ -16,6 +16,18 @@ from agentserve.core.versions import select_agent
 Aim: TypeAlias = Callable[[Call, str, str | None], None]
 
 
+class BatchItem(Call):
+    """One input of a batch, whose answer has room for either its chunks or its result."""
+
+    emits_upstream = False  # the gateway has found that the operation has both
+
+    @property
+    def emits(self) -> bool:
+        if self.target is None:
+            return self.emits_upstream
+        return self.target.signature.streams and not self.target.signature.yields
+
+
 def aim_at_skill(catalog: Catalog, call: Call, entry_id: str, operation: str | None) -> None:
     """At one of this server's own. Whatever is wrong with the names is left for the dispatcher to refuse."""
     call.agent, call.skill = entry_id, operation

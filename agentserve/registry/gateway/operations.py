@@ -20,7 +20,7 @@ from agentserve.registry.entries import may_change
 from agentserve.registry.gateway.credentials import Credentials
 from agentserve.registry.gateway.tickets import PREFIX, Tickets
 from agentserve.registry.gateway.upstream import Callee, Upstream, carried_meta, passed_on
-from agentserve.registry.invoking import operation_name
+from agentserve.registry.invoking import BatchItem, operation_name
 
 TASK_OPERATIONS = ("task.get", "task.watch", "task.answer", "task.cancel", "task.delete")
 _NOBODY = ("", "", "")
@@ -64,6 +64,8 @@ class Gateway:
             Event.of("input", params)
         except ValueError:
             raise invalid("The input", {"": "JSON has no NaN or infinity."}) from None
+        if isinstance(call, BatchItem):
+            call.emits_upstream = operation is not None and "chunk_schema" in operation
         updates = self._upstreams[callee.route["kind"]].invoke(callee, operation, params, carried_meta(call))
         last = await _relayed(updates, emit, callee)
         if last.kind == "accepted":
