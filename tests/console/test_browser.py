@@ -12,6 +12,7 @@ from playwright.async_api import async_playwright, expect
 
 from agentserve import Agent, Context, Principal, skill
 from agentserve.registry.agent import agents as registry_agents
+from tests.support.emitting import shop
 from tests.support.fixtures.registry import ADMIN, record
 from tests.support.sample import sample_agent
 from tests.support.waiting import until
@@ -92,6 +93,16 @@ async def test_a_stream_a_cancel_progress_and_a_question(visit, sample, probe):
 
     await choose(page, "Metrics")
     await expect(page.get_by_role("row", name="websocket").get_by_role("cell").nth(2)).to_have_text("3")
+
+
+async def test_emitted_chunks_and_the_result_are_both_shown(visit):
+    page = await visit(shop(), "skill/shop/run")
+    await button(page, "Call").click()
+    await expect(page.get_by_label("Chunks")).to_have_text("1")
+    await expect(page.get_by_label("Result")).to_have_text('"run 1"')
+    await expect(page.locator("details")).to_contain_text('"chunks"')
+    await button(page, "Python").click()
+    await expect(page.get_by_label("The call as a command")).to_contain_text("on_result=print")
 
 
 async def test_markup_from_a_skill_or_a_descriptor_stays_text(visit):

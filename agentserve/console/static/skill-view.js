@@ -77,8 +77,8 @@ export function skillView(agent, descriptor, skill, leaving) {
     }
   }
 
-  const copy = copier(descriptor.transport, () => ({ ...currentCall(), task: asTask.checked, streams: skill.streaming }));
-  const { task, inputStream } = skill["x-agentserve"] ?? {};
+  const { task, inputStream, chunks } = skill["x-agentserve"] ?? {};
+  const copy = copier(descriptor.transport, () => ({ ...currentCall(), task: asTask.checked, streams: skill.streaming, chunks }));
   const actions = el(
     "div",
     { class: "row" },
@@ -86,7 +86,7 @@ export function skillView(agent, descriptor, skill, leaving) {
     inputs.toggler,
     !task && !inputStream && el("label", {}, asTask, " As a task"),
   );
-  const schemas = el("details", {}, el("summary", {}, "Schemas"), el("pre", { tabindex: 0 }, pretty({ input: skill.input, output: skill.output })));
+  const schemas = el("details", {}, el("summary", {}, "Schemas"), el("pre", { tabindex: 0 }, pretty({ input: skill.input, chunks: chunks?.schema, output: skill.output })));
   return [
     el("h1", {}, el("span", { class: "soft" }, `${agent} / `), skill.id),
     el("div", {}, badges(skill)),

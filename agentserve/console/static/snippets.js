@@ -52,12 +52,12 @@ function literal(value) {
   return `{${entries.map(([name, member]) => `${JSON.stringify(name)}: ${literal(member)}`).join(", ")}}`;
 }
 
-function python({ transport, skill, params, streams }) {
+function python({ transport, skill, params, streams, chunks }) {
   const secret = credential();
   const local = /^(localhost|127\.|\[::1\])/.test(new URL(transport.https).host);
   const options = [trustsOwnCa && `ca="${CA}"`, local && 'allow_networks=["127.0.0.0/8", "::1"]', secret && `${secret.option}=os.environ["TOKEN"]`];
   const call = `${JSON.stringify(`agent+${transport.https}/${encodeURIComponent(skill)}`)}, ${literal(params)}`;
-  const use = streams ? `for chunk in client.stream(${call}):\n        print(chunk)` : `print(client.call(${call}))`;
+  const use = streams ? `for chunk in client.stream(${call}${chunks ? ", on_result=print" : ""}):\n        print(chunk)` : `print(client.call(${call}))`;
   return `${secret ? "import os\n" : ""}from agentserve import SyncClient\n\nwith SyncClient(${options.filter(Boolean).join(", ")}) as client:\n    ${use}`;
 }
 
