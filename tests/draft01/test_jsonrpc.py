@@ -8,6 +8,7 @@ import pytest
 from websockets.asyncio.client import connect
 
 from tests.support.draft01 import planner
+from tests.support.emitting import shop
 from tests.support.waiting import until
 
 
@@ -64,6 +65,12 @@ async def test_a_stream_is_a_message_for_each_chunk(dial):
     for number in range(200):
         assert await socket.next() == {"jsonrpc": "2.0", "id": 1, "chunk": number, "streaming": True}
     assert await socket.next() == {"jsonrpc": "2.0", "id": 1, "result": None, "complete": True}
+
+
+async def test_emitted_chunks_end_with_the_result(dial):
+    socket = await dial("/ws", shop())
+    assert await socket.ask(request("shop/run")) == {"jsonrpc": "2.0", "id": 1, "chunk": 1, "streaming": True}
+    assert await socket.next() == {"jsonrpc": "2.0", "id": 1, "result": "run 1", "complete": True}
 
 
 async def test_errors_carry_the_problem(dial):

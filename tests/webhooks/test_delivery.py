@@ -10,6 +10,7 @@ from standardwebhooks import Webhook as Verifier
 from agentserve import Agent, Problem
 from agentserve.security.development_ca import development_tls
 from agentserve.tasks.webhooks.keys import new_secret
+from tests.support.emitting import shop
 from tests.support.waiting import until
 from tests.support.wires.http import http_client
 
@@ -298,3 +299,12 @@ async def test_retries_go_on_after_a_kill_in_the_middle_of_one(receiver, run, st
     run("app", *flags)
     assert [event["seq"] for event in await receiver.all()] == [1, 2, 3]
     assert len({post.headers["webhook-id"] for post in receiver.posts}) == 3
+
+
+async def test_emitted_chunks_and_the_result_are_events_of_their_own(web, receiver):
+    http = await web(shop(), **receiver.settings)
+    await http.post("/shop/buy_task", json={"words": ["a"]}, headers={"webhook": receiver.url})
+    events = [
+        (event["type"], event["data"]) for event in await receiver.all() if event["type"] != "task.status"
+    ]
+    assert events == [("task.chunk", "a"), ("task.result", {"total": 1})]
