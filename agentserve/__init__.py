@@ -33,11 +33,13 @@ if TYPE_CHECKING:
     from agentserve.core.agents import Agent
     from agentserve.core.attachments import Audio, File, Image
     from agentserve.core.calls import Call, Emit, Event, Handler
-    from agentserve.core.context import Context, SyncContext
+    from agentserve.core.children import ChildTask, SyncChildTask
+    from agentserve.core.context import Context, SyncContext, current_context
     from agentserve.core.dependencies import Depends
     from agentserve.core.principals import Credentials, Peer, Principal
     from agentserve.core.problems import DefinitionError, Problem, SetupError
     from agentserve.core.skills import skill
+    from agentserve.core.steps import Step
     from agentserve.security.api_keys import APIKeys
     from agentserve.security.jwt import JWT
     from agentserve.security.matrix_senders import MatrixSender
@@ -55,6 +57,7 @@ __all__ = [
     "AgentUri",
     "Audio",
     "Call",
+    "ChildTask",
     "Client",
     "ClientCredentials",
     "Consent",
@@ -91,6 +94,8 @@ __all__ = [
     "Roots",
     "Server",
     "SetupError",
+    "Step",
+    "SyncChildTask",
     "SyncClient",
     "SyncContext",
     "SyncTaskHandle",
@@ -101,6 +106,7 @@ __all__ = [
     "Unreachable",
     "UntrustedDescriptor",
     "Update",
+    "current_context",
     "skill",
 ]
 
@@ -130,11 +136,13 @@ _HOMES = {
     "core.agents": ["Agent"],
     "core.attachments": ["Audio", "File", "Image"],
     "core.calls": ["Call", "Emit", "Event", "Handler"],
-    "core.context": ["Context", "SyncContext"],
+    "core.children": ["ChildTask", "SyncChildTask"],
+    "core.context": ["Context", "SyncContext", "current_context"],
     "core.dependencies": ["Depends"],
     "core.principals": ["Credentials", "Peer", "Principal"],
     "core.problems": ["DefinitionError", "Problem", "SetupError"],
     "core.skills": ["skill"],
+    "core.steps": ["Step"],
     "security.api_keys": ["APIKeys"],
     "security.jwt": ["JWT"],
     "security.matrix_senders": ["MatrixSender"],

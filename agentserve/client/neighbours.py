@@ -34,6 +34,7 @@ def split(uri: str | AgentUri) -> tuple[list[str], Sequence[tuple[str, str]]]:
 
 class Neighbours:
     def __init__(self, dispatcher: Dispatcher, transport: str) -> None:
+        self.dispatcher = dispatcher
         self.catalog = dispatcher.catalog
         self._connector = InProcessConnector(dispatcher, transport)
         self._entries: dict[CompiledSkill, Mapping[str, Any]] = {}
@@ -82,7 +83,7 @@ class Neighbours:
             skills = self._agent(agent, version).skills.values()
         except Problem:
             return []
-        return [skill.id for skill in skills if skill.signature.streams and not skill.signature.yields]
+        return [skill.id for skill in skills if skill.signature.emits]
 
     def _skill(self, agent: str | None, skill: str | None, version: str | None) -> CompiledSkill | None:
         try:

@@ -1,30 +1,35 @@
-"""`ctx.call` and `ctx.stream`: a skill's calls to other agents."""
+"""`ctx.call`, `ctx.stream` and `ctx.submit`: a skill's calls to other agents."""
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import math
 import os
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from datetime import timedelta
 from functools import cached_property
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import urlsplit
 
-from agentserve.client.caller import Caller
+from agentserve.client.calls import payloads, results
 from agentserve.client.calls.credentials import Keyring
+from agentserve.client.calls.following import Follower
 from agentserve.client.calls.routes import Target
+from agentserve.client.calls.skills import SkillCall
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.neighbours import Neighbours, is_short, split
-from agentserve.client.options import Options
+from agentserve.client.options import CALL_NAMES, Options, check_options
+from agentserve.client.recorded import RecordedCall, RecordedStream, label_of, recording_answers
 from agentserve.client.resolution import PORTS, Resolution, origin_of
 from agentserve.client.uris import AgentUri
 from agentserve.core import meta as meta_entries
 from agentserve.core.calls import Call
 from agentserve.core.catalog import CompiledSkill
 from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.ports import Activity, Child, Entry, Journal
 from agentserve.core.problems import Problem
+from agentserve.core.steps import Step
 from agentserve.descriptors.addresses import Site
 from agentserve.security.hosts import is_loopback, is_wildcard
 
@@ -36,6 +41,7 @@ TRANSPORT = "inprocess"
 CHAIN = "agent-call-chain"
 MOST_HOPS = 16
 _MOST_CARRIED = 8192
+_CANCEL_SECONDS = 10.0
 _SALT = os.urandom(16)  # so that a mark tells other servers nothing about the parameters
 
 
@@ -55,16 +61,54 @@ class ServerCalls:
         return Network(self._dialling(), {})
 
     async def call(self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any) -> Any:
-        return await self._caller(parent, options).call(uri, params, **options)
+        returns = options.pop("returns", Any)
+        call = self._begin(parent, uri, params, options)
+        if isinstance(call, RecordedCall):
+            return payloads.parse(await call.result(), returns)
+        return await results.gather(call, call.outputs(eventful=False), returns)
 
-    async def stream(
+    def stream(
         self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any
     ) -> AsyncGenerator[Any, None]:
-        async with contextlib.aclosing(
-            self._caller(parent, options).stream(uri, params, **options)
-        ) as chunks:
-            async for chunk in chunks:
-                yield chunk
+        returns = options.pop("returns", Any)
+        call = self._begin(parent, uri, params, options)
+        if isinstance(call, RecordedCall):
+            return RecordedStream(call).chunks(returns)
+        return results.each(call, call.outputs(eventful=True), returns)
+
+    async def submit(self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any) -> Child:
+        call = self._begin(parent, uri, params, options)
+        kept = {
+            name: value for name, value in options.items() if name != "timeout"
+        }  # that was for the submit
+        if not isinstance(call, RecordedCall):
+            return Child(uri, (await call.submit())["id"], call.streams, kept)
+        child = Child(uri, *await call.submitted(), kept)
+        call.journal.children[child.id] = child
+        return child
+
+    async def result(self, parent: Call, child: Child, **options: Any) -> Any:
+        returns = options.pop("returns", Any)
+        follower = self._follower(parent, child, options)
+
+        async def follow(entry: Entry | None) -> Any:
+            if entry is not None:
+                entry.follow()
+            return await results.gather(follower, follower.outputs(), Any)
+
+        return payloads.parse(await _recorded(parent.journal, "result", child, follow), returns)
+
+    async def cancel(self, parent: Call, child: Child, *, recorded: bool = True) -> None:
+        async def cancel(_: Entry | None) -> None:
+            try:
+                await self._follower(parent, child, {"timeout": _CANCEL_SECONDS}).run(
+                    "task.cancel", task=child.id
+                )
+            except Problem as problem:
+                if problem.code not in ("conflict", "task-not-found"):  # it has ended
+                    raise
+
+        await _recorded(parent.journal if recorded else None, "cancel", child, cancel)
 
     async def aclose(self) -> None:
         if "network" in vars(self):
@@ -98,16 +142,19 @@ class ServerCalls:
     def own_origin(self) -> str:
         return origin_of(self._site.public.http or self._site.bound.http or "https://localhost")
 
-    def _caller(self, parent: Call, options: dict[str, Any]) -> Caller:
-        # A streaming skill's `expires` moves on with each event, so only its caller's deadline is handed down.
-        target = parent.target
-        moving = target is not None and (target.signature.streams or target.signature.input is not None)
-        deadline = parent.deadline if moving else parent.expires
-        if deadline != math.inf:
-            remaining = max(deadline - monotonic(), 0.001)
-            options["timeout"] = min(options.get("timeout") or remaining, remaining)
-        options["meta"] = {**_carried(parent), **(options.get("meta") or {}), CHAIN: _chain(parent)}
-        return Caller(_FromCall(self, parent), {"cancel_task": True}, self._limit)
+    def _begin(self, parent: Call, uri: str, params: Any, options: Mapping[str, Any]) -> SkillCall:
+        given, locator = _options_for(parent, options), _FromCall(self, parent)
+        if parent.journal is None:
+            return SkillCall(locator, uri, params, given, self._limit)
+        return RecordedCall(parent.journal, locator, uri, params, given, self._limit)
+
+    def _follower(self, parent: Call, child: Child, options: Mapping[str, Any]) -> Follower:
+        given = _options_for(parent, {**child.options, **options})
+        if parent.journal is not None:
+            given = recording_answers(parent.journal, given)
+        follower = Follower(_FromCall(self, parent), child.uri, given, self._limit, child.id, known=True)
+        follower.streams = child.streams
+        return follower
 
 
 class _FromCall:
@@ -140,6 +187,31 @@ class _FromCall:
     def forget(self, uri: str | AgentUri) -> None:
         if self._server.own_names(uri, self.parent.target) is None:
             self._server.network.forget(uri)
+
+
+def _options_for(parent: Call, given: Mapping[str, Any]) -> Options:
+    options: Any = {"cancel_task": True, **given}
+    if isinstance(timeout := given.get("timeout"), timedelta):
+        options["timeout"] = timeout.total_seconds()
+    check_options(options, CALL_NAMES)
+    # A streaming skill's `expires` moves on with each event, so only its caller's deadline is handed down.
+    target = parent.target
+    moving = target is not None and (target.signature.streams or target.signature.input is not None)
+    deadline = parent.deadline if moving else parent.expires
+    cleaning_up = parent.journal is not None and parent.stopped is not None
+    if deadline != math.inf and not cleaning_up:
+        remaining = max(deadline - monotonic(), 0.001)
+        options["timeout"] = min(options.get("timeout") or remaining, remaining)
+    options["meta"] = {**_carried(parent), **(options.get("meta") or {}), CHAIN: _chain(parent)}
+    return cast(Options, options)
+
+
+def _recorded(
+    journal: Journal | None, kind: str, child: Child, run: Callable[[Entry | None], Awaitable[Any]]
+) -> Awaitable[Any]:
+    if journal is None:
+        return run(None)
+    return journal.run(Activity(kind, Step(label_of(child.uri)), [child.id], run))
 
 
 def _vouches_alike(home: CompiledSkill | None, callee: CompiledSkill | None) -> bool:

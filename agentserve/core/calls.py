@@ -90,6 +90,7 @@ class Call:
     stalled_since: float | None = None
     runner: asyncio.Task[Any] | None = None
     interrupted: bool = False
+    unwinding: asyncio.Task[Any] | None = None  # the skill, if it goes on after the call was answered
     cleaning_up: bool = False  # its dependencies are being torn down, which a cancel must not cut short
     _request_id: str | None = None
 

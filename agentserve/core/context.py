@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
 import inspect
 import math
+import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
+from contextvars import ContextVar
+from datetime import timedelta
 from time import monotonic
 from typing import Any, ParamSpec, TypeVar, overload
 
 from agentserve.core import meta as meta_entries
 from agentserve.core.calls import Call, Emit, Event
+from agentserve.core.children import ChildTask, SyncChildTask, from_upstream
+from agentserve.core.clock import Duration
 from agentserve.core.handover import Handover
-from agentserve.core.ports import Outbound, Question, Step
+from agentserve.core.ports import Activity, Outbound, Question
 from agentserve.core.principals import Peer, Principal
 from agentserve.core.problems import Problem
-from agentserve.core.threads import ThreadPool, portal
+from agentserve.core.resources import Resources
+from agentserve.core.steps import Step, run_unrecorded
+from agentserve.core.threads import portal
 from agentserve.core.values import reader_for
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
 _NUMBER, _TOTAL, _TEXT = int | float, int | float | None, str | None
+
+# A skill that asks for no context is given none until `current_context` does: then this is how to make it.
+_Unmade = tuple[Callable[[Call, Emit], "Context"], Call, Emit]
+CURRENT: ContextVar[Context | SyncContext | _Unmade] = ContextVar("the running skill's context")
 
 
 class _CallFacts:
@@ -113,22 +125,18 @@ class Context(_CallFacts):
     """Given to an async skill or dependency that has a parameter of this type."""
 
     def __init__(
-        self,
-        call: Call,
-        state: Any,
-        emit: Emit,
-        pool: ThreadPool,
-        outbound: Outbound | None,
-        encode: Callable[[Any], bytes],
+        self, call: Call, state: Any, emit: Emit, resources: Resources, encode: Callable[[Any], bytes]
     ) -> None:
         super().__init__(call, state)
         self._emit = emit
-        self._pool = pool
-        self._outbound = outbound
+        self._resources = resources
         self._encode = encode
 
     async def emit(self, chunk: Any) -> None:
-        """Send a chunk of the type that the skill's `chunks=` names, or that it yields."""
+        """Send a chunk of the type that the skill's `chunks=` names, or that it yields.
+
+        Raises TypeError in a skill that has no chunks.
+        """
         await self._emit(Event("chunk", self._encode(chunk)))
 
     async def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
@@ -147,14 +155,21 @@ class Context(_CallFacts):
         await self._emit(event)
 
     @overload
-    async def ask(self, text: str, *, timeout: float | None = None) -> str: ...
+    async def ask(self, text: str, *, timeout: Duration | None = None, key: Any = None) -> str: ...
     @overload
-    async def ask(self, text: str, answer: type[T], *, timeout: float | None = None) -> T: ...
+    async def ask(
+        self, text: str, answer: type[T], *, timeout: Duration | None = None, key: Any = None
+    ) -> T: ...
     @overload
-    async def ask(self, text: str, answer: Any, *, timeout: float | None = None) -> Any: ...
-    async def ask(self, text: str, answer: Any = str, *, timeout: float | None = None) -> Any:
+    async def ask(
+        self, text: str, answer: Any, *, timeout: Duration | None = None, key: Any = None
+    ) -> Any: ...
+    async def ask(
+        self, text: str, answer: Any = str, *, timeout: Duration | None = None, key: Any = None
+    ) -> Any:
         """Wait for the caller's answer, a value of the type `answer`.
 
+        A task's rerun finds the answer by `key`, or else by the text and the type.
         Raises `input-required` if the caller cannot answer, and `timeout` if it does not in time.
         """
         try:
@@ -163,35 +178,34 @@ class Context(_CallFacts):
             raise TypeError(
                 f'ask takes the type of the answer, such as bool, Literal["a", "b"] or a model, not {answer!r}.'
             ) from error
-        question = Question(text, reader, timeout)
+        patience = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        question = Question(text, reader, patience, key)
         if self._call.respondent is None:
             raise cannot_answer(question)
         return await self._call.respondent.ask(question)
 
     @overload
     async def step(
-        self, name: str, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+        self, name: str | Step, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
     ) -> T: ...
     @overload
-    async def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
-    async def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Run `function`. In a task its result is recorded, and a rerun gets that instead."""
-        _check_step(name, function)
-
-        async def run() -> Any:
-            bound = functools.partial(function, *args, **kwargs)
-            value = bound() if inspect.iscoroutinefunction(function) else await self._pool.run(bound)
-            return await value if inspect.isawaitable(value) else value
-
-        return await self._record(Step(name, function, args, kwargs, run))
+    async def step(
+        self, name: str | Step, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+    async def step(self, name: str | Step, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run `function`. In a task its result or its exception is recorded, and a rerun gets that instead."""
+        return await self._perform(self._activity(name, function, args, kwargs))
 
     @overload
     async def call(self, uri: str, params: Any = None, *, returns: type[T], **options: Any) -> T: ...
     @overload
     async def call(self, uri: str, params: Any = None, **options: Any) -> Any: ...
     async def call(self, uri: str, params: Any = None, **options: Any) -> Any:
-        """Call another agent within this call's trace and deadline. Takes `Client.call`'s options."""
-        with _from_upstream(uri):
+        """Call another agent within this call's trace and deadline. Takes `Client.call`'s options.
+
+        In a task the outcome is recorded like a step's.
+        """
+        with from_upstream(uri):
             return await self._client().call(self._call, uri, params or {}, **options)
 
     @overload
@@ -202,19 +216,63 @@ class Context(_CallFacts):
     def stream(self, uri: str, params: Any = None, **options: Any) -> AsyncGenerator[Any, None]: ...
     async def stream(self, uri: str, params: Any = None, **options: Any) -> AsyncGenerator[Any, None]:
         """As `call`, yielding the other agent's chunks."""
-        with _from_upstream(uri):
+        with from_upstream(uri):
             chunks = self._client().stream(self._call, uri, params or {}, **options)
             async with contextlib.aclosing(chunks):
                 async for chunk in chunks:
                     yield chunk
 
-    async def _record(self, step: Step) -> Any:
-        return await (self._call.journal.step(step) if self._call.journal else step.run())
+    async def submit(self, uri: str, params: Any = None, **options: Any) -> ChildTask:
+        """Run another skill as a task, and return once it is stored. A task's rerun finds the same child."""
+        with from_upstream(uri):
+            child = await self._client().submit(self._call, uri, params or {}, **options)
+        return ChildTask(self._client(), self._call, child)
+
+    def _activity(
+        self, name: str | Step, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> Activity:
+        step = _as_step(name, function)
+        bound = functools.partial(function, *args, **kwargs)
+        pool = self._resources.pool
+
+        async def run(_: object) -> Any:
+            if inspect.iscoroutinefunction(function):
+                value = bound()
+            elif step.timeout is None:
+                value = await pool.run(bound)
+            else:
+                value = await pool.run_or_leave(bound)
+            return await value if inspect.isawaitable(value) else value
+
+        activity = Activity("step", step, (args, kwargs), run, function)
+        if self._call.journal is not None:
+            self._call.journal.place(activity)
+        return activity
+
+    def _perform(self, activity: Activity) -> Awaitable[Any]:
+        if self._call.journal is not None:
+            return self._call.journal.run(activity)
+        return run_unrecorded(activity.step, lambda: activity.run(None), self._resources.clock)
 
     def _client(self) -> Outbound:
-        if self._outbound is None:
+        if self._resources.outbound is None:
             raise RuntimeError("This dispatcher was given no client for calls to other agents.")
-        return self._outbound
+        return self._resources.outbound
+
+
+class TaskContext(Context):
+    """The context of an attempt at a task."""
+
+    def __init__(
+        self, call: Call, state: Any, emit: Emit, resources: Resources, encode: Callable[[Any], bytes]
+    ) -> None:
+        assert call.journal is not None
+        call.journal.replay = emit
+        super().__init__(call, state, functools.partial(call.journal.emit, emit=emit), resources, encode)
+
+    def step(self, name: str | Step, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Not `async def`, so that the step is placed where it is written, and not in the task that awaits it."""
+        return self._perform(self._activity(name, function, args, kwargs))
 
 
 class SyncContext(_CallFacts):
@@ -223,9 +281,19 @@ class SyncContext(_CallFacts):
     def __init__(self, context: Context) -> None:
         super().__init__(context._call, context.state)
         self._context = context
-        self._wait: Callable[[Callable[[], Awaitable[Any]]], Any] = portal()
+        self._portal = portal(context._resources.loop)
+        # The threads that have learnt of the cancel. In a task they may go on to clean up, as async code may.
+        self._told: set[int] = set()
+
+    @property
+    def cancelled(self) -> bool:
+        """True once nobody waits for the result. Blocking code should check it and return."""
+        if cancelled := super().cancelled:
+            self._told.add(threading.get_ident())
+        return cancelled
 
     def emit(self, chunk: Any) -> None:
+        """As `Context.emit`."""
         self._wait(lambda: self._context.emit(chunk))
 
     def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
@@ -235,30 +303,33 @@ class SyncContext(_CallFacts):
         self._wait(lambda: self._context.confidence(value))
 
     @overload
-    def ask(self, text: str, *, timeout: float | None = None) -> str: ...
+    def ask(self, text: str, *, timeout: Duration | None = None, key: Any = None) -> str: ...
     @overload
-    def ask(self, text: str, answer: type[T], *, timeout: float | None = None) -> T: ...
+    def ask(self, text: str, answer: type[T], *, timeout: Duration | None = None, key: Any = None) -> T: ...
     @overload
-    def ask(self, text: str, answer: Any, *, timeout: float | None = None) -> Any: ...
-    def ask(self, text: str, answer: Any = str, *, timeout: float | None = None) -> Any:
-        return self._wait(lambda: self._context.ask(text, answer, timeout=timeout))
+    def ask(self, text: str, answer: Any, *, timeout: Duration | None = None, key: Any = None) -> Any: ...
+    def ask(self, text: str, answer: Any = str, *, timeout: Duration | None = None, key: Any = None) -> Any:
+        return self._wait(lambda: self._context.ask(text, answer, timeout=timeout, key=key))
 
     @overload
     def step(
-        self, name: str, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+        self, name: str | Step, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
     ) -> T: ...
     @overload
-    def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
-    def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        _check_step(name, function)
-        if inspect.iscoroutinefunction(function):
-            return self._wait(lambda: self._context.step(name, function, *args, **kwargs))
-        if self._call.journal is None:
+    def step(self, name: str | Step, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    def step(self, name: str | Step, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """As `Context.step`. The function runs on this thread, unless it is async or has a timeout."""
+        activity = self._context._activity(name, function, args, kwargs)
+        step = activity.step
+        # A function that sees the cancel and returns early must not let the skill carry on.
+        wait = functools.partial(self._wait, cleaning_up=self._cleans_up())
+        if inspect.iscoroutinefunction(function) or step.timeout is not None:
+            return wait(lambda: self._context._perform(activity))
+        if self._call.journal is None and step.attempts == 1:
             return function(*args, **kwargs)
-        handover = Handover(self._call.journal, name, function, args, kwargs)
-        if (variables := self._wait(handover.begin)) is not None:
-            handover.run_here(variables)
-        return self._wait(handover.result)
+        handover = Handover(functools.partial(function, *args, **kwargs))
+        activity.run = lambda _: handover.run()
+        return handover.serve(lambda: self._context._perform(activity), wait)
 
     @overload
     def call(self, uri: str, params: Any = None, *, returns: type[T], **options: Any) -> T: ...
@@ -279,6 +350,57 @@ class SyncContext(_CallFacts):
         finally:
             self._wait(chunks.aclose)
 
+    def submit(self, uri: str, params: Any = None, **options: Any) -> SyncChildTask:
+        """As `Context.submit`."""
+        return SyncChildTask(self._wait(lambda: self._context.submit(uri, params, **options)), self._wait)
+
+    def _cleans_up(self) -> bool:
+        return self._call.journal is not None and threading.get_ident() in self._told
+
+    def _wait(self, start: Callable[[], Awaitable[T]], cleaning_up: bool | None = None) -> T:
+        try:
+            return self._portal(start, self._cleans_up() if cleaning_up is None else cleaning_up)
+        except asyncio.CancelledError:
+            if self._call.stopped is not None:
+                self._told.add(threading.get_ident())
+            raise
+
+
+C = TypeVar("C", Context, SyncContext)
+
+
+@overload
+def current_context() -> Context | SyncContext: ...
+@overload
+def current_context(kind: type[C], /) -> C: ...
+def current_context(kind: type[Any] = object, /) -> Any:
+    """The running skill's context: a `Context` on the server's event loop, and a `SyncContext` on a thread.
+
+    Name the `kind` that you expect to have it checked, and typed. Raises RuntimeError outside a skill.
+    """
+    found = CURRENT.get(None)
+    if found is None:
+        raise RuntimeError(
+            "No skill is running here. In a thread of your own, run the code in a copy of the skill's "
+            "context variables, as asyncio.to_thread does."
+        )
+    found = found[0](found[1], found[2]) if isinstance(found, tuple) else found
+    context = found._context if isinstance(found, SyncContext) else found
+    if asyncio._get_running_loop() is context._resources.loop:
+        found = context
+    elif isinstance(found, Context):
+        found = blocking_context(context)
+    if not isinstance(found, kind):
+        fitting = "Context on the event loop" if found is context else "SyncContext on a thread"
+        raise RuntimeError(f"The current context is a {fitting}, and not a {kind.__name__}.")
+    return found
+
+
+def blocking_context(context: Context) -> SyncContext:
+    """The context for the current thread, which `current_context` gives there from now on."""
+    CURRENT.set(made := SyncContext(context))
+    return made
+
 
 def cannot_answer(question: Question) -> Problem:
     return Problem.of(
@@ -289,20 +411,12 @@ def cannot_answer(question: Question) -> Problem:
     )
 
 
-def _check_step(name: object, function: object) -> None:
-    if not isinstance(name, str) or not callable(function):
+def _as_step(name: object, function: object) -> Step:
+    if not isinstance(name, str | Step) or not callable(function):
         if inspect.iscoroutine(function):
             function.close()  # or Python's warning that it was never awaited would mislead
         raise TypeError(
             'A step is a name, a function and its arguments, as in step("draft", write, topic). '
             "Pass the function without calling it."
         )
-
-
-@contextlib.contextmanager
-def _from_upstream(uri: str) -> Iterator[None]:
-    try:
-        yield
-    except Problem as problem:
-        problem.upstream = str(uri).partition("?")[0]
-        raise
+    return name if isinstance(name, Step) else Step(name)

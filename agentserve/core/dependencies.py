@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from agentserve.core import callables
-from agentserve.core.context import Context, SyncContext
+from agentserve.core.context import Context, SyncContext, blocking_context
 from agentserve.core.problems import DefinitionError
 from agentserve.core.threads import ThreadPool
 
@@ -137,7 +137,7 @@ class Injection:
         def arguments() -> dict[str, Any]:
             if not needs.contexts:
                 return provided
-            context = self._context if is_async else SyncContext(self._context)
+            context = self._context if is_async else blocking_context(self._context)
             return provided | dict.fromkeys(needs.contexts, context)
 
         return arguments

@@ -14,6 +14,7 @@ from agentserve.core import meta
 from agentserve.core.access import Gate
 from agentserve.core.calls import Call, Emit, Event, Handler, Middleware, wrap
 from agentserve.core.catalog import Catalog, CompiledSkill
+from agentserve.core.clock import Clock
 from agentserve.core.failures import error_event
 from agentserve.core.fitting import PLAIN_ACCEPTS, fit_request
 from agentserve.core.in_flight import InFlight
@@ -22,7 +23,8 @@ from agentserve.core.limits import Limits
 from agentserve.core.pacing import paced
 from agentserve.core.problems import Problem, quoted, suggestion, too_large, unavailable
 from agentserve.core.quotas import at_capacity
-from agentserve.core.runner import Resources, Runner
+from agentserve.core.resources import Resources
+from agentserve.core.runner import Runner
 from agentserve.core.versions import lifecycle_stage, may_ask_for_version, select_agent
 from agentserve.core.watchdog import Watchdog
 
@@ -39,10 +41,18 @@ class Dispatcher:
     Fill the public attributes before entering `running()`.
     """
 
-    def __init__(self, catalog: Catalog, limits: Limits, middleware: Sequence[Middleware] = ()) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        limits: Limits,
+        middleware: Sequence[Middleware] = (),
+        clock: Clock | None = None,
+    ) -> None:
         self.catalog = catalog
         self.limits = limits
-        self.resources = Resources(limits)
+        self.resources = Resources(
+            limits, clock or Clock(), lambda call, emit: paced(call, emit, self._watchdog, renews=False)
+        )
         self.operations: dict[str, Handler] = {}  # such as `describe` and `task.get`
         self.endless = {"task.watch"}  # the operations that only their caller's deadline ends
         self.streaming: set[str] = set()  # those whose timeout is between events, as a stream's is
@@ -65,6 +75,7 @@ class Dispatcher:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Run the agents' lifespans. Leaving ends any call that is still going, then tears down."""
+        self.resources.loop = asyncio.get_running_loop()
         for skill in self.catalog.skills():
             self._compile(skill)
         if self.around:
@@ -165,6 +176,18 @@ class Dispatcher:
                 call.cancel(unavailable("The server is shutting down. Watch again from the last event."))
         await self._flight.drain(grace)
 
+    def skills_running(self) -> list[Call]:
+        """Direct calls and attempts, and not submits or operations."""
+        calls = (call for call in self._live if call.target is not None and call.stopped is None)
+        return [call for call in calls if call.task_id is not None or not _is_submit(call)]
+
+    def skip(self, length: float) -> None:
+        """For tests: act as if that many seconds had passed for every running skill."""
+        self.resources.clock.skip(length)
+        for call in self.skills_running():
+            call.expires -= length
+            self._watchdog.wake_by(call.expires)
+
     def _admit(self, call: Call) -> None:
         if call.stopped is not None:
             raise call.stopped
@@ -214,7 +237,7 @@ class Dispatcher:
         runner = Runner(skill, self.resources)
         middleware = [*self._middleware, *skill.agent.definition.middleware]
         run = chain = wrap(runner.run, middleware)
-        if runner.emits or middleware:
+        if runner.sends_events or middleware:
             renews = skill.signature.streams
 
             def run(call: Call, emit: Emit) -> Any:
@@ -249,3 +272,7 @@ class Dispatcher:
                 observer(call, event)
             except Exception:
                 log.exception("An observer failed.")
+
+
+def _is_submit(call: Call) -> bool:
+    return call.target is not None and (call.target.task or "respond-async" in meta.preferences(call.meta))

@@ -12,7 +12,7 @@ from agentserve.core.frames import CallId
 from agentserve.core.input_queue import InputQueue
 from agentserve.core.ports import Question
 from agentserve.core.problems import Problem, quoted
-from agentserve.core.runner import Resources
+from agentserve.core.resources import Resources
 
 Send = Callable[[CallId, Event], Awaitable[None]]
 

@@ -16,6 +16,7 @@ def error_event(call: Call, error: BaseException) -> Event:
     # A copy, since a skill may raise one shared Problem for many calls.
     own = Problem.from_dict(problem.to_dict())
     own.headers = problem.headers
+    own.__cause__ = error  # for a test client; it is never sent
     own.instance = problem.instance or f"urn:agentserve:request:{call.request_id}"
     try:
         return Event.error(own)

@@ -1,4 +1,4 @@
-"""How a sync skill takes a recorded step."""
+"""How a sync skill takes a step."""
 
 from __future__ import annotations
 
@@ -6,56 +6,63 @@ import asyncio
 import concurrent.futures
 import contextvars
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
 
-from agentserve.core.ports import Journal, Step
+from agentserve.core.threads import Outcome, outcome_of
+
+Wait: TypeAlias = Callable[[Callable[[], Awaitable[Any]]], Any]
+_Try: TypeAlias = tuple[contextvars.Context, concurrent.futures.Future[Outcome]]
 
 
 class Handover:
-    """A step that the journal records on the loop, while its function runs on the skill's own thread.
+    """A step that is recorded and retried on the loop, while its function runs on the skill's own thread.
 
     Things that are bound to that thread, such as a SQLite connection, then work inside the step.
     """
 
-    def __init__(
-        self,
-        journal: Journal,
-        name: str,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: Mapping[str, Any],
-    ) -> None:
-        self._journal = journal
-        self._step = Step(name, function, args, kwargs, self._run)
-        self._outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self._function = function
+        self._step: asyncio.Task[Outcome] | None = None
 
-    async def begin(self) -> contextvars.Context | None:
-        """The variables to run the function with, or None if it need not run."""
-        self._needed: asyncio.Future[contextvars.Context] = asyncio.get_running_loop().create_future()
-        self._recording = asyncio.create_task(self._journal.step(self._step))
-        self._recording.add_done_callback(lambda done: done.cancelled() or done.exception())
-        either: list[asyncio.Future[Any]] = [self._needed, self._recording]
-        try:
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        except asyncio.CancelledError:
-            self._recording.cancel()
-            raise
-        return self._needed.result() if self._needed.done() else None
-
-    def run_here(self, variables: contextvars.Context) -> None:
-        try:
-            self._outcome.set_result(
-                variables.run(self._step.function, *self._step.args, **self._step.kwargs)
-            )
-        except BaseException:
-            self._outcome.cancel()
-            raise
-
-    async def result(self) -> Any:
-        return await self._recording
-
-    async def _run(self) -> Any:
-        self._needed.set_result(contextvars.copy_context())
-        value = await asyncio.wrap_future(self._outcome)
+    async def run(self) -> Any:
+        """One try, for the step to call on the loop."""
+        outcome: concurrent.futures.Future[Outcome] = concurrent.futures.Future()
+        outcome.set_running_or_notify_cancel()  # the thread cannot be stopped
+        self._wanted.set_result((contextvars.copy_context(), outcome))
+        value, error = await asyncio.wrap_future(outcome)
+        if error is not None:
+            raise error
         return await value if inspect.isawaitable(value) else value
+
+    def serve(self, step: Callable[[], Awaitable[Any]], wait: Wait) -> Any:
+        """On the skill's thread: start `step` on the loop, and run each of its tries here until it ends."""
+        try:
+            while (wanted := wait(lambda: self._next_try(step))) is not None:
+                variables, outcome = wanted
+                try:
+                    outcome.set_result((variables.run(self._function), None))
+                except BaseException as failure:
+                    outcome.set_result((None, failure))
+        except BaseException:
+            if self._step is not None:
+                self._step.get_loop().call_soon_threadsafe(self._step.cancel)
+            raise
+        assert self._step is not None
+        value, error = self._step.result()
+        if type(error) is RuntimeError and isinstance(error.__cause__, StopIteration):
+            raise error.__cause__  # as it was before it passed through a coroutine
+        if error is not None:
+            raise error
+        return value
+
+    async def _next_try(self, step: Callable[[], Awaitable[Any]]) -> _Try | None:
+        if self._step is None:
+            self._wanted: asyncio.Future[_Try] = asyncio.Future()
+            self._step = asyncio.create_task(outcome_of(step))
+        either: list[asyncio.Future[Any]] = [self._wanted, self._step]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if self._step.done():
+            return None
+        wanted, self._wanted = self._wanted, asyncio.Future()
+        return wanted.result()

@@ -36,6 +36,7 @@ class InFlight:
                 outcome = await asyncio.shield(work)
             except asyncio.CancelledError:
                 if not work.done() and (call.cleaning_up or work.cancel()):
+                    call.unwinding = work
                     self.lingering.add(work)
                     work.add_done_callback(self._forget)
                 raise

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from agentserve.core.calls import Call
+from agentserve.core.calls import Call, Emit, Event
+from agentserve.core.steps import Step
 from agentserve.core.values import Reader
 
 
@@ -16,6 +17,7 @@ class Question:
     text: str
     reader: Reader  # holds the answer's schema, and refuses an answer that does not fit
     timeout: float | None = None
+    key: Any = None  # in a task, replaces the text and the schema in telling it from other questions
 
 
 class Respondent(Protocol):
@@ -25,24 +27,65 @@ class Respondent(Protocol):
         """Publish the question and return the answer as its reader read it."""
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
-    name: str
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-    run: Callable[[], Awaitable[Any]]  # calls the function, on a thread if it needs one
+class Entry(Protocol):
+    """One try at an activity, as the code that carries it out sees it."""
+
+    note: dict[str, Any]  # plain data that is stored with the entry, and is there again on a rerun
+    recorded: bool  # set to False, the entry is never stored, and a rerun carries the activity out again
+
+    @property
+    def key(self) -> str:
+        """The same on every rerun, and another after a recorded failure."""
+
+    @property
+    def suspended(self) -> bool:
+        """Whether the attempt was parked, handed back or lost, so that another will carry on."""
+
+    def follow(self) -> None:
+        """Store the note. From now on the activity only waits for another task, and may be cut off."""
+
+
+@dataclass(slots=True)
+class Activity:
+    """Something that a skill does through its context, and that a task records."""
+
+    kind: str  # such as `step`, `ask` or `call`
+    step: Step
+    arguments: Sequence[Any]  # what tells it from others of its name, unless the step has a key
+    run: Callable[[Any], Awaitable[Any]]  # is given the Entry
+    function: Callable[..., Any] | None = None  # a step's, as the skill gave it
+    recall: Callable[[dict[str, Any]], Awaitable[None]] | None = None  # is given the note, in place of a run
+    recorded: bool = True
+    place: Any = None  # the journal's
+
+
+class Child(NamedTuple):
+    """A task that a skill has submitted, and how to reach it."""
+
+    uri: str
+    id: str
+    streams: bool = False
+    options: Mapping[str, Any] = {}
 
 
 class Journal(Protocol):
-    """A task's record of its steps."""
+    """A task's record of what its skill has done."""
+
+    children: dict[str, Child]  # by id; they are cancelled with the task
+    replay: Emit  # where a recorded step's chunks go
 
     @property
     def step_key(self) -> str | None:
         """The stable key of the step that the current code is running in."""
 
-    async def step(self, step: Step) -> Any:
-        """The step's recorded result, running it first if there is none."""
+    def place(self, activity: Activity) -> None:
+        """Note where in the skill the activity stands, from the thread or asyncio task that calls for it."""
+
+    async def run(self, activity: Activity) -> Any:
+        """The activity's recorded outcome, carrying it out first if there is none."""
+
+    async def emit(self, event: Event, emit: Emit) -> None:
+        """Send an event. A chunk also goes in the record of the steps that it is sent from."""
 
 
 class Outbound(Protocol):
@@ -53,6 +96,12 @@ class Outbound(Protocol):
     def stream(
         self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any
     ) -> AsyncGenerator[Any, None]: ...
+
+    async def submit(self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any) -> Child: ...
+
+    async def result(self, parent: Call, child: Child, **options: Any) -> Any: ...
+
+    async def cancel(self, parent: Call, child: Child, *, recorded: bool = True) -> None: ...
 
 
 class Service:

@@ -11,14 +11,12 @@ from typing import Any
 
 from agentserve.core import jsontext
 from agentserve.core.calls import Call, Emit, Event
-from agentserve.core.catalog import CompiledAgent, CompiledSkill
-from agentserve.core.context import Context
+from agentserve.core.catalog import CompiledSkill
+from agentserve.core.context import CURRENT, Context, TaskContext
 from agentserve.core.dependencies import Injection
-from agentserve.core.input_queue import DiskAllowance
-from agentserve.core.limits import Limits
-from agentserve.core.ports import Outbound
 from agentserve.core.problems import Problem, too_large
-from agentserve.core.threads import ThreadPool, portal
+from agentserve.core.resources import Resources
+from agentserve.core.threads import portal
 from agentserve.core.values import Writer
 
 _END = object()
@@ -26,17 +24,6 @@ _END = object()
 
 class BadOutput(Exception):
     """A skill produced something other than what it declared."""
-
-
-class Resources:
-    """What the skills of one server share."""
-
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
-        self.pool = ThreadPool(limits.threads)
-        self.disk = DiskAllowance()
-        self.states: dict[CompiledAgent, Any] = {}
-        self.outbound: Outbound | None = None
 
 
 class Runner:
@@ -49,14 +36,21 @@ class Runner:
         self._slots = asyncio.Semaphore(concurrency) if concurrency else contextlib.nullcontext()
         # With a context or a dependency, even an async skill may start a thread.
         self.may_use_thread = not signature.is_async or bool(signature.needs)
-        self.emits = signature.streams or signature.input is not None or bool(signature.needs)
-        self.run = self._run_fully if self.may_use_thread or self.emits or concurrency else self._run_plainly
+        self.sends_events = signature.streams or signature.input is not None or bool(signature.needs)
+        self._late_context = lambda call, emit: self._context(call, resources.pace(call, emit))
+        self.run = (
+            self._run_fully if self.may_use_thread or self.sends_events or concurrency else self._run_plainly
+        )
 
     async def _run_plainly(self, call: Call, emit: Emit) -> Event:
         """The same as `_run_fully` for a skill that uses none of its features."""
         signature = self._signature
-        returned = signature.invoke(**signature.parameters.read(call.payload, self._limits.max_depth))
-        return Event("result", self._encode(await returned))
+        arguments = signature.parameters.read(call.payload, self._limits.max_depth)
+        token = CURRENT.set((self._late_context, call, emit))
+        try:
+            return Event("result", self._encode(await signature.invoke(**arguments)))
+        finally:
+            CURRENT.reset(token)
 
     async def _run_fully(self, call: Call, emit: Emit) -> Event:
         signature, resources = self._signature, self._resources
@@ -67,8 +61,8 @@ class Runner:
         data = None
         async with self._slots, AsyncExitStack() as stack:
             stack.callback(setattr, call, "cleaning_up", False)
-            state = resources.states.get(self._skill.agent)
-            context = Context(call, state, emit, resources.pool, resources.outbound, self._encode_chunk)
+            context = self._context(call, emit if self.sends_events else resources.pace(call, emit))
+            stack.callback(CURRENT.reset, CURRENT.set(context))
             try:
                 injected = await Injection(context, stack, resources.pool).fill(
                     signature.needs, signature.is_async
@@ -88,6 +82,11 @@ class Runner:
         if data is None:
             raise RuntimeError("A dependency swallowed the skill's exception. It must raise it again.")
         return Event("result", data)
+
+    def _context(self, call: Call, emit: Emit) -> Context:
+        state = self._resources.states.get(self._skill.agent)
+        kind = Context if call.journal is None else TaskContext
+        return kind(call, state, emit, self._resources, self._encode_chunk)
 
     async def _invoke_async(
         self, arguments: dict[str, Any], items: AsyncIterator[Any] | None, emit: Emit
@@ -113,7 +112,7 @@ class Runner:
     def _invoke_sync(self, arguments: dict[str, Any], items: AsyncIterator[Any] | None, emit: Emit) -> bytes:
         """A generator stays on one thread from start to end, as thread-bound resources need."""
         signature = self._signature
-        wait: Callable[[Callable[[], Any]], Any] = portal()
+        wait: Callable[[Callable[[], Any]], Any] = portal(self._resources.loop)
         if signature.input_name and items is not None:
             arguments[signature.input_name] = _blocking(items, wait)
         value = signature.invoke(**arguments)

@@ -54,6 +54,7 @@ class Signature:
         if chunks is not None:
             self.chunk = _compile(Writer, chunks, "chunks=")
         self.streams = self.chunk is not None
+        self.emits = chunks is not None  # it has chunks, and a result besides
         self.needs = Needs()
         self.input_name: str | None = None
         self.input: Reader | None = None

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import contextlib
 import contextvars
 import queue
 import threading
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
+Outcome = tuple[Any, BaseException | None]  # a value, or an error
 
 _IDLE_SECONDS = 30
 # A thread that has waited on the loop for this long lends its place to another call.
@@ -53,6 +55,17 @@ class ThreadPool:
         if job.error is not None:
             raise job.error
         return job.result  # type: ignore[no-any-return]
+
+    async def run_or_leave(self, function: Callable[[], T]) -> T:
+        """As `run`, but a cancellation is raised at once, and the thread is left to finish alone."""
+        work = asyncio.ensure_future(outcome_of(lambda: self.run(function)))
+        try:
+            value, error = await asyncio.shield(work)
+        finally:
+            work.cancel()
+        if error is not None:
+            raise error
+        return value  # type: ignore[no-any-return]
 
     def close(self) -> None:
         while self._idle.acquire(blocking=False):
@@ -107,19 +120,21 @@ class _Job:
             self._has_place = False
             self._places.release()
 
-    def wait_for(self, start: Callable[[], Awaitable[T]]) -> T:
-        value, error = asyncio.run_coroutine_threadsafe(self._on_loop(start), self.loop).result()
+    def wait_for(self, start: Callable[[], Awaitable[T]], despite_cancel: bool = False) -> T:
+        waiting = self._on_loop(start, despite_cancel)
+        value, error = asyncio.run_coroutine_threadsafe(waiting, self.loop).result()
         if error is not None:
             raise error
         return value  # type: ignore[no-any-return]
 
-    async def _on_loop(self, start: Callable[[], Awaitable[Any]]) -> tuple[Any, BaseException | None]:
+    async def _on_loop(self, start: Callable[[], Awaitable[Any]], despite_cancel: bool) -> Outcome:
         """Returns the error instead of raising it, so that a cancellation keeps its type across threads."""
-        if self._cancelled:
+        if self._cancelled and not despite_cancel:
             return None, asyncio.CancelledError()
         task = asyncio.current_task()
         assert task is not None
-        self._waits.add(task)
+        if not despite_cancel:
+            self._waits.add(task)
         lend = self.loop.call_later(_LEND_AFTER_SECONDS, self.leave_place)
         try:
             try:
@@ -137,10 +152,36 @@ class _Job:
             self._waits.discard(task)
 
 
-def portal() -> Callable[[Callable[[], Awaitable[T]]], T]:
-    """From a pool thread: a function that runs something on the loop and blocks until it is done.
+async def outcome_of(start: Callable[[], Awaitable[Any]]) -> Outcome:
+    """For an asyncio task of its own, which SystemExit must not escape, or it stops the whole loop."""
+    try:
+        return await start(), None
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        return None, error
 
-    It raises CancelledError once the call is cancelled, and other threads may share it.
-    """
-    job: _Job = _running.job
-    return job.wait_for
+
+class Portal(Protocol):
+    """Runs something on the loop and blocks until it is done. Threads may share one."""
+
+    def __call__(self, start: Callable[[], Awaitable[T]], despite_cancel: bool = False) -> T:
+        """Raises CancelledError once the call is cancelled, unless `despite_cancel`."""
+
+
+def portal(loop: asyncio.AbstractEventLoop) -> Portal:
+    """For the current thread. No cancellation reaches one that is not the pool's."""
+    job: _Job | None = getattr(_running, "job", None)
+    if job is not None:
+        return job.wait_for
+
+    def wait_for(start: Callable[[], Awaitable[T]], despite_cancel: bool = False) -> T:
+        async def on_loop() -> T:
+            return await start()
+
+        try:
+            return asyncio.run_coroutine_threadsafe(on_loop(), loop).result()
+        except concurrent.futures.CancelledError:  # an Exception, which a handler for failures would take
+            raise asyncio.CancelledError from None
+
+    return wait_for

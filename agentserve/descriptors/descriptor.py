@@ -104,7 +104,7 @@ def skill_entry(skill: CompiledSkill) -> dict[str, Any]:
         "public": skill.gate.public,
         "scopes": sorted(skill.gate.scopes),
         "sunset": skill.sunset and skill.sunset.isoformat(),
-        "chunks": signature.chunk and not signature.yields and {"schema": signature.chunk.schema},
+        "chunks": signature.emits and signature.chunk and {"schema": signature.chunk.schema},
         "inputStream": signature.input
         and {"parameter": signature.input_name, "schema": signature.input.schema},
     }

@@ -25,7 +25,7 @@ class BatchItem(Call):
     def emits(self) -> bool:
         if self.target is None:
             return self.emits_upstream
-        return self.target.signature.streams and not self.target.signature.yields
+        return self.target.signature.emits
 
 
 def aim_at_skill(catalog: Catalog, call: Call, entry_id: str, operation: str | None) -> None:

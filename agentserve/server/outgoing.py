@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from agentserve.client.outbound import ServerCalls
     from agentserve.core.calls import Call
+    from agentserve.core.ports import Child
     from agentserve.server.runtime import Runtime
 
 
@@ -66,6 +67,17 @@ class Outgoing:
         self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any
     ) -> AsyncGenerator[Any, None]:
         return self.calls.stream(parent, uri, params, **options)
+
+    def submit(
+        self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any
+    ) -> Coroutine[Any, Any, Child]:
+        return self.calls.submit(parent, uri, params, **options)
+
+    def result(self, parent: Call, child: Child, **options: Any) -> Coroutine[Any, Any, Any]:
+        return self.calls.result(parent, child, **options)
+
+    def cancel(self, parent: Call, child: Child, *, recorded: bool = True) -> Coroutine[Any, Any, None]:
+        return self.calls.cancel(parent, child, recorded=recorded)
 
     async def _close(self) -> None:
         if "calls" in vars(self):

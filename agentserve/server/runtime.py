@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from agentserve.core.calls import Middleware
 from agentserve.core.catalog import Catalog
+from agentserve.core.clock import Clock
 from agentserve.core.dispatcher import Dispatcher
 from agentserve.core.ports import Service
 from agentserve.descriptors.addresses import Addresses, Site
@@ -40,13 +41,14 @@ class Runtime:
         middleware: Sequence[Middleware],
         listening: bool,
         shared: Shared | None = None,
+        clock: Clock | None = None,
     ) -> None:
         self.shared = shared  # set in each of several workers
         self.settings = settings
         self.catalog = catalog
         self.listening = listening  # False inside another application, or a TestClient
         self.loopback = is_loopback(settings.host)
-        self.dispatcher = Dispatcher(catalog, settings.limits, middleware)
+        self.dispatcher = Dispatcher(catalog, settings.limits, middleware, clock)
         self.site = Site(Addresses(settings.public_url, settings.public_grpc_url, settings.public_mqtt_url))
         self.publisher = Publisher(catalog, self.site)
         self.publications = Publications(self.publisher)

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from agentserve.core.calls import Middleware
 from agentserve.core.catalog import Agents, Catalog
+from agentserve.core.clock import Clock
 from agentserve.core.dependencies import Overrides
 from agentserve.core.principals import Auth
 from agentserve.core.problems import Problem, SetupError
@@ -108,6 +109,7 @@ class Server:
         self.catalog = Catalog(agents, access.server_auth(self.settings, auth), overrides)
         self._middleware = middleware
         self.shared: Shared | None = None
+        self._clock = Clock()  # outlives a run, so that the time which a test has skipped stays skipped
         self._runtime: Runtime | None = None
         self._entered = contextlib.AsyncExitStack()
 
@@ -152,7 +154,7 @@ class Server:
             raise SetupError(
                 "Each worker imports the agents itself, so use `agentserve run TARGET --workers N`."
             )
-        runtime = Runtime(self.catalog, self.settings, self._middleware, listening, self.shared)
+        runtime = Runtime(self.catalog, self.settings, self._middleware, listening, self.shared, self._clock)
         async with runtime.stack as stack:
             self._runtime = runtime
             stack.callback(setattr, self, "_runtime", None)

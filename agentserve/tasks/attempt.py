@@ -23,7 +23,8 @@ RETRY_SECONDS = 0.25
 _FIRST_LOOK_SECONDS = 0.02
 _MOST_PENDING = 256
 _MOST_PENDING_BYTES = 1024 * 1024
-_EVENT_OVERHEAD = 64  # what a row costs beyond its data, so that tiny events reach the cap too
+# A suspended skill gets a moment to end, but one that ignores the cancellation does not keep the task.
+_UNWINDING_SECONDS = 1.0
 
 
 class Attempt:
@@ -33,15 +34,23 @@ class Attempt:
     """
 
     def __init__(
-        self, ledger: Ledger, policy: Policy, task: Task, call: Call, lapsed: Callable[[], None]
+        self,
+        ledger: Ledger,
+        policy: Policy,
+        task: Task,
+        call: Call,
+        lapsed: Callable[[], None],
+        after_crash: bool,
     ) -> None:
         self.ledger = ledger
         self.policy = policy
         self.task = task  # as last read or written
         self.call = call
         self.held = True
-        self.releasing = False  # the skill is being stopped so that it can run again later
-        self.steps_running = 0
+        self.after_crash = after_crash
+        self.cleans_up = task.finished  # it is made only so that the skill can unwind
+        self.idle = False
+        self.on_cancel: Callable[[], None] = lambda: None  # may be called more than once
         self.refreshed = asyncio.Event()
         self._lapsed = lapsed
         self._number = task.attempt
@@ -50,7 +59,37 @@ class Attempt:
         self._pending_bytes = 0
         self._stored = asyncio.Event()  # of the edits that are pending now
         self._wake = asyncio.Event()
-        self._logged_bytes = 0
+        self._writing = False
+        self._erased = False
+        self._release: Edit | None = None  # how the task is let go of, once the attempt is suspended
+        self._concluded = False
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the task has ended or was erased, so that the skill can do no more than clean up."""
+        return self._erased or self.task.finished
+
+    @property
+    def suspended(self) -> bool:
+        """Whether the skill was stopped so that another attempt can carry on, which makes it powerless."""
+        stopped = self.call.stopped
+        cut_off = stopped is not None and stopped.code == "interrupted" and self.task.resumable
+        return cut_off or self._release is not None
+
+    @property
+    def stored(self) -> bool:
+        """Whether it has nothing more to write or to read."""
+        return not (self._edits or self._writing or self._wake.is_set() or self.suspended)
+
+    @property
+    def may_release(self) -> bool:
+        returned = self.call.finished and self.call.stopped is None
+        return not (returned or self._concluded or self.suspended)
+
+    @property
+    def out_of_date(self) -> bool:
+        """Whether the store must be written before work starts: it says idle, or the lease may be lost."""
+        return self.held and (self.task.idle or (self.task.lease or 0.0) <= time.time())
 
     async def keep(self) -> None:
         """Write edits, renew the lease and notice others' changes, until the task is no longer held."""
@@ -66,20 +105,25 @@ class Attempt:
                     self._wake.clear()
                     edits, stored = self._edits, self._stored
                     self._edits, self._stored, self._pending_bytes = [], asyncio.Event(), 0
+                    self._writing = True
                     try:
                         await self._write(edits)
                     except (
                         Exception
                     ) as error:  # such as text that cannot be stored; a rerun would meet it too
                         await self._fail(error)
+                    self._writing = False
+                    if not (self.held or self._erased or self._concluded):
+                        self._lose()
+                    elif self.cancelled:
+                        self.on_cancel()
                     stored.set()
                     self.refreshed.set()
                     pause = self._until_renewal()
         finally:
+            if self.held and not self._concluded:
+                self._lose()
             self.held = False
-            self.call.cancel(
-                Problem.of("cancelled", "The task was cancelled, or has moved to another worker.")
-            )
             stored.set()
             self._stored.set()
 
@@ -90,44 +134,55 @@ class Attempt:
             self._wake.set()
 
     async def commit(self, edit: Edit) -> None:
-        """Returns once the edit is durable. If it never will be, the calling code is cancelled."""
+        """Returns once the edit is durable, or the task is gone. A suspended skill is cancelled instead."""
         self.post(edit)
         await self._flushed()
 
-    async def emit(self, event: Event) -> None:
-        limit = self.policy.max_task_log
-        was_full = self._logged_bytes > limit
-        self._logged_bytes += len(event.data) + _EVENT_OVERHEAD
-        full = self._logged_bytes > limit
-        if was_full and event.kind != "progress":
-            return
+    async def flush(self) -> None:
+        """As `commit`, for all that has been posted."""
+        await self.commit(_nothing)
 
-        def edit(change: Change) -> None:
-            if event.kind == "progress":
-                change.task.progress = event.value
-            if not full:
-                lifecycle.log(change, event.kind, event.data)
-            elif not was_full:
-                lifecycle.log(change, "truncated", b'{"limit":%d}' % limit)
-
-        self.post(edit)
-        self._pending_bytes += len(event.data)
+    async def keep_up(self, size: int) -> None:
+        """Call after posting that many bytes. It waits while the store is behind."""
+        self._pending_bytes += size
         if len(self._edits) >= _MOST_PENDING or self._pending_bytes >= _MOST_PENDING_BYTES:
             await self._flushed()
+
+    def set_idle(self, idle: bool) -> None:
+        self.idle = idle
+        if self.task.resumable:
+            self.post(_nothing)
 
     async def entry(self, name: str) -> bytes | None:
         return await patiently(lambda: self.ledger.store.entry(self.task.id, name))
 
-    def release(self, why: str) -> None:
-        """Stop the skill, which another attempt will carry on. This uses up no attempt."""
-        if self.call.stopped is None and not self.call.finished:
-            self.releasing = True
+    def release(self, why: str, edit: Edit = lifecycle.enqueue) -> None:
+        """Suspend the skill, and then let go of the task by `edit`. This uses up no attempt."""
+        if self.may_release:
+            self._release = edit
             self.call.cancel(Problem.of("cancelled", why))
+            asyncio.get_running_loop().call_later(_UNWINDING_SECONDS, self.conclude, None)
+
+    def conclude(self, outcome: Event | None) -> None:
+        """Let go of the task. No outcome means that this process cut the attempt short."""
+        if self._concluded:
+            return
+        if (outcome is None or self.suspended) and self.task.resumable:
+            self._release = self._release or lifecycle.enqueue
+            self.post(self._release)
+        else:
+            last = outcome or lifecycle.interrupted("its server shut down")
+            self.post(lambda change: lifecycle.finish(change, last, self.policy))
+        self._concluded = True
+
+    def _lose(self) -> None:
+        self._release = _nothing
+        self.call.cancel(Problem.of("cancelled", "The task has moved to another worker."))
 
     async def _flushed(self) -> None:
         if self.held:
             await self._stored.wait()
-        if not self.held:
+        if self.suspended:
             raise asyncio.CancelledError
 
     def _until_renewal(self) -> float:
@@ -137,8 +192,8 @@ class Attempt:
         return task.attempt == self._number and task.lease is not None
 
     async def _fail(self, error: Exception) -> None:
-        outcome = error_event(self.call, error)
-        await self._write([lambda change: lifecycle.finish(change, outcome, self.policy)])
+        outcome, unwinds = error_event(self.call, error), not self._concluded
+        await self._write([lambda change: lifecycle.finish(change, outcome, self.policy, cleanup=unwinds)])
 
     async def _write(self, edits: list[Edit]) -> None:
         self._writes += 1
@@ -147,7 +202,7 @@ class Attempt:
             task = change.task
             if not self._holds(task) or task.written == self._writes or (not edits and self._until_renewal()):
                 return False
-            task.written = self._writes
+            task.written, task.idle = self._writes, self.idle and task.resumable
             task.lease = time.time() + self.policy.lease
             for edit in edits:
                 if task.lease is not None:
@@ -163,8 +218,12 @@ class Attempt:
                 raise
 
         task = await patiently(update)
-        self.task = task or self.task
+        self.task, self._erased = task or self.task, task is None
         self.held = task is not None and self._holds(task)
+
+
+def _nothing(change: Change) -> None:
+    """Makes a write all the same."""
 
 
 async def patiently(use_store: Callable[[], Awaitable[T]]) -> T:

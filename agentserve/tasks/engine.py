@@ -32,7 +32,7 @@ class TaskEngine(Service):
     def __init__(self, dispatcher: Dispatcher, store: Store, delivery: Delivery, policy: Policy) -> None:
         self.store = store
         self.policy = policy
-        self.ledger = Ledger(store)
+        self.ledger = Ledger(store, dispatcher.resources.clock)
         self.view = self.ledger.view
         self.operations = Operations(dispatcher, self.ledger, policy)
         self._submissions = Submissions(self.ledger, policy)
@@ -81,7 +81,7 @@ class TaskEngine(Service):
             return (await setdefault(self.store, f"shared:{key}", value.encode(), expires)).decode()
 
     def _offer(self, task: Task) -> None:
-        if task.status == "queued":
+        if task.runnable:
             self._delivery.offer(task)
 
     async def _sweep_for_ever(self) -> None:
@@ -96,7 +96,7 @@ class TaskEngine(Service):
                     tidied = time.monotonic()
                 await self._submissions.recount()
                 await self.worker.advertise()
-                while time.monotonic() >= hold_off and await self._sweep():
+                while time.monotonic() >= hold_off and await self.sweep():
                     pass
             except StoreError:
                 hold_off = time.monotonic() + self.policy.lease / 2
@@ -106,9 +106,9 @@ class TaskEngine(Service):
                 log.exception("Looking after the task store failed.")
             await asyncio.sleep(min(_SWEEP_SECONDS, self.policy.lease / 4))
 
-    async def _sweep(self) -> bool:
-        """Whether there may be more to do."""
-        due = await self.store.due("timer", time.time(), _SWEEP_BATCH)
+    async def sweep(self) -> bool:
+        """Act on the times that have run out. Returns whether there may be more to do."""
+        due = await self.store.due("timer", self.ledger.clock.now(), _SWEEP_BATCH)
         others = [task_id for task_id in due if task_id not in self.worker.attempts]
         for outcome in await asyncio.gather(*map(self._time_out, others), return_exceptions=True):
             if isinstance(outcome, Exception):
@@ -117,5 +117,5 @@ class TaskEngine(Service):
 
     async def _time_out(self, task_id: str) -> None:
         task = await self.ledger.update(task_id, lambda change: lifecycle.time_out(change, self.policy))
-        if task is None or (task.keep_until is not None and task.keep_until <= time.time()):
+        if task is None or (task.keep_until is not None and task.keep_until <= self.ledger.clock.now()):
             await self.ledger.erase(task_id)

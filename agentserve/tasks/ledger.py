@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
+from agentserve.core.clock import Clock
 from agentserve.core.problems import Problem, unavailable
 from agentserve.tasks import lifecycle
 from agentserve.tasks.record import Task
@@ -21,14 +22,18 @@ Edit: TypeAlias = Callable[[Change], object]
 
 
 class Ledger:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, clock: Clock | None = None) -> None:
         self.store = store
+        self.clock = clock or Clock()
         self.observers: list[Callable[[Task], None]] = []  # told of each write that this process makes
         self.failing = False  # the last write did not go through
         self._listeners: dict[str, set[Callable[[], None]]] = {}
         self._telling: Task | None = None  # what this process wrote, while its listeners are told
         # One process's edits of a task go in order, or a chatty skill could starve a cancel.
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def change(self, task: Task) -> Change:
+        return Change(task, now=self.clock.now())
 
     async def write(self, change: Change) -> bool:
         change.task.revision += 1
@@ -47,12 +52,12 @@ class Ledger:
         async with self._turns.setdefault(task_id, asyncio.Lock()):
             if (
                 guess is not None
-                and edit(change := Change(guess.copy())) is not False
+                and edit(change := self.change(guess.copy())) is not False
                 and await self.write(change)
             ):
                 return change.task
             while (task := await self.store.load(task_id)) is not None:
-                change = Change(task)
+                change = self.change(task)
                 if edit(change) is False or await self.write(change):
                     break
             return task

@@ -24,14 +24,18 @@ def answer_entry(question_id: str) -> str:
 
 def log(change: Change, kind: str, data: bytes) -> None:
     task = change.task
-    task.seq += 1
-    task.updated = time.time()
-    change.events.append(Logged(task.seq, kind, data, task.updated))
+    if not task.finished:  # the outcome is the last event, whatever the skill does while it unwinds
+        task.seq += 1
+        task.updated = change.now
+        change.events.append(Logged(task.seq, kind, data, task.updated))
 
 
 def enqueue(change: Change) -> None:
-    change.task.lease = None
-    _enter(change, "queued")
+    task = change.task
+    task.lease = task.wake = None
+    task.ready = task.finished or task.question is not None
+    if not task.ready:
+        _enter(change, "queued")
 
 
 def claim(change: Change, policy: Policy) -> None:
@@ -39,18 +43,31 @@ def claim(change: Change, policy: Policy) -> None:
     task.attempt += 1
     task.written = 0
     task.lease = time.time() + policy.lease
-    if (number := task.attempt - task.unstarted) > 1:
-        task.progress = None
-        log(change, "restarted", b'{"attempt":%d}' % number)
-    _enter(change, "running")
+    if not task.ready:
+        _enter(change, "running")
+    task.ready = task.idle = task.crashed = False
 
 
-def finish(change: Change, outcome: Event, policy: Policy, status: Status | None = None) -> None:
+def restart(change: Change) -> None:
+    """Void the chunks and the progress so far."""
     task = change.task
-    task.status = status or ("failed" if outcome.kind == "error" else "succeeded")
-    task.lease = task.question = None
-    task.keep_until = time.time() + policy.task_retention
-    log(change, outcome.kind, outcome.data)
+    if not task.finished:
+        task.progress = None
+        log(change, "restarted", b'{"attempt":%d}' % (task.attempt - task.unstarted))
+
+
+def finish(
+    change: Change, outcome: Event, policy: Policy, status: Status | None = None, *, cleanup: bool = False
+) -> None:
+    """With `cleanup`, an attempt goes on, or another is made, until the task is finished again without it."""
+    task = change.task
+    if not task.finished:
+        log(change, outcome.kind, outcome.data)
+        task.status = status or ("failed" if outcome.kind == "error" else "succeeded")
+        task.keep_until = change.now + policy.task_retention
+    task.question = task.wake = None
+    task.lease = task.lease if cleanup else None
+    task.ready = cleanup and task.lease is None
 
 
 def cancel(change: Change, policy: Policy) -> bool:
@@ -59,25 +76,27 @@ def cancel(change: Change, policy: Policy) -> bool:
         return False
     if task.finished:
         raise Problem.of("conflict", f"The task has already {task.status}, so it cannot be cancelled.")
-    finish(change, Event.error(Problem.of("cancelled", "The task was cancelled.")), policy, "cancelled")
+    outcome = Event.error(Problem.of("cancelled", "The task was cancelled."))
+    finish(change, outcome, policy, "cancelled", cleanup=task.lease is not None or task.suspended)
     return True
 
 
-def release(change: Change) -> None:
-    """Let go of a resumable task: parked if it waits for an answer, and otherwise queued."""
-    if change.task.question is None:
+def park(change: Change, asking: bool, wake: float | None) -> None:
+    """Let go of a task until `wake`, or until its question is closed."""
+    task = change.task
+    if task.finished or (task.question is None and (asking or wake is None)):  # that has just happened
         enqueue(change)
     else:
-        change.task.lease = None
+        task.lease, task.wake = None, wake
 
 
-def ask(change: Change, text: str, schema: dict[str, Any], seconds: float) -> str:
+def ask(change: Change, text: str, schema: dict[str, Any], seconds: float) -> None:
     task = change.task
-    task.asked += 1
-    task.question = question = OpenQuestion(f"q{task.asked}", text, schema, time.time() + seconds)
-    task.status = "input-required"
-    log(change, "ask", jsontext.dumps(_published(question)))
-    return question.id
+    if not task.finished:
+        task.asked += 1
+        task.question = question = OpenQuestion(f"q{task.asked}", text, schema, change.now + seconds)
+        task.status = "input-required"
+        log(change, "ask", jsontext.dumps(_published(question)))
 
 
 def close_question(change: Change, answer: bytes | None) -> None:
@@ -89,26 +108,37 @@ def close_question(change: Change, answer: bytes | None) -> None:
     if answer:
         log(change, "answered", jsontext.dumps({"question": task.question.id}))
     task.question = None
-    _enter(change, "queued" if task.lease is None else "running")
+    if task.lease is None:
+        enqueue(change)
+    else:
+        _enter(change, "running")
 
 
 def time_out(change: Change, policy: Policy) -> bool:
-    """Act on a lease or a parked question that has run out. False if none has."""
+    """Act on a lease, or a parked task's wait, that has run out. False if none has."""
     task = change.task
-    timer = task.schedule()[1]
-    if task.finished or timer is None or timer > time.time():
-        return False
-    if task.lease is None:
+    if task.lease is not None:
+        return task.lease <= time.time() and _lose_attempt(change, policy)
+    if task.question is not None and task.question.expires <= change.now:
         close_question(change, EXPIRED)
-        return True
-    task.losses += task.question is None  # waiting for an answer cannot be what killed the process
+    elif task.wake is not None and task.wake <= change.now:
+        enqueue(change)
+    else:
+        return False
+    return True
+
+
+def _lose_attempt(change: Change, policy: Policy) -> bool:
+    task = change.task
+    task.losses += not task.idle
+    task.crashed = True
     if not task.resumable:
         finish(change, interrupted("its server stopped"), policy)
     elif task.losses >= policy.task_attempts:
         detail = f"The task's server stopped during each of {task.losses} attempts (task_attempts)."
         finish(change, Event.error(Problem.of("interrupted", detail)), policy)
     else:
-        release(change)
+        enqueue(change)
     return True
 
 

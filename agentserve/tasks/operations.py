@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import math
 from collections.abc import Awaitable, Callable
 from time import monotonic
@@ -20,10 +21,12 @@ from agentserve.tasks.ledger import Ledger, refusing_outages, task_not_found
 from agentserve.tasks.ownership import Ownership
 from agentserve.tasks.policy import Policy
 from agentserve.tasks.record import TASK_ID, Status, Task, owner_of
+from agentserve.tasks.store import StoreError
 from agentserve.tasks.workflow import questions
 
 _EVENTS_PER_READ = 256
 _MOST_SCANNED = 1000
+_UNWINDING_SECONDS = 5.0
 
 
 class _Operands(BaseModel):
@@ -115,6 +118,8 @@ class Operations:
 
     async def delete(self, call: Call, emit: Emit) -> Event:
         task = await self.ownership.owned(call, self._read(call, _Named).task)
+        if task.suspended or (task.finished and task.ready):
+            await self._unwind(task.id)
         await self._ledger.erase(task.id)
         return Event("result")
 
@@ -138,6 +143,14 @@ class Operations:
             if len(found) <= limit:
                 return _page(b",".join(views), None)
         return _page(b",".join(views), cursor)
+
+    async def _unwind(self, task_id: str) -> None:
+        """A suspended skill can clean up only while the records that lead it there still exist."""
+        with contextlib.suppress(StoreError, Problem):  # it is erased all the same
+            await self._ledger.update(task_id, lambda change: lifecycle.cancel(change, self._policy))
+            await self._ledger.wait_until(
+                task_id, lambda task: not task.ready and task.lease is None, _UNWINDING_SECONDS
+            )
 
     def _read(self, call: Call, operands: type[Any]) -> Any:
         return reader_for(operands).read(call.payload, "The request", self._limits.max_depth)

@@ -16,7 +16,7 @@ from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem
 
 # The version of everything that a store holds. A new field raises it, and that takes a migration in each store.
-FORMAT = 1
+FORMAT = 2
 
 Status: TypeAlias = Literal["queued", "running", "input-required", "succeeded", "failed", "cancelled"]
 FINISHED = frozenset({"succeeded", "failed", "cancelled"})
@@ -82,6 +82,8 @@ class Task:
     principal: dict[str, Any] | None = None
     meta: dict[str, str] = field(default_factory=dict)
     transport: str = ""
+    content_type: str | None = None
+    reply_type: str | None = None
     labels: dict[str, str] = field(default_factory=dict)
     resumable: bool = False
     status: Status = "queued"
@@ -96,21 +98,35 @@ class Task:
     unstarted: int = 0  # claims that were given back before the skill began
     losses: int = 0  # attempts that ended with their process
     lease: float | None = None  # a process holds the task until then
+    idle: bool = False  # its attempt only waits, so it cannot be what kills the process
+    crashed: bool = False  # its last attempt ended with its process
+    wake: float | None = None  # it is parked, and runs again then
+    ready: bool = False  # it waits for a worker, though its status says that it asks, or that it has ended
     keep_until: float | None = None
 
     @property
     def finished(self) -> bool:
         return self.status in FINISHED
 
+    @property
+    def suspended(self) -> bool:
+        """Whether its skill has begun, and is to carry on in another attempt."""
+        return self.resumable and self.attempt > self.unstarted and self.lease is None and not self.finished
+
+    @property
+    def runnable(self) -> bool:
+        return self.status == "queued" or self.ready
+
     def schedule(self) -> tuple[float | None, float | None, float | None]:
         """The task's time in each of `INDEXES`, or None where it is not listed.
 
-        `queued` waits for a worker. `timer` is the end of its lease, of its parked question or of its
-        retention. `webhook` has an event to deliver.
+        `queued` waits for a worker. `timer` is the end of its lease, of its wait while it is parked, or of
+        its retention. `webhook` has an event to deliver.
         """
-        timer = self.lease or (self.question.expires if self.question else self.keep_until)
+        waits = filter(None, [self.question.expires if self.question else None, self.wake])
+        timer = self.lease or min(waits, default=self.keep_until)
         unsent = [hook.retry_at for hook in self.webhooks if hook.cursor < self.seq]
-        return self.created if self.status == "queued" else None, timer, min(unsent) if unsent else None
+        return self.created if self.runnable else None, timer, min(unsent) if unsent else None
 
     def copy(self) -> Task:
         """One that a change may edit. Changes replace the dictionaries, so those can be shared."""
@@ -128,6 +144,7 @@ class Task:
         task = cls(**(fields := from_json(text)))
         if fields.get("question"):
             task.question = OpenQuestion(**fields["question"])
+            task.idle = fields.get("idle", True)  # format 1 did not say
         if fields.get("webhooks"):
             task.webhooks = [Webhook(**hook) for hook in fields["webhooks"]]
         return task

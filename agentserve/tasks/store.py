@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -30,6 +31,9 @@ class Change:
     events: list[Logged] = field(default_factory=list)
     entries: dict[str, bytes] = field(default_factory=dict)  # parameters, steps and answers; these overwrite
     swap: Swap | None = None
+    now: float = field(
+        default_factory=time.time
+    )  # on the clock of waits and timeouts; leases go by the real one
 
 
 class Store(Protocol):
@@ -59,6 +63,9 @@ class Store(Protocol):
         """The next events in order. It may give fewer than `limit` to save memory, but one if there is one."""
 
     async def entry(self, task_id: str, name: str) -> bytes | None: ...
+
+    async def entries(self, task_id: str, prefix: str) -> dict[str, bytes]:
+        """All of a task's entries whose names begin with `prefix`, which has only letters and colons."""
 
     async def owned(self, owner: str, before: str | None, limit: int) -> list[Task]:
         """An owner's tasks whose ids sort below `before`, highest first. Anonymous ones need no index."""

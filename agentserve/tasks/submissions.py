@@ -66,6 +66,7 @@ class Submissions:
         assert skill is not None
         task = Task(new_task_id(), skill.agent.key, skill.agent.definition.version, skill.id, now, now)
         task.owner, task.transport = owner_of(call.principal), call.transport
+        task.content_type, task.reply_type = call.content_type, call.reply_type
         task.principal = _snapshot(call.principal, call.meta) if call.principal else None
         task.meta = {name: call.meta[name][:_LONGEST_META] for name in _KEPT_META if name in call.meta}
         if "baggage" in task.meta and (session := meta.baggage(task.meta).get("session.id")):

@@ -8,7 +8,7 @@ import contextvars
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
 from agentserve.core.calls import Call, Event
@@ -22,15 +22,19 @@ from agentserve.tasks.ledger import Ledger
 from agentserve.tasks.policy import Policy
 from agentserve.tasks.record import Task
 from agentserve.tasks.store import Change, StoreError, Swap
+from agentserve.tasks.workflow import records
+from agentserve.tasks.workflow.journal import Journal
+from agentserve.tasks.workflow.output import Output
 from agentserve.tasks.workflow.questions import Questions
-from agentserve.tasks.workflow.steps import StepJournal
 
 log = logging.getLogger("agentserve")
 
-_CLEAN_UP_SECONDS = 1.0
 _LAST_WRITES_SECONDS = 3.0
 # How long a task whose skill is not served here is left for a process that does serve it.
 _STRANGER_SECONDS = 1.5
+
+# For tests. One is shown each attempt as it starts, and then its outcome, to which False means: run it again.
+Inspector = Callable[[Journal, Output], Callable[[Event], bool]]
 
 
 class TaskWorker:
@@ -40,6 +44,8 @@ class TaskWorker:
         self, dispatcher: Dispatcher, ledger: Ledger, policy: Policy, submitted: Mapping[str, Call]
     ) -> None:
         self.attempts: dict[str, Attempt] = {}
+        self.inspectors: list[Inspector] = []
+        self._journals: dict[Attempt, Journal] = {}
         self._dispatcher = dispatcher
         self._ledger = ledger
         self._policy = policy
@@ -47,16 +53,21 @@ class TaskWorker:
         self._lines: dict[CompiledSkill, deque[str]] = {}
         self._known: dict[str, asyncio.Event] = {}  # set once the task needs no place here
         self._running: Counter[CompiledSkill] = Counter()
-        self._busy: set[str] = set()  # running, and not waiting for an answer
+        self._busy: set[str] = set()  # running, and not just waiting
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopped = False
         self._context = contextvars.copy_context()  # an attempt inherits nothing from its submitter
+
+    @property
+    def resting(self) -> bool:
+        """Whether every attempt here only waits, with all that it has done stored."""
+        return not self._busy and all(attempt.idle and attempt.stored for attempt in self.attempts.values())
 
     def knows(self, task_id: str) -> bool:
         return task_id in self._known
 
     def take(self, task: Task) -> None:
-        if self._stopped or task.status != "queued" or task.id in self._known:
+        if self._stopped or not task.runnable or task.id in self._known:
             return
         self._known[task.id] = asyncio.Event()
         try:
@@ -85,24 +96,22 @@ class TaskWorker:
             await store.swap(Swap(key, await store.get(key), b"1", time.time() + self._policy.lease))
 
     def stop(self) -> None:
-        """Start nothing more, and hand back what can resume."""
+        """Start nothing more, and hand back what can resume once its running steps have finished."""
         self._stopped = True
         for line in self._lines.values():
             for task_id in line:
                 self._known.pop(task_id).set()
         self._lines.clear()
-        for attempt in self.attempts.values():
+        for attempt, journal in self._journals.items():
             if attempt.task.resumable:
-                attempt.release("The server is shutting down, and another will resume the task.")
-                # Clean-up gets a moment, but a skill that ignores the cancellation does not keep the task.
-                asyncio.get_running_loop().call_later(_CLEAN_UP_SECONDS, attempt.post, lifecycle.release)
+                journal.waits.drain()
 
     async def close(self) -> None:
         """After the dispatcher's drain."""
         self.stop()
         for attempt in self.attempts.values():
-            if not attempt.call.finished:
-                attempt.post(lambda change: self._conclude(change, None))
+            if not attempt.call.finished or attempt.call.unwinding is not None:
+                attempt.conclude(None)
         if self._tasks:
             _, stuck = await asyncio.wait(self._tasks, timeout=_LAST_WRITES_SECONDS)
             for task in stuck:
@@ -164,8 +173,8 @@ class TaskWorker:
         payload = (
             submitted.payload if submitted else await self._ledger.store.entry(task_id, lifecycle.PARAMETERS)
         )
-        while task is not None and payload is not None and task.status == "queued" and not self._stopped:
-            change = Change(task)
+        while task is not None and payload is not None and task.runnable and not self._stopped:
+            change, after_crash = self._ledger.change(task), task.crashed
             task.resumable = skill.resume or skill.idempotent
             refusal = None if submitted else self._misfit(task, skill, payload)
             if refusal is None:
@@ -175,9 +184,12 @@ class TaskWorker:
             if await self._ledger.write(change):
                 call = Call(task.agent, task.skill, payload, task.meta, task.transport)
                 call.task_id, call.target = task.id, skill
+                call.content_type, call.reply_type = task.content_type, task.reply_type
                 call.principal = Principal(**task.principal) if task.principal else None
                 lapsed = self._known[task_id].set  # or a delivery that waits on this would hold it back
-                return None if refusal else Attempt(self._ledger, self._policy, task, call, lapsed)
+                return (
+                    None if refusal else Attempt(self._ledger, self._policy, task, call, lapsed, after_crash)
+                )
             task = await self._ledger.store.load(task_id)
         return None
 
@@ -211,25 +223,45 @@ class TaskWorker:
             else:
                 self._busy.add(task_id)
 
+        output, stored = Output(attempt), {}
+        if attempt.task.attempt - attempt.task.unstarted > 1:
+            await output.load()
+            stored = await patiently(lambda: self._ledger.store.entries(task_id, records.PREFIX))
         if self._stopped:  # claimed as the drain began, and not started
             attempt.post(_unclaim)
             return
-        call.journal = StepJournal(attempt)
-        call.respondent = Questions(attempt, call.journal, waiting)
+        if attempt.cleans_up and not (stored or (call.target and call.target.signature.needs)):
+            attempt.conclude(Event("result"))  # it has no steps to take, and would only run again
+            return
+        journal = self._journals[attempt] = Journal(
+            attempt, stored, self._dispatcher.resources.outbound, waiting
+        )
+        call.journal, call.respondent = journal, Questions(attempt, journal)
+        attempt.on_cancel = journal.cancel
+        if attempt.cancelled:
+            journal.cancel()
+        checks = [inspect(journal, output) for inspect in self.inspectors]
         outcome = None
         try:
-            outcome = await self._dispatcher.dispatch(call, attempt.emit)
-        finally:
-            if attempt.releasing or (call.stopped is not None and call.stopped.code == "interrupted"):
+            outcome = await self._dispatcher.dispatch(call, output.emit)
+            if attempt.suspended:
+                return
+            if call.stopped is not None:
+                if call.stopped.code == "interrupted":
+                    outcome = lifecycle.interrupted("its server shut down")
+                last = outcome
+                attempt.post(lambda change: lifecycle.finish(change, last, self._policy, cleanup=True))
+                waiting(True)
+                await journal.clean_up()
+                return
+            if outcome.kind == "result":
+                output.complete()
+            if not all(check(outcome) for check in checks):
                 outcome = None
-            attempt.post(lambda change: self._conclude(change, outcome))
-
-    def _conclude(self, change: Change, outcome: Event | None) -> None:
-        """No outcome means that this process cut the attempt short."""
-        if outcome is None and change.task.resumable:
-            lifecycle.release(change)
-        else:
-            lifecycle.finish(change, outcome or lifecycle.interrupted("its server shut down"), self._policy)
+        finally:
+            del self._journals[attempt]
+            attempt.conclude(outcome)
+            journal.close()
 
     async def _give_up(self, task: Task) -> None:
         """Fail a task whose skill is gone, unless it is only this process that lacks it."""

@@ -27,7 +27,7 @@ def worker(probe):
 
     @agent.skill(task=True, resume=True)
     async def pages() -> AsyncIterator[int]:
-        yield 1
+        yield -1 if probe.log == ["changed"] else 1
         probe.log.append("waiting")
         await probe.release.wait()
         yield 2
@@ -109,7 +109,7 @@ async def test_a_watch_resumes_with_no_gap_and_no_repeat(client_to, worker, prob
     assert [chunk async for chunk in chunks] == [2]
 
 
-async def test_followers_outlast_a_restart_which_voids_earlier_chunks(serve, make_client, worker, probe):
+async def test_followers_outlast_a_restart_which_voids_chunks_that_differ(serve, make_client, worker, probe):
     server = await serve(worker)
     port, uri = urlsplit(server.addresses.http).port, address_of(server)
     client = await make_client(server, token="ada")
@@ -119,11 +119,12 @@ async def test_followers_outlast_a_restart_which_voids_earlier_chunks(serve, mak
     assert (await anext(strict), await anext(lenient)) == (1, 1)
     await until(lambda: probe.log)
     await server.__aexit__(None, None, None)
+    probe.log[:] = ["changed"]
     probe.release.set()
     await serve(worker, port=port)
-    assert await gathered == [1, 2]
+    assert await gathered == [-1, 2]
     async for chunk in lenient:
         heard.append(chunk)
-    assert heard == ["restart", 1, 2]
+    assert heard == ["restart", -1, 2]
     with pytest.raises(Problem, match="restarted"):
         await anext(strict)

@@ -1,7 +1,8 @@
 """What the first release stored, in `format-1`. Never edit those files: a new format gets a new folder.
 
 They are dumps of running servers, with the times moved back and retention set to a century. Their keys and
-secrets were made for these tests and guard nothing. `facts.json` holds what those servers told their callers.
+secrets were made for these tests and guard nothing. `facts.json` holds what those servers told their callers,
+and `half-done.json` the same for `half-done.*`.
 """
 
 import contextlib

@@ -13,6 +13,8 @@ from agentserve.registry.stores import sqlite as catalogue
 from agentserve.security.rate_limits import sqlite_counters
 from agentserve.tasks import record as task_record
 from agentserve.tasks.sqlite import schema
+from agentserve.testing import TestClient
+from tests.stored.half_done import half_done_agent
 from tests.stored.sample import sample_agent
 from tests.stored.samples import FACTS, FOLDER, redis_contents, run_redis, run_sql, text_of
 from tests.support import a2a_calls
@@ -38,7 +40,7 @@ def restore(kind, request, site, tmp_path):
             run_redis(request.getfixturevalue("shared_redis"), text_of(f"{name}.redis.jsonl", site))
             return {"store": url, "state_dir": tmp_path}
         for file in [name, "rate-limits"] if name == "tasks" else [name]:
-            run_sql(tmp_path / f"{file}.db", text_of(f"{file}.sql", site))
+            run_sql(tmp_path / f"{'tasks' if file == 'half-done' else file}.db", text_of(f"{file}.sql", site))
         return {"state_dir": tmp_path}
 
     return load
@@ -120,6 +122,27 @@ async def test_a_task_store_opens_whole(kind, restore, desk, site):
     Webhook(FACTS[kind]["webhook_secret"]).verify(json.dumps(post.body, separators=(",", ":")), post.headers)
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_half_done_tasks_resume_and_repeat_no_finished_step(kind, restore, restarts):
+    facts, ran = json.loads((FOLDER / "half-done.json").read_text())[kind], []
+    agent = half_done_agent(ran)
+    async with TestClient(agent, **restore("half-done")) as client:
+        parked, blocking, half_run = (client.task(*each) for each in facts["tasks"].items())
+        await until(lambda: ran)
+        if restarts:  # so that one attempt reads records of both formats
+            await client.restart()
+            await until(lambda: len(ran) == 2)
+        agent.open.set()
+        assert await half_run.result() == ["sent", [4, 5], [1, 2], [3, 30, 300]]
+        assert ran == [("add 30", facts["cut_off_step_key"])] * (1 + restarts)
+        ran.clear()
+        assert await blocking.result(answers=[2]) == [40, 2]
+        last_seen = (await parked.get())["seq"]
+        assert await parked.result(answers=["window"]) == ["held 12A", "aisle", "window", "bought"]
+        news = [data async for kind, data, _ in parked.watch(last_seen) if kind in ("chunk", "restarted")]
+        assert (news, [what for what, _ in ran]) == (["window", "bought"], ["buy"])
+
+
 async def test_a_catalogue_opens_whole(kind, restore, registry, site):
     skills = [{"id": "plan", "name": "Plan", "description": "Make an itinerary."}]
     site.put("/planner/agent.json", {"name": "planner", "version": "2.0.0", "skills": skills})
@@ -180,6 +203,7 @@ async def test_a_newer_file_is_refused_untouched(restore, desk, registry, tmp_pa
 )
 async def test_a_newer_redis_is_refused_untouched(restore, desk, registry, shared_redis, name, command):
     settings = restore(name)
+    run_redis(shared_redis, json.dumps(["SET", "agentserve:format", str(task_record.FORMAT)]))
     run_redis(shared_redis, json.dumps(command.split()))
     before = redis_contents(shared_redis)
     with pytest.raises(SetupError, match=r"has format 99.*left untouched"):

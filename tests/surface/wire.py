@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import json
+import random
 import re
 import tempfile
 from collections.abc import AsyncIterator
@@ -64,6 +65,7 @@ def sample_agents():
 
     @agent.skill(resume=True, task=True)
     async def overflow() -> AsyncIterator[str]:
+        yield str(random.random())  # so that a rerun differs
         yield "x" * 4096
         await asyncio.Future()
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 
 import pytest
 
-from agentserve import Agent, Context, Principal, Problem
+from agentserve import Agent, Context, Principal, Problem, skill
 from tests.support.waiting import until
 
 
@@ -178,3 +178,14 @@ async def test_a_repeated_key_gets_the_first_outcome(wire_to):
     assert len(set(tasks)) == 1
     assert (await wire.problem("work", {"n": 2}, meta=bare))["status"] == 422
     assert await submit(wire, "work", {"n": 1}, meta=bare | {"x-api-key": "bob"}) != tasks[0]
+
+
+async def test_a_task_keeps_the_media_types_of_its_request(web, store_url):
+    @skill(task=True, resume=True, content_types={"accepts": ["text/csv"], "produces": ["text/html"]})
+    async def render(table: str, ctx: Context) -> str:
+        return f"{table} {ctx.content_type} {ctx.reply_type}"
+
+    http = await web(Agent("sample", skills=[render]), store=store_url)
+    headers = {"content-type": "text/csv", "accept": "text/html", "prefer": "wait=20"}
+    reply = await http.post("/sample/render", content="a,b", headers=headers)
+    assert (reply.text, reply.headers["content-type"][:9]) == ("a,b text/csv text/html", "text/html")

@@ -148,7 +148,7 @@ async def test_steps_come_back_typed_after_a_hand_back_that_costs_no_attempt(nod
     assert (await second.settled(task))["status"] == "succeeded"
     assert ran == [0, 1, 2, "tick", "tick", "flaky", "flaky"]
     assert keys[0] == keys[1] is not None
-    assert await second.kinds(task) == ["chunk", "restarted", "chunk", "result"]
+    assert await second.kinds(task) == ["chunk", "result"]
 
 
 async def test_a_sync_skill_steps_on_its_own_thread_and_is_replayed_after_parking(node):
@@ -174,16 +174,15 @@ async def test_a_sync_skill_steps_on_its_own_thread_and_is_replayed_after_parkin
     assert len(ran) == 1 and ran[0]
 
 
-@pytest.mark.parametrize("inner", ["step", "ask", "opaque"])
-async def test_a_misused_step_fails_and_the_log_says_why(node, inner, caplog):
+async def test_a_result_that_cannot_be_recorded_fails_and_says_why(node, caplog):
     @skill(task=True)
-    async def nest(ctx: Context) -> None:
-        uses = {"step": lambda: ctx.step("in", int), "ask": lambda: ctx.ask("?"), "opaque": threading.Lock}
-        await ctx.step("out", uses[inner])
+    async def locks(ctx: Context) -> None:
+        await ctx.step("lock", threading.Lock)
 
-    one = await node(nest)
-    assert (await one.settled(await one.submit("nest")))["error"]["code"] == "internal"
-    assert {"step": "do not nest", "ask": "cannot ask", "opaque": "cannot be recorded"}[inner] in caplog.text
+    one = await node(locks)
+    error = (await one.settled(await one.submit("locks")))["error"]
+    assert error["code"] == "internal" and error["detail"] in caplog.text
+    assert "step 'lock' cannot be recorded" in error["detail"]
 
 
 async def test_any_server_can_watch_answer_and_cancel(node):

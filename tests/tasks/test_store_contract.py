@@ -36,6 +36,15 @@ async def test_what_is_written_is_read_back_elsewhere_until_erased(open_store):
     assert not await writer.write(Change(task))
 
 
+async def test_entries_are_read_by_their_prefix(open_store):
+    store, change = await open_store(), creation()
+    steps = {f"step:{number}": b"\xff%d" % number for number in range(2500)}
+    change.entries |= steps | {"step": b"", "steq:1": b"", "answer:step:1": b""}
+    await store.write(change)
+    assert await store.entries(change.task.id, "step:") == steps
+    assert await store.entries(new_task_id(), "step:") == {}
+
+
 async def test_a_stale_write_leaves_nothing(open_store):
     store = await open_store()
     change = creation()

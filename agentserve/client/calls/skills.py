@@ -14,12 +14,16 @@ from agentserve.client.calls.routes import Locator, Route, Target
 from agentserve.client.messages import Request, Update, bad_reply
 from agentserve.client.options import Options
 from agentserve.client.uris import AgentUri
+from agentserve.core.meta import preferences
 from agentserve.core.problems import Problem
 
 
 class SkillCall(Invocation):
     _borrowed_task = False  # made a task only so that questions could be answered over HTTP
     _key: str | None = None
+    task_key: str | None = (
+        None  # the Idempotency-Key to send if the skill runs as a task, unless one is given
+    )
 
     def __init__(
         self, locator: Locator, uri: str | AgentUri, params: Any, options: Options, limit: int
@@ -84,8 +88,11 @@ class SkillCall(Invocation):
         finally:
             if self._borrowed_task:
                 await give_up(follower, "task.delete")
-            elif self.options.get("cancel_task") and not follower.finished:
+            elif self._cancels_task() and not follower.finished:
                 await give_up(follower, "task.cancel")
+
+    def _cancels_task(self) -> bool:
+        return bool(self.options.get("cancel_task"))
 
     async def _ask_again(self, unsettled: list[tuple[dict[str, Any], int]], refusal: Problem) -> None:
         if refusal.code == "conflict":
@@ -124,11 +131,12 @@ class SkillCall(Invocation):
         idempotent = entry.get("idempotent") is True
         # A key makes a second submit find the first one's task. A read needs none, and a stream is not replayed.
         wants_key = task or (idempotent and not (target.has("readOnly") or self.streams or self.inputs))
-        keyed = "idempotency-key" in meta
-        if wants_key and self.options.get("retries") != 0 and not keyed:
+        if self.task_key and (task or "respond-async" in preferences(self.meta)):
+            meta.setdefault("idempotency-key", self.task_key)
+        keyed = "idempotency-key" in self.meta
+        if wants_key and self.options.get("retries") != 0 and "idempotency-key" not in meta:
             meta["idempotency-key"] = self._key = self._key or os.urandom(16).hex()
-            keyed = target.keeps_keys
-        return request, idempotent or keyed
+        return request, idempotent or keyed or ("idempotency-key" in meta and target.keeps_keys)
 
 
 def _task_in(update: Update) -> dict[str, Any]:

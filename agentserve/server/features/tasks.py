@@ -38,13 +38,13 @@ class TaskSettings(BaseModel):
         _DEFAULT.task_concurrency, description="Tasks that a worker runs at once."
     )
     max_queued_tasks: Count = Field(_DEFAULT.max_queued_tasks, description="Waiting tasks; more get 503.")
-    max_task_log: Count = Field(_DEFAULT.max_task_log, description="Bytes of events logged for one attempt.")
+    max_task_log: Count = Field(_DEFAULT.max_task_log, description="Bytes of events logged for one task.")
     task_retention: Seconds = Field(_DEFAULT.task_retention, description="Seconds a finished task is kept.")
     question_timeout: Seconds = Field(
         _DEFAULT.question_timeout, description="Seconds before a task's question expires, unless it says."
     )
     park_after: Seconds = Field(
-        _DEFAULT.park_after, description="Seconds a resumable task waits in memory for an answer."
+        _DEFAULT.park_after, description="Seconds a resumable task waits in memory for an answer or a retry."
     )
     idempotency_retention: Seconds = Field(
         _DEFAULT.idempotency_retention, description="Seconds an Idempotency-Key is remembered."

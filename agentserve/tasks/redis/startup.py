@@ -18,8 +18,13 @@ from agentserve.tasks.redis.location import Location
 
 log = logging.getLogger("agentserve")
 
+
+async def _keep_as_it_is(redis: Redis) -> None:
+    """Format 2 adds to tasks' records and steps' entries, and reads those of format 1 as they are."""
+
+
 # MIGRATIONS[n] turns format n into n + 1. One that a crash cuts off is run again, so it must bear that.
-MIGRATIONS: dict[int, Callable[[Redis], Awaitable[None]]] = {}
+MIGRATIONS: dict[int, Callable[[Redis], Awaitable[None]]] = {1: _keep_as_it_is}
 
 _LOADING_SECONDS = 120
 _MIGRATION_SECONDS = 600

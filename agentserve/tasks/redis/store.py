@@ -24,6 +24,7 @@ FAILURES = (RedisError, OSError)
 
 _CONNECTIONS = 32
 _EVENT_BYTES = 1 << 20  # a read of the log stops once it holds this much
+_FIELDS_PER_SCAN = 1000
 _RESUBSCRIBE_AFTER = 0.25
 _INDEX_KEYS = [layout.index_key(index) for index in INDEXES]
 
@@ -82,6 +83,14 @@ class RedisStore:
     async def entry(self, task_id: str, name: str) -> bytes | None:
         found: bytes | None = await self._ask(self._redis.hget(layout.task_key(task_id), f"entry:{name}"))
         return found
+
+    async def entries(self, task_id: str, prefix: str) -> dict[str, bytes]:
+        async def scan() -> dict[str, bytes]:
+            found = self._redis.hscan_iter(layout.task_key(task_id), f"entry:{prefix}*", _FIELDS_PER_SCAN)
+            return {name.decode().removeprefix("entry:"): value async for name, value in found}
+
+        entries: dict[str, bytes] = await self._ask(scan())
+        return entries
 
     async def owned(self, owner: str, before: str | None, limit: int) -> list[Task]:
         tasks: list[Task] = []

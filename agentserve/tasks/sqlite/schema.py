@@ -22,6 +22,8 @@ MIGRATIONS = [
     CREATE INDEX keys_expires ON keys (expires) WHERE expires IS NOT NULL;
     CREATE TABLE changes (number INTEGER PRIMARY KEY, writer BLOB NOT NULL, tasks TEXT NOT NULL)
     """,
+    # Format 2 adds to tasks' records and steps' entries, and reads those of format 1 as they are.
+    "SELECT 1",
 ]
 
 

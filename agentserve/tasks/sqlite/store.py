@@ -94,6 +94,10 @@ class SqliteStore:
         rows = self._read("SELECT value FROM entries WHERE task = ? AND name = ?", task_id, name)
         return rows[0][0] if rows else None
 
+    async def entries(self, task_id: str, prefix: str) -> dict[str, bytes]:
+        query = "SELECT name, value FROM entries WHERE task = ? AND name >= ? AND name < ?"
+        return dict(self._read(query, task_id, prefix, prefix + "\U0010ffff"))
+
     async def owned(self, owner: str, before: str | None, limit: int) -> list[Task]:
         query = "SELECT record FROM tasks WHERE owner = ? AND id < ? ORDER BY id DESC LIMIT ?"
         return [read_task(record) for (record,) in self._read(query, owner, before or "~", limit)]

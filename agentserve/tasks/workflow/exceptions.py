@@ -98,6 +98,8 @@ class _Writer(snapshots.Writer):
         message = _attempt(_message, error)
         self._spent += 50 + len(message or "")
         record: dict[str, Any] = {"class": _path(error), "message": message}
+        if bases := _importable_bases(type(error)):
+            record["bases"] = bases
         args, attributes = _ARGS.__get__(error), _attributes(error)
         if isinstance(error, BaseExceptionGroup):
             members = [self.error(each, depth - 1) for each in _members(error, self._limits.items, depth)]
@@ -177,6 +179,13 @@ def _path(error: BaseException) -> list[Any]:
     return snapshots.path_of(kind.__bases__[0] if _MESSAGE in vars(kind) else kind)
 
 
+def _importable_bases(kind: type) -> list[Any]:
+    """Those of a class that has no path of its own, as one that a library makes at run time; or else none."""
+    if snapshots.is_importable(kind) or _MESSAGE in vars(kind):
+        return []
+    return [snapshots.path_of(base) for base in kind.__mro__ if snapshots.is_importable(base)]
+
+
 def _slots(kind: type) -> dict[str, Any]:
     slots = snapshots.slots_of(kind, BaseExceptionGroup)
     if issubclass(kind, AttributeError):
@@ -219,7 +228,7 @@ def _scalars(value: Any) -> Iterator[tuple[str, Any]]:
 
 class _Reader(snapshots.Reader):
     def error(self, record: dict[str, Any]) -> BaseException:
-        kind, message = self.find_class(record["class"]), record["message"]
+        kind, message = self._class_of(record), record["message"]
         if not issubclass(kind, BaseException):
             raise TypeError(f"{kind.__name__} is no longer an exception")
         args = self._part(record["args"]) if "args" in record else None
@@ -251,6 +260,14 @@ class _Reader(snapshots.Reader):
                 error = worded
                 vars(error)[_MESSAGE] = message
         return error
+
+    def _class_of(self, record: dict[str, Any]) -> Any:
+        try:
+            return self.find_class(record["class"])
+        except LookupError:
+            if "bases" not in record:
+                raise
+        return _namesake(*record["class"][:2], tuple(map(self.find_class, record["bases"])))
 
     def _creator(self, kind: type, record: dict[str, Any], args: tuple[Any, ...]) -> Callable[[Any], Any]:
         if "group" in record and issubclass(kind, BaseExceptionGroup):
@@ -301,6 +318,12 @@ def _with_recorded_message(kind: Any) -> Any:
         _MESSAGE: None,
     }
     return type(kind)(kind.__name__, (kind,), members)
+
+
+@lru_cache(maxsize=256)
+def _namesake(module: str, name: str, bases: tuple[type, ...]) -> type:
+    """For a class that this process has not made. Handlers for its bases still catch it."""
+    return type(name.rpartition(".")[2], bases, {"__module__": module, "__qualname__": name})
 
 
 def _validation_error(kind: Any, title: str, faults: list[dict[str, Any]], hidden: bool, message: str) -> Any:

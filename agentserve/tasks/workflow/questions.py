@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import os
-import time
-from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 from agentserve.core import jsontext
-from agentserve.core.ports import Journal, Question
+from agentserve.core.ports import Activity, Question
 from agentserve.core.problems import Problem, quoted
+from agentserve.core.steps import Step
 from agentserve.core.values import json_pointer
 from agentserve.tasks import lifecycle
 from agentserve.tasks.attempt import Attempt
@@ -20,6 +19,8 @@ from agentserve.tasks.ledger import Ledger, task_not_found
 from agentserve.tasks.record import OpenQuestion, Task
 from agentserve.tasks.store import Change
 from agentserve.tasks.workflow import arguments
+from agentserve.tasks.workflow.journal import Entry, Journal
+from agentserve.tasks.workflow.waits import State
 
 _OFFER = "offer"
 # A process that has not judged an answer by then may be dead, so the schema decides.
@@ -27,74 +28,99 @@ _VERDICT_SECONDS = 2.0
 
 
 class Questions:
-    """One question is open at a time. `waiting` is told when the task begins and ends a wait."""
+    """One question is open at a time. Its answer is an entry of the journal, like a step's result."""
 
-    def __init__(self, attempt: Attempt, journal: Journal, waiting: Callable[[bool], None]) -> None:
+    def __init__(self, attempt: Attempt, journal: Journal) -> None:
         self._attempt = attempt
         self._journal = journal
-        self._waiting = waiting
-        self._seen: Counter[str] = Counter()
+        self._asked = attempt.task.asked
         self._turn = asyncio.Lock()
 
     async def ask(self, question: Question) -> Any:
-        if self._journal.step_key is not None:
-            raise RuntimeError("A step cannot ask. Ask before the step, and pass it the answer.")
+        step = Step(question.text if question.key is None else "question", key=question.key)
+        while True:
+            activity = Activity(
+                "ask", step, [question.reader.schema], functools.partial(self._answer, question)
+            )
+            text: str = await self._journal.run(activity)
+            # One that only the schema has checked may fail the type's own rules: then ask again.
+            with contextlib.suppress(Problem):
+                return question.reader.read(text.encode(), "The answer")
+
+    async def _answer(self, question: Question, entry: Entry) -> str:
+        waits = self._journal.waits
+        asked = entry.note.get("question") or await self._asked_in_format_1(question, entry)
+        waits.asking += 1
+        try:
+            while (answer := await self._answer_to(asked)) is None:
+                entry.enter(State.WAITING)
+                async with self._turn:
+                    asked = await self._put(question, entry, asked)
+                    entry.enter(State.HELD)
+        finally:
+            waits.asking -= 1
+        if answer == lifecycle.EXPIRED:
+            raise Problem.of("timeout", f"The question got no answer within {self._patience(question):g} s.")
+        return answer.decode()
+
+    async def _answer_to(self, asked: str | None) -> bytes | None:
+        return await self._attempt.entry(lifecycle.answer_entry(asked)) if asked else None
+
+    async def _asked_in_format_1(self, question: Question, entry: Entry) -> str | None:
+        if self._attempt.task.attempt == 1 or entry.parent is not None or question.key is not None:
+            return None
         identity = arguments.digest([question.text, question.reader.schema])
-        self._seen[identity] += 1
-        name = f"ask:{identity}:{self._seen[identity]}"
-        async with self._turn:
-            earlier = await self._attempt.entry(name)
-            answer = await self._attempt.entry(lifecycle.answer_entry(earlier.decode())) if earlier else None
-            while answer != lifecycle.EXPIRED:
-                if answer is not None:
-                    # One that only the schema has checked may fail the type's own rules: then ask again.
-                    with contextlib.suppress(Problem):
-                        return question.reader.read(answer, "The answer")
-                answer = await self._put(question, name)
-        raise Problem.of("timeout", f"The question got no answer within {self._patience(question):g} s.")
+        asked = await self._attempt.entry(f"ask:{identity}:{entry.occurrence + 1}")
+        return asked.decode() if asked else None
 
     def _patience(self, question: Question) -> float:
         return self._attempt.policy.question_timeout if question.timeout is None else question.timeout
 
-    async def _put(self, question: Question, name: str) -> bytes | None:
+    async def _put(self, question: Question, entry: Entry, asked: str | None) -> str:
+        """Returns the question's id once it is closed. One that an earlier attempt left open stays so."""
         attempt = self._attempt
 
         def publish(change: Change) -> None:
-            asked = lifecycle.ask(change, question.text, question.reader.schema, self._patience(question))
-            change.entries[name] = asked.encode()
+            _close(change, None)  # one that the skill, as it is now, does not ask
+            lifecycle.ask(change, question.text, question.reader.schema, self._patience(question))
 
+        if attempt.cancelled:
+            await self._journal.cancellation()
         try:
-            await attempt.commit(publish)
-            self._waiting(True)
-            await self._wait(question)
+            if asked is None or (not self._is_open(asked) and await self._answer_to(asked) is None):
+                self._asked += 1
+                asked = entry.note["question"] = f"q{self._asked}"
+                entry.mark()
+                await attempt.commit(publish)
+            await self._wait(question, asked)
         except asyncio.CancelledError:
             if attempt.call.stopped is None:  # the skill gave up on the question, and goes on
                 attempt.post(lambda change: _close(change, None))
             raise
-        finally:
-            self._waiting(False)
-        return await attempt.entry(lifecycle.answer_entry(f"q{attempt.task.asked}"))
+        return asked
 
-    async def _wait(self, question: Question) -> None:
-        attempt = self._attempt
-        idle_since = time.time()
-        while (asked := attempt.task.question) is not None:
+    def _is_open(self, asked: str) -> bool:
+        return self._attempt.task.question is not None and self._attempt.task.question.id == asked
+
+    async def _wait(self, question: Question, asked: str) -> None:
+        attempt, clock = self._attempt, self._attempt.ledger.clock
+        while not attempt.cancelled:
+            if not attempt.held:
+                raise asyncio.CancelledError
+            if (put := attempt.task.question) is None or put.id != asked:
+                return
             attempt.refreshed.clear()
-            now = time.time()
-            if asked.offer is not None:
-                await self._judge(question, asked.offer)
-            elif asked.expires <= now:
+            if put.offer is not None:
+                await self._judge(question, put.offer)
+            elif put.expires <= clock.now():
                 await attempt.commit(lambda change: _close(change, lifecycle.EXPIRED))
             else:
-                if now >= idle_since + attempt.policy.park_after:
-                    if attempt.task.resumable and not attempt.steps_running:
-                        attempt.release("The task was parked until its question is answered.")
-                    idle_since = now
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(
-                        min(asked.expires, idle_since + attempt.policy.park_after) - now
-                    ):
-                        await attempt.refreshed.wait()
+                expiry = clock.call_at(put.expires, attempt.refreshed.set)
+                try:
+                    await attempt.refreshed.wait()
+                finally:
+                    expiry.cancel()
+        await self._journal.cancellation()
 
     async def _judge(self, question: Question, offer: str) -> None:
         whose, _, answer = (await self._attempt.entry(_OFFER) or b"").partition(b"\n")
@@ -125,7 +151,7 @@ async def answer(ledger: Ledger, task_id: str, question_id: str, data: bytes) ->
 
     def propose(change: Change) -> bool:
         asked = open_question(change.task)
-        if asked is None or asked.expires <= time.time():
+        if asked is None or asked.expires <= change.now:
             return False
         if change.task.lease is None:
             return settle(change)
@@ -135,7 +161,7 @@ async def answer(ledger: Ledger, task_id: str, question_id: str, data: bytes) ->
 
     def settle(change: Change) -> bool:
         asked = open_question(change.task)
-        if asked is None or asked.expires <= time.time():
+        if asked is None or asked.expires <= change.now:
             return False
         if asked.refused == offer:
             raise Problem.from_dict(asked.refusal or {})

@@ -711,6 +711,11 @@ def path_of(kind: type) -> list[Any]:
     return path
 
 
+def is_importable(kind: type) -> bool:
+    """Whether a new process can find the class by its module and name."""
+    return _loaded(*path_of(kind)[:2]) is kind
+
+
 def _home_of(kind: type) -> str:
     """Our package or a standard one, if it exports the class: the module inside it changes between versions."""
     package = kind.__module__.partition(".")[0]

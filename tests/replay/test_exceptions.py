@@ -308,3 +308,9 @@ def test_only_the_exception_s_own_class_must_still_exist():
         thaw(freeze(Short(1)).replace(b'"Short"', b'"Gone"'))
     with pytest.raises(TypeError, match="no longer an exception"):
         thaw(freeze(Short(1)).replace(b'"Short"', b'"Connection"'))
+
+
+def test_a_class_that_this_process_never_made_comes_back_as_a_namesake():
+    made = type("NoSuchKey", (KeyError,), {"__module__": "cloud.made_at_run_time"})
+    error = thaw(freeze(made("a")).replace(b"NoSuchKey", b"NoSuchBucket"))
+    assert (type(error).__name__, type(error).__bases__[0], error.args) == ("NoSuchBucket", KeyError, ("a",))

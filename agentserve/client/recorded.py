@@ -1,0 +1,198 @@
+"""A task's calls to other agents, which its journal records like steps."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+import logging
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
+from typing import Any
+
+from agentserve.client.calls import payloads, results
+from agentserve.client.calls.routes import Locator
+from agentserve.client.calls.skills import SkillCall
+from agentserve.client.messages import Question, Update
+from agentserve.client.options import Options
+from agentserve.core import jsontext
+from agentserve.core.ports import Activity, Entry, Journal
+from agentserve.core.problems import Problem, quoted
+from agentserve.core.steps import Step
+from agentserve.core.threads import outcome_of
+
+log = logging.getLogger("agentserve")
+
+# A stream is read this far ahead of the skill, so that it can end, and be recorded, during a drain.
+_BYTES_AHEAD = 1024 * 1024
+
+
+class RecordedCall(SkillCall):
+    """If the callee runs as a task, a rerun follows the same one. A suspension leaves it running."""
+
+    _entry: Entry
+
+    def __init__(
+        self, journal: Journal, locator: Locator, uri: str, params: Any, options: Options, limit: int
+    ) -> None:
+        super().__init__(locator, uri, params, recording_answers(journal, options), limit)
+        self.journal = journal
+        params, inputs = payloads.separate_inputs(params, options.get("inputs"))
+        self._live = inputs is not None and not isinstance(inputs, Collection)
+        self._arguments = [] if self._live else [str(uri), params, inputs]
+
+    def activity(self, kind: str, run: Callable[[], Awaitable[Any]]) -> Activity:
+        async def run_as(entry: Entry) -> Any:
+            self._entry, self.task_key = entry, entry.key
+            return await run()
+
+        async def recall(note: dict[str, Any]) -> None:
+            if "task" in note and kind != "submit":
+                await self.notify(self.options.get("on_task"), note["task"])
+
+        step = Step(label_of(self.uri))
+        return Activity(kind, step, self._arguments, run_as, recall=recall, recorded=not self._live)
+
+    async def result(self) -> Any:
+        async def run() -> Any:
+            return await results.gather(self, self.outputs(eventful=False), Any)
+
+        return await self.journal.run(self.activity("call", run))
+
+    async def submitted(self) -> tuple[str, bool]:
+        """The task's id, and whether its skill streams."""
+
+        async def run() -> tuple[str, bool]:
+            task = self._entry.note["task"] = (await self.submit())["id"]
+            return task, self.streams
+
+        found: tuple[str, bool] = await self.journal.run(self.activity("submit", run))
+        return found
+
+    def outputs(self, eventful: bool) -> AsyncGenerator[Update, None]:
+        if "task" not in (note := self._entry.note):
+            return super().outputs(eventful)
+        self.streams = note["streams"]
+        return self._follow(note["task"])
+
+    async def _follow(self, task: str) -> AsyncGenerator[Update, None]:
+        if not self._borrowed_task:  # that is erased when the call is given up, as a direct call would end
+            self._entry.note.update(task=task, streams=self.streams)
+            self._entry.follow()
+        async with contextlib.aclosing(super()._follow(task)) as updates:
+            async for update in updates:
+                yield update
+
+    def _cancels_task(self) -> bool:
+        return super()._cancels_task() and not self._entry.suspended
+
+
+class RecordedStream:
+    """The chunks are stored with the call's end. A call that is cut off before then gives them all again."""
+
+    def __init__(self, call: RecordedCall) -> None:
+        self._call = call
+        self._callbacks = dict(call.options)
+        self._unread: deque[tuple[str, Any, int]] = (
+            deque()
+        )  # a callback's name or "chunk", its value, its size
+        self._ahead = 0
+        self._size = 0
+        self._changed = asyncio.Event()
+        self._taken = asyncio.Event()
+        # They are called as the skill reads, in their place among the chunks.
+        given: Any = {
+            name: self._noting(name) for name in ("on_restart", "on_result") if call.options.get(name)
+        }
+        call.options = call.options | given
+
+    async def chunks(self, returns: Any) -> AsyncGenerator[Any, None]:
+        call = self._call
+        activity = call.activity("stream", self._read)
+        recall_call = activity.recall
+
+        async def recall(note: dict[str, Any]) -> None:
+            assert recall_call is not None
+            await recall_call(note)
+            self._unread += ((kind, value, 0) for kind, value in note.get("items", ()))
+            self._changed.set()
+
+        activity.recall = recall
+        call.journal.place(activity)
+        reading = asyncio.create_task(outcome_of(lambda: call.journal.run(activity)))
+        reading.add_done_callback(lambda _: self._changed.set())
+        try:
+            while self._unread or not reading.done():
+                if not self._unread:
+                    self._changed.clear()
+                    await self._changed.wait()
+                    continue
+                kind, value, size = self._unread.popleft()
+                self._ahead -= size
+                self._taken.set()
+                if kind == "chunk":
+                    yield payloads.parse(value, returns, "A chunk")
+                else:
+                    await call.notify(self._callbacks.get(kind), *value)  # type: ignore[arg-type]
+            if (error := reading.result()[1]) is not None:
+                raise error
+        finally:
+            if reading.cancel():
+                await asyncio.wait([reading])
+
+    async def _read(self) -> None:
+        call = self._call
+        if self._size or call._entry.note.pop("items", None):  # the skill has read what was recorded of it
+            raise Problem(
+                409, "The stream was recorded only in part, and cannot be read on.", code="restarted"
+            )
+        async with contextlib.aclosing(results.each(call, call.outputs(eventful=True), Any)) as chunks:
+            async for chunk in chunks:
+                self._add("chunk", chunk)
+                while self._ahead > _BYTES_AHEAD:
+                    self._taken.clear()
+                    await self._taken.wait()
+
+    def _noting(self, callback: str) -> Callable[..., None]:
+        return lambda *arguments: self._add(callback, arguments)
+
+    def _add(self, kind: str, value: Any) -> None:
+        entry, text = self._call._entry, jsontext.dumps(value)
+        self._size += len(text)
+        self._ahead += len(text)
+        if entry.recorded and self._size > self._call.limit:
+            entry.recorded = False
+            entry.note.pop("items", None)
+            log.warning(
+                "The stream from %s is too long to record (max_message), so a rerun calls it again.",
+                quoted(label_of(self._call.uri)),
+            )
+        if entry.recorded:
+            entry.note.setdefault("items", []).append(
+                (kind, jsontext.loads(text))
+            )  # the skill may change its own
+        self._unread.append((kind, value, len(text)))
+        self._changed.set()
+
+
+def recording_answers(journal: Journal, options: Options) -> Options:
+    """Each answer to the callee becomes a step, so that one which `on_ask` got by `ctx.ask` stays its own."""
+    on_ask = options.get("on_ask")
+    if on_ask is None:
+        return options
+
+    async def answer(question: Question) -> Any:
+        async def run(_: Entry) -> bytes:
+            value = on_ask(question)
+            value = await value if inspect.isawaitable(value) else value
+            return payloads.encode(value, "The answer", 2**63)
+
+        step = Step("answer", key=[question.id, question.text])
+        return jsontext.loads(await journal.run(Activity("answer", step, (), run)))
+
+    return {**options, "on_ask": answer}
+
+
+def label_of(uri: object) -> str:
+    """Without the query, which holds parameters."""
+    return str(uri).partition("?")[0]

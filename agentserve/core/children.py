@@ -1,0 +1,77 @@
+"""The handle that `ctx.submit` returns."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, TypeVar, overload
+
+from agentserve.core.calls import Call
+from agentserve.core.handover import Wait
+from agentserve.core.ports import Child, Outbound
+from agentserve.core.problems import Problem
+
+T = TypeVar("T")
+
+
+class ChildTask:
+    """A task that a skill has submitted. In a task, what its methods return is recorded like a step."""
+
+    def __init__(self, outbound: Outbound, parent: Call, child: Child) -> None:
+        self.id = child.id
+        self.uri = child.uri
+        self._outbound = outbound
+        self._parent = parent
+        self._child = child
+
+    def __repr__(self) -> str:
+        return f"ChildTask({self.id!r})"
+
+    @overload
+    async def result(self, *, returns: type[T], **options: Any) -> T: ...
+    @overload
+    async def result(self, **options: Any) -> Any: ...
+    async def result(self, **options: Any) -> Any:
+        """Wait for the end, or raise the child's problem. Giving up, as by `timeout`, leaves it running."""
+        with from_upstream(self.uri):
+            return await self._outbound.result(self._parent, self._child, **options)
+
+    async def cancel(self) -> None:
+        """Cancel the child, unless it has ended."""
+        with from_upstream(self.uri):
+            await self._outbound.cancel(self._parent, self._child)
+
+
+class SyncChildTask:
+    """`ChildTask` for a skill that is not async. Its methods block."""
+
+    def __init__(self, child: ChildTask, wait: Wait) -> None:
+        self.id = child.id
+        self.uri = child.uri
+        self._child = child
+        self._wait = wait
+
+    def __repr__(self) -> str:
+        return f"SyncChildTask({self.id!r})"
+
+    @overload
+    def result(self, *, returns: type[T], **options: Any) -> T: ...
+    @overload
+    def result(self, **options: Any) -> Any: ...
+    def result(self, **options: Any) -> Any:
+        """As `ChildTask.result`."""
+        return self._wait(lambda: self._child.result(**options))
+
+    def cancel(self) -> None:
+        """As `ChildTask.cancel`."""
+        self._wait(self._child.cancel)
+
+
+@contextlib.contextmanager
+def from_upstream(uri: str) -> Iterator[None]:
+    """Marks another agent's problem, which must not pass for this agent's own."""
+    try:
+        yield
+    except Problem as problem:
+        problem.upstream = str(uri).partition("?")[0]
+        raise

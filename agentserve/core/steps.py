@@ -1,0 +1,99 @@
+"""A step's options, and the rules for its retries and its timeout, which hold in a task and outside one."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import random
+from collections.abc import Awaitable, Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeVar
+
+from agentserve.core.clock import Clock, Duration, seconds
+from agentserve.core.problems import Problem, quoted
+
+T = TypeVar("T")
+
+_MOST_DOUBLINGS = 40  # more would overflow a date, and nobody would live to see it
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """Stands in for the name in `ctx.step`. Raises TypeError or ValueError for an option that is not valid.
+
+    `key` is any data, and replaces the arguments in telling this step from others of its name.
+    The function is tried up to `attempts` times while it raises `retry_on`. The first wait is `backoff`,
+    and each is twice the last, less up to a fifth. A try that outlasts `timeout` raises a `timeout` problem,
+    which is also a TimeoutError.
+    """
+
+    name: str
+    _: KW_ONLY
+    key: Any = None
+    attempts: int = 1
+    backoff: Duration = 1
+    retry_on: type[BaseException] | tuple[type[BaseException], ...] = Exception
+    timeout: Duration | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise TypeError(f'A step\'s name is text, as in Step("charge"), not {quoted(self.name)}.')
+        if type(self.attempts) is not int or self.attempts < 1:
+            raise ValueError(f"attempts is a whole number, at least 1, not {self.attempts!r}.")
+        kinds = self.retry_on if isinstance(self.retry_on, tuple) else (self.retry_on,)
+        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+            raise TypeError(f"retry_on is an exception class or a tuple of them, not {self.retry_on!r}.")
+        seconds(self.backoff, "backoff")
+        if self.timeout is not None and not seconds(self.timeout, "timeout"):
+            raise ValueError("timeout is longer than zero, or None for no limit.")
+
+
+class StepTimeout(Problem, TimeoutError):
+    """So that a skill may catch it as either, and a caller is told of one that it does not catch."""
+
+
+def retry_time(step: Step, tries: int, error: BaseException, now: float) -> float | None:
+    """When to try again after that many tries have failed, or None to give up."""
+    if tries >= step.attempts or not (isinstance(error, Exception) and isinstance(error, step.retry_on)):
+        return None
+    doubled = seconds(step.backoff, "backoff") * 2.0 ** min(tries - 1, _MOST_DOUBLINGS)
+    return now + doubled * random.uniform(0.8, 1)
+
+
+def deadline_of(step: Step, now: float) -> float | None:
+    return None if step.timeout is None else now + seconds(step.timeout, "timeout")
+
+
+async def within_timeout(step: Step, work: Awaitable[T], expiry: Callable[[], Awaitable[object]]) -> T:
+    """Cut `work` short once `expiry` returns."""
+
+    async def expire() -> None:
+        await expiry()
+        limit.reschedule(asyncio.get_running_loop().time())
+
+    try:
+        async with asyncio.timeout(None) as limit:
+            timer = asyncio.create_task(expire())
+            try:
+                return await work
+            finally:
+                timer.cancel()
+    except TimeoutError:
+        if not limit.expired():
+            raise
+    length = seconds(step.timeout or 0, "timeout")
+    raise StepTimeout.of("timeout", f"Step {quoted(step.name)} ran into its timeout of {length:g} s.")
+
+
+async def run_unrecorded(step: Step, run: Callable[[], Awaitable[T]], clock: Clock) -> T:
+    """A step outside a task."""
+    for tries in itertools.count(1):
+        try:
+            if (deadline := deadline_of(step, clock.now())) is None:
+                return await run()
+            return await within_timeout(step, run(), lambda: clock.sleep_until(deadline))
+        except Exception as error:
+            if (retry_at := retry_time(step, tries, error, clock.now())) is None:
+                raise
+        await clock.sleep_until(retry_at)
+    raise AssertionError("unreachable")

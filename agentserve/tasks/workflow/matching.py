@@ -1,0 +1,204 @@
+"""Decides which record, if any, belongs to each activity of a rerun."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import heapq
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any, NamedTuple
+
+from agentserve.core import callables
+from agentserve.core.ports import Activity
+from agentserve.core.problems import Problem, quoted
+from agentserve.tasks.workflow.arguments import ContentReader, Contents, bound_object, digest
+from agentserve.tasks.workflow.records import PREFIX, Record
+
+Flow = asyncio.Task[Any] | threading.Thread
+
+
+@dataclass(slots=True)
+class Place:
+    """Where an activity stands in the skill. Each asyncio task or thread carries on from its latest."""
+
+    position: str = ""  # a digest of the activities that led here, which no timing changes
+    since: float = 0.0  # when the skill last had to do with the journal here, on the monotonic clock
+    previous: Place | None = None
+    identity: str = ""
+    contents: Contents | None = None
+    flow: Flow | None = None  # where the activity was called for
+
+
+@dataclass(order=True, slots=True)
+class Occurrence:
+    """One of the activities that have the same identity."""
+
+    number: int
+    tries: int = 0
+    rival: bool = False
+
+
+class _Claimant(NamedTuple):
+    contents: Contents
+    flow: weakref.ref[Flow]
+    newest_task: float  # the number of the last asyncio task that had been made
+
+
+class _Group:
+    """The activities that have one identity, under one parent."""
+
+    def __init__(self) -> None:
+        self.next = 0
+        self.reserved: set[int] = set()  # occurrences that are found by their contents, and not by counting
+        self.unclaimed: dict[int, Record] = {}
+        self.failed: defaultdict[tuple[str, ...], list[Occurrence]] = defaultdict(list)
+        self.claimants: dict[tuple[str, str], _Claimant] = {}  # the latest at each position
+        self.lent: list[tuple[Record, Contents]] = []  # records that went to a step whose objects were others
+        self.rivalry = False
+        self.guessed = False  # a record went to a step whose objects do not prove that it is its own
+
+
+class Matcher:
+    """Equal activities are matched by starting order. Those with arrays or objects are matched by content.
+
+    An object may be a service whose content changes by itself. So a step that matches no record takes
+    the one that is left when all other steps have had their chance, as it would if only types counted.
+    """
+
+    def __init__(self, records: Collection[Record], caught_up: Callable[[], Awaitable[None]]) -> None:
+        self._caught_up = caught_up
+        self._reader = ContentReader()
+        self._groups: defaultdict[str, _Group] = defaultdict(_Group)
+        self._changing: set[tuple[str, ...]] = set()  # types of objects whose content was seen to change
+        # Format 1 kept no contents, so a group that it began is matched by counting alone.
+        counted = {record.name.rpartition(":")[0] for record in records if record.order is None}
+        first_tries = [
+            (int(number), stem, record)
+            for record in records
+            for stem, _, number in [record.name.rpartition(":")]
+            if record.arrays is not None and number.isdecimal() and stem not in counted
+        ]
+        for number, stem, record in sorted(first_tries, key=lambda found: found[0]):
+            group = self._groups[stem]
+            group.reserved.add(number)
+            group.unclaimed[number] = record
+            group.rivalry |= record.rival
+
+    def place(self, activity: Activity, previous: Place) -> Place:
+        """Safe on any thread."""
+        step, unseen = activity.step, list[Any]()
+        if step.key is not None:
+            identity = digest([activity.kind, step.name, step.key], unseen)
+        elif activity.function is None:
+            identity = digest([activity.kind, step.name, *activity.arguments], unseen)
+        else:
+            layers = list(callables.layers(activity.function))
+            partials = [layer for layer in layers if isinstance(layer, functools.partial)]
+            bound = [(partial.args, partial.keywords) for partial in partials]
+            identity = digest([step.name, bound, *activity.arguments], unseen)
+            unseen += [owner for owner in map(bound_object, layers) if owner is not None]
+        contents = self._reader.contents(unseen) if unseen else None
+        flow = (asyncio._get_running_loop() and asyncio.current_task()) or threading.current_thread()
+        return Place(digest(previous.position + identity), monotonic(), previous, identity, contents, flow)
+
+    async def claim(self, stem: str, label: str, place: Place) -> Occurrence:
+        """Raises `conflict` where the step could be given another's record."""
+        group, contents = self._groups[stem], place.contents
+        if failed := group.failed.get(_content_key(contents)):
+            return heapq.heappop(failed)
+        rival = False
+        if contents is not None:
+            rival = self._meets_rival(group, place, contents)
+            number = await self._by_content(group, place, contents)
+            if group.rivalry and group.guessed:
+                raise _ambiguous(label, contents)
+            if number is not None:
+                return Occurrence(number, rival=rival)
+        while group.next in group.reserved:
+            group.next += 1
+        group.next += 1
+        return Occurrence(group.next - 1, rival=rival)
+
+    def release(self, stem: str, place: Place, occurrence: Occurrence) -> None:
+        """After a failure: the next equal step is another try at this one, with the same `step_key`."""
+        heapq.heappush(self._groups[stem].failed[_content_key(place.contents)], occurrence)
+
+    async def _by_content(self, group: _Group, place: Place, contents: Contents) -> int | None:
+        def take(fits: Callable[[Record], object]) -> int | None:
+            for number, record in group.unclaimed.items():
+                if record.arrays == contents.arrays and fits(record):
+                    del group.unclaimed[number]
+                    if not own(record):
+                        group.lent.append((record, contents))
+                        self._changing.add(contents.types)
+                    group.guessed |= bool(contents.opaque) or not own(record)
+                    return number
+            return None
+
+        def own(record: Record) -> bool:
+            return record.objects == contents.objects and (not contents.opaque or beside(record))
+
+        def beside(record: Record) -> bool:
+            return record.position == place.position
+
+        if (number := take(own)) is not None or not contents.objects:
+            return number
+        if any(own(record) and not _same_objects(contents, taker) for record, taker in group.lent):
+            group.rivalry = True  # its record has gone to another
+        if contents.types in self._changing and (number := take(beside)) is not None:
+            return number
+        if any(record.arrays == contents.arrays for record in group.unclaimed.values()):
+            await self._caught_up()
+        return number if (number := take(beside)) is not None else take(lambda record: True)
+
+    def _meets_rival(self, group: _Group, place: Place, contents: Contents) -> bool:
+        """Whether only timing puts this step after another that differs from it in nothing but objects."""
+        if not contents.objects or place.flow is None:
+            return False
+        earlier = group.claimants.get(key := (contents.arrays, place.position))
+        group.claimants[key] = _Claimant(contents, weakref.ref(place.flow), _newest_task())
+        if earlier is None or _same_objects(contents, earlier.contents):
+            return False
+        flow = earlier.flow()
+        ended = flow is None or (isinstance(flow, asyncio.Task) and flow.done())
+        rival = not ended or _number_of(place.flow) <= earlier.newest_task
+        group.rivalry |= rival
+        return rival
+
+
+def stem_of(parent: str | None, identity: str) -> str:
+    """The name of an activity's records, less their numbers."""
+    return f"{parent}/{PREFIX}{identity}" if parent else PREFIX + identity
+
+
+def _content_key(contents: Contents | None) -> tuple[str, ...]:
+    return () if contents is None else (contents.arrays, contents.objects)
+
+
+def _same_objects(one: Contents, other: Contents) -> bool:
+    pairs = zip(one.opaque, other.opaque, strict=False)
+    return one.objects == other.objects and all(ours() is theirs() is not None for ours, theirs in pairs)
+
+
+def _number_of(flow: Flow) -> float:
+    """asyncio names its tasks in the order it makes them. Any other flow may be as old as the skill."""
+    prefix, _, number = (flow.get_name() if isinstance(flow, asyncio.Task) else "").partition("-")
+    return int(number) if prefix == "Task" and number.isdecimal() else 0
+
+
+def _newest_task() -> float:
+    return _number_of(asyncio.ensure_future(asyncio.sleep(0)))
+
+
+def _ambiguous(label: str, contents: Contents) -> Problem:
+    return Problem.of(
+        "conflict",
+        f"The task cannot go on: it ran step {quoted(label)} more than once at the same time, and the "
+        f"arguments that differ ({', '.join(dict.fromkeys(contents.types))}) cannot be compared with their "
+        f"records. Tell the steps apart with Step({quoted(label)}, key=...).",
+    )

@@ -1,0 +1,135 @@
+"""Hands a skill its outcomes one at a time, and on a rerun in the order in which they first came."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Iterable
+
+from agentserve.tasks.workflow.records import Record
+
+# Passes of the loop that the skill gets to act on one outcome before the next. Each task, `gather` or
+# `wait` between a step and the code that awaits it takes two or three.
+_PASSES = 16
+# A thread needs time instead, but never more than it had at first.
+_THREAD_SECONDS = 0.02
+# A record that the rerun has not asked for is waited for this much longer than it first took to be asked for.
+_SLACK_SECONDS = 1.0
+_LONGEST_WAIT = 30.0
+# And only briefly once one never was: the code or its input has changed, and others will be missing too.
+_BRIEF_SECONDS = 0.02
+
+
+class Turn:
+    def __init__(self, record: Record | None = None) -> None:
+        self.record = record  # None for one that is new in this attempt
+        self.claimed = record is None
+        self.over = False
+        self.reached: asyncio.Event | None = None
+
+
+class Order:
+    """Recorded turns come first, then new ones as they were added. Each must be ended with `leave`."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._recorded = [Turn(record) for record in sorted(records, key=lambda record: record.order or 0)]
+        self._places = {turn.record.name: place for place, turn in enumerate(self._recorded) if turn.record}
+        self._next = 0
+        self._new: deque[Turn] = deque()
+        self._waiting = 0
+        self._missed = False
+        self._overdue: tuple[Turn, asyncio.TimerHandle] | None = None
+        self._last: tuple[object, Record | None] = None, None  # who was given the last outcome, and which
+
+    @property
+    def replaying(self) -> bool:
+        return (head := self._head()) is not None and head.record is not None
+
+    def unclaimed(self) -> list[Record]:
+        return [turn.record for turn in self._recorded if turn.record and not turn.claimed]
+
+    def claim(self, record: Record) -> Turn | None:
+        """None for a record that has no place in the order."""
+        if (place := self._places.pop(record.name, None)) is None:
+            return None
+        self._recorded[place].claimed = True
+        self._next = min(self._next, place)  # if it was given up on, the rerun is back on its track
+        self._advance()
+        return self._recorded[place]
+
+    def add(self) -> Turn:
+        self._new.append(turn := Turn())
+        return turn
+
+    async def wait(self, turn: Turn) -> None:
+        """Returns once all earlier turns are over, or given up on."""
+        if self._head() is not turn:
+            turn.reached = asyncio.Event()
+            self._waiting += 1
+            try:
+                self._advance()
+                await turn.reached.wait()
+            finally:
+                self._waiting -= 1
+
+    async def take(self, turn: Turn, receiver: object, alone: bool) -> None:
+        """As `wait`, and then until the skill has acted on the outcome before. `receiver` is a task or thread."""
+        await self.wait(turn)
+        last, earlier = self._last
+        if not alone or last not in (receiver, None):
+            await settle()
+            if earlier and turn.record and isinstance(last, threading.Thread):
+                await asyncio.sleep(min(turn.record.ended - earlier.ended, _THREAD_SECONDS))
+        elif turn.record is not None:
+            await asyncio.sleep(0)  # a long replay shares the loop
+        self._last = receiver, turn.record
+
+    def leave(self, turn: Turn | None) -> None:
+        if turn is not None:
+            turn.over = True
+            self._advance()
+
+    def give_up(self) -> None:
+        """Wait for no record that has not been asked for."""
+        for turn in self._recorded:
+            turn.over = turn.over or not turn.claimed
+        self._places.clear()
+        self._advance()
+
+    def _head(self) -> Turn | None:
+        while self._next < len(self._recorded):
+            if not self._recorded[self._next].over:
+                return self._recorded[self._next]
+            self._next += 1
+        while self._new and self._new[0].over:
+            self._new.popleft()
+        return self._new[0] if self._new else None
+
+    def _advance(self) -> None:
+        head = self._head()
+        if self._overdue is not None and (self._overdue[0] is not head or self._overdue[0].claimed):
+            self._overdue[1].cancel()
+            self._overdue = None
+        if head is None:
+            return
+        if head.reached is not None:
+            head.reached.set()
+        elif head.record and not head.claimed and self._waiting and self._overdue is None:
+            patience = min(1.5 * head.record.lead + _SLACK_SECONDS, _LONGEST_WAIT)
+            timer = asyncio.get_running_loop().call_later(
+                _BRIEF_SECONDS if self._missed else patience, self._skip
+            )
+            self._overdue = head, timer
+
+    def _skip(self) -> None:
+        self._missed, self._overdue = True, None
+        while (head := self._head()) is not None and not head.claimed:
+            self._next += 1
+        self._advance()
+
+
+async def settle() -> None:
+    """Let the skill act on what it was last given."""
+    for _ in range(_PASSES):
+        await asyncio.sleep(0)

@@ -1,0 +1,70 @@
+"""What the store holds about one try at an activity."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+PREFIX = "step:"
+CANCEL = PREFIX + "cancel"  # marks where in the order a task was cancelled
+
+
+@dataclass
+class Record:
+    """Stored as a line of JSON, a line for the outcome, and a line for each chunk.
+
+    Its `name` is `step:IDENTITY:OCCURRENCE`, with `#N` for a try after N failures. A nested one's follows
+    its parent's and a slash.
+    """
+
+    name: str
+    label: str = ""  # the name that the skill gave it
+    kind: str = "step"
+    status: Literal["running", "succeeded", "failed"] = "running"
+    order: int | None = None  # among all of the task's records; format 1 kept none
+    started: float = 0.0
+    ended: float = 0.0
+    lead: float = 0.0  # seconds that the skill spent before it on work that is not recorded
+    abandoned: float | None = None  # the skill cancelled it this many seconds into its attempt
+    resumes: bool = False  # it was waiting, so a rerun goes back into it at once
+    deadline: float | None = None  # of a step that was waiting when it was suspended
+    retry_at: float | None = None
+    declared: str | None = None  # the kind of result that the function's annotation promised
+    arrays: str | None = None  # these two as in `Contents`
+    objects: str = ""
+    position: str = ""  # a digest of the activities that led to it
+    rival: bool = False  # a concurrent step differs from it in nothing but objects
+    note: dict[str, Any] = field(default_factory=dict)
+    outcome: bytes = b""
+    chunks: list[bytes] = field(default_factory=list)
+
+    @property
+    def settled(self) -> bool:
+        """Whether a rerun gets this record instead of carrying the activity out."""
+        return self.status != "running" or self.abandoned is not None
+
+    def ancestors(self) -> list[str]:
+        parts = self.name.split("/")
+        return ["/".join(parts[:end]) for end in range(1, len(parts))]
+
+    def encode(self) -> bytes:
+        facts = {
+            name: value
+            for name, value in vars(self).items()
+            if name in _DEFAULTS and value != _DEFAULTS[name]
+        }
+        return b"\n".join([json.dumps(facts, separators=(",", ":")).encode(), self.outcome, *self.chunks])
+
+    @classmethod
+    def decode(cls, name: str, text: bytes) -> Record:
+        first, outcome, *chunks = text.split(b"\n")
+        facts = json.loads(first)
+        if not isinstance(facts, dict):  # format 1 recorded only results, after their declared kind
+            facts = {"status": "succeeded", "declared": facts}
+        return cls(name, outcome=outcome, chunks=chunks, **facts)
+
+
+_DEFAULTS = {
+    name: value for name, value in vars(Record("")).items() if name not in ("name", "outcome", "chunks")
+}

@@ -1,0 +1,90 @@
+"""Follows what an attempt's activities are doing, and lets go of the task when none needs this process."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from enum import Enum, auto
+
+from agentserve.core.clock import Timer
+from agentserve.tasks import lifecycle
+from agentserve.tasks.attempt import Attempt
+from agentserve.tasks.ledger import Edit
+
+
+class State(Enum):
+    HELD = auto()  # by the journal: for its turn, the store, or the end of a drain
+    RUNNING = auto()
+    WAITING = auto()  # for a time or an answer, either of which wakes a parked task
+    FOLLOWING = auto()  # another task
+
+
+class Waits:
+    """`before_release` may post edits, and gives the time at which a parked task must run again."""
+
+    def __init__(
+        self, attempt: Attempt, on_idle: Callable[[bool], None], before_release: Callable[[], float | None]
+    ) -> None:
+        self.draining = False
+        self.asking = 0  # questions that are open, or wait to be put
+        self.blocked = asyncio.Event()  # some activity is open, and none runs
+        self._attempt = attempt
+        self._on_idle = on_idle
+        self._before_release = before_release
+        self._states: Counter[State | None] = Counter()
+        self._parking: Timer | None = None
+        self._closed = False
+
+    def move(self, *moves: tuple[State | None, State | None]) -> None:
+        """Each is an activity's state before and after. None is one that is not open, or has others open in it."""
+        states = self._states
+        for before, after in moves:
+            states[before] -= 1
+            states[after] += 1
+        if self._closed:
+            return
+        running, held, following = states[State.RUNNING], states[State.HELD], states[State.FOLLOWING]
+        waiting = states[State.WAITING] + following
+        if (held or waiting) and not running:
+            self.blocked.set()
+        else:
+            self.blocked.clear()
+        if (idle := bool(waiting) and not running and not held) != self._attempt.idle:
+            self._attempt.set_idle(idle)
+            self._on_idle(idle)
+        self._set_parking(idle and not following and self._attempt.task.resumable)
+        if self.draining and not running:
+            self._release(
+                "The server is shutting down, and another will resume the task.", lambda _: lifecycle.enqueue
+            )
+
+    def drain(self) -> None:
+        """Hand the task back as soon as no step is running."""
+        self.draining = True
+        self.move()
+
+    def close(self) -> None:
+        self._closed = True
+        self._set_parking(False)
+
+    def _set_parking(self, wanted: bool) -> None:
+        if wanted and self._parking is None:
+            clock = self._attempt.ledger.clock
+            self._parking = clock.call_at(clock.now() + self._attempt.policy.park_after, self._park)
+        elif not wanted and self._parking is not None:
+            self._parking.cancel()
+            self._parking = None
+
+    def _park(self) -> None:
+        asking = bool(self.asking)
+        if self._attempt.call.stopped is None and not self._attempt.cancelled:
+            self._release(
+                "The task was parked until its wait is over.",
+                lambda wake: lambda change: lifecycle.park(change, asking, wake),
+            )
+
+    def _release(self, why: str, edit_for: Callable[[float | None], Edit]) -> None:
+        if self._attempt.may_release:
+            self.close()
+            self._attempt.release(why, edit_for(self._before_release()))

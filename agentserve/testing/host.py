@@ -1,0 +1,108 @@
+"""The server behind a TestClient, which a test may restart and move forward in time."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import math
+from time import monotonic
+from typing import Any
+
+from agentserve.core.calls import Call, Event
+from agentserve.server.runtime import Runtime
+from agentserve.server.server import Server
+
+_MOST_CAUSES = 1000
+_MOST_TIMERS = 10_000
+_POLL_SECONDS = 0.005
+# A skill that has stored nothing for this long is taken to be waiting for the test, or for time to pass.
+_STUCK_SECONDS = 0.5
+
+
+class Host:
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        self.causes: dict[
+            str | None, BaseException | None
+        ] = {}  # of failed calls, by their problems' `instance`
+        self._running = asyncio.Event()
+        self._written = 0.0
+
+    async def runtime(self) -> Runtime:
+        """Waits out a restart."""
+        await self._running.wait()
+        return self.server.runtime
+
+    async def start(self) -> contextvars.Context:
+        """Returns the variables that the lifespans have set.
+
+        One asyncio task enters and leaves the lifespans, as a task group inside one demands.
+        """
+        self._leave, variables = asyncio.Event(), contextvars.copy_context()
+
+        async def hold() -> None:
+            async with self.server.lifespan():
+                self.server.runtime.dispatcher.observers.append(self._keep_cause)
+                self.server.runtime.tasks.ledger.observers.append(self._note_write)
+                self._running.set()
+                await self._leave.wait()
+
+        self._holder = asyncio.create_task(hold(), context=variables)
+        either: list[asyncio.Future[Any]] = [asyncio.create_task(self._running.wait()), self._holder]
+        try:
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            self._holder.cancel()
+            raise
+        finally:
+            either[0].cancel()
+        if self._holder.done():
+            self._holder.result()
+        return variables
+
+    async def stop(self) -> None:
+        self._running.clear()
+        self._leave.set()
+        await self._holder
+
+    async def advance(self, length: float) -> None:
+        """Stops at each time that something waits for, so that the next wait begins when it would have."""
+        runtime = await self.runtime()
+        while True:
+            await self._come_to_rest(runtime)
+            if length < 0:
+                return
+            gap = max(await self._until_next(runtime, length), 0)
+            runtime.dispatcher.skip(min(gap, length))
+            length = length - gap if gap <= length else -1
+            while await runtime.tasks.sweep():
+                pass
+
+    async def _until_next(self, runtime: Runtime, length: float) -> float:
+        clock, store = runtime.tasks.ledger.clock, runtime.tasks.store
+        moments = [timer.moment for timer in clock.timers]
+        for task_id in await store.due("timer", clock.now() + length, _MOST_TIMERS):
+            if (task := await store.load(task_id)) is not None and task.lease is None:
+                moments.append(task.schedule()[1] or math.inf)
+                break
+        timeouts = [call.expires - monotonic() for call in runtime.dispatcher.skills_running()]
+        return min([math.inf, *timeouts, *(moment - clock.now() for moment in moments)])
+
+    async def _come_to_rest(self, runtime: Runtime) -> None:
+        self._written, calm = monotonic(), 0
+        while calm < 3 and monotonic() < self._written + _STUCK_SECONDS:
+            await asyncio.sleep(_POLL_SECONDS)
+            direct = any(call.task_id is None for call in runtime.dispatcher.skills_running())
+            busy = direct or not runtime.tasks.worker.resting or await runtime.tasks.queue_depth()
+            calm = 0 if busy else calm + 1
+
+    def _note_write(self, task: object) -> None:
+        self._written = monotonic()
+
+    def _keep_cause(self, call: Call, event: Event) -> None:
+        if event.problem is not None and (cause := event.problem.__cause__) is not None:
+            if (callees := self.causes.get(getattr(cause, "instance", None))) and cause.__cause__ is None:
+                cause.__cause__ = callees if callees is not cause else None
+            self.causes[event.problem.instance] = cause
+            if len(self.causes) > _MOST_CAUSES:
+                del self.causes[next(iter(self.causes))]

@@ -1,0 +1,68 @@
+import pytest
+
+from agentserve import Agent, skill
+from agentserve.testing import TestClient
+from tests.support.waiting import until
+
+
+class Host:
+    """Serves functions as resumable tasks, and interrupts them."""
+
+    def __init__(self, client, tasks):
+        self.client = client
+        self._tasks = tasks
+
+    async def record(self, task):
+        return await (await self._tasks()).store.load(task.id)
+
+    async def parked(self, task):
+        """Parks the task, once it only waits."""
+
+        async def is_parked():
+            if (await self.record(task)).idle:
+                await self.client.advance(1)
+            record = await self.record(task)
+            assert not record.finished, await task.get()
+            return record.suspended and not record.runnable
+
+        await until(is_parked)
+
+    async def rerun(self, name, answer=""):
+        """The result of a skill that asks one question, before which it is parked."""
+        task = await self.client.submit(name)
+        await self.parked(task)
+        await task.answer(answer)
+        return await task.result()
+
+    async def unwound(self, task):
+        async def has_unwound():
+            record = await self.record(task)
+            return record.finished and record.lease is None and not record.ready
+
+        await until(has_unwound)
+
+    async def log(self, task):
+        """The events that are the skill's own, or void them."""
+        return [
+            data if kind == "chunk" else kind
+            async for kind, data, _ in task.watch()
+            if kind in ("chunk", "progress", "restarted", "truncated")
+        ]
+
+
+@pytest.fixture
+def host(stack, store_url):
+    async def start(*functions, options=(), **settings):
+        options = {"task": True, "resume": True, **dict(options)}
+        marked = [
+            each if hasattr(each, "__agentserve_skill__") else skill(each, **options) for each in functions
+        ]
+        settings = {"store": store_url, "park_after": 1, **settings}
+        client = await stack.enter_async_context(TestClient(Agent("sample", skills=marked), **settings))
+
+        async def tasks():
+            return (await client._host.runtime()).tasks
+
+        return Host(client, tasks)
+
+    return start

@@ -1,0 +1,143 @@
+"""What a TestClient offers for testing tasks."""
+
+import itertools
+import time
+import uuid
+from datetime import timedelta
+
+import pytest
+
+from agentserve import Agent, Context, Problem, Step, SyncContext, skill
+from agentserve.testing import TestClient
+
+
+def checked(function, *others, **options):
+    marked = skill(function, id="it", **{"task": True, "resume": True, "chunks": str, **options})
+    with TestClient([marked, *others], answers=["yes"]) as client:
+        return client.check_replay("it")
+
+
+def test_a_clock_that_is_read_outside_a_step_is_caught_at_the_step():
+    async def stamp(ctx: Context) -> None:
+        await ctx.step("first", int)
+        await ctx.step("stamp", str, time.time())
+        await ctx.step("last", int)
+
+    with pytest.raises(AssertionError, match="does not come to step 'stamp' with the same arguments"):
+        checked(stamp)
+
+
+def test_a_result_or_a_chunk_that_varies_is_caught():
+    def result(ctx: SyncContext) -> float:
+        ctx.step("load", int)
+        return time.time()
+
+    async def chunk(ctx: Context) -> None:
+        await ctx.emit(str(time.time()))
+        await ctx.step("load", int)
+
+    with pytest.raises(AssertionError, match="after step 'load', the rerun ends with"):
+        checked(result)
+    with pytest.raises(AssertionError, match="after step 'load', the rerun sends other chunks"):
+        checked(chunk)
+
+
+def test_a_step_that_relies_on_what_another_left_in_memory_is_caught():
+    async def cart(ctx: Context) -> None:
+        items = []
+        await ctx.step("add", lambda: items.append("tea"))
+        await ctx.step("count", lambda: len(items))
+
+    with pytest.raises(AssertionError, match="after step 'add', step 'count' does not do"):
+        checked(cart)
+
+
+def test_a_sound_skill_passes_however_much_its_steps_vary():
+    runs, tries = [], itertools.count()
+
+    @skill(task=True)
+    async def child(order: str) -> str:
+        return order
+
+    def flaky():
+        if next(tries) % 2 == 0:
+            raise ConnectionError
+
+    async def order(ctx: Context) -> list:
+        runs.append(ctx.task_id)
+        number = await ctx.step("number", lambda: uuid.uuid4().hex)
+        await ctx.emit(number)
+        await ctx.step(Step("charge", attempts=2, backoff=3600), flaky)
+        return [await ctx.ask("Ship?"), await ctx.call("child", {"order": number}) == number]
+
+    assert checked(order, child) == ["yes", True]
+    assert len(set(runs)) > 7 and len(runs) > len(set(runs)) + 6
+
+
+def test_a_skill_that_fails_is_checked_too():
+    async def refuse(ctx: Context) -> None:
+        await ctx.step("look", int)
+        raise Problem(409, "No.")
+
+    assert str(checked(refuse)) == "409 conflict: No."
+
+
+def test_what_cannot_be_checked_says_why():
+    async def asks(ctx: Context) -> None:
+        await ctx.ask("One?")
+        await ctx.ask("Two?")
+
+    with pytest.raises(Problem, match=r"'Two\?', and `answers` has none"):
+        checked(asks)
+    with pytest.raises(AssertionError, match="resume=True"):
+        checked(lambda: None, resume=False)
+
+
+def test_time_passes_for_each_wait_in_turn_and_a_restart_keeps_it():
+    tries, lives = [], []
+
+    def lifespan():
+        lives.append(1)
+        yield
+
+    agent = Agent("shop", lifespan=lifespan)
+
+    @agent.skill(task=True, resume=True)
+    async def chase(ctx: Context) -> str:
+        for _ in range(3):
+            try:
+                return await ctx.ask("Paid?", timeout=timedelta(days=3))
+            except Problem:
+                await ctx.step("remind", tries.append, 1)
+        return "written off"
+
+    with TestClient(agent) as client:
+        task = client.submit("chase")
+        client.advance(timedelta(days=7))
+        assert (len(tries), task.status()) == (2, "input-required")
+        client.restart()
+        client.advance(timedelta(days=1))
+        assert (len(tries), len(lives)) == (2, 2)
+        client.advance(timedelta(days=30))
+        assert task.get()["result"] == "written off"
+        with pytest.raises(ValueError, match="not negative"):
+            client.advance(-1)
+
+
+@pytest.mark.parametrize("task", [False, True])
+def test_a_failed_call_has_its_cause(task):
+    @skill(task=task)
+    def divide() -> float:
+        return 1 / 0
+
+    @skill
+    async def relay(ctx: Context) -> None:
+        await ctx.call("divide")
+
+    with TestClient([divide, relay]) as client:
+        with pytest.raises(Problem, match="internal") as raised:
+            client.call("divide")
+        assert type(raised.value.__cause__) is ZeroDivisionError
+        with pytest.raises(Problem, match="bad-gateway") as raised:
+            client.call("relay")
+        assert type(raised.value.__cause__.__cause__) is ZeroDivisionError

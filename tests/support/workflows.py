@@ -1,0 +1,384 @@
+"""Workflows made from a seed, and the agent that runs them, in async and in blocking code.
+
+A workflow is a list of statements, each `[kind, *parts]`. Each has a path of its own, and runs in a lane:
+what happens in one lane, and in those around it, has a fixed order, while sibling lanes are concurrent.
+"""
+
+import array
+import asyncio
+import contextlib
+import contextvars
+import itertools
+import random
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime, timedelta
+from typing import NamedTuple
+from zoneinfo import ZoneInfo
+
+from agentserve import Agent, Context, Problem, Step, SyncContext, current_context
+from agentserve.tasks.workflow import journal
+
+PAUSE = "Go on?"
+SIMPLE = ["step", "typed", "tick", "caught", "retry", "own_retry", "ask", "two_asks", "emit", "tokens"]
+SIMPLE += ["contents", "keyed", "call", "submit", "flaky_child", "direct", "stream"]
+ASYNC_ONLY = ["race", "drop_loser"]
+COMPOUND = ["finally", "with", "loop", "gather", "nested", "nested_retry", "except"]
+
+
+def generate(seed, blocking):
+    chance = random.Random(f"{seed} {blocking}")
+    simple = SIMPLE if blocking else SIMPLE + 2 * ASYNC_ONLY
+
+    def block(depth, most=2):
+        return [statement(depth) for _ in range(chance.randint(1, most))]
+
+    def statement(depth):
+        if depth == 0 or chance.random() < 0.5:
+            return [chance.choice(simple)]
+        kind = chance.choice(COMPOUND)
+        body = block(depth - 1) + ([["raise"]] if kind == "except" else [])
+        return [kind, body, block(depth - 1) if kind in ("finally", "gather", "except") else []]
+
+    body = [statement(2), *block(2)]
+    return [["finally", [*body, ["raise"]], [["step"]]]] if chance.random() < 0.2 else body
+
+
+class Declined(Exception):
+    def __init__(self, path, *, code):
+        super().__init__(f"{path} was declined")
+        self.code = code
+
+
+class Basket:
+    def __init__(self, items):
+        self.items = items
+
+
+class Effect(NamedTuple):
+    lane: str
+    what: str
+    key: str | None
+    record: str | None  # the name of the record that will hold it
+
+
+class World:
+    """All that one run does outside its task."""
+
+    def __init__(self, workflow, pause=None):
+        self.workflow = workflow
+        self.pause = pause  # the path of the statement after which one more question is asked
+        self.effects = []
+        self.paths = {}  # of the statements that were completed, with their lanes
+        self.seen = defaultdict(asyncio.Event)
+        self.attempts = 0
+
+    def completed(self, path, lane):
+        self.paths[path] = lane
+
+    def wait(self, ctx):
+        return ctx.ask(PAUSE)
+
+    def do(self, lane, what):
+        """Returns how many times it has now been done."""
+        here = journal._here.get()
+        record = here.entry.record.name if here and here.entry else None
+        self.effects.append(Effect(lane, what, current_context().step_key, record))
+        return Counter(effect.what for effect in self.effects)[what]
+
+
+class Interpreter:
+    """In blocking code, each `await` here returns at once, and `finish` drives the coroutine."""
+
+    def __init__(self, ctx, run, world):
+        self.ctx, self.run, self.world = ctx, run, world
+        self.blocking = isinstance(ctx, SyncContext)
+
+    async def use(self, returned):
+        return returned if self.blocking else await returned
+
+    async def step(self, name, function, *args):
+        """`function` is async."""
+        if self.blocking:
+            return self.ctx.step(name, lambda *args: finish(function(*args)), *args)
+        return await self.ctx.step(name, function, *args)
+
+    async def effect(self, lane, what):
+        async def act(what):
+            count = self.world.do(lane, what)
+            await self.nap(0.002)
+            return count
+
+        return await self.step("effect", act, what)
+
+    async def nap(self, seconds):
+        if not self.blocking:
+            await asyncio.sleep(seconds)
+
+    async def together(self, *branches):
+        if self.blocking:
+            with ThreadPoolExecutor(len(branches)) as pool:
+                started = [pool.submit(contextvars.copy_context().run, finish, each) for each in branches]
+            return [future.result() for future in started]
+        outcomes = await asyncio.gather(*branches, return_exceptions=True)
+        for outcome in outcomes:
+            if isinstance(outcome, BaseException):
+                raise outcome
+        return outcomes
+
+    async def block(self, statements, path, lane):
+        values = []
+        for number, (kind, *parts) in enumerate(statements):
+            here = f"{path}.{number}"
+            values.append(await getattr(self, f"do_{kind}")(here, lane, *parts))
+            self.world.completed(here, lane)
+            if here == self.world.pause:
+                await self.use(self.world.wait(self.ctx))
+        return values
+
+    async def do_step(self, path, lane):
+        return await self.effect(lane, path)
+
+    async def do_typed(self, path, lane):
+        async def make(path):
+            self.world.do(lane, path)
+            return datetime(2027, 3, 27, 9, tzinfo=ZoneInfo("Europe/Paris")), defaultdict(list, a=[1])
+
+        moment, lists = await self.step("typed", make, path)
+        await self.effect(lane, f"{path} after")
+        return [(moment + timedelta(days=1)).isoformat(), lists["b"]]
+
+    async def do_tick(self, path, lane):
+        return [await self.effect(lane, path) for _ in range(3)]
+
+    async def do_raise(self, path, lane):
+        async def decline(path):
+            self.world.do(lane, path)
+            raise Declined(path, code=402)
+
+        await self.step("card", decline, path)
+
+    async def do_caught(self, path, lane):
+        return await self.do_except(path, lane, [["raise"]], [["step"]])
+
+    async def do_except(self, path, lane, body, handler):
+        try:
+            return await self.block(body, f"{path}t", lane)
+        except Declined as error:
+            return [str(error), error.code, await self.block(handler, f"{path}e", lane)]
+
+    async def flaky(self, path, lane):
+        if (count := self.world.do(lane, path)) < 3:
+            raise ConnectionError(count)
+        return count
+
+    async def do_retry(self, path, lane):
+        enough = await self.step(Step("flaky", attempts=3, backoff=0.01), self.flaky, path, lane)
+        try:
+            await self.step(Step("flaky", attempts=2, backoff=0.01), self.flaky, f"{path} short", lane)
+        except ConnectionError as error:
+            return [enough, error.args]
+
+    async def do_own_retry(self, path, lane):
+        for tries in itertools.count(1):
+            with contextlib.suppress(ConnectionError):
+                return [await self.step("flaky", self.flaky, path, lane), tries]
+
+    async def do_ask(self, path, lane):
+        return [await self.use(self.ctx.ask(path)) for _ in range(2)]
+
+    async def do_two_asks(self, path, lane):
+        async def ask(side):
+            return await self.use(self.ctx.ask(f"{path}{side} #{self.world.attempts}", key=[path, side]))
+
+        return await self.together(ask("a"), ask("b"))
+
+    async def do_emit(self, path, lane):
+        await self.use(self.ctx.emit([lane, path]))
+
+    async def do_tokens(self, path, lane):
+        async def speak(path):
+            self.world.do(lane, path)
+            for token in "abc":
+                await self.use(self.ctx.emit([lane, f"{path} {token}"]))
+                await self.nap(0.001)
+
+        await self.step("speak", speak, path)
+
+    async def do_contents(self, path, lane):
+        """Which branch comes to its step first changes with each attempt."""
+
+        async def total(path, basket, more):
+            self.world.do(f"{lane}/{path}{basket.items}{more[0]}", f"{path} {basket.items} {more[0]}")
+            return sum(basket.items) + sum(more)
+
+        async def branch(turn, items, more):
+            await self.nap(0.01 * ((turn + self.world.attempts) % 3))
+            return await self.step("total", total, path, Basket(items), array.array("i", [more]))
+
+        return await self.together(branch(0, [1, 2], 0), branch(1, [10, 20], 0), branch(2, [1, 2], 100))
+
+    async def do_keyed(self, path, lane):
+        async def stamp(varying):
+            return self.world.do(lane, path)
+
+        return await self.step(Step("stamp", key=path), stamp, random.random())
+
+    async def do_race(self, path, lane):
+        """Both finish. The slow one starts first, so it is the first that a rerun asks for."""
+        won = self.world.seen[path]
+
+        async def slow(path):
+            await won.wait()
+            self.world.do(f"{lane}/{path}slow", f"{path} slow")
+            return "slow"
+
+        racers = [self.ctx.step("slow", slow, path), self.effect(lane, f"{path} fast")]
+        racers = [asyncio.create_task(racer) for racer in racers]
+        done, _ = await asyncio.wait(racers, return_when=asyncio.FIRST_COMPLETED)
+        won.set()
+        winners = [racers.index(racer) for racer in racers if racer in done]
+        await self.effect(f"{lane}/{path}act", f"{path} won by {winners}")
+        return [winners, await asyncio.gather(*racers)]
+
+    async def do_drop_loser(self, path, lane):
+        dropped = self.world.seen[path]
+
+        async def hang(path):
+            if not dropped.is_set():
+                await asyncio.Event().wait()
+            self.world.do(lane, f"{path} loser")
+
+        loser = asyncio.create_task(self.ctx.step("hang", hang, path))
+        await self.effect(lane, f"{path} before")
+        await self.nap(0.01)
+        loser.cancel()
+        await asyncio.wait([loser])
+        await self.effect(lane, f"{path} after")
+        dropped.set()
+        return loser.cancelled()
+
+    def params(self, path, lane, **more):
+        return {"run": self.run, "lane": lane, "path": path, **more}
+
+    async def do_call(self, path, lane):
+        return await self.use(self.ctx.call("child", self.params(path, lane)))
+
+    async def do_submit(self, path, lane):
+        lanes = [f"{lane}/{path}{side}" for side in "ab"]
+        children = [await self.use(self.ctx.submit("child", self.params(each, each))) for each in lanes]
+        return [await self.use(child.result()) for child in children]
+
+    async def do_flaky_child(self, path, lane):
+        failures = []
+        for _ in range(3):
+            try:
+                return [await self.use(self.ctx.call("child", self.params(path, lane, fails=1))), failures]
+            except Problem as problem:
+                failures.append([problem.code, problem.detail, problem.upstream])
+        raise AssertionError("The child that failed was never replaced.")
+
+    async def do_direct(self, path, lane):
+        return await self.use(self.ctx.call("direct", self.params(path, lane)))
+
+    async def do_stream(self, path, lane):
+        chunks = self.ctx.stream("letters", self.params(path, lane))
+        if self.blocking:
+            return [[letter, await self.effect(lane, f"{path} {letter}")] for letter in chunks]
+        return [[letter, await self.effect(lane, f"{path} {letter}")] async for letter in chunks]
+
+    async def do_finally(self, path, lane, body, last):
+        try:
+            return await self.block(body, f"{path}t", lane)
+        finally:
+            await self.effect(lane, f"{path} finally")
+            await self.block(last, f"{path}f", lane)
+
+    async def do_with(self, path, lane, body, _):
+        @contextlib.asynccontextmanager
+        async def holding():
+            await self.effect(lane, f"{path} hold")
+            try:
+                yield
+            except BaseException as error:
+                await self.effect(lane, f"{path} undo {type(error).__name__}")
+                raise
+            await self.effect(lane, f"{path} release")
+
+        async with holding():
+            return await self.block(body, f"{path}w", lane)
+
+    async def do_loop(self, path, lane, body, _):
+        return [await self.block(body, f"{path}l{turn}", lane) for turn in range(2)]
+
+    async def do_gather(self, path, lane, *branches):
+        sides = zip("ab", branches, strict=True)
+        return await self.together(
+            *(self.block(body, path + side, f"{lane}/{path}{side}") for side, body in sides)
+        )
+
+    async def do_nested(self, path, lane, body, _):
+        async def outer(path):
+            return await self.block(body, path, lane)
+
+        return await self.step("outer", outer, f"{path}n")
+
+    async def do_nested_retry(self, path, lane, body, _):
+        async def outer(path):
+            count = await self.effect(lane, path)
+            values = await self.block(body, f"{path}r{count}", lane)
+            if count == 1:
+                raise ConnectionError
+            return values
+
+        return await self.step(Step("outer", attempts=2, backoff=0.01, retry_on=ConnectionError), outer, path)
+
+
+def finish(coroutine):
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        return end.value
+    raise AssertionError("Blocking code has awaited something.")
+
+
+def workflow_agent(worlds):
+    """`worlds` holds each run's world, by the name that it is submitted with."""
+    agent = Agent("flows")
+
+    async def interpret(ctx, run):
+        world = worlds[run]
+        world.attempts += 1
+        try:
+            return await Interpreter(ctx, run, world).block(world.workflow, "", "")
+        except Declined as error:
+            raise Problem(error.code, str(error)) from None
+
+    @agent.skill(task=True, resume=True, chunks=list[str])
+    async def flow(run: str, ctx: Context) -> list:
+        return await interpret(ctx, run)
+
+    @agent.skill(task=True, resume=True, chunks=list[str])
+    def blocking_flow(run: str, ctx: SyncContext) -> list:
+        return finish(interpret(ctx, run))
+
+    @agent.skill(task=True)
+    async def child(run: str, lane: str, path: str, fails: int = 0) -> int:
+        count = worlds[run].do(lane, f"{path} child")
+        await asyncio.sleep(0.02)
+        if count <= fails:
+            raise Problem(409, f"Not on try {count}.")
+        return count
+
+    @agent.skill
+    async def direct(run: str, lane: str, path: str) -> int:
+        return worlds[run].do(lane, f"{path} direct")
+
+    @agent.skill
+    async def letters(run: str, lane: str, path: str) -> AsyncIterator[str]:
+        worlds[run].do(f"{lane}/{path}letters", f"{path} letters")
+        for letter in "xy":
+            yield letter
+
+    return agent
