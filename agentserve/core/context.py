@@ -18,13 +18,12 @@ from agentserve.core import meta as meta_entries
 from agentserve.core.calls import Call, Emit, Event
 from agentserve.core.children import ChildTask, SyncChildTask, from_upstream
 from agentserve.core.clock import Duration
-from agentserve.core.handover import Handover
+from agentserve.core.handover import Handover, Waiter
 from agentserve.core.ports import Activity, Outbound, Question
 from agentserve.core.principals import Peer, Principal
 from agentserve.core.problems import Problem
 from agentserve.core.resources import Resources
 from agentserve.core.steps import Step, run_unrecorded
-from agentserve.core.threads import portal
 from agentserve.core.values import reader_for
 
 T = TypeVar("T")
@@ -281,15 +280,14 @@ class SyncContext(_CallFacts):
     def __init__(self, context: Context) -> None:
         super().__init__(context._call, context.state)
         self._context = context
-        self._portal = portal(context._resources.loop)
-        # The threads that have learnt of the cancel. In a task they may go on to clean up, as async code may.
-        self._told: set[int] = set()
+        self._waiter = Waiter(context._call, context._resources.loop)
+        self._wait = self._waiter.wait
 
     @property
     def cancelled(self) -> bool:
         """True once nobody waits for the result. Blocking code should check it and return."""
         if cancelled := super().cancelled:
-            self._told.add(threading.get_ident())
+            self._waiter.notice_cancel()
         return cancelled
 
     def emit(self, chunk: Any) -> None:
@@ -322,7 +320,7 @@ class SyncContext(_CallFacts):
         activity = self._context._activity(name, function, args, kwargs)
         step = activity.step
         # A function that sees the cancel and returns early must not let the skill carry on.
-        wait = functools.partial(self._wait, cleaning_up=self._cleans_up())
+        wait = functools.partial(self._wait, cleaning_up=self._waiter.cleaning_up)
         if inspect.iscoroutinefunction(function) or step.timeout is not None:
             return wait(lambda: self._context._perform(activity))
         if self._call.journal is None and step.attempts == 1:
@@ -343,27 +341,18 @@ class SyncContext(_CallFacts):
     @overload
     def stream(self, uri: str, params: Any = None, **options: Any) -> Iterator[Any]: ...
     def stream(self, uri: str, params: Any = None, **options: Any) -> Iterator[Any]:
-        chunks = self._context.stream(uri, params, **options)
+        chunks, reader = self._context.stream(uri, params, **options), threading.current_thread()
         try:
             while (chunk := self._wait(lambda: anext(chunks, self))) is not self:
                 yield chunk
         finally:
-            self._wait(chunks.aclose)
+            # The collector may close this on any thread, even the loop's. The loop then closes `chunks` itself.
+            if threading.current_thread() is reader:
+                self._wait(chunks.aclose)
 
     def submit(self, uri: str, params: Any = None, **options: Any) -> SyncChildTask:
         """As `Context.submit`."""
         return SyncChildTask(self._wait(lambda: self._context.submit(uri, params, **options)), self._wait)
-
-    def _cleans_up(self) -> bool:
-        return self._call.journal is not None and threading.get_ident() in self._told
-
-    def _wait(self, start: Callable[[], Awaitable[T]], cleaning_up: bool | None = None) -> T:
-        try:
-            return self._portal(start, self._cleans_up() if cleaning_up is None else cleaning_up)
-        except asyncio.CancelledError:
-            if self._call.stopped is not None:
-                self._told.add(threading.get_ident())
-            raise
 
 
 C = TypeVar("C", Context, SyncContext)

@@ -150,6 +150,28 @@ async def test_a_stream_is_recorded_as_far_as_it_was_read(host):
     assert calls == [1]
 
 
+async def test_a_blocking_stream_that_is_dropped_on_the_loop_does_not_block_it():
+    left, closed = [], asyncio.Event()
+
+    @skill
+    async def endless() -> AsyncIterator[int]:
+        try:
+            yield 1
+            await asyncio.Event().wait()
+        finally:
+            closed.set()
+
+    @skill
+    def reader(ctx: SyncContext) -> int:
+        left.append(ctx.stream("endless"))
+        return next(left[0])
+
+    async with TestClient([endless, reader]) as client:
+        assert await client.call("reader") == 1
+        left.clear()
+        await closed.wait()
+
+
 async def test_a_stream_that_is_too_long_to_record_still_arrives(host, caplog):
     @skill
     async def pages() -> AsyncIterator[str]:

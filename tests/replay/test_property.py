@@ -26,14 +26,17 @@ from agentserve.tasks.workflow.waits import Waits
 from tests.support.interruptions import Bench
 from tests.support.workflows import ASYNC_ONLY, COMPOUND, SIMPLE, generate
 
-SEEDS = range(*map(int, os.environ.get("REPLAY_SEEDS", "12").split(":")))
+SEEDS = [
+    pytest.param(seed, marks=[pytest.mark.slow] if 4 <= seed < 12 else [])
+    for seed in range(*map(int, os.environ.get("REPLAY_SEEDS", "12").split(":")))
+]
 CODE = pytest.mark.parametrize("blocking", [False, True], ids=["async", "sync"])
 
 
 @CODE
 @pytest.mark.parametrize("seed", SEEDS)
 async def test_an_interrupted_workflow_does_what_a_straight_one_does(stack, seed, blocking, request):
-    on_redis = {"store": request.getfixturevalue("redis_store_url")} if seed % 6 == 5 else {}
+    on_redis = {"store": request.getfixturevalue("redis_store_url")} if seed % 4 == 3 else {}
     interrupted = await (await Bench(stack, **on_redis).start()).check(generate(seed, blocking), blocking)
     assert interrupted["park"] and interrupted["cancel"]
 

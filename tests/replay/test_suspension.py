@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -124,6 +125,33 @@ async def test_blocking_code_that_notices_a_cancel_cleans_up_and_does_no_more(ho
     await task.cancel()
     await served.unwound(task)
     assert done == ["work", "release"]
+
+
+async def test_a_cancel_stops_the_jobs_in_a_blocking_skill_s_pool_but_not_those_of_its_clean_up(host):
+    done = []
+
+    def pooled(ctx: SyncContext) -> None:
+        def job(number):
+            try:
+                ctx.step("buy", done.append, f"buy {number}")
+                ctx.ask("More?")
+            finally:
+                ctx.step("release", done.append, f"release {number}")
+
+        try:
+            with ThreadPoolExecutor(1) as pool:
+                jobs = [pool.submit(job, number) for number in range(2)]
+            jobs[0].result()
+        finally:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(ctx.step, "tell", done.append, "tell").result()
+
+    served = await host(pooled, park_after=600)
+    task = await served.client.submit("pooled")
+    await until(lambda: _asks(task))
+    await task.cancel()
+    await served.unwound(task)
+    assert done == ["buy 0", "release 0", "release 1", "tell"]
 
 
 async def test_a_cancelled_task_that_takes_no_steps_is_not_run_again(host):
