@@ -20,7 +20,7 @@ from agentserve.client.calls.skills import SkillCall
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.neighbours import Neighbours, is_short, split
 from agentserve.client.options import CALL_NAMES, Options, check_options
-from agentserve.client.recorded import RecordedCall, RecordedStream, label_of, recording_answers
+from agentserve.client.recorded import RecordedCall, RecordedStream, child_of, label_of, recording_answers
 from agentserve.client.resolution import PORTS, Resolution, origin_of
 from agentserve.client.uris import AgentUri
 from agentserve.core import meta as meta_entries
@@ -78,14 +78,9 @@ class ServerCalls:
 
     async def submit(self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any) -> Child:
         call = self._begin(parent, uri, params, options)
-        kept = {
-            name: value for name, value in options.items() if name != "timeout"
-        }  # that was for the submit
-        if not isinstance(call, RecordedCall):
-            return Child(uri, (await call.submit())["id"], call.streams, kept)
-        child = Child(uri, *await call.submitted(), kept)
-        call.journal.children[child.id] = child
-        return child
+        if isinstance(call, RecordedCall):
+            return await call.submitted()
+        return child_of(uri, (await call.submit())["id"], call.streams, options)
 
     async def result(self, parent: Call, child: Child, **options: Any) -> Any:
         returns = options.pop("returns", Any)

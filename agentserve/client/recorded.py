@@ -7,24 +7,27 @@ import contextlib
 import inspect
 import logging
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping
 from typing import Any
 
 from agentserve.client.calls import payloads, results
-from agentserve.client.calls.routes import Locator
-from agentserve.client.calls.skills import SkillCall
+from agentserve.client.calls.following import Follower, give_up
+from agentserve.client.calls.invocation import Plan
+from agentserve.client.calls.routes import Locator, Target
+from agentserve.client.calls.skills import SkillCall, task_in
 from agentserve.client.messages import Question, Update
 from agentserve.client.options import Options
 from agentserve.core import jsontext
-from agentserve.core.ports import Activity, Entry, Journal
+from agentserve.core.ports import Activity, Child, Entry, Journal
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.steps import Step
-from agentserve.core.threads import outcome_of
+from agentserve.core.threads import Outcome, outcome_of
 
 log = logging.getLogger("agentserve")
 
 # A stream is read this far ahead of the skill, so that it can end, and be recorded, during a drain.
 _BYTES_AHEAD = 1024 * 1024
+_ANSWER_SECONDS = 2.0
 
 
 class RecordedCall(SkillCall):
@@ -37,6 +40,7 @@ class RecordedCall(SkillCall):
     ) -> None:
         super().__init__(locator, uri, params, recording_answers(journal, options), limit)
         self.journal = journal
+        self._given = options
         params, inputs = payloads.separate_inputs(params, options.get("inputs"))
         self._live = inputs is not None and not isinstance(inputs, Collection)
         self._arguments = [] if self._live else [str(uri), params, inputs]
@@ -46,9 +50,12 @@ class RecordedCall(SkillCall):
             self._entry, self.task_key = entry, entry.key
             return await run()
 
-        async def recall(note: dict[str, Any]) -> None:
-            if "task" in note and kind != "submit":
-                await self.notify(self.options.get("on_task"), note["task"])
+        async def recall(entry: Entry) -> None:
+            if kind == "submit":
+                self._entry = entry
+                self._adopt(entry.note.get("task"))
+            elif "task" in entry.note:
+                await self.notify(self.options.get("on_task"), entry.note["task"])
 
         step = Step(label_of(self.uri))
         return Activity(kind, step, self._arguments, run_as, recall=recall, recorded=not self._live)
@@ -59,15 +66,28 @@ class RecordedCall(SkillCall):
 
         return await self.journal.run(self.activity("call", run))
 
-    async def submitted(self) -> tuple[str, bool]:
-        """The task's id, and whether its skill streams."""
-
+    async def submitted(self) -> Child:
         async def run() -> tuple[str, bool]:
-            task = self._entry.note["task"] = (await self.submit())["id"]
-            return task, self.streams
+            return (await self.submit())["id"], self.streams
 
-        found: tuple[str, bool] = await self.journal.run(self.activity("submit", run))
-        return found
+        return self._child(*await self.journal.run(self.activity("submit", run)))
+
+    async def updates(self, plan: Plan, two_way: Callable[[Target], bool]) -> AsyncGenerator[Update, None]:
+        """A request for a task is seen through to its answer, or a cancel could leave a child that nobody knows."""
+        async with contextlib.aclosing(super().updates(plan, two_way)) as updates:
+            first = asyncio.ensure_future(outcome_of(lambda: anext(updates)))
+            try:
+                update, error = await asyncio.shield(first)
+            except asyncio.CancelledError:
+                await self._give_up(first)
+                raise
+            if error is not None:
+                raise error
+            if self._submitting and update.kind == "accepted":
+                self._adopt(task_in(update)["id"])
+            yield update
+            async for update in updates:
+                yield update
 
     def outputs(self, eventful: bool) -> AsyncGenerator[Update, None]:
         if "task" not in (note := self._entry.note):
@@ -82,6 +102,26 @@ class RecordedCall(SkillCall):
         async with contextlib.aclosing(super()._follow(task)) as updates:
             async for update in updates:
                 yield update
+
+    async def _give_up(self, first: asyncio.Future[Outcome]) -> None:
+        if self.as_task and self._cancels_task():
+            await asyncio.wait([first], timeout=_ANSWER_SECONDS)
+        first.cancel()
+        await asyncio.wait([first])
+        update = None if first.cancelled() else first.result()[0]
+        if update is not None and update.kind == "accepted" and self._cancels_task():
+            follower = Follower(
+                self._locator, self.uri, self.options, self.limit, task_in(update)["id"], True
+            )
+            await give_up(follower, "task.cancel")
+
+    def _adopt(self, task: str | None) -> None:
+        if task is not None:
+            self._entry.note["task"] = task
+            self._entry.adopt(self._child(task, self.streams))
+
+    def _child(self, task: str, streams: bool) -> Child:
+        return child_of(self.uri, task, streams, self._given)
 
     def _cancels_task(self) -> bool:
         return super()._cancels_task() and not self._entry.suspended
@@ -111,11 +151,13 @@ class RecordedStream:
         activity = call.activity("stream", self._read)
         recall_call = activity.recall
 
-        async def recall(note: dict[str, Any]) -> None:
+        async def recall(entry: Entry) -> None:
             assert recall_call is not None
-            await recall_call(note)
-            self._unread += ((kind, value, 0) for kind, value in note.get("items", ()))
-            self._changed.set()
+            await recall_call(entry)
+            for number, (kind, value) in enumerate(entry.note.get("items", ())):
+                await entry.next_item(number)
+                self._unread.append((kind, jsontext.loads(jsontext.dumps(value)), 0))
+                self._changed.set()
 
         activity.recall = recall
         call.journal.place(activity)
@@ -148,15 +190,15 @@ class RecordedStream:
             )
         async with contextlib.aclosing(results.each(call, call.outputs(eventful=True), Any)) as chunks:
             async for chunk in chunks:
-                self._add("chunk", chunk)
+                await self._add("chunk", chunk)
                 while self._ahead > _BYTES_AHEAD:
                     self._taken.clear()
                     await self._taken.wait()
 
-    def _noting(self, callback: str) -> Callable[..., None]:
+    def _noting(self, callback: str) -> Callable[..., Awaitable[None]]:
         return lambda *arguments: self._add(callback, arguments)
 
-    def _add(self, kind: str, value: Any) -> None:
+    async def _add(self, kind: str, value: Any) -> None:
         entry, text = self._call._entry, jsontext.dumps(value)
         self._size += len(text)
         self._ahead += len(text)
@@ -171,6 +213,7 @@ class RecordedStream:
             entry.note.setdefault("items", []).append(
                 (kind, jsontext.loads(text))
             )  # the skill may change its own
+            await entry.next_item()
         self._unread.append((kind, value, len(text)))
         self._changed.set()
 
@@ -191,6 +234,11 @@ def recording_answers(journal: Journal, options: Options) -> Options:
         return jsontext.loads(await journal.run(Activity("answer", step, (), run)))
 
     return {**options, "on_ask": answer}
+
+
+def child_of(uri: Any, task: str, streams: bool, options: Mapping[str, Any]) -> Child:
+    """The submit's options hold for what follows, except for its timeout."""
+    return Child(uri, task, streams, {name: value for name, value in options.items() if name != "timeout"})
 
 
 def label_of(uri: object) -> str:

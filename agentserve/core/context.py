@@ -12,6 +12,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mappi
 from contextvars import ContextVar
 from datetime import timedelta
 from time import monotonic
+from types import MethodType
 from typing import Any, ParamSpec, TypeVar, overload
 
 from agentserve.core import meta as meta_entries
@@ -259,6 +260,25 @@ class Context(_CallFacts):
         return self._resources.outbound
 
 
+class _PlacedStep:
+    """`Context.step`, placed when it is called and not when it is awaited, which may be in another asyncio task.
+
+    It has the original's attributes, so that `inspect` still takes it for a coroutine function.
+    """
+
+    def __init__(self) -> None:
+        original: Any = Context.step
+        functools.update_wrapper(self, original)
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            setattr(self, name, getattr(original, name))
+
+    def __get__(self, context: Context | None, owner: type) -> Any:
+        return self if context is None else MethodType(self, context)
+
+    def __call__(self, context: Context, name: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return context._perform(context._activity(name, function, args, kwargs))
+
+
 class TaskContext(Context):
     """The context of an attempt at a task."""
 
@@ -269,9 +289,7 @@ class TaskContext(Context):
         call.journal.replay = emit
         super().__init__(call, state, functools.partial(call.journal.emit, emit=emit), resources, encode)
 
-    def step(self, name: str | Step, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Not `async def`, so that the step is placed where it is written, and not in the task that awaits it."""
-        return self._perform(self._activity(name, function, args, kwargs))
+    step = _PlacedStep()
 
 
 class SyncContext(_CallFacts):
@@ -282,13 +300,6 @@ class SyncContext(_CallFacts):
         self._context = context
         self._waiter = Waiter(context._call, context._resources.loop)
         self._wait = self._waiter.wait
-
-    @property
-    def cancelled(self) -> bool:
-        """True once nobody waits for the result. Blocking code should check it and return."""
-        if cancelled := super().cancelled:
-            self._waiter.notice_cancel()
-        return cancelled
 
     def emit(self, chunk: Any) -> None:
         """As `Context.emit`."""
@@ -319,7 +330,6 @@ class SyncContext(_CallFacts):
         """As `Context.step`. The function runs on this thread, unless it is async or has a timeout."""
         activity = self._context._activity(name, function, args, kwargs)
         step = activity.step
-        # A function that sees the cancel and returns early must not let the skill carry on.
         wait = functools.partial(self._wait, cleaning_up=self._waiter.cleaning_up)
         if inspect.iscoroutinefunction(function) or step.timeout is not None:
             return wait(lambda: self._context._perform(activity))

@@ -6,13 +6,13 @@ import asyncio
 import concurrent.futures
 import contextvars
 import inspect
-import sys
 import threading
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias, TypeVar
 
 from agentserve.core.calls import Call
 from agentserve.core.threads import Outcome, outcome_of, portal
+from agentserve.core.unwinding import handles_cancel, in_finally
 
 T = TypeVar("T")
 Wait: TypeAlias = Callable[[Callable[[], Awaitable[Any]]], Any]
@@ -26,35 +26,26 @@ class Waiter:
         self._call = call
         self._portal = portal(loop)
         self._own = threading.current_thread()
-        self._told: set[threading.Thread] = (
-            set()
-        )  # those that know of the cancel, and may go on as async code may
-        self._earlier: set[threading.Thread] | None = (
-            None  # all that there were when the first one learnt of it
-        )
+        self._told = False  # the skill's own thread has had the cancel, and may go on as async code may
+        self._earlier: set[threading.Thread] | None = None  # all that there were when the first one had it
 
     @property
     def cleaning_up(self) -> bool:
         """A pool's thread is so only while it unwinds, or it would go on to the jobs that wait behind it."""
-        if self._earlier is None or self._call.journal is None:
+        if self._call.stopped is None or self._call.journal is None:
             return False
-        error, thread = sys.exception(), threading.current_thread()
-        while error is not None and not isinstance(error, asyncio.CancelledError):
-            error = error.__context__
-        return error is not None or thread in self._told or thread not in self._earlier
+        thread = threading.current_thread()
+        started_since = self._earlier is not None and thread not in self._earlier
+        return (self._told and thread is self._own) or started_since or handles_cancel() or in_finally()
 
     def wait(self, start: Callable[[], Awaitable[T]], cleaning_up: bool | None = None) -> T:
         try:
             return self._portal(start, self.cleaning_up if cleaning_up is None else cleaning_up)
         except asyncio.CancelledError:
             if self._call.stopped is not None:
-                self.notice_cancel(for_good=threading.current_thread() is self._own)
+                self._earlier = self._earlier or set(threading.enumerate())
+                self._told |= threading.current_thread() is self._own
             raise
-
-    def notice_cancel(self, for_good: bool = True) -> None:
-        self._earlier = self._earlier or set(threading.enumerate())
-        if for_good:
-            self._told.add(threading.current_thread())
 
 
 class Handover:

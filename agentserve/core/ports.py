@@ -41,6 +41,12 @@ class Entry(Protocol):
     def suspended(self) -> bool:
         """Whether the attempt was parked, handed back or lost, so that another will carry on."""
 
+    def adopt(self, child: Child) -> None:
+        """Have the child cancelled with the task."""
+
+    async def next_item(self, number: int | None = None) -> None:
+        """Wait for the turn of a stream's next item: a new one, or the recorded one of that number."""
+
     def follow(self) -> None:
         """Store the note. From now on the activity only waits for another task, and may be cut off."""
 
@@ -54,7 +60,7 @@ class Activity:
     arguments: Sequence[Any]  # what tells it from others of its name, unless the step has a key
     run: Callable[[Any], Awaitable[Any]]  # is given the Entry
     function: Callable[..., Any] | None = None  # a step's, as the skill gave it
-    recall: Callable[[dict[str, Any]], Awaitable[None]] | None = None  # is given the note, in place of a run
+    recall: Callable[[Entry], Awaitable[None]] | None = None  # is called in place of `run`
     recorded: bool = True
     place: Any = None  # the journal's
 
@@ -71,7 +77,6 @@ class Child(NamedTuple):
 class Journal(Protocol):
     """A task's record of what its skill has done."""
 
-    children: dict[str, Child]  # by id; they are cancelled with the task
     replay: Emit  # where a recorded step's chunks go
 
     @property

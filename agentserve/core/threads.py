@@ -51,6 +51,7 @@ class ThreadPool:
                 await job.done.wait()
                 raise
         finally:
+            job.ended = True
             job.leave_place()
         if job.error is not None:
             raise job.error
@@ -94,6 +95,7 @@ class _Job:
         self.done = asyncio.Event()
         self.result: Any = None
         self.error: BaseException | None = None
+        self.ended = False  # a dependency's context outlives its job, which must then take no place
         self._function = function
         self._context = contextvars.copy_context()
         self._places = places
@@ -141,7 +143,7 @@ class _Job:
                 return await start(), None
             finally:
                 lend.cancel()
-                if not self._has_place and not self._cancelled:
+                if not (self._has_place or self._cancelled or self.ended):
                     await self._places.acquire()
                     if self._has_place:  # another of the skill's own threads got it back first
                         self._places.release()

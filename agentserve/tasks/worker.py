@@ -34,7 +34,7 @@ _LAST_WRITES_SECONDS = 3.0
 _STRANGER_SECONDS = 1.5
 
 # For tests. One is shown each attempt as it starts, and then its outcome, to which False means: run it again.
-Inspector = Callable[[Journal, Output], Callable[[Event], bool]]
+Inspector = Callable[[Journal], Callable[[Event], bool]]
 
 
 class TaskWorker:
@@ -234,13 +234,13 @@ class TaskWorker:
             attempt.conclude(Event("result"))  # it has no steps to take, and would only run again
             return
         journal = self._journals[attempt] = Journal(
-            attempt, stored, self._dispatcher.resources.outbound, waiting
+            attempt, stored, output, self._dispatcher.resources.outbound, waiting
         )
         call.journal, call.respondent = journal, Questions(attempt, journal)
-        attempt.on_cancel = journal.cancel
+        attempt.on_cancel = journal.ending.cancel
         if attempt.cancelled:
-            journal.cancel()
-        checks = [inspect(journal, output) for inspect in self.inspectors]
+            journal.ending.cancel()
+        checks = [inspect(journal) for inspect in self.inspectors]
         outcome = None
         try:
             outcome = await self._dispatcher.dispatch(call, output.emit)
@@ -253,6 +253,9 @@ class TaskWorker:
                 attempt.post(lambda change: lifecycle.finish(change, last, self._policy, cleanup=True))
                 waiting(True)
                 await journal.clean_up()
+                return
+            if journal.waits.held_back:  # it has ended without a step that it asked for
+                outcome = None
                 return
             if outcome.kind == "result":
                 output.complete()

@@ -14,7 +14,6 @@ from agentserve.core.calls import Event
 from agentserve.core.problems import Problem, quoted
 from agentserve.server.runtime import Runtime
 from agentserve.tasks.workflow.journal import Journal
-from agentserve.tasks.workflow.output import Output
 from agentserve.tasks.workflow.records import Record
 
 # Is given the request id to submit the task with.
@@ -60,7 +59,7 @@ class _Run:
         self._point = point
         self._repeat = repeat
         self._request_id = os.urandom(12).hex()
-        self._attempts: list[tuple[Journal, Output]] = []
+        self._attempts: list[Journal] = []
         self._steps: dict[str, tuple[str, bytes]] = {}
         self._retries: list[float] = []
         self._first: Event | None = None  # the outcome before the repeat
@@ -100,27 +99,29 @@ class _Run:
         self.trace = _Trace(sorted(self._steps.values()), chunks, _comparable(last))
 
     def _judge(self) -> None:
-        if not self._attempts or not self._attempts[0][0].attempt.task.resumable:
+        if not self._attempts or not self._attempts[0].attempt.task.resumable:
             raise AssertionError("The skill is never run again, so it has no replay. Give it resume=True.")
-        failed = isinstance(self.outcome, Problem)
-        if self._first is not None:
-            first = _comparable(self._first.problem or jsontext.loads(self._first.data))
-            if failed and first != self.trace.outcome and self.outcome.code == "conflict":
-                raise self.fault(f"the rerun fails: {self.outcome.detail.rstrip('.')}")
-        if missed := self._attempts[-1][0].order.unclaimed():
+        first = self._first and _comparable(self._first.problem or jsontext.loads(self._first.data))
+        ends_otherwise = self._first is not None and first != self.trace.outcome
+        if ends_otherwise and isinstance(self.outcome, Problem):
+            cause = self.outcome.__cause__ or self.outcome
+            raise self.fault(
+                f"the rerun fails with {type(cause).__name__}: {str(cause).rstrip('.')}"
+            ) from cause
+        if missed := self._attempts[-1].order.unclaimed():
             raise self.fault(f"the rerun does not come to {_named(missed[0])} with the same arguments")
         if self._added:
             raise self.fault(f"the rerun adds {self._added[0]}")
-        if any(output.restarted for _, output in self._attempts):
+        if any(journal.output.restarted for journal in self._attempts):
             raise self.fault("the rerun sends other chunks")
-        if self._first is not None and first != self.trace.outcome:
+        if ends_otherwise:
             raise self.fault(f"the rerun ends with {quoted(self.trace.outcome)} and not {quoted(first)}")
 
-    def _inspect(self, journal: Journal, output: Output) -> Callable[[Event], bool]:
+    def _inspect(self, journal: Journal) -> Callable[[Event], bool]:
         journal.observers.append(self._note_retry)
         if journal.attempt.task.meta.get("x-request-id") != self._request_id:
             return lambda outcome: True
-        self._attempts.append((journal, output))
+        self._attempts.append(journal)
         journal.observers.append(lambda record: self._note(journal, record))
 
         def may_end(outcome: Event) -> bool:
@@ -132,7 +133,7 @@ class _Run:
         return may_end
 
     def _note(self, journal: Journal, record: Record) -> None:
-        if record.kind == "cancel":
+        if record.kind == "end":
             return
         if self._first is not None:
             if record.name not in self._unfinished and record.name not in self._steps:

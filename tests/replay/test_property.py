@@ -52,7 +52,7 @@ async def test_each_kind_of_statement(stack, blocking):
         assert {"park", "drain", "crash", "lose", "cancel"} <= set(interrupted)
 
 
-async def nothing(*_):
+async def nothing(*_, **__):
     pass
 
 
@@ -138,7 +138,7 @@ BREAKS = {
     "order is kept": (["race"], "park", (Order, "take", doing(nothing))),
     "a dropped step stays dropped": (
         ["drop_loser"], "park",
-        (Journal, "post", unless(lambda it: it.abandoned)), (Journal, "_catch_up", doing(nothing)),
+        (Journal, "post", unless(lambda it: it.abandoned)), (Order, "catch_up", doing(nothing)),
     ),
     "contents count": (["contents"], "park", (ContentReader, "contents", doing(lambda *_: Contents("", "", (), ())))),
     "equal steps are counted": (["tick"], "park", (Matcher, "claim", doing(always_the_first))),

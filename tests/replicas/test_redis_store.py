@@ -104,7 +104,9 @@ def test_a_broken_url_is_refused_without_being_repeated(url):
     assert PASSWORD not in str(caught.value)
 
 
-@pytest.mark.parametrize(("found", "words"), [("2", "has format 2"), ("0", "no format"), ("x", "no format")])
+@pytest.mark.parametrize(
+    ("found", "words"), [("99", "has format 99"), ("0", "no format"), ("x", "no format")]
+)
 async def test_a_format_that_is_not_ours_is_left_untouched(
     opened, shared_redis, redis_store_url, found, words
 ):
@@ -128,7 +130,8 @@ async def test_a_url_that_asks_for_text_replies_still_gives_bytes(opened, redis_
 
 
 async def test_migrations_run_once_and_in_order(opened, shared_redis, redis_store_url, monkeypatch):
-    await opened(redis_store_url)
+    with shared_redis.client() as client:
+        client.set("agentserve:format", 1)
     ran = []
 
     async def migrate(redis):

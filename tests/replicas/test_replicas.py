@@ -148,8 +148,8 @@ async def test_without_redis_submits_get_503_and_the_server_recovers(redis_serve
 
 async def test_no_part_of_a_server_writes_to_a_newer_store(replica, shared_redis, redis_store_url):
     with shared_redis.client() as client:
-        client.set("agentserve:format", 2)
-        with pytest.raises(SetupError, match="has format 2"):
+        client.set("agentserve:format", 99)
+        with pytest.raises(SetupError, match="has format 99"):
             await replica(redis_store_url)
         assert client.keys() == [b"agentserve:format"]
 

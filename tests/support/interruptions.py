@@ -41,6 +41,7 @@ class Run:
         self.undone = []  # effects of steps that were cut off before they were recorded
 
     def cut_off(self):
+        self.world.cut_off, self.world.cut_off_at = self.journal, self.journal.attempt.ledger.clock.now()
         self.cut, self.interrupted = {entry.record.name for entry in self.journal.open}, True
 
     def forget_unrecorded(self):
@@ -146,7 +147,7 @@ class Bench:
         task = await self.tasks.store.load(task_id)
         return task.lease is None and not task.ready
 
-    def _inspect(self, journal, output):
+    def _inspect(self, journal):
         attempt = journal.attempt
         if (run := self._runs.get(attempt.task.meta.get("x-request-id"))) is None:
             return lambda outcome: True

@@ -73,6 +73,7 @@ class World:
         self.paths = {}  # of the statements that were completed, with their lanes
         self.seen = defaultdict(asyncio.Event)
         self.attempts = 0
+        self.cut_off = self.cut_off_at = None  # the journal of an attempt whose process has died, and when
 
     def completed(self, path, lane):
         self.paths[path] = lane
@@ -84,6 +85,8 @@ class World:
         """Returns how many times it has now been done."""
         here = journal._here.get()
         record = here.entry.record.name if here and here.entry else None
+        if record and here.journal is self.cut_off and here.entry.record.started < self.cut_off_at:
+            raise asyncio.CancelledError  # on a thread that would have died with it
         self.effects.append(Effect(lane, what, current_context().step_key, record))
         return Counter(effect.what for effect in self.effects)[what]
 

@@ -23,6 +23,7 @@ from agentserve.core.calls import FINAL_EVENTS
 from agentserve.core.problems import Problem
 
 T = TypeVar("T")
+Plan = Callable[[Target, Route], tuple[Request, bool]]
 
 RETRIES = 2
 MOST_ASKINGS = 3  # of one question, whose answers are refused
@@ -64,9 +65,7 @@ class Invocation:
     def locate(self) -> Awaitable[Target]:
         return self.within(self._locator.locate(self.uri, self.options, self.keyring))
 
-    async def updates(
-        self, plan: Callable[[Target, Route], tuple[Request, bool]], two_way: Callable[[Target], bool]
-    ) -> AsyncGenerator[Update, None]:
+    async def updates(self, plan: Plan, two_way: Callable[[Target], bool]) -> AsyncGenerator[Update, None]:
         """Every event up to and with the last. A failure is raised, unless it is numbered: a task's own."""
         retries = RETRIES if (given := self.options.get("retries")) is None else given
         attempt, renewed, lost = 0, False, False

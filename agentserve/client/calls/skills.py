@@ -21,6 +21,7 @@ from agentserve.core.problems import Problem
 class SkillCall(Invocation):
     _borrowed_task = False  # made a task only so that questions could be answered over HTTP
     _key: str | None = None
+    as_task = False  # the request, as it was last made, asks for a task
     task_key: str | None = (
         None  # the Idempotency-Key to send if the skill runs as a task, unless one is given
     )
@@ -44,7 +45,7 @@ class SkillCall(Invocation):
         async with contextlib.aclosing(self.updates(self._plan, lambda target: False)) as updates:
             async for update in updates:
                 if update.kind == "accepted":
-                    return _task_in(update)
+                    return task_in(update)
                 if update.kind == "result":
                     break
         detail = "The agent ran the call at once instead of making it a task."
@@ -72,7 +73,7 @@ class SkillCall(Invocation):
         finally:
             await updates.aclose()
         if update.kind == "accepted":
-            async with contextlib.aclosing(self._follow(_task_in(update)["id"])) as followed:
+            async with contextlib.aclosing(self._follow(task_in(update)["id"])) as followed:
                 async for update in followed:
                     yield update
 
@@ -131,7 +132,8 @@ class SkillCall(Invocation):
         idempotent = entry.get("idempotent") is True
         # A key makes a second submit find the first one's task. A read needs none, and a stream is not replayed.
         wants_key = task or (idempotent and not (target.has("readOnly") or self.streams or self.inputs))
-        if self.task_key and (task or "respond-async" in preferences(self.meta)):
+        self.as_task = task or ("prefer" in self.meta and "respond-async" in preferences(self.meta))
+        if self.task_key and self.as_task:
             meta.setdefault("idempotency-key", self.task_key)
         keyed = "idempotency-key" in self.meta
         if wants_key and self.options.get("retries") != 0 and "idempotency-key" not in meta:
@@ -139,7 +141,7 @@ class SkillCall(Invocation):
         return request, idempotent or keyed or ("idempotency-key" in meta and target.keeps_keys)
 
 
-def _task_in(update: Update) -> dict[str, Any]:
+def task_in(update: Update) -> dict[str, Any]:
     if not isinstance(update.data, dict) or not isinstance(update.data.get("id"), str):
         raise bad_reply("The agent accepted the call as a task, but gave no id for it.")
     return update.data

@@ -7,55 +7,51 @@ import contextlib
 import itertools
 import logging
 import threading
-from collections.abc import Callable, Coroutine, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from time import monotonic
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from agentserve.core import steps
 from agentserve.core.calls import Emit, Event, discard
 from agentserve.core.ports import Activity, Child, Outbound
-from agentserve.core.problems import Problem
+from agentserve.core.problems import Problem, quoted
 from agentserve.core.threads import Outcome
+from agentserve.core.unwinding import handles_cancel
 from agentserve.tasks.attempt import Attempt
 from agentserve.tasks.workflow import outcomes
 from agentserve.tasks.workflow.arguments import digest
+from agentserve.tasks.workflow.ending import Ending
 from agentserve.tasks.workflow.matching import Matcher, Occurrence, Place, stem_of
 from agentserve.tasks.workflow.order import Order, Turn, settle
-from agentserve.tasks.workflow.output import EVENT_OVERHEAD, recalling
+from agentserve.tasks.workflow.output import EVENT_OVERHEAD, Output, Source, coming_from
 from agentserve.tasks.workflow.records import CANCEL, Record
 from agentserve.tasks.workflow.waits import State, Waits
 
 log = logging.getLogger("agentserve")
 
-# How long a rerun gets to come to the place where its task was waiting when it was cancelled.
-_ARRIVAL_SECONDS = 1.0
+_SLACK_SECONDS = 1.0
 
 
 class Entry:
-    """One try at an activity, in this attempt."""
+    """One try at an activity, in this attempt. It fills the port of that name."""
 
-    def __init__(
-        self,
-        journal: Journal,
-        parent: Entry | None,
-        activity: Activity,
-        occurrence: Occurrence,
-        record: Record,
-    ) -> None:
+    def __init__(self, journal: Journal, parent: Entry | None, activity: Activity, record: Record) -> None:
         self.journal = journal
         self.parent = parent
         self.activity = activity
-        self.occurrence = occurrence.number
         self.record = record
         self.note = record.note
         self.recorded = activity.recorded
         self.task = asyncio.current_task()
-        self.cleans_up = journal.stopped.is_set()
+        self.cleans_up = journal.ending.stopped.is_set()
         self.state: State | None = None
         self.inner = 0  # entries that are open beneath it
         self.until: float | None = None  # the end of its wait for a retry, or of its timeout
-        self.turn: Turn | None = None
+        self.turns: deque[Turn] = deque()
+        self.source = Source.CODE
         self.chunk_bytes = 0
         self.succeeded = False
 
@@ -97,6 +93,13 @@ class Entry:
             self.mark()
         self.enter(State.FOLLOWING)
 
+    def adopt(self, child: Child) -> None:
+        if not self.cleans_up:
+            self.journal.ending.adopt(child)
+
+    async def next_item(self, number: int | None = None) -> None:
+        await self.journal.next_item(self, number)
+
     def lineage(self) -> Iterator[Entry]:
         entry: Entry | None = self
         while entry is not None:
@@ -108,6 +111,7 @@ class _Here(NamedTuple):
     journal: Journal
     entry: Entry | None
     place: Place
+    known: bool = True  # False in a thread that was started without the skill's context variables
 
 
 # Concurrent steps share one context object, so only the running code can tell where it is.
@@ -118,42 +122,44 @@ class Journal:
     """An activity waits for its turn and gets its record, or else it is carried out and recorded.
 
     While the attempt is suspended, nothing starts and nothing is recorded. After a real cancel, the skill's
-    clean-up goes on as usual.
+    clean-up goes on as usual. Make it in the asyncio task that will run the skill.
     """
 
     def __init__(
         self,
         attempt: Attempt,
         stored: Mapping[str, bytes],
+        output: Output,
         outbound: Outbound | None,
         on_idle: Callable[[bool], None],
     ) -> None:
+        records = {name: Record.decode(name, text) for name, text in stored.items()}
+        if not attempt.cancelled:  # its process died before the end itself was stored
+            records.pop(CANCEL, None)
         self.attempt = attempt
-        self.waits = Waits(attempt, on_idle, self._before_release)
-        self.stopped = asyncio.Event()  # the skill has been cancelled for good
+        self.output = output
         self.replay: Emit = discard
+        self.open: set[Entry] = set()
         self.observers: list[Callable[[Record], None]] = []  # told of each record that is written
         self._call = attempt.call
         self._clock = attempt.ledger.clock
-        self._outbound = outbound
-        self._began = monotonic()
-        self._start = _Here(self, None, Place(since=monotonic()))
-        self._records = records = {name: Record.decode(name, text) for name, text in stored.items()}
-        if not attempt.cancelled:  # its process died before the end itself was stored
-            records.pop(CANCEL, None)
-        self._cancel = records.get(CANCEL)
+        self._records = records
         self._parents = {name for record in records.values() for name in record.ancestors()}
-        self._numbers = itertools.count(
-            1 + max((record.order or 0 for record in records.values()), default=0)
-        )
-        self.order = Order(filter(self._is_expected, records.values()))
-        self._matcher = Matcher(records.values(), self._catch_up)
-        self.children = {child.id: child for child in self._submitted()}
-        self.open: set[Entry] = set()
-        self._background: set[asyncio.Task[None]] = set()
-        self._cancelling = False
-        self._in_doubt = False  # the skill has acted on something that is not stored yet
+        self._numbers = itertools.count(1 + max([0, *(record.order or 0 for record in records.values())]))
+        self._seen_before = self._seen = max([0, *(record.seen for record in records.values())])
+        self.waits = Waits(attempt, on_idle, self._before_release)
+        self.order = Order(filter(self._is_expected, records.values()), self._warn_of_missed)
+        self.ending = Ending(attempt, records, self.order, self.waits.blocked, self._write, outbound)
+        self._matcher = Matcher(records.values(), self.order.catch_up)
+        self._began = monotonic()
+        self._owed_cancel: WeakSet[asyncio.Task[Any]] = WeakSet()
+        self._unwinding: set[asyncio.Task[Any]] = (
+            set()
+        )  # those that have used the journal since a real cancel
+        self._in_doubt = self._made_sure = 0  # records that the next effect depends on; those of them stored
         self._closed = False
+        self._outside = _Here(self, None, Place(since=self._began), known=False)
+        _here.set(self._outside._replace(known=True))
 
     @property
     def step_key(self) -> str | None:
@@ -162,30 +168,28 @@ class Journal:
         return next((entry.step_key for entry in inside), None)
 
     def place(self, activity: Activity) -> None:
-        _, entry, previous = self._where()
-        activity.place = here = _Here(self, entry, self._matcher.place(activity, previous))
+        here = self._where()
+        activity.place = here = here._replace(place=self._matcher.place(activity, here.place))
         _here.set(here)
 
     async def run(self, activity: Activity) -> Any:
         if activity.place is None:
             self.place(activity)
         place: Place = activity.place.place
-        parent = self._admit(activity.place.entry)
+        parent = await self._admit(activity.place.entry)
         lead = monotonic() - (place.previous or place).since
         stem = stem_of(parent.record.name if parent else None, place.identity)
         try:
             occurrence = await self._matcher.claim(stem, activity.step.name, place)
         except Problem as problem:
-            await self._fail(problem)
+            await self.ending.fail(problem)
         retry_at, succeeded = None, False
         try:
             for tries in itertools.count(1):
                 name = f"{stem}:{occurrence.number}" + (f"#{occurrence.tries}" if occurrence.tries else "")
                 occurrence.tries += 1
-                known = self._records.pop(name, None)
-                record = known or _new_record(name, activity, occurrence, place, lead)
-                entry = Entry(self, parent, activity, occurrence, record)
-                value, error = await self._try(entry, known is not None, tries, retry_at)
+                record = self._records.pop(name, None) or self._new_record(name, activity, occurrence, lead)
+                value, error = await self._try(Entry(self, parent, activity, record), tries, retry_at)
                 if error is None:
                     succeeded = True
                     return value
@@ -197,92 +201,96 @@ class Journal:
                 self._matcher.release(stem, place, occurrence)
 
     async def emit(self, event: Event, emit: Emit) -> None:
-        entry = self._admit(self._where().entry)
-        if self.stopped.is_set():  # the log is closed, which must not cut the clean-up short
-            await asyncio.sleep(0)
-            return
-        if entry is not None and event.kind == "chunk":
-            for holder in entry.lineage():
-                # One more than the log takes, so that a replay is truncated too.
-                if holder.chunk_bytes <= self.attempt.policy.max_task_log:
-                    holder.chunk_bytes += len(event.data) + EVENT_OVERHEAD
-                    holder.record.chunks.append(event.data)
-        await emit(event)
+        here = self._where()
+        entry = await self._admit(here.entry if here.known or here.entry else self._only_step())
+        await self._send(event, emit, entry, entry.source if entry else Source.CODE)
+
+    async def next_item(self, entry: Entry, number: int | None) -> None:
+        """See `Entry.next_item`. An item that comes during a replay gets no place, as later records may need it."""
+        if number is None:
+            entry.record.items.append(0 if self.order.replaying else next(self._numbers))
+            if entry.record.items[-1]:
+                entry.turns.append(self.order.add())
+        if entry.turns and entry.record.items[-1 if number is None else number]:
+            await self._take_turn(entry)
+            self.order.leave(entry.turns.popleft())
 
     def post(self, entry: Entry) -> None:
         """Queue the entry's record as it is now, last in the order."""
         if entry.recorded:
             self._write(entry.record)
 
-    def cancel(self) -> None:
-        """The task was cancelled or erased. A rerun first goes as far as earlier attempts went."""
-        if not (self._cancelling or self._closed):
-            self._cancelling = True
-            if not self.stopped.is_set() and (self.order.replaying or self.attempt.cleans_up):
-                turn = (self._cancel and self.order.claim(self._cancel)) or self.order.add()
-                self._spawn(self._cancel_in_turn(turn))
-            else:
-                self._interrupt()
-
-    async def cancellation(self) -> NoReturn:
-        """Wait for the cancel that is on its way. Raised here, it would arrive again during the clean-up."""
-        await self.stopped.wait()
-        await settle()
-        raise asyncio.CancelledError
-
     async def clean_up(self) -> None:
-        """After a cancel or a timeout: returns once the skill has ended and its children are cancelled."""
-        self._notice_stop()
-        if working := [task for task in (self._call.unwinding, *self._background) if task is not None]:
-            await asyncio.wait(working)
+        """After a real cancel: returns once the skill and its branches have ended, and its children are cancelled."""
+        self.ending.notice()
+        if self._call.unwinding is not None:
+            await asyncio.wait([self._call.unwinding])
+        while not self.attempt.suspended:
+            await settle()
+            # A cancel does not reach the skill's own asyncio tasks. Their running steps are left to finish.
+            self._cancel_entries(lambda entry: not entry.cleans_up and entry.state is not State.RUNNING)
+            tasks = {*self._unwinding, *self.ending.background, *(entry.task for entry in self.open)}
+            working = [task for task in tasks if task is not None and not task.done()]
+            if not working or not (
+                (await asyncio.wait(working, timeout=_SLACK_SECONDS))[0]
+                or self.open
+                or self.ending.background
+            ):
+                return
 
     def close(self) -> None:
         """The attempt is over. Steps that a finished skill left running go on, but are not recorded."""
         self._closed = True
         self.waits.close()
         self.order.give_up()
-        for task in self._background:
+        for task in self.ending.background:
             task.cancel()
         if self.open:
-            self._spawn(self._end_leftovers())
+            self._leftovers = asyncio.create_task(self._end_leftovers())
 
-    async def _try(self, entry: Entry, known: bool, tries: int, not_before: float | None) -> Outcome:
+    async def _try(self, entry: Entry, tries: int, not_before: float | None) -> Outcome:
         record = entry.record
         self.open.add(entry)
         try:
             entry.enter(State.HELD)
-            entry.turn = self.order.claim(record) if known else None
+            entry.turns = self.order.claim(record)
             outcome = await self._recall(entry) if record.settled else None
             if outcome is None:
-                self.order.leave(entry.turn)
-                await self._begin(entry, known, not_before)
+                self._leave_turns(entry)
+                await self._begin(entry, not_before)
                 outcome = await self._carry_out(entry, tries)
             entry.succeeded = outcome[1] is None
             return outcome
         except asyncio.CancelledError:
-            self._notice_stop()
+            self.ending.notice()
             cut_off = self.attempt.suspended or (entry.cleans_up and self.waits.draining)
             if record.abandoned is None and not cut_off:
-                record.abandoned, self._in_doubt = monotonic() - self._began, True
+                record.abandoned = monotonic() - self._began
+                self._in_doubt += 1
                 self.post(entry)
             raise
         finally:
+            if entry.task is not None and self.ending.stopped.is_set():
+                self._unwinding.add(entry.task)
             self.open.discard(entry)
-            self.order.leave(entry.turn)
+            self._leave_turns(entry)
             entry.enter(None)
             record.outcome, record.chunks = b"", []
 
     async def _recall(self, entry: Entry) -> Outcome | None:
         """None if the activity must be carried out after all."""
-        record, activity = entry.record, entry.activity
+        record, activity, task = entry.record, entry.activity, entry.task
+        assert task is not None
         if activity.recall is not None:
-            await activity.recall(record.note)
-        with self._inside(entry.parent), recalling():
-            for data in record.chunks:
-                await self.emit(Event("chunk", data), self.replay)
+            await activity.recall(entry)
+        for data in record.chunks:
+            await self._send(Event("chunk", data), self.replay, entry.parent, Source.RECORD)
         if record.abandoned is not None:
+            if task in self._owed_cancel and task.cancelling():
+                self._owed_cancel.discard(task)
+                raise asyncio.CancelledError
             # The skill will give up on it again, at the latest after as long as it took before.
-            await asyncio.sleep(1.5 * record.abandoned + _ARRIVAL_SECONDS)
+            await asyncio.sleep(1.5 * record.abandoned + _SLACK_SECONDS)
             record.abandoned = None
             if not record.settled:
                 return None
@@ -290,32 +298,42 @@ class Journal:
             outcome = outcomes.read(record, activity)
         except Problem as problem:
             entry.recorded = False
-            await self._fail(problem)
-        await self._deliver(entry)
-        return outcome
+            await self.ending.fail(problem)
+        taken_before = record.order is not None and record.order <= self._seen_before
+        while True:
+            try:
+                await self._deliver(entry)
+                return outcome
+            except asyncio.CancelledError:
+                if self._call.stopped is not None or self._closed or not taken_before:
+                    raise
+                # The skill took this outcome the first time. Its timer has only run out in the wait for a turn.
+                self._owed_cancel.add(task)
 
-    async def _begin(self, entry: Entry, known: bool, not_before: float | None) -> None:
+    async def _begin(self, entry: Entry, not_before: float | None) -> None:
         """Returns when the activity may have its effects."""
-        record = entry.record
+        record, kind = entry.record, entry.activity.kind
         if entry.recorded and not record.resumes and record.name not in self._parents:
-            if not self._cancelling or entry.cleans_up:
-                await self._catch_up()
+            if not self._is_cancelled(entry):
+                await self.order.catch_up(patient=kind == "ask")  # an earlier question may still be open
             if not_before is not None and not_before > self._clock.now() and not self._is_cancelled(entry):
                 entry.until = not_before
                 entry.enter(State.WAITING)
                 await self._clock.sleep_until(not_before)
                 entry.enter(State.HELD)
             if self._is_cancelled(entry):
-                await self.cancellation()
-        if self.waits.draining:
-            await asyncio.Future()
-        record.started, record.chunks = record.started or self._clock.now(), []
-        if record.arrays is not None and not known and self.attempt.task.resumable:
+                await self.ending.cancellation()
+            entry.source = Source.NEW_STEP if self.order.replaying else Source.CODE
+            self.output.move_on()
+        if self.waits.draining and (entry.parent is None or kind in ("step", "ask")):
+            await self.waits.hold()  # but a running step may make its calls
+        record.started, record.chunks, record.items = record.started or self._clock.now(), [], []
+        if record.arrays is not None and record.order is None and self.attempt.task.resumable:
             self.post(entry)  # or after a crash its `step_key` could go to another step with other contents
-            self._in_doubt = True
-        if self._in_doubt or self.attempt.out_of_date:
+            self._in_doubt += 1
+        if (in_doubt := self._in_doubt) > self._made_sure or self.attempt.out_of_date:
             await self.attempt.flush()
-            self._in_doubt = False
+            self._made_sure = max(in_doubt, self._made_sure)
         self._refuse_if_suspended()
         entry.until = record.deadline or steps.deadline_of(entry.activity.step, self._clock.now())
         entry.enter(State.RUNNING)
@@ -327,16 +345,14 @@ class Journal:
 
         async def expiry() -> None:
             await self._clock.sleep_until(entry.until or 0)
-            await self._catch_up()
+            await self.order.catch_up()
 
+        token = _here.set(_Here(self, entry, Place(since=monotonic())))
         try:
-            with self._inside(entry):
-                work = activity.run(entry)
-                timed = activity.step.timeout is not None
-                outcome: Outcome = (
-                    await (steps.within_timeout(activity.step, work, expiry) if timed else work),
-                    None,
-                )
+            work = activity.run(entry)
+            if activity.step.timeout is not None:
+                work = steps.within_timeout(activity.step, work, expiry)
+            outcome: Outcome = await work, None
         except (GeneratorExit, KeyboardInterrupt):
             raise
         except BaseException as error:
@@ -346,73 +362,120 @@ class Journal:
             outcome = None, error
             if not stopping:
                 record.retry_at = steps.retry_time(activity.step, tries, error, self._clock.now())
+        finally:
+            with contextlib.suppress(ValueError):  # the collector closes a coroutine in another context
+                _here.reset(token)
         self._refuse_if_suspended()
         if entry.recorded and not self._closed:
             outcome = outcomes.write(record, activity, outcome)
             record.ended = self._clock.now()
             self.post(entry)
-            entry.turn = self.order.add()
+            self.output.move_on()
+            self._leave_turns(entry)
+            entry.turns.append(self.order.add())
             entry.enter(State.HELD)
             await self.attempt.flush()
             await self._deliver(entry)
         return outcome
 
     async def _deliver(self, entry: Entry) -> None:
-        flow = entry.activity.place.place.flow
-        if entry.turn is None:
-            await asyncio.sleep(0)
-        else:
-            alone = len(self.open) == sum(1 for _ in entry.lineage())
-            await self.order.take(
-                entry.turn, flow if isinstance(flow, threading.Thread) else entry.task, alone
-            )
+        await (self._take_turn(entry) if entry.turns else asyncio.sleep(0))
         self._refuse_if_suspended()
+        if (
+            self._call.stopped is not None and not entry.cleans_up
+        ):  # it outlasted the cancel, as under a shield
+            self.ending.notice()
+            await self.ending.cancellation()
+        self._seen = max(self._seen, entry.record.order or 0)
 
-    async def _catch_up(self) -> None:
-        """Returns once the skill has been given all that earlier attempts recorded, and has acted on it."""
-        if self.order.replaying:
-            turn = self.order.add()
-            try:
-                await self.order.wait(turn)
-                await settle()
-            finally:
-                self.order.leave(turn)
+    async def _take_turn(self, entry: Entry) -> None:
+        flow = entry.activity.place.place.flow
+        alone = len(self.open) == sum(1 for _ in entry.lineage())
+        await self.order.take(
+            entry.turns[0], flow if isinstance(flow, threading.Thread) else entry.task, alone
+        )
+
+    def _leave_turns(self, entry: Entry) -> None:
+        if entry.turns:
+            self.order.leave(*entry.turns)
+            entry.turns.clear()
+
+    async def _send(self, event: Event, emit: Emit, entry: Entry | None, source: Source) -> None:
+        if self.ending.stopped.is_set():  # the log is closed, which must not cut the clean-up short
+            await asyncio.sleep(0)
+            return
+        if entry is not None and event.kind == "chunk":
+            for holder in entry.lineage():
+                # One more than the log takes, so that a replay is truncated too.
+                if holder.chunk_bytes <= self.attempt.policy.max_task_log:
+                    holder.chunk_bytes += len(event.data) + EVENT_OVERHEAD
+                    holder.record.chunks.append(event.data)
+        if source is Source.CODE:
+            await emit(event)
+        else:
+            with coming_from(source):
+                await emit(event)
+
+    def _new_record(self, name: str, activity: Activity, occurrence: Occurrence, lead: float) -> Record:
+        record = Record(
+            name, activity.step.name, activity.kind, opened=next(self._numbers), lead=round(lead, 2)
+        )
+        if (place := activity.place.place).contents is not None:
+            record.arrays, record.objects = place.contents.arrays, place.contents.objects
+            record.position, record.rival = place.position, occurrence.rival
+        return record
 
     def _write(self, record: Record) -> None:
         if not self._closed:
-            record.order = next(self._numbers)
+            record.order, record.seen = next(self._numbers), self._seen
             entries = {record.name: record.encode()}
             self.attempt.post(lambda change: change.entries.update(entries))
             for observer in self.observers:
                 observer(record)
 
     def _before_release(self) -> float | None:
-        for entry in self.open:
-            if entry.counted is None and not entry.record.settled:
-                entry.record.deadline, entry.record.chunks = entry.until, []
-                entry.mark()
+        """Record where each branch stands, so that a rerun waits for them all before it is cancelled."""
+        for entry in sorted(self.open, key=lambda entry: entry.record.opened):
+            if not (record := entry.record).settled:
+                record.chunks, record.resumes = [], record.resumes or entry.counted is None
+                if (
+                    entry.counted is None and self.attempt.idle
+                ):  # the time that a deploy takes is not the step's
+                    record.deadline = entry.until
+                self.post(entry)
         return min((entry.until for entry in self.open if entry.until is not None), default=None)
 
     def _where(self) -> _Here:
         here = _here.get()
-        return here if here is not None and here.journal is self else self._start
+        return here if here is not None and here.journal is self else self._outside
 
-    @contextlib.contextmanager
-    def _inside(self, entry: Entry | None) -> Iterator[None]:
-        token = _here.set(_Here(self, entry, Place(since=monotonic())))
-        try:
-            yield
-        finally:
-            _here.reset(token)
+    def _only_step(self) -> Entry | None:
+        """Whose thread it must be that has no context variables, such as one for an SDK's callbacks."""
+        running = [
+            entry for entry in self.open if entry.counted is State.RUNNING and entry.activity.place.known
+        ]
+        if len(running) > 1:
+            outcomes.warn_once(
+                "A thread emitted a chunk while several steps were running, so it is in none of their records, "
+                "and a rerun loses it. Start the thread with asyncio.to_thread or contextvars.copy_context."
+            )
+        return running[0] if len(running) == 1 else None
 
-    def _admit(self, entry: Entry | None) -> Entry | None:
-        """The open entry that code belongs to. What a failed step has left running gets no further."""
-        self._refuse_if_suspended()
-        self._notice_stop()
-        while entry is not None and entry.state is None:
-            if not entry.succeeded:
-                raise asyncio.CancelledError
+    async def _admit(self, entry: Entry | None) -> Entry | None:
+        """The open entry that code belongs to. What a failed step or a cancelled skill left running is stopped."""
+        self.ending.notice()
+        while entry is not None and entry.state is None and entry.succeeded:
             entry = entry.parent
+        stopped = self._call.stopped is not None
+        try:
+            self._refuse_if_suspended()
+            if (entry is not None and entry.state is None) or (
+                self._closed and stopped and not handles_cancel()
+            ):
+                raise asyncio.CancelledError
+        except asyncio.CancelledError:
+            await self.ending.pause()
+            raise
         return entry
 
     def _refuse_if_suspended(self) -> None:
@@ -420,77 +483,32 @@ class Journal:
             raise asyncio.CancelledError
 
     def _is_cancelled(self, entry: Entry) -> bool:
-        return self._cancelling and not entry.cleans_up
+        return (self.ending.asked or self.ending.stopped.is_set()) and not entry.cleans_up
 
     def _is_expected(self, record: Record) -> bool:
         """Whether a rerun will ask for it, and in its turn."""
         around = (self._records.get(name) for name in record.ancestors())
         return record.order is not None and not any(parent and parent.settled for parent in around)
 
-    def _submitted(self) -> Iterator[Child]:
-        """Also those that a rerun will not meet, since they are inside a finished step."""
-        for record in self._records.values():
-            before_cancel = self._cancel is None or (record.order or 0) < (self._cancel.order or 0)
-            if record.kind == "submit" and record.note and before_cancel:
-                yield Child(record.label, record.note["task"])
+    def _warn_of_missed(self, record: Record) -> None:
+        log.warning(
+            "The rerun of task %s (%s) has not come to its %s %s: the code has changed, or the arguments vary. %s",
+            self._call.task_id,
+            self._call.target,
+            record.kind,
+            quoted(record.label),
+            "Its clean-up may be incomplete." if self.ending.asked else "With other arguments it runs again.",
+        )
 
-    async def _fail(self, problem: Problem) -> NoReturn:
-        """End the task. Raised in the skill, the problem could be caught and taken for a step's own."""
-        self._interrupt(problem)
-        await self.cancellation()
-
-    def _interrupt(self, reason: Problem | None = None) -> None:
-        self._call.cancel(reason or Problem.of("cancelled", "The task was cancelled."))
-        self._notice_stop()
-
-    async def _cancel_in_turn(self, turn: Turn) -> None:
-        try:
-            await self.order.wait(turn)
-            await settle()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_ARRIVAL_SECONDS):
-                    await self.waits.blocked.wait()
-            await settle()
-            self._interrupt()
-            await settle()
-        finally:
-            self.order.leave(turn)
-
-    def _notice_stop(self) -> None:
-        if self._call.stopped is None or self.stopped.is_set() or self.attempt.suspended:
-            return
-        self.stopped.set()
-        if self._cancel is None:
-            self.order.give_up()
-            self._write(Record(CANCEL, "cancel", "cancel"))
-        for child in self.children.values():
-            self._spawn(self._cancel_child(child))
-
-    async def _cancel_child(self, child: Child) -> None:
-        assert self._outbound is not None
-        try:
-            await self._outbound.cancel(self._call, child, recorded=False)
-        except Problem as problem:
-            log.warning(
-                "Task %s could not cancel its child %s: %r", self._call.task_id, child.id, str(problem)
-            )
-
-    async def _end_leftovers(self) -> None:
-        """Those that the skill started in asyncio tasks of its own, which a cancel does not reach."""
-        await settle()
-        for entry in list(self.open):
-            waits = entry.state is State.WAITING or entry.record.abandoned is not None or self.waits.draining
-            if entry.task and not entry.task.cancelling() and (waits or self._call.stopped is not None):
+    def _cancel_entries(self, chosen: Callable[[Entry], object]) -> None:
+        for entry in self.open:
+            if entry.task is not None and not entry.task.cancelling() and chosen(entry):
                 entry.task.cancel()
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._background.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._background.discard)
-
-
-def _new_record(name: str, activity: Activity, occurrence: Occurrence, place: Place, lead: float) -> Record:
-    record = Record(name, activity.step.name, activity.kind, lead=round(lead, 2))
-    if place.contents is not None:
-        record.arrays, record.objects = place.contents.arrays, place.contents.objects
-        record.position, record.rival = place.position, occurrence.rival
-    return record
+    async def _end_leftovers(self) -> None:
+        await settle()
+        self._cancel_entries(
+            lambda entry: (
+                entry.suspended or entry.state is State.WAITING or entry.record.abandoned is not None
+            )
+        )

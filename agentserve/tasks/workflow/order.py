@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import threading
-from collections import deque
-from collections.abc import Iterable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
 
 from agentserve.tasks.workflow.records import Record
 
@@ -19,9 +20,13 @@ _SLACK_SECONDS = 1.0
 _LONGEST_WAIT = 30.0
 # And only briefly once one never was: the code or its input has changed, and others will be missing too.
 _BRIEF_SECONDS = 0.02
+# A replay that stands still for this long is waiting for the skill's own sleeps or timers.
+_STALL_SECONDS = 0.05
 
 
 class Turn:
+    """An activity's start, one of its items, or its outcome."""
+
     def __init__(self, record: Record | None = None) -> None:
         self.record = record  # None for one that is new in this attempt
         self.claimed = record is None
@@ -30,11 +35,22 @@ class Turn:
 
 
 class Order:
-    """Recorded turns come first, then new ones as they were added. Each must be ended with `leave`."""
+    """Recorded turns come first, then new ones as they were added. Each must be ended with `leave`.
 
-    def __init__(self, records: Iterable[Record]) -> None:
-        self._recorded = [Turn(record) for record in sorted(records, key=lambda record: record.order or 0)]
-        self._places = {turn.record.name: place for place, turn in enumerate(self._recorded) if turn.record}
+    `on_missed` is told of the first record that is given up on.
+    """
+
+    def __init__(self, records: Iterable[Record], on_missed: Callable[[Record], None]) -> None:
+        numbered = [
+            (number, Turn(record))
+            for record in records
+            for number in filter(None, [record.opened, *record.items, record.order])
+        ]
+        self._recorded = [turn for _, turn in sorted(numbered, key=lambda pair: pair[0])]
+        self._places: defaultdict[str, list[int]] = defaultdict(list)
+        for place, turn in enumerate(self._recorded):
+            self._places[turn.record.name if turn.record else ""].append(place)
+        self._on_missed = on_missed
         self._next = 0
         self._new: deque[Turn] = deque()
         self._waiting = 0
@@ -49,14 +65,15 @@ class Order:
     def unclaimed(self) -> list[Record]:
         return [turn.record for turn in self._recorded if turn.record and not turn.claimed]
 
-    def claim(self, record: Record) -> Turn | None:
-        """None for a record that has no place in the order."""
-        if (place := self._places.pop(record.name, None)) is None:
-            return None
-        self._recorded[place].claimed = True
-        self._next = min(self._next, place)  # if it was given up on, the rerun is back on its track
-        self._advance()
-        return self._recorded[place]
+    def claim(self, record: Record) -> deque[Turn]:
+        """The turns of its items and its outcome. There are none if it has no place in the order."""
+        places = self._places.pop(record.name, [])
+        turns = deque(self._recorded[place] for place in places)
+        for turn in turns:
+            turn.claimed = True
+        self._next = min([self._next, *places[:1]])  # if it was given up on, the rerun is back on its track
+        self.leave(*([turns.popleft()] if turns and record.opened else []))
+        return turns
 
     def add(self) -> Turn:
         self._new.append(turn := Turn())
@@ -85,17 +102,30 @@ class Order:
             await asyncio.sleep(0)  # a long replay shares the loop
         self._last = receiver, turn.record
 
-    def leave(self, turn: Turn | None) -> None:
-        if turn is not None:
+    async def catch_up(self, patient: bool = True) -> None:
+        """Returns once the skill has acted on all that was recorded; unless `patient`, also if that stalls."""
+        if not self.replaying:
+            return
+        turn, stood = self.add(), None
+        try:
+            while self.replaying and stood != self._next:
+                stood = self._next
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(None if patient else _STALL_SECONDS):
+                        await self.wait(turn)
+            await settle()
+        finally:
+            self.leave(turn)
+
+    def leave(self, *turns: Turn) -> None:
+        for turn in turns:
             turn.over = True
-            self._advance()
+        self._advance()
 
     def give_up(self) -> None:
         """Wait for no record that has not been asked for."""
-        for turn in self._recorded:
-            turn.over = turn.over or not turn.claimed
         self._places.clear()
-        self._advance()
+        self.leave(*(turn for turn in self._recorded if not turn.claimed))
 
     def _head(self) -> Turn | None:
         while self._next < len(self._recorded):
@@ -117,12 +147,12 @@ class Order:
             head.reached.set()
         elif head.record and not head.claimed and self._waiting and self._overdue is None:
             patience = min(1.5 * head.record.lead + _SLACK_SECONDS, _LONGEST_WAIT)
-            timer = asyncio.get_running_loop().call_later(
-                _BRIEF_SECONDS if self._missed else patience, self._skip
-            )
-            self._overdue = head, timer
+            delay = _BRIEF_SECONDS if self._missed else patience
+            self._overdue = head, asyncio.get_running_loop().call_later(delay, self._skip, head.record)
 
-    def _skip(self) -> None:
+    def _skip(self, record: Record) -> None:
+        if not self._missed:
+            self._on_missed(record)
         self._missed, self._overdue = True, None
         while (head := self._head()) is not None and not head.claimed:
             self._next += 1

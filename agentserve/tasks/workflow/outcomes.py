@@ -16,7 +16,7 @@ from agentserve.tasks.workflow.records import Record
 log = logging.getLogger("agentserve")
 
 _MOST_WARNINGS = 1000
-_warned: set[tuple[str, str]] = set()
+_warned: set[str] = set()
 
 
 class Unrecordable(Problem, TypeError):
@@ -65,10 +65,14 @@ def _declared(function: Callable[..., Any] | None) -> str | None:
     return name if name in ("str", "int", "float", "bool", "bytes") else declared and "structure"
 
 
-def _warn(label: str, loss: str) -> None:
-    """Once for each, since a step may run many times a second."""
-    if (label, loss) not in _warned:
+def warn_once(message: str) -> None:
+    """A step may run many times a second."""
+    if message not in _warned:
         if len(_warned) >= _MOST_WARNINGS:
             _warned.clear()
-        _warned.add((label, loss))
-        log.warning("A rerun will not get the result of step %s back whole. %s", quoted(label), loss)
+        _warned.add(message)
+        log.warning("%s", message)
+
+
+def _warn(label: str, loss: str) -> None:
+    warn_once(f"A rerun will not get the result of step {quoted(label)} back whole. {loss}")

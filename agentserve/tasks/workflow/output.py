@@ -6,6 +6,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
+from enum import Enum, auto
 
 from agentserve.core.calls import Event
 from agentserve.tasks import lifecycle
@@ -16,7 +17,15 @@ EVENT_OVERHEAD = 64  # what a row costs beyond its data, so that tiny events rea
 
 _EVENTS_PER_READ = 1024
 _KEPT_BY_THE_ENGINE = frozenset({"status", "ask", "answered", "result", "error"})
-_recalling: ContextVar[bool] = ContextVar("chunks come from a record", default=False)
+
+
+class Source(Enum):
+    CODE = auto()
+    RECORD = auto()  # of a finished step
+    NEW_STEP = auto()  # that has begun while other branches are still being replayed
+
+
+_source: ContextVar[Source] = ContextVar("where chunks come from", default=Source.CODE)
 
 
 class Output:
@@ -65,9 +74,16 @@ class Output:
         elif self._unmatched:
             if self._matches(event.data):
                 return
-            self._differ()
+            if _source.get() is Source.NEW_STEP:
+                self._matched.append(event.data)
+            else:
+                self._differ()
         self._log(event)
         await self._attempt.keep_up(len(event.data))
+
+    def move_on(self) -> None:
+        """The skill does something new, so progress is news from now on, even if it reads as before."""
+        self._others.clear()
 
     def complete(self) -> None:
         """The skill has succeeded, so a logged chunk that it has not sent by now is not its own."""
@@ -78,7 +94,7 @@ class Output:
         if data not in self._unmatched:
             return False
         # Concurrent steps' chunks were logged as they came, while their records give them step by step.
-        if not _recalling.get():
+        if _source.get() is not Source.RECORD:
             try:
                 self._position = self._logged.index(data, self._position) + 1
             except ValueError:
@@ -121,10 +137,10 @@ class Output:
 
 
 @contextlib.contextmanager
-def recalling() -> Iterator[None]:
-    """Marks the chunks that are sent meanwhile as a finished step's."""
-    token = _recalling.set(True)
+def coming_from(source: Source) -> Iterator[None]:
+    """Marks the chunks that are sent meanwhile, which reach `Output` through the users' middleware."""
+    token = _source.set(source)
     try:
         yield
     finally:
-        _recalling.reset(token)
+        _source.reset(token)

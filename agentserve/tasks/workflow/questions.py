@@ -70,7 +70,7 @@ class Questions:
         if self._attempt.task.attempt == 1 or entry.parent is not None or question.key is not None:
             return None
         identity = arguments.digest([question.text, question.reader.schema])
-        asked = await self._attempt.entry(f"ask:{identity}:{entry.occurrence + 1}")
+        asked = await self._attempt.entry(f"ask:{identity}:{entry.record.occurrence + 1}")
         return asked.decode() if asked else None
 
     def _patience(self, question: Question) -> float:
@@ -85,7 +85,7 @@ class Questions:
             lifecycle.ask(change, question.text, question.reader.schema, self._patience(question))
 
         if attempt.cancelled:
-            await self._journal.cancellation()
+            await self._journal.ending.cancellation()
         try:
             if asked is None or (not self._is_open(asked) and await self._answer_to(asked) is None):
                 self._asked += 1
@@ -120,7 +120,7 @@ class Questions:
                     await attempt.refreshed.wait()
                 finally:
                     expiry.cancel()
-        await self._journal.cancellation()
+        await self._journal.ending.cancellation()
 
     async def _judge(self, question: Question, offer: str) -> None:
         whose, _, answer = (await self._attempt.entry(_OFFER) or b"").partition(b"\n")

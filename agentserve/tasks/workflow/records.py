@@ -22,7 +22,11 @@ class Record:
     label: str = ""  # the name that the skill gave it
     kind: str = "step"
     status: Literal["running", "succeeded", "failed"] = "running"
-    order: int | None = None  # among all of the task's records; format 1 kept none
+    # Places in the task's one order of events.
+    opened: int = 0
+    items: list[int] = field(default_factory=list)  # of a stream; 0 for one that has no place
+    order: int | None = None  # of this record's writing; format 1 kept none
+    seen: int = 0  # of the last outcome that the skill had been given by then
     started: float = 0.0
     ended: float = 0.0
     lead: float = 0.0  # seconds that the skill spent before it on work that is not recorded
@@ -43,6 +47,10 @@ class Record:
     def settled(self) -> bool:
         """Whether a rerun gets this record instead of carrying the activity out."""
         return self.status != "running" or self.abandoned is not None
+
+    @property
+    def occurrence(self) -> int:
+        return int(self.name.rpartition(":")[2].partition("#")[0])
 
     def ancestors(self) -> list[str]:
         parts = self.name.split("/")

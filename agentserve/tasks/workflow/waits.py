@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections import Counter
 from collections.abc import Callable
 from enum import Enum, auto
+from typing import NoReturn
 
 from agentserve.core.clock import Timer
 from agentserve.tasks import lifecycle
@@ -27,6 +29,7 @@ class Waits:
         self, attempt: Attempt, on_idle: Callable[[bool], None], before_release: Callable[[], float | None]
     ) -> None:
         self.draining = False
+        self.held_back = False  # the drain has kept an activity from starting
         self.asking = 0  # questions that are open, or wait to be put
         self.blocked = asyncio.Event()  # some activity is open, and none runs
         self._attempt = attempt
@@ -34,7 +37,7 @@ class Waits:
         self._before_release = before_release
         self._states: Counter[State | None] = Counter()
         self._parking: Timer | None = None
-        self._closed = False
+        self._closed = asyncio.Event()
 
     def move(self, *moves: tuple[State | None, State | None]) -> None:
         """Each is an activity's state before and after. None is one that is not open, or has others open in it."""
@@ -42,7 +45,7 @@ class Waits:
         for before, after in moves:
             states[before] -= 1
             states[after] += 1
-        if self._closed:
+        if self._closed.is_set():
             return
         running, held, following = states[State.RUNNING], states[State.HELD], states[State.FOLLOWING]
         waiting = states[State.WAITING] + following
@@ -64,8 +67,16 @@ class Waits:
         self.draining = True
         self.move()
 
+    async def hold(self) -> NoReturn:
+        """Keep an activity until the task is handed back. A timer that runs out meanwhile must change nothing."""
+        self.held_back = True
+        while not (self._closed.is_set() or self._attempt.suspended):
+            with contextlib.suppress(asyncio.CancelledError):
+                await self._closed.wait()
+        raise asyncio.CancelledError
+
     def close(self) -> None:
-        self._closed = True
+        self._closed.set()
         self._set_parking(False)
 
     def _set_parking(self, wanted: bool) -> None:
