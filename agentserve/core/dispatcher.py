@@ -65,6 +65,7 @@ class Dispatcher:
         self._admitted: dict[CompiledSkill, Handler] = {}
         self._attempts: dict[CompiledSkill, Handler] = {}
         self._flight = InFlight()
+        self.keep = self._flight.keep
         self._live = self._flight.live
         self._watchdog = Watchdog(self._live, limits.stall_timeout)
 

@@ -37,14 +37,18 @@ class InFlight:
             except asyncio.CancelledError:
                 if not work.done() and (call.cleaning_up or work.cancel()):
                     call.unwinding = work
-                    self.lingering.add(work)
-                    work.add_done_callback(self._forget)
+                    self.keep(work)
                 raise
             if isinstance(outcome, Event):
                 return outcome
             raise outcome
 
         return detached
+
+    def keep(self, work: asyncio.Task[Any]) -> None:
+        """Count what is left of a call that has been answered, so that a drain gives it the grace."""
+        self.lingering.add(work)
+        work.add_done_callback(self._forget)
 
     async def drain(self, grace: float) -> None:
         """Wait `grace` seconds, cancel what is left, and abandon what does not stop."""
@@ -64,7 +68,7 @@ class InFlight:
     def _forget(self, work: asyncio.Task[Any]) -> None:
         self.lingering.discard(work)
         self.shrank.set()
-        if not work.cancelled() and not isinstance(outcome := work.result(), Event | Problem):
+        if not work.cancelled() and not isinstance(outcome := work.result(), Event | Problem | None):
             log.error("A cancelled call failed while cleaning up.", exc_info=outcome)
 
     async def _wait_until_empty(self, seconds: float) -> None:

@@ -110,7 +110,7 @@ class TaskWorker:
         """After the dispatcher's drain."""
         self.stop()
         for attempt in self.attempts.values():
-            if not attempt.call.finished or attempt.call.unwinding is not None:
+            if not attempt.call.finished or attempt.call.stopped is not None:
                 attempt.conclude(None)
         if self._tasks:
             _, stuck = await asyncio.wait(self._tasks, timeout=_LAST_WRITES_SECONDS)
@@ -252,7 +252,9 @@ class TaskWorker:
                 last = outcome
                 attempt.post(lambda change: lifecycle.finish(change, last, self._policy, cleanup=True))
                 waiting(True)
-                await journal.clean_up()
+                self._dispatcher.keep(cleaning := asyncio.create_task(journal.clean_up()))
+                await asyncio.wait([cleaning])
+                outcome = None if cleaning.cancelled() else outcome
                 return
             if journal.waits.held_back:  # it has ended without a step that it asked for
                 outcome = None

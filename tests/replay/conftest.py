@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from agentserve import Agent, skill
@@ -33,6 +35,14 @@ class Host:
         await self.parked(task)
         await task.answer(answer)
         return await task.result()
+
+    async def restart_and(self, act):
+        """Calls `act` once the drain has begun."""
+        worker = (await self._tasks()).worker
+        restart = asyncio.ensure_future(self.client.restart())
+        await until(lambda: worker._stopped)
+        act()
+        await restart
 
     async def unwound(self, task):
         async def has_unwound():

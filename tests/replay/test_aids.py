@@ -1,6 +1,7 @@
 """What a TestClient offers for testing tasks."""
 
 import itertools
+import threading
 import time
 import uuid
 from datetime import timedelta
@@ -50,6 +51,24 @@ def test_a_step_that_relies_on_what_another_left_in_memory_is_caught():
 
     with pytest.raises(AssertionError, match="after step 'add', step 'count' does not do"):
         checked(cart)
+
+
+def test_a_handler_that_needs_more_than_was_recorded_is_caught_with_its_error():
+    def charge():
+        error = OSError()
+        error.connection = threading.Lock()
+        raise error
+
+    async def pay(ctx: Context) -> None:
+        try:
+            await ctx.step("charge", charge)
+        except OSError as error:
+            error.connection.locked()
+
+    with pytest.raises(
+        AssertionError, match=r"after step 'charge', the rerun fails with AttributeError.*'locked'"
+    ):
+        checked(pay)
 
 
 def test_a_sound_skill_passes_however_much_its_steps_vary():

@@ -228,3 +228,47 @@ async def test_a_direct_call_may_submit(children):
     children.go.set()
     async with TestClient([start, children]) as client:
         assert await client.call("start") == [*children.ids, "done"]
+
+
+async def test_streams_that_are_read_at_once_keep_their_order(host):
+    merged = []
+
+    @skill
+    async def letters(name: str, pause: float) -> AsyncIterator[str]:
+        for number in range(4):
+            await asyncio.sleep(pause)
+            yield f"{name}{number}"
+
+    async def merge(ctx: Context) -> None:
+        async def read(name, pause):
+            async for item in ctx.stream("letters", {"name": name, "pause": pause}):
+                items.append(item)
+
+        merged.append(items := [])
+        await asyncio.gather(read("a", 0.03), read("b", 0.011))
+        await ctx.ask("?")
+
+    await (await host(merge, letters)).rerun("merge")
+    assert merged[0] == merged[1] and len(merged[0]) == 8
+
+
+@pytest.mark.parametrize("way", ["call", "submit"])
+async def test_a_cancel_that_overtakes_a_submit_reaches_the_child(host, children, way):
+    async def parent(ctx: Context) -> None:
+        await getattr(ctx, way)("child")
+        await ctx.ask("?")
+
+    async def cancel_meanwhile(change):
+        written = await write(change)
+        if change.task.skill == "child" and change.task.revision == 1:
+            made.append(change.task.id)
+            [attempt] = tasks.worker.attempts.values()
+            await served.client.task("parent", attempt.task.id).cancel()
+            await until(lambda: attempt.call.stopped)
+        return written
+
+    served, made = await host(parent, children), []
+    tasks = await served._tasks()
+    write, tasks.store.write = tasks.store.write, cancel_meanwhile
+    await served.unwound(await served.client.submit("parent"))
+    assert [await status_of(served, each) for each in made] == ["cancelled"]

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -134,3 +135,32 @@ async def test_a_chunk_is_checked(options, said):
         with pytest.raises(Problem, match="internal") as raised:
             await client.call("speak")
     assert said in str(raised.value.__cause__)
+
+
+async def test_a_chunk_from_a_step_s_own_thread_is_in_its_record(host):
+    def speak(ctx: SyncContext) -> None:
+        def model():
+            with ThreadPoolExecutor(1) as pool:
+                list(pool.map(ctx.emit, ["Hello ", "world"]))
+
+        ctx.step("model", model)
+        ctx.emit(ctx.ask("?"))
+
+    served = await host(speak, options=EMITS)
+    task = await served.client.submit("speak")
+    await served.parked(task)
+    await task.answer("!")
+    assert await served.log(task) == ["Hello ", "world", "!"]
+
+
+async def test_new_progress_that_reads_as_earlier_progress_is_logged(host):
+    async def phases(ctx: Context) -> None:
+        await ctx.step("phase", ctx.progress, 1, 1)
+        await ctx.ask("?")
+        await ctx.step("phase", ctx.progress, 1, 1)
+
+    served = await host(phases)
+    task = await served.client.submit("phases")
+    await served.parked(task)
+    await task.answer("")
+    assert await served.log(task) == ["progress"] * 2

@@ -4,6 +4,7 @@ import array
 import asyncio
 import concurrent.futures
 import contextlib
+import inspect
 import itertools
 import sqlite3
 import threading
@@ -441,3 +442,91 @@ async def test_two_thousand_steps_in_a_row_and_side_by_side(host):
         return found == sorted(found) and len(set(found))
 
     assert await (await host(many)).rerun("many") == next(count) == 2000
+
+
+@pytest.mark.parametrize("timer", ["wait_for", "timeout"])
+async def test_a_timer_does_not_run_out_while_a_record_waits_for_its_turn(host, timer):
+    done, napped = [], asyncio.Event()
+
+    async def pay(ctx: Context) -> None:
+        async def other():
+            await asyncio.sleep(0.4)
+            await ctx.step("other", done.append, "other")
+            napped.set()
+
+        async def charge():
+            await napped.wait()
+            done.append("charge")
+
+        async def branch():
+            limit = 0.05 if done else 60  # as if the rerun had come here sooner
+            try:
+                if timer == "wait_for":
+                    return await asyncio.wait_for(ctx.step("charge", charge), limit)
+                async with asyncio.timeout(limit):
+                    await ctx.step("charge", charge)
+            except TimeoutError:
+                await ctx.step("invoice", done.append, "invoice")
+
+        await asyncio.gather(other(), branch())
+        await ctx.ask("?")
+
+    await (await host(pay)).rerun("pay")
+    assert done == ["other", "charge"]
+
+
+async def test_a_step_that_ended_after_the_skill_stopped_waiting_is_late_again(host):
+    sent, gave_up, ended = [], asyncio.Event(), asyncio.Event()
+
+    async def quote(ctx: Context) -> None:
+        async def send(value):
+            gave_up.set()
+            await ended.wait()
+            sent.append(value)
+
+        late = asyncio.create_task(ctx.step("late", lambda: gave_up.wait()))
+        late.add_done_callback(lambda _: ended.set())
+        done, _ = await asyncio.wait([late], timeout=0.1)
+        await ctx.step("send", send, "late" if done else "fallback")
+        await ctx.ask("?")
+
+    await (await host(quote)).rerun("quote")
+    assert sent == ["fallback"]
+
+
+async def test_a_step_that_was_cut_off_does_not_wait_out_another_branch_s_sleeps(host):
+    runs, begun = [], asyncio.Event()
+
+    async def beat(ctx: Context) -> bool:
+        async def work():
+            runs.append(1)
+            if len(runs) == 1:
+                await asyncio.Event().wait()
+            begun.set()
+
+        async def heart():
+            if runs and beats:  # stands for a sleep, which here would last until the other step has begun
+                await begun.wait()
+            await ctx.step("beat", beats.append, 1)
+
+        await asyncio.gather(heart(), ctx.step("work", work))
+        return not ctx._call.journal.order._missed
+
+    beats = []
+    served = await host(beat, grace=0.2)
+    task = await served.client.submit("beat")
+    await until(lambda: runs and beats)
+    await served.client.restart()
+    assert (await task.result(), beats) == (True, [1])
+
+
+async def test_changed_arguments_are_logged(host, caplog):
+    currency = ["USD"]
+
+    async def pay(ctx: Context) -> bool:
+        await ctx.step("charge", str, currency.pop() if currency else "EUR")
+        await ctx.ask("?")
+        return inspect.iscoroutinefunction(ctx.step)
+
+    assert await (await host(pay)).rerun("pay") is True
+    assert "has not come to its step 'charge'" in caplog.text

@@ -5,10 +5,11 @@ import contextlib
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated
 
 import pytest
 
-from agentserve import Context, Problem, Step, SyncContext, skill
+from agentserve import Context, Depends, Problem, Step, SyncContext, skill
 from tests.support.waiting import until
 
 
@@ -101,7 +102,7 @@ async def test_clean_up_that_a_deploy_cuts_off_is_carried_on(host, ending):
     assert (await task.get())["error"]["code"] == ending.replace("cancel", "cancelled")
 
 
-@pytest.mark.parametrize("where", ["between steps", "in a step"])
+@pytest.mark.parametrize("where", ["and returns", "and goes on", "in a step"])
 async def test_blocking_code_that_notices_a_cancel_cleans_up_and_does_no_more(host, where):
     done = []
 
@@ -112,9 +113,12 @@ async def test_blocking_code_that_notices_a_cancel_cleans_up_and_does_no_more(ho
                 time.sleep(0.005)
 
         try:
-            if where == "between steps":
-                return work()
-            ctx.step("work", work)
+            if where == "in a step":
+                ctx.step("work", work)
+            else:
+                work()
+            if where == "and returns":
+                return
             ctx.step("buy", done.append, "buy")
         finally:
             ctx.step("release", done.append, "release")
@@ -224,12 +228,7 @@ async def test_a_drain_finishes_the_running_steps_of_every_branch_and_starts_non
     task = await served.client.submit("both")
     await until(lambda: len(done) == 2)
     await until(lambda: _asks(task))
-    dispatcher = (await served.client._host.runtime()).dispatcher
-    restart = asyncio.ensure_future(served.client.restart())
-    await until(lambda: dispatcher.draining)
-    await asyncio.sleep(0)
-    draining.set()
-    await restart
+    await served.restart_and(draining.set)
     await until(lambda: len(resumed) == 2)  # though the question is still open
     assert (await task.get())["question"]["id"] == "q1"
     await task.answer("")
@@ -280,3 +279,154 @@ async def test_a_question_inside_a_step_parks_and_the_step_s_timeout_runs_on(hos
     assert (await task.status(), done) == ("input-required", ["draft"])
     await served.client.advance(600)
     assert (await task.result(), done) == ("too late", ["draft", "file"])
+
+
+@pytest.mark.parametrize("timer", ["wait_for", "Step"])
+async def test_a_timer_that_runs_out_during_a_drain_changes_nothing(host, timer):
+    done, draining, expired = [], asyncio.Event(), asyncio.Event()
+
+    async def pay(ctx: Context) -> None:
+        async def slow():
+            done.append("slow")
+            await expired.wait()
+
+        async def charge():
+            await ctx.step("charge", done.append, "charge")
+
+        async def branch():
+            await ctx.step("wait", lambda: draining.wait())
+            limit = 60 if expired.is_set() else 0.05
+            asyncio.get_running_loop().call_later(0.3, expired.set)
+            try:
+                await (
+                    asyncio.wait_for(charge(), limit)
+                    if timer == "wait_for"
+                    else ctx.step(Step("pay", timeout=limit), charge)
+                )
+            except TimeoutError:
+                await ctx.step("invoice", done.append, "invoice")
+
+        await asyncio.gather(branch(), ctx.step("slow", slow))
+
+    served = await host(pay, grace=30)
+    task = await served.client.submit("pay")
+    await until(lambda: done)
+    await served.restart_and(draining.set)
+    await task.result()
+    assert done == ["slow", "charge"]
+
+
+async def test_a_running_step_may_make_its_calls_during_a_drain(host):
+    done, draining = [], asyncio.Event()
+
+    @skill
+    async def mail() -> None:
+        done.append("mail")
+
+    async def pay(ctx: Context) -> None:
+        async def charge():
+            done.append("charge")
+            await draining.wait()
+            await ctx.call("mail")
+
+        await ctx.step("charge", charge)
+
+    served = await host(pay, mail, grace=30)
+    task = await served.client.submit("pay")
+    await until(lambda: done)
+    await served.restart_and(draining.set)
+    await task.result()
+    assert done == ["charge", "mail"]
+
+
+@pytest.mark.parametrize("parked", [False, True])
+async def test_every_branch_cleans_up_even_through_a_deploy(host, parked):
+    done, draining = [], asyncio.Event()
+
+    async def both(ctx: Context) -> None:
+        async def stop(side):
+            done.append(f"stop {side}")
+            if side == "b":
+                await draining.wait()
+
+        async def branch(side, delay):
+            await ctx.step("hold", done.append, f"hold {side}")
+            await asyncio.sleep(delay)
+            try:
+                asking.add(side)
+                await ctx.ask(side)
+            finally:
+                await ctx.step("stop", stop, side)
+                await ctx.step("release", done.append, f"release {side}")
+
+        await asyncio.gather(branch("a", 0), branch("b", 0.1))
+
+    asking = set()
+    served = await host(both, grace=30, park_after=600)
+    task = await served.client.submit("both")
+    await until(lambda: len(asking) == 2)
+    if parked:
+        await served.client.advance(600)
+        await served.parked(task)
+    await task.cancel()
+    await until(lambda: {"release a", "stop b"} <= set(done))
+    await served.restart_and(draining.set)
+    await served.unwound(task)
+    assert sorted(done) == [f"{what} {side}" for what in ("hold", "release", "stop") for side in "ab"]
+
+
+async def test_a_shielded_step_outlasts_a_cancel_but_its_branch_goes_no_further(host):
+    done, cancelled = [], asyncio.Event()
+
+    async def move(ctx: Context) -> None:
+        async def transfer():
+            done.append("debit")
+            await cancelled.wait()
+            done.append("credit")
+
+        async def branch():
+            await ctx.step("transfer", transfer)
+            await ctx.step("more", done.append, "more")
+
+        try:
+            await asyncio.shield(branch())
+        finally:
+            asyncio.get_running_loop().call_later(0.1, cancelled.set)
+
+    served = await host(move)
+    task = await served.client.submit("move")
+    await until(lambda: done)
+    await task.cancel()
+    await served.unwound(task)
+    assert done == ["debit", "credit"]
+
+
+async def test_a_loop_that_catches_its_suspension_does_not_hold_up_the_server(host):
+    others = []
+
+    async def stubborn(ctx: Context) -> str:
+        while not others:
+            with contextlib.suppress(BaseException):
+                return await ctx.ask("?")
+        return await ctx.ask("?")
+
+    served = await host(stubborn)
+    task = await served.client.submit("stubborn")
+    await served.parked(task)
+    others.append("ran")
+    assert await task.result(answers=["yes"]) == "yes"
+
+
+async def test_a_blocking_dependency_s_steps_give_their_threads_back(host):
+    done = []
+
+    def lease(ctx: SyncContext):
+        yield
+        ctx.step("return", done.append, "return")
+
+    def work(held: Annotated[None, Depends(lease)]) -> None: ...
+
+    served = await host(work, threads=2)
+    for _ in range(4):
+        await served.client.call("work")
+    assert done == ["return"] * 4

@@ -88,7 +88,11 @@ class Bench:
     async def _compare(self, straight, plan, workflow, blocking):
         run = await self._run(plan, workflow, blocking)
         where = f"{plan} of {workflow}"
-        assert by_lane(run.world.effects) == by_lane(straight.world.effects), f"effects differ: {where}"
+        ours, theirs = by_lane(run.world.effects), by_lane(straight.world.effects)
+        others = [
+            (ours.get(lane), theirs.get(lane)) for lane in ours | theirs if ours.get(lane) != theirs.get(lane)
+        ]
+        assert not others, f"effects differ, as in {others[:1]}: {where}"
         assert run.outcome == straight.outcome, f"results differ: {where}"
         assert by_lane(run.chunks) == by_lane(straight.chunks), f"chunks differ: {where}"
         assert run.questions == straight.questions, f"questions differ: {where}"
@@ -159,7 +163,11 @@ class Bench:
 
         def recorded(record):
             run.records += 1
-            run.begun_late |= journal.waits.draining and record.started > (run.drained or math.inf)
+            run.begun_late |= (
+                journal.waits.draining
+                and record.kind == "step"
+                and record.started > (run.drained or math.inf)
+            )
             if run.plan[:2] == ("drain", run.records):
                 run.interrupted, run.drained = True, self.tasks.ledger.clock.now()
                 journal.waits.drain()

@@ -380,7 +380,8 @@ def workflow_agent(worlds):
 
     @agent.skill
     async def letters(run: str, lane: str, path: str) -> AsyncIterator[str]:
-        worlds[run].do(f"{lane}/{path}letters", f"{path} letters")
+        # In a lane apart: cut off by a crash, it is called again after steps that it had led to.
+        worlds[run].do(f"letters{path}", f"{path} letters")
         for letter in "xy":
             yield letter
 

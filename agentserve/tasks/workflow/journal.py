@@ -80,7 +80,7 @@ class Entry:
         around = parent.counted if parent else None
         if parent is not None:
             parent.inner += (state is not None) - (self.state is not None)
-        self.state = state
+        self.state = State.HELD_IN_STEP if parent is not None and state is State.HELD else state
         self.journal.waits.move((before, self.counted), (around, parent.counted if parent else None))
 
     def mark(self) -> None:
@@ -326,7 +326,8 @@ class Journal:
             entry.source = Source.NEW_STEP if self.order.replaying else Source.CODE
             self.output.move_on()
         if self.waits.draining and (entry.parent is None or kind in ("step", "ask")):
-            await self.waits.hold()  # but a running step may make its calls
+            entry.enter(State.HELD_BACK)  # but a running step may make its calls
+            await self.waits.hold()
         record.started, record.chunks, record.items = record.started or self._clock.now(), [], []
         if record.arrays is not None and record.order is None and self.attempt.task.resumable:
             self.post(entry)  # or after a crash its `step_key` could go to another step with other contents
@@ -345,7 +346,11 @@ class Journal:
 
         async def expiry() -> None:
             await self._clock.sleep_until(entry.until or 0)
-            await self.order.catch_up()
+            # A rerun first goes as far into the step as it had come, which may be to this very timeout.
+            while self.order.replaying and not any(
+                inner.record.abandoned is not None and entry in inner.lineage() for inner in self.open
+            ):
+                await self.order.catch_up(patient=False)
 
         token = _here.set(_Here(self, entry, Place(since=monotonic())))
         try:

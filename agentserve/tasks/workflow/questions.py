@@ -25,6 +25,7 @@ from agentserve.tasks.workflow.waits import State
 _OFFER = "offer"
 # A process that has not judged an answer by then may be dead, so the schema decides.
 _VERDICT_SECONDS = 2.0
+_MOMENT_SECONDS = 0.005
 
 
 class Questions:
@@ -54,6 +55,7 @@ class Questions:
         try:
             while (answer := await self._answer_to(asked)) is None:
                 entry.enter(State.WAITING)
+                await self._let_open_one_first(entry)
                 async with self._turn:
                     asked = await self._put(question, entry, asked)
                     entry.enter(State.HELD)
@@ -62,6 +64,14 @@ class Questions:
         if answer == lifecycle.EXPIRED:
             raise Problem.of("timeout", f"The question got no answer within {self._patience(question):g} s.")
         return answer.decode()
+
+    async def _let_open_one_first(self, entry: Entry) -> None:
+        """On a rerun, the branch whose question is still open may be a moment behind this one."""
+        while not self._turn.locked() and any(
+            other is not entry and self._is_open(other.note.get("question", ""))
+            for other in self._journal.open
+        ):
+            await asyncio.sleep(_MOMENT_SECONDS)
 
     async def _answer_to(self, asked: str | None) -> bytes | None:
         return await self._attempt.entry(lifecycle.answer_entry(asked)) if asked else None

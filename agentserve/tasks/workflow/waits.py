@@ -16,7 +16,9 @@ from agentserve.tasks.ledger import Edit
 
 
 class State(Enum):
-    HELD = auto()  # by the journal: for its turn, the store, or the end of a drain
+    HELD = auto()  # by the journal, for its turn or for the store
+    HELD_IN_STEP = auto()  # the same inside a step, which is about to run on
+    HELD_BACK = auto()  # by a drain
     RUNNING = auto()
     WAITING = auto()  # for a time or an answer, either of which wakes a parked task
     FOLLOWING = auto()  # another task
@@ -47,7 +49,8 @@ class Waits:
             states[after] += 1
         if self._closed.is_set():
             return
-        running, held, following = states[State.RUNNING], states[State.HELD], states[State.FOLLOWING]
+        running, following = states[State.RUNNING], states[State.FOLLOWING]
+        held = states[State.HELD] + states[State.HELD_IN_STEP] + states[State.HELD_BACK]
         waiting = states[State.WAITING] + following
         if (held or waiting) and not running:
             self.blocked.set()
@@ -57,7 +60,7 @@ class Waits:
             self._attempt.set_idle(idle)
             self._on_idle(idle)
         self._set_parking(idle and not following and self._attempt.task.resumable)
-        if self.draining and not running:
+        if self.draining and not running and not states[State.HELD_IN_STEP]:
             self._release(
                 "The server is shutting down, and another will resume the task.", lambda _: lifecycle.enqueue
             )
