@@ -78,6 +78,7 @@ class Journal(Protocol):
     """A task's record of what its skill has done."""
 
     replay: Emit  # where a recorded step's chunks go
+    flow: object  # the asyncio task that runs the skill's own function
 
     @property
     def step_key(self) -> str | None:

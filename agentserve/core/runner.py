@@ -63,6 +63,8 @@ class Runner:
             stack.callback(setattr, call, "cleaning_up", False)
             context = self._context(call, emit if self.sends_events else resources.pace(call, emit))
             stack.callback(CURRENT.reset, CURRENT.set(context))
+            if call.journal is not None:
+                call.journal.flow = asyncio.current_task()
             try:
                 injected = await Injection(context, stack, resources.pool).fill(
                     signature.needs, signature.is_async

@@ -45,7 +45,7 @@ class _Opaque(Exception):
 
 def digest(value: Any, unseen: list[Any] | None = None) -> str:
     """Equal for equal data. Anything else counts only as its type, and is added to `unseen`."""
-    return _hash(_Describer(([] if unseen is None else unseen).append).describe(value, _DEEPEST_ARGUMENT))
+    return hash_of(_Describer(([] if unseen is None else unseen).append).describe(value, _DEEPEST_ARGUMENT))
 
 
 class ContentReader:
@@ -68,7 +68,7 @@ class ContentReader:
             if known[1] is None:
                 opaque.append(known[0])
         return Contents(
-            _hash(",".join(arrays)), _hash(",".join(objects)) if objects else "", (*types,), (*opaque,)
+            hash_of(",".join(arrays)), hash_of(",".join(objects)) if objects else "", (*types,), (*opaque,)
         )
 
 
@@ -139,7 +139,7 @@ def _content(value: Any, budget: int) -> str | None:
             parts.append(str(seen[id(member)][0]))
     except Exception:  # also from the object's own methods
         return None
-    return _hash(",".join(parts))
+    return hash_of(",".join(parts))
 
 
 def _is_array(value: Any) -> bool:
@@ -191,5 +191,6 @@ def _reference(value: Any) -> Reference:
         return lambda: value
 
 
-def _hash(text: str) -> str:
+def hash_of(text: str) -> str:
+    """A digest of text."""
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]

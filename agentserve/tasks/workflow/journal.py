@@ -139,6 +139,7 @@ class Journal:
         self.attempt = attempt
         self.output = output
         self.replay: Emit = discard
+        self.flow: object = None
         self.open: set[Entry] = set()
         self.observers: list[Callable[[Record], None]] = []  # told of each record that is written
         self._call = attempt.call
@@ -329,7 +330,8 @@ class Journal:
             entry.enter(State.HELD_BACK)  # but a running step may make its calls
             await self.waits.hold()
         record.started, record.chunks, record.items = record.started or self._clock.now(), [], []
-        if record.arrays is not None and record.order is None and self.attempt.task.resumable:
+        in_a_branch = entry.task is not (entry.parent.task if entry.parent else self.flow)
+        if record.arrays is not None and record.order is None and in_a_branch and self.attempt.task.resumable:
             self.post(entry)  # or after a crash its `step_key` could go to another step with other contents
             self._in_doubt += 1
         if (in_doubt := self._in_doubt) > self._made_sure or self.attempt.out_of_date:

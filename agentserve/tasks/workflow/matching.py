@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from agentserve.core import callables
 from agentserve.core.ports import Activity
 from agentserve.core.problems import Problem, quoted
-from agentserve.tasks.workflow.arguments import ContentReader, Contents, bound_object, digest
+from agentserve.tasks.workflow.arguments import ContentReader, Contents, bound_object, digest, hash_of
 from agentserve.tasks.workflow.records import PREFIX, Record
 
 Flow = asyncio.Task[Any] | threading.Thread
@@ -104,7 +104,7 @@ class Matcher:
             unseen += [owner for owner in map(bound_object, layers) if owner is not None]
         contents = self._reader.contents(unseen) if unseen else None
         flow = (asyncio._get_running_loop() and asyncio.current_task()) or threading.current_thread()
-        return Place(digest(previous.position + identity), monotonic(), previous, identity, contents, flow)
+        return Place(hash_of(previous.position + identity), monotonic(), previous, identity, contents, flow)
 
     async def claim(self, stem: str, label: str, place: Place) -> Occurrence:
         """Raises `conflict` where the step could be given another's record."""

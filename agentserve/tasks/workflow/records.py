@@ -9,6 +9,8 @@ from typing import Any, Literal
 PREFIX = "step:"
 CANCEL = PREFIX + "cancel"  # marks where in the order a task was cancelled
 
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
 
 @dataclass
 class Record:
@@ -62,7 +64,7 @@ class Record:
             for name, value in vars(self).items()
             if name in _DEFAULTS and value != _DEFAULTS[name]
         }
-        return b"\n".join([json.dumps(facts, separators=(",", ":")).encode(), self.outcome, *self.chunks])
+        return b"\n".join([_encode(facts).encode(), self.outcome, *self.chunks])
 
     @classmethod
     def decode(cls, name: str, text: bytes) -> Record:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections import Counter
 from collections.abc import Callable
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import NoReturn
 
 from agentserve.core.clock import Timer
@@ -15,7 +14,7 @@ from agentserve.tasks.attempt import Attempt
 from agentserve.tasks.ledger import Edit
 
 
-class State(Enum):
+class State(IntEnum):
     HELD = auto()  # by the journal, for its turn or for the store
     HELD_IN_STEP = auto()  # the same inside a step, which is about to run on
     HELD_BACK = auto()  # by a drain
@@ -37,21 +36,19 @@ class Waits:
         self._attempt = attempt
         self._on_idle = on_idle
         self._before_release = before_release
-        self._states: Counter[State | None] = Counter()
+        self._counts = [0] * (len(State) + 1)  # of activities by state, after those with none
         self._parking: Timer | None = None
         self._closed = asyncio.Event()
 
     def move(self, *moves: tuple[State | None, State | None]) -> None:
         """Each is an activity's state before and after. None is one that is not open, or has others open in it."""
-        states = self._states
         for before, after in moves:
-            states[before] -= 1
-            states[after] += 1
+            self._counts[before or 0] -= 1
+            self._counts[after or 0] += 1
         if self._closed.is_set():
             return
-        running, following = states[State.RUNNING], states[State.FOLLOWING]
-        held = states[State.HELD] + states[State.HELD_IN_STEP] + states[State.HELD_BACK]
-        waiting = states[State.WAITING] + following
+        _, held, held_in_step, held_back, running, waiting, following = self._counts
+        held, waiting = held + held_in_step + held_back, waiting + following
         if (held or waiting) and not running:
             self.blocked.set()
         else:
@@ -60,7 +57,7 @@ class Waits:
             self._attempt.set_idle(idle)
             self._on_idle(idle)
         self._set_parking(idle and not following and self._attempt.task.resumable)
-        if self.draining and not running and not states[State.HELD_IN_STEP]:
+        if self.draining and not running and not held_in_step:
             self._release(
                 "The server is shutting down, and another will resume the task.", lambda _: lifecycle.enqueue
             )
