@@ -116,7 +116,7 @@ class RecordedCall(SkillCall):
             await give_up(follower, "task.cancel")
 
     def _adopt(self, task: str | None) -> None:
-        if task is not None:
+        if task is not None and self.options.get("cancel_task"):
             self._entry.note["task"] = task
             self._entry.adopt(self._child(task, self.streams))
 
@@ -133,9 +133,9 @@ class RecordedStream:
     def __init__(self, call: RecordedCall) -> None:
         self._call = call
         self._callbacks = dict(call.options)
-        self._unread: deque[tuple[str, Any, int]] = (
-            deque()
-        )  # a callback's name or "chunk", its value, its size
+        # Each is "chunk" or a callback's name, its value, and its size.
+        self._unread: deque[tuple[str, Any, int]] = deque()
+        self._recalled = False
         self._ahead = 0
         self._size = 0
         self._changed = asyncio.Event()
@@ -157,6 +157,7 @@ class RecordedStream:
             for number, (kind, value) in enumerate(entry.note.get("items", ())):
                 await entry.next_item(number)
                 self._unread.append((kind, jsontext.loads(jsontext.dumps(value)), 0))
+                self._recalled = True
                 self._changed.set()
 
         activity.recall = recall
@@ -184,7 +185,8 @@ class RecordedStream:
 
     async def _read(self) -> None:
         call = self._call
-        if self._size or call._entry.note.pop("items", None):  # the skill has read what was recorded of it
+        call._entry.note.pop("items", None)  # of an attempt that was suspended before the stream had ended
+        if self._recalled:  # the skill once left it here, and now reads on
             raise Problem(
                 409, "The stream was recorded only in part, and cannot be read on.", code="restarted"
             )
@@ -210,9 +212,8 @@ class RecordedStream:
                 quoted(label_of(self._call.uri)),
             )
         if entry.recorded:
-            entry.note.setdefault("items", []).append(
-                (kind, jsontext.loads(text))
-            )  # the skill may change its own
+            copy = jsontext.loads(text)  # the skill may change the value that it is given
+            entry.note.setdefault("items", []).append((kind, copy))
             await entry.next_item()
         self._unread.append((kind, value, len(text)))
         self._changed.set()

@@ -272,3 +272,18 @@ async def test_a_cancel_that_overtakes_a_submit_reaches_the_child(host, children
     write, tasks.store.write = tasks.store.write, cancel_meanwhile
     await served.unwound(await served.client.submit("parent"))
     assert [await status_of(served, each) for each in made] == ["cancelled"]
+
+
+async def test_a_child_may_be_left_out_of_its_parent_s_cancel(host, children):
+    async def parent(ctx: Context) -> None:
+        await ctx.submit("child", cancel_task=False)
+        await ctx.ask("?")
+
+    served = await host(parent, children)
+    task = await served.client.submit("parent")
+    await served.parked(task)
+    await task.cancel()
+    await served.unwound(task)
+    children.go.set()
+    await until(lambda: children.ids)
+    assert await served.client.task("child", children.ids[0]).result() == "done"

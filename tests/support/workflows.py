@@ -22,7 +22,7 @@ from agentserve.tasks.workflow import journal
 
 PAUSE = "Go on?"
 SIMPLE = ["step", "typed", "tick", "caught", "retry", "own_retry", "ask", "two_asks", "emit", "tokens"]
-SIMPLE += ["contents", "keyed", "call", "submit", "flaky_child", "direct", "stream"]
+SIMPLE += ["contents", "keyed", "call", "submit", "flaky_child", "direct", "stream", "child_stream"]
 ASYNC_ONLY = ["race", "drop_loser"]
 COMPOUND = ["finally", "with", "loop", "gather", "nested", "nested_retry", "except"]
 
@@ -285,8 +285,11 @@ class Interpreter:
     async def do_direct(self, path, lane):
         return await self.use(self.ctx.call("direct", self.params(path, lane)))
 
-    async def do_stream(self, path, lane):
-        chunks = self.ctx.stream("letters", self.params(path, lane))
+    async def do_child_stream(self, path, lane):
+        return await self.do_stream(path, lane, "slow_letters")
+
+    async def do_stream(self, path, lane, skill="letters"):
+        chunks = self.ctx.stream(skill, self.params(path, lane))
         if self.blocking:
             return [[letter, await self.effect(lane, f"{path} {letter}")] for letter in chunks]
         return [[letter, await self.effect(lane, f"{path} {letter}")] async for letter in chunks]
@@ -384,5 +387,12 @@ def workflow_agent(worlds):
         worlds[run].do(f"letters{path}", f"{path} letters")
         for letter in "xy":
             yield letter
+
+    @agent.skill(task=True)
+    async def slow_letters(run: str, lane: str, path: str) -> AsyncIterator[str]:
+        worlds[run].do(lane, f"{path} letters")
+        for letter in "xy":
+            yield letter
+            await asyncio.sleep(0.03)
 
     return agent

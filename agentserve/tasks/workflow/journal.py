@@ -444,7 +444,8 @@ class Journal:
         """Record where each branch stands, so that a rerun waits for them all before it is cancelled."""
         for entry in sorted(self.open, key=lambda entry: entry.record.opened):
             if not (record := entry.record).settled:
-                record.chunks, record.resumes = [], record.resumes or entry.counted is None
+                record.chunks, record.items = [], []
+                record.resumes = record.resumes or entry.counted is None
                 if (
                     entry.counted is None and self.attempt.idle
                 ):  # the time that a deploy takes is not the step's
