@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 
 from agentserve.core import meta
 from agentserve.core.calls import Call, Event
@@ -10,14 +11,18 @@ from agentserve.core.problems import Problem, quoted
 
 log = logging.getLogger("agentserve")
 
+# For test clients. The event itself must not hold the error, whose traceback would keep the call in memory.
+observers: list[Callable[[Problem, BaseException], None]] = []
+
 
 def error_event(call: Call, error: BaseException) -> Event:
     problem = _problem(call, error)
     # A copy, since a skill may raise one shared Problem for many calls.
     own = Problem.from_dict(problem.to_dict())
     own.headers = problem.headers
-    own.__cause__ = error  # for a test client; it is never sent
     own.instance = problem.instance or f"urn:agentserve:request:{call.request_id}"
+    for observer in observers:
+        observer(own, error)
     try:
         return Event.error(own)
     except ValueError as unwritable:

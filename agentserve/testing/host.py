@@ -8,7 +8,8 @@ import math
 from time import monotonic
 from typing import Any
 
-from agentserve.core.calls import Call, Event
+from agentserve.core import failures
+from agentserve.core.problems import Problem
 from agentserve.server.runtime import Runtime
 from agentserve.server.server import Server
 
@@ -42,12 +43,13 @@ class Host:
 
         async def hold() -> None:
             async with self.server.lifespan():
-                self.server.runtime.dispatcher.observers.append(self._keep_cause)
                 self.server.runtime.tasks.ledger.observers.append(self._note_write)
                 self._running.set()
                 await self._leave.wait()
 
+        failures.observers.append(self._keep_cause)
         self._holder = asyncio.create_task(hold(), context=variables)
+        self._holder.add_done_callback(lambda _: failures.observers.remove(self._keep_cause))
         either: list[asyncio.Future[Any]] = [asyncio.create_task(self._running.wait()), self._holder]
         try:
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -99,10 +101,9 @@ class Host:
     def _note_write(self, task: object) -> None:
         self._written = monotonic()
 
-    def _keep_cause(self, call: Call, event: Event) -> None:
-        if event.problem is not None and (cause := event.problem.__cause__) is not None:
-            if (callees := self.causes.get(getattr(cause, "instance", None))) and cause.__cause__ is None:
-                cause.__cause__ = callees if callees is not cause else None
-            self.causes[event.problem.instance] = cause
-            if len(self.causes) > _MOST_CAUSES:
-                del self.causes[next(iter(self.causes))]
+    def _keep_cause(self, problem: Problem, cause: BaseException) -> None:
+        if (callees := self.causes.get(getattr(cause, "instance", None))) and cause.__cause__ is None:
+            cause.__cause__ = callees if callees is not cause else None
+        self.causes[problem.instance] = cause
+        if len(self.causes) > _MOST_CAUSES:
+            del self.causes[next(iter(self.causes))]
