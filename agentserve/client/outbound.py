@@ -20,12 +20,13 @@ from agentserve.client.calls.skills import SkillCall
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.neighbours import Neighbours, is_short, split
 from agentserve.client.options import CALL_NAMES, Options, check_options
-from agentserve.client.recorded import RecordedCall, RecordedStream, child_of, label_of, recording_answers
+from agentserve.client.recorded import RecordedCall, RecordedStream, child_of, recording_answers
 from agentserve.client.resolution import PORTS, Resolution, origin_of
 from agentserve.client.uris import AgentUri
 from agentserve.core import meta as meta_entries
 from agentserve.core.calls import Call
 from agentserve.core.catalog import CompiledSkill
+from agentserve.core.children import label_of
 from agentserve.core.dispatcher import Dispatcher
 from agentserve.core.ports import Activity, Child, Entry, Journal
 from agentserve.core.problems import Problem

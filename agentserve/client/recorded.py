@@ -18,6 +18,7 @@ from agentserve.client.calls.skills import SkillCall, task_in
 from agentserve.client.messages import Question, Update
 from agentserve.client.options import Options
 from agentserve.core import jsontext
+from agentserve.core.children import label_of
 from agentserve.core.ports import Activity, Child, Entry, Journal
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.steps import Step
@@ -240,8 +241,3 @@ def recording_answers(journal: Journal, options: Options) -> Options:
 def child_of(uri: Any, task: str, streams: bool, options: Mapping[str, Any]) -> Child:
     """The submit's options hold for what follows, except for its timeout."""
     return Child(uri, task, streams, {name: value for name, value in options.items() if name != "timeout"})
-
-
-def label_of(uri: object) -> str:
-    """Without the query, which holds parameters."""
-    return str(uri).partition("?")[0]

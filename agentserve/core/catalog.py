@@ -75,7 +75,7 @@ class CompiledSkill:
     def _refuse_contradictions(self) -> None:
         raw = [kind for kind in self.produces if not media.is_json(kind) and kind not in media.STREAM_TYPES]
         if raw and (self.signature.streams or self.signature.output.schema.get("type") != "string"):
-            remedy = "" if self.options.get("chunks") is None else ", and emit nothing. Remove chunks="
+            remedy = ", and emit nothing. Remove chunks=" if self.signature.emits else ""
             raise DefinitionError(f"it produces {raw[0]}, so it must return one str or bytes value{remedy}.")
         if self.read_only and self.destructive:
             raise DefinitionError("it is both read_only and destructive. Remove one.")

@@ -73,5 +73,10 @@ def from_upstream(uri: str) -> Iterator[None]:
     try:
         yield
     except Problem as problem:
-        problem.upstream = str(uri).partition("?")[0]
+        problem.upstream = label_of(uri)
         raise
+
+
+def label_of(uri: object) -> str:
+    """A callee's URI without the query, which holds parameters."""
+    return str(uri).partition("?")[0]

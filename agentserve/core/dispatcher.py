@@ -179,8 +179,13 @@ class Dispatcher:
 
     def skills_running(self) -> list[Call]:
         """Direct calls and attempts, and not submits or operations."""
-        calls = (call for call in self._live if call.target is not None and call.stopped is None)
-        return [call for call in calls if call.task_id is not None or not _is_submit(call)]
+        return [
+            call
+            for call in self._live
+            if call.target is not None
+            and call.stopped is None
+            and (call.task_id is not None or not (call.target.task or meta.asks_for_task(call.meta)))
+        ]
 
     def skip(self, length: float) -> None:
         """For tests: act as if that many seconds had passed for every running skill."""
@@ -245,7 +250,7 @@ class Dispatcher:
                 return chain(call, paced(call, emit, self._watchdog, renews and not call.brokered))
 
         def run_or_submit(call: Call, emit: Emit) -> Any:
-            if skill.task or ("prefer" in call.meta and "respond-async" in meta.preferences(call.meta)):
+            if skill.task or ("prefer" in call.meta and meta.asks_for_task(call.meta)):
                 return self._store(call, skill, emit)
             return run(call, emit)
 
@@ -273,7 +278,3 @@ class Dispatcher:
                 observer(call, event)
             except Exception:
                 log.exception("An observer failed.")
-
-
-def _is_submit(call: Call) -> bool:
-    return call.target is not None and (call.target.task or "respond-async" in meta.preferences(call.meta))

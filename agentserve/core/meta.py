@@ -34,6 +34,11 @@ def preferences(meta: Mapping[str, str]) -> dict[str, str]:
     return found
 
 
+def asks_for_task(meta: Mapping[str, str]) -> bool:
+    """Whether the caller prefers `respond-async`."""
+    return "prefer" in meta and "respond-async" in preferences(meta)
+
+
 def baggage(meta: Mapping[str, str]) -> dict[str, str]:
     """W3C Baggage, decoded. Broken entries are skipped, as that standard asks."""
     text = meta.get("baggage", "")

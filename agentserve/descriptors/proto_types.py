@@ -68,7 +68,7 @@ class _Builder:
         signature = skill.signature
         message.box = True
         has_output = signature.output.schema.get("type") != "null"
-        if signature.chunk is not None and not signature.yields:
+        if signature.emits and signature.chunk:
             message.oneof = "output"
             self._add_choice(message, "chunk", signature.chunk.schema, _VALUE, _VALUE_AS_JSON)
             if has_output:

@@ -74,7 +74,7 @@ class Idempotency:
         return handle
 
     async def _once(self, skill: CompiledSkill, inner: Handler, call: Call, emit: Emit) -> Event:
-        if skill.task or "respond-async" in meta.preferences(call.meta):
+        if skill.task or meta.asks_for_task(call.meta):
             return await inner(call, emit)
         if skill.signature.input_name and skill.signature.input_name not in call.params:
             detail = "An input stream cannot be compared with a repeat. Drop the Idempotency-Key, or give"

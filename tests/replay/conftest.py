@@ -17,6 +17,12 @@ class Host:
     async def record(self, task):
         return await (await self._tasks()).store.load(task.id)
 
+    async def asked(self, task):
+        async def has_asked():
+            return await task.status() == "input-required"
+
+        await until(has_asked)
+
     async def parked(self, task):
         """Parks the task, once it only waits."""
 

@@ -97,16 +97,12 @@ async def test_a_call_that_is_given_up_cancels_its_child_and_a_result_does_not(h
 
     served = await host(parent, children)
     task = await served.client.submit("parent")
-    await until(lambda: _asks(task))
+    await served.asked(task)
     assert [await status_of(served, each) for each in children.ids] == ["running", "cancelled"]
     await served.client.restart()
     await task.answer("")
     assert await task.result() == ["timeout", "timeout"]
     assert [await status_of(served, each) for each in children.ids] == ["cancelled"] * 2
-
-
-async def _asks(task):
-    return await task.status() == "input-required"
 
 
 async def test_a_child_s_questions_keep_their_own_answers(host):
@@ -121,7 +117,7 @@ async def test_a_child_s_questions_keep_their_own_answers(host):
 
     served = await host(parent, child)
     task = await served.client.submit("parent")
-    await until(lambda: _asks(task))
+    await served.asked(task)
     await task.answer("e4")
     await until(second_question)
     await served.client.restart()

@@ -54,7 +54,7 @@ async def test_a_real_cancel_cleans_up_wherever_the_task_is(host, name, ending, 
     done = []
     served = await host(*seat_sellers(done), park_after=1 if where == "parked" else 600)
     task = await served.client.submit(name)
-    await until(lambda: _asks(task))
+    await served.asked(task)
     if where == "parked":
         await served.parked(task)
     elif where == "handed back":
@@ -68,10 +68,6 @@ async def test_a_real_cancel_cleans_up_wherever_the_task_is(host, name, ending, 
         assert await served.record(task) is None
     await until(lambda: "tell" in done)
     assert done == ["hold", "release", "tell"]
-
-
-async def _asks(task):
-    return await task.status() == "input-required"
 
 
 @pytest.mark.parametrize("ending", ["cancel", "timeout"])
@@ -152,7 +148,7 @@ async def test_a_cancel_stops_the_jobs_in_a_blocking_skill_s_pool_but_not_those_
 
     served = await host(pooled, park_after=600)
     task = await served.client.submit("pooled")
-    await until(lambda: _asks(task))
+    await served.asked(task)
     await task.cancel()
     await served.unwound(task)
     assert done == ["buy 0", "release 0", "release 1", "tell"]
@@ -227,7 +223,7 @@ async def test_a_drain_finishes_the_running_steps_of_every_branch_and_starts_non
     served = await host(both, grace=30)
     task = await served.client.submit("both")
     await until(lambda: len(done) == 2)
-    await until(lambda: _asks(task))
+    await served.asked(task)
     await served.restart_and(draining.set)
     await until(lambda: len(resumed) == 2)  # though the question is still open
     assert (await task.get())["question"]["id"] == "q1"

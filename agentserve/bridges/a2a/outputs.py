@@ -25,7 +25,7 @@ class Outputs:
         self.emitted: Outputs | None = None  # for the chunks of a skill that also has a result
         if schema is None:
             schema = skill.signature.output.schema if skill else {}
-            if skill and skill.signature.chunk and not skill.signature.yields:
+            if skill and skill.signature.emits and skill.signature.chunk:
                 self.emitted = Outputs(skill, skill.signature.chunk.schema)
         self._schema = schema
         produced = [kind for kind in skill.produces if kind not in media.STREAM_TYPES] if skill else []

@@ -14,7 +14,7 @@ from agentserve.client.calls.routes import Locator, Route, Target
 from agentserve.client.messages import Request, Update, bad_reply
 from agentserve.client.options import Options
 from agentserve.client.uris import AgentUri
-from agentserve.core.meta import preferences
+from agentserve.core.meta import asks_for_task
 from agentserve.core.problems import Problem
 
 
@@ -132,7 +132,7 @@ class SkillCall(Invocation):
         idempotent = entry.get("idempotent") is True
         # A key makes a second submit find the first one's task. A read needs none, and a stream is not replayed.
         wants_key = task or (idempotent and not (target.has("readOnly") or self.streams or self.inputs))
-        self.as_task = task or ("prefer" in self.meta and "respond-async" in preferences(self.meta))
+        self.as_task = task or asks_for_task(self.meta)
         if self.task_key and self.as_task:
             meta.setdefault("idempotency-key", self.task_key)
         keyed = "idempotency-key" in self.meta

@@ -180,7 +180,7 @@ def only_for_tasks(skill: CompiledSkill, inner: Handler) -> Handler:
 
     def handle(call: Call, emit: Emit) -> Awaitable[Event]:
         named = "webhook" in call.meta and call.meta["webhook"].strip()
-        if named and "respond-async" not in meta.preferences(call.meta):
+        if named and not meta.asks_for_task(call.meta):
             detail = "Only a task has a webhook. Add `Prefer: respond-async`, or drop the webhook."
             raise Problem.of("malformed", detail, started=False)
         return inner(call, emit)

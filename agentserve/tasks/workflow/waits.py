@@ -11,7 +11,6 @@ from typing import NoReturn
 from agentserve.core.clock import Timer
 from agentserve.tasks import lifecycle
 from agentserve.tasks.attempt import Attempt
-from agentserve.tasks.ledger import Edit
 
 
 class State(IntEnum):
@@ -57,10 +56,10 @@ class Waits:
             self._attempt.set_idle(idle)
             self._on_idle(idle)
         self._set_parking(idle and not following and self._attempt.task.resumable)
-        if self.draining and not running and not held_in_step:
-            self._release(
-                "The server is shutting down, and another will resume the task.", lambda _: lifecycle.enqueue
-            )
+        if self.draining and not running and not held_in_step and self._attempt.may_release:
+            self.close()
+            self._before_release()
+            self._attempt.release("The server is shutting down, and another will resume the task.")
 
     def drain(self) -> None:
         """Hand the task back as soon as no step is running."""
@@ -88,14 +87,11 @@ class Waits:
             self._parking = None
 
     def _park(self) -> None:
-        asking = bool(self.asking)
-        if self._attempt.call.stopped is None and not self._attempt.cancelled:
-            self._release(
-                "The task was parked until its wait is over.",
-                lambda wake: lambda change: lifecycle.park(change, asking, wake),
-            )
-
-    def _release(self, why: str, edit_for: Callable[[float | None], Edit]) -> None:
-        if self._attempt.may_release:
+        attempt = self._attempt
+        if attempt.may_release and attempt.call.stopped is None and not attempt.cancelled:
             self.close()
-            self._attempt.release(why, edit_for(self._before_release()))
+            asking, wake = bool(self.asking), self._before_release()
+            attempt.release(
+                "The task was parked until its wait is over.",
+                lambda change: lifecycle.park(change, asking, wake),
+            )
