@@ -9,10 +9,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from agentserve.bridges.mcp.answers import ModelReply, Root, Roots
+    from agentserve.bridges.mcp.asking.answers import ModelReply, Root, Roots
     from agentserve.client.calls.handles import TaskHandle
     from agentserve.client.client import Client
-    from agentserve.client.consent import Consent, Grant
     from agentserve.client.errors import (
         AddressRefused,
         AgentNotFound,
@@ -27,23 +26,24 @@ if TYPE_CHECKING:
     )
     from agentserve.client.messages import Progress, Question, Unreachable, Update
     from agentserve.client.resolution import Resolution
+    from agentserve.client.resolving.consent import Consent, Grant
     from agentserve.client.search import Hit, Hits
     from agentserve.client.sync import SyncClient, SyncTaskHandle
     from agentserve.client.uris import AgentUri
-    from agentserve.core.agents import Agent
-    from agentserve.core.attachments import Audio, File, Image
     from agentserve.core.calls import Call, Emit, Event, Handler
     from agentserve.core.children import ChildTask, SyncChildTask
     from agentserve.core.context import Context, SyncContext, current_context
-    from agentserve.core.dependencies import Depends
+    from agentserve.core.definition.agents import Agent
+    from agentserve.core.definition.dependencies import Depends
+    from agentserve.core.definition.skills import skill
     from agentserve.core.principals import Credentials, Peer, Principal
     from agentserve.core.problems import DefinitionError, Problem, SetupError
-    from agentserve.core.skills import skill
     from agentserve.core.steps import Step
-    from agentserve.security.api_keys import APIKeys
-    from agentserve.security.jwt import JWT
-    from agentserve.security.matrix_senders import MatrixSender
-    from agentserve.security.peers import MutualTLS, UnixPeer
+    from agentserve.core.values.attachments import Audio, File, Image
+    from agentserve.security.auth.api_keys import APIKeys
+    from agentserve.security.auth.jwt import JWT
+    from agentserve.security.auth.matrix_senders import MatrixSender
+    from agentserve.security.auth.peers import MutualTLS, UnixPeer
     from agentserve.security.tokens import ClientCredentials, TokenExchange, TokenSource
     from agentserve.server.server import Server
     from agentserve.transports.matrix.accounts import MatrixAccount

@@ -20,8 +20,8 @@ import atheris
 with atheris.instrument_imports(include=["agentserve"]):
     from agentserve import Agent, AgentUri, Context, Event, Problem, Server
     from agentserve.core import media, meta
-    from agentserve.core.connection import Connection
-    from agentserve.core.frames import CallId, LineSplitter, encode_event
+    from agentserve.core.frames.connection import Connection
+    from agentserve.core.frames.encoding import CallId, LineSplitter, encode_event
     from agentserve.transports.http.message_limit import MessageLimit
 
 agent = Agent("a", version="1.2.3")

@@ -17,8 +17,7 @@ import uvloop
 
 from agentserve.core.calls import Event
 from agentserve.tasks import lifecycle
-from agentserve.tasks.policy import Policy
-from agentserve.tasks.record import Task, new_task_id, owner_of
+from agentserve.tasks.record import Policy, Task, new_task_id, owner_of
 from agentserve.tasks.sqlite.store import SqliteStore
 from agentserve.tasks.store import Change
 from benchmarks.apps import durable

@@ -6,13 +6,14 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Mapping
 
-from agentserve.core import jsontext, media
+from agentserve.core import media
+from agentserve.core.frames.outbox import Outbox
 from agentserve.core.limits import Limits
-from agentserve.core.outbox import Outbox
 from agentserve.core.problems import Problem, quoted
+from agentserve.core.values import jsontext
 from agentserve.transports.http.app import Endpoint, HttpApp
 from agentserve.transports.http.replies import encode_headers
-from agentserve.transports.http.requests import Request
+from agentserve.transports.http.requests import HttpRequest
 
 _HEADERS = {"content-type": media.SSE, "cache-control": "no-store, no-transform", "x-accel-buffering": "no"}
 _HEARTBEAT = b": heartbeat\n\n"
@@ -24,7 +25,7 @@ def mount(app: HttpApp, base: str, endpoint: Endpoint) -> None:
         app.route(path, endpoint, ("GET", "POST", "DELETE"))
 
 
-async def json_body(request: Request, limits: Limits) -> bytes:
+async def json_body(request: HttpRequest, limits: Limits) -> bytes:
     body, headers = await request.body(limits.max_message), request.headers
     declared = headers.get("content-type", media.JSON).partition(";")[0].strip().lower()
     if body and not media.is_json(declared):
@@ -45,7 +46,9 @@ class EventSource:
     `headers` is asked at that moment.
     """
 
-    def __init__(self, request: Request, limits: Limits, headers: Callable[[], Mapping[str, str]]) -> None:
+    def __init__(
+        self, request: HttpRequest, limits: Limits, headers: Callable[[], Mapping[str, str]]
+    ) -> None:
         self._request = request
         self._limits = limits
         self._headers = headers

@@ -13,8 +13,8 @@ from pydantic_core import from_json
 from agentserve.cli.output import as_usage
 from agentserve.cli.stdin import Stdin
 from agentserve.client.calls.payloads import from_text
-from agentserve.core.jsontext import decode_file
 from agentserve.core.problems import Problem, quoted
+from agentserve.core.values.jsontext import decode_file
 
 _BLANK = b" \t\r\n\xef\xbb\xbf\xff\xfe\x00"
 _SLIPS = [
@@ -25,7 +25,7 @@ _SLIPS = [
 ]
 
 
-class Arguments:
+class ShellArguments:
     """Files come first, in order; then `name:=json` and `name=text` replace what they hold."""
 
     def __init__(self, items: Sequence[str], stdin: Stdin) -> None:

@@ -12,7 +12,7 @@ import typer
 from agentserve.cli.arguments import pairs_of
 from agentserve.cli.groups import Command, declared, parameters_of, with_groups
 from agentserve.cli.output import run
-from agentserve.cli.reach import Access, Checks, Reach, Uri
+from agentserve.cli.reach import AccessFlags, Checks, Reach, Uri
 from agentserve.client.calls.invocation import RETRIES
 
 
@@ -47,7 +47,7 @@ class Calling:
 def with_client(work: Callable[..., Coroutine[Any, Any, None]]) -> Command:
     """Makes a command of `work(client, uri, ...)`, which takes `as_json` among its own arguments."""
 
-    def command(uri: Uri, access: Access, checks: Checks, calling: Calling, **given: Any) -> None:
+    def command(uri: Uri, access: AccessFlags, checks: Checks, calling: Calling, **given: Any) -> None:
         reach = Reach(uri, access)
         client = reach.client(**checks.options, **calling.options)
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from agentserve.client.formats import Translated, member
+from agentserve.client.resolving.documents import Translated, member
 from agentserve.descriptors.reading.profiles import Profile
 from agentserve.descriptors.reading.recognition import TITLES
 

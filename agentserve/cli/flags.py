@@ -12,7 +12,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 from agentserve.cli.groups import Command, declared, parameters_of
-from agentserve.server.settings import Settings, flag_of
+from agentserve.server.settings.model import Settings, flag_of
 
 Target = Annotated[str, typer.Argument(help="app:agents, app or path/app.py", show_default=False)]
 EnvFile = Annotated[Path | None, typer.Option(help="A file of NAME=value lines, read before the target.")]

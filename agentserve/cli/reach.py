@@ -14,17 +14,17 @@ import typer
 
 from agentserve.cli.output import as_usage
 from agentserve.cli.stdin import Stdin
-from agentserve.client.consent import Consent, Grant
-from agentserve.client.guard import LOOPBACK, Guard
-from agentserve.client.local import running_servers
-from agentserve.client.trust import client_context
+from agentserve.client.net.guard import LOOPBACK, Guard
+from agentserve.client.net.trust import client_context
+from agentserve.client.resolving.consent import Consent, Grant
+from agentserve.client.resolving.local import running_servers
 from agentserve.client.uris import AgentUri, did_web_url
 from agentserve.core.problems import SetupError
 from agentserve.security.hosts import is_loopback
 
 if TYPE_CHECKING:
     from agentserve.client.client import Client
-    from agentserve.client.resolver import Resolver
+    from agentserve.client.resolving.resolver import Resolver
 
 ORIGIN = "agentserve-cli"
 
@@ -32,7 +32,7 @@ Uri = Annotated[str, typer.Argument(help="agent://host/agent/skill", show_defaul
 
 
 @dataclass(frozen=True)
-class Access:
+class AccessFlags:
     """The flags of every command that connects."""
 
     ca: Annotated[
@@ -91,7 +91,7 @@ class Checks:
 class Reach:
     """How to reach what the user typed. Loopback is allowed only when the user named it."""
 
-    def __init__(self, uri: str, access: Access) -> None:
+    def __init__(self, uri: str, access: AccessFlags) -> None:
         with as_usage():
             if access.key is not None and access.cert is None:
                 raise SetupError("--key needs --cert.")
@@ -131,7 +131,7 @@ class Reach:
             )
 
     def resolver(self, checks: Checks) -> Resolver:
-        from agentserve.client.resolver import Resolver
+        from agentserve.client.resolving.resolver import Resolver
 
         with as_usage():
             # A file that is wrong fails now. The system's authorities alone can wait until they are needed.

@@ -10,7 +10,7 @@ from agentserve.client.calls.following import Follower, Operation
 from agentserve.client.calls.handles import TaskHandle
 from agentserve.client.calls.routes import Locator
 from agentserve.client.calls.skills import SkillCall
-from agentserve.client.neighbours import is_short, split
+from agentserve.client.in_process import is_short, split
 from agentserve.client.options import CALL_NAMES, Options, check_options
 from agentserve.client.resolution import Resolution
 from agentserve.client.uris import AgentUri

@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 from agentserve.client.caller import Caller
 from agentserve.client.calls.credentials import Keyring
 from agentserve.client.connectors.dialling import CONNECT_TIMEOUT, MAX_MESSAGE, Dialling
-from agentserve.client.consent import Consent
-from agentserve.client.did import DidMethod
-from agentserve.client.guard import Guard
-from agentserve.client.network import Network
+from agentserve.client.net.guard import Guard
+from agentserve.client.net.trust import Certificate, File
 from agentserve.client.options import DEFAULT_NAMES, Defaults, check_options, meta_of
+from agentserve.client.remote import RemoteLocator
 from agentserve.client.resolution import origin_of
+from agentserve.client.resolving.consent import Consent
+from agentserve.client.resolving.did import DidMethod
+from agentserve.client.resolving.static import Source
 from agentserve.client.search import PATIENCE, Hits, SearchOptions, registry_request, search_url
-from agentserve.client.static import Source
-from agentserve.client.trust import Certificate, File
 from agentserve.transports.matrix.accounts import MatrixAccount
 
 if TYPE_CHECKING:
     from agentserve.security.signing.pins import Pin
 
 
-class Settings(Defaults, total=False):
+class ClientSettings(Defaults, total=False):
     """With the defaults for calls, what goes to the resolver."""
 
     trusted_keys: Pin | Iterable[Pin] | None
@@ -34,10 +34,10 @@ class Settings(Defaults, total=False):
     max_document: int
 
 
-_RESOLVING = frozenset(Settings.__annotations__) - DEFAULT_NAMES
+_RESOLVING = frozenset(ClientSettings.__annotations__) - DEFAULT_NAMES
 
 
-class Arguments(Settings, total=False):
+class Arguments(ClientSettings, total=False):
     """All that `Client` takes, so that `SyncClient`'s arguments are checked too."""
 
     ca: File | None
@@ -70,7 +70,7 @@ class Client(Caller):
         max_message: int = MAX_MESSAGE,
         _guard: Guard
         | None = None,  # in place of allow_networks, for tests that replace look-ups and dialling
-        **settings: Unpack[Settings],
+        **settings: Unpack[ClientSettings],
     ) -> None:
         check_options(settings, DEFAULT_NAMES | _RESOLVING)
         defaults: Any = {name: value for name, value in settings.items() if name not in _RESOLVING}
@@ -78,7 +78,7 @@ class Client(Caller):
         dialling = Dialling(
             _guard or Guard(allow_networks), ca, cert, brokers, connect_timeout, max_message, matrix
         )
-        self._network = Network(
+        self._network = RemoteLocator(
             dialling, {"require_signed": require_signed, "timeout": connect_timeout, **resolving}
         )
         super().__init__(self._network, defaults, max_message)

@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from agentserve.core import jsontext
 from agentserve.core.calls import Call, Event
-from agentserve.core.frames import Frame
+from agentserve.core.frames.encoding import Frame
 from agentserve.core.problems import Problem
+from agentserve.core.values import jsontext
 
 # Statuses after which the same request could succeed a little later.
 PASSING = frozenset({408, 429, 502, 503})
@@ -75,7 +75,7 @@ class Unreachable(Problem):
 
 
 @dataclass(slots=True)
-class Request:
+class ClientRequest:
     """A call or an operation, ready for any connector."""
 
     agent: str | None
@@ -109,7 +109,7 @@ class Connector(Protocol):
     @property
     def idle(self) -> bool: ...
 
-    async def open(self, request: Request) -> Conversation: ...
+    async def open(self, request: ClientRequest) -> Conversation: ...
 
     async def aclose(self) -> None: ...
 

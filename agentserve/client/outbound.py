@@ -15,19 +15,19 @@ from urllib.parse import urlsplit
 from agentserve.client.calls import payloads, results
 from agentserve.client.calls.credentials import Keyring
 from agentserve.client.calls.following import Follower
-from agentserve.client.calls.routes import Target
+from agentserve.client.calls.routes import CallTarget
 from agentserve.client.calls.skills import SkillCall
 from agentserve.client.connectors.dialling import Dialling
-from agentserve.client.neighbours import Neighbours, is_short, split
+from agentserve.client.in_process import InProcessLocator, is_short, split
 from agentserve.client.options import CALL_NAMES, Options, check_options
 from agentserve.client.recorded import RecordedCall, RecordedStream, child_of, recording_answers
 from agentserve.client.resolution import PORTS, Resolution, origin_of
 from agentserve.client.uris import AgentUri
 from agentserve.core import meta as meta_entries
 from agentserve.core.calls import Call
-from agentserve.core.catalog import CompiledSkill
 from agentserve.core.children import label_of
-from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.definition.catalog import CompiledSkill
+from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.ports import Activity, Child, Entry, Journal
 from agentserve.core.problems import Problem
 from agentserve.core.steps import Step
@@ -35,7 +35,7 @@ from agentserve.descriptors.addresses import Site
 from agentserve.security.hosts import is_loopback, is_wildcard
 
 if TYPE_CHECKING:
-    from agentserve.client.network import Network
+    from agentserve.client.remote import RemoteLocator
 
 TRANSPORT = "inprocess"
 # A mark for each call that led to this one, so that a loop is seen even across servers.
@@ -50,16 +50,16 @@ class ServerCalls:
     """Fills the `Outbound` port."""
 
     def __init__(self, dispatcher: Dispatcher, site: Site, dialling: Callable[[], Dialling]) -> None:
-        self.neighbours = Neighbours(dispatcher, TRANSPORT)
+        self.in_process = InProcessLocator(dispatcher, TRANSPORT)
         self._limit = dispatcher.limits.max_message
         self._site = site
         self._dialling = dialling
 
     @cached_property
-    def network(self) -> Network:
-        from agentserve.client.network import Network
+    def network(self) -> RemoteLocator:
+        from agentserve.client.remote import RemoteLocator
 
-        return Network(self._dialling(), {})
+        return RemoteLocator(self._dialling(), {})
 
     async def call(self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any) -> Any:
         returns = options.pop("returns", Any)
@@ -117,10 +117,10 @@ class ServerCalls:
         """
         names, _ = split(uri)
         if is_short(uri):
-            return self.neighbours.expand(names, home.agent if home else None)
+            return self.in_process.expand(names, home.agent if home else None)
         parsed = AgentUri.parse(uri)
         if parsed.binding == "unix":
-            return names if self._site.bound.unix and names[0] in self.neighbours.catalog.agents else None
+            return names if self._site.bound.unix and names[0] in self.in_process.catalog.agents else None
         if parsed.binding in ("local", "matrix") or parsed.did is not None:
             return None
         port = parsed.port or (80 if parsed.binding in ("http", "ws") else 443)
@@ -163,7 +163,7 @@ class _FromCall:
     async def http(self, method: str, url: str, headers: Mapping[str, str], body: bytes) -> tuple[int, bytes]:
         return await self._server.network.http(method, url, headers, body)
 
-    async def locate(self, uri: str | AgentUri, options: Options, keyring: Keyring) -> Target:
+    async def locate(self, uri: str | AgentUri, options: Options, keyring: Keyring) -> CallTarget:
         server, parent = self._server, self.parent
         names = server.own_names(uri, parent.target)
         if names is None:
@@ -175,7 +175,7 @@ class _FromCall:
             if keyring.empty and _vouches_alike(parent.target, skill):
                 call.principal = parent.principal
 
-        return server.neighbours.target(names, split(uri)[1], options.get("version"), credentials, prepare)
+        return server.in_process.target(names, split(uri)[1], options.get("version"), credentials, prepare)
 
     async def resolve(self, uri: str | AgentUri, options: Options, keyring: Keyring) -> Resolution:
         return await self._server.network.resolve(uri, options, keyring)

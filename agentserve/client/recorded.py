@@ -13,16 +13,16 @@ from typing import Any
 from agentserve.client.calls import payloads, results
 from agentserve.client.calls.following import Follower, give_up
 from agentserve.client.calls.invocation import Plan
-from agentserve.client.calls.routes import Locator, Target
+from agentserve.client.calls.routes import CallTarget, Locator
 from agentserve.client.calls.skills import SkillCall, task_in
 from agentserve.client.messages import Question, Update
 from agentserve.client.options import Options
-from agentserve.core import jsontext
 from agentserve.core.children import label_of
 from agentserve.core.ports import Activity, Child, Entry, Journal
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.steps import Step
 from agentserve.core.threads import Outcome, outcome_of
+from agentserve.core.values import jsontext
 
 log = logging.getLogger("agentserve")
 
@@ -73,7 +73,9 @@ class RecordedCall(SkillCall):
 
         return self._child(*await self.journal.run(self.activity("submit", run)))
 
-    async def updates(self, plan: Plan, two_way: Callable[[Target], bool]) -> AsyncGenerator[Update, None]:
+    async def updates(
+        self, plan: Plan, two_way: Callable[[CallTarget], bool]
+    ) -> AsyncGenerator[Update, None]:
         """A request for a task is seen through to its answer, or a cancel could leave a child that nobody knows."""
         async with contextlib.aclosing(super().updates(plan, two_way)) as updates:
             first = asyncio.ensure_future(outcome_of(lambda: anext(updates)))

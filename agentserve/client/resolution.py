@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
-from agentserve.client.guard import PLAIN_SCHEMES
+from agentserve.client.net.guard import PLAIN_SCHEMES
 from agentserve.client.uris import AgentUri
 from agentserve.security.hosts import authority, is_loopback
 

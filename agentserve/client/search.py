@@ -9,11 +9,11 @@ from urllib.parse import urlsplit
 
 from agentserve.client.connectors.replies import problem_of
 from agentserve.client.errors import InvalidUri
-from agentserve.client.formats import member
 from agentserve.client.messages import bad_reply
-from agentserve.client.web import request
-from agentserve.core import jsontext
+from agentserve.client.net.web import request
+from agentserve.client.resolving.documents import member
 from agentserve.core.problems import Problem, quoted
+from agentserve.core.values import jsontext
 
 if TYPE_CHECKING:
     import httpx2

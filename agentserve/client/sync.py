@@ -31,7 +31,7 @@ _caller: contextvars.ContextVar[_Jobs] = contextvars.ContextVar("the blocked thr
 _END = object()
 
 
-class Portal:
+class ClientPortal:
     """An event loop on a thread of its own, which any number of threads may use.
 
     anyio's portal cancels at every await, so a call that is given up could not cancel its task.
@@ -114,7 +114,7 @@ def _on_callers_thread(callback: Callable[..., Any]) -> Callable[..., Awaitable[
 class SyncCaller:
     """Each method is `Client`'s of the same name. Callbacks run on the thread that made the call."""
 
-    def __init__(self, portal: Portal, caller: Caller) -> None:
+    def __init__(self, portal: ClientPortal, caller: Caller) -> None:
         self._portal = portal
         self._caller = caller
 
@@ -166,7 +166,7 @@ class SyncClient(SyncCaller):
 
     def __init__(self, **settings: Unpack[Arguments]) -> None:
         self._client = Client(**relayed(settings))
-        super().__init__(Portal(), self._client)
+        super().__init__(ClientPortal(), self._client)
 
     def search(self, registry: str, query: str = "", **options: Unpack[SearchOptions]) -> Hits:
         return self._portal.run(lambda: self._client.search(registry, query, **options))
@@ -188,7 +188,7 @@ class SyncClient(SyncCaller):
 class SyncTaskHandle:
     """Each method is `TaskHandle`'s of the same name."""
 
-    def __init__(self, portal: Portal, handle: TaskHandle) -> None:
+    def __init__(self, portal: ClientPortal, handle: TaskHandle) -> None:
         self.id = handle.id
         self.uri = handle.uri
         self._portal = portal

@@ -1,19 +1,44 @@
-"""Stops the loops that run for as long as the server does."""
+"""The loops of ours that run until a service stops."""
 
 from __future__ import annotations
 
 import asyncio
+import contextvars
+from collections.abc import Coroutine
 from typing import Any
 
-_AGAIN_SECONDS = 0.1
+import anyio
 
 
-async def end(*tasks: asyncio.Task[Any] | None) -> None:
-    """Cancel until they have ended, passing over any that was never started.
+class Background:
+    """Runs each loop in a cancel scope, which cancels at every await until the loop has ended.
 
-    Once is not enough. A TaskGroup whose child fails at that moment raises the failure instead, and some
-    libraries swallow a cancellation, so a loop that tries again after errors would run on.
-    Not for users' code, whose clean-up a second cancellation would cut short.
+    One cancellation is not enough. A TaskGroup whose child fails at that moment raises the failure instead,
+    and some libraries swallow it, so a loop that tries again after errors would run on.
+    Not for users' code, whose clean-up a scope would cut short. Nor is it a task group, which would have
+    to be held open around whatever runs between a service's start and its stop.
     """
-    while running := [task for task in tasks if task is not None and task.cancel()]:
-        await asyncio.wait(running, timeout=_AGAIN_SECONDS)
+
+    def __init__(self) -> None:
+        self._scopes: dict[asyncio.Task[None], anyio.CancelScope] = {}
+
+    def start(
+        self, loop: Coroutine[Any, Any, None], context: contextvars.Context | None = None
+    ) -> asyncio.Task[None]:
+        scope = anyio.CancelScope()
+
+        async def run() -> None:
+            with scope:
+                await loop
+
+        task = asyncio.create_task(run(), context=context)
+        self._scopes[task] = scope
+        task.add_done_callback(self._scopes.pop)
+        return task
+
+    async def stop(self) -> None:
+        """Returns once all that was started has ended. May be called twice, or with nothing started."""
+        while self._scopes:
+            for scope in self._scopes.values():
+                scope.cancel()
+            await asyncio.wait(self._scopes)

@@ -9,14 +9,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from agentserve.core import jsontext
-from agentserve.core.parameters import as_object
 from agentserve.core.principals import NO_PEER, Peer, Principal
 from agentserve.core.problems import Problem
-from agentserve.core.values import to_json
+from agentserve.core.values import jsontext
+from agentserve.core.values.conversion import to_json
+from agentserve.core.values.parameters import as_object
 
 if TYPE_CHECKING:
-    from agentserve.core.catalog import CompiledSkill
+    from agentserve.core.definition.catalog import CompiledSkill
     from agentserve.core.ports import Journal, Respondent
 
 FINAL_EVENTS = frozenset({"result", "accepted", "error"})

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any, TypeVar, overload
 
 from agentserve.core.calls import Call
-from agentserve.core.handover import Wait
 from agentserve.core.ports import Child, Outbound
 from agentserve.core.problems import Problem
+from agentserve.core.sync_steps import Wait
 
 T = TypeVar("T")
 

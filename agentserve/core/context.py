@@ -19,13 +19,13 @@ from agentserve.core import meta as meta_entries
 from agentserve.core.calls import Call, Emit, Event
 from agentserve.core.children import ChildTask, SyncChildTask, from_upstream
 from agentserve.core.clock import Duration
-from agentserve.core.handover import Handover, Waiter
-from agentserve.core.ports import Activity, Outbound, Question
+from agentserve.core.ports import Activity, Outbound, PendingQuestion
 from agentserve.core.principals import Peer, Principal
 from agentserve.core.problems import Problem
 from agentserve.core.resources import Resources
 from agentserve.core.steps import Step, run_unrecorded
-from agentserve.core.values import reader_for
+from agentserve.core.sync_steps import SyncStep, Waiter
+from agentserve.core.values.conversion import reader_for
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -179,7 +179,7 @@ class Context(_CallFacts):
                 f'ask takes the type of the answer, such as bool, Literal["a", "b"] or a model, not {answer!r}.'
             ) from error
         patience = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-        question = Question(text, reader, patience, key)
+        question = PendingQuestion(text, reader, patience, key)
         if self._call.respondent is None:
             raise cannot_answer(question)
         return await self._call.respondent.ask(question)
@@ -335,9 +335,9 @@ class SyncContext(_CallFacts):
             return wait(lambda: self._context._perform(activity))
         if self._call.journal is None and step.attempts == 1:
             return function(*args, **kwargs)
-        handover = Handover(functools.partial(function, *args, **kwargs))
-        activity.run = lambda _: handover.run()
-        return handover.serve(lambda: self._context._perform(activity), wait)
+        sync_step = SyncStep(functools.partial(function, *args, **kwargs))
+        activity.run = lambda _: sync_step.run()
+        return sync_step.serve(lambda: self._context._perform(activity), wait)
 
     @overload
     def call(self, uri: str, params: Any = None, *, returns: type[T], **options: Any) -> T: ...
@@ -401,7 +401,7 @@ def blocking_context(context: Context) -> SyncContext:
     return made
 
 
-def cannot_answer(question: Question) -> Problem:
+def cannot_answer(question: PendingQuestion) -> Problem:
     return Problem.of(
         "input-required",
         "The skill has a question, and this connection cannot carry an answer. "

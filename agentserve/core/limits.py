@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from agentserve.core.problems import Problem
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,3 +20,41 @@ class Limits:
     heartbeat: float = 15.0
     threads: int = 40
     input_queue: int = 64
+
+
+class Quota(NamedTuple):
+    """Where one caller stands against one limit."""
+
+    policy: str  # our own name for the limit, never a caller's text
+    quota: int
+    window: int | None  # seconds; None for a limit on what is under way at once
+    remaining: int
+    reset: int  # seconds until there is room again
+
+
+def quota_fields(quotas: Sequence[Quota]) -> dict[str, str]:
+    def policy(quota: Quota) -> str:
+        unit = 'qu="concurrent-requests"' if quota.window is None else f"w={quota.window}"
+        return f'"{quota.policy}";q={quota.quota};{unit}'
+
+    return {
+        "ratelimit-policy": ", ".join(map(policy, quotas)),
+        "ratelimit": ", ".join(f'"{quota.policy}";r={quota.remaining};t={quota.reset}' for quota in quotas),
+    }
+
+
+def over_quota(code: str, detail: str, quotas: Sequence[Quota]) -> Problem:
+    """A refusal before any work began. At least one of `quotas` has nothing remaining."""
+    return Problem.of(
+        code,
+        detail,
+        headers=quota_fields(quotas),
+        retry_after=max(quota.reset for quota in quotas if not quota.remaining),
+        started=False,
+        limits=[quota._asdict() for quota in quotas],
+    )
+
+
+def at_capacity(detail: str, setting: str, limit: int, retry_after: int = 1) -> Problem:
+    """The 503 for a full server, connection or queue. `setting` names the limit, such as `max_calls`."""
+    return over_quota("unavailable", detail, [Quota(setting, limit, None, 0, retry_after)])

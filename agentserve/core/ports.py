@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, Protocol
 
 from agentserve.core.calls import Call, Emit, Event
 from agentserve.core.steps import Step
-from agentserve.core.values import Reader
+from agentserve.core.values.conversion import ValueDecoder
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
+class PendingQuestion:
     text: str
-    reader: Reader  # holds the answer's schema, and refuses an answer that does not fit
+    reader: ValueDecoder  # holds the answer's schema, and refuses an answer that does not fit
     timeout: float | None = None
     key: Any = None  # in a task, replaces the text and the schema in telling it from other questions
 
@@ -23,7 +23,7 @@ class Question:
 class Respondent(Protocol):
     """Whoever answers a call's questions: a two-way connection, or a task's record."""
 
-    async def ask(self, question: Question) -> Any:
+    async def ask(self, question: PendingQuestion) -> Any:
         """Publish the question and return the answer as its reader read it."""
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from agentserve.core.calls import Call, Emit
 from agentserve.core.clock import Clock
-from agentserve.core.input_queue import DiskAllowance
+from agentserve.core.dispatch.input_queue import DiskAllowance
 from agentserve.core.limits import Limits
 from agentserve.core.ports import Outbound
 from agentserve.core.threads import ThreadPool

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
-from agentserve.core.catalog import CompiledAgent
+from agentserve.core.definition.catalog import CompiledAgent
 from agentserve.core.problems import DefinitionError
-from agentserve.core.values import to_plain
+from agentserve.core.values.conversion import to_plain
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.authentication import mechanisms
 from agentserve.descriptors.descriptor import agent_url, without_empty

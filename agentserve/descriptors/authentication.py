@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from agentserve.core.access import Gate
-from agentserve.core.catalog import CompiledAgent
+from agentserve.core.definition.catalog import CompiledAgent
+from agentserve.core.gate import Gate
 from agentserve.core.principals import Mechanism
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.descriptor import without_empty

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from agentserve.core.catalog import CompiledAgent, CompiledSkill
-from agentserve.core.versions import PROFILE
+from agentserve.core.definition.catalog import CompiledAgent, CompiledSkill
+from agentserve.core.dispatch.versions import PROFILE
 from agentserve.descriptors.addresses import Addresses
 
 MEDIA_TYPE = "application/agent+json"

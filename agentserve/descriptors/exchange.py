@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from agentserve.core import jsontext
-from agentserve.core.catalog import CompiledAgent
-from agentserve.core.values import to_json
+from agentserve.core.definition.catalog import CompiledAgent
+from agentserve.core.values import jsontext
+from agentserve.core.values.conversion import to_json
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.agentcard import catalogue_facts
 from agentserve.descriptors.authentication import mechanisms
@@ -30,7 +30,7 @@ _AUTH = {"jwt": "JWT", "api-key": "API_KEY", "mtls": "mTLS", "custom": "custom"}
 
 
 @dataclass(frozen=True, slots=True)
-class Exchange:
+class AxDocument:
     publications: Publications
     signatures: Signatures | None
     limits: Mapping[str, Any] | None  # the server's; None keeps the agents' to itself as well

@@ -7,9 +7,9 @@ from typing import Any
 from urllib.parse import quote
 
 from agentserve.core import media
-from agentserve.core.access import Gate
-from agentserve.core.catalog import CompiledAgent, CompiledSkill
-from agentserve.core.schemas import Schema, admitted_types, item_schema
+from agentserve.core.definition.catalog import CompiledAgent, CompiledSkill
+from agentserve.core.gate import Gate
+from agentserve.core.values.schemas import Schema, admitted_types, item_schema
 from agentserve.descriptors import openapi_parts as parts
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.authentication import mechanisms, security_schemes

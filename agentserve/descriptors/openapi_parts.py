@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from agentserve.core import media
-from agentserve.core.schemas import Schema
+from agentserve.core.values.schemas import Schema
 
 SCHEMAS = "#/components/schemas/"
 

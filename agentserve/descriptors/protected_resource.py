@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from urllib.parse import quote
 
-from agentserve.core.access import Gate
 from agentserve.core.calls import Call, Emit, Event
-from agentserve.core.catalog import Catalog, CompiledAgent
+from agentserve.core.definition.catalog import Catalog, CompiledAgent
+from agentserve.core.gate import Gate
 from agentserve.core.principals import Mechanism
 from agentserve.core.problems import Problem, quoted
-from agentserve.core.values import to_json
+from agentserve.core.values.conversion import to_json
 from agentserve.descriptors.addresses import Site
 from agentserve.descriptors.descriptor import without_empty
 from agentserve.descriptors.publisher import Document

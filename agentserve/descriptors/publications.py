@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from agentserve.core.calls import Call, Emit, Event, Handler
-from agentserve.core.catalog import CompiledAgent
+from agentserve.core.definition.catalog import CompiledAgent
+from agentserve.core.dispatch.versions import select_agent
 from agentserve.core.problems import Problem
-from agentserve.core.values import to_json
-from agentserve.core.versions import select_agent
+from agentserve.core.values.conversion import to_json
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.descriptor import agent_url
 from agentserve.descriptors.publisher import MAX_AGE, VARIANTS, Document, Publisher

@@ -11,11 +11,11 @@ from typing import Any
 
 from agentserve.core import media
 from agentserve.core.calls import Call, Emit, Event
-from agentserve.core.catalog import Catalog, CompiledAgent
+from agentserve.core.definition.catalog import Catalog, CompiledAgent
+from agentserve.core.dispatch.identity import Viewer
+from agentserve.core.dispatch.versions import select_agent, signal_lifecycle
 from agentserve.core.problems import Problem, quoted
-from agentserve.core.values import to_json
-from agentserve.core.versions import select_agent, signal_lifecycle
-from agentserve.core.visibility import Viewer
+from agentserve.core.values.conversion import to_json
 from agentserve.descriptors.addresses import Addresses, Site
 from agentserve.descriptors.descriptor import MEDIA_TYPE, agent_url, descriptor, media_type
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from itertools import chain, count
 from typing import Any, Literal
 
-from agentserve.core.schemas import Schema
+from agentserve.core.values.schemas import Schema
 
 _LOCAL = "#/$defs/"
 # Any other keyword holds data, such as a default, in which a member named `$ref` means nothing.

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agentserve.core.calls import Call, Emit, Event, Handler
-from agentserve.core.catalog import CompiledAgent
+from agentserve.core.definition.catalog import CompiledAgent
 from agentserve.core.problems import Problem, SetupError, unavailable
-from agentserve.core.values import to_json
+from agentserve.core.values.conversion import to_json
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.publisher import Document, Publisher
 from agentserve.security.signing.replica_keys import ReplicaKeys

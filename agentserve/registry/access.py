@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from agentserve.core.access import Gate
 from agentserve.core.calls import Call
+from agentserve.core.gate import Gate
 from agentserve.core.principals import Authenticator, Principal
 from agentserve.core.problems import Problem
-from agentserve.registry.entries import ADMIN_SCOPE, WRITE_SCOPE
-from agentserve.security.api_keys import APIKeys
+from agentserve.registry.catalogue.entries import ADMIN_SCOPE, WRITE_SCOPE
+from agentserve.security.auth.api_keys import APIKeys
 
 ADMIN = Principal("admin", [ADMIN_SCOPE, WRITE_SCOPE], issuer="admin-key")
 
@@ -41,5 +41,9 @@ class Doorway:
         return call.principal
 
     def _equipped(self, gate: Gate) -> Gate:
-        gate.logins, gate.ledger, gate.hints = self._model.logins, self._model.ledger, self._model.hints
+        gate.logins, gate.used_tokens, gate.hints = (
+            self._model.logins,
+            self._model.used_tokens,
+            self._model.hints,
+        )
         return gate

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from agentserve.core.agents import Agent
 from agentserve.core.context import Context
+from agentserve.core.definition.agents import Agent
 
 
 def agents() -> list[Agent]:

@@ -11,7 +11,7 @@ from typing import Any
 import httpx2
 
 from agentserve.client.search import registry_request
-from agentserve.core.background import end
+from agentserve.core.background import Background
 from agentserve.core.ports import Service
 from agentserve.core.problems import Problem
 
@@ -40,24 +40,24 @@ class Announcer(Service):
         self._sites = sites
         self._ttl = ttl
         self._withdraws = withdraws
-        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._announced: Sequence[str] = ()
+        self._keeping = Background()
 
     async def start(self) -> None:
-        self._keepers = {site: asyncio.create_task(self._keep(site)) for site in self._sites()}
+        self._announced = self._sites()
+        for site in self._announced:
+            self._keeping.start(self._keep(site))
 
     async def stop_accepting(self) -> None:
-        await self._stop()
+        await self._keeping.stop()
         with contextlib.suppress(Problem, TimeoutError):  # the entry lapses by itself
             async with asyncio.timeout(_WITHDRAWAL_SECONDS):
-                for site in self._keepers if self._withdraws else ():
+                for site in self._announced if self._withdraws else ():
                     await self._send("DELETE", None, url=site)
 
     async def close(self) -> None:
-        await self._stop()
+        await self._keeping.stop()
         await self._http.aclose()
-
-    async def _stop(self) -> None:
-        await end(*self._keepers.values())
 
     async def _keep(self, site: str) -> None:
         pause, told = _FIRST_RETRY, ""

@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-from agentserve.core import jsontext
 from agentserve.core.calls import Call, Emit, Event
-from agentserve.core.dispatcher import Dispatcher
-from agentserve.core.failures import error_event
+from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.dispatch.failures import error_event
 from agentserve.core.problems import Problem, too_large
+from agentserve.core.values import jsontext
 from agentserve.registry.invoking import Aim, BatchItem, operation_name, with_error_object
 
 MOST_ITEMS = 100

@@ -10,15 +10,15 @@ from urllib.parse import urlencode
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from agentserve.core import jsontext
 from agentserve.core.calls import Call, Emit, Event
-from agentserve.core.checking import checked, invalid
+from agentserve.core.values import jsontext
+from agentserve.core.values.checking import checked, invalid
 from agentserve.descriptors.publisher import Document
-from agentserve.registry.directory import Directory, Entitled
-from agentserve.registry.entries import Entry
-from agentserve.registry.filters import Filters
+from agentserve.registry.catalogue.directory import Directory, Entitled
+from agentserve.registry.catalogue.entries import CatalogueEntry
+from agentserve.registry.catalogue.filters import Filters
+from agentserve.registry.catalogue.records import STANDING, Record
 from agentserve.registry.ranking import Match
-from agentserve.registry.records import STANDING, Record
 
 # With embeddings every entry matches a little, so a search looks only this deep, or as deep as its page.
 _DEPTH = 100
@@ -60,7 +60,7 @@ class Discovery(ABC):
         """The entries as they are now, and which of the private ones the caller may see."""
 
     @abstractmethod
-    def record(self, entry: Entry, call: Call) -> Record:
+    def record(self, entry: CatalogueEntry, call: Call) -> Record:
         """A copy to show, with what this server says about it under STANDING."""
 
     async def list_agents(self, call: Call, emit: Emit) -> Event:
@@ -93,7 +93,7 @@ class Discovery(ABC):
         request = checked(Search, _given(call), "The search")
         filters, end = Filters(request.filters), request.skip + request.top
         directory, entitled = await self.view(call)
-        found: Sequence[tuple[Entry, Match | None]]
+        found: Sequence[tuple[CatalogueEntry, Match | None]]
         if not request.query.strip():
             if request.level == "skill":
                 raise invalid("The search", {"/query": "A search for skills needs a query."})
@@ -120,13 +120,15 @@ class Discovery(ABC):
         }
         return Event("result", jsontext.dumps(answer))
 
-    def shown(self, entry: Entry, call: Call) -> Record:
+    def shown(self, entry: CatalogueEntry, call: Call) -> Record:
         record = self.record(entry, call)
         if claimed := [name for name in _CLAIMS if name in record]:
             record[STANDING]["unverified_claims"] = claimed
         return record
 
-    def _result(self, entry: Entry, match: Match | None, request: Search, call: Call) -> dict[str, Any]:
+    def _result(
+        self, entry: CatalogueEntry, match: Match | None, request: Search, call: Call
+    ) -> dict[str, Any]:
         record = self.shown(entry, call)
         result = _summary(record)
         if match is not None:
@@ -165,7 +167,7 @@ def _scored(score: float, request: Search) -> dict[str, float]:
     return {"score": round(min(max(score, 0.0), 1.0), 4)} if request.ranked else {}
 
 
-def _one_for_each_skill(matches: list[tuple[Entry, Match]]) -> list[tuple[Entry, Match]]:
+def _one_for_each_skill(matches: list[tuple[CatalogueEntry, Match]]) -> list[tuple[CatalogueEntry, Match]]:
     """An agent that matches by none of its skills stands for itself."""
     rows = [
         (entry, row)

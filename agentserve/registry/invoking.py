@@ -6,11 +6,11 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from agentserve.core import jsontext
 from agentserve.core.calls import Call
-from agentserve.core.catalog import Catalog
+from agentserve.core.definition.catalog import Catalog
+from agentserve.core.dispatch.versions import select_agent
 from agentserve.core.problems import Problem
-from agentserve.core.versions import select_agent
+from agentserve.core.values import jsontext
 
 # Given a call whose payload is an agent's input, the agent's id and perhaps an operation, it aims the call.
 Aim: TypeAlias = Callable[[Call, str, str | None], None]

@@ -6,19 +6,19 @@ import asyncio
 from dataclasses import replace
 from urllib.parse import quote
 
-from agentserve.core import jsontext
 from agentserve.core.calls import Call
-from agentserve.core.catalog import CompiledAgent
-from agentserve.core.visibility import Viewer
+from agentserve.core.definition.catalog import CompiledAgent
+from agentserve.core.dispatch.identity import Viewer
+from agentserve.core.values import jsontext
 from agentserve.descriptors.descriptor import path_of
 from agentserve.descriptors.publisher import Publisher
 from agentserve.descriptors.reading.profiles import read_profile
-from agentserve.registry.cards import record_of
-from agentserve.registry.directory import Directory, Entitled
+from agentserve.registry.catalogue.cards import record_of
+from agentserve.registry.catalogue.directory import Directory, Entitled
+from agentserve.registry.catalogue.entries import CatalogueEntry
+from agentserve.registry.catalogue.records import STANDING, Record
 from agentserve.registry.discovery import Discovery
-from agentserve.registry.entries import Entry
 from agentserve.registry.ranking import Index
-from agentserve.registry.records import STANDING, Record
 
 
 class OwnAgents(Discovery):
@@ -39,18 +39,18 @@ class OwnAgents(Discovery):
         shown = {key for key in judged_now if await viewer.is_shown_agent(self._agents[key])}
         return self._directory, lambda entry: entry.id in shown
 
-    def record(self, entry: Entry, call: Call) -> Record:
+    def record(self, entry: CatalogueEntry, call: Call) -> Record:
         record = self._record(self._agents[entry.id], call.base_url)
         return record | {STANDING: {"callable": True, "invoke": record["endpoint"]}}
 
     def close(self) -> None:
         self._directory.index.close()
 
-    def _described(self, agent: CompiledAgent) -> tuple[Entry, Record, bytes]:
+    def _described(self, agent: CompiledAgent) -> tuple[CatalogueEntry, Record, bytes]:
         record = self._record(agent, None)
         # One with a sunset is shown only until then, so it too is judged on each call.
         judged = bool(agent.private or agent.definition.tenant or agent.sunset)
-        return replace(Entry.of({"record": record}, b""), private=judged), record, b""
+        return replace(CatalogueEntry.of({"record": record}, b""), private=judged), record, b""
 
     def _record(self, agent: CompiledAgent, base_url: str | None) -> Record:
         descriptor = jsontext.loads(self._publisher.descriptor(agent, base_url).body)

@@ -10,19 +10,19 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from agentserve.client.errors import AddressRefused, RegistryNotFound
-from agentserve.core import jsontext
 from agentserve.core.calls import Call, Emit, Event
-from agentserve.core.checking import checked, invalid
 from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem, quoted
+from agentserve.core.values import jsontext
+from agentserve.core.values.checking import checked, invalid
 from agentserve.registry.access import Doorway
-from agentserve.registry.catalogue import Catalogue
-from agentserve.registry.crawler import Crawler
-from agentserve.registry.entries import WRITE_SCOPE, Entry, may_change
+from agentserve.registry.catalogue.catalogue import Catalogue
+from agentserve.registry.catalogue.crawler import Crawler
+from agentserve.registry.catalogue.entries import WRITE_SCOPE, CatalogueEntry, may_change
+from agentserve.registry.catalogue.reading import LISTING, Harvest
+from agentserve.registry.catalogue.records import Access, Place, Record, read_record
+from agentserve.registry.catalogue.sites import CrawledSite
 from agentserve.registry.gateway.routing import route_of_record
-from agentserve.registry.reading import LISTING, Harvest
-from agentserve.registry.records import Access, Place, Record, read_record
-from agentserve.registry.sites import Site
 from agentserve.registry.stored_agents import StoredAgents
 from agentserve.registry.stores import Row
 
@@ -128,7 +128,7 @@ class Publishing:
                 content = old.content["record"] | content
         return read_record(content)
 
-    def _changeable(self, entry_id: str, publisher: Principal) -> Entry | None:
+    def _changeable(self, entry_id: str, publisher: Principal) -> CatalogueEntry | None:
         old = self._entries.get(entry_id)
         if old is not None:
             _require_owner(publisher, old.owner, entry_id)
@@ -139,7 +139,7 @@ class Publishing:
                 raise Problem.of("conflict", detail)
         return old
 
-    def _own_site(self, url: str, publisher: Principal) -> Site | None:
+    def _own_site(self, url: str, publisher: Principal) -> CrawledSite | None:
         site = self._catalogue.sites.get(url)
         if site is not None:
             _require_owner(publisher, tuple(site.owner), url)
@@ -150,13 +150,13 @@ class Publishing:
         access = request.model_dump(include=set(Access.model_fields), exclude_defaults=True)
         await catalogue.catch_up()
         known = self._own_site(url, publisher)
-        visited = known or Site(url, list(publisher.identity), {})
+        visited = known or CrawledSite(url, list(publisher.identity), {})
         harvest = await self._crawler.visit(visited)
         if known is not None and isinstance(harvest, Problem) and harvest.extensions.get("answered") == 404:
             harvest = await self._crawler.visit(replace(visited, found=None))  # it may have changed format
 
         async def plan() -> list[Row]:
-            site = self._own_site(url, publisher) or Site(url, list(publisher.identity), {})
+            site = self._own_site(url, publisher) or CrawledSite(url, list(publisher.identity), {})
             site = replace(site, access=access, expires=request.ttl and time() + request.ttl)
             if request.ttl is None:  # a person asks, rather than a server that keeps its entry alive
                 site.excluded = []
@@ -167,7 +167,7 @@ class Publishing:
         await catalogue.change(plan)
         if (failure := _failure(harvest)) is not None:
             raise _unreadable(failure)
-        site = catalogue.sites.get(url) or Site(url, [], {})
+        site = catalogue.sites.get(url) or CrawledSite(url, [], {})
         entries = [self._entries[own] for own in site.entries.values() if own in self._entries]
         if known is None and entries:
             call.reply_meta = {**call.reply_meta, "location": entries[0].id}

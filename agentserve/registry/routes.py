@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 from urllib.parse import quote
 
-from agentserve.core import jsontext
 from agentserve.core.calls import Call, Event, discard
 from agentserve.core.problems import Problem
+from agentserve.core.values import jsontext
 from agentserve.registry.invoking import Aim, with_error_object
 from agentserve.transports.http.app import HttpApp
 from agentserve.transports.http.replies import reply, respond
-from agentserve.transports.http.requests import Request
+from agentserve.transports.http.requests import HttpRequest
 from agentserve.transports.http.streams import EventStream, stream_type
 
 _PAGING = {
@@ -23,20 +23,20 @@ _PAGING = {
 }
 
 
-class Routes:
+class RegistryRoutes:
     def __init__(self, app: HttpApp, aim: Aim) -> None:
         self._app = app
         self._aim = aim
         self._limits = app.dispatcher.limits
         self._writable = "agents.put" in app.dispatcher.operations
 
-    async def __call__(self, request: Request) -> None:
+    async def __call__(self, request: HttpRequest) -> None:
         try:
             await self._route(request, request.scope["path_params"].get("rest", ""))
         except Problem as problem:
             raise with_error_object(problem) from None
 
-    async def _route(self, request: Request, rest: str) -> None:
+    async def _route(self, request: HttpRequest, rest: str) -> None:
         method = request.scope["method"].replace("HEAD", "GET")
         entry_id, _, last = rest.rpartition("/")
         writes = self._writable
@@ -67,7 +67,7 @@ class Routes:
         """An agent may well be called `search`."""
         return self._app.dispatcher.catalog.agents
 
-    async def _body(self, request: Request, empty: Any = None) -> Any:
+    async def _body(self, request: HttpRequest, empty: Any = None) -> Any:
         call = await request.invocation(None, None, self._limits)
         if call.content_type is not None or call.input_only or len(call.query) > len(request.query):
             raise Problem.of("unsupported-media-type", "Send application/json.")
@@ -78,12 +78,12 @@ class Routes:
             raise Problem.of("malformed", "The body is nested too deeply (max_depth).")
         return jsontext.loads(body, "The body")
 
-    async def _operate(self, request: Request, op: str, operands: Any) -> None:
+    async def _operate(self, request: HttpRequest, op: str, operands: Any) -> None:
         call = request.call(None, None, jsontext.dumps(operands))
         call.op, call.query = op, request.query
         await self._reply(request, call, await self._app.dispatch(request, call, discard))
 
-    async def _invoke(self, request: Request, entry_id: str) -> None:
+    async def _invoke(self, request: HttpRequest, entry_id: str) -> None:
         call = await request.invocation(None, None, self._limits)
         operation = dict(request.query).get("operation") or None
         call.query = [pair for pair in call.query if pair[0] != "operation" or pair not in request.query]
@@ -113,7 +113,7 @@ class Routes:
         finally:
             stream.close()
 
-    async def _reply(self, request: Request, call: Call, event: Event) -> None:
+    async def _reply(self, request: HttpRequest, call: Call, event: Event) -> None:
         """A result that says where it now is was created, and one that says when to ask again is pending."""
         headers = {"content-type": "application/json", **call.reply_meta}
         if event.kind != "result":

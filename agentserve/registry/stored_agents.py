@@ -7,11 +7,11 @@ from urllib.parse import quote
 from agentserve.core.calls import Call
 from agentserve.descriptors.descriptor import without_empty
 from agentserve.registry.access import Doorway
-from agentserve.registry.catalogue import Catalogue
-from agentserve.registry.directory import Directory, Entitled
+from agentserve.registry.catalogue.catalogue import Catalogue
+from agentserve.registry.catalogue.directory import Directory, Entitled
+from agentserve.registry.catalogue.entries import CatalogueEntry, may_change
+from agentserve.registry.catalogue.records import STANDING, Record
 from agentserve.registry.discovery import Discovery
-from agentserve.registry.entries import Entry, may_change
-from agentserve.registry.records import STANDING, Record
 
 
 class StoredAgents(Discovery):
@@ -23,7 +23,7 @@ class StoredAgents(Discovery):
         principal = await self._doorway.identify(call)
         return await self._catalogue.current(), lambda entry: entry.entitles(principal)
 
-    def record(self, entry: Entry, call: Call) -> Record:
+    def record(self, entry: CatalogueEntry, call: Call) -> Record:
         content = entry.content
         reason = content["route"].get("reason")
         site = self._catalogue.sites.get(content.get("source", ""))

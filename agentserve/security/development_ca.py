@@ -14,8 +14,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from agentserve.core.problems import SetupError
-from agentserve.security.files import locked, write_private
 from agentserve.security.tls import TlsFiles
+from agentserve.storage.files import locked, write_private
 
 _PEM = serialization.Encoding.PEM
 _CA_DAYS = 3650

@@ -6,8 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from agentserve.core.jsontext import decode_file
 from agentserve.core.problems import Problem, SetupError
+from agentserve.core.values.jsontext import decode_file
 
 
 def read_json(path: Path, what: str) -> Any:

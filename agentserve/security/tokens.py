@@ -17,7 +17,7 @@ from weakref import WeakValueDictionary
 from agentserve.core.calls import Call
 from agentserve.core.principals import bearer_token
 from agentserve.core.problems import DefinitionError, Problem
-from agentserve.security.issuers import Http, IssuerError, discover, json_object, require_safe_url, shown
+from agentserve.security.auth.issuers import Http, IssuerError, discover, json_object, require_safe_url, shown
 
 _ACCESS_TOKEN = "urn:ietf:params:oauth:token-type:access_token"
 _MOST_KEPT = 1024

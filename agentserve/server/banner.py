@@ -7,8 +7,8 @@ import shlex
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from agentserve.core.catalog import CompiledSkill
-from agentserve.core.values import to_json
+from agentserve.core.definition.catalog import CompiledSkill
+from agentserve.core.values.conversion import to_json
 from agentserve.security.hosts import authority, is_wildcard
 from agentserve.server.runtime import Runtime
 

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from agentserve.core import jsontext
 from agentserve.core.calls import Call, discard
 from agentserve.core.problems import Problem, SetupError
+from agentserve.core.values import jsontext
 from agentserve.descriptors import protected_resource
 from agentserve.descriptors.signatures import JWKS_PATH
-from agentserve.security.files import write_private
 from agentserve.server.runtime import Runtime
 from agentserve.server.server import Server, install_features
+from agentserve.storage.files import write_private
 
 MANIFEST = ".agentserve-export.json"
 
@@ -23,7 +23,7 @@ _REGISTRY = "/.well-known/agents.json"
 _ABSENT = (401, 403, 404, 410)  # what a stranger would not get from the server either
 
 
-class File(NamedTuple):
+class ExportedFile(NamedTuple):
     body: bytes
     media_type: str
 
@@ -36,13 +36,13 @@ class _Place(NamedTuple):
     operands: Mapping[str, str] = {}
 
 
-async def documents(server: Server) -> dict[str, File]:
+async def documents(server: Server) -> dict[str, ExportedFile]:
     """By path, as an anonymous caller would get them. No listener, lifespan or task is started."""
     settings = server.settings
     if settings.public_url is None:
         raise SetupError("Exported documents hold the server's address, so give it with --public-url.")
     runtime = Runtime(server.catalog, settings, (), listening=False)
-    files: dict[str, File] = {}
+    files: dict[str, ExportedFile] = {}
     async with runtime.stack as stack:
         install_features(runtime)
         runtime.site.announce(
@@ -61,7 +61,7 @@ async def documents(server: Server) -> dict[str, File]:
                 if problem.status not in _ABSENT:
                     raise SetupError(f"{place.path} cannot be made. {problem.detail}") from None
             else:
-                files[place.path.lstrip("/")] = File(body, call.reply_meta["content-type"])
+                files[place.path.lstrip("/")] = ExportedFile(body, call.reply_meta["content-type"])
     return files
 
 
@@ -87,7 +87,7 @@ def _places(runtime: Runtime) -> Iterator[_Place]:
                 yield _Place(base + suffix, op, agent.key, agent.definition.version)
 
 
-def write_site(files: Mapping[str, File], folder: Path) -> list[str]:
+def write_site(files: Mapping[str, ExportedFile], folder: Path) -> list[str]:
     """Returns the files of an earlier export that were removed, such as those of an agent now private."""
     try:
         stale = [path for path in _exported_before(folder) if path not in files]

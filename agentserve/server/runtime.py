@@ -11,24 +11,24 @@ from typing import TYPE_CHECKING, cast
 from urllib.parse import urlsplit
 
 from agentserve.core.calls import Middleware
-from agentserve.core.catalog import Catalog
 from agentserve.core.clock import Clock
-from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.definition.catalog import Catalog
+from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.ports import Service
 from agentserve.descriptors.addresses import Addresses, Site
 from agentserve.descriptors.publications import Publications
 from agentserve.descriptors.publisher import Publisher
-from agentserve.security.files import state_folder
 from agentserve.security.hosts import is_loopback, is_wildcard
 from agentserve.security.tls import TlsFiles
-from agentserve.server.outgoing import Outgoing
-from agentserve.server.shared import Shared
+from agentserve.server.egress import Egress
+from agentserve.server.process.shared import Shared
+from agentserve.storage.files import state_folder
 from agentserve.transports.http.app import HttpApp
 from agentserve.transports.http.origins import OriginPolicy
 from agentserve.transports.http.proxies import TrustedProxies
 
 if TYPE_CHECKING:
-    from agentserve.server.settings import Settings
+    from agentserve.server.settings.model import Settings
     from agentserve.server.telemetry.metrics import Gauges
     from agentserve.tasks.engine import TaskEngine
 
@@ -71,15 +71,12 @@ class Runtime:
         self.stack = AsyncExitStack()  # unwound last, also when start-up fails
         self.gauges: Gauges = {}  # for /metrics
         self.notes: list[str] = []  # for the banner
+        self.egress = self.dispatcher.resources.outbound = Egress(self)
 
     @property
     def tasks(self) -> TaskEngine:
         """There once the tasks feature is installed."""
         return cast("TaskEngine", self.services["tasks"])
-
-    @cached_property
-    def outgoing(self) -> Outgoing:
-        return Outgoing(self)
 
     @cached_property
     def state_dir(self) -> Path:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import importlib
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from types import TracebackType
 from typing import Any, Self
 
@@ -13,67 +14,45 @@ from starlette.routing import Router
 from starlette.types import Receive, Scope, Send
 
 from agentserve.core.calls import Middleware
-from agentserve.core.catalog import Agents, Catalog
 from agentserve.core.clock import Clock
-from agentserve.core.dependencies import Overrides
+from agentserve.core.definition.catalog import Agents, Catalog
+from agentserve.core.definition.dependencies import Overrides
 from agentserve.core.principals import Auth
 from agentserve.core.problems import Problem, SetupError
 from agentserve.descriptors.addresses import Addresses
-from agentserve.server.features import (
-    a2a,
-    access,
-    audit,
-    compatibility,
-    console,
-    directory,
-    documents,
-    grpc,
-    http,
-    matrix,
-    mcp,
-    mqtt,
-    openapi,
-    outbound,
-    rate_limits,
-    search,
-    signing,
-    tasks,
-    telemetry,
-    unix,
-    webhooks,
-)
+from agentserve.server.features.access import server_auth
+from agentserve.server.process.shared import Shared
 from agentserve.server.runtime import Runtime
-from agentserve.server.settings import load_settings
-from agentserve.server.shared import Shared
+from agentserve.server.settings.model import load_settings
 from agentserve.transports.http.replies import refuse
-from agentserve.transports.http.requests import Request
+from agentserve.transports.http.requests import HttpRequest
 
 log = logging.getLogger("agentserve")
 
+# Each module has an `install(runtime)`. One with a condition is imported only where that holds.
 # Services start in this order and stop in reverse, so a listener opens after all that it relies on.
-_FEATURES = (
-    telemetry,
-    access,
-    audit,
-    rate_limits,
-    signing,
-    outbound,
-    tasks,
-    webhooks,
-    http,
-    grpc,
-    unix,
-    mqtt,
-    matrix,
-    documents,
-    openapi,
-    compatibility,
-    mcp,
-    a2a,
-    search,
-    console,
-    directory,
-)
+_FEATURES: dict[str, Callable[[Runtime], object] | None] = {
+    "features.telemetry": None,
+    "features.access": None,
+    "features.audit": lambda run: run.settings.audit or run.settings.audit_dir,
+    "features.rate_limits": None,
+    "features.signing": None,
+    "features.tasks": None,
+    "features.webhooks": None,
+    "listeners.http": None,
+    "listeners.grpc": lambda run: not run.settings.no_grpc,
+    "listeners.unix": lambda run: run.listening and not run.settings.no_unix,
+    "listeners.mqtt": lambda run: run.listening,
+    "listeners.matrix": lambda run: run.listening,
+    "features.documents": None,
+    "features.openapi": None,
+    "listeners.compatibility": lambda run: not run.settings.no_draft_01,
+    "listeners.mcp": lambda run: run.settings.mcp,
+    "listeners.a2a": lambda run: run.settings.a2a,
+    "features.search": None,
+    "listeners.console": lambda run: run.settings.console,
+    "listeners.directory": lambda run: run.listening,
+}
 
 _NOT_STARTED = (
     "The agentserve application is mounted, but was never started. Give the outer application its "
@@ -82,8 +61,9 @@ _NOT_STARTED = (
 
 
 def install_features(runtime: Runtime) -> None:
-    for feature in _FEATURES:
-        feature.install(runtime)
+    for name, is_on in _FEATURES.items():
+        if is_on is None or is_on(runtime):
+            importlib.import_module(f"agentserve.server.{name}").install(runtime)
 
 
 class Server:
@@ -106,7 +86,7 @@ class Server:
         self.settings = load_settings(settings)
         self.asgi = _Application(self)
         """The HTTP and WebSocket bindings, for another ASGI server or to mount in another application."""
-        self.catalog = Catalog(agents, access.server_auth(self.settings, auth), overrides)
+        self.catalog = Catalog(agents, server_auth(self.settings, auth), overrides)
         self._middleware = middleware
         self.shared: Shared | None = None
         self._clock = Clock()  # outlives a run, so that the time which a test has skipped stays skipped
@@ -187,6 +167,6 @@ class _Application:
             await self._lifespan(scope, receive, send)
         elif runtime is None:
             log.error(_NOT_STARTED)
-            await refuse(Request(scope, receive, send), Problem.of("unavailable", _NOT_STARTED))
+            await refuse(HttpRequest(scope, receive, send), Problem.of("unavailable", _NOT_STARTED))
         else:
             await runtime.http(scope, receive, send)

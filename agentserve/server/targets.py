@@ -11,12 +11,12 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from agentserve.core.agents import Agent
-from agentserve.core.callables import name_of
-from agentserve.core.catalog import as_agents
-from agentserve.core.definitions import agent_name_from
+from agentserve.core.definition.agents import Agent
+from agentserve.core.definition.callables import name_of
+from agentserve.core.definition.catalog import as_agents
+from agentserve.core.definition.option_rules import agent_name_from
+from agentserve.core.definition.skills import marked_members, options_of
 from agentserve.core.problems import SetupError, suggestion
-from agentserve.core.skills import marked_members, options_of
 
 
 def load_agents(target: str) -> list[Agent]:

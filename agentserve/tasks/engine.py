@@ -8,18 +8,17 @@ import logging
 import time
 from contextlib import AsyncExitStack
 
-from agentserve.core.background import end
-from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.background import Background
+from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.ports import Service
 from agentserve.tasks import lifecycle
 from agentserve.tasks.idempotency import Idempotency
-from agentserve.tasks.ledger import Ledger, refusing_outages
-from agentserve.tasks.operations import Operations
-from agentserve.tasks.policy import Policy
-from agentserve.tasks.record import Task
+from agentserve.tasks.operations import TaskOperations
+from agentserve.tasks.record import Policy, Task
+from agentserve.tasks.repository import TaskRepository, refusing_outages
+from agentserve.tasks.running.worker import TaskWorker
 from agentserve.tasks.store import Delivery, Store, StoreError, setdefault
 from agentserve.tasks.submissions import Submissions
-from agentserve.tasks.worker import TaskWorker
 
 log = logging.getLogger("agentserve")
 
@@ -32,43 +31,43 @@ class TaskEngine(Service):
     def __init__(self, dispatcher: Dispatcher, store: Store, delivery: Delivery, policy: Policy) -> None:
         self.store = store
         self.policy = policy
-        self.ledger = Ledger(store, dispatcher.resources.clock)
-        self.view = self.ledger.view
-        self.operations = Operations(dispatcher, self.ledger, policy)
-        self._submissions = Submissions(self.ledger, policy)
-        self.worker = TaskWorker(dispatcher, self.ledger, policy, self._submissions.storing)
+        self.repository = TaskRepository(store, dispatcher.resources.clock)
+        self.view = self.repository.view
+        self.operations = TaskOperations(dispatcher, self.repository, policy)
+        self._submissions = Submissions(self.repository, policy)
+        self.worker = TaskWorker(dispatcher, self.repository, policy, self._submissions.storing)
         self.preparers = self._submissions.preparers
         self.enclosures = self._submissions.enclosures
         self._delivery = delivery
-        self._sweeping: asyncio.Task[None] | None = None
-        self.ledger.observers.append(self._offer)
+        self._sweeping = Background()
+        self.repository.observers.append(self._offer)
         dispatcher.submit = self._submissions.submit
-        keys = Idempotency(self.ledger, policy, self._submissions.submit, dispatcher.limits.max_depth)
+        keys = Idempotency(self.repository, policy, self._submissions.submit, dispatcher.limits.max_depth)
         dispatcher.stages.append(keys.stage)
 
     async def open(self, stack: AsyncExitStack) -> None:
-        await self.store.open(self.ledger.changed)
+        await self.store.open(self.repository.changed)
         stack.push_async_callback(self.store.close)
 
     async def start(self) -> None:
         with contextlib.suppress(StoreError):
             await self._submissions.recount()
         await self._delivery.start(self.worker)
-        self._sweeping = asyncio.create_task(self._sweep_for_ever())
+        self._sweeping.start(self._sweep_for_ever())
 
     async def stop_accepting(self) -> None:
         self._submissions.stopping = True
-        self.ledger.changed(None)  # callers that wait for a result get their 202 now
+        self.repository.changed(None)  # callers that wait for a result get their 202 now
         self.worker.stop()
         await self._delivery.stop()
 
     async def close(self) -> None:
-        await end(self._sweeping)
+        await self._sweeping.stop()
         await self.worker.close()
         await self._delivery.stop()
 
     def trouble(self) -> str | None:
-        return "the task store cannot be written" if self.ledger.failing else None
+        return "the task store cannot be written" if self.repository.failing else None
 
     async def queue_depth(self) -> int | None:
         with contextlib.suppress(StoreError):
@@ -89,10 +88,10 @@ class TaskEngine(Service):
         hold_off = 0.0
         while True:
             try:
-                if self.ledger.failing or time.monotonic() > tidied + _TIDY_SECONDS:
-                    if self.ledger.failing:  # nobody could renew a lease, so holders get time to catch up
+                if self.repository.failing or time.monotonic() > tidied + _TIDY_SECONDS:
+                    if self.repository.failing:  # nobody could renew a lease, so holders get time to catch up
                         hold_off = time.monotonic() + self.policy.lease / 2
-                    await self.ledger.checked(self.store.tidy())
+                    await self.repository.checked(self.store.tidy())
                     tidied = time.monotonic()
                 await self._submissions.recount()
                 await self.worker.advertise()
@@ -101,14 +100,14 @@ class TaskEngine(Service):
             except StoreError:
                 hold_off = time.monotonic() + self.policy.lease / 2
                 with contextlib.suppress(StoreError):
-                    await self.ledger.checked(self.store.tidy())
+                    await self.repository.checked(self.store.tidy())
             except Exception:
                 log.exception("Looking after the task store failed.")
             await asyncio.sleep(min(_SWEEP_SECONDS, self.policy.lease / 4))
 
     async def sweep(self) -> bool:
         """Act on the times that have run out. Returns whether there may be more to do."""
-        due = await self.store.due("timer", self.ledger.clock.now(), _SWEEP_BATCH)
+        due = await self.store.due("timer", self.repository.clock.now(), _SWEEP_BATCH)
         others = [task_id for task_id in due if task_id not in self.worker.attempts]
         for outcome in await asyncio.gather(*map(self._time_out, others), return_exceptions=True):
             if isinstance(outcome, Exception):
@@ -116,6 +115,6 @@ class TaskEngine(Service):
         return len(others) == _SWEEP_BATCH
 
     async def _time_out(self, task_id: str) -> None:
-        task = await self.ledger.update(task_id, lambda change: lifecycle.time_out(change, self.policy))
-        if task is None or (task.keep_until is not None and task.keep_until <= self.ledger.clock.now()):
-            await self.ledger.erase(task_id)
+        task = await self.repository.update(task_id, lambda change: lifecycle.time_out(change, self.policy))
+        if task is None or (task.keep_until is not None and task.keep_until <= self.repository.clock.now()):
+            await self.repository.erase(task_id)

@@ -11,15 +11,15 @@ import re
 import time
 from typing import Any, NamedTuple
 
-from agentserve.core import jsontext, meta
+from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event, Handler
-from agentserve.core.catalog import CompiledSkill
-from agentserve.core.failures import error_event
+from agentserve.core.definition.catalog import CompiledSkill
+from agentserve.core.dispatch.failures import error_event
 from agentserve.core.problems import Problem
-from agentserve.tasks.attempt import patiently
-from agentserve.tasks.ledger import Ledger, refusing_outages
-from agentserve.tasks.policy import Policy
-from agentserve.tasks.record import Logged, owner_of
+from agentserve.core.values import jsontext
+from agentserve.tasks.record import Logged, Policy, owner_of
+from agentserve.tasks.repository import TaskRepository, refusing_outages
+from agentserve.tasks.running.attempt import patiently
 from agentserve.tasks.store import StoreError, Swap
 
 HEADER = "idempotency-key"
@@ -61,8 +61,8 @@ class Key(NamedTuple):
 class Idempotency:
     """A stage for direct calls. A task's key is written with its record, by `Submissions`."""
 
-    def __init__(self, ledger: Ledger, policy: Policy, submit: Handler, max_depth: int) -> None:
-        self._ledger = ledger
+    def __init__(self, repository: TaskRepository, policy: Policy, submit: Handler, max_depth: int) -> None:
+        self._repository = repository
         self._policy = policy
         self._submit = submit
         self._max_depth = max_depth
@@ -80,7 +80,7 @@ class Idempotency:
             detail = "An input stream cannot be compared with a repeat. Drop the Idempotency-Key, or give"
             raise Problem.of("malformed", f"{detail} {skill.signature.input_name!r} as a list.")
         hold = _Hold(
-            self._ledger, self._policy, Key.of(call), skill.idempotent or skill.resume, self._max_depth
+            self._repository, self._policy, Key.of(call), skill.idempotent or skill.resume, self._max_depth
         )
         with refusing_outages():
             record = await hold.acquire()
@@ -118,9 +118,11 @@ async def replay(key: Key, record: bytes, call: Call, emit: Emit) -> Event:
 class _Hold:
     """A direct call's lease on its key."""
 
-    def __init__(self, ledger: Ledger, policy: Policy, key: Key, may_rerun: bool, max_depth: int) -> None:
+    def __init__(
+        self, repository: TaskRepository, policy: Policy, key: Key, may_rerun: bool, max_depth: int
+    ) -> None:
         self.key = key
-        self._ledger = ledger
+        self._repository = repository
         self._policy = policy
         self._may_rerun = may_rerun
         self._max_depth = max_depth
@@ -130,7 +132,7 @@ class _Hold:
     async def acquire(self) -> bytes | None:
         """None once the key is ours, or else the record that is in the way."""
         while True:
-            record = await self._ledger.store.get(self.key.name)
+            record = await self._repository.store.get(self.key.name)
             if record is not None:
                 abandoned = self.key.read(record).get("until", float("inf")) <= time.time()
                 if not (abandoned and self._may_rerun):
@@ -196,7 +198,7 @@ class _Hold:
                 await patiently(lambda: self._replace(record))
 
     async def _replace(self, record: bytes | None) -> None:
-        while (current := await self._ledger.store.get(self.key.name)) is not None:
+        while (current := await self._repository.store.get(self.key.name)) is not None:
             ours = json.loads(current.partition(b"\n")[0]).get("holder") == self._holder
             if not ours or await self._swap(current, record):
                 return
@@ -206,7 +208,7 @@ class _Hold:
             self._policy.lease if b'"until":' in (record or b"")[:160] else 0
         )
         swap = Swap(self.key.name, expected, record, time.time() + kept)
-        return bool(await self._ledger.checked(self._ledger.store.swap(swap)))
+        return bool(await self._repository.checked(self._repository.store.swap(swap)))
 
 
 def _has_bad_input(call: Call, max_depth: int) -> bool:

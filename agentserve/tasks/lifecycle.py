@@ -6,11 +6,10 @@ import time
 from datetime import UTC, datetime
 from typing import Any
 
-from agentserve.core import jsontext
 from agentserve.core.calls import Event
 from agentserve.core.problems import Problem
-from agentserve.tasks.policy import Policy
-from agentserve.tasks.record import Logged, OpenQuestion, Status, Task
+from agentserve.core.values import jsontext
+from agentserve.tasks.record import Logged, OpenQuestion, Policy, Status, Task
 from agentserve.tasks.store import Change
 
 PARAMETERS = "params"

@@ -11,16 +11,16 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from agentserve.core import jsontext, meta
+from agentserve.core import meta
 from agentserve.core.calls import FINAL_EVENTS, Call, Emit, Event, Handler
-from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.problems import Problem
-from agentserve.core.values import reader_for, to_json
+from agentserve.core.values import jsontext
+from agentserve.core.values.conversion import reader_for, to_json
 from agentserve.tasks import lifecycle
-from agentserve.tasks.ledger import Ledger, refusing_outages, task_not_found
 from agentserve.tasks.ownership import Ownership
-from agentserve.tasks.policy import Policy
-from agentserve.tasks.record import TASK_ID, Status, Task, owner_of
+from agentserve.tasks.record import TASK_ID, Policy, Status, Task, owner_of
+from agentserve.tasks.repository import TaskRepository, refusing_outages, task_not_found
 from agentserve.tasks.store import StoreError
 from agentserve.tasks.workflow import questions
 
@@ -60,12 +60,12 @@ class _Listing(_Operands):
         return labelled and all(wanted in (None, found) for wanted, found in asked)
 
 
-class Operations:
-    def __init__(self, dispatcher: Dispatcher, ledger: Ledger, policy: Policy) -> None:
-        self.ownership = Ownership(dispatcher.catalog, ledger.store)
+class TaskOperations:
+    def __init__(self, dispatcher: Dispatcher, repository: TaskRepository, policy: Policy) -> None:
+        self.ownership = Ownership(dispatcher.catalog, repository.store)
         self._limits = dispatcher.limits
-        self._ledger = ledger
-        self._store = ledger.store
+        self._repository = repository
+        self._store = repository.store
         self._policy = policy
         for handler in (self.get, self.watch, self.answer, self.cancel, self.delete, self.list):
             dispatcher.operations[f"task.{handler.__name__}"] = _guarded(handler)
@@ -73,7 +73,7 @@ class Operations:
     async def get(self, call: Call, emit: Emit) -> Event:
         task = await self.ownership.owned(call, self._read(call, _Named).task)
         if seconds := patience(call):
-            return await self._shown(await self._ledger.wait_until(task.id, needs_caller, seconds))
+            return await self._shown(await self._repository.wait_until(task.id, needs_caller, seconds))
         return await self._shown(task)
 
     async def watch(self, call: Call, emit: Emit) -> Event:
@@ -87,7 +87,7 @@ class Operations:
         if seen == task.seq:
             await emit(Event("opened"))
         changed = asyncio.Event()
-        with self._ledger.listening(task.id, changed.set):
+        with self._repository.listening(task.id, changed.set):
             while True:
                 changed.clear()
                 events = await self._store.events(task.id, seen, _EVENTS_PER_READ)
@@ -108,19 +108,19 @@ class Operations:
             data = to_json(asked.data)
         except ValueError as error:
             raise Problem.of("invalid-input", f"The answer is not valid: {error}.") from None
-        return await self._shown(await questions.answer(self._ledger, task.id, asked.question, data))
+        return await self._shown(await questions.answer(self._repository, task.id, asked.question, data))
 
     async def cancel(self, call: Call, emit: Emit) -> Event:
         task = await self.ownership.owned(call, self._read(call, _Named).task)
         return await self._shown(
-            await self._ledger.update(task.id, lambda change: lifecycle.cancel(change, self._policy))
+            await self._repository.update(task.id, lambda change: lifecycle.cancel(change, self._policy))
         )
 
     async def delete(self, call: Call, emit: Emit) -> Event:
         task = await self.ownership.owned(call, self._read(call, _Named).task)
         if task.suspended or (task.finished and task.ready):
             await self._unwind(task.id)
-        await self._ledger.erase(task.id)
+        await self._repository.erase(task.id)
         return Event("result")
 
     async def list(self, call: Call, emit: Emit) -> Event:
@@ -134,7 +134,7 @@ class Operations:
             found = [task for owner in owners for task in await self._store.owned(owner, cursor, limit + 1)]
             for task in sorted(found, key=lambda task: task.id, reverse=True)[: limit + 1]:
                 if asked.admits(task) and self.ownership.may_see(task, identified):
-                    view = await self._ledger.view(task)
+                    view = await self._repository.view(task)
                     if len(views) == limit or (views and size + len(view) > self._limits.max_message):
                         return _page(b",".join(views), cursor)
                     views.append(view)
@@ -147,8 +147,8 @@ class Operations:
     async def _unwind(self, task_id: str) -> None:
         """A suspended skill can clean up only while the records that lead it there still exist."""
         with contextlib.suppress(StoreError, Problem):  # it is erased all the same
-            await self._ledger.update(task_id, lambda change: lifecycle.cancel(change, self._policy))
-            await self._ledger.wait_until(
+            await self._repository.update(task_id, lambda change: lifecycle.cancel(change, self._policy))
+            await self._repository.wait_until(
                 task_id, lambda task: not task.ready and task.lease is None, _UNWINDING_SECONDS
             )
 
@@ -158,7 +158,7 @@ class Operations:
     async def _shown(self, task: Task | None) -> Event:
         if task is None:
             raise task_not_found()
-        return Event("result", await self._ledger.view(task))
+        return Event("result", await self._repository.view(task))
 
 
 def patience(call: Call) -> float:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 
-from agentserve.core.access import Gate, presents_credentials
 from agentserve.core.calls import Call
-from agentserve.core.catalog import Catalog
+from agentserve.core.definition.catalog import Catalog
+from agentserve.core.gate import Gate, presents_credentials
 from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem
-from agentserve.tasks.ledger import task_not_found
 from agentserve.tasks.record import ANONYMOUS, TASK_ID, Task, owner_of
+from agentserve.tasks.repository import task_not_found
 from agentserve.tasks.store import Store
 
 

@@ -10,10 +10,10 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from pydantic_core import from_json, to_json
 
-from agentserve.core import jsontext
 from agentserve.core.calls import Event
 from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem
+from agentserve.core.values import jsontext
 
 # The version of everything that a store holds. A new field raises it, and that takes a migration in each store.
 FORMAT = 2
@@ -28,6 +28,20 @@ INDEXES: tuple[Index, ...] = ("queued", "timer", "webhook")
 
 ANONYMOUS = ""
 TASK_ID = re.compile(r"[0-9a-f]{46}")
+_DAY = 24 * 3600.0
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    lease: float = 15.0
+    task_attempts: int = 3
+    task_concurrency: int = 256
+    max_queued_tasks: int = 10_000
+    max_task_log: int = 16 * 1024 * 1024
+    task_retention: float = 7 * _DAY
+    question_timeout: float = _DAY
+    park_after: float = 60.0
+    idempotency_retention: float = _DAY
 
 
 class Logged(NamedTuple):

@@ -12,14 +12,13 @@ from pydantic_core import to_jsonable_python
 
 from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event
+from agentserve.core.limits import at_capacity
 from agentserve.core.principals import Principal, bearer_token
 from agentserve.core.problems import Problem
-from agentserve.core.quotas import at_capacity
 from agentserve.tasks import idempotency, lifecycle
-from agentserve.tasks.ledger import Ledger, refusing_outages
 from agentserve.tasks.operations import needs_caller, patience
-from agentserve.tasks.policy import Policy
-from agentserve.tasks.record import Task, new_task_id, owner_of
+from agentserve.tasks.record import Policy, Task, new_task_id, owner_of
+from agentserve.tasks.repository import TaskRepository, refusing_outages
 from agentserve.tasks.store import Change, StoreError, Swap
 
 # Any other entry could be a credential.
@@ -29,32 +28,32 @@ _EVENTS_PER_READ = 256
 
 
 class Submissions:
-    def __init__(self, ledger: Ledger, policy: Policy) -> None:
+    def __init__(self, repository: TaskRepository, policy: Policy) -> None:
         # Each may add to a task, such as labels or a webhook, or refuse it, before it is stored.
         self.preparers: list[Callable[[Call, Task], Awaitable[None]]] = []
         # Each gives entries to store in the same write as a new task, such as the message that began it.
         self.enclosures: list[Callable[[Call], Mapping[str, bytes]]] = []
         self.stopping = False
         self.storing: dict[str, Call] = {}  # by task id, until the task has been written and offered
-        self._ledger = ledger
+        self._repository = repository
         self._policy = policy
         self._queued = 0  # at the last count, plus those stored since
 
     async def recount(self) -> None:
-        self._queued = await self._ledger.store.count("queued")
+        self._queued = await self._repository.store.count("queued")
 
     async def submit(self, call: Call, emit: Emit) -> Event:
         key = idempotency.Key.of(call) if idempotency.HEADER in call.meta else None
         task = None
         with refusing_outages():
             while task is None:
-                if key is None or (record := await self._ledger.store.get(key.name)) is None:
+                if key is None or (record := await self._repository.store.get(key.name)) is None:
                     task = await self._create(call, key)
                 elif "task" not in (facts := key.read(record)):
                     return await idempotency.replay(key, record, call, emit)
-                elif (task := await self._ledger.store.load(facts["task"])) is None:
+                elif (task := await self._repository.store.load(facts["task"])) is None:
                     raise Problem.of("gone", "The task that this Idempotency-Key started has been erased.")
-            accepted = await self._ledger.view(task)
+            accepted = await self._repository.view(task)
         with contextlib.suppress(StoreError):  # it is stored, so a 503 would be untrue
             if seconds := patience(call):
                 return await self._wait(task, call, emit, seconds) or Event("accepted", accepted)
@@ -90,21 +89,21 @@ class Submissions:
             )
         self.storing[task.id] = call
         try:
-            return task if await self._ledger.write(change) else None
+            return task if await self._repository.write(change) else None
         finally:
             del self.storing[task.id]
             self._queued += 1
 
     async def _wait(self, task: Task, call: Call, emit: Emit, seconds: float) -> Event | None:
         """The outcome if it comes in time, or else the task as it is then."""
-        latest = await self._ledger.wait_until(
+        latest = await self._repository.wait_until(
             task.id, lambda now: self.stopping or needs_caller(now), seconds
         )
         if latest is None or not latest.finished:
             return Event("accepted", lifecycle.view(latest)) if latest else None
         chunks: list[bytes] = []
         seen = 0 if call.target and call.target.signature.streams else latest.seq - 1
-        while events := await self._ledger.store.events(task.id, seen, _EVENTS_PER_READ):
+        while events := await self._repository.store.events(task.id, seen, _EVENTS_PER_READ):
             seen = events[-1].seq
             for logged in events:
                 if logged.kind == "restarted":
@@ -112,7 +111,7 @@ class Submissions:
                 elif logged.kind == "chunk":
                     chunks.append(logged.data)
                 elif logged.kind == "truncated":  # only a watch can say that chunks are missing
-                    return Event("accepted", await self._ledger.view(latest))
+                    return Event("accepted", await self._repository.view(latest))
             if seen == latest.seq:
                 for data in chunks:
                     await emit(Event("chunk", data))

@@ -10,21 +10,21 @@ from typing import Any, Unpack
 
 from agentserve.client.caller import Caller, Uri
 from agentserve.client.calls.credentials import Keyring
-from agentserve.client.calls.routes import Target
-from agentserve.client.messages import Connector, Conversation, Question, Request, Update
-from agentserve.client.neighbours import Neighbours, is_short, split
+from agentserve.client.calls.routes import CallTarget
+from agentserve.client.in_process import InProcessLocator, is_short, split
+from agentserve.client.messages import ClientRequest, Connector, Conversation, Question, Update
 from agentserve.client.options import CALL_NAMES, DEFAULT_NAMES, TEST_NAMES, Options, check_options
 from agentserve.client.resolution import Endpoint, Resolution
-from agentserve.client.sync import Portal, SyncCaller, relayed
+from agentserve.client.sync import ClientPortal, SyncCaller, relayed
 from agentserve.client.uris import AgentUri
-from agentserve.core import jsontext
-from agentserve.core.agents import Agent
 from agentserve.core.calls import Call
-from agentserve.core.catalog import CompiledSkill
 from agentserve.core.clock import Duration, seconds
+from agentserve.core.definition.agents import Agent
+from agentserve.core.definition.catalog import CompiledSkill
+from agentserve.core.definition.skills import options_of
 from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem
-from agentserve.core.skills import options_of
+from agentserve.core.values import jsontext
 from agentserve.server.server import Server
 from agentserve.server.targets import load_agents
 from agentserve.testing.host import Host
@@ -68,7 +68,7 @@ class TestClient:
         await self._stack.aclose()
 
     def __enter__(self) -> SyncTestCaller:
-        self._portal = Portal()
+        self._portal = ClientPortal()
         try:
             caller = self._portal.run(lambda: self._start(relayed(self._defaults)))
         except BaseException:
@@ -169,25 +169,25 @@ class _TestLocator:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._neighbours: Neighbours | None = None
+        self._in_process: InProcessLocator | None = None
 
     async def http(self, method: str, url: str, headers: Mapping[str, str], body: bytes) -> tuple[int, bytes]:
-        return await (await self._host.runtime()).outgoing.calls.network.http(method, url, headers, body)
+        return await (await self._host.runtime()).egress.calls.network.http(method, url, headers, body)
 
-    async def locate(self, uri: str | AgentUri, options: Options, keyring: Keyring) -> Target:
+    async def locate(self, uri: str | AgentUri, options: Options, keyring: Keyring) -> CallTarget:
         dispatcher = (await self._host.runtime()).dispatcher
-        if self._neighbours is None or self._neighbours.dispatcher is not dispatcher:
-            self._neighbours = Neighbours(dispatcher, "test")
+        if self._in_process is None or self._in_process.dispatcher is not dispatcher:
+            self._in_process = InProcessLocator(dispatcher, "test")
         names, query = split(uri)
         if is_short(uri):
-            names = self._neighbours.expand(names, self._neighbours.catalog.default_agent)
+            names = self._in_process.expand(names, self._in_process.catalog.default_agent)
         principal = options.get("principal")
 
         def prepare(call: Call, skill: CompiledSkill | None) -> None:
             call.principal = Principal(principal) if isinstance(principal, str) else principal
 
         credentials = await keyring.for_origin(_ORIGIN)
-        target = self._neighbours.target(names, query, options.get("version"), credentials, prepare)
+        target = self._in_process.target(names, query, options.get("version"), credentials, prepare)
         [route] = target.routes
         target.routes = [route._replace(connector=lambda: _WithCauses(route.connector(), self._host))]
         return target
@@ -214,7 +214,7 @@ class _WithCauses:
         self._connector = connector
         self._host = host
 
-    async def open(self, request: Request) -> Conversation:
+    async def open(self, request: ClientRequest) -> Conversation:
         self._conversation = await self._connector.open(request)
         return self
 

@@ -8,7 +8,7 @@ import math
 from time import monotonic
 from typing import Any
 
-from agentserve.core import failures
+from agentserve.core.dispatch import failures
 from agentserve.core.problems import Problem
 from agentserve.server.runtime import Runtime
 from agentserve.server.server import Server
@@ -43,7 +43,7 @@ class Host:
 
         async def hold() -> None:
             async with self.server.lifespan():
-                self.server.runtime.tasks.ledger.observers.append(self._note_write)
+                self.server.runtime.tasks.repository.observers.append(self._note_write)
                 self._running.set()
                 await self._leave.wait()
 
@@ -81,7 +81,7 @@ class Host:
                 pass
 
     async def _until_next(self, runtime: Runtime, length: float) -> float:
-        clock, store = runtime.tasks.ledger.clock, runtime.tasks.store
+        clock, store = runtime.tasks.repository.clock, runtime.tasks.store
         moments = [timer.moment for timer in clock.timers]
         for task_id in await store.due("timer", clock.now() + length, _MOST_TIMERS):
             if (task := await store.load(task_id)) is not None and task.lease is None:

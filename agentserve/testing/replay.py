@@ -9,12 +9,12 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from agentserve.client.calls.handles import TaskHandle
-from agentserve.core import jsontext
 from agentserve.core.calls import Event
 from agentserve.core.problems import Problem, quoted
+from agentserve.core.values import jsontext
 from agentserve.server.runtime import Runtime
-from agentserve.tasks.workflow.journal import Journal
-from agentserve.tasks.workflow.records import Record
+from agentserve.tasks.workflow.journal import TaskJournal
+from agentserve.tasks.workflow.records import StepRecord
 
 # Is given the request id to submit the task with.
 Submit = Callable[[str], Awaitable[TaskHandle]]
@@ -59,7 +59,7 @@ class _Run:
         self._point = point
         self._repeat = repeat
         self._request_id = os.urandom(12).hex()
-        self._attempts: list[Journal] = []
+        self._attempts: list[TaskJournal] = []
         self._steps: dict[str, tuple[str, bytes]] = {}
         self._retries: list[float] = []
         self._first: Event | None = None  # the outcome before the repeat
@@ -117,7 +117,7 @@ class _Run:
         if ends_otherwise:
             raise self.fault(f"the rerun ends with {quoted(self.trace.outcome)} and not {quoted(first)}")
 
-    def _inspect(self, journal: Journal) -> Callable[[Event], bool]:
+    def _inspect(self, journal: TaskJournal) -> Callable[[Event], bool]:
         journal.observers.append(self._note_retry)
         if journal.attempt.task.meta.get("x-request-id") != self._request_id:
             return lambda outcome: True
@@ -132,7 +132,7 @@ class _Run:
 
         return may_end
 
-    def _note(self, journal: Journal, record: Record) -> None:
+    def _note(self, journal: TaskJournal, record: StepRecord) -> None:
         if record.kind == "end":
             return
         if self._first is not None:
@@ -145,7 +145,7 @@ class _Run:
         if len(self.points) == self._point:
             journal.waits.drain()
 
-    def _note_retry(self, record: Record) -> None:
+    def _note_retry(self, record: StepRecord) -> None:
         if record.retry_at is not None:
             self._retries.append(record.retry_at)
 
@@ -155,10 +155,10 @@ class _Run:
             await asyncio.sleep(_POLL_SECONDS)
             if self._retries and tasks.worker.resting:
                 self._retries.remove(moment := min(self._retries))
-                self._runtime.dispatcher.skip(max(moment - tasks.ledger.clock.now(), 0))
+                self._runtime.dispatcher.skip(max(moment - tasks.repository.clock.now(), 0))
 
 
-def _named(record: Record) -> str:
+def _named(record: StepRecord) -> str:
     what = {"step": "step", "ask": "the question", "answer": "the step"}.get(record.kind, "the call to")
     return f"{what} {quoted(record.label)}"
 

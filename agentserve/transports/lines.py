@@ -8,10 +8,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from agentserve.core.calls import Event
-from agentserve.core.connection import Connection
-from agentserve.core.dispatcher import Dispatcher
-from agentserve.core.frames import CallId, LineSplitter, encode_event
-from agentserve.core.outbox import Outbox
+from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.frames.connection import Connection
+from agentserve.core.frames.encoding import CallId, LineSplitter, encode_event
+from agentserve.core.frames.outbox import Outbox
 
 # How long last events get to reach their callers once the server has drained.
 FLUSH_SECONDS = 2.0

@@ -15,12 +15,12 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
-from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.ports import Service
 from agentserve.core.principals import Peer
 from agentserve.core.problems import SetupError
 from agentserve.descriptors.addresses import Site
-from agentserve.security.files import locked
+from agentserve.storage.files import locked
 from agentserve.transports.lines import FLUSH_SECONDS, LineSession, LineSessions
 from agentserve.transports.sockets import BACKLOG, StallMeter
 

@@ -7,11 +7,11 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from agentserve.core.calls import Call
-from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.problems import Problem, too_large
-from agentserve.transports.http.link import TOO_LARGE
+from agentserve.transports.http.connection_info import TOO_LARGE
 from agentserve.transports.http.paths import split_skill
-from agentserve.transports.http.requests import Request
+from agentserve.transports.http.requests import HttpRequest
 from agentserve.transports.lines import LineSession, LineSessions
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class WebSocketEndpoint:
         self._dispatcher = dispatcher
         logging.getLogger("uvicorn.error").addFilter(_holds_no_credentials)
 
-    async def __call__(self, request: Request) -> None:
+    async def __call__(self, request: HttpRequest) -> None:
         path = request.scope["path"]
         agent, version, skill = (None, None, None) if path == "/ws" else split_skill(path)
         if agent is not None:

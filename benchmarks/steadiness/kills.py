@@ -39,7 +39,9 @@ async def _faults(server: ServerProcess, redis: RedisServer) -> AsyncIterator[Fi
         return next(
             each
             for each in children
-            if (each.name() == "mosquitto" if broker else "agentserve.server.worker" in each.cmdline())
+            if (
+                each.name() == "mosquitto" if broker else "agentserve.server.process.worker" in each.cmdline()
+            )
         )
 
     def restart_redis() -> None:

@@ -14,7 +14,7 @@ from a2a.helpers import new_data_part
 from a2a.types import AgentCard, AgentInterface, Message, Role, SendMessageRequest
 
 from agentserve import Client
-from agentserve.client.guard import LOOPBACK
+from agentserve.client.net.guard import LOOPBACK
 from benchmarks.drivers import PAIR
 from benchmarks.harness import Bench, Lane, Process, Row, expect, free_port
 from benchmarks.suites.a2a import PATH, SDK

@@ -11,7 +11,7 @@ import pytest
 
 from agentserve import Agent, Client, Context, Problem, SetupError
 from agentserve.client.errors import AddressRefused, NoTransport
-from agentserve.client.guard import LOOPBACK, Guard
+from agentserve.client.net.guard import LOOPBACK, Guard
 from tests.support.fixtures.client import address_of
 from tests.support.sample import Parcel, Tone
 from tests.support.waiting import until

@@ -6,8 +6,8 @@ import socket
 import pytest
 
 from agentserve import AddressRefused, Agent, Consent, Problem
-from agentserve.client.consent import Grants
-from agentserve.client.guard import Guard
+from agentserve.client.net.guard import Guard
+from agentserve.client.resolving.consent import Grants
 from tests.support.fixtures.client import address_of
 from tests.support.fixtures.internet import PUBLIC, descriptor
 from tests.support.waiting import until

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from agentserve import Context, Problem, SyncClient
-from agentserve.client.guard import LOOPBACK
+from agentserve.client.net.guard import LOOPBACK
 from agentserve.testing import TestClient
 from tests.support.emitting import BUYERS, CASES, LONG, SHORT_LOG, Receipt, shop
 from tests.support.fixtures.client import address_of

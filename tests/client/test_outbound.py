@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from agentserve import Agent, Context, Principal, Problem, SetupError, SyncContext
-from agentserve.client.guard import LOOPBACK
+from agentserve.client.net.guard import LOOPBACK
 from tests.support.fixtures.client import address_of
 from tests.support.sample import sample_agent
 from tests.support.waiting import until

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from agentserve import Agent, Principal, Problem, TokenSource, Unreachable
-from agentserve.client.guard import LOOPBACK, Guard
+from agentserve.client.net.guard import LOOPBACK, Guard
 from tests.support.fixtures.client import Cords, address_of
 from tests.support.sample import sample_agent
 from tests.support.waiting import until

@@ -5,7 +5,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from agentserve.server.settings import Settings, load_settings
+from agentserve.server.settings.model import Settings, load_settings
 from tests.support.processes import ROOT
 
 COMPOSE = ROOT / "deploy/compose.yaml"

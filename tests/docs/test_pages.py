@@ -9,8 +9,8 @@ from types import ModuleType
 import pytest
 
 from agentserve import Agent, Server
-from agentserve.core.skills import marked_members
-from agentserve.server.settings import Settings, flag_of
+from agentserve.core.definition.skills import marked_members
+from agentserve.server.settings.model import Settings, flag_of
 from tests.support.processes import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

@@ -15,7 +15,7 @@ import typer
 from agentserve import Agent, Principal, Server, SetupError
 from agentserve.cli.commands import dev as dev_command
 from agentserve.cli.commands import health
-from agentserve.server.environment import load_env_file
+from agentserve.server.settings.environment import load_env_file
 from tests.support.processes import FREE_PORTS, ServerProcess
 from tests.support.waiting import until
 

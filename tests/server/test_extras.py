@@ -7,7 +7,7 @@ import tomllib
 
 import pytest
 
-from agentserve.core.extras import REQUIREMENTS
+from agentserve.core.problems import REQUIREMENTS
 from tests.support.processes import FREE_PORTS, ROOT
 
 DECLARED = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]

@@ -7,10 +7,10 @@ import shutil
 import pytest
 
 from agentserve import APIKeys, SetupError
-from agentserve.client.consent import Grant, Grants
-from agentserve.client.local import running_servers
-from agentserve.security.files import runtime_folder
-from agentserve.security.key_file import file_content, read_entries
+from agentserve.client.resolving.consent import Grant, Grants
+from agentserve.client.resolving.local import running_servers
+from agentserve.security.auth.api_keys import file_content, read_entries
+from agentserve.storage.files import runtime_folder
 from tests.stored.sample import sample_agent
 from tests.stored.samples import FACTS, FOLDER
 from tests.support.fixtures.registry import ANN, bearer

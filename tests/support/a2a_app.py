@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from agentserve import Agent, Context, Principal, Problem
-from agentserve.core.attachments import File, Image
+from agentserve.core.values.attachments import File, Image
 
 PEOPLE = {"ann": ["write"], "bob": []}
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from agentserve import Problem
 from agentserve.tasks import lifecycle
-from agentserve.tasks.workflow.records import PREFIX, Record
+from agentserve.tasks.workflow.records import PREFIX, StepRecord
 from agentserve.testing import TestClient
 from tests.support.waiting import until
 from tests.support.workflows import PAUSE, World, workflow_agent
@@ -41,7 +41,7 @@ class Run:
         self.undone = []  # effects of steps that were cut off before they were recorded
 
     def cut_off(self):
-        self.world.cut_off, self.world.cut_off_at = self.journal, self.journal.attempt.ledger.clock.now()
+        self.world.cut_off, self.world.cut_off_at = self.journal, self.journal.attempt.repository.clock.now()
         self.cut, self.interrupted = {entry.record.name for entry in self.journal.open}, True
 
     def forget_unrecorded(self):
@@ -169,7 +169,7 @@ class Bench:
                 and record.started > (run.drained or math.inf)
             )
             if run.plan[:2] == ("drain", run.records):
-                run.interrupted, run.drained = True, self.tasks.ledger.clock.now()
+                run.interrupted, run.drained = True, self.tasks.repository.clock.now()
                 journal.waits.drain()
                 asyncio.get_running_loop().call_later(GRACE, end_grace)
 
@@ -195,7 +195,9 @@ class Bench:
             task.lease = 1.0
             lifecycle.time_out(change, self.tasks.policy)
         if written := await self._write(change):
-            records = (Record.decode(*each) for each in change.entries.items() if each[0].startswith(PREFIX))
+            records = (
+                StepRecord.decode(*each) for each in change.entries.items() if each[0].startswith(PREFIX)
+            )
             run.settled |= {record.name for record in records if record.settled}
             if dies:
                 run.cut_off()

@@ -9,7 +9,7 @@ from unittest import mock
 import typer.main
 
 from agentserve.cli import application
-from agentserve.server.settings import load_settings
+from agentserve.server.settings.model import load_settings
 from tests.surface import source
 from tests.surface.snapshot import REQUIRED
 

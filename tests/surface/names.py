@@ -11,7 +11,7 @@ from agentserve import testing
 from agentserve.client.options import DEFAULT_NAMES, TEST_NAMES
 from agentserve.client.resolution import Endpoint, Step
 from agentserve.descriptors.addresses import Addresses
-from agentserve.server.settings import Settings
+from agentserve.server.settings.model import Settings
 from tests.surface.snapshot import REQUIRED
 
 # Not exported, since nobody makes one, but users read their members.

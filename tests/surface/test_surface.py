@@ -14,7 +14,7 @@ from agentserve.client.options import Options
 from agentserve.core import problems
 from agentserve.core.calls import Event
 from agentserve.core.context import Context
-from agentserve.server import environment
+from agentserve.server.settings import environment
 from agentserve.transports.http.app import HttpApp
 from tests.support.processes import ROOT
 from tests.surface import commands, names, snapshot, wire

@@ -13,9 +13,9 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorP
 from websockets.asyncio.client import connect
 
 from agentserve import JWT, Agent, Context, Problem, ResolutionError, Server
-from agentserve.bridges.mcp.inquiries import DECLINED
-from agentserve.core import connection
-from agentserve.core.frames import encode_event
+from agentserve.bridges.mcp.asking.questions import DECLINED
+from agentserve.core.frames import connection
+from agentserve.core.frames.encoding import encode_event
 from agentserve.core.problems import STATUSES
 from agentserve.registry.agent import agents as registry_agents
 from agentserve.tasks import operations

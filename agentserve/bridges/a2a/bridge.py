@@ -8,14 +8,14 @@ from typing import Any
 from pydantic import BaseModel
 
 from agentserve.bridges.a2a import requests
-from agentserve.bridges.a2a.callers import OPERATIONS, Caller, perform
+from agentserve.bridges.a2a.callers import OPERATIONS, A2aCaller, perform
 from agentserve.bridges.a2a.errors import refusal
 from agentserve.bridges.a2a.listing import list_tasks
 from agentserve.bridges.a2a.push import Push
 from agentserve.bridges.a2a.requests import Json
 from agentserve.bridges.a2a.sending import Sending, Started
 from agentserve.bridges.a2a.tasks import Publish, Tasks
-from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.problems import Problem, quoted, suggestion
 from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.webhooks.service import Webhooks
@@ -23,17 +23,17 @@ from agentserve.tasks.webhooks.service import Webhooks
 STREAMS = frozenset({"SendStreamingMessage", "SubscribeToTask"})
 
 
-class Bridge:
+class A2aBridge:
     def __init__(self, dispatcher: Dispatcher, engine: TaskEngine, webhooks: Webhooks) -> None:
         self.limits = dispatcher.limits
         self._catalog = catalog = dispatcher.catalog
         self.tasks = Tasks(catalog, engine)
         self.push = push = Push(webhooks, self.tasks)
         self._sending = Sending(dispatcher, engine, self.tasks, push)
-        self._methods: dict[str, tuple[type[BaseModel], Callable[[Caller, Any], Awaitable[Json]]]] = {
+        self._methods: dict[str, tuple[type[BaseModel], Callable[[A2aCaller, Any], Awaitable[Json]]]] = {
             "SendMessage": (requests.Send, self._send),
             "GetTask": (requests.NamedTask, self._get),
-            "ListTasks": (requests.Listing, self._list),
+            "ListTasks": (requests.A2aListing, self._list),
             "CancelTask": (requests.NamedTask, self._cancel),
             "CreateTaskPushNotificationConfig": (requests.PushConfig, push.create),
             "GetTaskPushNotificationConfig": (requests.NamedPush, push.get),
@@ -44,7 +44,7 @@ class Bridge:
         dispatcher.operations |= dict.fromkeys(OPERATIONS, perform)
         dispatcher.endless.add("task.a2a.follow")
 
-    async def unary(self, method: str, caller: Caller, params: Any) -> Json:
+    async def unary(self, method: str, caller: A2aCaller, params: Any) -> Json:
         """Raises a Problem."""
         if method == "GetExtendedAgentCard":
             raise refusal("unsupported-operation", "There is no extended card: the agent's card is whole.")
@@ -54,7 +54,7 @@ class Bridge:
         model, handler = self._methods[method]
         return await handler(caller, requests.read(model, params))
 
-    async def stream(self, method: str, caller: Caller, params: Any, publish: Publish) -> None:
+    async def stream(self, method: str, caller: A2aCaller, params: Any, publish: Publish) -> None:
         """One of `STREAMS`. Raises a Problem, perhaps after some responses."""
         if method == "SubscribeToTask":
             task = await self.tasks.find(caller, requests.read(requests.NamedTask, params).id)
@@ -73,21 +73,21 @@ class Bridge:
         else:
             await publish({"message": reply})
 
-    async def _send(self, caller: Caller, request: requests.Send) -> Json:
+    async def _send(self, caller: A2aCaller, request: requests.Send) -> Json:
         reply, configuration = await self._sending.send(caller, request), request.configuration
         if not isinstance(reply, Started):
             return {"message": reply}
         read = self.tasks.get if configuration.return_immediately else self.tasks.wait
         return {"task": await read(caller, reply.task, configuration.history_length)}
 
-    async def _get(self, caller: Caller, named: requests.NamedTask) -> Json:
+    async def _get(self, caller: A2aCaller, named: requests.NamedTask) -> Json:
         return await self.tasks.get(caller, named.id, named.history_length)
 
-    async def _list(self, caller: Caller, asked: requests.Listing) -> Json:
+    async def _list(self, caller: A2aCaller, asked: requests.A2aListing) -> Json:
         agent = self._catalog.find(caller.agent).key
         return await list_tasks(self.tasks, caller, asked, agent, self.limits.max_message)
 
-    async def _cancel(self, caller: Caller, named: requests.NamedTask) -> Json:
+    async def _cancel(self, caller: A2aCaller, named: requests.NamedTask) -> Json:
         task = await self.tasks.find(caller, named.id)
         try:
             await caller.operate("task.cancel", task=task.id)

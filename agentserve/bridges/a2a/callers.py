@@ -10,15 +10,15 @@ from typing import Any, TypeVar
 
 from agentserve.bridges.a2a.card import LEGACY_VERSION, VERSION
 from agentserve.bridges.a2a.errors import refusal
-from agentserve.bridges.a2a.requests import Message
-from agentserve.core import jsontext
+from agentserve.bridges.a2a.requests import A2aMessage
 from agentserve.core.calls import Call, Emit, Event, discard
-from agentserve.core.catalog import CompiledSkill
-from agentserve.core.failures import error_event
+from agentserve.core.definition.catalog import CompiledSkill
+from agentserve.core.dispatch.failures import error_event
 from agentserve.core.principals import Peer
 from agentserve.core.problems import Problem, quoted
-from agentserve.tasks.ledger import refusing_outages
+from agentserve.core.values import jsontext
 from agentserve.tasks.record import Task
+from agentserve.tasks.repository import refusing_outages
 
 T = TypeVar("T")
 
@@ -30,12 +30,12 @@ class BridgeCall(Call):
     work: Callable[[Call, Emit], Awaitable[Any]]  # what one of `OPERATIONS` does
     outcome: Any = None
     translate: Callable[[CompiledSkill], None]  # fills in a skill's call once it has passed the gate
-    message: Message  # kept with its task, for the history
+    message: A2aMessage  # kept with its task, for the history
     prepare: Callable[[Task], Awaitable[None]]  # adds to its task, if it becomes one
 
 
 @dataclass(slots=True)
-class Caller:
+class A2aCaller:
     agent: str | None
     body: bytes  # the request as it came, for the dispatcher's size limit
     meta: Mapping[str, str]

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from agentserve.bridges.a2a.errors import refusal
-from agentserve.bridges.a2a.numbers import refuse_rounded
-from agentserve.bridges.a2a.requests import Json, Message, Part
-from agentserve.core import jsontext
-from agentserve.core.attachments import is_attachment
-from agentserve.core.catalog import CompiledSkill
+from agentserve.bridges.a2a.requests import A2aMessage, Json, Part
+from agentserve.client.foreign.a2a_numbers import refuse_rounded
+from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.problems import Problem, quoted
-from agentserve.core.schemas import Schema, admitted_types, item_schema
+from agentserve.core.values import jsontext
+from agentserve.core.values.attachments import is_attachment
+from agentserve.core.values.schemas import Schema, admitted_types, item_schema
 
 
 class Inputs:
@@ -38,7 +38,7 @@ class Inputs:
         by_text = len(self._required) <= 1 and set(self._required) <= set(self._texts)
         return [*["text/plain"] * by_text, "application/json", *["*/*"] * bool(self._files)]
 
-    def parameters(self, message: Message) -> Json:
+    def parameters(self, message: A2aMessage) -> Json:
         given: Json = {}
         for part in message.parts:
             if part.is_data:
@@ -110,7 +110,7 @@ class Inputs:
             raise Problem.of("invalid-input", f"{detail} {', '.join(missing)}.")
 
 
-def answer_in(message: Message, schema: Schema) -> Any:
+def answer_in(message: A2aMessage, schema: Schema) -> Any:
     """The first data part, or else a file where the question asks for one, or else the text."""
     types = admitted_types(schema, schema)
     for part in message.parts:

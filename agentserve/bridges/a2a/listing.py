@@ -6,13 +6,13 @@ from datetime import datetime
 
 from a2a.types.a2a_pb2 import TaskState
 
-from agentserve.bridges.a2a.callers import Caller
-from agentserve.bridges.a2a.requests import Json, Listing
+from agentserve.bridges.a2a.callers import A2aCaller
+from agentserve.bridges.a2a.requests import A2aListing, Json
 from agentserve.bridges.a2a.tasks import Tasks
 from agentserve.bridges.a2a.timeline import SESSION_LABEL, STATES
-from agentserve.core import jsontext
 from agentserve.core.calls import Call, Emit
 from agentserve.core.problems import Problem, quoted
+from agentserve.core.values import jsontext
 
 # The store orders tasks by age, so each page sorts them anew. This bounds that work.
 _MOST_READS = 20
@@ -21,7 +21,7 @@ _NAMES = TaskState.keys()
 _STATUS_OF = {state: status for status, state in STATES.items()}
 
 
-async def list_tasks(tasks: Tasks, caller: Caller, asked: Listing, agent: str, most_bytes: int) -> Json:
+async def list_tasks(tasks: Tasks, caller: A2aCaller, asked: A2aListing, agent: str, most_bytes: int) -> Json:
     keys = sorted(await _keys(caller, asked, agent), reverse=True)
     left = [key for key in keys if not asked.page_token or key < asked.page_token]
 
@@ -40,7 +40,7 @@ async def list_tasks(tasks: Tasks, caller: Caller, asked: Listing, agent: str, m
     return await caller.work("task.a2a.read", read)
 
 
-async def _keys(caller: Caller, asked: Listing, agent: str) -> list[str]:
+async def _keys(caller: A2aCaller, asked: A2aListing, agent: str) -> list[str]:
     """Each is a task's time and its id, which also makes a page token."""
     state = (
         {number: name for name, number in TaskState.items()}.get(asked.status)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from agentserve.bridges.a2a.numbers import spelled
 from agentserve.bridges.a2a.requests import Json
-from agentserve.core import jsontext, media
-from agentserve.core.attachments import find_attachments, holds_attachments
-from agentserve.core.catalog import CompiledSkill
-from agentserve.core.schemas import Schema, admitted_types
+from agentserve.client.foreign.a2a_numbers import spelled
+from agentserve.core import media
+from agentserve.core.definition.catalog import CompiledSkill
+from agentserve.core.values import jsontext
+from agentserve.core.values.attachments import find_attachments, holds_attachments
+from agentserve.core.values.schemas import Schema, admitted_types
 
 _BYTES = "application/octet-stream"
 _TEXT = "text/plain"

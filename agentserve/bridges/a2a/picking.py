@@ -7,14 +7,14 @@ import inspect
 import json
 import time
 
-from agentserve.bridges.a2a.callers import Caller
+from agentserve.bridges.a2a.callers import A2aCaller
 from agentserve.bridges.a2a.requests import Json, Send, digest
-from agentserve.core import callables
 from agentserve.core.calls import Call, Emit
-from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.definition import callables
+from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.dispatch.versions import select_agent, signal_lifecycle
 from agentserve.core.problems import Problem
-from agentserve.core.values import to_json
-from agentserve.core.versions import select_agent, signal_lifecycle
+from agentserve.core.values.conversion import to_json
 from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.record import owner_of
 
@@ -25,7 +25,7 @@ class Picking:
         self._pool = dispatcher.resources.pool
         self._engine = engine
 
-    async def choose(self, caller: Caller, request: Send) -> tuple[str | None, Json | None]:
+    async def choose(self, caller: A2aCaller, request: Send) -> tuple[str | None, Json | None]:
         """The skill's id, where it is not the default, and its parameters, where the agent picked them."""
         named = request.message.metadata.get("skill", request.metadata.get("skill"))
         if named is not None and not isinstance(named, str):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from agentserve.bridges.a2a import legacy
-from agentserve.bridges.a2a.callers import Caller
+from agentserve.bridges.a2a.callers import A2aCaller
 from agentserve.bridges.a2a.errors import refusal
 from agentserve.bridges.a2a.requests import Json, NamedPush, PushConfig, PushListing
 from agentserve.bridges.a2a.tasks import Tasks
-from agentserve.core import jsontext
+from agentserve.bridges.a2a.wire import legacy
 from agentserve.core.calls import FINAL_EVENTS, Call, Emit
 from agentserve.core.problems import Problem, quoted
+from agentserve.core.values import jsontext
 from agentserve.tasks.record import Logged, Task, Webhook
 from agentserve.tasks.webhooks.service import Webhooks
 
@@ -42,7 +42,7 @@ class Push:
         style = _LEGACY_STYLE if legacy else _STYLE
         return await self._webhooks.new(config.url, id=config.id or task_id, style=style, headers=headers)
 
-    async def create(self, caller: Caller, config: PushConfig) -> Json:
+    async def create(self, caller: A2aCaller, config: PushConfig) -> Json:
         async def work(call: Call, emit: Emit) -> Json:
             task = await self._tasks.owned(caller, call, config.task_id)
             hook = await self.hook(config, task.id, caller.legacy)
@@ -52,19 +52,19 @@ class Push:
         self.require()
         return await caller.work("task.a2a.push", work)
 
-    async def get(self, caller: Caller, named: NamedPush) -> Json:
+    async def get(self, caller: A2aCaller, named: NamedPush) -> Json:
         for config in (await self.list(caller, named))["configs"]:
             if config["id"] == named.id:
                 return config  # type: ignore[no-any-return]
         raise Problem.of("task-not-found", f"The task has no push notification config {quoted(named.id)}.")
 
-    async def list(self, caller: Caller, named: PushListing | NamedPush) -> Json:
+    async def list(self, caller: A2aCaller, named: PushListing | NamedPush) -> Json:
         self.require()
         task = await self._tasks.find(caller, named.task_id)
         ours = (hook for hook in task.webhooks if hook.style in (_STYLE, _LEGACY_STYLE))
         return {"configs": [self._config(task, hook) for hook in ours], "nextPageToken": ""}
 
-    async def delete(self, caller: Caller, named: NamedPush) -> Json:
+    async def delete(self, caller: A2aCaller, named: NamedPush) -> Json:
         async def work(call: Call, emit: Emit) -> Json:
             task = await self._tasks.owned(caller, call, named.task_id)
             await self._webhooks.detach(task.id, named.id)

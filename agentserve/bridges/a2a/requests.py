@@ -18,9 +18,9 @@ from pydantic import (
 )
 from pydantic.alias_generators import to_camel
 
-from agentserve.bridges.a2a.numbers import whole
-from agentserve.core import jsontext
-from agentserve.core.checking import checked
+from agentserve.client.foreign.a2a_numbers import whole
+from agentserve.core.values import jsontext
+from agentserve.core.values.checking import checked
 
 Json = dict[str, Any]
 Name = Annotated[str, Field(max_length=512)]
@@ -66,7 +66,7 @@ class Part(_Model):
         return self
 
 
-class Message(_Model):
+class A2aMessage(_Model):
     message_id: Required
     role: Literal["ROLE_USER", "ROLE_AGENT", 1, 2]
     parts: list[Part] = Field(min_length=1, max_length=1000, fail_fast=True)
@@ -102,7 +102,7 @@ class Configuration(_Model):
 
 
 class Send(_Model):
-    message: Message
+    message: A2aMessage
     configuration: Configuration = Field(default_factory=Configuration)
     metadata: Metadata = Field(default_factory=dict)
 
@@ -121,7 +121,7 @@ class PushListing(_Model):
     task_id: Required
 
 
-class Listing(_Model):
+class A2aListing(_Model):
     context_id: Name = ""
     status: str | int = 0
     page_size: int = Field(50, ge=1, le=100)

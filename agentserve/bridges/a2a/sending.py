@@ -9,21 +9,22 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from agentserve.bridges.a2a import tasks
-from agentserve.bridges.a2a.callers import BridgeCall, Caller
+from agentserve.bridges.a2a.callers import A2aCaller, BridgeCall
 from agentserve.bridges.a2a.errors import refusal
 from agentserve.bridges.a2a.inputs import Inputs, answer_in
-from agentserve.bridges.a2a.numbers import refuse_rounded
 from agentserve.bridges.a2a.outputs import as_emitted, data_part, wants_text
 from agentserve.bridges.a2a.picking import Picking
 from agentserve.bridges.a2a.push import Push
 from agentserve.bridges.a2a.requests import Json, Send, digest
 from agentserve.bridges.a2a.timeline import TEXT_LABEL, context_of
-from agentserve.core import jsontext, meta
+from agentserve.client.foreign.a2a_numbers import refuse_rounded
+from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event, Handler
-from agentserve.core.catalog import CompiledSkill
-from agentserve.core.dependencies import Needs
-from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.definition.catalog import CompiledSkill
+from agentserve.core.definition.dependencies import Needs
+from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.problems import DefinitionError, Problem, too_large
+from agentserve.core.values import jsontext
 from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.record import Task, owner_of
 from agentserve.tasks.store import StoreError
@@ -51,13 +52,13 @@ class Sending:
         engine.preparers.append(_prepare)
         engine.enclosures.append(_enclose)
 
-    async def send(self, caller: Caller, request: Send) -> Json | Started:
+    async def send(self, caller: A2aCaller, request: Send) -> Json | Started:
         """The reply if it is a plain message, or else the task to follow."""
         if request.configuration.task_push_notification_config is not None:
             self._push.require()
         return await (self._answer if request.message.task_id else self._start)(caller, request)
 
-    async def _start(self, caller: Caller, request: Send) -> Json | Started:
+    async def _start(self, caller: A2aCaller, request: Send) -> Json | Started:
         message, configuration = request.message, request.configuration
         skill_id, picked = await self._picking.choose(caller, request)
         call = caller.call("call", skill=skill_id)
@@ -126,7 +127,7 @@ class Sending:
             parts[:0] = [as_emitted(part) for data in chunks for part in outputs.emitted.parts(data, as_text)]
         return {"messageId": digest(key), "contextId": context_id, "role": "ROLE_AGENT", "parts": parts}
 
-    async def _answer(self, caller: Caller, request: Send) -> Started:
+    async def _answer(self, caller: A2aCaller, request: Send) -> Started:
         message = request.message
 
         async def bind(call: Call, emit: Emit) -> tuple[Task, str | None]:

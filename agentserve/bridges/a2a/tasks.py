@@ -9,20 +9,20 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from time import monotonic
 from typing import TypeAlias
 
-from agentserve.bridges.a2a.callers import Caller
-from agentserve.bridges.a2a.numbers import spelled
+from agentserve.bridges.a2a.callers import A2aCaller
 from agentserve.bridges.a2a.outputs import Outputs
-from agentserve.bridges.a2a.requests import Json, Message
+from agentserve.bridges.a2a.requests import A2aMessage, Json
 from agentserve.bridges.a2a.timeline import Timeline
-from agentserve.core import jsontext
+from agentserve.client.foreign.a2a_numbers import spelled
 from agentserve.core.calls import Call, Emit, Event
-from agentserve.core.catalog import Catalog
+from agentserve.core.definition.catalog import Catalog
 from agentserve.core.ports import Service
 from agentserve.core.problems import Problem, unavailable
+from agentserve.core.values import jsontext
 from agentserve.tasks.engine import TaskEngine
-from agentserve.tasks.ledger import task_not_found
 from agentserve.tasks.operations import needs_caller
 from agentserve.tasks.record import Logged, Task
+from agentserve.tasks.repository import task_not_found
 from agentserve.tasks.store import Change
 
 # Takes one of a stream's responses. It waits while the reader is behind.
@@ -36,12 +36,12 @@ def answer_message(question_id: str) -> str:
     return f"a2a:answer:{question_id}"
 
 
-def binding(message: Message) -> str:
+def binding(message: A2aMessage) -> str:
     """The entry that says which question a message answers."""
     return "a2a:id:" + hashlib.sha256(message.message_id.encode()).hexdigest()
 
 
-def stored(message: Message) -> bytes:
+def stored(message: A2aMessage) -> bytes:
     return jsontext.dumps(spelled(message.as_json())[0])
 
 
@@ -58,15 +58,15 @@ class Tasks(Service):
         self.store = engine.store
         self._catalog = catalog
         self._engine = engine
-        self._ledger = engine.ledger
+        self._repository = engine.repository
         self.outputs = {skill: Outputs(skill) for skill in catalog.skills()}
         self._stopping = False
 
     async def stop_accepting(self) -> None:
         self._stopping = True
-        self._ledger.changed(None)
+        self._repository.changed(None)
 
-    async def owned(self, caller: Caller, call: Call, task_id: str) -> Task:
+    async def owned(self, caller: A2aCaller, call: Call, task_id: str) -> Task:
         """The task, if it is the caller's and this agent's."""
         agent = self._catalog.find(call.agent)
         task = await self._engine.operations.ownership.owned(call, task_id)
@@ -75,23 +75,23 @@ class Tasks(Service):
         caller.admitted = caller.admitted or call
         return task
 
-    async def find(self, caller: Caller, task_id: str) -> Task:
+    async def find(self, caller: A2aCaller, task_id: str) -> Task:
         return await caller.work("task.a2a.read", lambda call, _: self.owned(caller, call, task_id))
 
-    async def get(self, caller: Caller, task_id: str, history: int | None) -> Json:
+    async def get(self, caller: A2aCaller, task_id: str, history: int | None) -> Json:
         async def work(call: Call, emit: Emit) -> Json:
             return await self.snapshot(await self.owned(caller, call, task_id), history)
 
         return await caller.work("task.a2a.read", work)
 
-    async def wait(self, caller: Caller, task_id: str, history: int | None) -> Json:
+    async def wait(self, caller: A2aCaller, task_id: str, history: int | None) -> Json:
         """The task once it has ended or asks; or as it is, just before the call's time runs out."""
 
         async def work(call: Call, emit: Emit) -> Json:
             task = await self.owned(caller, call, task_id)
             if needs_caller(task):
                 return await self.snapshot(task, history)
-            latest = await self._ledger.wait_until(
+            latest = await self._repository.wait_until(
                 task.id,
                 lambda now: needs_caller(now) or self._is_elsewhere(now),
                 0.9 * (call.expires - monotonic()),
@@ -103,7 +103,14 @@ class Tasks(Service):
         return await caller.work("task.a2a.wait", work)
 
     async def follow(
-        self, caller: Caller, task_id: str, publish: Publish, *, since: int, history: int | None, turn: bool
+        self,
+        caller: A2aCaller,
+        task_id: str,
+        publish: Publish,
+        *,
+        since: int,
+        history: int | None,
+        turn: bool,
     ) -> None:
         """Publish the task as it was at event `since`, then each update. A `turn` also ends at a question."""
 
@@ -114,7 +121,7 @@ class Tasks(Service):
             await emit(_Update({"task": timeline.snapshot(await self._history(task, timeline, history))}))
             timeline.keeping = False
             changed = asyncio.Event()
-            with self._ledger.listening(task_id, changed.set):
+            with self._repository.listening(task_id, changed.set):
                 while (task := await self.store.load(task_id)) is not None:
                     timeline.task = task
                     async for event in self._events(task.id, timeline.seq, task.seq):
@@ -148,7 +155,7 @@ class Tasks(Service):
         def edit(change: Change) -> None:
             change.entries |= entries
 
-        await self._ledger.update(task_id, edit)
+        await self._repository.update(task_id, edit)
 
     def _is_elsewhere(self, task: Task) -> bool:
         """Whether a drain would wait in vain for this process to finish the task."""

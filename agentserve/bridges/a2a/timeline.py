@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from datetime import UTC, datetime
 
-from agentserve.bridges.a2a.numbers import spelled
 from agentserve.bridges.a2a.outputs import Outputs, as_emitted
 from agentserve.bridges.a2a.requests import Json
-from agentserve.core import jsontext
+from agentserve.client.foreign.a2a_numbers import spelled
+from agentserve.core.values import jsontext
 from agentserve.tasks.record import Logged, Task
 
 SESSION_LABEL = "session.id"

@@ -4,33 +4,33 @@ from __future__ import annotations
 
 from agentserve.bridges.mcp.calling import ToolCalls
 from agentserve.bridges.mcp.documents import DocumentResource
-from agentserve.bridges.mcp.endpoint import LIST_TOOLS, Endpoint
-from agentserve.bridges.mcp.siblings import Siblings
+from agentserve.bridges.mcp.endpoint import LIST_TOOLS, McpEndpoint
 from agentserve.bridges.mcp.toolbox import Toolbox
 from agentserve.bridges.mcp.tools import check_headers
+from agentserve.bridges.mcp.wire.worker_channel import WorkerChannel
 from agentserve.core.calls import Call, Emit, Event
-from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.ports import Service
 from agentserve.core.problems import Problem, quoted
 
 
-class Bridge(Service):
+class McpBridge(Service):
     def __init__(
-        self, dispatcher: Dispatcher, siblings: Siblings, most_waiting: int, patience: float
+        self, dispatcher: Dispatcher, channel: WorkerChannel, most_waiting: int, patience: float
     ) -> None:
         self.dispatcher = dispatcher
-        self.siblings = siblings
+        self.channel = channel
         self.documents: list[DocumentResource] = []
-        self._calls = ToolCalls(dispatcher, siblings, most_waiting, patience)
+        self._calls = ToolCalls(dispatcher, channel, most_waiting, patience)
         catalog = dispatcher.catalog
         for skill in catalog.skills():
             check_headers(skill)
         self._agents = {agent.pinned_path: agent for agent in catalog.every_version}
         self._agents |= {agent.path: agent for agent in catalog}
-        self._endpoints: dict[str, Endpoint] = {}
+        self._endpoints: dict[str, McpEndpoint] = {}
         dispatcher.operations[LIST_TOOLS] = self._list_tools
 
-    def endpoint(self, path: str) -> Endpoint:
+    def endpoint(self, path: str) -> McpEndpoint:
         """For an agent's path, or for all agents if it is empty. Each is compiled on its first use."""
         if path not in self._endpoints:
             catalog = self.dispatcher.catalog
@@ -39,15 +39,15 @@ class Bridge(Service):
                 raise Problem.of("not-found", f"There is no MCP endpoint at {quoted('/mcp' + path)}.")
             agents = [self._agents[path]] if path else list(catalog)
             toolbox = Toolbox(agents, named=bool(path))
-            self._endpoints[path] = Endpoint(self.dispatcher, toolbox, self._calls, self.documents, path)
+            self._endpoints[path] = McpEndpoint(self.dispatcher, toolbox, self._calls, self.documents, path)
         return self._endpoints[path]
 
     async def start(self) -> None:
-        await self.siblings.listen()
+        await self.channel.listen()
 
     async def close(self) -> None:
         await self._calls.waiting.close()
-        await self.siblings.close()
+        await self.channel.close()
 
     async def _list_tools(self, call: Call, emit: Emit) -> Event:
         toolbox = self.endpoint(str(call.params.get("path", ""))).toolbox

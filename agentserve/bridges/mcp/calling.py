@@ -7,33 +7,33 @@ import asyncio
 from mcp.shared.exceptions import MCPError
 from mcp_types import MISSING_REQUIRED_CLIENT_CAPABILITY
 
-from agentserve.bridges.mcp.exchange import Exchange, Message
-from agentserve.bridges.mcp.following import TASK_STATE, Follower
-from agentserve.bridges.mcp.messages import failure
-from agentserve.bridges.mcp.questions import Asker
+from agentserve.bridges.mcp.asking.questions import Asker
+from agentserve.bridges.mcp.asking.suspended_calls import Run, WaitingRuns, unknown_state
+from agentserve.bridges.mcp.following import TASK_STATE, McpFollower
 from agentserve.bridges.mcp.relay import Relay
+from agentserve.bridges.mcp.request import McpRequest, Message
 from agentserve.bridges.mcp.results import Result
-from agentserve.bridges.mcp.rounds import Run, WaitingRuns, unknown_state
-from agentserve.bridges.mcp.siblings import Line, Siblings
 from agentserve.bridges.mcp.tasks import task_created
 from agentserve.bridges.mcp.tools import Tool
-from agentserve.core import jsontext
+from agentserve.bridges.mcp.wire.messages import failure
+from agentserve.bridges.mcp.wire.worker_channel import Line, WorkerChannel
 from agentserve.core.calls import Call, Event
-from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.values import jsontext
 
 
 class ToolCalls:
     def __init__(
-        self, dispatcher: Dispatcher, siblings: Siblings, most_waiting: int, patience: float
+        self, dispatcher: Dispatcher, channel: WorkerChannel, most_waiting: int, patience: float
     ) -> None:
         self._dispatcher = dispatcher
         self._limits = limits = dispatcher.limits
         self._patience = patience
-        self._siblings = siblings
-        siblings.handlers["resume"] = self._resume_for_sibling
+        self._channel = channel
+        channel.handlers["resume"] = self._resume_for_sibling
         self.waiting = WaitingRuns(most_waiting, limits.max_connection_calls, patience)
 
-    async def call(self, exchange: Exchange, tool: Tool) -> Result:
+    async def call(self, exchange: McpRequest, tool: Tool) -> Result:
         state = (exchange.params or {}).get("requestState") if exchange.modern else None
         relay = Relay(tool, exchange, self._limits.max_message)
         if state is None:
@@ -60,7 +60,7 @@ class ToolCalls:
                 raise MCPError(MISSING_REQUIRED_CLIENT_CAPABILITY, problem.detail, needed)
         return relay.result(outcome)
 
-    async def _begin(self, exchange: Exchange, relay: Relay) -> Event | Result:
+    async def _begin(self, exchange: McpRequest, relay: Relay) -> Event | Result:
         call, skill = exchange.call, relay.tool.skill
         call.agent, call.skill = skill.agent.key, skill.id
         call.payload = jsontext.dumps(exchange.arguments)
@@ -78,7 +78,7 @@ class ToolCalls:
         exchange.on_stop(call.cancel)
         return await self._dispatcher.dispatch(call, relay.emit)
 
-    async def _resume_elsewhere(self, exchange: Exchange, tool: Tool) -> Result:
+    async def _resume_elsewhere(self, exchange: McpRequest, tool: Tool) -> Result:
         """Hand the request to the worker whose run waits for it, and pass on what that one sends."""
         order = {
             "kind": "resume",
@@ -87,8 +87,8 @@ class ToolCalls:
             "caller": exchange.caller,
             "skill": _named(tool),
         }
-        for other in self._siblings.others:
-            async with self._siblings.order(other, order) as line:
+        for other in self._channel.others:
+            async with self._channel.order(other, order) as line:
                 if line is None:
                     continue
                 exchange.on_stop(line.close)
@@ -104,7 +104,7 @@ class ToolCalls:
         tool = self.waiting.tool_at(order["request"]["params"]["requestState"])
         if tool is None or _named(tool) != order["skill"]:
             return
-        exchange = Exchange(order["request"], Call(None, None, b"{}", {}, "mcp"), line.send)
+        exchange = McpRequest(order["request"], Call(None, None, b"{}", {}, "mcp"), line.send)
         exchange.version, exchange.caller = order["version"], order["caller"]
         gone = asyncio.create_task(line.receive())
         gone.add_done_callback(lambda _: exchange.stop())
@@ -115,9 +115,9 @@ class ToolCalls:
         finally:
             gone.cancel()
 
-    def _follower(self, exchange: Exchange, relay: Relay) -> Follower:
+    def _follower(self, exchange: McpRequest, relay: Relay) -> McpFollower:
         asker = Asker(exchange, self._limits.max_depth, self._patience)
-        return Follower(self._dispatcher, exchange, relay, asker)
+        return McpFollower(self._dispatcher, exchange, relay, asker)
 
 
 def _named(tool: Tool) -> list[str]:

@@ -17,14 +17,14 @@ from pydantic import BaseModel, Field
 
 from agentserve.bridges.mcp.calling import ToolCalls
 from agentserve.bridges.mcp.documents import DocumentResource
-from agentserve.bridges.mcp.exchange import TASKS_EXTENSION, Exchange, Message
-from agentserve.bridges.mcp.messages import failure, protocol_error
+from agentserve.bridges.mcp.request import TASKS_EXTENSION, McpRequest, Message
 from agentserve.bridges.mcp.results import Result
 from agentserve.bridges.mcp.tasks import TaskMethods, operate
 from agentserve.bridges.mcp.toolbox import Toolbox
 from agentserve.bridges.mcp.tools import Tool
+from agentserve.bridges.mcp.wire.messages import failure, protocol_error
 from agentserve.core.calls import discard
-from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.problems import Problem, quoted, suggestion
 
 LIST_TOOLS = "mcp.tools"
@@ -43,7 +43,7 @@ class _TaskParams(RequestParams):
     input_responses: dict[str, dict[str, Any]] | None = Field(default=None, alias="inputResponses")
 
 
-class Endpoint:
+class McpEndpoint:
     def __init__(
         self,
         dispatcher: Dispatcher,
@@ -79,7 +79,7 @@ class Endpoint:
         name = (message.get("params") or {}).get("name") if message.get("method") == "tools/call" else None
         return self.toolbox.tools.get(name) if isinstance(name, str) else None
 
-    async def answer(self, exchange: Exchange) -> Message:
+    async def answer(self, exchange: McpRequest) -> Message:
         """The response to a request, which is an error if anything goes wrong."""
         connection = Connection.from_envelope(exchange.version, None, None)
         try:
@@ -98,11 +98,11 @@ class Endpoint:
             return failure(exchange.request_id, MCPError(found.code, found.message, found.data))
         return {"jsonrpc": "2.0", "id": exchange.request_id, "result": result}
 
-    async def _list_tools(self, exchange: Exchange) -> Result:
+    async def _list_tools(self, exchange: McpRequest) -> Result:
         names = await operate(self._dispatcher, exchange, LIST_TOOLS, path=self._path)
         return {"tools": [self.toolbox.tools[name].definition for name in names]}
 
-    async def _call_tool(self, exchange: Exchange) -> Result:
+    async def _call_tool(self, exchange: McpRequest) -> Result:
         name = (exchange.params or {})["name"]
         tool = await self.toolbox.find(name, exchange.call)
         if tool is None:
@@ -110,7 +110,7 @@ class Endpoint:
             raise Problem.of("skill-not-found", f"There is no tool {quoted(name)}." + suggestion(name, shown))
         return await self._calls.call(exchange, tool)
 
-    async def _list_resources(self, exchange: Exchange) -> Result:
+    async def _list_resources(self, exchange: McpRequest) -> Result:
         resources = [
             {
                 "uri": document.uri(agent),
@@ -123,13 +123,13 @@ class Endpoint:
         ]
         return {"resources": resources}
 
-    async def _list_templates(self, exchange: Exchange) -> Result:
+    async def _list_templates(self, exchange: McpRequest) -> Result:
         return {"resourceTemplates": []}
 
-    async def _list_prompts(self, exchange: Exchange) -> Result:
+    async def _list_prompts(self, exchange: McpRequest) -> Result:
         return {"prompts": []}
 
-    async def _read_resource(self, exchange: Exchange) -> Result:
+    async def _read_resource(self, exchange: McpRequest) -> Result:
         uri = (exchange.params or {})["uri"]
         for agent in await self.toolbox.shown_agents(exchange.call):
             for document in (one for one in self._documents if one.uri(agent) == uri):
@@ -144,7 +144,7 @@ class Endpoint:
         code = INVALID_PARAMS if exchange.modern else _RESOURCE_NOT_FOUND
         raise MCPError(code, f"There is no resource {quoted(uri)}.", {"uri": uri})
 
-    async def _set_level(self, exchange: Exchange) -> Result:
+    async def _set_level(self, exchange: McpRequest) -> Result:
         exchange.log_level = (exchange.params or {})["level"]  # its transport keeps it for later requests
         return {}
 
@@ -171,11 +171,11 @@ def _own_version() -> str:
 
 
 def _adapted(
-    handler: Callable[[Exchange], Awaitable[Result]],
+    handler: Callable[[McpRequest], Awaitable[Result]],
 ) -> Callable[[ServerRequestContext[Any, Any], Any], Awaitable[Result]]:
     async def handle(context: ServerRequestContext[Any, Any], params: Any) -> Result:
         exchange = context.request
-        assert isinstance(exchange, Exchange)
+        assert isinstance(exchange, McpRequest)
         try:
             result = await handler(exchange)
         except Problem as problem:

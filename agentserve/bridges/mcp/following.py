@@ -7,15 +7,14 @@ import contextlib
 import re
 from typing import Any
 
-from agentserve.bridges.mcp.exchange import Exchange, Message
-from agentserve.bridges.mcp.inquiries import DECLINED
-from agentserve.bridges.mcp.questions import Asker
+from agentserve.bridges.mcp.asking.questions import DECLINED, Asker
+from agentserve.bridges.mcp.asking.suspended_calls import input_required, responses_of, unknown_state
 from agentserve.bridges.mcp.relay import Relay
+from agentserve.bridges.mcp.request import McpRequest, Message
 from agentserve.bridges.mcp.results import Result
-from agentserve.bridges.mcp.rounds import input_required, responses_of, unknown_state
 from agentserve.bridges.mcp.tasks import inquiry_of, operate
 from agentserve.core.calls import Call, Event
-from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.problems import Problem
 
 # A `requestState` that names a task and the last event that was seen, so that any worker can go on.
@@ -23,11 +22,11 @@ TASK_STATE = "task."
 _STATE = re.compile(r"task\.(\w+)\.([0-9]{1,18})")
 
 
-class Follower:
+class McpFollower:
     _task: str
     _watch: Call
 
-    def __init__(self, dispatcher: Dispatcher, exchange: Exchange, relay: Relay, asker: Asker) -> None:
+    def __init__(self, dispatcher: Dispatcher, exchange: McpRequest, relay: Relay, asker: Asker) -> None:
         self._dispatcher = dispatcher
         self._exchange = exchange
         self._relay = relay

@@ -5,20 +5,20 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from agentserve.bridges.mcp.exchange import Exchange
+from agentserve.bridges.mcp.request import McpRequest
 from agentserve.bridges.mcp.results import Result, as_text, content_of, tool_error, tool_result
 from agentserve.bridges.mcp.tools import Tool
-from agentserve.core import jsontext
-from agentserve.core.attachments import find_attachments
 from agentserve.core.calls import Event
 from agentserve.core.problems import Problem, too_large
+from agentserve.core.values import jsontext
+from agentserve.core.values.attachments import find_attachments
 
 # Each report must be further on than the last, also where the skill's own count has not moved.
 _NUDGE = 1e-6
 
 
 class Relay:
-    def __init__(self, tool: Tool, exchange: Exchange | None, limit: int) -> None:
+    def __init__(self, tool: Tool, exchange: McpRequest | None, limit: int) -> None:
         self.tool = tool
         self.exchange = exchange  # None while no request is there to be told
         self._limit = limit

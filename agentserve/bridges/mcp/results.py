@@ -8,10 +8,10 @@ from typing import Any
 from urllib.parse import quote
 
 from agentserve.bridges.mcp.tools import Tool
-from agentserve.core import jsontext
-from agentserve.core.attachments import find_attachments
 from agentserve.core.media import is_json
 from agentserve.core.problems import Problem
+from agentserve.core.values import jsontext
+from agentserve.core.values.attachments import find_attachments
 
 Result = dict[str, Any]
 

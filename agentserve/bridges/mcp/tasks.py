@@ -8,16 +8,16 @@ from typing import Any
 from mcp.shared.exceptions import MCPError
 from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, MISSING_REQUIRED_CLIENT_CAPABILITY
 
-from agentserve.bridges.mcp.exchange import TASKS_EXTENSION, Exchange, Message
-from agentserve.bridges.mcp.inquiries import DECLINED, Inquiry
-from agentserve.bridges.mcp.messages import protocol_error
+from agentserve.bridges.mcp.asking.questions import DECLINED, Inquiry
+from agentserve.bridges.mcp.asking.suspended_calls import responses_of
 from agentserve.bridges.mcp.relay import Relay
+from agentserve.bridges.mcp.request import TASKS_EXTENSION, McpRequest, Message
 from agentserve.bridges.mcp.results import Result, tool_error
-from agentserve.bridges.mcp.rounds import responses_of
 from agentserve.bridges.mcp.toolbox import Toolbox
 from agentserve.bridges.mcp.tools import Tool
+from agentserve.bridges.mcp.wire.messages import protocol_error
 from agentserve.core.calls import Event, discard
-from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.problems import Problem, quoted
 
 _POLL_MS = 1000
@@ -31,7 +31,7 @@ _STATUSES = {
 _SERVER_FAULTS = ("internal", "interrupted")
 
 
-async def operate(dispatcher: Dispatcher, exchange: Exchange, op: str, **operands: Any) -> Any:
+async def operate(dispatcher: Dispatcher, exchange: McpRequest, op: str, **operands: Any) -> Any:
     """The result of one of the dispatcher's operations. Raises its problem."""
     event = await dispatcher.dispatch(exchange.operation(op, **operands), discard)
     if event.problem is not None:
@@ -53,7 +53,7 @@ class TaskMethods:
         self._dispatcher = dispatcher
         self._tools = {(tool.skill.agent.key, tool.skill.id): tool for tool in toolbox.tools.values()}
 
-    async def get(self, exchange: Exchange) -> Result:
+    async def get(self, exchange: McpRequest) -> Result:
         task, tool = await self._find(exchange)
         found = _summary(task)
         if question := task.get("question"):
@@ -69,7 +69,7 @@ class TaskMethods:
             "result": {"resultType": "complete", **await self._result(exchange, task, tool, last)}
         }
 
-    async def update(self, exchange: Exchange) -> Result:
+    async def update(self, exchange: McpRequest) -> Result:
         """A response to a question that is no longer open is ignored. A declined one cancels the task."""
         task, _ = await self._find(exchange)
         question, responses = task.get("question"), responses_of(exchange)
@@ -84,7 +84,7 @@ class TaskMethods:
                     raise
         return {}
 
-    async def cancel(self, exchange: Exchange) -> Result:
+    async def cancel(self, exchange: McpRequest) -> Result:
         await self._find(exchange)
         try:
             await self._operate(exchange, "task.cancel")
@@ -93,7 +93,7 @@ class TaskMethods:
                 raise
         return {}
 
-    async def _find(self, exchange: Exchange) -> tuple[Message, Tool]:
+    async def _find(self, exchange: McpRequest) -> tuple[Message, Tool]:
         if not exchange.has_tasks:
             needed: Message = {"requiredCapabilities": {"extensions": {TASKS_EXTENSION: {}}}}
             raise MCPError(MISSING_REQUIRED_CLIENT_CAPABILITY, "This needs the tasks extension.", needed)
@@ -104,11 +104,11 @@ class TaskMethods:
             raise protocol_error(problem, INVALID_PARAMS)
         return task, tool
 
-    async def _operate(self, exchange: Exchange, op: str, **operands: Any) -> Any:
+    async def _operate(self, exchange: McpRequest, op: str, **operands: Any) -> Any:
         task_id = (exchange.params or {})["taskId"]
         return await operate(self._dispatcher, exchange, op, task=task_id, **operands)
 
-    async def _result(self, exchange: Exchange, task: Message, tool: Tool, last: Event) -> Result:
+    async def _result(self, exchange: McpRequest, task: Message, tool: Tool, last: Event) -> Result:
         relay = Relay(tool, None, self._dispatcher.limits.max_message)
         if tool.yields:  # its chunks are in its log
             watch = exchange.operation("task.watch", task=task["id"], after=0)

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from agentserve.bridges.mcp.tools import Tool, name_tools
 from agentserve.core.calls import Call
-from agentserve.core.catalog import CompiledAgent
-from agentserve.core.entrance import Entrance
-from agentserve.core.visibility import Viewer
+from agentserve.core.definition.catalog import CompiledAgent
+from agentserve.core.dispatch.identity import Entrance, Viewer
 
 
 class Toolbox:

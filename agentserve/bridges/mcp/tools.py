@@ -11,10 +11,10 @@ from typing import Any
 
 from mcp.shared.inbound import find_invalid_x_mcp_header
 
-from agentserve.core.attachments import MARK, holds_attachments
-from agentserve.core.catalog import CompiledSkill
+from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.problems import DefinitionError
-from agentserve.core.schemas import JSON_TYPES, Schema, admitted_types
+from agentserve.core.values.attachments import MARK, holds_attachments
+from agentserve.core.values.schemas import JSON_TYPES, Schema, admitted_types
 
 # Narrower than MCP allows, because clients hand the names on to model APIs that allow only this.
 _UNFIT = re.compile(r"[^A-Za-z0-9_-]")

@@ -7,14 +7,14 @@ from typing import Annotated, Any
 
 import typer
 
-from agentserve.cli.arguments import Arguments, input_stream, items_from
+from agentserve.cli.arguments import ShellArguments, input_stream, items_from
 from agentserve.cli.connecting import with_client
 from agentserve.cli.output import AsJson
 from agentserve.cli.stdin import Stdin
 from agentserve.cli.terminal import Answers, Quiet, Raw, Terminal
 from agentserve.client.client import Client
-from agentserve.client.formats import member
 from agentserve.client.options import Options
+from agentserve.client.resolving.documents import member
 from agentserve.client.uris import AgentUri
 
 Items = Annotated[
@@ -42,7 +42,7 @@ async def command(
 ) -> None:
     """Call a skill and print its result as JSON; for a stream, one line for each chunk."""
     stdin = Stdin()
-    arguments = Arguments([*(f"@{name}" for name in file or ()), *(items or ())], stdin)
+    arguments = ShellArguments([*(f"@{name}" for name in file or ()), *(items or ())], stdin)
     entry = (await client.resolve(uri)).entry or {}
     params = await arguments.params(entry, in_uri=bool(uri.query))
     options: Options = {"idempotency_key": idempotency_key, "webhook": webhook}

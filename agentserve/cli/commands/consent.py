@@ -9,7 +9,7 @@ import typer
 
 from agentserve.cli.output import REFUSED, AsJson, print_json, printable
 from agentserve.cli.reach import ORIGIN
-from agentserve.client.consent import EVERY_SKILL, Grant, Grants
+from agentserve.client.resolving.consent import EVERY_SKILL, Grant, Grants
 
 app = typer.Typer(help="List, give and revoke consent to calls of agent+local:// agents.")
 

@@ -11,13 +11,13 @@ import typer
 from agentserve.cli.descriptions import agent_lines, listed_agents, skill_lines
 from agentserve.cli.groups import with_groups
 from agentserve.cli.output import AsJson, print_json, printable, run
-from agentserve.cli.reach import Access, Checks, Reach
+from agentserve.cli.reach import AccessFlags, Checks, Reach
 from agentserve.cli.sources import is_file, is_url, origin_uri, read_file
 from agentserve.client.errors import RegistryNotFound
-from agentserve.client.formats import read_descriptor
 from agentserve.client.resolution import Resolution
-from agentserve.core import jsontext
+from agentserve.client.resolving.documents import read_descriptor
 from agentserve.core.problems import Problem, quoted, suggestion
+from agentserve.core.values import jsontext
 from agentserve.descriptors.reading.profiles import Profile, read_profile
 
 
@@ -27,7 +27,7 @@ def command(
         str, typer.Argument(metavar="URI|URL|FILE", help="agent://host/agent/skill, or a document.")
     ],
     *,
-    access: Access,
+    access: AccessFlags,
     checks: Checks,
     as_json: AsJson = False,
 ) -> None:

@@ -14,8 +14,8 @@ from typing import Any
 from agentserve.cli.flags import EnvFile, Target, with_server_flags
 from agentserve.core.problems import SetupError
 from agentserve.security.hosts import is_loopback
-from agentserve.server.environment import PREFIX, read_env_file
-from agentserve.server.settings import load_settings
+from agentserve.server.settings.environment import PREFIX, read_env_file
+from agentserve.server.settings.model import load_settings
 
 _STOP_SECONDS = 5
 _POLL_MILLISECONDS = 200

@@ -11,9 +11,9 @@ import typer
 
 from agentserve.cli.flags import EnvFile, Target, with_server_flags
 from agentserve.cli.output import AsJson, print_json, printable
-from agentserve.server.environment import load_env_file
 from agentserve.server.export import documents, write_site
 from agentserve.server.server import Server
+from agentserve.server.settings.environment import load_env_file
 from agentserve.server.targets import load_agents
 
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import typer
 
-from agentserve.client.local import running_servers
+from agentserve.client.resolving.local import running_servers
 from agentserve.security.hosts import is_wildcard
 
 _SECONDS = 4

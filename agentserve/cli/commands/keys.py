@@ -17,8 +17,8 @@ import typer
 
 from agentserve.cli.output import AsJson
 from agentserve.core.problems import SetupError
-from agentserve.security.files import locked, write_private
-from agentserve.security.key_file import KeyEntry, as_entry, digest, file_content, new_key, read_entries
+from agentserve.security.auth.api_keys import KeyEntry, as_entry, digest, file_content, new_key, read_entries
+from agentserve.storage.files import locked, write_private
 
 app = typer.Typer(no_args_is_help=True, help="Make, list and revoke API keys.")
 

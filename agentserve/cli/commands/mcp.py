@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import typer
 
-from agentserve.bridges.mcp.streams import Streams
 from agentserve.cli.flags import EnvFile, Target, with_server_flags
 from agentserve.core.problems import Problem, SetupError
-from agentserve.server.environment import load_env_file
-from agentserve.server.features.mcp import bridge_of, require_sdk
-from agentserve.server.process import serve_until_signalled
+from agentserve.server.listeners.mcp import bridge_of, require_sdk
+from agentserve.server.process.main import serve_until_signalled
 from agentserve.server.server import Server
+from agentserve.server.settings.environment import load_env_file
 from agentserve.server.targets import load_agents
+
+if TYPE_CHECKING:
+    from agentserve.bridges.mcp.wire.stdio import Stdio
 
 Agent = Annotated[str | None, typer.Option(help="Serve this agent alone.", metavar="NAME")]
 Token = Annotated[
@@ -31,21 +32,22 @@ def command(
 ) -> None:
     """Serve agents as MCP tools on standard input and output, with no listener."""
     require_sdk()
+    from agentserve.bridges.mcp.wire.stdio import Stdio, Streams
+
     streams = Streams()
     if env_file is not None:
         load_env_file(env_file)
     token = token or os.environ.get("AGENTSERVE_TOKEN")  # after the file, which may set it
     settings["mcp"] = True
     server = _StdioServer(load_agents(target), **settings)
-    server.attach(streams, agent, {"authorization": f"Bearer {token}"} if token else {})
+    credentials = {"authorization": f"Bearer {token}"} if token else {}
+    server.attach(Stdio(streams, server.settings.limits, credentials), agent)
     serve_until_signalled(server, lambda: None)
 
 
 class _StdioServer(Server):
-    def attach(self, streams: Streams, agent: str | None, credentials: Mapping[str, str]) -> None:
-        from agentserve.bridges.mcp.stdio import Stdio
-
-        self._stdio = Stdio(streams, self.settings.limits, credentials)
+    def attach(self, stdio: Stdio, agent: str | None) -> None:
+        self._stdio = stdio
         try:
             self._path = self.catalog.find(agent).path if agent or len(self.catalog.agents) == 1 else ""
         except Problem as problem:

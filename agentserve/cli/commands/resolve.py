@@ -11,12 +11,12 @@ import typer
 
 from agentserve.cli.groups import with_groups
 from agentserve.cli.output import AsJson, print_json, printable, run
-from agentserve.cli.reach import Access, Checks, Reach, Uri
+from agentserve.cli.reach import AccessFlags, Checks, Reach, Uri
 from agentserve.client.errors import DependencyError, ResolutionError
 from agentserve.client.resolution import Resolution, Step
 
 if TYPE_CHECKING:
-    from agentserve.client.depends import Dependency
+    from agentserve.client.resolving.depends import Dependency
 
 
 @with_groups
@@ -26,7 +26,7 @@ def command(
         bool, typer.Option("--depends", help="Also resolve and check the dependency tree.")
     ] = False,
     *,
-    access: Access,
+    access: AccessFlags,
     checks: Checks,
     as_json: AsJson = False,
 ) -> None:
@@ -45,7 +45,7 @@ def command(
                     print(*_step_lines(error.steps), sep="\n", end="\n" * bool(error.steps), file=sys.stderr)
                 raise
             if depends:
-                from agentserve.client.depends import walk
+                from agentserve.client.resolving.depends import walk
 
                 tree = await walk(resolver, reach.uri, reach.headers)
         (_show_json if as_json else _show)(resolution, tree)

@@ -13,10 +13,10 @@ from typing import Any
 from agentserve.cli.flags import EnvFile, Target, with_server_flags
 from agentserve.core.problems import SetupError
 from agentserve.server.banner import banner
-from agentserve.server.environment import load_env_file
-from agentserve.server.process import serve_until_signalled
+from agentserve.server.process.main import serve_until_signalled
+from agentserve.server.process.supervisor import Supervisor
 from agentserve.server.server import Server
-from agentserve.server.supervisor import Supervisor
+from agentserve.server.settings.environment import load_env_file
 from agentserve.server.targets import load_agents
 from agentserve.server.telemetry.logs import begin_json_logs, configure_logging, tell_operator
 

@@ -9,7 +9,7 @@ import typer
 
 from agentserve.cli.groups import with_groups
 from agentserve.cli.output import AsJson, as_usage, print_json, printable, run
-from agentserve.cli.reach import Access, Reach
+from agentserve.cli.reach import AccessFlags, Reach
 from agentserve.client.search import Hits, search_url
 
 _LONGEST_DESCRIPTION = 200
@@ -31,7 +31,7 @@ def command(
     skip: Annotated[int, typer.Option(min=0, help="Results to pass over first.")] = 0,
     level: Annotated[Literal["agent", "skill"], typer.Option(help="What each row is.")] = "agent",
     *,
-    access: Access,
+    access: AccessFlags,
     as_json: AsJson = False,
 ) -> None:
     """Find agents by what they do."""

@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from agentserve.security.files import state_folder
 from agentserve.security.signing.keys import KeyRing, ensure_key, rotate_key
 from agentserve.server.features.signing import KEY_FILE
-from agentserve.server.settings import load_settings
+from agentserve.server.settings.model import load_settings
+from agentserve.storage.files import state_folder
 
 app = typer.Typer(no_args_is_help=True, help="Show and rotate the key that signs descriptors.")
 

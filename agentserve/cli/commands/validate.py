@@ -8,10 +8,10 @@ import typer
 
 from agentserve.cli.groups import with_groups
 from agentserve.cli.output import REFUSED, AsJson, print_json, printable, run
-from agentserve.cli.reach import Access, Checks, Reach
+from agentserve.cli.reach import AccessFlags, Checks, Reach
 from agentserve.cli.sources import is_url, origin_uri, read_file
 from agentserve.client.errors import FetchFailed, UntrustedDescriptor
-from agentserve.client.resolver import Resolver
+from agentserve.client.resolving.resolver import Resolver
 from agentserve.core.problems import Problem
 from agentserve.descriptors.reading.recognition import COMPANION_MARKS, TITLES, Kind, kind_of
 from agentserve.descriptors.reading.saved import parse_saved
@@ -25,7 +25,7 @@ def command(
         Kind | None, typer.Option("--format", help="Check it as this format. Default: recognised.")
     ] = None,
     *,
-    access: Access,
+    access: AccessFlags,
     checks: Checks,
     as_json: AsJson = False,
 ) -> None:

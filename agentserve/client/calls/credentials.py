@@ -14,7 +14,7 @@ from agentserve.core.problems import quoted
 from agentserve.security.tokens import TokenSource
 
 if TYPE_CHECKING:
-    from agentserve.security.issuers import Http
+    from agentserve.security.auth.issuers import Http
 
 SECRET_META = ("authorization", "x-api-key", "cookie", "proxy-authorization")
 

@@ -8,8 +8,8 @@ from time import monotonic
 from typing import Any
 
 from agentserve.client.calls.invocation import MOST_ASKINGS, Invocation, is_passing
-from agentserve.client.calls.routes import Locator, Route, Target
-from agentserve.client.messages import Request, Update
+from agentserve.client.calls.routes import CallTarget, Locator, Route
+from agentserve.client.messages import ClientRequest, Update
 from agentserve.client.options import Options
 from agentserve.client.uris import AgentUri
 from agentserve.core.problems import Problem
@@ -25,7 +25,7 @@ _OUTPUTS = frozenset({"chunk", "restarted", "truncated", "result"})
 class Operation(Invocation):
     """Each task operation can be repeated without harm."""
 
-    _target: Target  # of the latest attempt
+    _target: CallTarget  # of the latest attempt
 
     async def run(self, op: str, **operands: Any) -> Any:
         async with contextlib.aclosing(self.events(op, operands)) as updates:
@@ -34,11 +34,13 @@ class Operation(Invocation):
                     return update.data
 
     def events(self, op: str, operands: Mapping[str, Any]) -> AsyncGenerator[Update, None]:
-        def plan(target: Target, route: Route) -> tuple[Request, bool]:
+        def plan(target: CallTarget, route: Route) -> tuple[ClientRequest, bool]:
             self._target = target
             meta = {name: text for name, text in self.meta.items() if name not in _NOT_FOR_OPERATIONS}
             given = {name: value for name, value in operands.items() if value is not None}
-            return Request(target.agent, None, meta, op, operands=given, eventful=op == "task.watch"), True
+            return ClientRequest(
+                target.agent, None, meta, op, operands=given, eventful=op == "task.watch"
+            ), True
 
         self.heard = False
         return self.updates(plan, lambda target: False)

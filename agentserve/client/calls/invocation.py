@@ -13,17 +13,25 @@ from typing import Any, TypeVar
 
 from agentserve.client.calls import payloads
 from agentserve.client.calls.credentials import Keyring
-from agentserve.client.calls.routes import Locator, Route, Target
+from agentserve.client.calls.routes import CallTarget, Locator, Route
 from agentserve.client.connectors.replies import retry_after
 from agentserve.client.errors import FetchFailed, HostNotFound, ResolutionError
-from agentserve.client.messages import PASSING, Conversation, Progress, Question, Request, Unreachable, Update
+from agentserve.client.messages import (
+    PASSING,
+    ClientRequest,
+    Conversation,
+    Progress,
+    Question,
+    Unreachable,
+    Update,
+)
 from agentserve.client.options import Options, meta_of
 from agentserve.client.uris import AgentUri
 from agentserve.core.calls import FINAL_EVENTS
 from agentserve.core.problems import Problem
 
 T = TypeVar("T")
-Plan = Callable[[Target, Route], tuple[Request, bool]]
+Plan = Callable[[CallTarget, Route], tuple[ClientRequest, bool]]
 
 RETRIES = 2
 MOST_ASKINGS = 3  # of one question, whose answers are refused
@@ -62,10 +70,12 @@ class Invocation:
     def within(self, work: Awaitable[T], grace: float = 0) -> Awaitable[T]:
         return work if self.deadline == math.inf else self._timed(work, self.deadline + grace)
 
-    def locate(self) -> Awaitable[Target]:
+    def locate(self) -> Awaitable[CallTarget]:
         return self.within(self._locator.locate(self.uri, self.options, self.keyring))
 
-    async def updates(self, plan: Plan, two_way: Callable[[Target], bool]) -> AsyncGenerator[Update, None]:
+    async def updates(
+        self, plan: Plan, two_way: Callable[[CallTarget], bool]
+    ) -> AsyncGenerator[Update, None]:
         """Every event up to and with the last. A failure is raised, unless it is numbered: a task's own."""
         retries = RETRIES if (given := self.options.get("retries")) is None else given
         attempt, renewed, lost = 0, False, False
@@ -154,7 +164,7 @@ class Invocation:
         question = Question(data.get("id", ""), str(data.get("text")), data.get("schema") or {}, refusal)
         return payloads.encode(await self.notify(on_ask, question), "The answer", self.limit)
 
-    async def _open(self, request: Request, target: Target, route: Route) -> Conversation:
+    async def _open(self, request: ClientRequest, target: CallTarget, route: Route) -> Conversation:
         meta = request.meta
         meta.update(route.credentials)
         if target.version is not None:
@@ -206,7 +216,7 @@ def _was_sent(problem: Problem) -> bool:
     return isinstance(problem, Unreachable) and problem.sent
 
 
-def _explained(problem: Problem, target: Target | None, lost: bool) -> Problem:
+def _explained(problem: Problem, target: CallTarget | None, lost: bool) -> Problem:
     if problem.status == 401 and target is not None and target.withheld:
         problem.detail += (
             f" Your credentials were not sent, because the agent answers at another origin, {target.withheld}."

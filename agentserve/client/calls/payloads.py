@@ -7,11 +7,11 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from agentserve.client.calls.routes import Target
-from agentserve.core import jsontext
-from agentserve.core.parameters import as_object, values_from_text
+from agentserve.client.calls.routes import CallTarget
 from agentserve.core.problems import Problem, too_large
-from agentserve.core.values import reader_for, to_json
+from agentserve.core.values import jsontext
+from agentserve.core.values.conversion import reader_for, to_json
+from agentserve.core.values.parameters import as_object, values_from_text
 
 Inputs = Iterable[Any] | AsyncIterable[Any]
 
@@ -46,7 +46,7 @@ def separate_inputs(params: Any, inputs: Inputs | None) -> tuple[Any, Inputs | N
     return params, inputs
 
 
-def with_query(params: bytes, target: Target) -> bytes:
+def with_query(params: bytes, target: CallTarget) -> bytes:
     """A URI's query adds parameters, read by their declared types. Those given in code win."""
     given = as_object(params)
     pairs = [(name, text) for name, text in target.query if name not in given]

@@ -8,8 +8,8 @@ from typing import Any
 from agentserve.client.calls import payloads
 from agentserve.client.calls.invocation import Invocation
 from agentserve.client.messages import Update
-from agentserve.core import jsontext
 from agentserve.core.problems import Problem
+from agentserve.core.values import jsontext
 
 _MOST_GATHERED = 4  # times max_message
 

@@ -14,7 +14,7 @@ from agentserve.client.uris import AgentUri
 from agentserve.core.calls import Call
 
 if TYPE_CHECKING:
-    from agentserve.security.issuers import Http
+    from agentserve.security.auth.issuers import Http
 
 
 class Route(NamedTuple):
@@ -24,7 +24,7 @@ class Route(NamedTuple):
 
 
 @dataclass(slots=True)
-class Target:
+class CallTarget:
     agent: str | None
     skill: str | None
     routes: Sequence[Route]  # best first, never empty
@@ -51,7 +51,7 @@ class Locator(Protocol):
     def http(self) -> Http:
         """For token sources."""
 
-    async def locate(self, uri: str | AgentUri, options: Options, keyring: Keyring) -> Target: ...
+    async def locate(self, uri: str | AgentUri, options: Options, keyring: Keyring) -> CallTarget: ...
 
     async def resolve(self, uri: str | AgentUri, options: Options, keyring: Keyring) -> Resolution: ...
 

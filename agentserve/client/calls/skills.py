@@ -10,8 +10,8 @@ from typing import Any
 from agentserve.client.calls import payloads
 from agentserve.client.calls.following import Follower, give_up
 from agentserve.client.calls.invocation import MOST_ASKINGS, Invocation
-from agentserve.client.calls.routes import Locator, Route, Target
-from agentserve.client.messages import Request, Update, bad_reply
+from agentserve.client.calls.routes import CallTarget, Locator, Route
+from agentserve.client.messages import ClientRequest, Update, bad_reply
 from agentserve.client.options import Options
 from agentserve.client.uris import AgentUri
 from agentserve.core.meta import asks_for_task
@@ -108,14 +108,14 @@ class SkillCall(Invocation):
         unsettled[unsettled.index(entry)] = (question, askings + 1)
         self.answer_in_band(question.get("id", ""), await self.ask(question, refusal))
 
-    def _needs_two_way(self, target: Target) -> bool:
+    def _needs_two_way(self, target: CallTarget) -> bool:
         duplex = self.inputs is not None and bool(target.entry.get("streaming") or self._eventful)
         return duplex or (self._invites and not target.has("task"))
 
-    def _plan(self, target: Target, route: Route) -> tuple[Request, bool]:
+    def _plan(self, target: CallTarget, route: Route) -> tuple[ClientRequest, bool]:
         entry, meta = target.entry, dict(self.meta)
         params = payloads.with_query(self._params, target) if target.query else self._params
-        request = Request(
+        request = ClientRequest(
             target.agent, target.skill, meta, "call", params, eventful=self._eventful, entry=entry
         )
         self.streams = entry.get("streaming") is True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from agentserve.core.frames import Frame
+from agentserve.core.frames.encoding import Frame
 from agentserve.core.limits import Limits
 from agentserve.core.meta import seconds
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from agentserve.client.guard import Guard
-from agentserve.client.trust import Certificate, File, client_context
-from agentserve.core.frames import FRAME_OVERHEAD
+from agentserve.client.net.guard import Guard
+from agentserve.client.net.trust import Certificate, File, client_context
+from agentserve.core.frames.encoding import FRAME_OVERHEAD
 from agentserve.core.limits import Limits
 from agentserve.transports.matrix.accounts import MatrixAccount
 

@@ -10,12 +10,12 @@ import grpc
 
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.connectors.multiplexer import Multiplexer
-from agentserve.client.connectors.sessions import Link, SessionPool
-from agentserve.client.guard import NEXT_ADDRESS_AFTER
+from agentserve.client.connectors.sessions import FrameChannel, SessionPool
 from agentserve.client.messages import Connector, Update, bad_reply
+from agentserve.client.net.guard import NEXT_ADDRESS_AFTER
+from agentserve.client.net.trust import certificate_files, trusted_authorities
 from agentserve.client.resolution import Endpoint
-from agentserve.client.trust import certificate_files, trusted_authorities
-from agentserve.core.frames import Frame
+from agentserve.core.frames.encoding import Frame
 from agentserve.core.problems import Problem
 from agentserve.security.hosts import authority
 from agentserve.transports.grpc import codec, statuses
@@ -81,7 +81,7 @@ def _credentials(dialling: Dialling) -> grpc.ChannelCredentials:
     return grpc.ssl_channel_credentials(roots.encode() or None, key, chain)
 
 
-class _GrpcLink(Link[bytes]):
+class _GrpcLink(FrameChannel[bytes]):
     def __init__(self, channel: grpc.aio.Channel) -> None:
         self._channel = channel
         self.stream: Any = channel.stream_stream(codec.SESSION)()

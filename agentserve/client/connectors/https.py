@@ -18,19 +18,19 @@ from agentserve.client.connectors.replies import problem_of, retry_after
 from agentserve.client.errors import ResolutionError
 from agentserve.client.messages import (
     PASSING,
+    ClientRequest,
     Connector,
     Conversation,
-    Request,
     Unreachable,
     Update,
     bad_reply,
 )
 from agentserve.client.resolution import Endpoint, origin_of
-from agentserve.core import jsontext
 from agentserve.core.calls import FINAL_EVENTS
-from agentserve.core.frames import LineSplitter
-from agentserve.core.parameters import as_object, values_from_text
+from agentserve.core.frames.encoding import LineSplitter
 from agentserve.core.problems import Problem, quoted, too_large
+from agentserve.core.values import jsontext
+from agentserve.core.values.parameters import as_object, values_from_text
 
 _JSON, _NDJSON = b"application/json", b"application/x-ndjson"
 TASK_ROUTES = {
@@ -65,13 +65,13 @@ class _HttpConnector:
     def idle(self) -> bool:
         return self.connections.idle
 
-    async def open(self, request: Request) -> Conversation:
-        return _Exchange(self, request)
+    async def open(self, request: ClientRequest) -> Conversation:
+        return _HttpCall(self, request)
 
     async def aclose(self) -> None:
         await self.connections.aclose()
 
-    def address(self, request: Request) -> tuple[str, str, bytes | AsyncIterator[bytes] | None]:
+    def address(self, request: ClientRequest) -> tuple[str, str, bytes | AsyncIterator[bytes] | None]:
         """The method, the target and the body."""
         if request.op != "call":
             return self._operation(request)
@@ -83,7 +83,7 @@ class _HttpConnector:
         lines = (item + b"\n" async for item in request.inputs)
         return "POST", _joined(path, self._query, _as_query(request)), lines
 
-    def _operation(self, request: Request) -> tuple[str, str, bytes | None]:
+    def _operation(self, request: ClientRequest) -> tuple[str, str, bytes | None]:
         method, suffix = TASK_ROUTES[request.op]
         operands = dict(request.operands or {})
         task = f"/{quote(operands.pop('task'), safe='')}" if "task" in operands else ""
@@ -97,10 +97,10 @@ class _HttpConnector:
         return method, _joined(path, urlencode([*operands.items(), *labels])), None
 
 
-class _Exchange:
+class _HttpCall:
     """The request goes out on the first `next`, and its body is sent whole before the reply is read."""
 
-    def __init__(self, owner: _HttpConnector, request: Request) -> None:
+    def __init__(self, owner: _HttpConnector, request: ClientRequest) -> None:
         self._owner = owner
         self._request = request
         self._connection: httpcore2.AsyncHTTPConnection | None = None
@@ -277,7 +277,7 @@ def _wants_get(update: Update | None) -> bool:
     return "GET" in re.split(r"[\s,]+", update.data.headers.get("allow", ""))
 
 
-def _as_query(request: Request) -> str:
+def _as_query(request: ClientRequest) -> str:
     """For a GET, or beside an input stream: the parameters, if they mean the same in a query."""
     params = as_object(request.params)
     pairs = [

@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 
 from agentserve.client.connectors.multiplexer import Multiplexer
-from agentserve.client.messages import Conversation, Request, Update
+from agentserve.client.messages import ClientRequest, Conversation, Update
 from agentserve.core.calls import Event
-from agentserve.core.connection import Connection
-from agentserve.core.dispatcher import Dispatcher
-from agentserve.core.frames import CallId, Frame
+from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.frames.connection import Connection
+from agentserve.core.frames.encoding import CallId, Frame
 
 # A cancelled skill gets this long for its clean-up before its caller moves on.
 _CLEAN_UP_SECONDS = 1.0
@@ -22,7 +22,7 @@ class InProcessConnector:
         self._dispatcher = dispatcher
         self._transport = transport
 
-    async def open(self, request: Request) -> Conversation:
+    async def open(self, request: ClientRequest) -> Conversation:
         return _Loopback(self._dispatcher, self._transport, request)
 
     async def aclose(self) -> None:
@@ -32,7 +32,7 @@ class InProcessConnector:
 class _Loopback:
     """A connection of its own for each call, since each has its own parent and principal."""
 
-    def __init__(self, dispatcher: Dispatcher, transport: str, request: Request) -> None:
+    def __init__(self, dispatcher: Dispatcher, transport: str, request: ClientRequest) -> None:
         self._frames: asyncio.Queue[Frame] = asyncio.Queue()  # bounded by the call's window
         self._calls = Multiplexer(self._send)
         self._connection = Connection(dispatcher, self._deliver, transport, prepare=request.prepare)

@@ -13,7 +13,7 @@ from functools import partial
 import httpcore2
 
 from agentserve.client.connectors.dialling import Dialling
-from agentserve.client.pinning import IDLE_SECONDS, GuardedBackend
+from agentserve.client.net.pinning import IDLE_SECONDS, GuardedBackend
 from agentserve.client.resolution import Endpoint
 from agentserve.core.problems import Problem
 from agentserve.security.hosts import authority

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from agentserve.client.connectors.multiplexer import Multiplexer
-from agentserve.client.connectors.sessions import Link
+from agentserve.client.connectors.sessions import FrameChannel
 from agentserve.client.messages import Update, bad_reply
-from agentserve.core import jsontext
-from agentserve.core.frames import Frame, LineSplitter, decode_frame
+from agentserve.core.frames.encoding import Frame, LineSplitter, decode_frame
 from agentserve.core.problems import Problem, too_large
+from agentserve.core.values import jsontext
 
 
 def encode_frame(frame: Frame) -> bytes:
@@ -31,7 +31,7 @@ def read_frame(line: bytes | Problem, limit: int) -> Frame:
         raise bad_reply(f"The agent's reply cannot be read. {problem.detail}") from None
 
 
-class LineLink(Link[bytes]):
+class LineLink(FrameChannel[bytes]):
     def __init__(self, max_frame: int) -> None:
         self._max_frame = max_frame
         self._splitter = LineSplitter(max_frame)

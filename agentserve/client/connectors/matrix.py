@@ -14,13 +14,13 @@ from agentserve.client.connectors.brokered import proof_of, settle_timeout
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.connectors.lines import encode_frame, read_frame
 from agentserve.client.connectors.multiplexer import Multiplexer
-from agentserve.client.connectors.sessions import Link, SessionPool
+from agentserve.client.connectors.sessions import FrameChannel, SessionPool
 from agentserve.client.errors import NoTransport
 from agentserve.client.messages import Connector, Unreachable, Update
 from agentserve.client.resolution import Endpoint
 from agentserve.core.calls import FINAL_EVENTS
-from agentserve.core.extras import MissingExtra
-from agentserve.core.frames import Frame
+from agentserve.core.frames.encoding import Frame
+from agentserve.core.problems import MissingExtra
 from agentserve.transports.matrix import events
 from agentserve.transports.matrix.accounts import MatrixAccount
 from agentserve.transports.matrix.addresses import MatrixAddress
@@ -68,13 +68,13 @@ def _from_environment() -> MatrixAccount:
 
 
 @dataclass(slots=True)
-class _Open:
+class _MatrixCall:
     proof: dict[str, str]  # a follow-up must show the same caller as its call
     patience: float
     heard: float
 
 
-class _MatrixLink(Link[bytes]):
+class _MatrixLink(FrameChannel[bytes]):
     brokered = True
 
     def __init__(self, homeserver: Homeserver, account: MatrixAccount, address: MatrixAddress) -> None:
@@ -83,7 +83,7 @@ class _MatrixLink(Link[bytes]):
         self._address = address
         self._session = os.urandom(16).hex()
         self._user = self._room = ""
-        self._open: dict[object, _Open] = {}
+        self._open: dict[object, _MatrixCall] = {}
 
     async def find_agent(self, patience: float) -> None:
         """Settle on the room in which it answers, so that an agent which is not there fails a call at once."""
@@ -117,7 +117,7 @@ class _MatrixLink(Link[bytes]):
                     "Credentials would stay in the room's history, for all its members to read. "
                     "Leave them out, or set share_credentials on the MatrixAccount."
                 )
-            call = _Open(proof_of(meta), settle_timeout(frame) + _SILENCE_MARGIN, 0)
+            call = _MatrixCall(proof_of(meta), settle_timeout(frame) + _SILENCE_MARGIN, 0)
         else:
             call = self._open[frame["id"]]
             frame = {**frame, "meta": call.proof}

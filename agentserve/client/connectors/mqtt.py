@@ -16,14 +16,14 @@ from agentserve.client.connectors.brokered import proof_of, settle_timeout
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.connectors.lines import encode_frame, read_frame
 from agentserve.client.connectors.multiplexer import Multiplexer
-from agentserve.client.connectors.sessions import Link, SessionPool
+from agentserve.client.connectors.sessions import FrameChannel, SessionPool
 from agentserve.client.errors import NoTransport
 from agentserve.client.messages import Connector, Unreachable, Update
 from agentserve.client.resolution import Endpoint
 from agentserve.core.calls import FINAL_EVENTS
-from agentserve.core.frames import FRAME_OVERHEAD, Frame
+from agentserve.core.frames.encoding import FRAME_OVERHEAD, Frame
 from agentserve.core.problems import Problem, quoted
-from agentserve.transports.mqtt import link as broker_link
+from agentserve.transports.mqtt import connection as broker_link
 from agentserve.transports.mqtt import messages, topics
 from agentserve.transports.mqtt.brokers import Broker
 
@@ -70,7 +70,7 @@ def _reply_topic(broker: Broker) -> str:
     return "/".join(filter(None, ["replies", broker.username, os.urandom(16).hex()]))
 
 
-class _Connection(broker_link.Link):
+class _Connection(broker_link.BrokerConnection):
     """The listener's kind of connection, without a Will."""
 
     needs_subscriber = True
@@ -79,7 +79,7 @@ class _Connection(broker_link.Link):
         self._room = asyncio.Event()
         super().__init__(broker, tls, f"caller-{os.urandom(8).hex()}", None, self._room.set)
 
-    async def send(self, message: messages.Outgoing) -> None:
+    async def send(self, message: messages.MqttMessage) -> None:
         while not self.has_room(message.qos):
             if self.lost is not None:
                 raise ConnectionResetError(str(self.lost))
@@ -89,7 +89,7 @@ class _Connection(broker_link.Link):
 
 
 @dataclass(slots=True)
-class _Open:
+class _MqttCall:
     """What a call's follow-ups need, and what has been heard of it."""
 
     credentials: dict[str, str]
@@ -99,7 +99,7 @@ class _Open:
     events: int = 0
 
 
-class _MqttLink(Link[messages.Outgoing]):
+class _MqttLink(FrameChannel[messages.MqttMessage]):
     brokered = True
 
     def __init__(self, connection: _Connection, agent: str, reply_topic: str, place: str, limit: int) -> None:
@@ -108,18 +108,18 @@ class _MqttLink(Link[messages.Outgoing]):
         self._agent = agent
         self._place = place
         self._limit = limit
-        self._open: dict[str, _Open] = {}
+        self._open: dict[str, _MqttCall] = {}
         self._calls: Multiplexer | None = None
         self._sweeper: asyncio.TimerHandle | None = None
 
-    def encode(self, frame: Frame) -> tuple[messages.Outgoing, int]:
+    def encode(self, frame: Frame) -> tuple[messages.MqttMessage, int]:
         call_id, starts = frame["id"], "meta" in frame
         properties = messages.response_topic(self.reply_topic) + messages.correlation_data(call_id.encode())
         if starts:
             meta, timeout = frame["meta"], settle_timeout(frame)
             if "timeout" in meta:
                 properties += messages.message_expiry(min(math.ceil(timeout), 2**32 - 1))
-            call = _Open(
+            call = _MqttCall(
                 proof_of(meta), timeout + _SILENCE_MARGIN, monotonic(), topics.follow_ups(self._agent)
             )
             topic = topics.invoke(self._agent)
@@ -128,7 +128,7 @@ class _MqttLink(Link[messages.Outgoing]):
             frame, topic = {**frame, "meta": call.credentials}, call.follow_ups
             call.heard = monotonic()  # it renews the server's timeout too
         payload = encode_frame(frame)
-        message = messages.Outgoing(
+        message = messages.MqttMessage(
             topic, payload, 1, lambda _, refusal: self._refused(call_id, refusal, starts), properties
         )
         if message.size > self._connection.largest_packet:  # the broker would hang up on every call
@@ -137,7 +137,7 @@ class _MqttLink(Link[messages.Outgoing]):
         self._open[call_id] = call
         return message, len(payload)
 
-    async def write(self, items: list[messages.Outgoing]) -> None:
+    async def write(self, items: list[messages.MqttMessage]) -> None:
         for message in items:
             await self._connection.send(message)
 

@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from time import monotonic
 
-from agentserve.client.messages import Request, Update, bad_reply
+from agentserve.client.messages import ClientRequest, Update, bad_reply
 from agentserve.core.calls import FINAL_EVENTS
-from agentserve.core.frames import Frame
+from agentserve.core.frames.encoding import Frame
 from agentserve.core.problems import Problem
 
 WINDOW = 128
@@ -33,7 +33,7 @@ class Multiplexer:
         self._last_id = 0
         self._paused: asyncio.Event | None = None
 
-    def open(self, request: Request) -> FrameCall:
+    def open(self, request: ClientRequest) -> FrameCall:
         self._last_id += 1
         window = request.window or (WINDOW if request.inputs is None else INPUT_WINDOW)
         call = FrameCall(self, str(self._last_id), window)

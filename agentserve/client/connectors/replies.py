@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 
 from agentserve.client.messages import bad_reply
-from agentserve.core import jsontext
 from agentserve.core.problems import Problem, quoted
+from agentserve.core.values import jsontext
 
 
 def problem_of(status: int, headers: Mapping[str, str], body: bytes) -> Problem:

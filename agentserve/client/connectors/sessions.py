@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
 from agentserve.client.connectors.multiplexer import Multiplexer
-from agentserve.client.messages import Conversation, Request, Unreachable
-from agentserve.client.sharing import own_copy
-from agentserve.core.connection import FOLLOW_UPS
-from agentserve.core.frames import Frame
+from agentserve.client.messages import ClientRequest, Conversation, Unreachable
+from agentserve.client.net.sharing import own_copy
+from agentserve.core.frames.connection import FOLLOW_UPS
+from agentserve.core.frames.encoding import Frame
 from agentserve.core.problems import Problem
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ _MOST_CONNECTIONS = 128
 _FAREWELL_SECONDS = 1.0
 
 
-class Link(Generic[T]):
+class FrameChannel(Generic[T]):
     """One open connection. `read` and `write` raise OSError when it is lost."""
 
     brokered = False
@@ -45,7 +45,7 @@ class Link(Generic[T]):
 class Session(Generic[T]):
     """Runs a link. Frames that gather while one write is under way go out together in the next."""
 
-    def __init__(self, link: Link[T], place: str) -> None:
+    def __init__(self, link: FrameChannel[T], place: str) -> None:
         self.calls = Multiplexer(self._send, link.brokered)
         self.usable = True
         self._link = link
@@ -113,9 +113,9 @@ class Session(Generic[T]):
 
 
 class SessionPool:
-    """The connector of any binding that has a `Link`. `dial` raises OSError or a Problem."""
+    """The connector of any binding that has a `FrameChannel`. `dial` raises OSError or a Problem."""
 
-    def __init__(self, place: str, dial: Callable[[], Awaitable[Link[Any]]], timeout: float) -> None:
+    def __init__(self, place: str, dial: Callable[[], Awaitable[FrameChannel[Any]]], timeout: float) -> None:
         self._place = place
         self._dial = dial
         self._timeout = timeout
@@ -126,7 +126,7 @@ class SessionPool:
     def idle(self) -> bool:
         return self._dialling is None and not any(session.calls.live for session in self._sessions)
 
-    async def open(self, request: Request) -> Conversation:
+    async def open(self, request: ClientRequest) -> Conversation:
         dialled = False
         while (session := self._with_room()) is None:
             if dialled and not any(session.usable for session in self._sessions):

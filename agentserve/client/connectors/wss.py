@@ -15,7 +15,7 @@ from agentserve.client.connectors.replies import problem_of
 from agentserve.client.connectors.sessions import SessionPool
 from agentserve.client.messages import Connector
 from agentserve.client.resolution import Endpoint
-from agentserve.core.frames import FRAME_OVERHEAD
+from agentserve.core.frames.encoding import FRAME_OVERHEAD
 from agentserve.core.problems import too_large
 
 # A server refuses a message whole, so only frames that no limit would refuse share one.

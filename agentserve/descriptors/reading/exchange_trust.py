@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from agentserve.core import jsontext
 from agentserve.core.problems import Problem, quoted
+from agentserve.core.values import jsontext
 from agentserve.descriptors.reading.profiles import member
 from agentserve.security.signing.errors import SignatureError
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _COMPACT_JWS = re.compile(r"[\w-]+\.[\w-]*\.[\w-]*", re.ASCII)
 
 
-class IssuerError(SignatureError):
+class AxIssuerError(SignatureError):
     """The document names an issuer, or keys, that the place it came from cannot speak for."""
 
     def __init__(self, name: str, detail: str) -> None:
@@ -70,13 +70,13 @@ def _keys_url(security: Mapping[str, Any], source: str, check: bool) -> str:
     issuer = issuer if "://" in issuer else f"https://{issuer}"
     url: str = member(security, "jwks_uri", str) or f"{issuer}/.well-known/jwks.json"
     if check and not _speaks_for(issuer, source):
-        raise IssuerError(
+        raise AxIssuerError(
             "issuer",
             f"The issuer {quoted(issuer)} is neither the origin that the document came from nor a domain "
             "above it. To accept a copy from elsewhere, pin the issuer's key in trusted_keys (--trusted-keys).",
         )
     if check and _origin(url) != _origin(issuer):
-        raise IssuerError("jwks_uri", f"The key set {quoted(url)} is not at the issuer, {quoted(issuer)}.")
+        raise AxIssuerError("jwks_uri", f"The key set {quoted(url)} is not at the issuer, {quoted(issuer)}.")
     return url
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
-from agentserve.core import jsontext
 from agentserve.core.problems import Problem
+from agentserve.core.values import jsontext
 
 Format: TypeAlias = Literal["registry", "descriptor", "descriptor-01", "agentcard", "ax", "a2a"]
 # The others are published beside those, and can be validated, but give no agent's profile.

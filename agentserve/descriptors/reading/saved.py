@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from agentserve.core import jsontext
 from agentserve.core.problems import Problem
-from agentserve.core.values import json_pointer
+from agentserve.core.values import jsontext
+from agentserve.core.values.conversion import json_pointer
 from agentserve.descriptors.reading.validation import Fault
 
 _CAUSES = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from agentserve.core.definitions import AGENT_URI, CAPABILITY_ID, SEMVER, ULID
+from agentserve.core.definition.option_rules import AGENT_URI, CAPABILITY_ID, SEMVER, ULID
 from agentserve.descriptors.reading.recognition import Kind
 
 Schema = dict[str, Any]

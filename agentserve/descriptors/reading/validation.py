@@ -14,7 +14,7 @@ from jsonschema.exceptions import best_match
 from rfc3986_validator import validate_rfc3986
 
 from agentserve.core.problems import Problem
-from agentserve.core.values import json_pointer
+from agentserve.core.values.conversion import json_pointer
 from agentserve.descriptors.reading.recognition import TITLES, Kind, kind_of, unwrapped
 from agentserve.descriptors.reading.schemas import SCHEMAS, Schema
 

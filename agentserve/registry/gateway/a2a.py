@@ -7,14 +7,14 @@ from typing import Any
 
 from agentserve.client.messages import Update
 from agentserve.core.problems import Problem
-from agentserve.registry.gateway.credentials import Credentials
+from agentserve.registry.gateway.credentials import GatewayCredentials
 from agentserve.registry.gateway.upstream import Callee
 
 
 class A2aMessages:
     """`send` is the bridge's `call_agent`, with its HTTP client given. It follows a task to its end."""
 
-    def __init__(self, send: Callable[..., Awaitable[Any]], credentials: Credentials) -> None:
+    def __init__(self, send: Callable[..., Awaitable[Any]], credentials: GatewayCredentials) -> None:
         self._send = send
         self._credentials = credentials
 

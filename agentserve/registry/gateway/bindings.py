@@ -7,23 +7,23 @@ from typing import Any, cast
 
 from agentserve.client.calls.following import Operation
 from agentserve.client.calls.invocation import Invocation
-from agentserve.client.calls.routes import Route, Target
+from agentserve.client.calls.routes import CallTarget, Route
 from agentserve.client.connectors.dialling import Dialling
-from agentserve.client.messages import Request, Update
-from agentserve.client.network import Network
+from agentserve.client.messages import ClientRequest, Update
 from agentserve.client.options import Options
+from agentserve.client.remote import RemoteLocator
 from agentserve.client.resolution import Endpoint, Resolution, origin_of
-from agentserve.client.resolver import Resolver
+from agentserve.client.resolving.resolver import Resolver
 from agentserve.client.uris import AgentUri
-from agentserve.core import jsontext
-from agentserve.registry.gateway.credentials import Credentials
+from agentserve.core.values import jsontext
+from agentserve.registry.gateway.credentials import GatewayCredentials
 from agentserve.registry.gateway.upstream import Callee
 
 _URI = AgentUri.parse("agent://catalogue")
 
 
 class Bindings:
-    def __init__(self, network: Network, credentials: Credentials, limit: int) -> None:
+    def __init__(self, network: RemoteLocator, credentials: GatewayCredentials, limit: int) -> None:
         self._network = network
         self._credentials = credentials
         self._limit = limit
@@ -35,9 +35,11 @@ class Bindings:
         params: dict[str, Any],
         meta: dict[str, str],
     ) -> AsyncGenerator[Update, None]:
-        def plan(target: Target, route: Route) -> tuple[Request, bool]:
+        def plan(target: CallTarget, route: Route) -> tuple[ClientRequest, bool]:
             payload = jsontext.dumps(params)
-            return Request(target.agent, target.skill, dict(meta), "call", payload, eventful=True), False
+            return ClientRequest(
+                target.agent, target.skill, dict(meta), "call", payload, eventful=True
+            ), False
 
         address = _Address.of(callee, operation["name"] if operation else None)
         return Invocation(self._network, address, self._options(callee), self._limit).updates(
@@ -55,8 +57,8 @@ class Bindings:
         return {**self._credentials.options(callee.route["url"], callee.owner), "retries": 0}
 
 
-def catalogue_network(dialling: Dialling) -> Network:
-    network = Network(dialling, {})
+def catalogue_network(dialling: Dialling) -> RemoteLocator:
+    network = RemoteLocator(dialling, {})
     network.resolver = _AlreadyResolved()
     return network
 

@@ -13,15 +13,15 @@ from pydantic import AfterValidator, BaseModel, ConfigDict
 from agentserve.client.calls.credentials import Keyring
 from agentserve.client.options import Options
 from agentserve.client.resolution import origin_of
-from agentserve.core.checking import checked
 from agentserve.core.problems import Problem, SetupError, quoted
+from agentserve.core.values.checking import checked
 from agentserve.registry.access import ADMIN
-from agentserve.registry.entries import Identity
+from agentserve.registry.catalogue.entries import Identity
 from agentserve.security.json_files import read_json
 from agentserve.security.tokens import ClientCredentials
 
 if TYPE_CHECKING:
-    from agentserve.security.issuers import Http
+    from agentserve.security.auth.issuers import Http
 
 
 def _fit_for_a_header(secret: str) -> str:
@@ -34,7 +34,7 @@ def _fit_for_a_header(secret: str) -> str:
 _Secret = Annotated[str, AfterValidator(_fit_for_a_header)]
 
 
-class _Client(BaseModel):
+class _OAuthClient(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     client_id: str
@@ -52,11 +52,11 @@ class _Login(BaseModel):
 
     token: _Secret | None = None
     api_key: _Secret | None = None
-    client_credentials: _Client | None = None
+    client_credentials: _OAuthClient | None = None
     publishers: list[str] = []
 
 
-class Credentials:
+class GatewayCredentials:
     """Anyone who may publish can name any endpoint, so an origin alone must not unlock a secret."""
 
     def __init__(self, path: Path | None, http: Http) -> None:

@@ -11,13 +11,13 @@ from pydantic import BaseModel
 from agentserve.client.messages import Update, bad_reply
 from agentserve.client.resolution import origin_of
 from agentserve.core.calls import Call, Emit, Event, Handler
-from agentserve.core.checking import checked, invalid
 from agentserve.core.problems import Problem, quoted, suggestion
+from agentserve.core.values.checking import checked, invalid
 from agentserve.descriptors.reading.profiles import member
 from agentserve.registry.access import Doorway
-from agentserve.registry.catalogue import Catalogue
-from agentserve.registry.entries import may_change
-from agentserve.registry.gateway.credentials import Credentials
+from agentserve.registry.catalogue.catalogue import Catalogue
+from agentserve.registry.catalogue.entries import may_change
+from agentserve.registry.gateway.credentials import GatewayCredentials
 from agentserve.registry.gateway.tickets import PREFIX, Tickets
 from agentserve.registry.gateway.upstream import Callee, Upstream, carried_meta, passed_on
 from agentserve.registry.invoking import BatchItem, operation_name
@@ -38,7 +38,7 @@ class Gateway:
         self,
         catalogue: Catalogue,
         doorway: Doorway,
-        credentials: Credentials,
+        credentials: GatewayCredentials,
         tickets: Tickets,
         upstreams: Mapping[str, Upstream],
     ) -> None:

@@ -11,16 +11,16 @@ import httpx2
 
 from agentserve.client.connectors.https import TASK_ROUTES
 from agentserve.client.connectors.replies import problem_of
-from agentserve.client.fetching import joined, web_url
 from agentserve.client.messages import Unreachable, Update, bad_reply
+from agentserve.client.net.fetching import joined, web_url
 from agentserve.client.resolution import origin_of
-from agentserve.core import jsontext
 from agentserve.core.calls import FINAL_EVENTS
-from agentserve.core.frames import LineSplitter
+from agentserve.core.frames.encoding import LineSplitter
 from agentserve.core.media import NDJSON_TYPES, SSE
 from agentserve.core.problems import Problem
+from agentserve.core.values import jsontext
 from agentserve.descriptors.reading.profiles import member
-from agentserve.registry.gateway.credentials import Credentials
+from agentserve.registry.gateway.credentials import GatewayCredentials
 from agentserve.registry.gateway.upstream import Callee
 
 _HEADERS = {
@@ -35,7 +35,7 @@ _TASK_MEMBERS = frozenset({"id", "status", "agent", "skill"})
 class PlainPosts:
     """A task here is known by the Location of its 202."""
 
-    def __init__(self, http: httpx2.AsyncClient, credentials: Credentials, limit: int) -> None:
+    def __init__(self, http: httpx2.AsyncClient, credentials: GatewayCredentials, limit: int) -> None:
         self._http = http
         self._credentials = credentials
         self._limit = limit

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
-from agentserve.client.endpoints import offered
 from agentserve.client.errors import AddressRefused
-from agentserve.client.fetching import Trail, joined, web_url
+from agentserve.client.net.fetching import Trail, joined, web_url
 from agentserve.client.resolution import origin_of
+from agentserve.client.resolving.endpoints import offered
 from agentserve.descriptors.reading.a2a_interfaces import NONE_CALLABLE, callable_interfaces
 from agentserve.descriptors.reading.profiles import Profile, member
-from agentserve.registry.records import Record
+from agentserve.registry.catalogue.records import Record
 
 # `kind` is `agent` (our client's bindings), `post` (JSON to a URL), `a2a`, or `none` with a `reason`.
 Route: TypeAlias = dict[str, Any]

@@ -7,9 +7,9 @@ import base64
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
-from agentserve.core import jsontext
 from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem
+from agentserve.core.values import jsontext
 
 PREFIX = "gw-"
 

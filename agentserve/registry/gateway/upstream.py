@@ -13,9 +13,9 @@ from agentserve.client.messages import Unreachable, Update
 from agentserve.client.outbound import CHAIN, MOST_HOPS
 from agentserve.core.calls import Call
 from agentserve.core.problems import Problem, quoted
-from agentserve.registry.entries import Entry
+from agentserve.registry.catalogue.entries import CatalogueEntry
+from agentserve.registry.catalogue.records import Record
 from agentserve.registry.gateway.routing import Route
-from agentserve.registry.records import Record
 from agentserve.security.rate_limits.limiter import caller_of
 
 log = logging.getLogger("agentserve")
@@ -26,7 +26,7 @@ _CARRIED = ("traceparent", "tracestate", "baggage", "prefer")
 
 @dataclass(frozen=True, slots=True)
 class Callee:
-    entry: Entry
+    entry: CatalogueEntry
     record: Record
     route: Route
     # Whose credentials apply. A stranger's document that names another origin gets none.

@@ -7,8 +7,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from agentserve.core.extras import MissingExtra
-from agentserve.core.problems import SetupError
+from agentserve.core.problems import MissingExtra, SetupError
 
 if TYPE_CHECKING:
     import numpy as np

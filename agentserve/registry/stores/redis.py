@@ -10,8 +10,8 @@ from redis.exceptions import RedisError
 
 from agentserve.core.problems import SetupError
 from agentserve.registry.stores import DELETIONS_KEPT, FORMAT, CatalogueError, Row
-from agentserve.security.formats import newer_format
-from agentserve.security.shared_redis import connect
+from agentserve.storage.formats import newer_format
+from agentserve.storage.redis.connection import connect
 
 _KEYS = [f"agentserve:catalogue:{name}" for name in ("facts", "revisions", "deleted", "bodies", "vectors")]
 _NAMES = "local facts, revisions, deleted, bodies, vectors = unpack(KEYS)\n"

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from agentserve.core.problems import SetupError
 from agentserve.registry.stores import DELETIONS_KEPT, CatalogueError, Row
-from agentserve.security.sqlite_files import connect, prepare_file, require_format
+from agentserve.storage.sqlite.files import connect, prepare_file, require_format
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Sequence
 
 from agentserve.core.calls import Call
+from agentserve.core.limits import Quota, over_quota
 from agentserve.core.problems import unavailable
-from agentserve.core.quotas import Quota, over_quota
 from agentserve.security.rate_limits.rules import Claim, Counters, Rule
 
 log = logging.getLogger("agentserve")

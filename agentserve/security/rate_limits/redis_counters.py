@@ -8,7 +8,7 @@ from limits.aio.storage import RedisStorage
 from limits.aio.strategies import FixedWindowRateLimiter
 
 from agentserve.security.rate_limits.rules import Claim, Usage
-from agentserve.security.shared_redis import connect
+from agentserve.storage.redis.connection import connect
 
 _PREFIX = "agentserve:limits"
 

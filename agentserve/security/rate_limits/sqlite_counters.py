@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from agentserve.security.rate_limits.rules import Claim, Usage
-from agentserve.security.sqlite_files import connect, prepare_file, require_format
+from agentserve.storage.sqlite.files import connect, prepare_file, require_format
 
 MIGRATIONS = [
     """

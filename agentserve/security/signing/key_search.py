@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from agentserve.core.problems import quoted
-from agentserve.security.issuers import metadata_urls
+from agentserve.security.auth.issuers import metadata_urls
 from agentserve.security.signing.errors import SignatureError
 from agentserve.security.signing.pins import Pins
 from agentserve.security.signing.public_keys import PublicKey, in_did_document, in_key_set

@@ -10,10 +10,10 @@ from typing import Any
 
 from joserfc.jwk import ECKey
 
-from agentserve.core import jsontext
 from agentserve.core.problems import Problem, SetupError
-from agentserve.security.files import locked, write_private
+from agentserve.core.values import jsontext
 from agentserve.security.signing.public_keys import pem_blocks
+from agentserve.storage.files import locked, write_private
 
 _REMEDY = "Make one with `agentserve signing rotate --signing-key FILE`."
 

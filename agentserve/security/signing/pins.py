@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 from joserfc import jwk
 
-from agentserve.core import jsontext
 from agentserve.core.problems import Problem, quoted
+from agentserve.core.values import jsontext
 from agentserve.security.signing.public_keys import PublicKey, import_public, pem_blocks
 
 # An RFC 7638 thumbprint, a JWK, a JWK Set, or a file that holds a JWK, a JWK Set or PEM keys.

@@ -6,7 +6,7 @@ import json
 import logging
 from typing import Any
 
-from agentserve.security.shared_redis import connect
+from agentserve.storage.redis.connection import connect
 
 log = logging.getLogger("agentserve")
 

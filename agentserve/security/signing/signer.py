@@ -10,7 +10,7 @@ from typing import Any
 from http_message_signatures import HTTPMessageSigner, MappingKeyResolver, algorithms
 from joserfc import jws
 
-from agentserve.core import jsontext
+from agentserve.core.values import jsontext
 from agentserve.security.signing.canonical import INTEGERS_HEADER, canonical
 from agentserve.security.signing.keys import KeyRing
 

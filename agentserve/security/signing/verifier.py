@@ -20,8 +20,8 @@ from joserfc import jws
 from joserfc.errors import JoseError
 from joserfc.util import urlsafe_b64decode, urlsafe_b64encode
 
-from agentserve.core import jsontext
 from agentserve.core.problems import Problem
+from agentserve.core.values import jsontext
 from agentserve.security.signing.canonical import INTEGERS_HEADER, canonical
 from agentserve.security.signing.errors import SignatureError
 from agentserve.security.signing.key_search import Fetch, FoundKey, KeySearch, Source

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import functools
-from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
-from pydantic import BaseModel, Field, model_validator
-
-from agentserve.core.access import Gate, as_authenticators
 from agentserve.core.calls import Call
+from agentserve.core.gate import Gate, as_authenticators
 from agentserve.core.principals import Auth, Authenticator
 from agentserve.core.problems import DefinitionError, SetupError
 from agentserve.descriptors.addresses import Site
@@ -21,50 +18,18 @@ from agentserve.descriptors.protected_resource import (
     authorization_servers,
     metadata_url,
 )
-from agentserve.server.setting_types import Several
-from agentserve.transports.http.requests import Request
+from agentserve.transports.http.requests import HttpRequest
 
 if TYPE_CHECKING:
     from agentserve.server.runtime import Runtime
-    from agentserve.server.settings import Settings
-
-
-class AccessSettings(BaseModel):
-    jwt_issuer: str | None = Field(None, description="Accept JWT access tokens from this issuer.")
-    jwt_audience: Several = Field((), description="The audience that a token must be for.")
-    jwks: str | Path | None = Field(
-        None, description="URL or file of the issuer's keys. Default: found through its metadata."
-    )
-    jwt_tenant_claim: str = Field("tenant", min_length=1, description="The claim that names a tenant.")
-    jwt_single_use: bool = Field(False, description="Refuse a token whose jti has been seen before.")
-    jwt_require_bound: bool = Field(False, description="Accept only certificate-bound tokens (RFC 8705).")
-    api_keys: Path | None = Field(None, description="Accept the keys in a file from `agentserve keys`.")
-    mtls_auth: bool = Field(False, description="Accept a certificate from --client-ca as a caller.")
-    unix_auth: bool = Field(False, description="Accept the server's own user on the Unix socket.")
-    peer_scopes: Several = Field((), description="Scopes for callers let in by --mtls-auth or --unix-auth.")
-    allow_anonymous: bool = Field(False, description="Serve beyond this machine without an authenticator.")
-
-    @model_validator(mode="after")
-    def _access_agrees(self) -> Self:
-        about_tokens = (
-            self.jwt_issuer,
-            self.jwt_audience,
-            self.jwks,
-            self.jwt_single_use,
-            self.jwt_require_bound,
-        )
-        if any(about_tokens) and not (self.jwt_issuer and self.jwt_audience):
-            raise ValueError("Checking tokens needs both --jwt-issuer and --jwt-audience")
-        if self.peer_scopes and not (self.mtls_auth or self.unix_auth):
-            raise ValueError("--peer-scopes needs --mtls-auth or --unix-auth")
-        return self
+    from agentserve.server.settings.model import Settings
 
 
 def server_auth(settings: Settings, given: Auth | None) -> Auth | None:
     """The authenticators of agents that have none of their own: those given in code, then the flags'."""
     listed: list[Authenticator] = [*as_authenticators(given)]
     if settings.jwt_issuer:
-        from agentserve.security.jwt import JWT
+        from agentserve.security.auth.jwt import JWT
 
         listed.append(
             JWT(
@@ -77,11 +42,11 @@ def server_auth(settings: Settings, given: Auth | None) -> Auth | None:
             )
         )
     if settings.api_keys:
-        from agentserve.security.api_keys import APIKeys
+        from agentserve.security.auth.api_keys import APIKeys
 
         listed.append(APIKeys(settings.api_keys))
     if settings.mtls_auth or settings.unix_auth:
-        from agentserve.security.peers import MutualTLS, UnixPeer
+        from agentserve.security.auth.peers import MutualTLS, UnixPeer
 
         listed += [MutualTLS(scopes=settings.peer_scopes)] if settings.mtls_auth else []
         listed += [UnixPeer(scopes=settings.peer_scopes)] if settings.unix_auth else []
@@ -136,8 +101,8 @@ def _require_client_ca(runtime: Runtime, what: str) -> None:
 
 
 def _prepare_tokens(runtime: Runtime, gates: list[Gate]) -> None:
-    from agentserve.client.trust import client_context
-    from agentserve.security.jwt import JWT
+    from agentserve.client.net.trust import client_context
+    from agentserve.security.auth.jwt import JWT
 
     for gate in gates:
         for checker in (one for one in gate.authenticators if isinstance(one, JWT)):
@@ -146,7 +111,7 @@ def _prepare_tokens(runtime: Runtime, gates: list[Gate]) -> None:
             if checker.keys.trust is None and runtime.settings.ca is not None:
                 checker.keys.trust = client_context(runtime.settings.ca)
             if checker.single_use:
-                gate.ledger = functools.partial(_record_use, runtime)
+                gate.used_tokens = functools.partial(_record_use, runtime)
 
 
 async def _record_use(runtime: Runtime, key: str, value: str, until: float) -> str:
@@ -157,7 +122,7 @@ def _publish_metadata(runtime: Runtime) -> None:
     resources = ProtectedResources(runtime.catalog, runtime.site, runtime.settings.client_ca is not None)
     runtime.dispatcher.operations[OPERATION] = resources.describe
 
-    async def metadata(request: Request) -> None:
+    async def metadata(request: HttpRequest) -> None:
         await runtime.http.operate(request, OPERATION, request.scope["path_params"])
 
     runtime.http.route(WELL_KNOWN, metadata)

@@ -2,19 +2,10 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING
-
-from pydantic import BaseModel, Field
 
 if TYPE_CHECKING:
     from agentserve.server.runtime import Runtime
-
-
-class AuditSettings(BaseModel):
-    audit: bool = Field(False, description="Keep an audit log in the state folder.")
-    audit_dir: Path | None = Field(None, description="Keep an audit log in this folder.")
-    audit_days: int = Field(30, gt=0, le=36500, description="Days for which audit records are kept.")
 
 
 def install(runtime: Runtime) -> None:

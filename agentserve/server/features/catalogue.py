@@ -2,44 +2,203 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from pathlib import Path
-from typing import TYPE_CHECKING
+import asyncio
+import functools
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, Field
+import httpx2
 
-from agentserve.server.setting_types import Count, Seconds
+from agentserve.client.connectors.dialling import CONNECT_TIMEOUT, Dialling
+from agentserve.client.net.fetching import Fetcher
+from agentserve.core.background import Background
+from agentserve.core.calls import Call, Emit, Event, Handler, discard
+from agentserve.core.context import Context
+from agentserve.core.ports import Service
+from agentserve.core.problems import MissingExtra, Problem, SetupError
+from agentserve.core.values import jsontext
+from agentserve.registry.access import Doorway
+from agentserve.registry.catalogue.catalogue import Catalogue
+from agentserve.registry.catalogue.crawler import Crawler, Schedule
+from agentserve.registry.gateway.a2a import A2aMessages
+from agentserve.registry.gateway.bindings import Bindings, catalogue_network
+from agentserve.registry.gateway.credentials import GatewayCredentials
+from agentserve.registry.gateway.operations import TASK_OPERATIONS, Gateway
+from agentserve.registry.gateway.plain import PlainPosts
+from agentserve.registry.gateway.tickets import Tickets
+from agentserve.registry.gateway.upstream import Upstream
+from agentserve.registry.invoking import aim_at_gateway
+from agentserve.registry.publishing import Publishing
+from agentserve.registry.ranking import DEFAULT_MODEL, Embedder, Index
+from agentserve.registry.stored_agents import StoredAgents
+from agentserve.registry.stores import CatalogueStore
+from agentserve.server.features.rate_limits import limit_operation
+from agentserve.server.features.tasks import sqlite_path
+from agentserve.storage.open import redis_url
 
 if TYPE_CHECKING:
     from agentserve.registry.discovery import Discovery
     from agentserve.registry.invoking import Aim
     from agentserve.server.runtime import Runtime
 
-
-class RegistrySettings(BaseModel):
-    admin_key: str | None = Field(
-        None, repr=False, description="A bearer token that may see, change and call every entry."
-    )
-    embedding_model: str | None = Field(
-        None, description="A model hub name, a local folder, or `off`. Default: a small English model."
-    )
-    gateway_credentials: Path | None = Field(
-        None, description="A JSON file with the registry's own credentials for each origin."
-    )
-    crawl_interval: Seconds = Field(5, description="Least seconds between two visits to a site.")
-    crawl_timeout: Seconds = Field(30, description="Seconds that one visit to a site may take.")
-    drop_after: Seconds = Field(86400, description="Seconds that an unreadable site keeps its entries.")
-    max_entries: Count = Field(250_000, description="Agents and sites in the catalogue.")
+_LARGEST_DOCUMENT = 4 * 2**20
+# More than the crawler's own visits can hold (240), with room for those that publishers ask for.
+_CRAWL_CONNECTIONS = 500
+_COUNTED_BY_CALLER = ("list", "get", "search", "put", "delete", "invoke")
 
 
-def is_registry(runtime: Runtime) -> bool:
-    return any("x-agentserve-registry" in agent.definition.extensions for agent in runtime.catalog)
+class RegistryService(Service):
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._agent = next(
+            one for one in runtime.catalog if "x-agentserve-registry" in one.definition.extensions
+        )
+        self._doorway = Doorway(self._agent.gate, _admin_key(runtime))
+        self._crawling = Background()
+        settings = runtime.settings
+        if runtime.listening and not (
+            runtime.loopback or self._doorway.knows_callers or settings.allow_anonymous
+        ):
+            raise SetupError(
+                f"--host {settings.host} lets other machines call agents through a gateway that has no "
+                "authenticator. Set one, such as --api-keys, or pass --allow-anonymous."
+            )
+        if settings.admin_key is None and not self._doorway.knows_callers:
+            runtime.notes.append("Nobody can publish to this registry. Set --admin-key or an authenticator.")
+        limit_operation(runtime, "agents.invoke", settings.rate_limit or "off")
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        runtime, settings, egress = self._runtime, self._runtime.settings, self._runtime.egress
+        network = catalogue_network(
+            Dialling(egress.guard, settings.ca, None, (), max_message=settings.max_message)
+        )
+        stack.push_async_callback(network.aclose)
+        credentials = GatewayCredentials(settings.gateway_credentials, network.http)
+
+        index = Index(await self._embedder())
+        stack.callback(index.close)
+        store = self._store()
+        catalogue = self._catalogue = Catalogue(store, index, settings.max_entries)
+        stack.push_async_callback(catalogue.close)
+        tickets = Tickets(await store.open())
+        try:
+            await catalogue.catch_up()
+        except Problem as problem:
+            raise SetupError(problem.detail) from None
+        runtime.notes.append(f"Agents in the catalogue: {len(catalogue.directory.entries)}")
+
+        fetcher = Fetcher(
+            egress.guard,
+            egress.ssl_context,
+            allow_redirects=(),
+            timeout=settings.crawl_timeout,
+            max_document=_LARGEST_DOCUMENT,
+            max_connections=_CRAWL_CONNECTIONS,
+            clock=time.time,
+        )
+        stack.push_async_callback(fetcher.aclose)
+        schedule = Schedule(settings.crawl_interval, settings.crawl_timeout, settings.drop_after)
+        self._crawler = Crawler(catalogue, fetcher, credentials, schedule)
+        self.discovery = StoredAgents(catalogue, self._doorway)
+        publishing = Publishing(catalogue, self._doorway, self._crawler, self.discovery)
+
+        # The dispatcher bounds how many calls there are and how long each takes.
+        http = egress.guard.http_client(
+            egress.ssl_context,
+            timeout=httpx2.Timeout(None, connect=CONNECT_TIMEOUT),
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=100, keepalive_expiry=4),
+        )
+        stack.push_async_callback(http.aclose)
+        upstreams: dict[str, Upstream] = {
+            "agent": Bindings(network, credentials, settings.max_message),
+            "post": PlainPosts(http, credentials, settings.max_message),
+            "a2a": A2aMessages(functools.partial(self._call_a2a, http), credentials),
+        }
+        gateway = Gateway(catalogue, self._doorway, credentials, tickets, upstreams)
+        operations = runtime.dispatcher.operations
+        operations |= {
+            "agents.put": publishing.put,
+            "agents.delete": publishing.delete,
+            "agents.invoke": gateway.invoke,
+        }
+        runtime.dispatcher.streaming.add("agents.invoke")
+        operations |= {op: gateway.forwarding(op, operations[op]) for op in TASK_OPERATIONS}
+
+    async def start(self) -> None:
+        dispatcher = self._runtime.dispatcher
+        dispatcher.resources.states[self._agent] = self._search_for_skill
+        for op in (f"agents.{name}" for name in _COUNTED_BY_CALLER):
+            dispatcher.operations[op] = self._identifying(dispatcher.operations[op])
+        self._crawling.start(self._crawler.run())
+
+    async def close(self) -> None:
+        await self._crawling.stop()
+
+    def trouble(self) -> str | None:
+        return "the catalogue's store cannot be reached" if self._catalogue.failing else None
+
+    def _identifying(self, operation: Handler) -> Handler:
+        """Outside the rate limits, so that they count each caller and not each address."""
+
+        async def identified(call: Call, emit: Emit) -> Event:
+            await self._doorway.identify(call)
+            return await operation(call, emit)
+
+        return identified
+
+    async def _search_for_skill(self, ctx: Context, request: Mapping[str, Any]) -> Any:
+        """Shown to, and counted against, whoever called the skill."""
+        call = Call(None, None, jsontext.dumps(request), ctx.meta, ctx.transport, ctx.peer)
+        call.principal = ctx.principal
+        return (await self._runtime.dispatcher.operations["agents.search"](call, discard)).value
+
+    async def _call_a2a(self, http: httpx2.AsyncClient, *arguments: Any, **options: Any) -> Any:
+        from agentserve.client.foreign.a2a import call_agent
+
+        limits = self._runtime.dispatcher.limits
+        return await call_agent(
+            http, *arguments, timeout=limits.timeout, max_message=limits.max_message, **options
+        )
+
+    async def _embedder(self) -> Embedder | None:
+        name, notes = self._runtime.settings.embedding_model or DEFAULT_MODEL, self._runtime.notes
+        if name == "off":
+            notes.append("Search is lexical only (--embedding-model off).")
+            return None
+        try:
+            embedder = await asyncio.to_thread(Embedder.load, name)
+        except SetupError as error:
+            if isinstance(error, MissingExtra) and self._runtime.settings.embedding_model:
+                raise  # asked for by name, and unlike a hub that is down, this will not pass
+            notes.append(f"Search is lexical only. {error}")
+            return None
+        notes.append(f"Search is hybrid, with the model {name}.")
+        return embedder
+
+    def _store(self) -> CatalogueStore:
+        runtime = self._runtime
+        if url := redis_url(runtime.settings):
+            from agentserve.registry.stores.redis import RedisCatalogue
+
+            return RedisCatalogue(url)
+        from agentserve.registry.stores.sqlite import SqliteCatalogue
+
+        if runtime.settings.store:
+            tasks = sqlite_path(runtime.settings.store)
+            return SqliteCatalogue(tasks.with_name(f"{tasks.stem}-catalogue.db"))
+        return SqliteCatalogue(runtime.state_dir / "catalogue.db")
+
+
+def _admin_key(runtime: Runtime) -> str | None:
+    key = runtime.settings.admin_key
+    if key is not None and not (key.strip() and key.isascii() and key.isprintable()):
+        raise SetupError("--admin-key is empty, or holds a character that a header cannot carry.")
+    return key and key.strip()
 
 
 def install(runtime: Runtime) -> tuple[Callable[[], Discovery], Callable[[], Aim]]:
-    from agentserve.registry.invoking import aim_at_gateway
-    from agentserve.server.registry_service import RegistryService
-
     service = RegistryService(runtime)
     # After the task store, which checks Redis, and before the listeners, which need the catalogue loaded.
     services = list(runtime.services.items())

@@ -4,23 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, Field
-
-from agentserve.core.catalog import Catalog, CompiledAgent
+from agentserve.core.definition.catalog import Catalog, CompiledAgent
 from agentserve.core.problems import DefinitionError
 from agentserve.descriptors import agentcard, exchange
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.descriptor import without_empty
 from agentserve.descriptors.publications import Publication
 from agentserve.server.features.signing import signatures
-from agentserve.transports.http.requests import Request
+from agentserve.transports.http.requests import HttpRequest
 
 if TYPE_CHECKING:
     from agentserve.server.runtime import Runtime
-
-
-class DocumentSettings(BaseModel):
-    hide_limits: bool = Field(False, description="Leave rate and size limits out of the AX document.")
 
 
 def publish(runtime: Runtime, publication: Publication) -> None:
@@ -31,7 +25,7 @@ def publish(runtime: Runtime, publication: Publication) -> None:
         app.agent_route(publication.path, publication.op)
     if publication.root_path is not None:
 
-        async def at_root(request: Request) -> None:
+        async def at_root(request: HttpRequest) -> None:
             await app.operate(request, publication.op)
 
         app.route(publication.root_path, at_root)
@@ -60,7 +54,7 @@ def _add_catalogue_facts(document: dict[str, Any], agent: CompiledAgent, address
 
 
 def _publish_agentcard(runtime: Runtime) -> None:
-    from agentserve.server.features.mcp import expose_document  # which imports this module
+    from agentserve.server.listeners.mcp import expose_document  # which imports this module
 
     async def build(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
         # An agent's versions are one identity.
@@ -93,7 +87,7 @@ def _publish_exchange(runtime: Runtime) -> None:
         "max_message_bytes": settings.max_message,
         "timeout_seconds": settings.timeout,
     }
-    builder = exchange.Exchange(
+    builder = exchange.AxDocument(
         runtime.publications,
         signatures(runtime),
         None if settings.hide_limits else without_empty(limits),

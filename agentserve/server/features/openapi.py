@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from agentserve.core.catalog import CompiledAgent
+from agentserve.core.definition.catalog import CompiledAgent
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.publications import Publication
 from agentserve.server.features.documents import publish

@@ -2,28 +2,161 @@
 
 from __future__ import annotations
 
+import functools
+from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
-from pydantic import BaseModel, Field
-
-from agentserve.server.rate_limit_service import RateLimitService
-from agentserve.server.setting_types import Several
+from agentserve.core.calls import Call, Emit, Event, Handler
+from agentserve.core.definition.catalog import CompiledSkill
+from agentserve.core.limits import quota_fields
+from agentserve.core.ports import Service
+from agentserve.core.principals import Principal
+from agentserve.core.problems import DefinitionError, Problem, SetupError, quoted, suggestion
+from agentserve.security.rate_limits.limiter import FailedLogins, Limiter, caller_of
+from agentserve.security.rate_limits.rules import Counters, Rule, parse_rules
+from agentserve.storage.open import redis_url
 
 if TYPE_CHECKING:
     from agentserve.server.runtime import Runtime
 
 
-class RateLimitSettings(BaseModel):
-    rate_limit: str | None = Field(
-        None, description="Calls for each caller, such as '100/minute' or '10/second; 5000/minute shared'."
-    )
-    discovery_rate_limit: str | None = Field(
-        None, description="Requests for documents, counted apart from calls. Default: as --rate-limit."
-    )
-    login_rate_limit: str | None = Field(
-        None, description="Failed logins for each address. Default: as --rate-limit."
-    )
-    operation_rate_limit: Several = Field((), description="A limit for one operation: task.list=10/minute.")
+class RateLimitService(Service):
+    def __init__(self, runtime: Runtime) -> None:
+        settings = runtime.settings
+        self._runtime = runtime
+        self._limiter: Limiter | None = None
+        self._counting = AsyncExitStack()
+        self._server = _setting("--rate-limit", settings.rate_limit, "server")
+        self._discovery = _setting(
+            "--discovery-rate-limit", settings.discovery_rate_limit or settings.rate_limit, "discovery"
+        )
+        # A shared limit on failures would let one stranger lock everyone out, so none is inherited.
+        logins = _setting("--login-rate-limit", settings.login_rate_limit or settings.rate_limit, "login")
+        self._logins = [rule for rule in logins if settings.login_rate_limit or not rule.shared]
+        self.operations: dict[str, list[Rule]] = {}
+        self.defaults: dict[str, str] = {}
+        for entry in settings.operation_rate_limit:
+            op, _, text = entry.partition("=")
+            self.operations[op] = _setting("--operation-rate-limit", text, "operation", f"operation {op}")
+        self._skills = {skill: _declared(skill) for skill in runtime.catalog.skills()}
+        self._gates = {skill.gate.authenticators: skill.gate for skill in self._skills}
+        if self._server or any(self._skills.values()):
+            runtime.dispatcher.stages.append(self._stage)
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        if self._server or self._discovery or self._logins or self.operations or any(self._skills.values()):
+            self._open_limiter()
+        stack.push_async_callback(self._counting.aclose)
+
+    def _open_limiter(self) -> Limiter:
+        if self._limiter is None:
+            counters = self._counters()
+            self._counting.push_async_callback(counters.close)
+            self._limiter = Limiter(counters)
+        return self._limiter
+
+    async def start(self) -> None:
+        """Runs before any listener starts, and after every feature has added its operations."""
+        operations, limiter = self._runtime.dispatcher.operations, self._limiter
+        for op in self.operations.keys() - operations.keys():
+            raise SetupError(
+                f"--operation-rate-limit: there is no operation {quoted(op)}.{suggestion(op, operations)}"
+            )
+        for op, operation in operations.items():
+            if op in self.defaults and op not in self.operations:
+                operations[op] = self._limited_by_default(op, operation)
+            elif rules := self.operations.get(op, [] if op.startswith("task.") else self._discovery):
+                operations[op] = self._limited_operation(rules, operation)
+        tenants = {skill.agent.definition.tenant for skill in self._skills}
+        logins = self._logins
+        guards = {tenant: FailedLogins(limiter, logins, tenant) for tenant in tenants if limiter and logins}
+        for skill in self._skills:
+            skill.gate.logins = skill.agent.gate.logins = guards.get(skill.agent.definition.tenant)
+
+    def _counters(self) -> Counters:
+        if url := redis_url(self._runtime.settings):
+            from agentserve.security.rate_limits.redis_counters import RedisCounters
+
+            return RedisCounters(url)
+        from agentserve.security.rate_limits.sqlite_counters import SqliteCounters
+
+        return SqliteCounters(self._runtime.state_dir / "rate-limits.db")
+
+    def _stage(self, skill: CompiledSkill, handler: Handler) -> Handler:
+        own, limiter, tenant = self._skills[skill], self._limiter, skill.agent.definition.tenant
+        # Where counting stops at the first refusal, short windows must come before long quotas.
+        every = sorted([*own, *self._server], key=lambda rule: (rule.shared, rule.item.get_expiry()))
+        if not every or limiter is None:
+            return handler
+
+        async def limited(call: Call, emit: Emit) -> Event:
+            # A call from another skill was counted against the server when its parent came in.
+            if rules := every if call.parent is None else own:
+                quotas = await limiter.enforce(rules, caller_of(call), tenant)
+                call.reply_meta = {**call.reply_meta, **quota_fields(quotas)}
+            return await handler(call, emit)
+
+        return limited
+
+    def _limited_by_default(self, op: str, operation: Handler) -> Handler:
+        @functools.cache
+        def limited() -> Handler:
+            rules = _setting(op, self.defaults[op], "operation", f"operation {op}")
+            return self._limited_operation(rules, operation) if rules else operation
+
+        return lambda call, emit: limited()(call, emit)
+
+    def _limited_operation(self, rules: list[Rule], operation: Handler) -> Handler:
+        limiter, catalog = self._open_limiter(), self._runtime.catalog
+        tenants = [agent.definition.tenant for agent in catalog]
+
+        async def limited(call: Call, emit: Emit) -> Event:
+            if call.parent is None:
+                caller = caller_of(call)
+                if not call.op.startswith("task."):
+                    agent = catalog.agents.get(call.agent or "")
+                    tenant = agent.definition.tenant if agent else call.params.get("tenant")
+                elif principal := call.principal or await self._identify(call):
+                    caller, tenant = principal.identity, principal.tenant
+                else:
+                    tenant = None
+                # A made-up tenant must not buy a fresh count.
+                await limiter.enforce(rules, caller, tenant if tenant in tenants else None)
+            return await operation(call, emit)
+
+        return limited
+
+    async def _identify(self, call: Call) -> Principal | None:
+        """Only whose count it is. The operation itself decides whether the caller is let in."""
+        for gate in self._gates.values():
+            try:
+                if principal := await gate.identify(call):
+                    return principal
+            except Problem as problem:
+                if problem.status == 429:
+                    raise
+        return None
+
+
+def _setting(flag: str, text: str | None, kind: str, scope: str = "") -> list[Rule]:
+    try:
+        return [] if text is None or text == "off" else parse_rules(text, kind, scope)
+    except ValueError as error:
+        raise SetupError(f"{flag} is not valid: {error}.") from None
+
+
+def _declared(skill: CompiledSkill) -> list[Rule]:
+    agent = skill.agent
+    rules: list[Rule] = []
+    for text, kind, scope, subject in (
+        (skill.options.get("rate_limit"), "skill", str(skill), f"Skill {skill.id!r} of agent"),
+        (agent.definition.rate_limit, "agent", agent.key, "Agent"),
+    ):
+        try:
+            rules += [] if text is None else parse_rules(text, kind, f"{kind} {scope}")
+        except ValueError as error:
+            raise DefinitionError(f"{subject} {agent.name!r}: {error}.") from None
+    return rules
 
 
 def limit_operation(runtime: Runtime, op: str, default: str) -> None:

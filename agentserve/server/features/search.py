@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 from urllib.parse import quote, urlsplit
-
-from pydantic import BaseModel, Field
 
 from agentserve.core.calls import Handler
 from agentserve.core.problems import SetupError
 from agentserve.security.hosts import is_loopback
-from agentserve.server.features import catalogue
 from agentserve.server.features.rate_limits import limit_operation
-from agentserve.server.replica_store import redis_url
-from agentserve.server.setting_types import Seconds, published_url
+from agentserve.storage.open import redis_url
 
 if TYPE_CHECKING:
     from agentserve.registry.discovery import Discovery
@@ -27,26 +23,11 @@ SEARCH_LIMIT = "600/minute"
 _METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
 
 
-class _Registering:
-    """Not a model, or a subclass would take the method `ABCMeta.register` for this field's default."""
-
-    register: Annotated[str | None, published_url("https", "http")] = Field(
-        None, description="Announce this server to the registry at this URL, and keep its entry alive."
-    )
-
-
-class AnnouncementSettings(_Registering, BaseModel):
-    register_token: str | None = Field(None, repr=False, description="The bearer token for --register.")
-    register_ttl: Seconds = Field(60, description="Seconds that the entry outlives a dead server.")
-
-
-class SearchSettings(catalogue.RegistrySettings, AnnouncementSettings):
-    pass
-
-
 def install(runtime: Runtime) -> None:
     settings = runtime.settings
-    if catalogue.is_registry(runtime):
+    if any("x-agentserve-registry" in agent.definition.extensions for agent in runtime.catalog):
+        from agentserve.server.features import catalogue
+
         discovery, aim = catalogue.install(runtime)
     else:
         discovery, aim = (
@@ -95,16 +76,16 @@ def _at_skills(runtime: Runtime) -> Aim:
 def _add_routes(runtime: Runtime, aim: Callable[[], Aim]) -> None:
     @functools.cache
     def routes() -> Endpoint:
-        from agentserve.registry.routes import Routes
+        from agentserve.registry.routes import RegistryRoutes
 
-        return Routes(runtime.http, aim())
+        return RegistryRoutes(runtime.http, aim())
 
     for path in ("/agents", "/agents/{rest:path}"):
         runtime.http.route(path, lambda request: routes()(request), _METHODS)
 
 
 def _announce(runtime: Runtime, registry: str) -> None:
-    from agentserve.client.guard import LOOPBACK, Guard
+    from agentserve.client.net.guard import LOOPBACK, Guard
     from agentserve.registry.announcer import Announcer
 
     settings = runtime.settings
@@ -120,7 +101,7 @@ def _announce(runtime: Runtime, registry: str) -> None:
     typed_loopback = is_loopback(urlsplit(registry).hostname or "")
     guard = Guard([*settings.allow_networks, *(LOOPBACK if typed_loopback else ())])
     runtime.services["announcer"] = Announcer(
-        guard.http_client(runtime.outgoing.ssl_context),
+        guard.http_client(runtime.egress.ssl_context),
         registry,
         token,
         sites,

@@ -7,28 +7,18 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pydantic import BaseModel, Field
-
-from agentserve.core.background import end
+from agentserve.core.background import Background
 from agentserve.core.ports import Service
 from agentserve.core.problems import SetupError
 from agentserve.descriptors.signatures import JWKS_PATH, Signatures
 from agentserve.security.signing.replica_keys import LEASE, ReplicaKeys
-from agentserve.server.replica_store import redis_url
-from agentserve.server.setting_types import Several
-from agentserve.transports.http.requests import Request
+from agentserve.storage.open import redis_url
+from agentserve.transports.http.requests import HttpRequest
 
 if TYPE_CHECKING:
     from agentserve.server.runtime import Runtime
 
 KEY_FILE = "signing-key.pem"
-
-
-class SigningSettings(BaseModel):
-    signing_key: Several = Field(
-        (), description="PEM files of P-256 keys. The first key signs descriptors; all are published."
-    )
-    no_signing: bool = Field(False, description="Serve descriptors without signatures.")
 
 
 def signatures(runtime: Runtime) -> Signatures | None:
@@ -53,7 +43,7 @@ def install(runtime: Runtime) -> None:
     operations["describe"] = signing.signed(operations["describe"])
     operations["jwks"] = signing.key_set
 
-    async def key_set(request: Request) -> None:
+    async def key_set(request: HttpRequest) -> None:
         await runtime.http.operate(request, "jwks")
 
     runtime.http.route(JWKS_PATH, key_set)
@@ -67,7 +57,7 @@ class _Signing(Service):
     def __init__(self, signatures: Signatures, redis: str | None) -> None:
         self.signatures = signatures
         self._redis = redis
-        self._renewing: asyncio.Task[None] | None = None
+        self._renewing = Background()
 
     async def open(self, stack: AsyncExitStack) -> None:
         if self._redis is not None:
@@ -77,10 +67,10 @@ class _Signing(Service):
         if self._redis is not None:
             self.signatures.replicas = ReplicaKeys(self._redis)
             await self.signatures.public_keys()
-            self._renewing = asyncio.create_task(self._renew())
+            self._renewing.start(self._renew())
 
     async def close(self) -> None:
-        await end(self._renewing)
+        await self._renewing.stop()
         if self.signatures.replicas is not None:
             await self.signatures.replicas.close()
 

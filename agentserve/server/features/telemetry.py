@@ -6,14 +6,12 @@ import logging
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
-
-from pydantic import BaseModel, Field
+from typing import TYPE_CHECKING
 
 from agentserve.server.telemetry import logs
 from agentserve.server.telemetry.metrics import CONTENT_TYPE, Metrics
 from agentserve.transports.http.replies import respond
-from agentserve.transports.http.requests import Request
+from agentserve.transports.http.requests import HttpRequest
 
 if TYPE_CHECKING:
     from agentserve.server.runtime import Runtime
@@ -23,15 +21,6 @@ _ASKS_FOR_TRACES = (
     "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
     "OTEL_TRACES_EXPORTER",
 )
-
-
-class TelemetrySettings(BaseModel):
-    no_metrics: bool = Field(False, description="Serve no /metrics.")
-    log_format: Literal["text", "json"] = Field("text", description="text or json.")
-    log_level: Literal["debug", "info", "warning", "error"] = Field(
-        "warning", description="debug, info, warning or error."
-    )
-    log_calls: bool = Field(False, description="Log a line for each call.")
 
 
 def install(runtime: Runtime) -> None:
@@ -70,7 +59,7 @@ def _install_metrics(runtime: Runtime) -> None:
     guarded = [agent for agent in runtime.catalog.every_version if agent.private or agent.definition.tenant]
 
     # Not an operation of the dispatcher, which would refuse it just when the server is worth watching.
-    async def scrape(request: Request) -> None:
+    async def scrape(request: HttpRequest) -> None:
         call = request.call(None, None)
         hidden = {agent.key for agent in guarded if not await agent.gate.vouches_for(call)}
         headers = {"content-type": CONTENT_TYPE, "cache-control": "no-store"}

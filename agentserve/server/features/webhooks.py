@@ -2,37 +2,72 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import logging
+from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from pydantic import BaseModel, Field
-
-from agentserve.security.files import write_private
-from agentserve.server.setting_types import Count, Seconds, Several
-from agentserve.server.webhook_network import WebhookNetwork
+from agentserve.client.errors import AddressRefused, HostNotFound
+from agentserve.core.problems import Problem, quoted
+from agentserve.server.egress import Egress
+from agentserve.storage.files import write_private
 
 if TYPE_CHECKING:
     from agentserve.server.runtime import Runtime
+    from agentserve.tasks.webhooks.origins import Origin
+
+_LOOK_UP_SECONDS = 2.0
+_MOST_REPLY = 65536  # a short reply is read so that its connection can be used again
+
+_posting = ContextVar("posting_webhook", default=False)
 
 
-class WebhookSettings(BaseModel):
-    webhook_origins: Several = Field(
-        (), description="Origins that callers may name for a task's webhook, or *. None: webhooks are off."
-    )
-    webhook_secret: Several = Field(
-        (),
-        repr=False,
-        description="Signs webhooks (whsec_...); give two to rotate. Default: a generated one.",
-    )
-    webhook_attempts: Count = Field(20, description="Tries at delivering one event.")
-    webhook_backoff: Seconds = Field(
-        1, description="Seconds before the first retry; it doubles, up to an hour."
-    )
-    webhook_timeout: Seconds = Field(10, description="Seconds that a receiver has to reply.")
+def _names_no_webhook(record: logging.LogRecord) -> bool:
+    """The HTTP library logs each URL, and a webhook's path or query is often its receiver's secret."""
+    return not _posting.get()
+
+
+class WebhookNetwork:
+    def __init__(self, egress: Egress) -> None:
+        self._egress = egress
+        logging.getLogger("httpx2").addFilter(_names_no_webhook)
+
+    async def check(self, origin: Origin) -> None:
+        """An early word for the caller. Each connection is checked again, so a failed look-up can pass."""
+        try:
+            with contextlib.suppress(HostNotFound, TimeoutError):
+                async with asyncio.timeout(_LOOK_UP_SECONDS):
+                    await self._egress.guard.check(origin.host, origin.port, plain=origin.scheme == "http")
+        except AddressRefused:  # its own words would tell the caller what a private name resolves to
+            raise Problem.of(
+                "forbidden",
+                f"{quoted(str(origin))} is not a public HTTPS address, and --allow-networks does not cover it.",
+            ) from None
+
+    async def post(self, url: str, headers: Mapping[str, str], body: bytes) -> tuple[int, str]:
+        import httpx2
+
+        sending = self._egress.http.stream("POST", url, headers=headers, content=body, timeout=None)
+        marked = _posting.set(True)
+        try:
+            async with sending as reply:
+                with contextlib.suppress(httpx2.HTTPError, TimeoutError):
+                    async with asyncio.timeout(0.1):
+                        async for _ in reply.aiter_raw():
+                            if reply.num_bytes_downloaded > _MOST_REPLY:
+                                break
+                return reply.status_code, reply.headers.get("retry-after", "")
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            raise OSError(f"{type(error).__name__} {quoted(str(error))}") from None
+        finally:
+            _posting.reset(marked)
 
 
 def install(runtime: Runtime) -> None:
     from agentserve.tasks.webhooks.origins import AllowedOrigins
-    from agentserve.tasks.webhooks.retries import Retries
+    from agentserve.tasks.webhooks.sender import Retries
     from agentserve.tasks.webhooks.service import Webhooks, only_for_tasks
 
     def publish_secret(secret: str) -> None:
@@ -42,8 +77,8 @@ def install(runtime: Runtime) -> None:
 
     settings, engine = runtime.settings, runtime.tasks
     webhooks = runtime.services["webhooks"] = Webhooks(
-        engine.ledger,
-        WebhookNetwork(runtime.outgoing),
+        engine.repository,
+        WebhookNetwork(runtime.egress),
         origins=AllowedOrigins(settings.webhook_origins),
         secrets=settings.webhook_secret,
         publish_secret=publish_secret,

@@ -16,7 +16,7 @@ from typing import Any
 from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.problems import quoted
-from agentserve.server.environment import read_environment
+from agentserve.server.settings.environment import read_environment
 from agentserve.server.telemetry.stderr import WrappedLines, real_stderr
 
 call_log = logging.getLogger("agentserve.calls")

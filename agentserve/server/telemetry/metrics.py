@@ -13,12 +13,12 @@ from pathlib import Path
 from time import monotonic, time
 from typing import TYPE_CHECKING
 
-from agentserve.core.background import end
+from agentserve.core.background import Background
 from agentserve.core.calls import Call, Event
-from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.ports import Service
 from agentserve.core.problems import STATUSES
-from agentserve.server.telemetry.tally import Labels, Tally
+from agentserve.server.telemetry.shared_counters import Labels, SharedCounters
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -40,11 +40,11 @@ class Metrics(Service):
     def __init__(self, dispatcher: Dispatcher, gauges: Gauges, folder: Path | None, worker: int) -> None:
         self._gauges = gauges
         self._dispatcher = dispatcher
-        self._tally = Tally(len(_BUCKETS) + 2, folder)
+        self._counters = SharedCounters(len(_BUCKETS) + 2, folder)
         self._rows: dict[tuple[object, str, str], memoryview[float]] = {}
         self._codes = {code for row in STATUSES.values() for code in row.codes}
         self._in_flight_file = folder and folder / f"{worker}.in-flight"
-        self._publisher: asyncio.Task[None] | None = None
+        self._publishing = Background()
 
     def observe(self, call: Call, event: Event) -> None:
         if call.op != "call":
@@ -57,17 +57,17 @@ class Metrics(Service):
         row = self._rows.get(key)
         if row is None:
             names = (call.target.agent.key, call.target.id) if call.target else ("", "")
-            row = self._rows[key] = self._tally.row((*names, *key[1:]))
+            row = self._rows[key] = self._counters.row((*names, *key[1:]))
         seconds = monotonic() - call.started
         row[bisect_left(_BUCKETS, seconds)] += 1
         row[-1] += seconds
 
     async def start(self) -> None:
         if self._in_flight_file is not None:
-            self._publisher = asyncio.create_task(self._publish_in_flight(self._in_flight_file))
+            self._publishing.start(self._publish_in_flight(self._in_flight_file))
 
     async def close(self) -> None:
-        await end(self._publisher)
+        await self._publishing.stop()
 
     async def exposition(self, hidden_agents: Collection[str]) -> bytes:
         """The calls of `hidden_agents` are counted together, without their names."""
@@ -100,7 +100,7 @@ class Metrics(Service):
 
         totals: dict[Labels, float] = defaultdict(float)
         timings: dict[Labels, list[float]] = defaultdict(lambda: [0.0] * (len(_BUCKETS) + 2))
-        for labels, row in self._tally.of_all_workers():
+        for labels, row in self._counters.of_all_workers():
             labels = ("(private)", "", *labels[2:]) if labels[0] in hidden else labels
             totals[labels] += sum(row[:-1])
             timings[labels[:3]] = [sum(pair) for pair in zip(timings[labels[:3]], row, strict=True)]

@@ -11,8 +11,7 @@ from opentelemetry import context, propagate, trace
 from opentelemetry.trace import SpanKind, StatusCode
 
 from agentserve.core.calls import Call, Emit, Event, Handler, Middleware
-from agentserve.core.extras import MissingExtra
-from agentserve.core.problems import SetupError
+from agentserve.core.problems import MissingExtra, SetupError
 
 
 def has_provider() -> bool:

@@ -11,7 +11,7 @@ from redis.asyncio import Redis
 from redis.exceptions import AuthenticationError, BusyLoadingError, RedisError, ResponseError
 
 from agentserve.core.problems import SetupError
-from agentserve.security.formats import newer_format
+from agentserve.storage.formats import newer_format
 from agentserve.tasks.record import FORMAT
 from agentserve.tasks.redis.layout import FORMAT_KEY, PREFIX
 from agentserve.tasks.redis.location import Location

@@ -12,8 +12,8 @@ from typing import Any
 
 from redis.exceptions import RedisError
 
-from agentserve.core.background import end
-from agentserve.security.shared_redis import PATIENCE, connect
+from agentserve.core.background import Background
+from agentserve.storage.redis.connection import PATIENCE, connect
 from agentserve.tasks.record import ANONYMOUS, FORMAT, INDEXES, Index, Logged, Task
 from agentserve.tasks.redis import layout
 from agentserve.tasks.redis.location import Location
@@ -43,7 +43,8 @@ class RedisStore:
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self._redis.aclose)
             await prepare(self._redis, self.location)
-            stack.push_async_callback(end, asyncio.create_task(self._listen(changed)))
+            stack.push_async_callback((listening := Background()).stop)
+            listening.start(self._listen(changed))
             self.closing = stack.pop_all()
 
     async def close(self) -> None:

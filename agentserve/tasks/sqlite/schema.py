@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from agentserve.security.sqlite_files import prepare_file
+from agentserve.storage.sqlite.files import prepare_file
 
 # Entry N takes a file from format N to N + 1. One that has been released never changes.
 MIGRATIONS = [

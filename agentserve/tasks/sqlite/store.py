@@ -10,11 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from agentserve.core.background import end
-from agentserve.security.sqlite_files import connect
+from agentserve.core.background import Background
+from agentserve.storage.sqlite.files import connect
 from agentserve.tasks.record import Index, Logged, Task
 from agentserve.tasks.sqlite import schema
-from agentserve.tasks.sqlite.writer import Writer
+from agentserve.tasks.sqlite.writer import GroupCommit
 from agentserve.tasks.store import Change, StoreError, Swap, read_task
 
 _POLL_SECONDS = 0.02
@@ -34,12 +34,13 @@ class SqliteStore:
     async def open(self, changed: Callable[[str | None], None]) -> None:
         await asyncio.to_thread(schema.prepare, self.path)
         self._reader = connect(self.path)
-        self._writer = Writer(connect(self.path))
+        self._writer = GroupCommit(connect(self.path))
         [(latest,)] = self._read("SELECT coalesce(max(number), 0) FROM changes")
-        self._following = asyncio.create_task(self._follow(latest, changed))
+        self._following = Background()
+        self._following.start(self._follow(latest, changed))
 
     async def close(self) -> None:
-        await end(self._following)
+        await self._following.stop()
         self._reader.close()
         await self._writer.close()
 

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from agentserve.security.sqlite_files import require_format
+from agentserve.storage.sqlite.files import require_format
 from agentserve.tasks.sqlite import schema
 from agentserve.tasks.store import StoreError
 
@@ -24,7 +24,7 @@ class _Write(NamedTuple):
     done: asyncio.Future[bool]
 
 
-class Writer:
+class GroupCommit:
     """Owns a connection and a thread. Each caller waits for its write, which bounds the queue."""
 
     def __init__(self, db: sqlite3.Connection) -> None:

@@ -10,17 +10,56 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import random
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
-from agentserve.tasks.ledger import Ledger
 from agentserve.tasks.record import Logged, Task, Webhook
+from agentserve.tasks.repository import TaskRepository
 from agentserve.tasks.store import Change, StoreError
-from agentserve.tasks.webhooks.retries import Failure, Retries
 
 log = logging.getLogger("agentserve")
+_LONGEST_WAIT = 3600.0
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    reason: str  # for the log; never holds the URL
+    retry_after: float = 0.0
+    gone: bool = False  # the receiver asked for no more
+
+
+@dataclass(frozen=True, slots=True)
+class Retries:
+    attempts: int
+    first_wait: float
+
+    def wait(self, failures: int, asked: float) -> float:
+        doubled = self.first_wait * 2.0 ** min(failures - 1, 32)
+        return min(max(doubled * random.uniform(0.8, 1.2), asked), _LONGEST_WAIT)
+
+    def settle(self, task: Task, hook: Webhook, cursor: int, failure: Failure | None, now: float) -> bool:
+        """Record that events up to `cursor` were delivered. Returns whether any was given up on."""
+        if cursor > hook.cursor:
+            hook.cursor, hook.failures = cursor, 0
+        hook.retry_at = now
+        if failure is None:
+            return False
+        if failure.gone:
+            task.webhooks.remove(hook)
+            return True
+        hook.failures += 1
+        if hook.failures < self.attempts:
+            hook.retry_at += self.wait(hook.failures, failure.retry_after)
+            return False
+        # The backlog goes too, or a dead receiver would cost a full round for every event.
+        # The outcome, which matters most, gets a round of its own.
+        hook.cursor, hook.failures = max(cursor + 1, task.seq - task.finished), 0
+        return True
+
 
 Deliver: TypeAlias = Callable[[Task, Webhook, Logged], Awaitable[Failure | None]]
 
@@ -32,16 +71,18 @@ _CLOSE_SECONDS = 2.0
 
 
 class Sender:
-    def __init__(self, ledger: Ledger, deliver: Deliver, retries: Retries, timeout: float) -> None:
-        self._store = ledger.store
-        self._ledger = ledger
+    def __init__(
+        self, repository: TaskRepository, deliver: Deliver, retries: Retries, timeout: float
+    ) -> None:
+        self._store = repository.store
+        self._repository = repository
         self._deliver = deliver
         self._retries = retries
         self._timeout = timeout
         self._turns: dict[str, asyncio.Task[None]] = {}
         self._wake = asyncio.Event()
         self._closing = False
-        ledger.observers.append(self._written)
+        repository.observers.append(self._written)
         self._loop = asyncio.create_task(self._run())
 
     async def close(self) -> None:
@@ -72,7 +113,7 @@ class Sender:
     async def _serve(self, task_id: str) -> None:
         claimed: list[Webhook] = []
         try:
-            task = await self._ledger.update(task_id, partial(self._claim, claimed))
+            task = await self._repository.update(task_id, partial(self._claim, claimed))
             if task is not None and claimed:
                 async with asyncio.TaskGroup() as turns:
                     for hook in claimed:
@@ -119,7 +160,7 @@ class Sender:
             )
             return hook is not None
 
-        await self._ledger.update(task_id, settle)
+        await self._repository.update(task_id, settle)
         if failure is not None:
             level = logging.WARNING if gave_up or not claim.failures else logging.DEBUG
             ending = "Giving up" if gave_up else "It will be tried again"

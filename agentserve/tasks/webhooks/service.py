@@ -10,21 +10,21 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from email.utils import parsedate_to_datetime
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event, Handler
-from agentserve.core.catalog import CompiledSkill
+from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.ports import Service
 from agentserve.core.problems import Problem, SetupError, quoted
-from agentserve.tasks.ledger import Ledger, refusing_outages, task_not_found
+from agentserve.core.values import jsontext
+from agentserve.tasks.lifecycle import timestamp
 from agentserve.tasks.record import Logged, Task, Webhook
+from agentserve.tasks.repository import TaskRepository, refusing_outages, task_not_found
 from agentserve.tasks.store import Change, StoreError, setdefault
 from agentserve.tasks.webhooks.keys import Keys, new_secret
 from agentserve.tasks.webhooks.origins import AllowedOrigins, Origin
-from agentserve.tasks.webhooks.payloads import Style, event_payload
-from agentserve.tasks.webhooks.retries import Failure, Retries
-from agentserve.tasks.webhooks.sender import Sender
+from agentserve.tasks.webhooks.sender import Failure, Retries, Sender
 
 log = logging.getLogger("agentserve")
 
@@ -33,9 +33,24 @@ _MOST_HEADER_TEXT = 8192
 _HEADER_NAME = re.compile(r"[a-z0-9!#$%&'*+.^_`|~-]+")
 _HEADER_VALUE = re.compile(r"[!-~]([ -~]*[!-~])?")
 _OURS = re.compile(r"webhook-.*|proxy-.*|host|connection|upgrade|expect|te|content-length|transfer-encoding")
+# The JSON body for one event, or None to pass over it. The task is as it is now, not as it was then.
+Style: TypeAlias = Callable[[Task, Logged], Awaitable[bytes | None]]
 
 
-class Network(Protocol):
+async def event_payload(task: Task, event: Logged) -> bytes:
+    head = {
+        "type": f"task.{event.kind}",
+        "timestamp": timestamp(event.at),
+        "task": task.id,
+        "agent": task.agent,
+        "skill": task.skill,
+        "seq": event.seq,
+    }
+    # The event's text goes in as it was logged, so that no number is read and written again.
+    return b'%s,"data":%s}' % (jsontext.dumps(head)[:-1], event.data)
+
+
+class WebhookPoster(Protocol):
     """The way out, through the address guard."""
 
     async def check(self, origin: Origin) -> None:
@@ -53,8 +68,8 @@ class Webhooks(Service):
 
     def __init__(
         self,
-        ledger: Ledger,
-        network: Network,
+        repository: TaskRepository,
+        network: WebhookPoster,
         *,
         origins: AllowedOrigins,
         secrets: Sequence[str],
@@ -64,7 +79,7 @@ class Webhooks(Service):
     ) -> None:
         self.origins = origins  # false while webhooks are off
         self.styles: dict[str, Style] = {"events": event_payload}
-        self._ledger = ledger
+        self._repository = repository
         self._network = network
         self._given_keys = Keys(secrets) if secrets else None
         self._publish_secret = publish_secret
@@ -75,7 +90,7 @@ class Webhooks(Service):
     async def start(self) -> None:
         if self.origins:
             self._keys = self._given_keys or await self._shared_keys()
-            self._sender = Sender(self._ledger, self._deliver, self._retries, self._timeout)
+            self._sender = Sender(self._repository, self._deliver, self._retries, self._timeout)
 
     async def close(self) -> None:
         if self._sender is not None:
@@ -136,12 +151,14 @@ class Webhooks(Service):
 
     async def _edit(self, task_id: str, edit: Callable[[Change], bool]) -> None:
         with refusing_outages():
-            if await self._ledger.update(task_id, edit) is None:
+            if await self._repository.update(task_id, edit) is None:
                 raise task_not_found()
 
     async def _shared_keys(self) -> Keys:
         try:
-            secret = (await setdefault(self._ledger.store, "webhook-secret", new_secret().encode())).decode()
+            secret = (
+                await setdefault(self._repository.store, "webhook-secret", new_secret().encode())
+            ).decode()
         except StoreError as error:
             raise SetupError(
                 f"The webhook secret cannot be stored ({error}). Give --webhook-secret."

@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 from agentserve.core.ports import Child, Outbound
 from agentserve.core.problems import Problem
-from agentserve.tasks.attempt import Attempt
+from agentserve.tasks.running.attempt import Attempt
 from agentserve.tasks.workflow.order import Order, Turn, settle
-from agentserve.tasks.workflow.records import CANCEL, Record
+from agentserve.tasks.workflow.records import CANCEL, StepRecord
 
 log = logging.getLogger("agentserve")
 
@@ -30,10 +30,10 @@ class Ending:
     def __init__(
         self,
         attempt: Attempt,
-        records: dict[str, Record],
+        records: dict[str, StepRecord],
         order: Order,
         blocked: asyncio.Event,
-        write: Callable[[Record], None],
+        write: Callable[[StepRecord], None],
         outbound: Outbound | None,
     ) -> None:
         self.asked = False  # the task has ended, though a rerun may not have been told yet
@@ -83,7 +83,7 @@ class Ending:
         self.stopped.set()
         if self._record is None:
             self._order.give_up()
-            self._write(Record(CANCEL, kind="end"))
+            self._write(StepRecord(CANCEL, kind="end"))
         for child in self._children.values():
             self._spawn(self._cancel_child(child))
 
@@ -93,7 +93,7 @@ class Ending:
         if self.stopped.is_set():
             self._spawn(self._cancel_child(child))
 
-    def _submitted(self, records: Iterable[Record]) -> Iterable[Child]:
+    def _submitted(self, records: Iterable[StepRecord]) -> Iterable[Child]:
         """Also those that a rerun will not meet, since they are inside a finished step."""
         for record in records:
             before_cancel = self._record is None or record.opened < (self._record.order or 0)

@@ -81,7 +81,7 @@ class StandIn:
         return str(self._record.get("str") or repr(self))
 
 
-class _Writer(snapshots.Writer):
+class _Writer(snapshots.SnapshotWriter):
     def __init__(self, limits: _Limits) -> None:
         super().__init__()
         self._limits = limits
@@ -226,7 +226,7 @@ def _scalars(value: Any) -> Iterator[tuple[str, Any]]:
             yield name, found[0]
 
 
-class _Reader(snapshots.Reader):
+class _Reader(snapshots.SnapshotReader):
     def error(self, record: dict[str, Any]) -> BaseException:
         kind, message = self._class_of(record), record["message"]
         if not issubclass(kind, BaseException):

@@ -20,14 +20,14 @@ from agentserve.core.ports import Activity, Child, Outbound
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.threads import Outcome
 from agentserve.core.unwinding import handles_cancel
-from agentserve.tasks.attempt import Attempt
+from agentserve.tasks.running.attempt import Attempt
 from agentserve.tasks.workflow import outcomes
 from agentserve.tasks.workflow.arguments import digest
 from agentserve.tasks.workflow.ending import Ending
 from agentserve.tasks.workflow.matching import Matcher, Occurrence, Place, stem_of
 from agentserve.tasks.workflow.order import Order, Turn, settle
 from agentserve.tasks.workflow.output import EVENT_OVERHEAD, Output, Source, coming_from
-from agentserve.tasks.workflow.records import CANCEL, Record
+from agentserve.tasks.workflow.records import CANCEL, StepRecord
 from agentserve.tasks.workflow.waits import State, Waits
 
 log = logging.getLogger("agentserve")
@@ -35,10 +35,12 @@ log = logging.getLogger("agentserve")
 _SLACK_SECONDS = 1.0
 
 
-class Entry:
+class JournalEntry:
     """One try at an activity, in this attempt. It fills the port of that name."""
 
-    def __init__(self, journal: Journal, parent: Entry | None, activity: Activity, record: Record) -> None:
+    def __init__(
+        self, journal: TaskJournal, parent: JournalEntry | None, activity: Activity, record: StepRecord
+    ) -> None:
         self.journal = journal
         self.parent = parent
         self.activity = activity
@@ -100,16 +102,16 @@ class Entry:
     async def next_item(self, number: int | None = None) -> None:
         await self.journal.next_item(self, number)
 
-    def lineage(self) -> Iterator[Entry]:
-        entry: Entry | None = self
+    def lineage(self) -> Iterator[JournalEntry]:
+        entry: JournalEntry | None = self
         while entry is not None:
             yield entry
             entry = entry.parent
 
 
 class _Here(NamedTuple):
-    journal: Journal
-    entry: Entry | None
+    journal: TaskJournal
+    entry: JournalEntry | None
     place: Place
     known: bool = True  # False in a thread that was started without the skill's context variables
 
@@ -118,7 +120,7 @@ class _Here(NamedTuple):
 _here: ContextVar[_Here | None] = ContextVar("place in the journal", default=None)
 
 
-class Journal:
+class TaskJournal:
     """An activity waits for its turn and gets its record, or else it is carried out and recorded.
 
     While the attempt is suspended, nothing starts and nothing is recorded. After a real cancel, the skill's
@@ -133,17 +135,17 @@ class Journal:
         outbound: Outbound | None,
         on_idle: Callable[[bool], None],
     ) -> None:
-        records = {name: Record.decode(name, text) for name, text in stored.items()}
+        records = {name: StepRecord.decode(name, text) for name, text in stored.items()}
         if not attempt.cancelled:  # its process died before the end itself was stored
             records.pop(CANCEL, None)
         self.attempt = attempt
         self.output = output
         self.replay: Emit = discard
         self.flow: object = None
-        self.open: set[Entry] = set()
-        self.observers: list[Callable[[Record], None]] = []  # told of each record that is written
+        self.open: set[JournalEntry] = set()
+        self.observers: list[Callable[[StepRecord], None]] = []  # told of each record that is written
         self._call = attempt.call
-        self._clock = attempt.ledger.clock
+        self._clock = attempt.repository.clock
         self._records = records
         self._parents = {name for record in records.values() for name in record.ancestors()}
         self._numbers = itertools.count(1 + max([0, *(record.order or 0 for record in records.values())]))
@@ -190,7 +192,7 @@ class Journal:
                 name = f"{stem}:{occurrence.number}" + (f"#{occurrence.tries}" if occurrence.tries else "")
                 occurrence.tries += 1
                 record = self._records.pop(name, None) or self._new_record(name, activity, occurrence, lead)
-                value, error = await self._try(Entry(self, parent, activity, record), tries, retry_at)
+                value, error = await self._try(JournalEntry(self, parent, activity, record), tries, retry_at)
                 if error is None:
                     succeeded = True
                     return value
@@ -206,7 +208,7 @@ class Journal:
         entry = await self._admit(here.entry if here.known or here.entry else self._only_step())
         await self._send(event, emit, entry, entry.source if entry else Source.CODE)
 
-    async def next_item(self, entry: Entry, number: int | None) -> None:
+    async def next_item(self, entry: JournalEntry, number: int | None) -> None:
         """See `Entry.next_item`. An item that comes during a replay gets no place, as later records may need it."""
         if number is None:
             entry.record.items.append(0 if self.order.replaying else next(self._numbers))
@@ -216,7 +218,7 @@ class Journal:
             await self._take_turn(entry)
             self.order.leave(entry.turns.popleft())
 
-    def post(self, entry: Entry) -> None:
+    def post(self, entry: JournalEntry) -> None:
         """Queue the entry's record as it is now, last in the order."""
         if entry.recorded:
             self._write(entry.record)
@@ -249,7 +251,7 @@ class Journal:
         if self.open:
             self._leftovers = asyncio.create_task(self._end_leftovers())
 
-    async def _try(self, entry: Entry, tries: int, not_before: float | None) -> Outcome:
+    async def _try(self, entry: JournalEntry, tries: int, not_before: float | None) -> Outcome:
         record = entry.record
         self.open.add(entry)
         try:
@@ -278,7 +280,7 @@ class Journal:
             entry.enter(None)
             record.outcome, record.chunks = b"", []
 
-    async def _recall(self, entry: Entry) -> Outcome | None:
+    async def _recall(self, entry: JournalEntry) -> Outcome | None:
         """None if the activity must be carried out after all."""
         record, activity, task = entry.record, entry.activity, entry.task
         assert task is not None
@@ -311,7 +313,7 @@ class Journal:
                 # The skill took this outcome the first time. Its timer has only run out in the wait for a turn.
                 self._owed_cancel.add(task)
 
-    async def _begin(self, entry: Entry, not_before: float | None) -> None:
+    async def _begin(self, entry: JournalEntry, not_before: float | None) -> None:
         """Returns when the activity may have its effects."""
         record, kind = entry.record, entry.activity.kind
         if entry.recorded and not record.resumes and record.name not in self._parents:
@@ -341,7 +343,7 @@ class Journal:
         entry.until = record.deadline or steps.deadline_of(entry.activity.step, self._clock.now())
         entry.enter(State.RUNNING)
 
-    async def _carry_out(self, entry: Entry, tries: int) -> Outcome:
+    async def _carry_out(self, entry: JournalEntry, tries: int) -> Outcome:
         activity, record, task = entry.activity, entry.record, entry.task
         assert task is not None
         cancels = task.cancelling()
@@ -385,7 +387,7 @@ class Journal:
             await self._deliver(entry)
         return outcome
 
-    async def _deliver(self, entry: Entry) -> None:
+    async def _deliver(self, entry: JournalEntry) -> None:
         await (self._take_turn(entry) if entry.turns else asyncio.sleep(0))
         self._refuse_if_suspended()
         if (
@@ -395,19 +397,19 @@ class Journal:
             await self.ending.cancellation()
         self._seen = max(self._seen, entry.record.order or 0)
 
-    async def _take_turn(self, entry: Entry) -> None:
+    async def _take_turn(self, entry: JournalEntry) -> None:
         flow = entry.activity.place.place.flow
         alone = len(self.open) == sum(1 for _ in entry.lineage())
         await self.order.take(
             entry.turns[0], flow if isinstance(flow, threading.Thread) else entry.task, alone
         )
 
-    def _leave_turns(self, entry: Entry) -> None:
+    def _leave_turns(self, entry: JournalEntry) -> None:
         if entry.turns:
             self.order.leave(*entry.turns)
             entry.turns.clear()
 
-    async def _send(self, event: Event, emit: Emit, entry: Entry | None, source: Source) -> None:
+    async def _send(self, event: Event, emit: Emit, entry: JournalEntry | None, source: Source) -> None:
         if self.ending.stopped.is_set():  # the log is closed, which must not cut the clean-up short
             await asyncio.sleep(0)
             return
@@ -423,8 +425,8 @@ class Journal:
             with coming_from(source):
                 await emit(event)
 
-    def _new_record(self, name: str, activity: Activity, occurrence: Occurrence, lead: float) -> Record:
-        record = Record(
+    def _new_record(self, name: str, activity: Activity, occurrence: Occurrence, lead: float) -> StepRecord:
+        record = StepRecord(
             name, activity.step.name, activity.kind, opened=next(self._numbers), lead=round(lead, 2)
         )
         if (place := activity.place.place).contents is not None:
@@ -432,7 +434,7 @@ class Journal:
             record.position, record.rival = place.position, occurrence.rival
         return record
 
-    def _write(self, record: Record) -> None:
+    def _write(self, record: StepRecord) -> None:
         if not self._closed:
             record.order, record.seen = next(self._numbers), self._seen
             entries = {record.name: record.encode()}
@@ -457,7 +459,7 @@ class Journal:
         here = _here.get()
         return here if here is not None and here.journal is self else self._outside
 
-    def _only_step(self) -> Entry | None:
+    def _only_step(self) -> JournalEntry | None:
         """Whose thread it must be that has no context variables, such as one for an SDK's callbacks."""
         running = [
             entry for entry in self.open if entry.counted is State.RUNNING and entry.activity.place.known
@@ -469,7 +471,7 @@ class Journal:
             )
         return running[0] if len(running) == 1 else None
 
-    async def _admit(self, entry: Entry | None) -> Entry | None:
+    async def _admit(self, entry: JournalEntry | None) -> JournalEntry | None:
         """The open entry that code belongs to. What a failed step or a cancelled skill left running is stopped."""
         self.ending.notice()
         while entry is not None and entry.state is None and entry.succeeded:
@@ -490,15 +492,15 @@ class Journal:
         if self.attempt.suspended:
             raise asyncio.CancelledError
 
-    def _is_cancelled(self, entry: Entry) -> bool:
+    def _is_cancelled(self, entry: JournalEntry) -> bool:
         return (self.ending.asked or self.ending.stopped.is_set()) and not entry.cleans_up
 
-    def _is_expected(self, record: Record) -> bool:
+    def _is_expected(self, record: StepRecord) -> bool:
         """Whether a rerun will ask for it, and in its turn."""
         around = (self._records.get(name) for name in record.ancestors())
         return record.order is not None and not any(parent and parent.settled for parent in around)
 
-    def _warn_of_missed(self, record: Record) -> None:
+    def _warn_of_missed(self, record: StepRecord) -> None:
         log.warning(
             "The rerun of task %s (%s) has not come to its %s %s: the code has changed, or the arguments vary. %s",
             self._call.task_id,
@@ -508,7 +510,7 @@ class Journal:
             "Its clean-up may be incomplete." if self.ending.asked else "With other arguments it runs again.",
         )
 
-    def _cancel_entries(self, chosen: Callable[[Entry], object]) -> None:
+    def _cancel_entries(self, chosen: Callable[[JournalEntry], object]) -> None:
         for entry in self.open:
             if entry.task is not None and not entry.task.cancelling() and chosen(entry):
                 entry.task.cancel()

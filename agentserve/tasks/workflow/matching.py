@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any, NamedTuple
 
-from agentserve.core import callables
+from agentserve.core.definition import callables
 from agentserve.core.ports import Activity
 from agentserve.core.problems import Problem, quoted
 from agentserve.tasks.workflow.arguments import ContentReader, Contents, bound_object, digest, hash_of
-from agentserve.tasks.workflow.records import PREFIX, Record
+from agentserve.tasks.workflow.records import PREFIX, StepRecord
 
 Flow = asyncio.Task[Any] | threading.Thread
 
@@ -55,10 +55,12 @@ class _Group:
     def __init__(self) -> None:
         self.next = 0
         self.reserved: set[int] = set()  # occurrences that are found by their contents, and not by counting
-        self.unclaimed: dict[int, Record] = {}
+        self.unclaimed: dict[int, StepRecord] = {}
         self.failed: defaultdict[tuple[str, ...], list[Occurrence]] = defaultdict(list)
         self.claimants: dict[tuple[str, str], _Claimant] = {}  # the latest at each position
-        self.lent: list[tuple[Record, Contents]] = []  # records that went to a step whose objects were others
+        self.lent: list[
+            tuple[StepRecord, Contents]
+        ] = []  # records that went to a step whose objects were others
         self.rivalry = False
         self.guessed = False  # a record went to a step whose objects do not prove that it is its own
 
@@ -70,7 +72,7 @@ class Matcher:
     the one that is left when all other steps have had their chance, as it would if only types counted.
     """
 
-    def __init__(self, records: Collection[Record], caught_up: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, records: Collection[StepRecord], caught_up: Callable[[], Awaitable[None]]) -> None:
         self._caught_up = caught_up
         self._reader = ContentReader()
         self._groups: defaultdict[str, _Group] = defaultdict(_Group)
@@ -129,7 +131,7 @@ class Matcher:
         heapq.heappush(self._groups[stem].failed[_content_key(place.contents)], occurrence)
 
     async def _by_content(self, group: _Group, place: Place, contents: Contents) -> int | None:
-        def take(fits: Callable[[Record], object]) -> int | None:
+        def take(fits: Callable[[StepRecord], object]) -> int | None:
             for number, record in group.unclaimed.items():
                 if record.arrays == contents.arrays and fits(record):
                     del group.unclaimed[number]
@@ -140,10 +142,10 @@ class Matcher:
                     return number
             return None
 
-        def own(record: Record) -> bool:
+        def own(record: StepRecord) -> bool:
             return record.objects == contents.objects and (not contents.opaque or beside(record))
 
-        def beside(record: Record) -> bool:
+        def beside(record: StepRecord) -> bool:
             return record.position == place.position
 
         if (number := take(own)) is not None or not contents.objects:

@@ -8,7 +8,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 
-from agentserve.tasks.workflow.records import Record
+from agentserve.tasks.workflow.records import StepRecord
 
 # Passes of the loop that the skill gets to act on one outcome before the next. Each task, `gather` or
 # `wait` between a step and the code that awaits it takes two or three.
@@ -27,7 +27,7 @@ _STALL_SECONDS = 0.05
 class Turn:
     """An activity's start, one of its items, or its outcome."""
 
-    def __init__(self, record: Record | None = None) -> None:
+    def __init__(self, record: StepRecord | None = None) -> None:
         self.record = record  # None for one that is new in this attempt
         self.claimed = record is None
         self.over = False
@@ -40,7 +40,7 @@ class Order:
     `on_missed` is told of the first record that is given up on.
     """
 
-    def __init__(self, records: Iterable[Record], on_missed: Callable[[Record], None]) -> None:
+    def __init__(self, records: Iterable[StepRecord], on_missed: Callable[[StepRecord], None]) -> None:
         numbered = [
             (number, Turn(record))
             for record in records
@@ -56,16 +56,16 @@ class Order:
         self._waiting = 0
         self._missed = False
         self._overdue: tuple[Turn, asyncio.TimerHandle] | None = None
-        self._last: tuple[object, Record | None] = None, None  # who was given the last outcome, and which
+        self._last: tuple[object, StepRecord | None] = None, None  # who was given the last outcome, and which
 
     @property
     def replaying(self) -> bool:
         return (head := self._head()) is not None and head.record is not None
 
-    def unclaimed(self) -> list[Record]:
+    def unclaimed(self) -> list[StepRecord]:
         return [turn.record for turn in self._recorded if turn.record and not turn.claimed]
 
-    def claim(self, record: Record) -> deque[Turn]:
+    def claim(self, record: StepRecord) -> deque[Turn]:
         """The turns of its items and its outcome. There are none if it has no place in the order."""
         places = self._places.pop(record.name, [])
         turns = deque(self._recorded[place] for place in places)
@@ -150,7 +150,7 @@ class Order:
             delay = _BRIEF_SECONDS if self._missed else patience
             self._overdue = head, asyncio.get_running_loop().call_later(delay, self._skip, head.record)
 
-    def _skip(self, record: Record) -> None:
+    def _skip(self, record: StepRecord) -> None:
         if not self._missed:
             self._on_missed(record)
         self._missed, self._overdue = True, None

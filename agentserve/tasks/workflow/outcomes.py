@@ -6,12 +6,12 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from agentserve.core import callables
+from agentserve.core.definition import callables
 from agentserve.core.ports import Activity
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.threads import Outcome
 from agentserve.tasks.workflow import exceptions, snapshots
-from agentserve.tasks.workflow.records import Record
+from agentserve.tasks.workflow.records import StepRecord
 
 log = logging.getLogger("agentserve")
 
@@ -23,7 +23,7 @@ class Unrecordable(Problem, TypeError):
     """A step's result would not come back whole. The message is ours, so the caller may see it."""
 
 
-def write(record: Record, activity: Activity, outcome: Outcome) -> Outcome:
+def write(record: StepRecord, activity: Activity, outcome: Outcome) -> Outcome:
     """Returns what the skill gets, which is an error if the result cannot be recorded."""
     value, error = outcome
     if error is None:
@@ -40,7 +40,7 @@ def write(record: Record, activity: Activity, outcome: Outcome) -> Outcome:
     return value, error
 
 
-def read(record: Record, activity: Activity) -> Outcome:
+def read(record: StepRecord, activity: Activity) -> Outcome:
     """Raises `conflict` if the code has changed so that the record no longer fits."""
     try:
         if record.status == "failed":

@@ -10,7 +10,7 @@ from enum import Enum, auto
 
 from agentserve.core.calls import Event
 from agentserve.tasks import lifecycle
-from agentserve.tasks.attempt import Attempt, patiently
+from agentserve.tasks.running.attempt import Attempt, patiently
 from agentserve.tasks.store import Change
 
 EVENT_OVERHEAD = 64  # what a row costs beyond its data, so that tiny events reach the cap too
@@ -46,7 +46,7 @@ class Output:
 
     async def load(self) -> None:
         attempt, seen = self._attempt, 0
-        store, task = attempt.ledger.store, attempt.task
+        store, task = attempt.repository.store, attempt.task
         while events := await patiently(lambda: store.events(task.id, seen, _EVENTS_PER_READ)):  # noqa: B023
             seen = events[-1].seq
             for _, kind, data, _ in events:

@@ -8,18 +8,18 @@ import functools
 import os
 from typing import Any
 
-from agentserve.core import jsontext
-from agentserve.core.ports import Activity, Question
+from agentserve.core.ports import Activity, PendingQuestion
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.steps import Step
-from agentserve.core.values import json_pointer
+from agentserve.core.values import jsontext
+from agentserve.core.values.conversion import json_pointer
 from agentserve.tasks import lifecycle
-from agentserve.tasks.attempt import Attempt
-from agentserve.tasks.ledger import Ledger, task_not_found
 from agentserve.tasks.record import OpenQuestion, Task
+from agentserve.tasks.repository import TaskRepository, task_not_found
+from agentserve.tasks.running.attempt import Attempt
 from agentserve.tasks.store import Change
 from agentserve.tasks.workflow import arguments
-from agentserve.tasks.workflow.journal import Entry, Journal
+from agentserve.tasks.workflow.journal import JournalEntry, TaskJournal
 from agentserve.tasks.workflow.waits import State
 
 _OFFER = "offer"
@@ -31,13 +31,13 @@ _MOMENT_SECONDS = 0.005
 class Questions:
     """One question is open at a time. Its answer is an entry of the journal, like a step's result."""
 
-    def __init__(self, attempt: Attempt, journal: Journal) -> None:
+    def __init__(self, attempt: Attempt, journal: TaskJournal) -> None:
         self._attempt = attempt
         self._journal = journal
         self._asked = attempt.task.asked
         self._turn = asyncio.Lock()
 
-    async def ask(self, question: Question) -> Any:
+    async def ask(self, question: PendingQuestion) -> Any:
         step = Step(question.text if question.key is None else "question", key=question.key)
         while True:
             activity = Activity(
@@ -48,7 +48,7 @@ class Questions:
             with contextlib.suppress(Problem):
                 return question.reader.read(text.encode(), "The answer")
 
-    async def _answer(self, question: Question, entry: Entry) -> str:
+    async def _answer(self, question: PendingQuestion, entry: JournalEntry) -> str:
         waits = self._journal.waits
         asked = entry.note.get("question") or await self._asked_in_format_1(question, entry)
         waits.asking += 1
@@ -65,7 +65,7 @@ class Questions:
             raise Problem.of("timeout", f"The question got no answer within {self._patience(question):g} s.")
         return answer.decode()
 
-    async def _let_open_one_first(self, entry: Entry) -> None:
+    async def _let_open_one_first(self, entry: JournalEntry) -> None:
         """On a rerun, the branch whose question is still open may be a moment behind this one."""
         while not self._turn.locked() and any(
             other is not entry and self._is_open(other.note.get("question", ""))
@@ -76,17 +76,17 @@ class Questions:
     async def _answer_to(self, asked: str | None) -> bytes | None:
         return await self._attempt.entry(lifecycle.answer_entry(asked)) if asked else None
 
-    async def _asked_in_format_1(self, question: Question, entry: Entry) -> str | None:
+    async def _asked_in_format_1(self, question: PendingQuestion, entry: JournalEntry) -> str | None:
         if self._attempt.task.attempt == 1 or entry.parent is not None or question.key is not None:
             return None
         identity = arguments.digest([question.text, question.reader.schema])
         asked = await self._attempt.entry(f"ask:{identity}:{entry.record.occurrence + 1}")
         return asked.decode() if asked else None
 
-    def _patience(self, question: Question) -> float:
+    def _patience(self, question: PendingQuestion) -> float:
         return self._attempt.policy.question_timeout if question.timeout is None else question.timeout
 
-    async def _put(self, question: Question, entry: Entry, asked: str | None) -> str:
+    async def _put(self, question: PendingQuestion, entry: JournalEntry, asked: str | None) -> str:
         """Returns the question's id once it is closed. One that an earlier attempt left open stays so."""
         attempt = self._attempt
 
@@ -112,8 +112,8 @@ class Questions:
     def _is_open(self, asked: str) -> bool:
         return self._attempt.task.question is not None and self._attempt.task.question.id == asked
 
-    async def _wait(self, question: Question, asked: str) -> None:
-        attempt, clock = self._attempt, self._attempt.ledger.clock
+    async def _wait(self, question: PendingQuestion, asked: str) -> None:
+        attempt, clock = self._attempt, self._attempt.repository.clock
         while not attempt.cancelled:
             if not attempt.held:
                 raise asyncio.CancelledError
@@ -132,7 +132,7 @@ class Questions:
                     expiry.cancel()
         await self._journal.ending.cancellation()
 
-    async def _judge(self, question: Question, offer: str) -> None:
+    async def _judge(self, question: PendingQuestion, offer: str) -> None:
         whose, _, answer = (await self._attempt.entry(_OFFER) or b"").partition(b"\n")
         refusal = None
         try:
@@ -152,7 +152,7 @@ class Questions:
         await self._attempt.commit(decide)
 
 
-async def answer(ledger: Ledger, task_id: str, question_id: str, data: bytes) -> Task:
+async def answer(repository: TaskRepository, task_id: str, question_id: str, data: bytes) -> Task:
     """Raises `invalid-input`, which leaves the question open, or `conflict` for a stale answer."""
     offer = os.urandom(8).hex()
 
@@ -183,11 +183,11 @@ async def answer(ledger: Ledger, task_id: str, question_id: str, data: bytes) ->
         asked = open_question(task)
         return asked is None or asked.offer != offer or task.lease is None
 
-    await ledger.update(task_id, propose)
-    await ledger.wait_until(task_id, judged, _VERDICT_SECONDS)
-    if (task := await ledger.update(task_id, settle)) is None:
+    await repository.update(task_id, propose)
+    await repository.wait_until(task_id, judged, _VERDICT_SECONDS)
+    if (task := await repository.update(task_id, settle)) is None:
         raise task_not_found()
-    recorded = await ledger.store.entry(task_id, lifecycle.answer_entry(question_id))
+    recorded = await repository.store.entry(task_id, lifecycle.answer_entry(question_id))
     if not recorded:
         raise Problem.of("conflict", f"The task has no open question {quoted(question_id)}.")
     if arguments.digest(jsontext.loads(recorded)) != arguments.digest(jsontext.loads(data)):

@@ -13,7 +13,7 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 @dataclass
-class Record:
+class StepRecord:
     """Stored as a line of JSON, a line for the outcome, and a line for each chunk.
 
     Its `name` is `step:IDENTITY:OCCURRENCE`, with `#N` for a try after N failures. A nested one's follows
@@ -67,7 +67,7 @@ class Record:
         return b"\n".join([_encode(facts).encode(), self.outcome, *self.chunks])
 
     @classmethod
-    def decode(cls, name: str, text: bytes) -> Record:
+    def decode(cls, name: str, text: bytes) -> StepRecord:
         first, outcome, *chunks = text.split(b"\n")
         facts = json.loads(first)
         if not isinstance(facts, dict):  # format 1 recorded only results, after their declared kind
@@ -76,5 +76,5 @@ class Record:
 
 
 _DEFAULTS = {
-    name: value for name, value in vars(Record("")).items() if name not in ("name", "outcome", "chunks")
+    name: value for name, value in vars(StepRecord("")).items() if name not in ("name", "outcome", "chunks")
 }

@@ -54,7 +54,7 @@ def freeze(value: Any, warn: Callable[[str], None] = ignore) -> bytes:
 
     A few losses are tolerated, since tasks already depend on such values. `warn` is told of each kind once.
     """
-    writer = Writer()
+    writer = SnapshotWriter()
     try:
         text = _encode(writer.freeze(value)).encode()
     except RecursionError:
@@ -69,7 +69,7 @@ def freeze(value: Any, warn: Callable[[str], None] = ignore) -> bytes:
 def thaw(text: bytes) -> Any:
     """Raises LookupError, TypeError or ValueError if a type is gone or no longer fits."""
     try:
-        return Reader().thaw(json.loads(text))
+        return SnapshotReader().thaw(json.loads(text))
     except (LookupError, TypeError, ValueError):
         raise
     except Exception as error:
@@ -223,7 +223,7 @@ def _too_deep(value: Any) -> _Refusal:
     )
 
 
-class Writer:
+class SnapshotWriter:
     """Turns one value into data for JSON, and collects the warnings about it."""
 
     def __init__(self) -> None:
@@ -497,8 +497,8 @@ def _allows_extra(kind: Any) -> bool:
 # Reading
 
 
-class Reader:
-    """Turns what a `Writer` made back into a value, looking each class up once."""
+class SnapshotReader:
+    """Turns what a `SnapshotWriter` made back into a value, looking each class up once."""
 
     def __init__(self) -> None:
         self._classes: dict[Any, Any] = {}
@@ -600,7 +600,7 @@ class Reader:
         object.__setattr__(model, "__pydantic_fields_set__", set(given))
         for name in content.keys() & type(model).model_fields.keys():
             with suppress(_Refusal, KeyError):
-                if Writer().freeze(vars(model)[name]) == content[name]:
+                if SnapshotWriter().freeze(vars(model)[name]) == content[name]:
                     continue
             vars(model)[name] = self.thaw(content[name])
 

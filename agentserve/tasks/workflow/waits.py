@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from agentserve.core.clock import Timer
 from agentserve.tasks import lifecycle
-from agentserve.tasks.attempt import Attempt
+from agentserve.tasks.running.attempt import Attempt
 
 
 class State(IntEnum):
@@ -80,7 +80,7 @@ class Waits:
 
     def _set_parking(self, wanted: bool) -> None:
         if wanted and self._parking is None:
-            clock = self._attempt.ledger.clock
+            clock = self._attempt.repository.clock
             self._parking = clock.call_at(clock.now() + self._attempt.policy.park_after, self._park)
         elif not wanted and self._parking is not None:
             self._parking.cancel()

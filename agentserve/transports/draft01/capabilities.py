@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from agentserve.core.catalog import CompiledAgent, CompiledSkill
+from agentserve.core.definition.catalog import CompiledAgent, CompiledSkill
 from agentserve.core.problems import DefinitionError, quoted
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.descriptor import without_empty

@@ -9,11 +9,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from agentserve.core import jsontext
 from agentserve.core.calls import FINAL_EVENTS, Call, Event
-from agentserve.core.dispatcher import Dispatcher
-from agentserve.core.frames import CallId, Frame
+from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.frames.encoding import CallId, Frame
 from agentserve.core.problems import Problem
+from agentserve.core.values import jsontext
 from agentserve.transports.draft01.routes import locate
 from agentserve.transports.draft01.state import lift_identifiers
 from agentserve.transports.lines import LineSession

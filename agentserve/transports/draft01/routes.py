@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from urllib.parse import unquote, urlsplit
 
-from agentserve.core import jsontext
 from agentserve.core.calls import Call, Emit, Event
-from agentserve.core.catalog import Catalog
+from agentserve.core.definition.catalog import Catalog
 from agentserve.core.problems import Problem
+from agentserve.core.values import jsontext
 from agentserve.descriptors.descriptor import MEDIA_TYPE, agent_uri, agent_url
 from agentserve.descriptors.publisher import Document, Publisher
 from agentserve.transports.http.app import HttpApp
 from agentserve.transports.http.paths import agent_in, split_agent, split_skill
-from agentserve.transports.http.requests import Request
+from agentserve.transports.http.requests import HttpRequest
 
 ROOT_DESCRIPTOR = "/.well-known/agent.json"
 _RELATION = "describedby"
@@ -35,7 +35,7 @@ def add_call_routes(app: HttpApp) -> None:
     """The reference client takes a descriptor's URL for the endpoint, and appends the URI's whole path."""
     catalog = app.dispatcher.catalog
 
-    async def call(request: Request) -> None:
+    async def call(request: HttpRequest) -> None:
         names = request.scope["path_params"]
         agent = agent_in(names)
         path = names.get("path", "")

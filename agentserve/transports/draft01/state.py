@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 
-from agentserve.core import jsontext
 from agentserve.core.calls import Call, Emit, Event, Handler
-from agentserve.core.catalog import Catalog
+from agentserve.core.definition.catalog import Catalog
 from agentserve.core.problems import Problem
+from agentserve.core.values import jsontext
 
 POLL_SECONDS = 1
 

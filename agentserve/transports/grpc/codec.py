@@ -14,11 +14,11 @@ from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import DecodeError
 from pydantic_core import to_json
 
-from agentserve.core import jsontext
 from agentserve.core.calls import Event
-from agentserve.core.frames import CallId, Frame, decode_frame
-from agentserve.core.parameters import as_object
+from agentserve.core.frames.encoding import CallId, Frame, decode_frame
 from agentserve.core.problems import Problem
+from agentserve.core.values import jsontext
+from agentserve.core.values.parameters import as_object
 from agentserve.transports.grpc import agent_pb2
 
 SERVICE = "agentserve.v1.AgentService"

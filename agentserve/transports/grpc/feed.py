@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from agentserve.core.calls import Call, Event
-from agentserve.core.connection import Connection
-from agentserve.core.dispatcher import Dispatcher
-from agentserve.core.exchange import Send
-from agentserve.core.frames import CallId
+from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.frames.connection import Connection
+from agentserve.core.frames.encoding import CallId
+from agentserve.core.frames.live_call import Send
 from agentserve.core.problems import Problem, too_large
 from agentserve.transports.grpc import codec
 

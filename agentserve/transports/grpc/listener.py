@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import grpc
 
-from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.limits import Limits
 from agentserve.core.ports import Service
 from agentserve.core.problems import SetupError
@@ -24,7 +24,7 @@ from agentserve.transports.lines import FLUSH_SECONDS
 if TYPE_CHECKING:
     from google.protobuf.descriptor import ServiceDescriptor
 
-    from agentserve.transports.grpc.routes import Handler, Routes
+    from agentserve.transports.grpc.routes import GrpcRoutes, Handler
 
 # A message this far over the limit is still read, so that its caller gets a problem and keeps its session.
 SLACK = 1024 * 1024
@@ -59,7 +59,7 @@ class GrpcListener(Service, grpc.GenericRpcHandler):
         self._tls = tls
         self._claim = claim
         self._options = [*_options(dispatcher.limits), ("grpc.so_reuseport", int(share))]
-        self._routes: Routes | None = None
+        self._routes: GrpcRoutes | None = None
         self._server: grpc.aio.Server | None = None
         self._stopping: asyncio.Task[None] | None = None
 
@@ -116,14 +116,14 @@ class GrpcListener(Service, grpc.GenericRpcHandler):
         for task in tasks:
             task.cancel()
 
-    def _loaded_routes(self) -> Routes:
+    def _loaded_routes(self) -> GrpcRoutes:
         """Protobuf takes megabytes, which a server that gets no RPC is spared."""
         if self._routes is None:
-            from agentserve.transports.grpc.routes import Routes
+            from agentserve.transports.grpc.routes import GrpcRoutes
             from agentserve.transports.grpc.service import AgentService
 
             agents = AgentService(self._dispatcher, self._site, bool(self._tls and self._tls.client_ca))
-            self._routes = Routes(agents, self._ready)
+            self._routes = GrpcRoutes(agents, self._ready)
             if self._stopping is not None:
                 self._routes.health.drain()
         return self._routes

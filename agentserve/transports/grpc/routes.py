@@ -13,7 +13,7 @@ from google.protobuf.descriptor_pool import DescriptorPool
 from agentserve.core.problems import SetupError
 from agentserve.transports.grpc import agent_pb2, health
 from agentserve.transports.grpc.service import AgentService
-from agentserve.transports.grpc.typed_services import ReflectedPool, TypedServices
+from agentserve.transports.grpc.typed.services import ReflectedPool, TypedServices
 
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 
@@ -21,7 +21,7 @@ Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 _REFLECTION = {f"/grpc.reflection.{v}.ServerReflection/ServerReflectionInfo" for v in ("v1", "v1alpha")}
 
 
-class Routes:
+class GrpcRoutes:
     def __init__(self, agents: AgentService, ready: Callable[[], bool]) -> None:
         self.agents = agents
         self._typed = TypedServices(agents)

@@ -9,18 +9,18 @@ from typing import Any, TypeVar
 
 import grpc
 
-from agentserve.core import jsontext
 from agentserve.core.calls import FINAL_EVENTS, Call, Emit, Event, discard
-from agentserve.core.dispatcher import Dispatcher
-from agentserve.core.exchange import Exchange, Send
-from agentserve.core.failures import error_event
-from agentserve.core.frames import CallId
+from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.dispatch.failures import error_event
+from agentserve.core.frames.encoding import CallId
+from agentserve.core.frames.live_call import LiveCall, Send
 from agentserve.core.problems import Problem, too_large, unavailable
+from agentserve.core.values import jsontext
 from agentserve.descriptors.addresses import Site
 from agentserve.transports.grpc import codec
 from agentserve.transports.grpc.callers import Rpc, base_url_for, conclude, deadline_of, meta_of, peer_of
 from agentserve.transports.grpc.feed import Feed
-from agentserve.transports.grpc.writer import RPC_OVER, Writer
+from agentserve.transports.grpc.writer import RPC_OVER, RpcWriter
 
 log = logging.getLogger("agentserve")
 
@@ -38,7 +38,7 @@ class AgentService:
         self._limits = dispatcher.limits
         self._site = site
         self._certified = certified
-        self._sessions: dict[Writer, Feed] = {}
+        self._sessions: dict[RpcWriter, Feed] = {}
         self._closing = False
 
     def handlers(self) -> dict[str, grpc.RpcMethodHandler[Any, Any]]:
@@ -65,7 +65,7 @@ class AgentService:
         return _reply(await self._dispatch(message, rpc, discard))
 
     async def invoke_stream(self, message: bytes, rpc: Rpc) -> None:
-        writer = Writer(rpc, self._limits.stall_timeout, iter)
+        writer = RpcWriter(rpc, self._limits.stall_timeout, iter)
         self.spawn(writer.run())
 
         def emit(event: Event) -> Awaitable[None]:
@@ -96,7 +96,7 @@ class AgentService:
 
         def prepare(call: Call) -> None:
             # The caller sees no `ask` and no `credit` here. HTTP/2 holds its input back instead.
-            if isinstance(call.respondent, Exchange):
+            if isinstance(call.respondent, LiveCall):
                 call.respondent.window = None
             call.respondent = None
             calls.append(call)
@@ -114,7 +114,7 @@ class AgentService:
         return _reply(event)
 
     async def session(self, _: object, rpc: Rpc) -> None:
-        writer = Writer(rpc, self._limits.stall_timeout, codec.batches)
+        writer = RpcWriter(rpc, self._limits.stall_timeout, codec.batches)
 
         def send(call_id: CallId, event: Event) -> Awaitable[None]:
             encoded = codec.encode_events(call_id, event)
@@ -170,7 +170,7 @@ class AgentService:
 
         return Feed(self.dispatcher, send, prepare, peer=peer, meta=meta)
 
-    async def _read_batches(self, rpc: Rpc, feed: Feed, writer: Writer) -> None:
+    async def _read_batches(self, rpc: Rpc, feed: Feed, writer: RpcWriter) -> None:
         try:
             while (message := await read_message(rpc)) is not None and not writer.outbox.closed:
                 try:
@@ -240,7 +240,7 @@ async def read_message(rpc: Rpc) -> bytes | None:
     return message if type(message) is bytes else None
 
 
-async def _finish(feed: Feed, writer: Writer) -> None:
+async def _finish(feed: Feed, writer: RpcWriter) -> None:
     await feed.connection.wait_idle()
     writer.outbox.close()
 

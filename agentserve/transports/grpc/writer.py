@@ -8,14 +8,14 @@ from collections.abc import Awaitable, Callable, Iterable
 
 import grpc
 
-from agentserve.core.outbox import Outbox
+from agentserve.core.frames.outbox import Outbox
 from agentserve.transports.grpc.callers import Rpc
 
 # What an operation on an RPC raises once its caller has gone, or its status has been sent.
 RPC_OVER = (grpc.aio.BaseError, asyncio.InvalidStateError)
 
 
-class Writer:
+class RpcWriter:
     """Writes from a task of its own, which is never cancelled.
 
     gRPC allows one write at a time, even if nobody waits for it any more, and it frees a message only

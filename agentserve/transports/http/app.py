@@ -10,19 +10,19 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from agentserve.core import jsontext
 from agentserve.core.calls import Call, Emit, Event, discard
-from agentserve.core.dispatcher import Dispatcher
-from agentserve.core.fitting import PLAIN_ACCEPTS
+from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.dispatch.request_rules import PLAIN_ACCEPTS
 from agentserve.core.problems import Problem
+from agentserve.core.values import jsontext
 from agentserve.transports.http.origins import OriginPolicy
 from agentserve.transports.http.paths import agent_in, split_skill
 from agentserve.transports.http.proxies import TrustedProxies
 from agentserve.transports.http.replies import refuse, reply
-from agentserve.transports.http.requests import Request
+from agentserve.transports.http.requests import HttpRequest
 from agentserve.transports.http.streams import EventStream, stream_type
 
-Endpoint = Callable[[Request], Awaitable[None]]
+Endpoint = Callable[[HttpRequest], Awaitable[None]]
 
 _REQUEST = "agentserve.request"
 _EXPOSED = [
@@ -83,7 +83,7 @@ class HttpApp:
     def agent_route(self, suffix: str, op: str) -> None:
         """Serve an operation's result under every agent's base."""
 
-        async def endpoint(request: Request) -> None:
+        async def endpoint(request: HttpRequest) -> None:
             names = request.scope["path_params"]
             await self.operate(request, op, agent=agent_in(names), version=names.get("version"))
 
@@ -93,7 +93,7 @@ class HttpApp:
 
     async def operate(
         self,
-        request: Request,
+        request: HttpRequest,
         op: str,
         operands: Mapping[str, Any] | None = None,
         *,
@@ -110,7 +110,7 @@ class HttpApp:
         else:
             await reply(request, call, await self.dispatch(request, call, discard))
 
-    def dispatch(self, request: Request, call: Call, emit: Emit) -> Awaitable[Event]:
+    def dispatch(self, request: HttpRequest, call: Call, emit: Emit) -> Awaitable[Event]:
         """Run a call that is cancelled if its caller goes away."""
         link = request.link
         if link is None:
@@ -121,7 +121,7 @@ class HttpApp:
         return self.dispatcher.dispatch(call, emit)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive, send)
+        request = HttpRequest(scope, receive, send)
         headers = request.headers
         if self._proxies is not None:
             self._proxies.apply(request)
@@ -135,7 +135,7 @@ class HttpApp:
             return
         await self._route(request)
 
-    async def _route(self, request: Request) -> None:
+    async def _route(self, request: HttpRequest) -> None:
         scope, path = request.scope, request.path
         try:
             if scope["type"] == "http" and (known := self._skills.get(path)):
@@ -158,7 +158,7 @@ class HttpApp:
             if request.link is not None:
                 request.link.on_lost = None
 
-    async def _unrouted(self, request: Request) -> None:
+    async def _unrouted(self, request: HttpRequest) -> None:
         if request.scope["type"] == "websocket" and self.websocket is not None:
             await self.websocket(request)
         elif request.scope["path"] == "/" and request.scope["method"] != "POST":
@@ -167,7 +167,12 @@ class HttpApp:
             await self.invoke(request, *split_skill(request.scope["path"]), may_stream=True)
 
     async def invoke(
-        self, request: Request, agent: str | None, version: str | None, skill: str | None, may_stream: bool
+        self,
+        request: HttpRequest,
+        agent: str | None,
+        version: str | None,
+        skill: str | None,
+        may_stream: bool,
     ) -> None:
         """Answer by running a skill."""
         method = request.scope["method"]
@@ -184,14 +189,14 @@ class HttpApp:
         else:
             await reply(request, call, await self.dispatch(request, call, discard))
 
-    async def _stream(self, request: Request, call: Call, always: bool = False) -> None:
+    async def _stream(self, request: HttpRequest, call: Call, always: bool = False) -> None:
         stream = EventStream(request, call, self._limits, always)
         try:
             await stream.finish(await self.dispatch(request, call, stream.emit))
         finally:
             stream.close()
 
-    async def _dispatch_watching(self, request: Request, call: Call, emit: Emit) -> Event:
+    async def _dispatch_watching(self, request: HttpRequest, call: Call, emit: Emit) -> Event:
         with request.watching(call.cancel):
             return await self.dispatcher.dispatch(call, emit)
 
@@ -203,6 +208,6 @@ class _Endpoint:
         self._endpoint = endpoint
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request: Request = scope.pop(_REQUEST)
+        request: HttpRequest = scope.pop(_REQUEST)
         request.scope, request.send = scope, send
         await self._endpoint(request)

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from agentserve.core.problems import Problem, quoted
 from agentserve.security.hosts import authority, is_loopback
-from agentserve.transports.http.requests import Request
+from agentserve.transports.http.requests import HttpRequest
 
 _HOST = re.compile(r"(?P<name>[A-Za-z0-9._-]{1,253}|\[[0-9A-Fa-f:.]{2,45}\])(:[0-9]{1,5})?")
 _MOST_REMEMBERED = 256
@@ -33,7 +33,7 @@ class OriginPolicy:
             self._hosts.add(public.hostname)
         self._bases: dict[tuple[str | None, str, str], str] = {}
 
-    def base_url(self, request: Request) -> str:
+    def base_url(self, request: HttpRequest) -> str:
         """Where the caller reached the server. Raises if it may not use that name."""
         scope = request.scope
         key = (request.headers.get("host"), request.scheme, request.prefix)
@@ -48,7 +48,7 @@ class OriginPolicy:
                 self._bases[key] = base
         return base
 
-    def is_cross_origin(self, request: Request) -> bool:
+    def is_cross_origin(self, request: HttpRequest) -> bool:
         """Whether an allowed page from elsewhere made the request. Raises for any other page."""
         headers = request.headers
         origin = headers.get("origin", "").lower()

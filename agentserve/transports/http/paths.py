@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from agentserve.core.definitions import VERSION_SEGMENT
+from agentserve.core.definition.option_rules import VERSION_SEGMENT
 from agentserve.core.problems import Problem, quoted
 
 

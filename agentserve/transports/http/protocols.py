@@ -12,10 +12,10 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
-from agentserve.core import jsontext
 from agentserve.core.principals import Peer
 from agentserve.core.problems import Problem
-from agentserve.transports.http.link import LINK, TOO_LARGE, Link
+from agentserve.core.values import jsontext
+from agentserve.transports.http.connection_info import CONNECTION_INFO, TOO_LARGE, ConnectionInfo
 from agentserve.transports.http.message_limit import MessageLimit
 from agentserve.transports.http.requests import READ_SECONDS
 
@@ -53,8 +53,8 @@ class HttpProtocol(HttpToolsProtocol):
         super().connection_made(transport)
         tls = transport.get_extra_info("ssl_object")
         peer = Peer(self.client[0] if self.client else None, tls and tls.getpeercert(binary_form=True))
-        self.link = Link(peer, self.send_result)
-        self.app_state = {LINK: self.link}
+        self.link = ConnectionInfo(peer, self.send_result)
+        self.app_state = {CONNECTION_INFO: self.link}
         self._head_since = monotonic()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -183,7 +183,7 @@ class WebSocketProtocol(WebSocketsSansIOProtocol):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.link: Link = self.app_state[LINK]
+        self.link: ConnectionInfo = self.app_state[CONNECTION_INFO]
         self._limit = MessageLimit(self.config.ws_max_size)
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 
 from agentserve.core.problems import SetupError
-from agentserve.transports.http.requests import Request
+from agentserve.transports.http.requests import HttpRequest
 
 _PREFIX = re.compile(r"(/[A-Za-z0-9_~%-][A-Za-z0-9._~%-]*)*")
 
@@ -22,7 +22,7 @@ class TrustedProxies:
                 f"--trusted-proxies takes addresses or networks such as 10.0.0.0/8: {error}."
             ) from None
 
-    def apply(self, request: Request) -> None:
+    def apply(self, request: HttpRequest) -> None:
         """Make the request look as it did from outside, if it came from one of the proxies."""
         if not self._trusts(request.peer.address or ""):
             return

@@ -9,10 +9,10 @@ from email.utils import parsedate_to_datetime
 from urllib.parse import quote
 
 from agentserve.core.calls import Call, Event
-from agentserve.core.failures import error_event
+from agentserve.core.dispatch.failures import error_event
 from agentserve.core.media import is_json
 from agentserve.core.problems import Problem
-from agentserve.transports.http.requests import Request
+from agentserve.transports.http.requests import HttpRequest
 
 _JSON = (b"content-type", b"application/json")
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
@@ -20,7 +20,7 @@ _PRINTABLE = "".join(map(chr, range(32, 127)))
 _FRAMING = ("content-length", "transfer-encoding")
 
 
-async def reply(request: Request, call: Call, event: Event) -> None:
+async def reply(request: HttpRequest, call: Call, event: Event) -> None:
     if event.kind == "result" and not call.reply_meta and call.reply_type is None:
         if request.link is not None and request.link.send_result(request.scope, event.data):
             return
@@ -43,13 +43,13 @@ async def reply(request: Request, call: Call, event: Event) -> None:
     await respond(request, status, extra, event.data)
 
 
-async def refuse(request: Request, problem: Problem) -> None:
+async def refuse(request: HttpRequest, problem: Problem) -> None:
     """Answer a request that never became a call, a WebSocket handshake included."""
     event = error_event(request.call(None, None), problem)
     await respond(request, problem.status, _problem_headers(problem), event.data)
 
 
-async def respond(request: Request, status: int, headers: Mapping[str, str], body: bytes = b"") -> None:
+async def respond(request: HttpRequest, status: int, headers: Mapping[str, str], body: bytes = b"") -> None:
     prefix = ""
     if request.scope["type"] == "websocket":
         if "websocket.http.response" not in request.scope.get("extensions", {}):
@@ -74,7 +74,7 @@ def encode_headers(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
     ]
 
 
-async def _reply_as(request: Request, call: Call, media_type: str, event: Event) -> None:
+async def _reply_as(request: HttpRequest, call: Call, media_type: str, event: Event) -> None:
     """A result that is text or bytes, sent as itself."""
     body = event.data
     if not is_json(media_type) and call.target is not None:

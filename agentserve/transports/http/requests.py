@@ -10,12 +10,12 @@ from urllib.parse import parse_qsl, quote
 from starlette.types import Receive, Scope, Send
 
 from agentserve.core.calls import Call
-from agentserve.core.frames import LineSplitter
+from agentserve.core.frames.encoding import LineSplitter
 from agentserve.core.limits import Limits
 from agentserve.core.media import NDJSON_TYPES, is_json
 from agentserve.core.principals import Peer
 from agentserve.core.problems import Problem, too_large
-from agentserve.transports.http.link import LINK, Link
+from agentserve.transports.http.connection_info import CONNECTION_INFO, ConnectionInfo
 
 # A request's head must arrive within this time, and its body must grow by the step below as often.
 READ_SECONDS = 10.0
@@ -24,7 +24,7 @@ _FORM = "application/x-www-form-urlencoded"
 _MOST_FIELDS = 10_000
 
 
-class Request:
+class HttpRequest:
     """Lighter than Starlette's, since one is made for every call."""
 
     __slots__ = (
@@ -45,7 +45,7 @@ class Request:
         self.scope = scope
         self.receive = receive
         self.send = send
-        self.link: Link | None = scope["state"].get(LINK) if "state" in scope else None
+        self.link: ConnectionInfo | None = scope["state"].get(CONNECTION_INFO) if "state" in scope else None
         # ASGI lets another server keep the case of names.
         raw = scope["headers"] if self.link else [(name.lower(), value) for name, value in scope["headers"]]
         self.headers: dict[str, str] = {

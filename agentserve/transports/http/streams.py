@@ -6,12 +6,12 @@ import asyncio
 import contextlib
 
 from agentserve.core.calls import Call, Event
-from agentserve.core.frames import encode_anonymous
+from agentserve.core.frames.encoding import encode_anonymous
+from agentserve.core.frames.outbox import Outbox
 from agentserve.core.limits import Limits
 from agentserve.core.media import NDJSON, SSE, STREAM_TYPES, parse_accept
-from agentserve.core.outbox import Outbox
 from agentserve.transports.http.replies import encode_headers, reply
-from agentserve.transports.http.requests import Request
+from agentserve.transports.http.requests import HttpRequest
 
 
 def stream_type(accept: str) -> str | None:
@@ -27,7 +27,7 @@ class EventStream:
     A call that turns out not to stream is answered like any other.
     """
 
-    def __init__(self, request: Request, call: Call, limits: Limits, always: bool = False) -> None:
+    def __init__(self, request: HttpRequest, call: Call, limits: Limits, always: bool = False) -> None:
         asked = stream_type(request.headers.get("accept", ""))
         self._request = request
         self._call = call

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from urllib.parse import parse_qs, quote, unquote, urlencode, urlsplit
 
 from agentserve.core.problems import quoted
-from agentserve.security.matrix_senders import user_id
+from agentserve.security.auth.matrix_senders import user_id
 
 _ROOM = re.compile(r"![!-~]{1,254}|#[^:\s]{1,200}:[A-Za-z0-9.:\[\]-]{1,200}")
 

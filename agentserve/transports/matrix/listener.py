@@ -9,8 +9,8 @@ import os
 import ssl
 from collections.abc import Collection, Sequence
 
-from agentserve.core.background import end
-from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.background import Background
+from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.ports import Service
 from agentserve.core.problems import SetupError
 from agentserve.descriptors.addresses import Site
@@ -51,13 +51,14 @@ class MatrixListener(Service):
         self._instance = os.urandom(8).hex()
         self._user = ""
         self._rooms: dict[str, Room] = {}
-        self._reader: asyncio.Task[None] | None = None
+        self._reading = Background()
+        self._writing = Background()
         self._writers: list[asyncio.Task[None]] = []
         self._fault: HomeserverError | None = None
         self._tried = asyncio.Event()
 
     async def start(self) -> None:
-        self._reader = asyncio.create_task(self._stay_connected())
+        self._reading.start(self._stay_connected())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_START_SECONDS):
                 await self._tried.wait()
@@ -71,14 +72,14 @@ class MatrixListener(Service):
                     await room.leave()
 
     async def close(self) -> None:
-        await end(self._reader)
+        await self._reading.stop()
         self._site.announce(matrix=None)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_STOP_SECONDS if self._fault is None else 0):
                 for room in self._rooms.values():
                     await room.finish()
                 await asyncio.gather(*self._writers)
-        await end(*self._writers)
+        await self._writing.stop()
         for room in self._rooms.values():
             await room.abandon()
         await self._homeserver.close()
@@ -117,7 +118,7 @@ class MatrixListener(Service):
         for room_id in joined:  # sent at once, so that a room which takes no events of ours stops start-up
             await homeserver.send(room_id, events.CLAIM, {"instance": self._instance, "leaving": False}, 0)
         self._rooms = {name: Room(name, homeserver, self._dispatcher, self._instance) for name in joined}
-        self._writers = [asyncio.create_task(room.write()) for room in self._rooms.values()]
+        self._writers = [self._writing.start(room.write()) for room in self._rooms.values()]
 
     async def _read(self) -> None:
         wait = 0 if self._fault else min(self._lease / 2, _LONGEST_POLL)

@@ -14,13 +14,13 @@ from time import monotonic
 from typing import Any, TypeAlias
 
 from agentserve.core.calls import FINAL_EVENTS, Call, Event
-from agentserve.core.connection import FOLLOW_UPS, Connection
-from agentserve.core.dispatcher import Dispatcher
-from agentserve.core.frames import CallId, LineSplitter, decode_frame, encode_event
-from agentserve.core.outbox import Outbox
+from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.frames.connection import FOLLOW_UPS, Connection
+from agentserve.core.frames.encoding import CallId, LineSplitter, decode_frame, encode_event
+from agentserve.core.frames.outbox import Outbox
 from agentserve.core.principals import Peer
 from agentserve.core.problems import Problem
-from agentserve.security.matrix_senders import TRANSPORT
+from agentserve.security.auth.matrix_senders import TRANSPORT
 from agentserve.transports.matrix import events
 from agentserve.transports.matrix.events import RoomEvent
 from agentserve.transports.matrix.homeserver import Homeserver, HomeserverError

@@ -6,13 +6,13 @@ import asyncio
 from typing import Any, Protocol
 
 from agentserve.core.calls import FINAL_EVENTS, Call, Event
-from agentserve.core.connection import Connection
-from agentserve.core.dispatcher import Dispatcher
-from agentserve.core.frames import CallId
+from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.frames.connection import Connection
+from agentserve.core.frames.encoding import CallId
 from agentserve.core.problems import Problem
-from agentserve.transports.mqtt.records import Record
 from agentserve.transports.mqtt.replies import Replies
-from agentserve.transports.mqtt.requests import Request
+from agentserve.transports.mqtt.reply_cache import CachedReply
+from agentserve.transports.mqtt.requests import MqttRequest
 
 
 class Owner(Protocol):
@@ -29,11 +29,13 @@ class BrokeredCall:
     call: Call | None = None  # None if the frame handler refused the frame, and once it is answered
     task: asyncio.Task[Any] | None = None  # set while the last event waits for the outbox
 
-    def __init__(self, owner: Owner, request: Request, replies: Replies, fingerprint: bytes | None) -> None:
+    def __init__(
+        self, owner: Owner, request: MqttRequest, replies: Replies, fingerprint: bytes | None
+    ) -> None:
         self.id: CallId = request.frame["id"]
         self.key = request.key
         self.fingerprint = fingerprint
-        self.record = None if fingerprint is None else Record()
+        self.record = None if fingerprint is None else CachedReply()
         self._owner = owner
         self._replies = replies
         self._deadline = request.deadline

@@ -9,15 +9,15 @@ from collections.abc import Coroutine, Hashable
 from typing import Any
 
 from agentserve.core.calls import Event
-from agentserve.core.dispatcher import Dispatcher
+from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.limits import at_capacity
 from agentserve.core.problems import Problem, quoted
-from agentserve.core.quotas import at_capacity
 from agentserve.transports.mqtt import topics
 from agentserve.transports.mqtt.brokered_call import BrokeredCall
-from agentserve.transports.mqtt.outbox import Outbox
-from agentserve.transports.mqtt.records import Record, Records
+from agentserve.transports.mqtt.outbox import MqttOutbox
 from agentserve.transports.mqtt.replies import Replies, failure
-from agentserve.transports.mqtt.requests import Request
+from agentserve.transports.mqtt.reply_cache import CachedReply, ReplyCache
+from agentserve.transports.mqtt.requests import MqttRequest
 
 log = logging.getLogger("agentserve")
 
@@ -29,16 +29,16 @@ _MOST_WAITING_BYTES = 32 * 1024 * 1024
 
 
 class Calls:
-    def __init__(self, dispatcher: Dispatcher, outbox: Outbox, instance: str) -> None:
+    def __init__(self, dispatcher: Dispatcher, outbox: MqttOutbox, instance: str) -> None:
         self.dispatcher = dispatcher
-        self.records = Records()
+        self.records = ReplyCache()
         self._outbox = outbox
         self._instance = instance
         self._live: dict[Hashable, list[BrokeredCall]] = {}  # several, if their callers differ
         self._per_topic: Counter[str] = Counter()
         self._running: set[bytes] = set()  # fingerprints
         self._unanswered: set[BrokeredCall] = set()  # includes those whose last event waits for the outbox
-        self._waiting: dict[Hashable, deque[Request]] = {}
+        self._waiting: dict[Hashable, deque[MqttRequest]] = {}
         self._waiting_count = self._waiting_bytes = 0
         self._progress = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -47,7 +47,7 @@ class Calls:
     def busy(self) -> bool:
         return bool(self._unanswered or self._tasks)
 
-    async def receive(self, request: Request, may_start: bool) -> None:
+    async def receive(self, request: MqttRequest, may_start: bool) -> None:
         """Returns when the next message may be read. `may_start` is false on a topic for follow-ups."""
         if fault := topics.response_topic_fault(request.reply_to):
             log.warning("Ignored an MQTT request for %s: %s.", request.agent, fault)
@@ -91,7 +91,7 @@ class Calls:
     def answered(self, live: BrokeredCall) -> None:
         self._unanswered.discard(live)
 
-    async def _queue(self, request: Request) -> None:
+    async def _queue(self, request: MqttRequest) -> None:
         """Checking a caller can be slow. It keeps one call's frames in order, and holds up no other call."""
         while self._waiting_count >= _MOST_WAITING or self._waiting_bytes >= _MOST_WAITING_BYTES:
             self._progress.clear()
@@ -118,7 +118,7 @@ class Calls:
                 self._progress.set()
         del self._waiting[key]
 
-    async def _deliver(self, request: Request) -> None:
+    async def _deliver(self, request: MqttRequest) -> None:
         candidates = self._live.get(request.key, [])[::-1]
         if request.is_follow_up:
             # The frame handler checks the caller itself, so a lone call needs no search.
@@ -134,7 +134,7 @@ class Calls:
         else:
             await self._start(request)
 
-    async def _callers_own(self, request: Request, candidates: list[BrokeredCall]) -> BrokeredCall | None:
+    async def _callers_own(self, request: MqttRequest, candidates: list[BrokeredCall]) -> BrokeredCall | None:
         given = request.meta_given()
         meta = {name: str(value) for name, value in given.items()} if type(given) is dict else {}
         for live in candidates:
@@ -142,7 +142,7 @@ class Calls:
                 return live
         return None
 
-    async def _start(self, request: Request) -> None:
+    async def _start(self, request: MqttRequest) -> None:
         fingerprint = None if request.frame.get("op") in _READING_OPS else request.fingerprint()
         if self._lacks_room(request):
             await asyncio.sleep(0)  # a burst is read before any of its calls has run
@@ -165,7 +165,7 @@ class Calls:
             if fingerprint is not None:
                 self._running.add(fingerprint)
 
-    def _check_agent(self, request: Request) -> None:
+    def _check_agent(self, request: MqttRequest) -> None:
         """A broker's rules are about topics, so a frame may not reach past its own."""
         named = request.frame.get("agent")
         if named and type(named) is str and named != request.agent:
@@ -174,7 +174,7 @@ class Calls:
                 "malformed", f"The frame names another agent than its topic. Send it to {topic}."
             )
 
-    def _lacks_room(self, request: Request) -> Problem | None:
+    def _lacks_room(self, request: MqttRequest) -> Problem | None:
         limits = self.dispatcher.limits
         if len(self._unanswered) + len(self._tasks) - len(self._waiting) >= limits.max_calls:
             detail = f"The server is at its limit of {limits.max_calls} calls (max_calls)."
@@ -184,18 +184,18 @@ class Calls:
             return at_capacity(detail, "max_connection_calls", most)
         return None
 
-    async def _replay(self, request: Request, record: Record) -> None:
+    async def _replay(self, request: MqttRequest, record: CachedReply) -> None:
         replies = self._replies(request)
         for event in record.events:
             await replies.send(request.frame["id"], event)
 
-    async def _refuse(self, request: Request, problem: Problem) -> None:
+    async def _refuse(self, request: MqttRequest, problem: Problem) -> None:
         call_id = request.frame["id"]
         await self._replies(request).refuse(
             call_id if type(call_id) in (str, int) else None, failure(problem)
         )
 
-    def _replies(self, request: Request) -> Replies:
+    def _replies(self, request: MqttRequest) -> Replies:
         return Replies(self._outbox, request, topics.follow_ups(request.agent, self._instance))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:

@@ -11,18 +11,18 @@ import ssl
 from collections.abc import Callable
 from time import monotonic
 
-from agentserve.core.background import end
-from agentserve.core.dispatcher import Dispatcher
-from agentserve.core.frames import FRAME_OVERHEAD
+from agentserve.core.background import Background
+from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.frames.encoding import FRAME_OVERHEAD
 from agentserve.core.ports import Service
 from agentserve.core.problems import SetupError
 from agentserve.descriptors.publisher import Publisher
 from agentserve.transports.mqtt import topics
 from agentserve.transports.mqtt.brokers import Broker
 from agentserve.transports.mqtt.calls import Calls
-from agentserve.transports.mqtt.link import Link, LinkError
-from agentserve.transports.mqtt.outbox import Outbox
-from agentserve.transports.mqtt.requests import Request
+from agentserve.transports.mqtt.connection import BrokerConnection, LinkError
+from agentserve.transports.mqtt.outbox import MqttOutbox
+from agentserve.transports.mqtt.requests import MqttRequest
 from agentserve.transports.mqtt.retained import Retained
 
 log = logging.getLogger("agentserve")
@@ -52,21 +52,21 @@ class MqttListener(Service):
         self._site = publisher.site
         self._largest = max(2 * dispatcher.limits.max_message, _LEAST_ACCEPTED) + FRAME_OVERHEAD
         self._instance = instance = os.urandom(6).hex()
-        self._outbox = Outbox()
+        self._outbox = MqttOutbox()
         self._calls = Calls(dispatcher, self._outbox, instance)
         self._retained = Retained(publisher, self._outbox, instance)
         keys = [agent.key for agent in dispatcher.catalog]
         self._invoke_topics = {topics.invoke(key): key for key in keys}
         self._follow_up_topics = {topics.follow_ups(key, to): key for key in keys for to in (instance, None)}
         self._shared = [topics.shared(topic) for topic in self._invoke_topics]
-        self._live: Link | None = None
+        self._live: BrokerConnection | None = None
         self._accepting = True
         self._fault: LinkError | None = None
         self._tried = asyncio.Event()
-        self._task: asyncio.Task[None] | None = None
+        self._connecting = Background()
 
     async def start(self) -> None:
-        self._task = asyncio.create_task(self._stay_connected())
+        self._connecting.start(self._stay_connected())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_START_SECONDS):
                 await self._tried.wait()
@@ -87,7 +87,7 @@ class MqttListener(Service):
         deadline = monotonic() + _STOP_SECONDS
         while self._live and (self._calls.busy or not self._outbox.idle) and monotonic() < deadline:
             await asyncio.sleep(0.005)
-        await end(self._task)
+        await self._connecting.stop()
         await self._calls.close()
 
     def trouble(self) -> str | None:
@@ -122,7 +122,7 @@ class MqttListener(Service):
         # One name for every attempt: the broker then ends a half-dead connection, and publishes its
         # Will, before the new one says that we are present.
         name, will = f"agentserve-{self._instance}", topics.presence(self._instance)
-        link = Link(self._broker, self._tls, name, will, self._outbox.flush)
+        link = BrokerConnection(self._broker, self._tls, name, will, self._outbox.flush)
         try:
             await link.connect(self._largest)
             self._outbox.attach(link)
@@ -141,7 +141,7 @@ class MqttListener(Service):
             link.close()
             self._outbox.detach()
 
-    async def _subscribe(self, link: Link) -> None:
+    async def _subscribe(self, link: BrokerConnection) -> None:
         await link.subscribe(self._retained.filters, retained=True)  # calls work without these
         wanted = [*self._follow_up_topics, *(self._shared if self._accepting else ())]
         if refused := await link.subscribe(wanted):
@@ -158,7 +158,7 @@ class MqttListener(Service):
             self._calls.records.prune()
             await asyncio.sleep(_REFRESH_SECONDS)
 
-    async def _read(self, link: Link) -> None:
+    async def _read(self, link: BrokerConnection) -> None:
         while True:
             message = await link.receive()
             topic = message.topic
@@ -166,5 +166,5 @@ class MqttListener(Service):
             if agent is None:
                 self._retained.notice(message)
             elif not message.retain:  # set on a stored copy, which has had its turn
-                await self._calls.receive(Request(message, agent), may_start=topic in self._invoke_topics)
+                await self._calls.receive(MqttRequest(message, agent), may_start=topic in self._invoke_topics)
             link.acknowledge(message)

@@ -10,7 +10,7 @@ from paho.mqtt.properties import Properties, VariableByteIntegers
 _MESSAGE_EXPIRY, _RESPONSE_TOPIC, _CORRELATION_DATA, _USER_PROPERTY = 0x02, 0x08, 0x09, 0x26
 
 
-class Outgoing:
+class MqttMessage:
     """`refused` is told why, if the broker will not take it."""
 
     __slots__ = ("attempts", "payload", "properties", "qos", "refused", "retain", "size", "topic")
@@ -20,7 +20,7 @@ class Outgoing:
         topic: str,
         payload: bytes,
         qos: int,
-        refused: Callable[[Outgoing, Refusal], None],
+        refused: Callable[[MqttMessage, Refusal], None],
         properties: bytes = b"",
         retain: bool = False,
     ) -> None:

@@ -7,8 +7,8 @@ import contextlib
 from collections import deque
 from time import monotonic
 
-from agentserve.transports.mqtt.link import Link, LinkError
-from agentserve.transports.mqtt.messages import Outgoing, Refusal
+from agentserve.transports.mqtt.connection import BrokerConnection, LinkError
+from agentserve.transports.mqtt.messages import MqttMessage, Refusal
 
 _MOST_MESSAGES = 1024
 _MOST_BYTES = 4 * 1024 * 1024
@@ -18,10 +18,10 @@ _MOST_ATTEMPTS = 3
 _GUESS_SECONDS = 600
 
 
-class Outbox:
+class MqttOutbox:
     def __init__(self) -> None:
-        self._link: Link | None = None
-        self._queue: deque[Outgoing] = deque()
+        self._link: BrokerConnection | None = None
+        self._queue: deque[MqttMessage] = deque()
         self._bytes = 0
         self._largest_taken = 0
         self._fatal_size = 0
@@ -37,7 +37,7 @@ class Outbox:
     def full(self) -> bool:
         return len(self._queue) >= _MOST_MESSAGES or self._bytes >= _MOST_BYTES
 
-    def attach(self, link: Link) -> None:
+    def attach(self, link: BrokerConnection) -> None:
         self._link = link
         self.flush()
 
@@ -59,7 +59,7 @@ class Outbox:
                     self._room.clear()
                     await self._room.wait()
 
-    async def put_refusal(self, message: Outgoing) -> None:
+    async def put_refusal(self, message: MqttMessage) -> None:
         """Never waits for an acknowledgement, which may lie unread behind the requests being refused."""
         if not self.full:
             self.push(message)
@@ -69,7 +69,7 @@ class Outbox:
                 message.qos = 0
                 self._publish(link, message)
 
-    def push(self, message: Outgoing) -> None:
+    def push(self, message: MqttMessage) -> None:
         """Call `wait_for_room` first, unless the number of such messages is bounded in another way."""
         self._queue.append(message)
         self._bytes += message.size
@@ -85,7 +85,7 @@ class Outbox:
             self._room.set()
             self._publish(link, message)
 
-    def _publish(self, link: Link, message: Outgoing) -> None:
+    def _publish(self, link: BrokerConnection, message: MqttMessage) -> None:
         if message.attempts >= _MOST_ATTEMPTS and message.size > self._largest_taken:
             self._fatal_size, self._fatal_until = message.size, monotonic() + _GUESS_SECONDS
         if message.size >= self._fatal_size > 0 and monotonic() < self._fatal_until:

@@ -6,13 +6,13 @@ import logging
 from collections.abc import Callable
 
 from agentserve.core.calls import Call, Event
-from agentserve.core.failures import error_event
-from agentserve.core.frames import CallId, encode_event
+from agentserve.core.dispatch.failures import error_event
+from agentserve.core.frames.encoding import CallId, encode_event
 from agentserve.core.problems import Problem, quoted
 from agentserve.transports.mqtt import messages, topics
-from agentserve.transports.mqtt.messages import Outgoing, Refusal
-from agentserve.transports.mqtt.outbox import Outbox
-from agentserve.transports.mqtt.requests import Request
+from agentserve.transports.mqtt.messages import MqttMessage, Refusal
+from agentserve.transports.mqtt.outbox import MqttOutbox
+from agentserve.transports.mqtt.requests import MqttRequest
 
 log = logging.getLogger("agentserve")
 
@@ -22,7 +22,7 @@ class Replies:
 
     on_failure: Callable[[Problem], object] | None = None
 
-    def __init__(self, outbox: Outbox, request: Request, follow_up_topic: str) -> None:
+    def __init__(self, outbox: MqttOutbox, request: MqttRequest, follow_up_topic: str) -> None:
         self._outbox = outbox
         self._topic = request.reply_to
         self._qos = request.qos
@@ -46,12 +46,16 @@ class Replies:
         await self._outbox.put_refusal(self._message(call_id, event, _log_refusal))
 
     def _message(
-        self, call_id: CallId, event: Event, refused: Callable[[Outgoing, Refusal], None], number: bytes = b""
-    ) -> Outgoing:
+        self,
+        call_id: CallId,
+        event: Event,
+        refused: Callable[[MqttMessage, Refusal], None],
+        number: bytes = b"",
+    ) -> MqttMessage:
         payload = encode_event(None if call_id == "" else call_id, event)[:-1]
-        return Outgoing(self._topic, payload, self._qos, refused, self._properties + number)
+        return MqttMessage(self._topic, payload, self._qos, refused, self._properties + number)
 
-    def _refused(self, message: Outgoing, refusal: Refusal) -> None:
+    def _refused(self, message: MqttMessage, refusal: Refusal) -> None:
         if self._failed:
             return
         self._failed = True
@@ -67,5 +71,5 @@ def failure(error: Exception) -> Event:
     return error_event(Call(None, None, b"", {}, "mqtt"), error)
 
 
-def _log_refusal(message: Outgoing, refusal: Refusal) -> None:
+def _log_refusal(message: MqttMessage, refusal: Refusal) -> None:
     log.warning("The MQTT broker refused an event for %s: %s.", quoted(message.topic), refusal.reason)

@@ -8,14 +8,14 @@ from typing import Any
 
 from paho.mqtt.client import MQTTMessage
 
-from agentserve.core.connection import FOLLOW_UPS
-from agentserve.core.frames import Frame, decode_frame
+from agentserve.core.frames.connection import FOLLOW_UPS
+from agentserve.core.frames.encoding import Frame, decode_frame
 from agentserve.core.problems import too_large
 
 _LONGEST_STAND_IN = 128
 
 
-class Request:
+class MqttRequest:
     frame: Frame
 
     def __init__(self, message: MQTTMessage, agent: str) -> None:

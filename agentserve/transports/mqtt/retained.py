@@ -7,11 +7,11 @@ from time import monotonic
 
 from paho.mqtt.client import MQTTMessage
 
-from agentserve.core.values import to_json
+from agentserve.core.values.conversion import to_json
 from agentserve.descriptors.publisher import Publisher
 from agentserve.transports.mqtt import messages, topics
-from agentserve.transports.mqtt.messages import Outgoing, Refusal
-from agentserve.transports.mqtt.outbox import Outbox
+from agentserve.transports.mqtt.messages import MqttMessage, Refusal
+from agentserve.transports.mqtt.outbox import MqttOutbox
 
 log = logging.getLogger("agentserve")
 
@@ -20,7 +20,7 @@ _PRESENCE_SECONDS = 90
 
 
 class Retained:
-    def __init__(self, publisher: Publisher, outbox: Outbox, instance: str) -> None:
+    def __init__(self, publisher: Publisher, outbox: MqttOutbox, instance: str) -> None:
         self._publisher = publisher
         self._outbox = outbox
         self._instance = instance
@@ -63,8 +63,8 @@ class Retained:
             self._retain(message.topic, b"")
 
     def _retain(self, topic: str, payload: bytes, properties: bytes = b"") -> None:
-        self._outbox.push(Outgoing(topic, payload, 1, _log_refusal, properties, retain=True))
+        self._outbox.push(MqttMessage(topic, payload, 1, _log_refusal, properties, retain=True))
 
 
-def _log_refusal(message: Outgoing, refusal: Refusal) -> None:
+def _log_refusal(message: MqttMessage, refusal: Refusal) -> None:
     log.warning("The MQTT broker refused to retain %s: %s.", message.topic, refusal.reason)

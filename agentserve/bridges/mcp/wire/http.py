@@ -1,0 +1,280 @@
+"""Streamable HTTP, in both revisions.
+
+The SDK's own HTTP runner is not used: it answers 200 before a tool's gate can give its 401, keeps every
+session in one process, and cancels in a way that cuts a skill's clean-up short.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from mcp.shared.exceptions import MCPError
+from mcp.shared.inbound import (
+    ERROR_CODE_HTTP_STATUS,
+    InboundLadderRejection,
+    classify_inbound_request,
+    unsupported_protocol_version_rejection,
+    validate_mcp_param_headers,
+)
+from mcp_types import INVALID_PARAMS, INVALID_REQUEST, PROTOCOL_VERSION_META_KEY
+from mcp_types.methods import validate_client_request
+from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION
+from pydantic import ValidationError
+
+from agentserve.bridges.framing import EventSource, json_body
+from agentserve.bridges.mcp.bridge import McpBridge
+from agentserve.bridges.mcp.endpoint import LIST_TOOLS, McpEndpoint
+from agentserve.bridges.mcp.request import McpRequest, Message
+from agentserve.bridges.mcp.tools import Tool
+from agentserve.bridges.mcp.wire.messages import (
+    RequestsInFlight,
+    failure,
+    is_request,
+    protocol_error,
+    read_message,
+    rejected,
+)
+from agentserve.bridges.mcp.wire.sessions import Sessions
+from agentserve.bridges.mcp.wire.worker_channel import Line
+from agentserve.core import media
+from agentserve.core.calls import Call, discard
+from agentserve.core.limits import Limits
+from agentserve.core.problems import Problem
+from agentserve.core.values import jsontext
+from agentserve.transports.http.replies import refusal_headers, respond
+from agentserve.transports.http.requests import HttpRequest
+
+_SESSION = "mcp-session-id"
+
+
+async def respond_json(
+    request: HttpRequest, status: int, message: Message, headers: Mapping[str, str] | None = None
+) -> None:
+    fixed = {"content-type": media.JSON, "cache-control": "no-store"}
+    await respond(request, status, {**(headers or {}), **fixed}, jsontext.dumps(message))
+
+
+class McpReply:
+    """Nothing is written until there is a message or a heartbeat, so a refusal keeps its own status.
+
+    A client that takes no event stream gets the response alone.
+    """
+
+    def __init__(self, request: HttpRequest, call: Call, limits: Limits) -> None:
+        self.streams = _takes_events(request.headers.get("accept", "*/*"))
+        self._request = request
+        self._call = call
+        self._limits = limits
+        self._events: EventSource | None = None
+        self._timer = asyncio.get_running_loop().call_later(limits.heartbeat, self._beat)
+
+    async def send(self, message: Message) -> None:
+        if self.streams:
+            await self._stream().send(message, b"message")
+
+    async def finish(self, message: Message, status: int, headers: Mapping[str, str]) -> None:
+        self._timer.cancel()
+        if self._events is None:
+            await respond_json(self._request, status, message, {**self._call.reply_meta, **headers})
+            return
+        with contextlib.suppress(Problem):  # the reader has stalled
+            await self.send(message)
+            await self._events.finish()
+
+    def close(self) -> None:
+        self._timer.cancel()
+        if self._events is not None:
+            self._events.close()
+
+    def _stream(self) -> EventSource:
+        call = self._call
+        self._events = self._events or EventSource(self._request, self._limits, lambda: call.reply_meta)
+        return self._events
+
+    def _beat(self) -> None:
+        if self.streams and self._events is None:
+            self._stream().beat()
+
+
+@functools.lru_cache(maxsize=16)
+def _takes_events(accept: str) -> bool:
+    return media.negotiate(accept or "*/*", [media.SSE]) is not None
+
+
+class StreamableHttp:
+    def __init__(self, bridge: McpBridge, close_cancels_tasks: bool) -> None:
+        self._close_cancels_tasks = close_cancels_tasks
+        self._bridge = bridge
+        self._limits = bridge.dispatcher.limits
+        self._sessions = Sessions()
+        self._in_flight: dict[tuple[str, str], RequestsInFlight] = {}  # by session and caller
+        bridge.channel.handlers["session"] = self._apply
+
+    async def __call__(self, request: HttpRequest) -> None:
+        endpoint = self._bridge.endpoint(request.scope["path"].removeprefix("/mcp"))
+        message: Message = {}
+        try:
+            if request.scope["method"] == "POST":
+                message = read_message(await json_body(request, self._limits))
+            call = request.call(None, None)
+            call.transport = "mcp"
+            caller = await self._identify(endpoint, call, endpoint.tool_named(message))
+            if is_request(message):
+                await self._serve(request, endpoint, message, call, caller)
+            else:
+                await self._follow_up(request, message, caller)
+        except Problem as problem:
+            refusal = failure(message.get("id"), protocol_error(problem))
+            await respond_json(request, problem.status, refusal, refusal_headers(problem))
+        except MCPError as error:
+            status = ERROR_CODE_HTTP_STATUS.get(error.code, 429)
+            await respond_json(request, status, failure(message.get("id"), error))
+
+    async def _identify(self, endpoint: McpEndpoint, call: Call, tool: Tool | None) -> str:
+        try:
+            principal = await endpoint.toolbox.entrance.identify(call, tool.skill if tool else None)
+        except Problem as problem:
+            # The dispatcher ends the call, so that its observers see this refusal like any other.
+            if tool is None:
+                call.op = LIST_TOOLS
+            else:
+                call.agent, call.skill = tool.skill.agent.key, tool.skill.id
+            call.cancel(problem)
+            await self._bridge.dispatcher.dispatch(call, discard)
+            raise
+        return "" if principal is None else repr(principal.identity)
+
+    async def _follow_up(self, request: HttpRequest, message: Message, caller: str) -> None:
+        method, session = request.scope["method"], request.headers.get(_SESSION)
+        asked = _revision(request)
+        if asked not in HANDSHAKE_PROTOCOL_VERSIONS and (
+            fault := unsupported_protocol_version_rejection(asked)
+        ):
+            raise rejected(fault)
+        if session is not None:
+            self._sessions.read(session, caller)
+        if method == "POST":
+            if session is not None and message.get("method") in (None, "notifications/cancelled"):
+                await self._in_every_worker(session, caller, message=message)
+            await respond(request, 202, {})
+        elif method == "DELETE" and session is not None:
+            await self._in_every_worker(session, caller, ended=True)
+            await respond(request, 204, {})
+        else:
+            detail = "This is an MCP endpoint. POST messages to it; it has no stream of its own to GET."
+            raise Problem.of("method-not-allowed", detail, headers={"allow": "POST, DELETE"})
+
+    async def _in_every_worker(self, session: str, caller: str, **news: Any) -> None:
+        order = {"kind": "session", "session": session, "caller": caller, **news}
+        await self._apply(order)
+        await self._bridge.channel.tell(order)
+
+    async def _apply(self, order: Message, line: Line | None = None) -> None:
+        session = order["session"]
+        in_flight = self._in_flight.get((session, order["caller"]), RequestsInFlight())
+        if "message" in order:
+            in_flight.follow_up(order["message"])
+        elif "level" in order:
+            self._sessions.remember(session, order["level"])
+        else:
+            self._sessions.end(session)
+            for exchange in in_flight.values():
+                exchange.stop()
+
+    async def _serve(
+        self, request: HttpRequest, endpoint: McpEndpoint, message: Message, call: Call, caller: str
+    ) -> None:
+        reply = McpReply(request, call, self._limits)
+        try:
+            exchange = McpRequest(message, call, reply.send)
+            exchange.caller = caller
+            if (
+                _revision(request) not in HANDSHAKE_PROTOCOL_VERSIONS
+                or PROTOCOL_VERSION_META_KEY in exchange.meta
+            ):
+                await _read_envelope(request, message, exchange, endpoint)
+                # In this revision a cancel looks like a lost connection, which a task must outlive.
+                with request.watching(functools.partial(exchange.stop, self._close_cancels_tasks)):
+                    response = await endpoint.answer(exchange)
+                await _finish(reply, exchange, response)
+            elif exchange.method == "initialize":
+                await self._initialize(endpoint, exchange, reply)
+            else:
+                exchange.mute = not reply.streams  # a question would have to travel in the stream
+                response = await self._answer_in_session(request, endpoint, exchange)
+                await _finish(reply, exchange, response)
+        finally:
+            reply.close()
+
+    async def _initialize(self, endpoint: McpEndpoint, exchange: McpRequest, reply: McpReply) -> None:
+        exchange.version = LATEST_HANDSHAKE_VERSION
+        response, headers = await endpoint.answer(exchange), {}
+        if "result" in response:
+            agreed, offered = response["result"]["protocolVersion"], (exchange.params or {})["capabilities"]
+            headers[_SESSION] = self._sessions.begin(agreed, offered, exchange.caller)
+        await reply.finish(response, 200, headers)
+
+    async def _answer_in_session(
+        self, request: HttpRequest, endpoint: McpEndpoint, exchange: McpRequest
+    ) -> Message:
+        session = request.headers.get(_SESSION)
+        if session is None:
+            raise MCPError(INVALID_REQUEST, "Send `initialize` first, then its Mcp-Session-Id header.")
+        exchange.version, exchange.capabilities = self._sessions.read(session, exchange.caller)
+        exchange.log_level = level = self._sessions.note(session)
+        key = (session, exchange.caller)
+        in_flight = self._in_flight.setdefault(key, RequestsInFlight())
+        in_flight.add(exchange, self._limits.max_connection_calls)
+        try:
+            with request.watching(exchange.stop):
+                response = await endpoint.answer(exchange)
+        finally:
+            del in_flight[exchange.request_id]
+            if not in_flight:
+                del self._in_flight[key]
+        if exchange.log_level is not None and exchange.log_level != level:
+            await self._in_every_worker(session, exchange.caller, level=exchange.log_level)
+        return response
+
+
+def _revision(request: HttpRequest) -> str:
+    return request.headers.get("mcp-protocol-version", LATEST_HANDSHAKE_VERSION)
+
+
+async def _read_envelope(
+    request: HttpRequest, message: Message, exchange: McpRequest, endpoint: McpEndpoint
+) -> None:
+    named_by = "taskId" if exchange.method in ("tasks/get", "tasks/update", "tasks/cancel") else None
+    route = classify_inbound_request(message, headers=request.headers, name_param=named_by)
+    tool = None if isinstance(route, InboundLadderRejection) else endpoint.tool_named(message)
+    # A complaint about its headers would show that a hidden tool exists.
+    if tool is not None and tool.has_headers and await endpoint.toolbox.find(tool.name, exchange.call):
+        route = validate_mcp_param_headers(tool.input_schema, exchange.arguments, request.headers) or route
+    if isinstance(route, InboundLadderRejection):
+        raise rejected(route)
+    exchange.take_envelope(route)
+
+
+async def _finish(reply: McpReply, exchange: McpRequest, response: Message) -> None:
+    if (problem := exchange.challenge) is not None:
+        refusal = failure(exchange.request_id, protocol_error(problem))
+        await reply.finish(refusal, problem.status, problem.headers)
+        return
+    code = response["error"]["code"] if exchange.modern and "error" in response else None
+    # With a sound envelope, invalid params are about a name or a state, which is no fault of the request's form.
+    if code is None or (code == INVALID_PARAMS and _has_sound_envelope(exchange)):
+        await reply.finish(response, 200, {})
+    else:
+        await reply.finish(response, ERROR_CODE_HTTP_STATUS.get(code, 200), {})
+
+
+def _has_sound_envelope(exchange: McpRequest) -> bool:
+    try:
+        validate_client_request("server/discover", exchange.version, exchange.params)  # it takes only that
+    except ValidationError:
+        return False
+    return True

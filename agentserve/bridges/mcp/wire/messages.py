@@ -1,0 +1,73 @@
+"""JSON-RPC messages, and the requests that are in flight for one client."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mcp.shared.exceptions import MCPError
+from mcp.shared.inbound import InboundLadderRejection
+from mcp_types import INVALID_REQUEST, PARSE_ERROR
+
+from agentserve.bridges.mcp.request import McpRequest, Message
+from agentserve.core.problems import Problem, quoted
+from agentserve.core.values import jsontext
+
+# JSON-RPC leaves this code to the server. The problem itself is the error's data.
+_REFUSED = -32000
+
+
+def read_message(text: bytes) -> Message:
+    """A request, a notification or a response. Raises MCPError for anything else."""
+    try:
+        message = jsontext.loads(text)
+    except Problem as problem:
+        raise MCPError(PARSE_ERROR, problem.detail) from None
+    if not isinstance(message, dict) or message.get("jsonrpc") != "2.0":
+        raise MCPError(INVALID_REQUEST, 'Send one JSON-RPC message: an object with "jsonrpc": "2.0".')
+    if "method" not in message and ("result" in message or "error" in message):
+        return message
+    if "id" in message and type(message["id"]) not in (str, int):
+        raise MCPError(INVALID_REQUEST, "A request's id is a string or an integer.")
+    if not isinstance(message.get("method"), str) or not isinstance(message.get("params"), dict | None):
+        raise MCPError(INVALID_REQUEST, "A request has a method, and its params are an object.")
+    return message
+
+
+def is_request(message: Message) -> bool:
+    return "id" in message and "method" in message
+
+
+def failure(request_id: Any, error: MCPError) -> Message:
+    body = {"code": error.code, "message": error.message}
+    data = {} if error.data is None else {"data": error.data}
+    return {"jsonrpc": "2.0", "id": request_id, "error": body | data}
+
+
+def protocol_error(problem: Problem, code: int = _REFUSED) -> MCPError:
+    return MCPError(code, problem.detail, problem.to_dict())
+
+
+def rejected(fault: InboundLadderRejection) -> MCPError:
+    return MCPError(fault.code, fault.message, fault.data)
+
+
+class RequestsInFlight(dict[str | int, McpRequest]):
+    """One client's unanswered requests by id, which its later messages refer to."""
+
+    def add(self, exchange: McpRequest, limit: int) -> None:
+        if exchange.request_id in self:
+            raise MCPError(INVALID_REQUEST, f"The id {quoted(exchange.request_id)} is still in use.")
+        if len(self) >= limit:
+            raise MCPError(_REFUSED, f"This client is at its limit of {limit} calls (max_connection_calls).")
+        self[exchange.request_id] = exchange
+
+    def follow_up(self, message: Message) -> None:
+        """Take a response or a notification. One that refers to nothing is dropped."""
+        if "method" not in message:
+            if isinstance(message.get("id"), str):
+                for exchange in self.values():
+                    exchange.take_response(message)
+        elif message["method"] == "notifications/cancelled":
+            request_id = (message.get("params") or {}).get("requestId")
+            if isinstance(request_id, str | int) and request_id in self:
+                self[request_id].stop(withdrawn=True)

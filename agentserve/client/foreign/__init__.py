@@ -1,0 +1,1 @@
+"""Calls agents that speak another protocol."""

@@ -1,0 +1,109 @@
+"""A2A's data is a protobuf `Value`, in which every number is a double. Integers stay exact all the same."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from agentserve.core.problems import Problem, quoted
+from agentserve.core.values.conversion import json_pointer
+from agentserve.core.values.schemas import Schema, admitted_types
+
+# From here on, several integers share one double.
+_INEXACT = 2**53
+
+Path = tuple[str | int, ...]
+
+
+def whole(value: Any) -> Any:
+    """With 42.0 as 42. Validation makes it a float again wherever the schema asks for one."""
+    kind = type(value)
+    if kind is dict:
+        return {key: whole(item) for key, item in value.items()}
+    if kind is list:
+        return [whole(item) for item in value]
+    if kind is not float:
+        return value
+    if not math.isfinite(value):
+        raise Problem.of("invalid-input", "JSON cannot hold NaN or infinity.")
+    negative_zero = value == 0 and math.copysign(1, value) < 0
+    return int(value) if value.is_integer() and abs(value) < _INEXACT and not negative_zero else value
+
+
+def refuse_rounded(value: Any, schema: Schema) -> None:
+    """Refuse a double that the schema may mean as an integer, if it is too large to tell which one."""
+    for path in _large(value, float):
+        if "integer" in admitted_types(_schema_at(path, schema), schema):
+            pointer = json_pointer(path)
+            detail = "An integer this large is rounded in A2A's data. Send its digits as a string."
+            raise Problem.of(
+                "invalid-input",
+                f"The input is not valid. {quoted(pointer)[1:-1]}: {detail}",
+                errors=[{"pointer": pointer, "detail": detail}],
+            )
+
+
+def spelled(value: Any) -> tuple[Any, list[str]]:
+    """With each integer that a reader would round as a string of digits; and the pointers to those."""
+    pointers = [_pointer(path) for path in _large(value, int)]
+    return _spell(value) if pointers else value, pointers
+
+
+def unspelled(value: Any, pointers: list[str]) -> Any:
+    """Undoes `spelled`, in place. Raises LookupError, TypeError or ValueError for a false pointer."""
+    root = {"": value}
+    for pointer in pointers:
+        holder: Any = root
+        *steps, last = (step.replace("~1", "/").replace("~0", "~") for step in pointer.split("/"))
+        for step in steps:
+            holder = holder[int(step) if isinstance(holder, list) else step]
+        key = int(last) if isinstance(holder, list) else last
+        holder[key] = int(holder[key])
+    return root[""]
+
+
+def _pointer(path: Path) -> str:
+    """Unlike a pointer in a message, this one is followed, so no step is cut short."""
+    return "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in path)
+
+
+def _spell(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _spell(item) for key, item in value.items()}
+    if type(value) is list:
+        return [_spell(item) for item in value]
+    return str(value) if type(value) is int and abs(value) >= _INEXACT else value
+
+
+def _large(value: Any, kind: Any, path: Path = ()) -> Iterator[Path]:
+    if type(value) is kind:
+        if abs(value) >= _INEXACT:
+            yield path
+    elif isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if type(item) is not str:
+                yield from _large(item, kind, (*path, key))
+
+
+def _schema_at(path: Path, root: Schema) -> Schema | bool:
+    found: list[Any] = [root]
+    for step in path:
+        found = [part for schema in found for part in _parts(schema, step, root)]
+    return {"anyOf": found or [False]}
+
+
+def _parts(schema: Any, step: str | int, root: Schema) -> Iterator[Any]:
+    """The schemas that one member or item may have."""
+    if isinstance(schema, bool):
+        yield schema
+    elif "$ref" in schema:
+        yield from _parts(root.get("$defs", {}).get(schema["$ref"].rpartition("/")[2], True), step, root)
+    elif choices := schema.get("anyOf") or schema.get("oneOf"):
+        for choice in choices:
+            yield from _parts(choice, step, root)
+    elif isinstance(step, str) and "object" in admitted_types(schema, root):
+        yield schema.get("properties", {}).get(step, schema.get("additionalProperties", True))
+    elif isinstance(step, int) and "array" in admitted_types(schema, root):
+        leading = schema.get("prefixItems", ())
+        yield leading[step] if step < len(leading) else schema.get("items", True)

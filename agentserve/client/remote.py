@@ -1,0 +1,160 @@
+"""Finds agents through the resolver, and keeps the connections to them."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from agentserve.client.calls.credentials import Keyring
+from agentserve.client.calls.routes import CallTarget, Route
+from agentserve.client.connectors.dialling import Dialling
+from agentserve.client.errors import NoTransport
+from agentserve.client.messages import Connector, Unreachable
+from agentserve.client.net.web import request
+from agentserve.client.options import Options, transports_of
+from agentserve.client.resolution import Endpoint, Resolution, origin_of
+from agentserve.client.resolving.documents import member
+from agentserve.client.resolving.resolver import Resolver
+from agentserve.client.uris import AgentUri
+from agentserve.core.problems import Problem, quoted
+
+if TYPE_CHECKING:
+    import httpx2
+
+_MOST_ENDPOINTS = 64  # beyond this, those that were not used lately are closed
+_MOST_FROM_AN_ISSUER = 1024 * 1024
+
+
+class RemoteLocator:
+    parent = None
+
+    def __init__(self, dialling: Dialling, resolving: Mapping[str, Any]) -> None:
+        self.resolver = Resolver(dialling.guard, lambda: dialling.ssl_context, **resolving)
+        self._dialling = dialling
+        self._connectors: dict[Endpoint, Connector] = {}  # the least lately used first
+        self._closing: set[asyncio.Task[None]] = set()
+        self._web: httpx2.AsyncClient | None = None
+        self._closed = False
+
+    async def resolve(self, uri: str | AgentUri, options: Options, keyring: Keyring) -> Resolution:
+        return (await self._resolve(uri, options, keyring))[0]
+
+    async def locate(self, uri: str | AgentUri, options: Options, keyring: Keyring) -> CallTarget:
+        found, own = await self._resolve(uri, options, keyring)
+        await self.resolver.permit(found)
+        wanted = options.get("transport")
+        endpoints = _chosen(found, transports_of(wanted)) if wanted else found.endpoints
+        routes = [await self._route(endpoint, found, own, keyring) for endpoint in endpoints]
+        target = CallTarget(
+            found.agent, found.skill, routes, found.entry or {}, found.uri.query, found.version
+        )
+        target.keeps_keys = "x-agentserve" in (found.descriptor or {})
+        target.emitters = partial(_emitters, found)
+        if trusted := [route for route in routes if route.credentials]:
+            target.routes = trusted  # a fallback must not turn the caller into somebody else
+        elif own:
+            target.withheld = origin_of(endpoints[0].url)
+        if not wanted and routes[0].binding == "https":
+            target.upgrade = self._upgrade(found, endpoints[0], routes[0], target)
+        return target
+
+    def forget(self, uri: str | AgentUri) -> None:
+        self.resolver.forget(uri)
+
+    def web(self) -> httpx2.AsyncClient:
+        """For requests that are not calls: to token issuers and registries."""
+        self._refuse_if_closed()
+        if self._web is None:
+            self._web = self._dialling.guard.http_client(self._dialling.ssl_context)
+        return self._web
+
+    async def http(self, method: str, url: str, headers: Mapping[str, str], body: bytes) -> tuple[int, bytes]:
+        """One request to a token issuer."""
+        patience = self._dialling.connect_timeout
+        try:
+            reply = await request(self.web(), method, url, headers, body, patience, _MOST_FROM_AN_ISSUER)
+        except TimeoutError as error:
+            raise Unreachable.dialling(origin_of(url), error) from None
+        return reply.status, reply.content
+
+    async def aclose(self) -> None:
+        self._closed = True
+        connectors, self._connectors = self._connectors.values(), {}
+        await asyncio.gather(*(connector.aclose() for connector in connectors), *self._closing)
+        await self.resolver.aclose()
+        if self._web is not None:
+            await self._web.aclose()
+
+    async def _resolve(
+        self, uri: str | AgentUri, options: Options, keyring: Keyring
+    ) -> tuple[Resolution, dict[str, str]]:
+        self._refuse_if_closed()
+        own = {} if keyring.empty else await keyring.for_origin(self.resolver.origin(uri))
+        return await self.resolver.resolve(uri, own or None, version=options.get("version")), own
+
+    async def _route(
+        self, endpoint: Endpoint, found: Resolution, own: dict[str, str], keyring: Keyring
+    ) -> Route:
+        credentials: dict[str, str] = {}
+        if own and found.may_send_credentials(endpoint):
+            credentials = own
+        elif not keyring.empty and endpoint.binding != "unix":
+            credentials = await keyring.for_origin(origin_of(endpoint.url), called=False)
+        if endpoint.binding == "mqtt" and found.uri.userinfo and endpoint.host == found.uri.host:
+            scheme, _, rest = endpoint.url.partition("://")
+            endpoint = Endpoint("mqtt", f"{scheme}://{found.uri.userinfo}@{rest.rpartition('@')[2]}")
+        return Route(endpoint.binding, partial(self._connector, endpoint), credentials)
+
+    def _upgrade(self, found: Resolution, https: Endpoint, route: Route, target: CallTarget) -> Route | None:
+        """An explicit `agent+https` may still use a WebSocket, if that is the very same address."""
+        two_way = next((route for route in target.routes if route.binding in ("wss", "unix", "grpc")), None)
+        url = "ws" + https.url.removeprefix("http")
+        offered = (found.descriptor or {}).get("transport")
+        # The same address is the same origin, so the route's credentials hold there too.
+        if (
+            two_way is None
+            and route in target.routes
+            and isinstance(offered, dict)
+            and offered.get("wss") == url
+        ):
+            return Route("wss", partial(self._connector, Endpoint("wss", url)), route.credentials)
+        return two_way
+
+    def _connector(self, endpoint: Endpoint) -> Connector:
+        self._refuse_if_closed()
+        connector = self._connectors.pop(endpoint, None)
+        if connector is None:
+            module = importlib.import_module(f"agentserve.client.connectors.{endpoint.binding}")
+            connector = module.connector(endpoint, self._dialling)
+            self._close_spare()
+        self._connectors[endpoint] = connector
+        return connector
+
+    def _close_spare(self) -> None:
+        for endpoint, connector in list(self._connectors.items())[: 1 - _MOST_ENDPOINTS]:
+            if connector.idle:
+                del self._connectors[endpoint]
+                closing = asyncio.create_task(connector.aclose())
+                self._closing.add(closing)
+                closing.add_done_callback(self._closing.discard)
+
+    def _refuse_if_closed(self) -> None:
+        if self._closed:
+            raise Problem.of("cancelled", "The client was closed.")
+
+
+def _emitters(found: Resolution) -> list[str]:
+    skills = member(found.descriptor, "skills", list)
+    return [skill["id"] for skill in skills if member(skill, "x-agentserve", dict).get("chunks")]
+
+
+def _chosen(found: Resolution, wanted: Any) -> list[Endpoint]:
+    chosen = [endpoint for binding in wanted for endpoint in found.endpoints if endpoint.binding == binding]
+    if not chosen:
+        offered = ", ".join(endpoint.binding for endpoint in found.endpoints)
+        place = quoted(found.agent or found.uri.authority)
+        raise NoTransport(f"Agent {place} is reached by {offered}, and not by {' or '.join(wanted)}.")
+    return chosen

@@ -1,0 +1,1 @@
+"""From a URI to the endpoints that serve it."""

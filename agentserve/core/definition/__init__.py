@@ -1,0 +1,1 @@
+"""Agents and skills as users define them, compiled once at start-up."""

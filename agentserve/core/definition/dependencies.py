@@ -1,0 +1,169 @@
+"""Values that the server gives a skill: its context, and resources that last for one call."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from agentserve.core.context import Context, SyncContext, blocking_context
+from agentserve.core.definition import callables
+from agentserve.core.problems import DefinitionError
+from agentserve.core.threads import ThreadPool
+
+Overrides = Mapping[Callable[..., Any], Callable[..., Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class _Dependency:
+    provider: Callable[..., Any]
+
+
+def Depends(provider: Callable[..., Any]) -> Any:
+    """Marks a parameter that `provider` fills, once per call.
+
+    A provider may be sync or async, take a context and other dependencies, and `yield` to clean up
+    afterwards. The clean-up sees the skill's exception, and runs before the caller gets the result.
+    """
+    if not callable(provider):
+        raise DefinitionError(f"Depends takes the function that provides the value, not {provider!r}.")
+    return _Dependency(provider)
+
+
+@dataclass(slots=True)
+class Needs:
+    """The parameters of one callable that the server fills."""
+
+    contexts: list[str] = field(default_factory=list)
+    providers: dict[str, Provider] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.contexts or self.providers)
+
+    def take(
+        self, parameter: inspect.Parameter, is_async: bool, overrides: Overrides, chain: tuple[Any, ...] = ()
+    ) -> bool:
+        """Note the parameter if it is one that the server fills."""
+        annotation, marks = callables.split_annotated(parameter.annotation)
+        annotation, inner_marks = callables.split_annotated(callables.without_none(annotation))
+        for mark in (*inner_marks, *marks, parameter.default):
+            if isinstance(mark, _Dependency):
+                self.providers[parameter.name] = Provider(mark.provider, overrides, chain)
+                return True
+        if annotation is not Context and annotation is not SyncContext:
+            return False
+        if annotation is not (fitting := Context if is_async else SyncContext):
+            raise DefinitionError(
+                f"parameter {parameter.name!r} is a {annotation.__name__}, but the function is "
+                f"{'async' if is_async else 'not async'}. Use {fitting.__name__}."
+            )
+        self.contexts.append(parameter.name)
+        return True
+
+
+class Provider:
+    def __init__(self, declared: Callable[..., Any], overrides: Overrides, chain: tuple[Any, ...]) -> None:
+        name = callables.name_of(declared)
+        if declared in chain:
+            raise DefinitionError(f"the dependency {name} depends on itself. Break the cycle.")
+        self.function = overrides.get(declared, declared)
+        self.resource = Resource(self.function)
+        self.needs = Needs()
+        try:
+            parameters = callables.signature_of(self.function).parameters.values()
+        except DefinitionError:
+            if not inspect.isbuiltin(self.function) and not inspect.isclass(self.function):
+                raise
+            return  # such as `dict` or `time.time`
+        for parameter in parameters:
+            filled = self.needs.take(parameter, self.resource.is_async, overrides, (*chain, declared))
+            variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if not filled and not variadic and parameter.default is parameter.empty:
+                raise DefinitionError(
+                    f"nothing fills parameter {parameter.name!r} of the dependency {name}. "
+                    "Give it a default, a Depends mark or a context type."
+                )
+
+
+class Resource:
+    """A function that returns a value, or yields one and then cleans up."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.is_async = callables.is_async(function)
+        self._function = function
+        self._yields = callables.is_generator(function)
+
+    async def open(
+        self,
+        arguments: Callable[[], dict[str, Any]],
+        stack: AsyncExitStack,
+        pool: ThreadPool,
+        *,
+        enter: bool = False,
+    ) -> Any:
+        """With `enter`, a context manager that the function returns is entered too."""
+        if self.is_async:
+            made = self._function(**arguments())
+            made = await made if inspect.isawaitable(made) else made
+        else:
+            made = await pool.run(lambda: self._function(**arguments()))
+        if inspect.isasyncgen(made):
+            return await stack.enter_async_context(contextlib.asynccontextmanager(lambda: made)())
+        if inspect.isgenerator(made):
+            return await _enter_on_thread(contextlib.contextmanager(lambda: made)(), stack, pool)
+        if (enter or self._yields) and isinstance(made, AbstractAsyncContextManager):
+            return await stack.enter_async_context(made)
+        if (enter or self._yields) and isinstance(made, AbstractContextManager):
+            return await _enter_on_thread(made, stack, pool)
+        return made
+
+
+class Injection:
+    """The dependencies of one call."""
+
+    def __init__(self, context: Context, stack: AsyncExitStack, pool: ThreadPool) -> None:
+        self._context = context
+        self._stack = stack
+        self._pool = pool
+        self._made: dict[int, Any] = {}
+
+    async def fill(self, needs: Needs, is_async: bool) -> Callable[[], dict[str, Any]]:
+        """A function that gives the arguments. Call it on the thread that will use them."""
+        provided = {name: await self._provide(provider) for name, provider in needs.providers.items()}
+
+        def arguments() -> dict[str, Any]:
+            if not needs.contexts:
+                return provided
+            context = self._context if is_async else blocking_context(self._context)
+            return provided | dict.fromkeys(needs.contexts, context)
+
+        return arguments
+
+    async def _provide(self, provider: Provider) -> Any:
+        function = provider.function
+        key = (
+            hash(function) if inspect.ismethod(function) else id(function)
+        )  # methods are bound anew each time
+        if key not in self._made:
+            arguments = await self.fill(provider.needs, provider.resource.is_async)
+            self._made[key] = await provider.resource.open(arguments, self._stack, self._pool)
+        return self._made[key]
+
+
+async def _enter_on_thread(
+    manager: AbstractContextManager[Any], stack: AsyncExitStack, pool: ThreadPool
+) -> Any:
+    entered: list[Any] = []
+
+    async def leave(*failure: Any) -> bool:
+        if not entered:
+            return False
+        return await pool.run(lambda: bool(manager.__exit__(*failure)), urgent=True)
+
+    # Registered first: a call that is cancelled while the thread enters must still clean up.
+    stack.push_async_exit(leave)
+    await pool.run(lambda: entered.append(manager.__enter__()))
+    return entered[0]

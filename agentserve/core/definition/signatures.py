@@ -1,0 +1,183 @@
+"""Compiles a callable's signature into validators, serialisers and schemas."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import re
+import typing
+from collections import abc
+from collections.abc import Callable
+from typing import Annotated, Any, Never, NoReturn, NotRequired, TypeVar
+
+import docstring_parser
+from pydantic import ConfigDict, PydanticUserError, with_config
+from pydantic.fields import FieldInfo
+from typing_extensions import TypedDict
+
+from agentserve.core.definition import callables
+from agentserve.core.definition.dependencies import Needs, Overrides
+from agentserve.core.problems import DefinitionError
+from agentserve.core.values.conversion import ValueDecoder, ValueEncoder, to_plain
+from agentserve.core.values.parameters import Parameters
+
+T = TypeVar("T")
+
+_ASYNC_STREAMS = (abc.AsyncIterator, abc.AsyncIterable, abc.AsyncGenerator)
+_SYNC_STREAMS = (abc.Iterator, abc.Generator)
+_AWAITED = (abc.Awaitable, abc.Coroutine)
+_UNMEANT = {
+    "ctx": "Type it as Context, or as SyncContext if the function is not async.",
+    "self": "Mark a method with @skill, and pass an instance of its class in Agent(skills=[...]).",
+}
+
+
+class Signature:
+    """Everything about a skill that follows from its function. Raises DefinitionError."""
+
+    def __init__(self, function: Callable[..., Any], overrides: Overrides, chunks: Any = None) -> None:
+        signature = callables.signature_of(function)
+        docstring = docstring_parser.parse(callables.docstring_of(function))
+        self.description = (docstring.description or "").strip()
+        returned = signature.return_annotation
+        self.is_async = callables.is_async(function) or _origin(returned) in _ASYNC_STREAMS + _AWAITED
+        if _origin(returned) in _AWAITED:
+            returned = (Any, *typing.get_args(callables.split_annotated(returned)[0]))[-1]
+        if returned in (NoReturn, Never):
+            returned = None
+        self.yields = callables.is_generator(function) or _origin(returned) in _ASYNC_STREAMS + _SYNC_STREAMS
+        if self.yields and chunks is not None:
+            raise DefinitionError("the function yields, so its return type names its chunks. Remove chunks=.")
+        # What a caller is promised: each chunk of a function that yields, and otherwise the result.
+        self.output = _compile(ValueEncoder, _chunk_type(returned) if self.yields else returned, "the result")
+        self.chunk = self.output if self.yields else None
+        if chunks is not None:
+            self.chunk = _compile(ValueEncoder, chunks, "chunks=")
+        self.streams = self.chunk is not None
+        self.emits = chunks is not None  # it has chunks, and a result besides
+        self.needs = Needs()
+        self.input_name: str | None = None
+        self.input: ValueDecoder | None = None
+
+        published = [
+            parameter
+            for parameter in signature.parameters.values()
+            if not self.needs.take(parameter, self.is_async, overrides) and not self._take_input(parameter)
+        ]
+        _refuse_unmeant(function, published)
+        self.parameters = Parameters(_parameter_reader(published))
+        texts = {entry.arg_name: entry.description for entry in docstring.params}
+        _annotate_schema(self.parameters.schema, published, texts)
+        self.invoke = _by_keyword(function, signature)
+
+    def _take_input(self, parameter: inspect.Parameter) -> bool:
+        origin = _origin(parameter.annotation)
+        if origin not in _ASYNC_STREAMS + _SYNC_STREAMS:
+            return False
+        where = f"parameter {parameter.name!r}"
+        if self.input_name is not None:
+            raise DefinitionError(
+                f"{where} is a second input stream. Merge them into one stream of a union type."
+            )
+        if (origin in _ASYNC_STREAMS) != self.is_async:
+            fitting = (
+                "AsyncIterator, as the function is async" if self.is_async else "Iterator, or use async def"
+            )
+            raise DefinitionError(f"{where} cannot be read by this function. Type it as an {fitting}.")
+        self.input_name = parameter.name
+        self.input = _compile(ValueDecoder, _item_type(parameter.annotation), where)
+        return True
+
+
+def _refuse_unmeant(function: Callable[..., Any], published: list[inspect.Parameter]) -> None:
+    """Untyped, these would be asked of callers, which their author cannot have meant."""
+    for parameter in published:
+        if parameter.name not in _UNMEANT:
+            continue
+        if inspect.signature(function).parameters[parameter.name].annotation is parameter.empty:
+            raise DefinitionError(f"parameter {parameter.name!r} has no type. {_UNMEANT[parameter.name]}")
+
+
+def _origin(annotation: Any) -> Any:
+    bare = callables.split_annotated(annotation)[0]
+    return typing.get_origin(bare) or bare
+
+
+def _item_type(annotation: Any) -> Any:
+    return next(iter(typing.get_args(callables.split_annotated(annotation)[0])), Any)
+
+
+def _chunk_type(returned: Any) -> Any:
+    if returned is not Any and _origin(returned) not in (*_ASYNC_STREAMS, *_SYNC_STREAMS, abc.Iterable):
+        raise DefinitionError(
+            "the function yields, so type its result as AsyncIterator[...] or Iterator[...]."
+        )
+    return _item_type(returned)
+
+
+def _compile(build: Callable[[Any], T], annotation: Any, where: str) -> T:
+    try:
+        return build(annotation)
+    except Exception as error:
+        remedy = "Use a type that Pydantic can write as JSON Schema, or fill a parameter with Depends."
+        if isinstance(error, PydanticUserError) and error.code == "typed-dict-version":
+            remedy = "Import TypedDict from typing_extensions."
+        reason = re.split(r"\.\s|\n", str(error))[0].rstrip(".")
+        raise DefinitionError(f"{where} has a type that cannot be published ({reason}). {remedy}") from None
+
+
+def _parameter_reader(published: list[inspect.Parameter]) -> ValueDecoder:
+    try:
+        return _compile(_reader_of, published, "a parameter")
+    except DefinitionError:
+        for parameter in published:  # find the one to blame
+            _compile(_reader_of, [parameter], f"parameter {parameter.name!r}")
+        raise
+
+
+def _reader_of(published: list[inspect.Parameter]) -> ValueDecoder:
+    """A TypedDict, unlike a model, takes any name and validates straight to keyword arguments."""
+    fields: dict[str, Any] = {}
+    others: dict[str, Any] = {}
+    for parameter in published:
+        annotation, default = parameter.annotation, parameter.default
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            raise TypeError("parameters travel by name, so *args needs to become a list")
+        if typing.get_origin(annotation) is typing.Unpack:
+            raise TypeError("its keys need to become parameters, or the TypedDict one parameter")
+        if parameter.kind is parameter.VAR_KEYWORD:
+            others["extra_items"] = annotation
+        elif isinstance(default, FieldInfo):
+            fields[parameter.name] = Annotated[annotation, default]
+        else:
+            fields[parameter.name] = annotation if default is parameter.empty else NotRequired[annotation]
+    shape = TypedDict("Parameters", fields, **others)  # type: ignore[misc]
+    return ValueDecoder(shape if others else with_config(ConfigDict(extra="forbid"))(shape))
+
+
+def _annotate_schema(
+    schema: dict[str, Any], published: list[inspect.Parameter], texts: dict[str, str | None]
+) -> None:
+    schema.pop("title", None)
+    named = [parameter for parameter in published if parameter.kind is not parameter.VAR_KEYWORD]
+    for parameter, part in zip(named, schema["properties"].values(), strict=False):
+        marks = callables.split_annotated(parameter.annotation)[1]
+        notes = [getattr(mark, "documentation", mark) for mark in marks]
+        if text := next((note for note in notes if isinstance(note, str)), texts.get(parameter.name)):
+            part.setdefault("description", text)
+        if parameter.default is not parameter.empty and not isinstance(parameter.default, FieldInfo):
+            with contextlib.suppress(ValueError):  # a default that JSON cannot hold is simply not shown
+                part["default"] = to_plain(parameter.default)
+
+
+def _by_keyword(function: Callable[..., Any], signature: inspect.Signature) -> Callable[..., Any]:
+    positional = [entry for entry in signature.parameters.values() if entry.kind is entry.POSITIONAL_ONLY]
+    fixed = callables.fixed_arguments(function)  # **kwargs would let a caller name them
+    if not positional and not fixed:
+        return function
+
+    def invoke(**arguments: Any) -> Any:
+        leading = [arguments.pop(entry.name, entry.default) for entry in positional]
+        return function(*leading, **(arguments | fixed))
+
+    return invoke

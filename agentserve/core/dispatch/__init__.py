@@ -1,0 +1,1 @@
+"""Admits a call, runs it and records how it ended."""

@@ -1,0 +1,278 @@
+"""The one place where a call is routed, admitted, run, timed, cancelled and recorded."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from time import monotonic
+from typing import Any
+
+from agentserve.core import meta
+from agentserve.core.calls import Call, Emit, Event, Handler, Middleware, wrap
+from agentserve.core.clock import Clock
+from agentserve.core.definition.catalog import Catalog, CompiledSkill
+from agentserve.core.definition.lifespans import open_lifespan
+from agentserve.core.dispatch.failures import error_event
+from agentserve.core.dispatch.in_flight import InFlight
+from agentserve.core.dispatch.request_rules import PLAIN_ACCEPTS, fit_request
+from agentserve.core.dispatch.runner import Runner
+from agentserve.core.dispatch.versions import lifecycle_stage, may_ask_for_version, select_agent
+from agentserve.core.dispatch.watchdog import Watchdog, paced
+from agentserve.core.gate import Gate
+from agentserve.core.limits import Limits, at_capacity
+from agentserve.core.problems import Problem, quoted, suggestion, too_large, unavailable
+from agentserve.core.resources import Resources
+
+log = logging.getLogger("agentserve")
+
+# A task that a drain is waiting for may itself be waiting for one of these.
+_DURING_DRAIN = frozenset({"task.answer", "task.cancel", "task.get"})
+
+
+class Dispatcher:
+    """A call passes, in order: admission, routing, its gate, `stages`, then either `submit` or the
+    users' middleware and the skill. A task's attempt starts at the middleware.
+
+    Fill the public attributes before entering `running()`.
+    """
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        limits: Limits,
+        middleware: Sequence[Middleware] = (),
+        clock: Clock | None = None,
+    ) -> None:
+        self.catalog = catalog
+        self.limits = limits
+        self.resources = Resources(
+            limits, clock or Clock(), lambda call, emit: paced(call, emit, self._watchdog, renews=False)
+        )
+        self.operations: dict[str, Handler] = {}  # such as `describe` and `task.get`
+        self.endless = {"task.watch"}  # the operations that only their caller's deadline ends
+        self.streaming: set[str] = set()  # those whose timeout is between events, as a stream's is
+        self.stages: list[Callable[[CompiledSkill, Handler], Handler]] = []  # first is outermost
+        self.submit: Handler | None = None  # stores an admitted call as a task
+        self.observers: list[Callable[[Call, Event], None]] = []  # told of each call's last event
+        self.around: list[Middleware] = []  # wraps `dispatch` itself, refusals and operations included
+        self.draining = False
+        self._middleware = middleware
+        self._admitted: dict[CompiledSkill, Handler] = {}
+        self._attempts: dict[CompiledSkill, Handler] = {}
+        self._flight = InFlight()
+        self.keep = self._flight.keep
+        self._live = self._flight.live
+        self._watchdog = Watchdog(self._live, limits.stall_timeout)
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._flight)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Run the agents' lifespans. Leaving ends any call that is still going, then tears down."""
+        self.resources.loop = asyncio.get_running_loop()
+        for skill in self.catalog.skills():
+            self._compile(skill)
+        if self.around:
+            self.dispatch = wrap(self.dispatch, self.around)  # type: ignore[method-assign, assignment]
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(self.resources.pool.close)
+            stack.callback(self._watchdog.stop)
+            for agent in self.catalog.every_version:
+                self.resources.states[agent] = await open_lifespan(
+                    agent.definition, stack, self.resources.pool
+                )
+            stack.push_async_callback(self.drain, 0)
+            yield
+
+    async def dispatch(self, call: Call, emit: Emit) -> Event:
+        """Handle a call on the current asyncio task and return its last event. A failure is an event too."""
+        call.started = monotonic()
+        call.runner = task = asyncio.current_task()
+        assert task is not None
+        try:
+            self._admit(call)
+            if call.op != "call":
+                event = await self._operate(call, emit)
+            elif call.task_id is not None:
+                event = await self._attempts[self._route(call)](call, emit)
+            else:
+                versioned = may_ask_for_version(call)
+                agent = select_agent(self.catalog, call) if versioned else self.catalog.find(call.agent)
+                if (
+                    agent.private
+                    and call.skill not in agent.skills
+                    and (call.skill or not agent.default_skill)
+                ):
+                    await agent.gate.admit(call)  # or the refusal would suggest its skills to anyone
+                skill = call.target = agent.find(call.skill)
+                call.agent, call.skill = agent.key, skill.id
+                self._start_clock(call, skill.timeout or self.limits.timeout)
+                if not skill.gate.open:
+                    await skill.gate.admit(call)
+                irregular = call.query or call.fetch or call.input_only or call.content_type
+                if irregular or skill.produces or call.accept not in PLAIN_ACCEPTS:
+                    fit_request(call, skill)
+                event = await self._admitted[skill](call, emit)
+            if call.stopped is not None:
+                event = error_event(call, call.stopped)
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:  # SystemExit and an extension's panic too: every call gets an answer
+            if isinstance(error, asyncio.CancelledError) and task.cancelling() > call.interrupted:
+                call.stopped = call.stopped or Problem.of("cancelled", "The caller went away.")
+                self._record(call, error_event(call, call.stopped))
+                raise  # whoever owns this task is ending it
+            expected = isinstance(error, asyncio.CancelledError | Problem)
+            event = error_event(call, call.stopped if call.stopped and expected else error)
+        finally:
+            if call.interrupted:
+                task.uncancel()
+            call.finished = True
+            call.runner = None
+            self._live.discard(call)
+            if self.draining:
+                self._flight.shrank.set()
+        if self.observers:
+            self._record(call, event)
+        return event
+
+    async def refuse(self, call: Call, gate: Gate | None, problem: Problem) -> Event:
+        """End a call that a transport could not translate. Only a caller whom `gate` admits is told why."""
+        call.started = monotonic()
+        try:
+            if gate is not None:
+                await gate.admit(call)
+        except Exception as error:
+            event = error_event(call, error)
+        else:
+            event = error_event(call, problem)
+        self._record(call, event)
+        return event
+
+    async def is_same_caller(self, call: Call, credentials: Mapping[str, str]) -> bool:
+        """Whether a follow-up that came by a shared channel is from whoever made the call."""
+        gates = [call.target.gate] if call.target else [skill.gate for skill in self.catalog.skills()]
+        for gate in {gate.authenticators: gate for gate in gates if gate.authenticators}.values():
+            try:
+                original = call.principal or await gate.identify(call)
+                follower = await gate.identify(call, credentials)
+            except Problem:
+                return False
+            if (original and original.identity) != (follower and follower.identity):
+                return False
+        return True
+
+    async def drain(self, grace: float) -> None:
+        """Refuse new calls, give those in flight `grace` seconds, then cancel the rest."""
+        self.draining = True
+        for call in list(self._live):
+            if call.op == "task.watch":  # it would never end by itself, and resumes elsewhere without loss
+                call.cancel(unavailable("The server is shutting down. Watch again from the last event."))
+        await self._flight.drain(grace)
+
+    def skills_running(self) -> list[Call]:
+        """Direct calls and attempts, and not submits or operations."""
+        return [
+            call
+            for call in self._live
+            if call.target is not None
+            and call.stopped is None
+            and (call.task_id is not None or not (call.target.task or meta.asks_for_task(call.meta)))
+        ]
+
+    def skip(self, length: float) -> None:
+        """For tests: act as if that many seconds had passed for every running skill."""
+        self.resources.clock.skip(length)
+        for call in self.skills_running():
+            call.expires -= length
+            self._watchdog.wake_by(call.expires)
+
+    def _admit(self, call: Call) -> None:
+        if call.stopped is not None:
+            raise call.stopped
+        limits = self.limits
+        if call.task_id is None:
+            # A call made by a skill is part of work that a drain is waiting for.
+            if self.draining and call.parent is None and call.op not in _DURING_DRAIN:
+                raise unavailable("The server is shutting down.", started=False)
+            if len(self._live) + len(self._flight.lingering) >= limits.max_calls:
+                detail = f"The server is at its limit of {limits.max_calls} calls (max_calls)."
+                raise at_capacity(detail, "max_calls", limits.max_calls)
+            if len(call.payload) > limits.max_message:
+                raise too_large("The input", limits.max_message)
+        self._live.add(call)
+
+    def _route(self, call: Call) -> CompiledSkill:
+        skill = call.target = call.target or self.catalog.find(call.agent).find(call.skill)
+        self._start_clock(call, skill.timeout or math.inf)
+        return skill
+
+    def _start_clock(self, call: Call, timeout: float) -> None:
+        if "timeout" in call.meta:
+            asked = meta.seconds("timeout", call.meta["timeout"])
+            if call.brokered:
+                timeout = min(timeout, asked)
+            else:
+                call.deadline = min(call.deadline, call.started + asked)
+        call.timeout = timeout
+        expires = call.started + timeout
+        call.expires = expires = expires if expires < call.deadline else call.deadline
+        if expires < self._watchdog.due:
+            self._watchdog.wake_by(expires)
+
+    async def _operate(self, call: Call, emit: Emit) -> Event:
+        operation = self.operations.get(call.op)
+        if operation is None:
+            raise Problem.of(
+                "malformed", f"There is no op {quoted(call.op)}." + suggestion(call.op, self.operations)
+            )
+        endless = call.op in self.endless and not call.brokered
+        self._start_clock(call, math.inf if endless else self.limits.timeout)
+        renews = call.op in self.streaming and not call.brokered
+        return await operation(call, paced(call, emit, self._watchdog, renews))
+
+    def _compile(self, skill: CompiledSkill) -> None:
+        """Build the skill's two chains, leaving out every link that it does not need."""
+        runner = Runner(skill, self.resources)
+        middleware = [*self._middleware, *skill.agent.definition.middleware]
+        run = chain = wrap(runner.run, middleware)
+        if runner.sends_events or middleware:
+            renews = skill.signature.streams
+
+            def run(call: Call, emit: Emit) -> Any:
+                return chain(call, paced(call, emit, self._watchdog, renews and not call.brokered))
+
+        def run_or_submit(call: Call, emit: Emit) -> Any:
+            if skill.task or ("prefer" in call.meta and meta.asks_for_task(call.meta)):
+                return self._store(call, skill, emit)
+            return run(call, emit)
+
+        admitted: Handler = run_or_submit
+        for stage in reversed([lifecycle_stage, *self.stages]):
+            admitted = stage(skill, admitted)
+        self._admitted[skill] = self._flight.detached(admitted) if runner.may_use_thread else admitted
+        self._attempts[skill] = self._flight.detached(run) if runner.may_use_thread else run
+
+    async def _store(self, call: Call, skill: CompiledSkill, emit: Emit) -> Event:
+        if skill.signature.input is not None:
+            raise Problem.of(
+                "malformed", "A skill that reads a stream cannot run as a task. Drop `respond-async`."
+            )
+        if self.submit is None:
+            raise unavailable("This server has no task store.")
+        skill.signature.parameters.read(call.payload, self.limits.max_depth)  # refuse now, not after a 202
+        # The skill's own timeout is for the task; only the caller's bounds the wait for it.
+        self._start_clock(call, self.limits.timeout)
+        return await self.submit(call, paced(call, emit, self._watchdog, renews=False))
+
+    def _record(self, call: Call, event: Event) -> None:
+        for observer in self.observers:
+            try:
+                observer(call, event)
+            except Exception:
+                log.exception("An observer failed.")

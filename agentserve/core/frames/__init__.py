@@ -1,0 +1,1 @@
+"""Many calls on one connection, written once and without sockets."""

@@ -1,0 +1,240 @@
+"""The frame handler: many calls on one connection, written once and without sockets."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from pydantic_core import to_json
+
+from agentserve.core.calls import Call
+from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.dispatch.failures import error_event
+from agentserve.core.frames.encoding import CallId, Frame, decode_frame
+from agentserve.core.frames.live_call import LiveCall, Send
+from agentserve.core.limits import at_capacity
+from agentserve.core.principals import NO_PEER, Peer
+from agentserve.core.problems import Problem, quoted
+
+FOLLOW_UPS = frozenset({"input", "end", "answer", "cancel", "credit"})
+
+_ENVELOPE = frozenset({"id", "op", "meta", "agent", "skill"})
+_LONGEST_ID = 256
+# A skill that is reading gets this many turns of the loop to make room before its queue counts as full.
+_TURNS_TO_CATCH_UP = 8
+
+
+class Connection:
+    """Feed it frames from one reader; it sends events through `send`.
+
+    `send` should wait while the caller is behind, and must not raise. `meta`, `agent` and `skill` are
+    the defaults for every call. `prepare` may set more on each call before it starts. A `brokered`
+    connection is a channel that others can write to, so each follow-up must prove its caller.
+    """
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        send: Send,
+        transport: str,
+        *,
+        peer: Peer = NO_PEER,
+        meta: Mapping[str, str] | None = None,
+        agent: str | None = None,
+        skill: str | None = None,
+        brokered: bool = False,
+        prepare: Callable[[Call], None] | None = None,
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._limits = dispatcher.limits
+        self._send = send
+        self._transport = transport
+        self._peer = peer
+        self._meta = meta or {}
+        self._agent = agent
+        self._skill = skill
+        self._brokered = brokered
+        self._prepare = prepare
+        self._live: dict[CallId, LiveCall] = {}
+        self._tasks: set[asyncio.Task[None]] = set()  # a call's task outlives its id, to send its last event
+        self._closed = False
+        self._loop = asyncio.get_running_loop()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._tasks)
+
+    def receive_line(self, line: bytes | Problem) -> Awaitable[None]:
+        """Take what a LineSplitter gives."""
+        try:
+            if isinstance(line, Problem):
+                raise line
+            frame = decode_frame(line)
+        except Problem as problem:
+            return self.refuse(None, problem)
+        return self.receive(frame)
+
+    async def receive(self, frame: Frame) -> None:
+        """Returns when the next frame may be read, which is how reading is paused."""
+        call_id = frame.get("id")
+        if type(call_id) is not int and (type(call_id) is not str or len(call_id) > _LONGEST_ID):
+            detail = f"A frame needs an id: an integer, or a string of up to {_LONGEST_ID} characters."
+            await self.refuse(None, Problem.of("malformed", detail))
+            return
+        op = frame.get("op") or "call"
+        live = self._live.get(call_id)
+        try:
+            if type(op) is not str:
+                raise Problem.of("malformed", "A frame's op is a string.")
+            if op in FOLLOW_UPS:
+                if live is not None:
+                    await self._follow_up(live, op, frame)
+            elif live is not None:
+                raise Problem.of(
+                    "conflict", f"The id {quoted(call_id)} belongs to a call that is still running."
+                )
+            elif not self._closed:
+                if len(self._tasks) >= self._limits.max_connection_calls:
+                    await self._make_room()
+                self._start(call_id, op, frame)
+        except Problem as problem:
+            if live is None:
+                await self.refuse(call_id, problem)
+            elif self._live.get(call_id) is live:
+                await self.refuse(call_id, problem, "rejected")
+
+    async def refuse(self, call_id: CallId, problem: Problem, kind: str = "error") -> None:
+        """Answer a frame that starts no call."""
+        event = error_event(Call(None, None, b"", self._meta, self._transport), problem)
+        event.kind = kind
+        await self._send(call_id, event)
+
+    def end_of_frames(self) -> None:
+        """The caller will send nothing more, but still reads."""
+        for live in self._live.values():
+            live.go_mute()
+
+    async def wait_idle(self) -> None:
+        """Until every call has handed its last event to `send`."""
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+
+    def abandon(self) -> None:
+        """The caller is gone: cancel its calls. Tasks that it submitted go on."""
+        self._closed = True
+        for live in self._live.values():
+            live.call.cancel(Problem.of("cancelled", "The caller went away."))
+
+    async def _make_room(self) -> None:
+        # A burst is read before any of its calls has run, and most of them need only one turn.
+        await asyncio.sleep(0)
+        limit = self._limits.max_connection_calls
+        while len(self._tasks) >= limit > len(self._live):  # some only wait for the caller to read
+            finishing = self._tasks - {live.task for live in self._live.values()}
+            await asyncio.wait(finishing, return_when=asyncio.FIRST_COMPLETED)
+        if len(self._tasks) >= limit:
+            detail = f"This connection is at its limit of {limit} calls (max_connection_calls)."
+            raise at_capacity(detail, "max_connection_calls", limit)
+
+    def _start(self, call_id: CallId, op: str, frame: Frame) -> None:
+        agent, skill = frame.get("agent"), frame.get("skill")
+        if (agent is not None and type(agent) is not str) or (skill is not None and type(skill) is not str):
+            raise Problem.of("malformed", "A frame's agent and skill are strings.")
+        if not skill and (not agent or agent == self._agent):
+            skill = self._skill
+        meta = self._meta_of(frame) if "meta" in frame else self._meta
+        payload = _json_text(frame.get("params")) if op == "call" else _operands(frame)
+        call = Call(agent or self._agent, skill, payload, meta, self._transport, self._peer)
+        live = call.input = call.respondent = LiveCall(call_id, call, self._send, self._dispatcher.resources)
+        if op != "call":
+            call.op = op
+        if self._brokered:
+            call.brokered = True
+        if "window" in meta:
+            live.open_window(meta["window"])
+        if self._prepare is not None:
+            self._prepare(call)
+        self._live[call_id] = live
+        live.task = self._loop.create_task(self._run(live))
+        self._tasks.add(live.task)
+
+    async def _run(self, live: LiveCall) -> None:
+        call = live.call
+        try:
+            try:
+                event = await self._dispatcher.dispatch(call, live.emit)
+            finally:
+                del self._live[live.id]
+                call.input = call.respondent = None  # no cycle is left for the collector
+                live.close()
+            if not self._closed:
+                await self._send(live.id, event)
+        finally:
+            self._tasks.discard(live.task)
+
+    async def _follow_up(self, live: LiveCall, op: str, frame: Frame) -> None:
+        call = live.call
+        if not call.started:
+            await asyncio.sleep(0)  # let it be routed
+        if self._brokered:
+            if not await self._dispatcher.is_same_caller(call, self._meta_of(frame)):
+                raise Problem.of(
+                    "forbidden", "A follow-up must carry the credentials of the call's own caller."
+                )
+            call.renew()
+        if op == "cancel":
+            call.cancel()
+        elif op == "credit":
+            live.grant(frame.get("data"))
+        elif op == "answer":
+            live.answer(frame.get("question"), _json_text(frame.get("data"), b"null"))
+        elif op == "end":
+            live.end()
+        else:
+            await self._feed(live, _json_text(frame.get("data"), b"null"))
+
+    async def _feed(self, live: LiveCall, item: bytes) -> None:
+        call = live.call
+        if call.op != "call" or (call.target is not None and call.target.signature.input is None):
+            raise Problem.of("malformed", "This call reads no input stream.")
+        if live.ended:
+            raise Problem.of("malformed", "The input stream has already ended.")
+        for _ in range(_TURNS_TO_CATCH_UP if live.full else 0):
+            await asyncio.sleep(0)
+        if live.full and len(self._live) == 1 and not self._brokered:
+            await live.wait_for_room()
+        if call.finished or call.stopped is not None:
+            return
+        if not live.full:
+            live.put(item)
+        else:
+            detail = "Input arrived faster than the skill read it. Set meta.window and wait for credit."
+            call.cancel(Problem.of("too-large", detail))
+
+    def _meta_of(self, frame: Frame) -> Mapping[str, str]:
+        given = frame.get("meta") or {}
+        if type(given) is not dict or not all(
+            isinstance(value, str | int | float) for value in given.values()
+        ):
+            raise Problem.of("malformed", "A frame's meta is an object of strings.")
+        own = {name.lower(): str(value) for name, value in given.items()}
+        if self._brokered and frame.get("op") in FOLLOW_UPS:
+            return own  # the connection's defaults came with the call, and prove nothing about this frame
+        return {**self._meta, **own}
+
+
+def _json_text(value: Any, absent: bytes = b"{}") -> bytes:
+    if value is None:
+        return absent
+    return value if type(value) is bytes else to_json(value)
+
+
+def _operands(frame: Frame) -> bytes:
+    """An operation's arguments are the members of its frame."""
+    members = (
+        b"%b:%b" % (to_json(name), _json_text(value, b"null"))
+        for name, value in frame.items()
+        if name not in _ENVELOPE or (name in ("agent", "skill") and value)
+    )
+    return b"{%b}" % b",".join(members)

@@ -1,0 +1,92 @@
+"""Frames as lines of JSON."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+from pydantic_core import to_json
+
+from agentserve.core.calls import Event
+from agentserve.core.problems import Problem, too_large
+from agentserve.core.values import jsontext
+
+CallId: TypeAlias = str | int | None
+# A parsed frame. Its `params` or `data` may be bytes, meaning JSON text that is not parsed yet.
+Frame: TypeAlias = dict[str, Any]
+
+# What a frame may add around a value of the largest allowed size, which clients must allow for.
+FRAME_OVERHEAD = 64 * 1024
+
+_OPENINGS = {kind: b'"event":"%s","data":' % kind.encode() for kind in ("result", "chunk")}
+
+
+def decode_frame(line: bytes) -> Frame:
+    frame = jsontext.loads(line, "The frame")
+    if type(frame) is not dict:
+        raise Problem.of("malformed", "A frame is a JSON object.")
+    return frame
+
+
+def encode_event(call_id: CallId, event: Event) -> bytes:
+    """One line, with its newline."""
+    name = b"%d" % call_id if type(call_id) is int else jsontext.one_line(to_json(call_id))
+    if event.seq is None and event.kind in _OPENINGS:
+        return b'{"id":%b,%b%b}\n' % (name, _OPENINGS[event.kind], event.data)
+    return b'{"id":%b,%b\n' % (name, encode_anonymous(event)[1:])
+
+
+def encode_anonymous(event: Event) -> bytes:
+    """A frame with no `id` and no newline, for a channel that carries a single call."""
+    seq = b"" if event.seq is None else b'"seq":%d,' % event.seq
+    rest = event.data[1:] if event.kind in ("error", "rejected") else b'"data":%b}' % event.data
+    return b'{"event":"%b",%b%b' % (event.kind.encode(), seq, rest)
+
+
+def decode_event(frame: Frame) -> Event:
+    """The event in a frame from a server."""
+    kind, seq = str(frame.get("event")), frame.get("seq")
+    if kind in ("error", "rejected"):
+        problem = Problem.from_dict(frame)
+        event = Event(kind, jsontext.dumps(problem.to_dict()), problem)
+    else:
+        event = Event(kind, jsontext.dumps(frame.get("data")))
+    event.seq = seq if type(seq) is int else None
+    return event
+
+
+class LineSplitter:
+    """Cuts a byte stream into lines, never holding more than `limit` bytes of one.
+
+    A line that is too long comes out as a Problem as soon as that is known; the rest of it is skipped.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._partial = bytearray()
+        self._skipping = False
+
+    def feed(self, data: bytes) -> Iterator[bytes | Problem]:
+        *lines, rest = data.split(b"\n")
+        for line in lines:
+            if self._skipping:
+                self._skipping = False
+                continue
+            if self._partial:
+                line = b"".join((self._partial, line))
+                self._partial = bytearray()
+            if len(line) - line.endswith(b"\r") > self._limit:
+                yield too_large("The frame", self._limit)
+            elif line[:1] == b"{" or line.removeprefix(codecs.BOM_UTF8).strip():
+                yield line
+        if rest and not self._skipping:
+            self._partial += rest
+            if len(self._partial) - rest.endswith(b"\r") > self._limit:
+                self._partial = bytearray()
+                self._skipping = True
+                yield too_large("The frame", self._limit)
+
+    def finish(self) -> Iterator[bytes | Problem]:
+        """The last line, whose newline is optional."""
+        return self.feed(b"\n")

@@ -1,0 +1,1 @@
+"""JSON text, Python types and the schemas between them."""

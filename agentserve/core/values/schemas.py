@@ -1,0 +1,191 @@
+"""JSON Schema for a type, saying what really travels on the wire."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from enum import Flag
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
+from pydantic.json_schema import DefsRef, GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema
+
+from agentserve.core.values.nodes import Node, has_users_serialiser, runs_users_code
+
+Schema = dict[str, Any]
+
+JSON_TYPES = frozenset({"string", "integer", "number", "boolean", "array", "object", "null"})
+
+_CLOCK = r"\d{2}:\d{2}:\d{2}(\.\d+)?"
+_TYPE_OF = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+_LENGTHS = ("minLength", "maxLength")
+_LATE_BOUNDS = (*_LENGTHS, "minItems", "maxItems", "gt", "ge", "lt", "le", "multiple_of")
+# Kinds of value that are written differently whenever they differ.
+_DISTINCT = ("str", "int", "float", "bool", "bytes", "uuid", "date", "literal", "enum")
+
+
+class _WireSchema(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def generate_inner(self, schema: Any) -> JsonSchemaValue:
+        """A bound on a value says nothing of the text that stands for it."""
+        writing = self.mode == "serialization"
+        if writing and has_users_serialiser(schema):
+            schema = _unbounded(schema)
+        published = super().generate_inner(schema)
+        if writing and schema.get("serialization", {}).get("type") == "any" and self._is_closed(published):
+            return {"type": "object"}  # under SerializeAsAny, a subclass adds members of its own
+        forms = [published, *published.get("anyOf", ())]
+        if writing and any(_is_secret(form) for form in forms):  # written as asterisks
+            return _without(published, (*_LENGTHS, "pattern", "contentEncoding", "writeOnly"))
+        if any(_is_base64(form) for form in forms):
+            return _without(published, _LENGTHS)
+        return published
+
+    def ser_schema(self, schema: Any) -> JsonSchemaValue | None:
+        if getattr(schema.get("function"), "__name__", None) == "_serialize_secret":
+            return {"type": "string", "format": "password"}
+        if runs_users_code(schema) and "return_schema" not in schema:
+            return {}  # Pydantic would publish the type that the function is given
+        return super().ser_schema(schema)
+
+    def set_schema(self, schema: core_schema.SetSchema) -> JsonSchemaValue:
+        return self._as_written(super().set_schema(schema), schema.get("items_schema"), "uniqueItems")
+
+    def frozenset_schema(self, schema: core_schema.FrozenSetSchema) -> JsonSchemaValue:
+        return self._as_written(super().frozenset_schema(schema), schema.get("items_schema"), "uniqueItems")
+
+    def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
+        published = super().model_schema(schema)
+        if self.mode == "serialization" and schema.get("config", {}).get("polymorphic_serialization"):
+            published.pop("additionalProperties", None)  # a subclass adds its own
+        return published
+
+    def bytes_schema(self, schema: core_schema.BytesSchema) -> JsonSchemaValue:
+        # Length bounds count bytes, not base64 characters, so they cannot be published.
+        return {"type": "string", "contentEncoding": "base64"}
+
+    def encode_default(self, dft: Any) -> Any:
+        from agentserve.core.values.conversion import to_plain  # values builds on this module
+
+        try:
+            return to_plain(dft)
+        except ValueError:
+            return super().encode_default(object())  # raises what leaves the default out
+
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
+        if self.mode == "serialization" and schema.get("default", ...) is None:
+            # `count: int = None` is written as null, whatever its type says.
+            inner = schema["schema"]
+            if inner["type"] not in ("nullable", "any", "none"):
+                schema = {**schema, "schema": core_schema.nullable_schema(inner)}
+        return super().default_schema(schema)
+
+    def enum_schema(self, schema: core_schema.EnumSchema) -> JsonSchemaValue:
+        published = super().enum_schema(schema)
+        if issubclass(schema["cls"], Flag):  # members combine into values that none of them has
+            del published["enum"]
+        return published
+
+    def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchemaValue:
+        published = self._as_written(super().dict_schema(schema), schema.get("keys_schema"), "minProperties")
+        if "propertyNames" in published:
+            names = self.resolve_ref_schema(published["propertyNames"])
+            if not all(isinstance(name, str) for name in names.get("enum", ())) or (
+                names.get("type", "string") != "string"
+            ):
+                del published["propertyNames"]  # keys travel as text, which that schema would refuse
+        return published
+
+    def decimal_schema(self, schema: core_schema.DecimalSchema) -> JsonSchemaValue:
+        if self.mode == "serialization":
+            return {"type": "string", "format": "decimal"}
+        published = super().decimal_schema(schema)
+        published["anyOf"][-1]["format"] = "decimal"  # or it would look like `float | str`
+        return published
+
+    def datetime_schema(self, schema: core_schema.DatetimeSchema) -> JsonSchemaValue:
+        return self._or_naive(super().datetime_schema(schema), schema, rf"^\d{{4}}-\d\d-\d\dT{_CLOCK}$")
+
+    def time_schema(self, schema: core_schema.TimeSchema) -> JsonSchemaValue:
+        return self._or_naive(super().time_schema(schema), schema, rf"^{_CLOCK}$")
+
+    def timedelta_schema(self, schema: core_schema.TimedeltaSchema) -> JsonSchemaValue:
+        published = super().timedelta_schema(schema)
+        if self.mode == "serialization" and published.get("format") == "duration":
+            return {"type": "string", "pattern": "^-?P"}  # the format allows no sign or fraction
+        return published
+
+    def _is_closed(self, published: JsonSchemaValue) -> bool:
+        name = self.json_to_defs_refs.get(published.get("$ref", ""), DefsRef(""))
+        return self.definitions.get(name, published).get("additionalProperties") is False
+
+    def _as_written(self, published: JsonSchemaValue, member: Any, promise: str) -> JsonSchemaValue:
+        """Members that differ may be written alike, as `b"a"` and `"YQ=="` are, or any two secrets."""
+        distinct = member and member["type"] in _DISTINCT and "serialization" not in member
+        return published if distinct or self.mode == "validation" else _without(published, [promise])
+
+    def _or_naive(self, published: JsonSchemaValue, schema: Any, pattern: str) -> JsonSchemaValue:
+        """The standard formats demand an offset, and inventing one would change the value."""
+        if self.mode == "validation" or "format" not in published or schema.get("tz_constraint") == "aware":
+            return published
+        return {"type": "string", "anyOf": [{"format": published["format"]}, {"pattern": pattern}]}
+
+
+def _without(schema: Schema, keywords: Collection[str]) -> Schema:
+    return {key: value for key, value in schema.items() if key not in keywords}
+
+
+def _unbounded(node: Node) -> Node:
+    metadata = node.get("metadata", {})
+    updates = _without(metadata.get("pydantic_js_updates", {}), _LATE_BOUNDS)
+    return node | {"metadata": metadata | {"pydantic_js_updates": updates}}
+
+
+def _is_secret(schema: Schema | bool) -> bool:
+    return isinstance(schema, dict) and schema.get("format") == "password"
+
+
+def _is_base64(schema: Schema | bool) -> bool:
+    return isinstance(schema, dict) and (
+        "contentEncoding" in schema or schema.get("format") in ("base64", "base64url")
+    )
+
+
+def json_schema(adapter: TypeAdapter[Any], mode: Literal["validation", "serialization"]) -> Schema:
+    schema = adapter.json_schema(mode=mode, schema_generator=_WireSchema)
+    if "$ref" in schema:  # a recursive type: tools expect to find the object at the root
+        schema = _referent(schema, schema) | {key: schema[key] for key in schema if key != "$ref"}
+    return schema
+
+
+def admitted_types(schema: Schema | bool, root: Schema, _depth: int = 0) -> frozenset[str]:
+    """The JSON types that a part of the `root` schema can accept."""
+    if isinstance(schema, bool) or _depth > 16:
+        return JSON_TYPES if schema is True else frozenset()
+    if "$ref" in schema:
+        return admitted_types(_referent(schema, root), root, _depth + 1)
+    if declared := schema.get("type"):
+        return frozenset([declared] if isinstance(declared, str) else declared)
+    if "enum" in schema:
+        return frozenset(_TYPE_OF.get(type(value), "null") for value in schema["enum"])
+    if choices := schema.get("anyOf") or schema.get("oneOf"):
+        return frozenset().union(*(admitted_types(choice, root, _depth + 1) for choice in choices))
+    return JSON_TYPES
+
+
+def item_schema(schema: Schema, root: Schema) -> Schema | bool:
+    """The schema of the items, where `schema` can be an array."""
+    if "$ref" in schema:
+        schema = _referent(schema, root)
+    for choice in (schema, *schema.get("anyOf", ())):
+        if "items" in choice:
+            return choice["items"]  # type: ignore[no-any-return]
+    return True
+
+
+def _referent(schema: Schema, root: Schema) -> Schema:
+    return dict(root.get("$defs", {}).get(schema["$ref"].rpartition("/")[2], {}))

@@ -1,0 +1,1 @@
+"""An agent's typed gRPC service, as protobuf describes it."""

@@ -1,0 +1,1 @@
+"""The agents that a registry knows, and how it learns of them."""

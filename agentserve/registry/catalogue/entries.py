@@ -1,0 +1,81 @@
+"""One agent in a directory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from agentserve.core.principals import Principal
+from agentserve.core.values import jsontext
+from agentserve.registry.catalogue.filters import facets_of
+from agentserve.registry.catalogue.records import Record
+from agentserve.registry.ranking import Passage, passage_text
+
+ADMIN_SCOPE = "registry:admin"
+WRITE_SCOPE = "registry:write"
+
+Identity: TypeAlias = tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class CatalogueEntry:
+    """Holds what a filter or an access check needs. The rest stays text until a caller is shown it."""
+
+    id: str
+    sort_key: str
+    facets: tuple[str, ...]
+    private: bool
+    scopes: tuple[str, ...]
+    tenant: str | None
+    owner: Identity
+    body: bytes
+    revision: int = 0
+
+    @classmethod
+    def of(cls, content: Mapping[str, Any], body: bytes, revision: int = 0) -> CatalogueEntry:
+        """`content` is what `body` says."""
+        record = content["record"]
+        return cls(
+            record["id"],
+            f"{record['name'].casefold()}\0{record['id']}",
+            facets_of(record),
+            record.get("private", False) or "tenant" in record,
+            tuple(record.get("scopes", ())),
+            record.get("tenant"),
+            tuple(content.get("owner", ())),
+            body,
+            revision,
+        )
+
+    @property
+    def content(self) -> dict[str, Any]:
+        """The `record`, and in a catalogue its `owner`, `route`, `updated` and perhaps `source`."""
+        content: dict[str, Any] = jsontext.loads(self.body)
+        return content
+
+    def entitles(self, principal: Principal | None) -> bool:
+        """Whether the caller meets the entry's terms, for which it must be known."""
+        if principal is None:
+            return False
+        within = self.tenant in (None, principal.tenant) and principal.scopes.issuperset(self.scopes)
+        return within or may_change(principal, self.owner)
+
+
+def may_change(principal: Principal, owner: Identity) -> bool:
+    return principal.identity == owner or ADMIN_SCOPE in principal.scopes
+
+
+def passages_of(record: Record) -> list[Passage]:
+    """Only words that say what the agent does, so that no claim about its worth can rank it."""
+    labels = [*record.get("capabilities", ()), *record.get("tags", ())]
+    operations = record.get("operations", ())
+    names = {operation["name"] for operation in operations}
+    own = ", ".join(dict.fromkeys(label for label in labels if label not in names))
+    return [
+        Passage(None, passage_text(record["name"], record["description"], own)),
+        *(
+            Passage(one["name"], passage_text(one["name"], one.get("description", ""), *one.get("tags", ())))
+            for one in operations
+        ),
+    ]

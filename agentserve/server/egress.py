@@ -1,0 +1,86 @@
+"""A server's way out, for `ctx.call` and for what features fetch or post."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Coroutine, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from agentserve.client.net.guard import Guard
+from agentserve.client.net.trust import client_context
+
+if TYPE_CHECKING:
+    import ssl
+
+    import httpx2
+
+    from agentserve.client.outbound import ServerCalls
+    from agentserve.core.calls import Call
+    from agentserve.core.ports import Child
+    from agentserve.server.runtime import Runtime
+
+
+class Egress:
+    """One server's way out. Each part is made on first use, and closed last at shutdown."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.guard = Guard(runtime.settings.allow_networks)
+        if runtime.settings.ca is not None:
+            self.ssl_context = client_context(runtime.settings.ca)  # a bad file stops start-up
+        runtime.stack.push_async_callback(self._close)
+
+    @cached_property
+    def ssl_context(self) -> ssl.SSLContext:
+        return client_context()
+
+    @cached_property
+    def http(self) -> httpx2.AsyncClient:
+        """Shared. It follows no redirect, and its requests may raise HostNotFound or AddressRefused."""
+        return self.guard.http_client(self.ssl_context)
+
+    @cached_property
+    def calls(self) -> ServerCalls:
+        from agentserve.client.connectors.dialling import Dialling
+        from agentserve.client.outbound import ServerCalls
+        from agentserve.transports.matrix.accounts import MatrixAccount
+
+        runtime, settings = self._runtime, self._runtime.settings
+        broker = settings.mqtt or ""  # its login goes to that broker alone
+        brokers = [broker] if "://" in broker else []
+        homeserver, token = settings.matrix, settings.matrix_token
+        matrix = MatrixAccount(homeserver, token) if homeserver and token else None
+        return ServerCalls(
+            runtime.dispatcher,
+            runtime.site,
+            lambda: Dialling(
+                self.guard, settings.ca, None, brokers, max_message=settings.max_message, matrix=matrix
+            ),
+        )
+
+    def call(
+        self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any
+    ) -> Coroutine[Any, Any, Any]:
+        return self.calls.call(parent, uri, params, **options)
+
+    def stream(
+        self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any
+    ) -> AsyncGenerator[Any, None]:
+        return self.calls.stream(parent, uri, params, **options)
+
+    def submit(
+        self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any
+    ) -> Coroutine[Any, Any, Child]:
+        return self.calls.submit(parent, uri, params, **options)
+
+    def result(self, parent: Call, child: Child, **options: Any) -> Coroutine[Any, Any, Any]:
+        return self.calls.result(parent, child, **options)
+
+    def cancel(self, parent: Call, child: Child, *, recorded: bool = True) -> Coroutine[Any, Any, None]:
+        return self.calls.cancel(parent, child, recorded=recorded)
+
+    async def _close(self) -> None:
+        if "calls" in vars(self):
+            await self.calls.aclose()
+        if "http" in vars(self):
+            await self.http.aclose()

@@ -1,0 +1,57 @@
+"""Callers of draft -01."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from agentserve.core.calls import Call
+from agentserve.descriptors.descriptor import MEDIA_TYPE
+from agentserve.descriptors.publications import Publication
+from agentserve.server.features.documents import publish
+from agentserve.tasks.record import Task
+from agentserve.transports.draft01 import capabilities, routes, state
+from agentserve.transports.draft01.jsonrpc import JsonRpcSession
+from agentserve.transports.websocket import WebSocketEndpoint
+
+if TYPE_CHECKING:
+    from agentserve.server.runtime import Runtime
+
+_ROOT_OP = "describe-default"
+_LONGEST_KEPT = 8192
+
+
+def install(runtime: Runtime) -> None:
+    if runtime.settings.no_draft_01:
+        return
+    app, dispatcher, publisher = runtime.http, runtime.dispatcher, runtime.publisher
+    for skill in runtime.catalog.skills():
+        capabilities.behaviour(skill)  # a wrong value stops start-up, not the first reader
+    publisher.amendments.append(capabilities.add_capabilities)
+
+    at_root = Publication(
+        _ROOT_OP,
+        MEDIA_TYPE,
+        of_agent=lambda agent, addresses: publisher.descriptor(agent, addresses.http),
+        root_path=routes.ROOT_DESCRIPTOR,
+    )
+    publish(runtime, at_root)
+    dispatcher.operations[_ROOT_OP] = dispatcher.operations["describe"]  # negotiated and signed alike
+    routes.add_call_routes(app)
+    routes.add_webfinger_route(app, publisher)
+
+    app.adapt = partial(state.lift_identifiers, runtime.catalog)
+    if isinstance(app.websocket, WebSocketEndpoint):
+        app.websocket.json_rpc = JsonRpcSession
+    if dispatcher.submit is not None:
+        dispatcher.submit = state.naming_tasks(dispatcher.submit)
+    runtime.tasks.preparers.append(_keep_identifiers)
+
+
+async def _keep_identifiers(call: Call, task: Task) -> None:
+    """A task's attempts see what its call was told, and it can be listed by its session."""
+    for name in ("x-delegation-chain", "sessionid"):
+        if name in call.meta:
+            task.meta[name] = call.meta[name][:_LONGEST_KEPT]
+    if session := task.meta.get("x-session-id") or task.meta.get("sessionid"):
+        task.labels.setdefault("session.id", session)

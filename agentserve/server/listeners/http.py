@@ -1,0 +1,31 @@
+"""HTTP and WebSocket."""
+
+from __future__ import annotations
+
+import socket
+from typing import TYPE_CHECKING
+
+from agentserve.transports.http.routes import add_document_routes, add_health_routes
+from agentserve.transports.sockets import bind_tcp
+from agentserve.transports.websocket import WebSocketEndpoint
+
+if TYPE_CHECKING:
+    from agentserve.server.runtime import Runtime
+
+
+def install(runtime: Runtime) -> None:
+    app, settings = runtime.http, runtime.settings
+    websocket = app.websocket = WebSocketEndpoint(runtime.dispatcher)
+    add_document_routes(app)
+    add_health_routes(app, runtime.troubles)
+    if runtime.listening:
+        from agentserve.transports.http.listener import HttpListener
+
+        tls = runtime.tls.renewing_context() if runtime.tls else None
+        if runtime.shared is None:
+            listening = bind_tcp(settings.host, settings.port, "--port")
+        else:
+            listening = socket.socket(fileno=runtime.shared.http_descriptor)
+        runtime.stack.enter_context(listening)
+        limits = runtime.dispatcher.limits
+        runtime.services["http"] = HttpListener(app, websocket.sessions, limits, runtime.site, listening, tls)

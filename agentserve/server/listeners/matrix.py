@@ -1,0 +1,70 @@
+"""Matrix, through a homeserver."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from agentserve.client.net.trust import client_context
+from agentserve.core.calls import Call
+from agentserve.core.definition.catalog import CompiledAgent
+from agentserve.core.problems import MissingExtra, SetupError
+from agentserve.descriptors.addresses import Addresses
+from agentserve.descriptors.authentication import mechanisms
+from agentserve.security.auth.matrix_senders import MatrixSender, for_senders_too, sender_of
+from agentserve.tasks.record import Task, owner_of
+from agentserve.transports.matrix.accounts import MatrixAccount
+
+if TYPE_CHECKING:
+    from agentserve.server.runtime import Runtime
+
+_NEEDED = {
+    "matrix": "--matrix, the homeserver's URL",
+    "matrix_token": "the account's access token, in AGENTSERVE_MATRIX_TOKEN",
+    "matrix_rooms": "--matrix-rooms, the rooms to answer in",
+    "matrix_senders": "--matrix-senders, the users to answer",
+}
+
+
+def install(runtime: Runtime) -> None:
+    settings = runtime.settings
+    # An account alone serves nothing: it is for this server's own calls to agent+matrix://.
+    if not runtime.listening or not (settings.matrix_rooms or settings.matrix_senders):
+        if runtime.listening and settings.matrix:
+            runtime.notes.append("Matrix is not served. Name --matrix-rooms and --matrix-senders.")
+        return
+    if missing := [words for name, words in _NEEDED.items() if not getattr(settings, name)]:
+        raise SetupError(f"Serving over Matrix also needs {'; and '.join(missing)}.")
+    try:
+        from agentserve.transports.matrix.listener import MatrixListener
+    except ImportError as error:
+        raise MissingExtra("Matrix", "matrix", error) from None
+    assert settings.matrix and settings.matrix_token
+    runtime.services["matrix"] = MatrixListener(
+        runtime.dispatcher,
+        runtime.site,
+        MatrixAccount(settings.matrix, settings.matrix_token),
+        client_context(settings.matrix_ca, setting="--matrix-ca") if settings.matrix_ca else None,
+        settings.matrix_rooms,
+        settings.matrix_senders,
+        settings.lease,
+    )
+    runtime.publisher.amendments.append(_add_matrix)
+    runtime.tasks.preparers.append(_give_to_sender)
+    operations = runtime.dispatcher.operations
+    operations |= {op: for_senders_too(run) for op, run in operations.items() if op.startswith("task.")}
+
+
+async def _give_to_sender(call: Call, task: Task) -> None:
+    if (sender := sender_of(call)) is not None:
+        task.owner = owner_of(sender)
+
+
+def _add_matrix(document: dict[str, Any], agent: CompiledAgent, addresses: Addresses) -> None:
+    if addresses.matrix is None:
+        return
+    document["transport"] = document.get("transport", {}) | {"matrix": addresses.matrix}
+    kinds = mechanisms([agent.gate, *(skill.gate for skill in agent.skills.values())])
+    # Only listed senders are heard, whatever else the agent asks for.
+    usable = [MatrixSender.kind, *(kind for kind in kinds if kind in ("jwt", "api-key", "custom"))]
+    ways = document.setdefault("x-agentserve", {}).setdefault("authentication", {})
+    ways["matrix"] = {"mechanisms": usable, "in": ["frame-meta"]}

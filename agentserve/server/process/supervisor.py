@@ -1,0 +1,188 @@
+"""`--workers N`: claims the listeners once, then spawns workers that share them and keeps them running."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack
+from time import monotonic
+from typing import Any
+
+from agentserve.core.problems import SetupError
+from agentserve.server.listeners import grpc, mqtt, unix
+from agentserve.server.process.shared import Shared
+from agentserve.server.server import Server
+from agentserve.transports.sockets import BACKLOG, bind_tcp
+
+log = logging.getLogger("agentserve")
+
+# A worker that dies sooner than this is restarted after a growing pause.
+_STEADY_SECONDS = 10.0
+_LONGEST_PAUSE = 5.0
+# Beyond the grace period, for cancelled calls and teardown.
+_EXIT_SECONDS = 15.0
+
+
+class BoundListeners:
+    def __init__(self, server: Server, folder: str, stack: AsyncExitStack) -> None:
+        settings = server.settings
+        self._folder = folder
+        # A socket each, since the kernel spreads connections evenly over sockets but not over processes.
+        # Connections to a worker that has died wait in its socket for the next.
+        self._http = _share(bind_tcp(settings.host, settings.port, "--port"), settings.workers, stack)
+        for listening in self._http:
+            listening.listen(BACKLOG)
+        self._grpc_port = 0
+        if not settings.no_grpc:  # gRPC binds for itself, so its port is only kept from others
+            self._grpc_port = _share(grpc.claim_port(settings), 1, stack)[0].getsockname()[1]
+        self._unix = None
+        if not settings.no_unix:
+            file = unix.claim_socket(settings.unix, server.catalog)
+            stack.callback(file.close)
+            self._unix = file.socket
+        self.broker = mqtt.resolve_broker(settings, stack)
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """What workers must be told in place of the operator's own settings."""
+        return {"mqtt": self.broker.url or "off"}
+
+    def for_worker(self, index: int) -> Shared:
+        unix_descriptor = self._unix.fileno() if self._unix else None
+        return Shared(index, self._folder, self._http[index].fileno(), unix_descriptor, self._grpc_port)
+
+    def stop_accepting(self) -> None:
+        for listening in filter(None, [*self._http, self._unix]):
+            listening.close()
+
+
+def _share(claimed: socket.socket, count: int, stack: AsyncExitStack) -> list[socket.socket]:
+    """The port is claimed alone first, since SO_REUSEPORT would hide a clash with another server."""
+    with claimed:
+        family, address = claimed.family, claimed.getsockname()
+        only_v6 = family == socket.AF_INET6 and claimed.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY)
+    shared = [stack.enter_context(socket.socket(family)) for _ in range(count)]
+    for each in shared:
+        each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        if family == socket.AF_INET6:
+            each.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, only_v6)
+        each.bind(address)
+    return shared
+
+
+class Supervisor:
+    """`flags` are the settings as they were given. A worker reads the environment itself."""
+
+    def __init__(self, server: Server, target: str, flags: Mapping[str, Any]) -> None:
+        self._server = server
+        self._orders = {"target": target, "flags": dict(flags)}
+        self._processes: dict[int, asyncio.subprocess.Process] = {}
+        self._stopping = asyncio.Event()
+
+    async def run(self, on_ready: Callable[[str], None]) -> None:
+        """Until a signal. Raises SetupError if a worker cannot start the first time."""
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._on_signal, number)
+        async with contextlib.AsyncExitStack() as stack:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="agentserve-workers-"))
+            bound = BoundListeners(self._server, folder, stack)
+            first_reports = [loop.create_future() for _ in range(self._server.settings.workers)]
+            keepers = [asyncio.create_task(self._keep(bound, *pair)) for pair in enumerate(first_reports)]
+            started = asyncio.gather(*first_reports)
+            signalled = asyncio.create_task(self._stopping.wait())
+            try:
+                endings: list[asyncio.Future[Any]] = [started, signalled, *keepers]
+                await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+                if started.done():
+                    on_ready(started.result()[0])
+                    await self._keep_broker(bound, signalled)
+            finally:
+                self._stopping.set()
+                started.cancel()
+                bound.stop_accepting()
+                await self._stop(keepers)
+
+    async def _keep_broker(self, bound: BoundListeners, signalled: asyncio.Task[Any]) -> None:
+        """Until the signal. The local broker is this process's child, so no worker can restart it."""
+        while not (await asyncio.wait([signalled], timeout=1))[0]:
+            if bound.broker.local is not None:
+                try:
+                    bound.broker.local.revive()
+                except SetupError as error:
+                    log.error("%s", error)
+
+    def _on_signal(self, number: int) -> None:
+        if self._stopping.is_set() and number == signal.SIGINT:
+            self._signal_all(signal.SIGKILL)
+            os._exit(128 + number)
+        self._stopping.set()
+
+    async def _keep(self, bound: BoundListeners, index: int, first_report: asyncio.Future[str]) -> None:
+        pause = 0.0
+        while not self._stopping.is_set():
+            began = monotonic()
+            failure = await self._run_once(bound, index, first_report)
+            if self._stopping.is_set():
+                return
+            if not first_report.done():
+                first_report.set_exception(SetupError(failure))
+                await self._stopping.wait()
+                return
+            pause = 0.0 if monotonic() - began > _STEADY_SECONDS else min(max(2 * pause, 0.1), _LONGEST_PAUSE)
+            log.error("%s Starting another.", failure)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    await self._stopping.wait()
+
+    async def _run_once(self, bound: BoundListeners, index: int, first_report: asyncio.Future[str]) -> str:
+        """Returns how the worker ended."""
+        shared = bound.for_worker(index)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            descriptors = [theirs.fileno(), shared.http_descriptor, *filter(None, [shared.unix_descriptor])]
+            command = [sys.executable, "-m", "agentserve.server.process.worker", str(theirs.fileno())]
+            try:
+                process = await asyncio.create_subprocess_exec(*command, pass_fds=descriptors)
+            except OSError as error:
+                ours.close()
+                return f"Worker {index} could not be started ({error})."
+        self._processes[index] = process
+        reader, writer = await asyncio.open_connection(sock=ours, limit=2**24)
+        report: dict[str, str] = {}
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+            # Not on the command line, which other users can read: settings hold passwords.
+            orders = self._orders | {"overrides": bound.settings, "shared": dataclasses.asdict(shared)}
+            writer.write(json.dumps(orders).encode() + b"\n")
+            if self._stopping.is_set():
+                self._signal_all(signal.SIGTERM)
+            report = json.loads(await reader.readline() or "{}")
+            if "banner" in report and not first_report.done():
+                first_report.set_result(report["banner"])
+            await process.wait()
+        code = await process.wait()
+        ending = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        return report.get("error") or f"Worker {index} (process {process.pid}) {ending}."
+
+    async def _stop(self, keepers: list[asyncio.Task[None]]) -> None:
+        self._signal_all(signal.SIGTERM)
+        _, late = await asyncio.wait(keepers, timeout=self._server.settings.grace + _EXIT_SECONDS)
+        if late:
+            log.error("Killing %d workers that did not stop in time.", len(late))
+            self._signal_all(signal.SIGKILL)
+        await asyncio.gather(*keepers)
+
+    def _signal_all(self, number: int) -> None:
+        for process in self._processes.values():
+            with contextlib.suppress(ProcessLookupError):
+                process.send_signal(number)

@@ -1,0 +1,1 @@
+"""Every setting, by topic. Nothing here wires anything in."""

@@ -1,0 +1,98 @@
+"""Every setting, each of which is also a flag of `agentserve run` and an AGENTSERVE_* variable."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ConfigDict, ValidationError
+
+from agentserve.core.problems import SetupError, suggestion
+from agentserve.server.settings.environment import read_environment
+from agentserve.server.settings.general import (
+    LimitSettings,
+    NetworkSettings,
+    ProcessSettings,
+    TelemetrySettings,
+)
+from agentserve.server.settings.listeners import (
+    A2aSettings,
+    CompatibilitySettings,
+    ConsoleSettings,
+    DocumentSettings,
+    GrpcSettings,
+    HttpSettings,
+    MatrixSettings,
+    McpSettings,
+    MqttSettings,
+    UnixSettings,
+)
+from agentserve.server.settings.registry import AnnouncementSettings, RegistrySettings
+from agentserve.server.settings.security import (
+    AccessSettings,
+    AuditSettings,
+    OutboundSettings,
+    RateLimitSettings,
+    SigningSettings,
+)
+from agentserve.server.settings.tasks import TaskSettings, WebhookSettings
+
+
+class Settings(
+    LimitSettings,
+    TelemetrySettings,
+    ConsoleSettings,
+    RegistrySettings,
+    AnnouncementSettings,
+    MatrixSettings,
+    CompatibilitySettings,
+    DocumentSettings,
+    A2aSettings,
+    McpSettings,
+    OutboundSettings,
+    SigningSettings,
+    AuditSettings,
+    RateLimitSettings,
+    AccessSettings,
+    WebhookSettings,
+    TaskSettings,
+    ProcessSettings,
+    MqttSettings,
+    UnixSettings,
+    GrpcSettings,
+    HttpSettings,
+    NetworkSettings,
+):
+    """Fields are listed from the last base to the first."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+_PATHS = {"signing_key"} | {
+    name
+    for name, field in Settings.model_fields.items()
+    if Path in (field.annotation, *get_args(field.annotation))
+}
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def load_settings(given: Mapping[str, Any]) -> Settings:
+    """What is given wins over the environment. Raises SetupError, which never repeats a value."""
+    for name in given:
+        if name not in Settings.model_fields:
+            raise SetupError(f"There is no setting {name!r}." + suggestion(name, Settings.model_fields))
+    found = read_environment((name for name in Settings.model_fields if name not in given), _PATHS)
+    try:
+        return Settings.model_validate({name: entry.value for name, entry in found.items()} | dict(given))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        reason = fault["msg"].removeprefix("Value error, ").rstrip(".")
+        if not fault["loc"]:
+            raise SetupError(f"{reason}.") from None
+        name = str(fault["loc"][0])
+        source = found[name].variable if name in found else flag_of(name)
+        raise SetupError(f"{source} is not valid: {reason}.") from None

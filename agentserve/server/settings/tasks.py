@@ -1,0 +1,53 @@
+"""The settings of tasks, their store and their webhooks."""
+
+from __future__ import annotations
+
+from pydantic import BaseModel, Field
+
+from agentserve.server.settings.types import Count, Seconds, Several
+from agentserve.tasks.record import Policy
+
+_DEFAULT = Policy()
+
+
+class TaskSettings(BaseModel):
+    store: str | None = Field(
+        None,
+        repr=False,
+        description="Where tasks are kept: sqlite:///FILE or redis://HOST. Default: the state folder.",
+    )
+    lease: Seconds = Field(_DEFAULT.lease, description="Seconds before a dead worker's tasks are taken over.")
+    task_attempts: Count = Field(
+        _DEFAULT.task_attempts, description="Crashes that a resumable task may meet."
+    )
+    task_concurrency: Count = Field(
+        _DEFAULT.task_concurrency, description="Tasks that a worker runs at once."
+    )
+    max_queued_tasks: Count = Field(_DEFAULT.max_queued_tasks, description="Waiting tasks; more get 503.")
+    max_task_log: Count = Field(_DEFAULT.max_task_log, description="Bytes of events logged for one task.")
+    task_retention: Seconds = Field(_DEFAULT.task_retention, description="Seconds a finished task is kept.")
+    question_timeout: Seconds = Field(
+        _DEFAULT.question_timeout, description="Seconds before a task's question expires, unless it says."
+    )
+    park_after: Seconds = Field(
+        _DEFAULT.park_after, description="Seconds a resumable task waits in memory for an answer or a retry."
+    )
+    idempotency_retention: Seconds = Field(
+        _DEFAULT.idempotency_retention, description="Seconds an Idempotency-Key is remembered."
+    )
+
+
+class WebhookSettings(BaseModel):
+    webhook_origins: Several = Field(
+        (), description="Origins that callers may name for a task's webhook, or *. None: webhooks are off."
+    )
+    webhook_secret: Several = Field(
+        (),
+        repr=False,
+        description="Signs webhooks (whsec_...); give two to rotate. Default: a generated one.",
+    )
+    webhook_attempts: Count = Field(20, description="Tries at delivering one event.")
+    webhook_backoff: Seconds = Field(
+        1, description="Seconds before the first retry; it doubles, up to an hour."
+    )
+    webhook_timeout: Seconds = Field(10, description="Seconds that a receiver has to reply.")

@@ -1,0 +1,1 @@
+"""One contract for all that is stored, and a store for each backend."""

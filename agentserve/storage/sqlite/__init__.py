@@ -1,0 +1,1 @@
+"""The store for one machine: a SQLite file that its worker processes share."""

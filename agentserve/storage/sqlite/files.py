@@ -1,0 +1,63 @@
+"""SQLite files that only their owner may read, each stamped with its kind and its format."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Sequence
+from pathlib import Path
+
+from agentserve.core.problems import SetupError
+from agentserve.storage.files import locked
+from agentserve.storage.formats import newer_format
+
+_BUSY_SECONDS = 5.0
+
+
+def connect(path: Path) -> sqlite3.Connection:
+    db = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+    db.execute("PRAGMA synchronous = FULL")
+    db.execute("PRAGMA fullfsync = ON")  # on macOS, a plain fsync stops at the drive's cache
+    db.execute("PRAGMA secure_delete = ON")  # what is erased must not linger in free pages
+    db.execute("PRAGMA journal_size_limit = 16777216")
+    return db
+
+
+def prepare_file(path: Path, kind: bytes, migrations: Sequence[str], what: str, remedy: str) -> None:
+    """Create or migrate the file in one transaction. One that is newer, or of another kind, is only read.
+
+    `kind` is four bytes. Migration N takes a file from format N to N + 1, and never changes once released.
+    Raises SetupError, which begins with `what`.
+    """
+    application, latest = int.from_bytes(kind), len(migrations)
+    try:
+        with locked(path.parent):  # switching to a write-ahead log does not wait for another process
+            # Closing any descriptor of a file drops the process's locks on it, so one that exists is left alone.
+            with contextlib.suppress(FileExistsError):
+                os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+            if (found := _format_of(path, application)) > latest:
+                raise newer_format(f"{what} {path}", found, latest)
+            with contextlib.closing(connect(path)) as db:
+                db.execute("PRAGMA journal_mode = WAL")
+                if found < latest:
+                    stamp = f"PRAGMA user_version = {latest}; PRAGMA application_id = {application}"
+                    db.executescript(f"BEGIN IMMEDIATE; {';'.join(migrations[found:])}; {stamp}; COMMIT")
+    except (OSError, sqlite3.Error) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise SetupError(f"{what} {path} cannot be used ({reason}). {remedy}") from None
+
+
+def require_format(db: sqlite3.Connection, migrations: Sequence[str]) -> None:
+    """Call it in each transaction: a newer version may migrate the file while this process runs."""
+    if (found := db.execute("PRAGMA user_version").fetchone()[0]) != len(migrations):
+        raise sqlite3.DatabaseError(f"another version has moved the file to format {found}")
+
+
+def _format_of(path: Path, application: int) -> int:
+    with contextlib.closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
+        found: int = db.execute("PRAGMA user_version").fetchone()[0]
+        ours = db.execute("PRAGMA application_id").fetchone()[0] == application
+        if not ours and (found or db.execute("SELECT 1 FROM sqlite_master").fetchone()):
+            raise sqlite3.DatabaseError("it is another program's database")
+        return found

@@ -1,0 +1,137 @@
+"""Changes tasks in a store without losing another writer's change, and tells those who wait."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TypeAlias
+from weakref import WeakValueDictionary
+
+from agentserve.core.clock import Clock
+from agentserve.core.problems import Problem, unavailable
+from agentserve.tasks import lifecycle
+from agentserve.tasks.record import Task
+from agentserve.tasks.store import Change, Store, StoreError
+
+log = logging.getLogger("agentserve")
+
+# Returns False to write nothing. It may run more than once, each time on the latest record.
+Edit: TypeAlias = Callable[[Change], object]
+
+
+class TaskRepository:
+    def __init__(self, store: Store, clock: Clock | None = None) -> None:
+        self.store = store
+        self.clock = clock or Clock()
+        self.observers: list[Callable[[Task], None]] = []  # told of each write that this process makes
+        self.failing = False  # the last write did not go through
+        self._listeners: dict[str, set[Callable[[], None]]] = {}
+        self._telling: Task | None = None  # what this process wrote, while its listeners are told
+        # One process's edits of a task go in order, or a chatty skill could starve a cancel.
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def change(self, task: Task) -> Change:
+        return Change(task, now=self.clock.now())
+
+    async def write(self, change: Change) -> bool:
+        change.task.revision += 1
+        if written := await self.checked(self.store.write(change)):
+            self._telling = change.task
+            try:
+                self.changed(change.task.id)
+            finally:
+                self._telling = None
+            for observer in self.observers:
+                observer(change.task)
+        return bool(written)
+
+    async def update(self, task_id: str, edit: Edit, guess: Task | None = None) -> Task | None:
+        """The task after the edit, or None if there is none. A `guess` at the record saves a read if right."""
+        async with self._turns.setdefault(task_id, asyncio.Lock()):
+            if (
+                guess is not None
+                and edit(change := self.change(guess.copy())) is not False
+                and await self.write(change)
+            ):
+                return change.task
+            while (task := await self.store.load(task_id)) is not None:
+                change = self.change(task)
+                if edit(change) is False or await self.write(change):
+                    break
+            return task
+
+    async def erase(self, task_id: str) -> None:
+        await self.checked(self.store.erase(task_id))
+        self.changed(task_id)
+
+    async def view(self, task: Task) -> bytes:
+        if not task.finished:
+            return lifecycle.view(task)
+        last = await self.store.events(task.id, task.seq - 1, 1)
+        return lifecycle.view(task, last[0].data if last else b"null")
+
+    async def checked(self, write: Awaitable[bool | None]) -> bool | None:
+        """Make a write, and log the beginning and the end of an outage once each."""
+        try:
+            outcome = await write
+        except StoreError as error:
+            if not self.failing:
+                log.error("The task store cannot be written (%s). Tasks wait, and new ones get 503.", error)
+            self.failing = True
+            raise
+        if self.failing and outcome is not False:
+            log.warning("The task store works again.")
+            self.failing = False
+        return outcome
+
+    def changed(self, task_id: str | None) -> None:
+        groups = self._listeners.values() if task_id is None else [self._listeners.get(task_id, set())]
+        for listener in [listener for group in groups for listener in group]:
+            listener()
+
+    @contextlib.contextmanager
+    def listening(self, task_id: str, listener: Callable[[], None]) -> Iterator[None]:
+        group = self._listeners.setdefault(task_id, set())
+        group.add(listener)
+        try:
+            yield
+        finally:
+            group.discard(listener)
+            if not group:
+                del self._listeners[task_id]
+
+    async def wait_until(
+        self, task_id: str, reached: Callable[[Task], object], seconds: float
+    ) -> Task | None:
+        """The task once it has reached a state, or as it is when the time is up."""
+        changed, found = asyncio.Event(), None
+
+        def notice() -> None:
+            """This process's own writes need not be read back."""
+            nonlocal found
+            own = self._telling
+            if own is None or reached(own):
+                found = own if own is not None and own.finished else None
+                changed.set()
+
+        with self.listening(task_id, notice), contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while (task := found or await self.store.load(task_id)) is not None and not reached(task):
+                    await changed.wait()
+                    changed.clear()
+                return task
+        return await self.store.load(task_id)
+
+
+@contextlib.contextmanager
+def refusing_outages() -> Iterator[None]:
+    try:
+        yield
+    except StoreError:
+        raise unavailable("The task store cannot be used just now. The server's log has the cause.") from None
+
+
+def task_not_found() -> Problem:
+    return Problem.of("task-not-found", "There is no such task. It may have been erased, or have expired.")

@@ -1,0 +1,1 @@
+"""Brings queued tasks to workers, and runs their attempts."""

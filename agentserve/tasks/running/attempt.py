@@ -1,0 +1,234 @@
+"""One process's hold on a task: its lease, and its writes, which are ordered and fenced."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from agentserve.core.calls import Call, Event
+from agentserve.core.dispatch.failures import error_event
+from agentserve.core.problems import Problem
+from agentserve.tasks import lifecycle
+from agentserve.tasks.record import Policy, Task
+from agentserve.tasks.repository import Edit, TaskRepository
+from agentserve.tasks.store import Change, StoreError
+
+T = TypeVar("T")
+
+RETRY_SECONDS = 0.25
+# A change may come between the claim and the listening for changes. A short task ends before this look.
+_FIRST_LOOK_SECONDS = 0.02
+_MOST_PENDING = 256
+_MOST_PENDING_BYTES = 1024 * 1024
+# A suspended skill gets a moment to end, but one that ignores the cancellation does not keep the task.
+_UNWINDING_SECONDS = 1.0
+
+
+class Attempt:
+    """`keep` does all the writing, so a skill that is cancelled cannot leave a write half made.
+
+    `lapsed` is called when the lease has run out and cannot be renewed, so another process may take over.
+    """
+
+    def __init__(
+        self,
+        repository: TaskRepository,
+        policy: Policy,
+        task: Task,
+        call: Call,
+        lapsed: Callable[[], None],
+        after_crash: bool,
+    ) -> None:
+        self.repository = repository
+        self.policy = policy
+        self.task = task  # as last read or written
+        self.call = call
+        self.held = True
+        self.after_crash = after_crash
+        self.cleans_up = task.finished  # it is made only so that the skill can unwind
+        self.idle = False
+        self.on_cancel: Callable[[], None] = lambda: None  # may be called more than once
+        self.refreshed = asyncio.Event()
+        self._lapsed = lapsed
+        self._number = task.attempt
+        self._writes = 0
+        self._edits: list[Edit] = []
+        self._pending_bytes = 0
+        self._stored = asyncio.Event()  # of the edits that are pending now
+        self._wake = asyncio.Event()
+        self._writing = False
+        self._erased = False
+        self._release: Edit | None = None  # how the task is let go of, once the attempt is suspended
+        self._concluded = False
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the task has ended or was erased, so that the skill can do no more than clean up."""
+        return self._erased or self.task.finished
+
+    @property
+    def suspended(self) -> bool:
+        """Whether the skill was stopped so that another attempt can carry on, which makes it powerless."""
+        stopped = self.call.stopped
+        cut_off = stopped is not None and stopped.code == "interrupted" and self.task.resumable
+        return cut_off or self._release is not None
+
+    @property
+    def stored(self) -> bool:
+        """Whether it has nothing more to write or to read."""
+        return not (self._edits or self._writing or self._wake.is_set() or self.suspended)
+
+    @property
+    def may_release(self) -> bool:
+        returned = self.call.finished and self.call.stopped is None
+        return not (returned or self._concluded or self.suspended)
+
+    @property
+    def out_of_date(self) -> bool:
+        """Whether the store must be written before work starts: it says idle, or the lease may be lost."""
+        return self.held and (self.task.idle or (self.task.lease or 0.0) <= time.time())
+
+    async def keep(self) -> None:
+        """Write edits, renew the lease and notice others' changes, until the task is no longer held."""
+        loop = asyncio.get_running_loop()
+        stored = self._stored
+        pause = _FIRST_LOOK_SECONDS
+        try:
+            with self.repository.listening(self.task.id, self._wake.set):
+                while self.held:
+                    renewal = loop.call_later(pause, self._wake.set)
+                    await self._wake.wait()
+                    renewal.cancel()
+                    self._wake.clear()
+                    edits, stored = self._edits, self._stored
+                    self._edits, self._stored, self._pending_bytes = [], asyncio.Event(), 0
+                    self._writing = True
+                    try:
+                        await self._write(edits)
+                    except (
+                        Exception
+                    ) as error:  # such as text that cannot be stored; a rerun would meet it too
+                        await self._fail(error)
+                    self._writing = False
+                    if not (self.held or self._erased or self._concluded):
+                        self._lose()
+                    elif self.cancelled:
+                        self.on_cancel()
+                    stored.set()
+                    self.refreshed.set()
+                    pause = self._until_renewal()
+        finally:
+            if self.held and not self._concluded:
+                self._lose()
+            self.held = False
+            stored.set()
+            self._stored.set()
+
+    def post(self, edit: Edit) -> None:
+        """Queue an edit. It is dropped if the task has passed out of this attempt's hands."""
+        if self.held:
+            self._edits.append(edit)
+            self._wake.set()
+
+    async def commit(self, edit: Edit) -> None:
+        """Returns once the edit is durable, or the task is gone. A suspended skill is cancelled instead."""
+        self.post(edit)
+        await self._flushed()
+
+    async def flush(self) -> None:
+        """As `commit`, for all that has been posted."""
+        await self.commit(_nothing)
+
+    async def keep_up(self, size: int) -> None:
+        """Call after posting that many bytes. It waits while the store is behind."""
+        self._pending_bytes += size
+        if len(self._edits) >= _MOST_PENDING or self._pending_bytes >= _MOST_PENDING_BYTES:
+            await self._flushed()
+
+    def set_idle(self, idle: bool) -> None:
+        self.idle = idle
+        if self.task.resumable:
+            self.post(_nothing)
+
+    async def entry(self, name: str) -> bytes | None:
+        return await patiently(lambda: self.repository.store.entry(self.task.id, name))
+
+    def release(self, why: str, edit: Edit = lifecycle.enqueue) -> None:
+        """Suspend the skill, and then let go of the task by `edit`. This uses up no attempt."""
+        if self.may_release:
+            self._release = edit
+            self.call.cancel(Problem.of("cancelled", why))
+            asyncio.get_running_loop().call_later(_UNWINDING_SECONDS, self.conclude, None)
+
+    def conclude(self, outcome: Event | None) -> None:
+        """Let go of the task. No outcome means that this process cut the attempt short."""
+        if self._concluded:
+            return
+        if (outcome is None or self.suspended) and self.task.resumable:
+            self._release = self._release or lifecycle.enqueue
+            self.post(self._release)
+        else:
+            last = outcome or lifecycle.interrupted("its server shut down")
+            self.post(lambda change: lifecycle.finish(change, last, self.policy))
+        self._concluded = True
+
+    def _lose(self) -> None:
+        self._release = _nothing
+        self.call.cancel(Problem.of("cancelled", "The task has moved to another worker."))
+
+    async def _flushed(self) -> None:
+        if self.held:
+            await self._stored.wait()
+        if self.suspended:
+            raise asyncio.CancelledError
+
+    def _until_renewal(self) -> float:
+        return max(0.0, (self.task.lease or 0.0) - self.policy.lease * 2 / 3 - time.time())
+
+    def _holds(self, task: Task) -> bool:
+        return task.attempt == self._number and task.lease is not None
+
+    async def _fail(self, error: Exception) -> None:
+        outcome, unwinds = error_event(self.call, error), not self._concluded
+        await self._write([lambda change: lifecycle.finish(change, outcome, self.policy, cleanup=unwinds)])
+
+    async def _write(self, edits: list[Edit]) -> None:
+        self._writes += 1
+
+        def apply(change: Change) -> bool:
+            task = change.task
+            if not self._holds(task) or task.written == self._writes or (not edits and self._until_renewal()):
+                return False
+            task.written, task.idle = self._writes, self.idle and task.resumable
+            task.lease = time.time() + self.policy.lease
+            for edit in edits:
+                if task.lease is not None:
+                    edit(change)
+            return True
+
+        async def update() -> Task | None:
+            try:
+                return await self.repository.update(self.task.id, apply, self.task if edits else None)
+            except StoreError:
+                if time.time() > (self.task.lease or 0.0):
+                    self._lapsed()
+                raise
+
+        task = await patiently(update)
+        self.task, self._erased = task or self.task, task is None
+        self.held = task is not None and self._holds(task)
+
+
+def _nothing(change: Change) -> None:
+    """Makes a write all the same."""
+
+
+async def patiently(use_store: Callable[[], Awaitable[T]]) -> T:
+    """Work that has been acknowledged waits out an outage."""
+    while True:
+        try:
+            return await use_store()
+        except StoreError:
+            await asyncio.sleep(RETRY_SECONDS)

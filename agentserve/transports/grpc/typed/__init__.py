@@ -1,0 +1,1 @@
+"""Each agent's own gRPC service, with a message type for each skill."""

@@ -1,0 +1,424 @@
+"""Servers that share a store, and stop, die or are redeployed. Runs on every store."""
+
+import asyncio
+import contextlib
+import sqlite3
+import threading
+import time
+from collections.abc import AsyncIterator
+from datetime import date
+from typing import Annotated
+
+import pytest
+from pydantic import AfterValidator, BaseModel
+
+from agentserve import Agent, Context, Principal, Problem, Server, SyncContext, skill
+from agentserve.core.calls import Call
+from agentserve.core.values import jsontext
+from agentserve.tasks import lifecycle
+from agentserve.tasks.store import StoreError
+from tests.support.waiting import until
+
+
+class Draft(BaseModel):
+    number: int
+    day: date
+    blob: bytes
+
+
+def even(number):
+    if number % 2:
+        raise ValueError("it is odd")
+    return number
+
+
+Even = Annotated[int, AfterValidator(even)]
+
+
+class Node:
+    """A server without listeners, called through its dispatcher."""
+
+    def __init__(self, server):
+        self.stack = contextlib.AsyncExitStack()
+        self.server = server
+
+    async def send(self, name, meta=None, events=None, **members):
+        is_op = name.startswith("task.")
+        call = self.call = Call(None, None if is_op else name, jsontext.dumps(members), meta or {}, "test")
+        call.op = name if is_op else "call"
+
+        async def emit(event):
+            (events if events is not None else []).append(event)
+
+        return (await self.dispatcher.dispatch(call, emit)).value
+
+    async def submit(self, name, meta=None, **params):
+        return (await self.send(name, meta, **params))["id"]
+
+    async def settled(self, task):
+        return await self.send("task.get", {"prefer": "wait=20"}, task=task)
+
+    async def kinds(self, task):
+        events = await self.engine.store.events(task, 0, 1000)
+        assert [event.seq for event in events] == list(range(1, len(events) + 1))
+        return [event.kind for event in events if event.kind != "status"]
+
+    async def parked(self, task):
+        record = await self.engine.store.load(task)
+        return record.question is not None and record.lease is None and not self.engine.worker.attempts
+
+    async def cut_off(self):
+        """From now on it writes nothing, which to the others is the same as its death."""
+
+        async def refuse(*_):
+            raise StoreError("cut off")
+
+        store = self.engine.store
+        store.write = store.swap = store.tidy = refuse
+        await self.engine._delivery.stop()
+
+    def reconnect(self):
+        for name in ("write", "swap", "tidy"):
+            vars(self.engine.store).pop(name, None)
+
+    async def stop(self):
+        self.reconnect()
+        await self.stack.aclose()
+
+
+@pytest.fixture
+def node(stack, store_url, tmp_path):
+    async def start(*skills, version="1.0.0", auth=None, **settings):
+        settings = {"store": store_url, "state_dir": tmp_path / "state", "grace": 0} | settings
+        made = Node(Server(Agent("sample", skills=skills, version=version, auth=auth), **settings))
+        await made.stack.enter_async_context(made.server.lifespan())
+        made.dispatcher, made.engine = made.server.runtime.dispatcher, made.server.runtime.services["tasks"]
+        stack.push_async_callback(made.stop)
+        return made
+
+    return start
+
+
+def hanging(started, **options):
+    @skill(task=True, **options)
+    async def hang(n: int = 0) -> None:
+        started.append(n)
+        await asyncio.Event().wait()
+
+    return hang
+
+
+async def test_steps_come_back_typed_after_a_hand_back_that_costs_no_attempt(node):
+    ran, keys = [], []
+
+    async def draft(number):
+        ran.append(number)
+        await asyncio.sleep(0.01 * (3 - number))
+        return Draft(number=number, day=date(2026, 1, 2), blob=b"\xff")
+
+    async def flaky():
+        ran.append("flaky")
+        if ran.count("flaky") == 1:
+            raise ConnectionError
+        return "sent"
+
+    @skill(task=True, resume=True)
+    async def review(ctx: Context) -> AsyncIterator[str]:
+        async def last():
+            keys.append(ctx.step_key)
+            if len(keys) == 1:
+                await asyncio.Event().wait()
+
+        order = [0, 1, 2] if not keys else [2, 1, 0]
+        drafts = await asyncio.gather(*(ctx.step("draft", draft, number) for number in order))
+        assert drafts == [Draft(number=number, day=date(2026, 1, 2), blob=b"\xff") for number in order]
+        loop = [await ctx.step("tick", lambda: (ran.append("tick"), len(ran))) for _ in range(2)]
+        assert loop == [(None, 4), (None, 5)]
+        while True:
+            with contextlib.suppress(ConnectionError):
+                yield await ctx.step("send", flaky)
+                break
+        await ctx.step("last", last)
+
+    first = await node(review, task_attempts=1)
+    task = await first.submit("review")
+    await until(lambda: keys)
+    await first.stop()
+    second = await node(review, task_attempts=1)
+    assert (await second.settled(task))["status"] == "succeeded"
+    assert ran == [0, 1, 2, "tick", "tick", "flaky", "flaky"]
+    assert keys[0] == keys[1] is not None
+    assert await second.kinds(task) == ["chunk", "result"]
+
+
+async def test_a_sync_skill_steps_on_its_own_thread_and_is_replayed_after_parking(node):
+    ran = []
+
+    @skill(task=True, resume=True)
+    def sums(ctx: SyncContext) -> int:
+        db = sqlite3.connect(":memory:")
+        with contextlib.closing(db):
+            base = ctx.step("read", lambda: ran.append(ctx.step_key) or db.execute("SELECT 40").fetchone()[0])
+        with contextlib.suppress(ZeroDivisionError):
+            ctx.step("fail", lambda: 1 / 0)
+        return base + ctx.ask("More?", Even)
+
+    one = await node(sums, park_after=0.02)
+    task = await one.submit("sums")
+    await until(lambda: one.parked(task))
+    assert (await one.send("task.answer", task=task, question="q1", data="x"))["code"] == "invalid-input"
+    await one.send("task.answer", task=task, question="q1", data="3")  # only the type itself can refuse this
+    assert (await one.settled(task))["question"]["id"] == "q2"
+    await one.send("task.answer", task=task, question="q2", data=2)
+    assert (await one.settled(task))["result"] == 42
+    assert len(ran) == 1 and ran[0]
+
+
+async def test_a_result_that_cannot_be_recorded_fails_and_says_why(node, caplog):
+    @skill(task=True)
+    async def locks(ctx: Context) -> None:
+        await ctx.step("lock", threading.Lock)
+
+    one = await node(locks)
+    error = (await one.settled(await one.submit("locks")))["error"]
+    assert error["code"] == "internal" and error["detail"] in caplog.text
+    assert "step 'lock' cannot be recorded" in error["detail"]
+
+
+async def test_any_server_can_watch_answer_and_cancel(node):
+    started = []
+
+    @skill(task=True)
+    async def pick(ctx: Context) -> int:
+        return await ctx.ask("Which?", Even)
+
+    one = await node(pick, hanging(started))
+    task, hung = await one.submit("pick"), await one.submit("hang")
+    await one.settled(task)
+    await until(lambda: started)
+    other = await node(pick, hanging(started))
+    watch = asyncio.create_task(other.send("task.watch", task=task))
+    assert "it is odd" in (await other.send("task.answer", task=task, question="q1", data=3))["detail"]
+    await other.send("task.answer", task=task, question="q1", data=4)
+    assert await watch == 4
+    assert (await other.send("task.cancel", task=hung))["status"] == "cancelled"
+    await until(lambda: not one.engine.worker.attempts)
+
+
+@pytest.mark.parametrize("park_after", [0.02, 60])
+async def test_a_question_expires(node, park_after):
+    @skill(task=True, resume=True)
+    async def patient(ctx: Context) -> str:
+        try:
+            return await ctx.ask("There?", timeout=0.2)
+        except Problem as problem:
+            return problem.code
+
+    one = await node(patient, park_after=park_after)
+    task = await one.submit("patient")
+    assert await one.send("task.watch", task=task) == "timeout"
+    assert (await one.send("task.answer", task=task, question="q1", data="late"))["code"] == "conflict"
+
+
+async def test_a_changed_question_inherits_no_answer(node):
+    def asking(text):
+        @skill(task=True, resume=True)
+        async def pay(ctx: Context) -> bool:
+            return await ctx.ask(text, bool)
+
+        return pay
+
+    old = await node(asking("Pay 5?"))
+    task = await old.submit("pay")
+    await old.settled(task)
+    await old.stop()
+    new = await node(asking("Pay 500?"))
+    await new.send("task.answer", task=task, question="q1", data=True)
+    assert (await new.settled(task))["question"]["text"] == "Pay 500?"
+
+
+async def test_a_dead_servers_task_is_taken_over_and_its_late_writes_are_fenced(node):
+    gates = []
+
+    @skill(task=True, resume=True)
+    async def work() -> int:
+        gates.append(gate := asyncio.Event())
+        await gate.wait()
+        return gates.index(gate)
+
+    dead = await node(work, lease=0.3)
+    task = await dead.submit("work")
+    await until(lambda: gates)
+    await dead.cut_off()
+    gates[0].set()
+    heir = await node(work)
+    await until(lambda: len(gates) == 2)
+    dead.reconnect()
+    await until(lambda: not dead.engine.worker.attempts)
+    gates[1].set()
+    assert (await heir.settled(task))["result"] == 1
+    assert await heir.kinds(task) == ["restarted", "result"]
+
+
+@pytest.mark.parametrize(
+    ("options", "end", "named"),
+    [({}, "dies", "resume=True"), ({}, "drains", "resume=True"), ({"resume": True}, "dies", "task_attempts")],
+)
+async def test_work_that_may_not_run_again_is_interrupted(node, options, end, named):
+    started = []
+    first = await node(hanging(started, **options), lease=0.3)
+    task = await first.submit("hang")
+    await until(lambda: started)
+    await (first.cut_off() if end == "dies" else first.stop())
+    error = (await (await node(hanging(started, **options), task_attempts=1)).settled(task))["error"]
+    assert error["code"] == "interrupted" and named in error["detail"]
+    assert started == [0]
+
+
+async def test_the_queue_is_capped_and_unstarted_work_outlives_the_server(node):
+    started = []
+
+    @skill(task=True)
+    async def quick() -> str:
+        return "done"
+
+    first = await node(hanging(started, concurrency=1), quick, max_queued_tasks=2)
+    await first.submit("hang", n=0)
+    await until(lambda: started)
+    await first.submit("hang", n=1)
+    assert (await first.settled(await first.submit("quick")))["result"] == "done"
+    await first.submit("hang", n=2)
+    refusal = await first.send("hang", n=3)
+    assert refusal["status"] == 503 and "max_queued_tasks" in refusal["detail"]
+    await first.stop()
+    await node(hanging(started))
+    await until(lambda: sorted(started) == [0, 1, 2])
+
+
+@pytest.mark.parametrize(
+    ("deploy", "code"),
+    [("removed", "gone"), ("major", "gone"), ("changed", "conflict"), ("unsafe", "interrupted")],
+)
+async def test_a_deploy_that_breaks_a_task_fails_it_clearly(node, deploy, code, monkeypatch):
+    monkeypatch.setattr("agentserve.tasks.running.worker._STRANGER_SECONDS", 0.05)
+    started = []
+    old = await node(hanging(started, resume=True), lease=0.5)
+    task = await old.submit("hang", n=1)
+    await until(lambda: started)
+    await old.stop()
+
+    @skill(id="other" if deploy == "removed" else "hang", task=True, resume=deploy != "unsafe")
+    async def changed(text: str) -> None: ...
+
+    new = await node(changed, version="2.0.0" if deploy == "major" else "1.1.0")
+    assert (await new.settled(task))["error"]["code"] == code
+
+
+async def test_the_log_is_capped_and_finished_tasks_expire(node):
+    @skill(task=True)
+    async def flood() -> AsyncIterator[str]:
+        for _ in range(600):
+            yield "x" * 134
+
+    one = await node(flood, max_task_log=1000)
+    task = await one.submit("flood")
+    await one.settled(task)
+    assert await one.kinds(task) == ["chunk"] * 5 + ["truncated", "result"]
+    kept = await one.engine.store.load(task)
+    assert kept.keep_until == pytest.approx(time.time() + 7 * 24 * 3600, abs=60)
+    await one.engine.repository.update(task, lambda change: setattr(change.task, "keep_until", 1.0))
+
+    async def erased():
+        return await one.engine.store.entry(task, lifecycle.PARAMETERS) is None
+
+    await until(erased)
+    assert (await one.settled(task))["code"] == "task-not-found"
+
+
+async def test_a_task_keeps_its_principal_and_labels_but_no_credential(node):
+    async def auth(meta):
+        return Principal("ann", "read", {"raw": meta.bearer, "plan": "pro"})
+
+    @skill(task=True)
+    async def who(ctx: Context) -> list:
+        return [ctx.principal.claims["plan"], ctx.session_id, ctx.transport, sorted(ctx.meta)]
+
+    one = await node(who, auth=auth)
+    task = await one.submit(
+        "who", {"authorization": "Bearer s3cret", "cookie": "s3cret", "baggage": "session.id=7"}
+    )
+    await one.submit("who")
+    assert (await one.settled(task))["result"] == ["pro", "7", "test", ["baggage"]]
+    assert b"s3cret" not in (await one.engine.store.load(task)).encode()
+    assert [found["id"] for found in (await one.send("task.list", labels={"session.id": "7"}))["tasks"]] == [
+        task
+    ]
+
+
+@pytest.mark.parametrize("idempotent", [False, True])
+async def test_a_key_is_held_until_a_cancelled_thread_returns(node, idempotent):
+    go, runs = threading.Event(), []
+
+    @skill(idempotent=idempotent)
+    def charge() -> int:
+        runs.append(1)
+        go.wait(30)
+        return len(runs)
+
+    one, key = await node(charge), {"idempotency-key": "k"}
+    first = asyncio.create_task(one.send("charge", key))
+    await until(lambda: runs)
+    one.call.cancel()
+    assert (await first)["code"] == "cancelled"
+    assert (await one.send("charge", key))["code"] == "conflict"
+    go.set()
+    await until(lambda: not one.dispatcher.in_flight)
+    repeat = await one.send("charge", key)
+    assert repeat == 2 if idempotent else repeat["code"] == "interrupted"
+
+
+async def test_a_key_is_free_after_bad_input_and_after_its_time(node):
+    runs = []
+
+    @skill
+    async def add(n: int) -> int:
+        runs.append(n)
+        return len(runs)
+
+    one, key = await node(add, idempotency_retention=0.2), {"idempotency-key": "k"}
+    assert (await one.send("add", {"idempotency-key": '"open'}, n=1))["code"] == "malformed"
+    assert (await one.send("add", key, n="x"))["code"] == "invalid-input"
+
+    async def runs_again():
+        return await one.send("add", key, n=1) == 2
+
+    await until(runs_again)
+
+
+@pytest.mark.parametrize("status", [400, 429, 503])
+@pytest.mark.parametrize(
+    ("options", "members", "count"), [({}, {}, 1), ({"idempotent": True}, {}, 2), ({}, {"started": False}, 2)]
+)
+async def test_a_skills_own_refusal_frees_its_key_only_if_a_rerun_is_safe(
+    node, status, options, members, count
+):
+    runs = []
+
+    @skill(**options)
+    async def charge() -> None:
+        runs.append(1)
+        raise Problem(status, "Charged, but no receipt was sent.", **members)
+
+    one = await node(charge)
+    assert [(await one.send("charge", {"idempotency-key": "k"}))["status"] for _ in range(2)] == [status] * 2
+    assert len(runs) == count
+
+
+async def test_a_change_that_cannot_be_stored_fails_the_task_at_once(node, caplog):
+    @skill(resume=True)
+    async def confirm(ctx: Context) -> bool:
+        return await ctx.ask("Delete \udcff.txt?", bool)  # a file name that is not UTF-8
+
+    one = await node(confirm, lease=600)
+    assert (await one.send("confirm", {"prefer": "respond-async, wait=20"}))["code"] == "internal"
+    assert "surrogates not allowed" in caplog.text
