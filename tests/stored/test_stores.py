@@ -148,7 +148,7 @@ async def test_a_catalogue_opens_whole(kind, restore, registry, site):
     site.put("/planner/agent.json", {"name": "planner", "version": "2.0.0", "skills": skills})
     http = await registry(keys=True, **restore("catalogue"))
     planner = f"planner@{site.host}"
-    for caller, ids in (({}, [planner, "translator"]), (CLERK, ["repository", planner, "translator"])):
+    for caller, ids in (({}, [planner, "translator"]), (CLERK, ["ledger", planner, "translator"])):
         assert [entry["id"] for entry in (await http.get("/agents", headers=caller)).json()["agents"]] == ids
     found = (await http.post("/agents/search", json={"query": "French"})).json()["results"]
     assert [result["id"] for result in found] == ["translator"]

@@ -233,8 +233,8 @@ def test_a_consent_file_edited_by_hand(tmp_path):
 
 @pytest.mark.parametrize("typed", [b"y\n", b"\n"])
 def test_the_question_at_a_terminal(typed):
-    script = "from agentserve.cli.output import run; from agentserve.cli.reach import Access, Reach; "
-    script += "run(Reach('agent+local://a', Access()).consent.require('a', 's'))"
+    script = "from agentserve.cli.output import run; from agentserve.cli.reach import AccessFlags, Reach; "
+    script += "run(Reach('agent+local://a', AccessFlags()).consent.require('a', 's'))"
     ours, theirs = pty.openpty()
     with open(ours, "r+b", buffering=0) as terminal, open(theirs, "rb"):
         terminal.write(typed)

@@ -61,7 +61,7 @@ async def test_stopping_at_the_moment_that_the_broker_is_lost(serve, sample, mos
         await asyncio.sleep(0)
     async with asyncio.timeout(30):
         await listener.close()
-    assert server.addresses.mqtt is None and listener._task.done()
+    assert server.addresses.mqtt is None and not listener._connecting._scopes
 
 
 async def test_only_public_agents_are_retained(serve, stack, sample, probe, mosquitto):
