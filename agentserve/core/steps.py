@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import random
 from collections.abc import Awaitable, Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
 
+from agentserve.core.backoff import Backoff
 from agentserve.core.clock import Clock, Duration, seconds
 from agentserve.core.problems import Problem, quoted
 
 T = TypeVar("T")
-
-_MOST_DOUBLINGS = 40  # more would overflow a date, and nobody would live to see it
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,8 +54,7 @@ def retry_time(step: Step, tries: int, error: BaseException, now: float) -> floa
     """When to try again after that many tries have failed, or None to give up."""
     if tries >= step.attempts or not (isinstance(error, Exception) and isinstance(error, step.retry_on)):
         return None
-    doubled = seconds(step.backoff, "backoff") * 2.0 ** min(tries - 1, _MOST_DOUBLINGS)
-    return now + doubled * random.uniform(0.8, 1)
+    return now + Backoff(seconds(step.backoff, "backoff"), jitter=0.2).delay(tries)
 
 
 def deadline_of(step: Step, now: float) -> float | None:

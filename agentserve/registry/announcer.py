@@ -12,12 +12,13 @@ import httpx2
 
 from agentserve.client.search import registry_request
 from agentserve.core.background import Background
+from agentserve.core.backoff import Backoff
 from agentserve.core.ports import Service
 from agentserve.core.problems import Problem
 
 log = logging.getLogger("agentserve")
 
-_FIRST_RETRY = 0.25
+_FIRST_RETRY = 0.5
 _PATIENCE = 60.0
 _WITHDRAWAL_SECONDS = 2.0
 
@@ -60,7 +61,7 @@ class Announcer(Service):
         await self._http.aclose()
 
     async def _keep(self, site: str) -> None:
-        pause, told = _FIRST_RETRY, ""
+        backoff, failures, told = Backoff(_FIRST_RETRY, self._ttl / 3), 0, ""
         while True:
             try:
                 await self._send("POST", {"url": site, "ttl": self._ttl})
@@ -69,12 +70,12 @@ class Announcer(Service):
                     log.warning(
                         "%s is not registered at %s, and will try again: %r", site, self._url, str(problem)
                     )
-                pause, told = min(2 * pause, self._ttl / 3), problem.code
-                await asyncio.sleep(pause)
+                failures, told = failures + 1, problem.code
+                await asyncio.sleep(backoff.delay(failures))
             else:
                 if told != "registered":
                     log.info("%s is registered at %s.", site, self._url)
-                pause, told = _FIRST_RETRY, "registered"
+                failures, told = 0, "registered"
                 await asyncio.sleep(self._ttl / 3)
 
     async def _send(self, method: str, body: Any, **query: str) -> None:

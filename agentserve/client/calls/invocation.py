@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import inspect
 import math
-import random
 import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from time import monotonic
@@ -27,6 +26,7 @@ from agentserve.client.messages import (
 )
 from agentserve.client.options import Options, meta_of
 from agentserve.client.uris import AgentUri
+from agentserve.core.backoff import Backoff
 from agentserve.core.calls import FINAL_EVENTS
 from agentserve.core.problems import Problem
 
@@ -35,6 +35,7 @@ Plan = Callable[[CallTarget, Route], tuple[ClientRequest, bool]]
 
 RETRIES = 2
 MOST_ASKINGS = 3  # of one question, whose answers are refused
+_BACKOFF = Backoff(0.2, 4.0, jitter=0.5)
 # A server that asks for a longer wait than this is not retried: its caller should know.
 _LONGEST_WAIT = 10.0
 # The server has the deadline too. Left to end the call itself, it records a timeout and not a cancel.
@@ -134,7 +135,7 @@ class Invocation:
     async def pause(self, attempt: int, problem: Problem) -> None:
         """Back off, or raise the problem if the wait would be too long to be of use."""
         asked = retry_after(problem.extensions.get("retry_after", problem.headers.get("retry-after")))
-        wait = max(asked or 0, min(0.1 * 2 ** min(attempt, 6), 4.0) * random.uniform(0.5, 1))
+        wait = max(asked or 0, _BACKOFF.delay(attempt))
         if wait > _LONGEST_WAIT or monotonic() + wait >= self.deadline:
             raise problem
         await asyncio.sleep(wait)

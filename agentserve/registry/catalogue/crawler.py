@@ -14,6 +14,7 @@ from time import time
 from urllib.parse import urlsplit
 
 from agentserve.client.net.fetching import Fetcher
+from agentserve.core.backoff import Backoff
 from agentserve.core.problems import Problem
 from agentserve.registry.catalogue.catalogue import Catalogue
 from agentserve.registry.catalogue.reading import Card, Harvest, SiteReader
@@ -101,7 +102,7 @@ class Crawler:
                     del site.seen[place]
         site.error = " ".join(faults[:3])[:1000] or None
         site.failures = site.failures + 1 if faults else 0
-        wait = min(schedule.interval * 2 ** min(site.failures, 20), _LONGEST_RETRY)
+        wait = Backoff(schedule.interval, _LONGEST_RETRY).delay(site.failures + 1)
         if isinstance(harvest, Harvest):
             wait = min(harvest.fresh_until - now, wait) if faults else harvest.fresh_until - now
         site.due = now + max(min(wait, schedule.drop_after / 2), schedule.interval)

@@ -17,6 +17,7 @@ from contextlib import AsyncExitStack
 from time import monotonic
 from typing import Any
 
+from agentserve.core.backoff import Backoff
 from agentserve.core.problems import SetupError
 from agentserve.server.listeners import grpc, mqtt, unix
 from agentserve.server.process.shared import Shared
@@ -27,7 +28,7 @@ log = logging.getLogger("agentserve")
 
 # A worker that dies sooner than this is restarted after a growing pause.
 _STEADY_SECONDS = 10.0
-_LONGEST_PAUSE = 5.0
+_BACKOFF = Backoff(0.1, 5.0)
 # Beyond the grace period, for cancelled calls and teardown.
 _EXIT_SECONDS = 15.0
 
@@ -129,7 +130,7 @@ class Supervisor:
         self._stopping.set()
 
     async def _keep(self, bound: BoundListeners, index: int, first_report: asyncio.Future[str]) -> None:
-        pause = 0.0
+        failures = 0
         while not self._stopping.is_set():
             began = monotonic()
             failure = await self._run_once(bound, index, first_report)
@@ -139,10 +140,10 @@ class Supervisor:
                 first_report.set_exception(SetupError(failure))
                 await self._stopping.wait()
                 return
-            pause = 0.0 if monotonic() - began > _STEADY_SECONDS else min(max(2 * pause, 0.1), _LONGEST_PAUSE)
+            failures = 0 if monotonic() - began > _STEADY_SECONDS else failures + 1
             log.error("%s Starting another.", failure)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(pause):
+                async with asyncio.timeout(_BACKOFF.delay(failures) if failures else 0):
                     await self._stopping.wait()
 
     async def _run_once(self, bound: BoundListeners, index: int, first_report: asyncio.Future[str]) -> str:

@@ -12,12 +12,13 @@ from typing import Any
 import aiohttp
 import nio  # type: ignore[import-untyped]
 
+from agentserve.core.backoff import Backoff
 from agentserve.core.problems import quoted
 from agentserve.transports.matrix.accounts import MatrixAccount
 from agentserve.transports.matrix.events import RoomEvent
 
 _REQUEST_SECONDS = 30.0
-_FIRST_DELAY, _LONGEST_DELAY = 0.1, 5.0
+_BACKOFF = Backoff(0.1, 5.0)
 _PAGE = 100
 _REMEMBERED_EVENTS = 4096
 _NOTHING = {"not_types": ["*"]}
@@ -73,9 +74,9 @@ class Homeserver:
 
     async def send(self, room: str, kind: str, content: Mapping[str, Any], patience: float) -> None:
         """Tries for `patience` seconds under one transaction id, so the event is stored at most once."""
-        transaction, delay = os.urandom(16).hex(), _FIRST_DELAY
+        transaction = os.urandom(16).hex()
         deadline = asyncio.get_running_loop().time() + patience
-        while True:
+        for delay in _BACKOFF.delays():
             try:
                 sending = self._client.room_send(room, kind, dict(content), transaction)
                 await self._ask(sending, f"take an event for {room}")
@@ -84,7 +85,6 @@ class Homeserver:
                 if error.lasting or asyncio.get_running_loop().time() + delay > deadline:
                     raise
             await asyncio.sleep(delay)
-            delay = min(2 * delay, _LONGEST_DELAY)
 
     async def follow(self, rooms: Sequence[str], kinds: Sequence[str]) -> None:
         """Pass over the rooms' history, so that `events` begins at the present."""

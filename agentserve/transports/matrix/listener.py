@@ -10,6 +10,7 @@ import ssl
 from collections.abc import Collection, Sequence
 
 from agentserve.core.background import Background
+from agentserve.core.backoff import Backoff
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.ports import Service
 from agentserve.core.problems import SetupError
@@ -22,7 +23,7 @@ from agentserve.transports.matrix.rooms import Room
 
 log = logging.getLogger("agentserve")
 
-_FIRST_DELAY, _LONGEST_DELAY = 0.1, 10.0
+_BACKOFF = Backoff(0.1, 10.0)
 _START_SECONDS = 15.0  # how long start-up waits for a homeserver that does not answer
 _STOP_SECONDS = 5.0
 _LONGEST_POLL = 20.0
@@ -88,13 +89,13 @@ class MatrixListener(Service):
         return None if self._site.bound.matrix else "not connected to the Matrix homeserver"
 
     async def _stay_connected(self) -> None:
-        delay = _FIRST_DELAY
+        delays = _BACKOFF.delays()
         while True:
             try:
                 if not self._rooms:
                     await self._enter_rooms()
                 await self._read()
-                delay = _FIRST_DELAY
+                delays = _BACKOFF.delays()
                 continue
             except HomeserverError as error:
                 if str(error) != str(self._fault) and (self._tried.is_set() or not error.lasting):
@@ -104,8 +105,7 @@ class MatrixListener(Service):
                 log.exception("The Matrix listener failed, and will go on.")
             self._site.announce(matrix=None)
             self._tried.set()
-            await asyncio.sleep(delay)
-            delay = min(2 * delay, _LONGEST_DELAY)
+            await asyncio.sleep(next(delays))
 
     async def _enter_rooms(self) -> None:
         homeserver = self._homeserver

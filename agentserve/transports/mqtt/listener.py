@@ -6,12 +6,12 @@ import asyncio
 import contextlib
 import logging
 import os
-import random
 import ssl
 from collections.abc import Callable
 from time import monotonic
 
 from agentserve.core.background import Background
+from agentserve.core.backoff import Backoff
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.frames.encoding import FRAME_OVERHEAD
 from agentserve.core.ports import Service
@@ -27,7 +27,7 @@ from agentserve.transports.mqtt.retained import Retained
 
 log = logging.getLogger("agentserve")
 
-_FIRST_DELAY, _LONGEST_DELAY = 0.1, 10.0
+_BACKOFF = Backoff(0.1, 10.0, jitter=0.5)
 _START_SECONDS = 5.0  # how long start-up waits for a broker that does not answer
 _STOP_SECONDS = 2.0
 _REFRESH_SECONDS = 1.0
@@ -94,7 +94,7 @@ class MqttListener(Service):
         return None if self._live else "not connected to the MQTT broker"
 
     async def _stay_connected(self) -> None:
-        delay = _FIRST_DELAY
+        delays = _BACKOFF.delays()
         while True:
             began = monotonic()
             try:
@@ -104,10 +104,9 @@ class MqttListener(Service):
             except* Exception:
                 log.exception("The MQTT listener failed, and will connect again.")
             self._tried.set()
-            if monotonic() - began > 3 * _LONGEST_DELAY:
-                delay = _FIRST_DELAY
-            await asyncio.sleep(delay * random.uniform(0.5, 1))  # so that replicas do not return as one
-            delay = min(2 * delay, _LONGEST_DELAY)
+            if monotonic() - began > 3 * _BACKOFF.longest:
+                delays = _BACKOFF.delays()
+            await asyncio.sleep(next(delays))
             if self._revive is not None:
                 await asyncio.to_thread(self._revive)
 
