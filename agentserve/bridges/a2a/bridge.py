@@ -9,12 +9,12 @@ from pydantic import BaseModel
 
 from agentserve.bridges.a2a import requests
 from agentserve.bridges.a2a.callers import OPERATIONS, A2aCaller, perform
-from agentserve.bridges.a2a.errors import refusal
 from agentserve.bridges.a2a.listing import list_tasks
 from agentserve.bridges.a2a.push import Push
-from agentserve.bridges.a2a.requests import Json
 from agentserve.bridges.a2a.sending import Sending, Started
 from agentserve.bridges.a2a.tasks import Publish, Tasks
+from agentserve.client.foreign.a2a_errors import refusal
+from agentserve.client.foreign.a2a_parts import Json
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.problems import Problem, quoted, suggestion
 from agentserve.tasks.engine import TaskEngine

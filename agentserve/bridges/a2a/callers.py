@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from agentserve.bridges.a2a.card import LEGACY_VERSION, VERSION
-from agentserve.bridges.a2a.errors import refusal
 from agentserve.bridges.a2a.requests import A2aMessage
+from agentserve.client.foreign.a2a_errors import refusal
 from agentserve.core.calls import Call, Emit, Event, discard
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.dispatch.failures import error_event

@@ -7,9 +7,9 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from agentserve.bridges.a2a.errors import refusal
-from agentserve.bridges.a2a.requests import A2aMessage, Json, Part
-from agentserve.client.foreign.a2a_numbers import refuse_rounded
+from agentserve.bridges.a2a.requests import A2aMessage, Part
+from agentserve.client.foreign.a2a_errors import refusal
+from agentserve.client.foreign.a2a_parts import Json, refuse_rounded
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import jsontext

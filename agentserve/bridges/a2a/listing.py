@@ -7,9 +7,10 @@ from datetime import datetime
 from a2a.types.a2a_pb2 import TaskState
 
 from agentserve.bridges.a2a.callers import A2aCaller
-from agentserve.bridges.a2a.requests import A2aListing, Json
+from agentserve.bridges.a2a.requests import A2aListing
 from agentserve.bridges.a2a.tasks import Tasks
 from agentserve.bridges.a2a.timeline import SESSION_LABEL, STATES
+from agentserve.client.foreign.a2a_parts import Json
 from agentserve.core.calls import Call, Emit
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import jsontext

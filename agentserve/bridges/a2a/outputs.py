@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
-from agentserve.bridges.a2a.requests import Json
-from agentserve.client.foreign.a2a_numbers import spelled
+from agentserve.client.foreign.a2a_parts import Json, data_part
 from agentserve.core import media
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.values import jsontext
@@ -15,8 +13,6 @@ from agentserve.core.values.schemas import Schema, admitted_types
 
 _BYTES = "application/octet-stream"
 _TEXT = "text/plain"
-# In the metadata of an artifact, or of a message's part: it was emitted on the way, and is not the result.
-EMITTED = "agentserve/chunks"
 
 
 class Outputs:
@@ -59,16 +55,6 @@ class Outputs:
             del attachment["data"]
             attachment["part"] = position
         return [{"text": jsontext.dumps(value).decode()} if as_text else data_part(value), *files]
-
-
-def as_emitted(holder: Json) -> Json:
-    return holder | {"metadata": holder.get("metadata", {}) | {EMITTED: True}}
-
-
-def data_part(value: Any) -> Json:
-    value, pointers = spelled(value)
-    part = {"data": value, "mediaType": media.JSON}
-    return part | {"metadata": {"integers": pointers}} if pointers else part
 
 
 def wants_text(accepted: Sequence[str]) -> bool:

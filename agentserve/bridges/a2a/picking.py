@@ -8,7 +8,8 @@ import json
 import time
 
 from agentserve.bridges.a2a.callers import A2aCaller
-from agentserve.bridges.a2a.requests import Json, Send, digest
+from agentserve.bridges.a2a.requests import Send, digest
+from agentserve.client.foreign.a2a_parts import Json
 from agentserve.core.calls import Call, Emit
 from agentserve.core.definition import callables
 from agentserve.core.dispatch.dispatcher import Dispatcher

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from agentserve.bridges.a2a.callers import A2aCaller
-from agentserve.bridges.a2a.errors import refusal
-from agentserve.bridges.a2a.requests import Json, NamedPush, PushConfig, PushListing
+from agentserve.bridges.a2a.conversions import legacy_task
+from agentserve.bridges.a2a.requests import NamedPush, PushConfig, PushListing
 from agentserve.bridges.a2a.tasks import Tasks
-from agentserve.bridges.a2a.wire import legacy
+from agentserve.client.foreign.a2a_errors import refusal
+from agentserve.client.foreign.a2a_parts import Json
 from agentserve.core.calls import FINAL_EVENTS, Call, Emit
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import jsontext
@@ -97,7 +98,7 @@ class Push:
         stale = task.finished and event.kind not in FINAL_EVENTS
         if stale or event.kind not in ("status", "ask", *FINAL_EVENTS):
             return None
-        return jsontext.dumps(legacy.task_json(await self._tasks.snapshot(task, history=0)))
+        return jsontext.dumps(legacy_task(await self._tasks.snapshot(task, history=0)))
 
     async def _follows_chunk(self, task: Task, seq: int) -> bool:
         for earlier in range(seq - 1, 0, -1):

@@ -18,11 +18,10 @@ from pydantic import (
 )
 from pydantic.alias_generators import to_camel
 
-from agentserve.client.foreign.a2a_numbers import whole
+from agentserve.client.foreign.a2a_parts import Json, whole
 from agentserve.core.values import jsontext
 from agentserve.core.values.checking import checked
 
-Json = dict[str, Any]
 Name = Annotated[str, Field(max_length=512)]
 Required = Annotated[Name, Field(min_length=1)]
 Data = Annotated[Any, AfterValidator(whole)]

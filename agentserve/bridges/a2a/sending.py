@@ -10,14 +10,14 @@ from urllib.parse import quote
 
 from agentserve.bridges.a2a import tasks
 from agentserve.bridges.a2a.callers import A2aCaller, BridgeCall
-from agentserve.bridges.a2a.errors import refusal
 from agentserve.bridges.a2a.inputs import Inputs, answer_in
-from agentserve.bridges.a2a.outputs import as_emitted, data_part, wants_text
+from agentserve.bridges.a2a.outputs import wants_text
 from agentserve.bridges.a2a.picking import Picking
 from agentserve.bridges.a2a.push import Push
-from agentserve.bridges.a2a.requests import Json, Send, digest
+from agentserve.bridges.a2a.requests import Send, digest
 from agentserve.bridges.a2a.timeline import TEXT_LABEL, context_of
-from agentserve.client.foreign.a2a_numbers import refuse_rounded
+from agentserve.client.foreign.a2a_errors import refusal
+from agentserve.client.foreign.a2a_parts import Json, as_emitted, data_part, refuse_rounded
 from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition.catalog import CompiledSkill

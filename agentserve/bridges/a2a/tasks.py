@@ -11,9 +11,9 @@ from typing import TypeAlias
 
 from agentserve.bridges.a2a.callers import A2aCaller
 from agentserve.bridges.a2a.outputs import Outputs
-from agentserve.bridges.a2a.requests import A2aMessage, Json
+from agentserve.bridges.a2a.requests import A2aMessage
 from agentserve.bridges.a2a.timeline import Timeline
-from agentserve.client.foreign.a2a_numbers import spelled
+from agentserve.client.foreign.a2a_parts import Json, spelled
 from agentserve.core.calls import Call, Emit, Event
 from agentserve.core.definition.catalog import Catalog
 from agentserve.core.ports import Service

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from datetime import UTC, datetime
 
-from agentserve.bridges.a2a.outputs import Outputs, as_emitted
-from agentserve.bridges.a2a.requests import Json
-from agentserve.client.foreign.a2a_numbers import spelled
+from agentserve.bridges.a2a.outputs import Outputs
+from agentserve.client.foreign.a2a_parts import Json, as_emitted, spelled
 from agentserve.core.values import jsontext
 from agentserve.tasks.record import Logged, Task
 

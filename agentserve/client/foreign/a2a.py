@@ -11,16 +11,16 @@ from urllib.parse import quote
 
 import httpx2
 
-from agentserve.bridges.a2a.errors import ERROR_INFO, KINDS
-from agentserve.bridges.a2a.outputs import EMITTED, data_part
-from agentserve.client.foreign.a2a_numbers import unspelled, whole
+from agentserve.client.foreign.a2a_errors import problem_of
+from agentserve.client.foreign.a2a_parts import data_part, unspelled, whole, without_emitted
+from agentserve.core.backoff import Backoff
 from agentserve.core.limits import Limits
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import jsontext
 from agentserve.descriptors.reading.a2a_interfaces import NONE_CALLABLE, callable_interfaces
 
 _LEGACY_METHODS = {"SendMessage": "message/send", "GetTask": "tasks/get"}
-_LONGEST_PAUSE = 2.0
+_POLLING = Backoff(0.1, 2.0)
 _DEFAULT = Limits()
 
 
@@ -79,16 +79,16 @@ class _Link:
         reply = await self._request("SendMessage", {"message": message})
         reply = reply.get("task") or reply.get("message") or reply
         if "parts" in reply:
-            return _value(_without_emitted(reply["parts"]))
-        pause = 0.05
+            return _value(without_emitted(reply["parts"]))
+        pauses = _POLLING.delays()
         while (state := _state(reply)) in ("submitted", "working"):
-            await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+            await asyncio.sleep(next(pauses))
             reply = await self._request("GetTask", {"id": reply["id"]})
         said = reply["status"].get("message") or {}
         words = "".join(part.get("text", "") for part in said.get("parts", ()))
         facts = whole(said.get("metadata") or {})
         artifacts = reply.get("artifacts") or []
-        results = _without_emitted(artifacts)
+        results = without_emitted(artifacts)
         emits = len(results) < len(artifacts)  # so a full log has cost only chunks
         if (reply.get("metadata") or {}).get("truncated") and not emits:
             raise Problem.of("bad-gateway", f"The A2A agent's output is not whole. {words}")
@@ -132,16 +132,12 @@ class _Link:
         with contextlib.suppress(Problem):
             document = jsontext.loads(bytes(content))
         if not reply.is_success or document.get("error"):
-            raise _problem(document.get("error"), reply.status_code)
+            raise problem_of(document.get("error"), reply.status_code)
         return document["result"] if self._binding == "JSONRPC" else document
 
 
 def _state(task: Mapping[str, Any]) -> str:
     return str(task["status"]["state"]).removeprefix("TASK_STATE_").lower().replace("_", "-")
-
-
-def _without_emitted(holders: list[Any]) -> list[Any]:
-    return [holder for holder in holders if not (holder.get("metadata") or {}).get(EMITTED)]
 
 
 def _value(parts: list[Any]) -> Any:
@@ -166,18 +162,3 @@ def _content(part: Mapping[str, Any]) -> Any:
         "name": "filename name",
     }
     return {ours: file[name] for ours, theirs in names.items() for name in theirs.split() if name in file}
-
-
-def _problem(error: Any, status: int) -> Problem:
-    error = error if isinstance(error, dict) else {}
-    detail = str(error.get("message") or f"The A2A agent answered {status}.")[:2000]
-    listed = error.get("data") or error.get("details")
-    found = (one for one in listed if isinstance(one, dict)) if isinstance(listed, list) else ()
-    info: Any = next((one for one in found if one.get("@type") == ERROR_INFO), {})
-    ours = info.get("metadata") or {}
-    if str(ours.get("status")).isdecimal() and "code" in ours:
-        return Problem.from_dict({"status": int(ours["status"]), "code": ours["code"], "detail": detail})
-    for code, kind in KINDS.items():
-        if error.get("code") == kind.number or info.get("reason") == kind.reason:
-            return Problem(kind.status, detail, code=code)
-    return Problem(status if 400 <= status < 500 or status == 503 else 502, detail)

@@ -13,7 +13,7 @@ from pydantic import AnyUrl, BaseModel
 
 from agentserve import Agent, Context, Problem
 from agentserve.client.foreign.a2a import call_agent
-from agentserve.client.foreign.a2a_numbers import refuse_rounded, spelled, unspelled, whole
+from agentserve.client.foreign.a2a_parts import refuse_rounded, spelled, unspelled, whole
 from agentserve.core.values import jsontext
 from agentserve.core.values.attachments import File
 from agentserve.core.values.conversion import ValueDecoder

@@ -20,7 +20,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from agentserve import Agent, Context, Principal, Server
-from agentserve.bridges.a2a.errors import KINDS
+from agentserve.client.foreign.a2a_errors import KINDS
 from agentserve.core.problems import SetupError
 from tests.support import a2a_app
 from tests.support.a2a_calls import (

@@ -15,12 +15,12 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.rpc import code_pb2, error_details_pb2, status_pb2
 
-from agentserve.bridges.a2a import errors
 from agentserve.bridges.a2a.bridge import A2aBridge
 from agentserve.bridges.a2a.callers import A2aCaller
+from agentserve.bridges.a2a.conversions import to_dict, to_proto
 from agentserve.bridges.a2a.wire import legacy
-from agentserve.bridges.a2a.wire.handler import to_dict, to_proto
 from agentserve.bridges.framing import stalled
+from agentserve.client.foreign import a2a_errors as errors
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.problems import Problem
 from agentserve.descriptors.addresses import Site

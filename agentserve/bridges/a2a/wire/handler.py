@@ -4,43 +4,21 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 from a2a.server.context import ServerCallContext
 from a2a.server.request_handlers.request_handler import RequestHandler
 from a2a.types import a2a_pb2 as pb
-from google.protobuf import json_format
 from google.protobuf.message import Message
 
+from agentserve.bridges.a2a.bridge import A2aBridge
 from agentserve.bridges.a2a.callers import A2aCaller
-from agentserve.bridges.a2a.requests import Json
-from agentserve.core.problems import Problem
-
-if TYPE_CHECKING:
-    from agentserve.bridges.a2a.bridge import A2aBridge
-
-M = TypeVar("M", bound=Message)
+from agentserve.bridges.a2a.conversions import M, to_dict, to_proto
+from agentserve.client.foreign.a2a_parts import Json
 
 
 def context_for(caller: A2aCaller) -> ServerCallContext:
     return ServerCallContext(state={"caller": caller})
-
-
-def to_dict(request: Message) -> Json:
-    try:
-        return json_format.MessageToDict(request)
-    except (json_format.Error, ValueError) as error:  # NaN, or a time that does not exist
-        raise Problem.of("invalid-input", f"The request is not valid: {str(error)[:200]}") from None
-
-
-def to_proto(document: Json, kind: type[M]) -> M:
-    try:
-        return json_format.ParseDict(document, kind())
-    except json_format.ParseError as error:
-        if "too deep" not in str(error):
-            raise
-        detail = "The result is nested too deeply for protobuf. Read it over A2A 1.0's JSON-RPC or REST."
-        raise Problem.of("not-acceptable", detail) from None
 
 
 class Handler(RequestHandler):

@@ -13,14 +13,13 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from agentserve.bridges.a2a import errors
 from agentserve.bridges.a2a.bridge import STREAMS, A2aBridge
 from agentserve.bridges.a2a.callers import A2aCaller
 from agentserve.bridges.a2a.card import CARD_OP, CARD_PATH
-from agentserve.bridges.a2a.requests import Json
 from agentserve.bridges.a2a.wire import legacy
 from agentserve.bridges.framing import EventSource, json_body, mount
-from agentserve.client.foreign.a2a_numbers import whole
+from agentserve.client.foreign import a2a_errors as errors
+from agentserve.client.foreign.a2a_parts import Json, whole
 from agentserve.core import media
 from agentserve.core.definition.option_rules import VERSION_SEGMENT
 from agentserve.core.problems import Problem, quoted

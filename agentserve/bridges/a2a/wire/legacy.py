@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from a2a.compat.v0_3 import a2a_v0_3_pb2 as pb
-from a2a.compat.v0_3 import conversions, types
+from a2a.compat.v0_3 import types
 from a2a.compat.v0_3.proto_utils import FromProto, ToProto
 from a2a.compat.v0_3.request_handler import RequestHandler03
-from a2a.types import a2a_pb2
 from a2a.utils.errors import A2AError, TaskNotFoundError
 from google.protobuf import empty_pb2, json_format
 from google.protobuf.message import Message
 
+from agentserve.bridges.a2a.bridge import A2aBridge
 from agentserve.bridges.a2a.callers import A2aCaller
-from agentserve.bridges.a2a.requests import Json, read
-from agentserve.bridges.a2a.wire.handler import Handler, context_for, to_proto
-from agentserve.client.foreign.a2a_numbers import whole
+from agentserve.bridges.a2a.conversions import legacy_json
+from agentserve.bridges.a2a.requests import read
+from agentserve.bridges.a2a.wire.handler import Handler, context_for
+from agentserve.client.foreign.a2a_parts import Json
 from agentserve.core.problems import Problem
-
-if TYPE_CHECKING:
-    from agentserve.bridges.a2a.bridge import A2aBridge
 
 
 class LegacyMethod(NamedTuple):
@@ -111,7 +109,7 @@ class Legacy:
         self._handler = RequestHandler03(Handler(bridge))
 
     async def jsonrpc(self, method: LegacyMethod, caller: A2aCaller, params: Any, send: Send) -> None:
-        await self._run(method, caller, params, lambda result: send(_as_json(result)))
+        await self._run(method, caller, params, lambda result: send(legacy_json(result)))
 
     async def proto(self, method: LegacyMethod, caller: A2aCaller, request: Message, send: Send) -> None:
         with translating():
@@ -138,10 +136,6 @@ class Legacy:
                 await send(event)
 
 
-def task_json(task: Json) -> Any:
-    return _as_json(conversions.to_compat_task(to_proto(task, a2a_pb2.Task)))
-
-
 @contextlib.contextmanager
 def translating() -> Iterator[None]:
     """The bridge raises Problems, so these come from the SDK's reading of the request."""
@@ -151,9 +145,3 @@ def translating() -> Iterator[None]:
         raise Problem.of("task-not-found", "The task has no push notification config.") from None
     except (A2AError, json_format.Error, ValueError, OverflowError, KeyError) as error:
         raise Problem.of("invalid-input", f"The request is not valid: {str(error)[:200]}") from None
-
-
-def _as_json(result: Any) -> Any:
-    if isinstance(result, list):
-        return [_as_json(item) for item in result]
-    return result and whole(result.model_dump(mode="json", by_alias=True, exclude_none=True))

@@ -1,4 +1,4 @@
-"""The one table from problems to A2A's errors, and how each binding writes them."""
+"""The one table between problems and A2A's errors, and how they are written and read."""
 
 from __future__ import annotations
 
@@ -92,3 +92,19 @@ def as_rest(problem: Problem, legacy: bool) -> tuple[int, dict[str, Any]]:
     error = {"code": kind.status, "status": kind.grpc, "message": problem.detail, "details": details(problem)}
     older = {"type": kind.name or problem.code, "message": problem.detail} if legacy else {}
     return kind.status, {"error": error, **older}
+
+
+def problem_of(error: Any, status: int) -> Problem:
+    """The problem in another server's `error`, whatever shape that has."""
+    error = error if isinstance(error, dict) else {}
+    detail = str(error.get("message") or f"The A2A agent answered {status}.")[:2000]
+    listed = error.get("data") or error.get("details")
+    found = (one for one in listed if isinstance(one, dict)) if isinstance(listed, list) else ()
+    info: Any = next((one for one in found if one.get("@type") == ERROR_INFO), {})
+    ours = info.get("metadata") or {}
+    if str(ours.get("status")).isdecimal() and "code" in ours:
+        return Problem.from_dict({"status": int(ours["status"]), "code": ours["code"], "detail": detail})
+    for code, kind in KINDS.items():
+        if error.get("code") == kind.number or info.get("reason") == kind.reason:
+            return Problem(kind.status, detail, code=code)
+    return Problem(status if 400 <= status < 500 or status == 503 else 502, detail)

@@ -1,4 +1,7 @@
-"""A2A's data is a protobuf `Value`, in which every number is a double. Integers stay exact all the same."""
+"""A2A's parts, as its callers and its servers both write them.
+
+Data is a protobuf `Value`, in which every number is a double. Integers stay exact all the same.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,32 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from agentserve.core import media
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values.conversion import json_pointer
 from agentserve.core.values.schemas import Schema, admitted_types
 
+# In the metadata of an artifact, or of a message's part: it was emitted on the way, and is not the result.
+_EMITTED = "agentserve/chunks"
 # From here on, several integers share one double.
 _INEXACT = 2**53
 
+Json = dict[str, Any]
 Path = tuple[str | int, ...]
+
+
+def as_emitted(holder: Json) -> Json:
+    return holder | {"metadata": holder.get("metadata", {}) | {_EMITTED: True}}
+
+
+def data_part(value: Any) -> Json:
+    value, pointers = spelled(value)
+    part = {"data": value, "mediaType": media.JSON}
+    return part | {"metadata": {"integers": pointers}} if pointers else part
+
+
+def without_emitted(holders: list[Json]) -> list[Json]:
+    return [holder for holder in holders if not (holder.get("metadata") or {}).get(_EMITTED)]
 
 
 def whole(value: Any) -> Any:
