@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from agentserve.core.problems import Problem
 
-if TYPE_CHECKING:
-    from agentserve.client.resolution import Step
+
+class ResolveStep(NamedTuple):
+    """One thing that the resolver did."""
+
+    action: str  # such as registry, did, descriptor, signature, endpoint
+    target: str
+    outcome: str
 
 
 class ResolutionError(Problem):
@@ -18,7 +23,7 @@ class ResolutionError(Problem):
 
     def __init__(self, detail: str, **members: Any) -> None:
         super().__init__(self.STATUS, detail, code=self.CODE, **members)
-        self.steps: tuple[Step, ...] = ()
+        self.steps: tuple[ResolveStep, ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.detail,), self.__dict__

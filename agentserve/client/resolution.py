@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
+from agentserve.client.errors import ResolveStep
 from agentserve.client.net.guard import PLAIN_SCHEMES
 from agentserve.client.uris import AgentUri
 from agentserve.security.hosts import authority, is_loopback
@@ -54,14 +55,6 @@ class Endpoint(NamedTuple):
         return PORTS.get(parts.scheme, 0) if parts.port is None else parts.port
 
 
-class Step(NamedTuple):
-    """One thing that the resolver did."""
-
-    action: str  # such as registry, did, descriptor, signature, endpoint
-    target: str
-    outcome: str
-
-
 @dataclass(frozen=True, slots=True)
 class Resolution:
     """Shared between calls, so its documents must not be changed."""
@@ -74,7 +67,7 @@ class Resolution:
     descriptor: Mapping[str, Any] | None = None
     descriptor_url: str | None = None
     entry: Mapping[str, Any] | None = None  # the skill's, in the descriptor
-    steps: tuple[Step, ...] = ()
+    steps: tuple[ResolveStep, ...] = ()
     signed: bool = False  # the descriptor's signature was verified
     version: str | None = None  # what the caller asked for, such as `2`; send it as x-agent-version
     skill_named: bool = False  # by the URI, rather than being the agent's default

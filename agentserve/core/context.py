@@ -282,6 +282,8 @@ class _PlacedStep:
 class TaskContext(Context):
     """The context of an attempt at a task."""
 
+    __qualname__ = "Context"  # as stored steps that were given one know it
+
     def __init__(
         self, call: Call, state: Any, emit: Emit, resources: Resources, encode: Callable[[Any], bytes]
     ) -> None:

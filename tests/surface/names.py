@@ -8,14 +8,19 @@ import sys
 
 import agentserve
 from agentserve import testing
+from agentserve.client.errors import ResolveStep
 from agentserve.client.options import DEFAULT_NAMES, TEST_NAMES
-from agentserve.client.resolution import Endpoint, Step
+from agentserve.client.resolution import Endpoint
 from agentserve.descriptors.addresses import Addresses
 from agentserve.server.settings.model import Settings
 from tests.surface.snapshot import REQUIRED
 
 # Not exported, since nobody makes one, but users read their members.
-RETURNED = {"Server.addresses": Addresses, "Resolution.endpoints[]": Endpoint, "Resolution.steps[]": Step}
+RETURNED = {
+    "Server.addresses": Addresses,
+    "Resolution.endpoints[]": Endpoint,
+    "Resolution.steps[]": ResolveStep,
+}
 # The product makes these, so their constructors are internal.
 HANDED_OVER = {
     *RETURNED,

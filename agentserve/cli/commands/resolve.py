@@ -12,8 +12,8 @@ import typer
 from agentserve.cli.groups import with_groups
 from agentserve.cli.output import AsJson, print_json, printable, run
 from agentserve.cli.reach import AccessFlags, Checks, Reach, Uri
-from agentserve.client.errors import DependencyError, ResolutionError
-from agentserve.client.resolution import Resolution, Step
+from agentserve.client.errors import DependencyError, ResolutionError, ResolveStep
+from agentserve.client.resolution import Resolution
 
 if TYPE_CHECKING:
     from agentserve.client.resolving.depends import Dependency
@@ -87,7 +87,7 @@ def _show(resolution: Resolution, tree: Dependency | None) -> None:
     print(*map(printable, lines), sep="\n")
 
 
-def _step_lines(steps: Iterable[Step]) -> list[str]:
+def _step_lines(steps: Iterable[ResolveStep]) -> list[str]:
     return [printable(f"{step.action:<11} {step.target}  {step.outcome}") for step in steps]
 
 

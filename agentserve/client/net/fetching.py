@@ -14,12 +14,12 @@ from urllib.parse import SplitResult, urljoin, urlsplit
 
 import httpx2
 
-from agentserve.client.errors import AddressRefused, FetchFailed
+from agentserve.client.errors import AddressRefused, FetchFailed, ResolveStep
 from agentserve.client.net.caching import CachedDocument, DocumentCache, Headers, too_large
 from agentserve.client.net.guard import Guard
 from agentserve.client.net.pinning import MOST_CONNECTIONS, pool_limits
 from agentserve.client.net.sharing import SharedWork
-from agentserve.client.resolution import Step, origin_of
+from agentserve.client.resolution import origin_of
 from agentserve.core.problems import Problem, quoted
 
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
@@ -36,12 +36,12 @@ class Trail:
 
     origin: str
     credentials: Headers = ()  # for that origin alone
-    steps: list[Step] = field(default_factory=list)
+    steps: list[ResolveStep] = field(default_factory=list)
     documents: list[CachedDocument] = field(default_factory=list)
     fresh_until: float = math.inf
 
     def note(self, action: str, target: str, outcome: str) -> None:
-        self.steps.append(Step(action, target, outcome))
+        self.steps.append(ResolveStep(action, target, outcome))
 
 
 class Fetcher:

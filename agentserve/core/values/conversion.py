@@ -33,7 +33,7 @@ class ValueDecoder:
 
     def __init__(self, annotation: Any) -> None:
         adapter = _adapter(annotation)
-        self.schema: Schema = json_schema(adapter, "validation")
+        self.schema: Schema = json_schema(adapter, "validation", to_plain)
         self._adapter = adapter
         self._validate = guarded_validator(input_schema(adapter), long=False)
 
@@ -83,7 +83,7 @@ class ValueEncoder:
 
     def __init__(self, annotation: Any) -> None:
         adapter = _adapter(annotation)
-        self.schema: Schema = json_schema(adapter, "serialization")
+        self.schema: Schema = json_schema(adapter, "serialization", to_plain)
         self._validate = output_validator(adapter).validate_python
         self._check = instance_check(adapter)
         self._serialize = output_serializer(with_checked_returns(adapter.core_schema)).to_json

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from enum import Flag
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import TypeAdapter
-from pydantic.json_schema import DefsRef, GenerateJsonSchema, JsonSchemaValue
+from pydantic.json_schema import DefsRef, GenerateJsonSchema, JsonSchemaMode, JsonSchemaValue
 from pydantic_core import core_schema
 
 from agentserve.core.values.nodes import Node, has_users_serialiser, runs_users_code
@@ -26,6 +26,7 @@ _DISTINCT = ("str", "int", "float", "bool", "bytes", "uuid", "date", "literal", 
 
 class _WireSchema(GenerateJsonSchema):
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+    to_plain: Callable[[Any], Any]
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -69,10 +70,8 @@ class _WireSchema(GenerateJsonSchema):
         return {"type": "string", "contentEncoding": "base64"}
 
     def encode_default(self, dft: Any) -> Any:
-        from agentserve.core.values.conversion import to_plain  # values builds on this module
-
         try:
-            return to_plain(dft)
+            return self.to_plain(dft)
         except ValueError:
             return super().encode_default(object())  # raises what leaves the default out
 
@@ -155,8 +154,11 @@ def _is_base64(schema: Schema | bool) -> bool:
     )
 
 
-def json_schema(adapter: TypeAdapter[Any], mode: Literal["validation", "serialization"]) -> Schema:
-    schema = adapter.json_schema(mode=mode, schema_generator=_WireSchema)
+def json_schema(adapter: TypeAdapter[Any], mode: JsonSchemaMode, to_plain: Callable[[Any], Any]) -> Schema:
+    """`to_plain` gives a default as a caller would see it."""
+    generator = _WireSchema()
+    generator.to_plain = to_plain
+    schema = generator.generate(adapter.core_schema, mode)
     if "$ref" in schema:  # a recursive type: tools expect to find the object at the root
         schema = _referent(schema, schema) | {key: schema[key] for key in schema if key != "$ref"}
     return schema

@@ -42,6 +42,13 @@ _REMEDIES = {
     "numpy": "Return a plain array, as from numpy.asarray(), with one of NumPy's own dtypes instead.",
     "pandas": "Return plain data instead, as from to_dict(), to_list() or to_pydatetime().",
 }
+# Our classes that users are handed but do not import: the path that records have for each, and where it is now.
+_MOVED = {
+    ("agentserve.client.formats", "Translated"): ("agentserve.client.resolving.documents", "Translated"),
+    ("agentserve.client.resolution", "Step"): ("agentserve.client.errors", "ResolveStep"),
+    ("agentserve.core.extras", "MissingExtra"): ("agentserve.core.problems", "MissingExtra"),
+}
+_RECORDED_AS = {now: recorded for recorded, now in _MOVED.items()}
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -704,7 +711,8 @@ def _native_bases(kind: Any) -> list[Any]:
 
 def path_of(kind: type) -> list[Any]:
     """A class's module and name. A generic model's parts follow, since a new process may not have made it."""
-    path = [_home_of(kind), kind.__qualname__]
+    now = (_home_of(kind), kind.__qualname__)
+    path = list(_RECORDED_AS.get(now, now))
     generic = getattr(kind, "__pydantic_generic_metadata__", None)
     if generic and generic["origin"] and all(isinstance(each, type) for each in generic["args"]):
         return [*path, *map(path_of, (generic["origin"], *generic["args"]))]
@@ -725,6 +733,7 @@ def _home_of(kind: type) -> str:
 
 
 def _loaded(module: str, name: str) -> Any:
+    module, name = _MOVED.get((module, name), (module, name))
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, part, None)
@@ -733,7 +742,7 @@ def _loaded(module: str, name: str) -> Any:
 
 def _imported(module: str, name: str) -> Any:
     with suppress(ImportError):
-        importlib.import_module(module)
+        importlib.import_module(_MOVED.get((module, name), (module, name))[0])
     return _loaded(module, name)
 
 
