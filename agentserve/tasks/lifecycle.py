@@ -6,6 +6,8 @@ import time
 from datetime import UTC, datetime
 from typing import Any
 
+import orjson
+
 from agentserve.core.calls import Event
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
@@ -52,7 +54,7 @@ def restart(change: Change) -> None:
     task = change.task
     if not task.finished:
         task.progress = None
-        log(change, "restarted", b'{"attempt":%d}' % (task.attempt - task.unstarted))
+        log(change, "restarted", orjson.dumps({"attempt": task.attempt - task.unstarted}))
 
 
 def finish(
@@ -148,25 +150,27 @@ def interrupted(cause: str) -> Event:
 
 def view(task: Task, outcome: bytes = b"null") -> bytes:
     """The task as callers see it. `outcome` is the data of a finished one's last event."""
+    result, error = (outcome, b"null") if task.status == "succeeded" else (b"null", outcome)
     members = {
         "id": task.id,
         "agent": task.agent,
         "skill": task.skill,
         "status": task.status,
-        "progress": task.progress,
-        "question": task.question and _published(task.question),
+        "progress": jsontext.fragment(task.progress),
+        "question": task.question and jsontext.fragment(_published(task.question)),
         "created": timestamp(task.created),
         "updated": timestamp(task.updated),
         "seq": task.seq,
-        "labels": task.labels,
+        "labels": jsontext.fragment(task.labels),
+        "result": jsontext.fragment(result),
+        "error": jsontext.fragment(error),
     }
-    result, error = (outcome, b"null") if task.status == "succeeded" else (b"null", outcome)
-    return b'%b,"result":%b,"error":%b}' % (jsontext.dumps(members)[:-1], result, error)
+    return orjson.dumps(members)
 
 
 def _enter(change: Change, status: Status) -> None:
     change.task.status = status
-    log(change, "status", b'{"status":"%b"}' % status.encode())
+    log(change, "status", orjson.dumps({"status": status}))
 
 
 def _published(question: OpenQuestion) -> dict[str, Any]:

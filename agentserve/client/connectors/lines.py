@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import orjson
+
 from agentserve.client.connectors.multiplexer import Multiplexer
 from agentserve.client.connectors.sessions import FrameChannel
 from agentserve.client.messages import Update, bad_reply
@@ -16,9 +18,10 @@ def encode_frame(frame: Frame) -> bytes:
     text = frame.get(name)
     if type(text) is not bytes:
         return jsontext.dumps(frame)
-    envelope = frame.copy()
-    del envelope[name]
-    return b'%b,"%b":%b}' % (jsontext.dumps(envelope)[:-1], name.encode(), text)
+    members = {**frame, name: orjson.Fragment(text)}
+    if "meta" in frame:  # the only other member with free text, so `one_line` need not search the whole frame
+        members["meta"] = jsontext.fragment(frame["meta"])
+    return orjson.dumps(members)
 
 
 def read_frame(line: bytes | Problem, limit: int) -> Frame:

@@ -6,6 +6,7 @@ import codecs
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+import orjson
 from pydantic_core import to_json
 
 from agentserve.core.calls import Event
@@ -19,7 +20,7 @@ Frame: TypeAlias = dict[str, Any]
 # What a frame may add around a value of the largest allowed size, which clients must allow for.
 FRAME_OVERHEAD = 64 * 1024
 
-_OPENINGS = {kind: b'"event":"%s","data":' % kind.encode() for kind in ("result", "chunk")}
+_OPENINGS = {kind: b'"event":"%s"' % kind.encode() for kind in ("result", "chunk")}
 
 
 def decode_frame(line: bytes) -> Frame:
@@ -31,17 +32,22 @@ def decode_frame(line: bytes) -> Frame:
 
 def encode_event(call_id: CallId, event: Event) -> bytes:
     """One line, with its newline."""
+    # Every event of every call passes here, and a template takes half as long as orjson with two fragments.
     name = b"%d" % call_id if type(call_id) is int else jsontext.one_line(to_json(call_id))
-    if event.seq is None and event.kind in _OPENINGS:
-        return b'{"id":%b,%b%b}\n' % (name, _OPENINGS[event.kind], event.data)
-    return b'{"id":%b,%b\n' % (name, encode_anonymous(event)[1:])
+    if (opening := _OPENINGS.get(event.kind)) is None:
+        return b'{"id":%b,%b\n' % (name, encode_anonymous(event)[1:])
+    if event.seq is None:
+        return b'{"id":%b,%b,"data":%b}\n' % (name, opening, event.data)
+    return b'{"id":%b,%b,"seq":%d,"data":%b}\n' % (name, opening, event.seq, event.data)
 
 
 def encode_anonymous(event: Event) -> bytes:
     """A frame with no `id` and no newline, for a channel that carries a single call."""
-    seq = b"" if event.seq is None else b'"seq":%d,' % event.seq
-    rest = event.data[1:] if event.kind in ("error", "rejected") else b'"data":%b}' % event.data
-    return b'{"event":"%b",%b%b' % (event.kind.encode(), seq, rest)
+    frame: Frame = {"event": event.kind} if event.seq is None else {"event": event.kind, "seq": event.seq}
+    if event.kind in ("error", "rejected"):  # the problem's members are the frame's, which no fragment can be
+        return b"%b,%b" % (orjson.dumps(frame)[:-1], event.data[1:])
+    frame["data"] = orjson.Fragment(event.data)
+    return orjson.dumps(frame)
 
 
 def decode_event(frame: Frame) -> Event:

@@ -1,6 +1,7 @@
 """JSON text, read and written by the same rules everywhere.
 
-pydantic-core does the parsing because it keeps integers of any size exact.
+pydantic-core reads and writes values, because it keeps integers of any size exact. orjson, which does not,
+writes only our own objects around them, since it can take JSON text as a member.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import codecs
 from itertools import accumulate
 from typing import Any
 
+import orjson
 from pydantic_core import from_json, to_json
 
 from agentserve.core.problems import Problem
@@ -31,6 +33,11 @@ _WIDE_MARKS = [
 def dumps(value: Any) -> bytes:
     """Compact JSON that is one line for any line splitter."""
     return one_line(to_json(value))
+
+
+def fragment(value: Any) -> orjson.Fragment:
+    """A user's value or id as a member for `orjson.dumps`. Bytes are JSON text already."""
+    return orjson.Fragment(value if type(value) is bytes else dumps(value))
 
 
 def one_line(text: bytes) -> bytes:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import orjson
 from google.protobuf import descriptor_pb2, message_factory
 from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import DecodeError
@@ -195,12 +196,8 @@ def _call_fields(frame: Frame) -> dict[str, Any]:
     if frame.get("op") in (None, "call"):
         params = frame.get("params")
         return fields | {"params_json": b"" if params is None else _json(params)}
-    members = (
-        b"%b:%b" % (to_json(name), _json(value))
-        for name, value in frame.items()
-        if name != "id" and name not in fields
-    )
-    return fields | {"params_json": b"{%b}" % b",".join(members)}
+    others = {name: jsontext.fragment(frame[name]) for name in frame if name != "id" and name not in fields}
+    return fields | {"params_json": orjson.dumps(others)}
 
 
 def _json(value: Any) -> bytes:

@@ -1,12 +1,20 @@
 import itertools
 import json
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from websockets.frames import Frame, Opcode
 
 from agentserve import Event, Problem
-from agentserve.core.frames.encoding import LineSplitter, decode_event, decode_frame, encode_event
+from agentserve.client.connectors.lines import encode_frame
+from agentserve.core.frames.encoding import (
+    LineSplitter,
+    decode_event,
+    decode_frame,
+    encode_anonymous,
+    encode_event,
+)
 from agentserve.transports.http.message_limit import MessageLimit, Skipped
 
 
@@ -46,6 +54,23 @@ def test_events_round_trip_as_one_line(call_id, text, seq, failed):
     assert json.loads(line)["id"] == call_id
     decoded = decode_event(decode_frame(line))
     assert (decoded.kind, decoded.value, decoded.seq) == (event.kind, event.value, seq)
+
+
+@pytest.mark.parametrize("value", [2**70 + 1, -(2**64), 'a"\\\n\u2028\x85\0😀', {"n": [10**30, 1e-320]}])
+def test_ids_and_values_stay_exact_in_both_directions(value):
+    call_id, data = None if isinstance(value, dict) else value, Event.of("chunk", value).data
+    note = {"note": "\u2029"}
+    for line, expected in [
+        (encode_event(call_id, Event("ask", data)), {"id": call_id, "event": "ask", "data": value}),
+        (encode_anonymous(Event("chunk", data, seq=3)), {"event": "chunk", "seq": 3, "data": value}),
+        (encode_frame({"id": 1, "meta": note, "params": data}), {"id": 1, "meta": note, "params": value}),
+    ]:
+        assert [json.loads(one) for one in line.decode().splitlines()] == [expected]
+
+
+def test_json_text_is_passed_on_unread():
+    text = b'[NaN,"\\ud800"]'  # for validation to refuse, by its pointer
+    assert encode_frame({"op": "input", "data": text}) == b'{"op":"input","data":%b}' % text
 
 
 @given(st.lists(st.lists(st.integers(1, 200), min_size=1, max_size=3), max_size=5), cuts)

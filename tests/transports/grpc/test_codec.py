@@ -65,7 +65,7 @@ def test_problems_credit_and_unknown_events_are_read():
         {"op": "answer", "question": "q1", "data": b'"formal"'},
         {"op": "describe", "agent": "a"},
         {"op": "task.answer", "task": "t", "question": "q", "data": {"n": 2**70}},
-        {"op": "novel", "anything": [1]},
+        {"op": "novel", "anything": [1], "big": 2**70 + 1, "text": "\u2028\0😀"},
     ],
 )
 def test_frames_survive_the_round_trip(frame):
