@@ -24,18 +24,19 @@ if TYPE_CHECKING:
         ResolutionError,
         UntrustedDescriptor,
     )
-    from agentserve.client.messages import Progress, Question, Unreachable, Update
+    from agentserve.client.messages import Unreachable, Update
     from agentserve.client.resolution import Resolution
     from agentserve.client.resolving.consent import Consent, Grant
     from agentserve.client.search import Hit, Hits
     from agentserve.client.sync import SyncClient, SyncTaskHandle
     from agentserve.client.uris import AgentUri
     from agentserve.core.calls import Call, Emit, Event, Handler
-    from agentserve.core.children import ChildTask, SyncChildTask
     from agentserve.core.context import Context, SyncContext, current_context
     from agentserve.core.definition.agents import Agent
     from agentserve.core.definition.dependencies import Depends
     from agentserve.core.definition.skills import skill
+    from agentserve.core.outbound.children import ChildTask, SyncChildTask
+    from agentserve.core.outbound.options import Progress, Question, TokenSource
     from agentserve.core.principals import Credentials, Peer, Principal
     from agentserve.core.problems import DefinitionError, Problem, SetupError
     from agentserve.core.steps import Step
@@ -44,7 +45,7 @@ if TYPE_CHECKING:
     from agentserve.security.auth.jwt import JWT
     from agentserve.security.auth.matrix_senders import MatrixSender
     from agentserve.security.auth.peers import MutualTLS, UnixPeer
-    from agentserve.security.tokens import ClientCredentials, TokenExchange, TokenSource
+    from agentserve.security.tokens import ClientCredentials, TokenExchange
     from agentserve.server.server import Server
     from agentserve.transports.matrix.accounts import MatrixAccount
 
@@ -128,7 +129,7 @@ _HOMES = {
         "ResolutionError",
         "UntrustedDescriptor",
     ],
-    "client.messages": ["Progress", "Question", "Unreachable", "Update"],
+    "client.messages": ["Unreachable", "Update"],
     "client.resolution": ["Resolution"],
     "client.search": ["Hit", "Hits"],
     "client.sync": ["SyncClient", "SyncTaskHandle"],
@@ -136,7 +137,8 @@ _HOMES = {
     "core.definition.agents": ["Agent"],
     "core.values.attachments": ["Audio", "File", "Image"],
     "core.calls": ["Call", "Emit", "Event", "Handler"],
-    "core.children": ["ChildTask", "SyncChildTask"],
+    "core.outbound.children": ["ChildTask", "SyncChildTask"],
+    "core.outbound.options": ["Progress", "Question", "TokenSource"],
     "core.context": ["Context", "SyncContext", "current_context"],
     "core.definition.dependencies": ["Depends"],
     "core.principals": ["Credentials", "Peer", "Principal"],
@@ -147,7 +149,7 @@ _HOMES = {
     "security.auth.jwt": ["JWT"],
     "security.auth.matrix_senders": ["MatrixSender"],
     "security.auth.peers": ["MutualTLS", "UnixPeer"],
-    "security.tokens": ["ClientCredentials", "TokenExchange", "TokenSource"],
+    "security.tokens": ["ClientCredentials", "TokenExchange"],
     "server.server": ["Server"],
     "transports.matrix.accounts": ["MatrixAccount"],
 }

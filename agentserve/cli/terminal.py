@@ -13,8 +13,8 @@ import typer
 from agentserve.cli.arguments import value_of
 from agentserve.cli.output import print_json, printable
 from agentserve.cli.stdin import Stdin
-from agentserve.client.messages import Progress, Question
 from agentserve.client.options import Options
+from agentserve.core.outbound.options import Progress, Question
 from agentserve.core.problems import Problem
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from agentserve.core.calls import Call, Event
@@ -36,21 +36,6 @@ class Update(NamedTuple):
         value = jsontext.loads(event.data)
         failed = event.kind in ("error", "rejected")
         return cls(event.kind, Problem.from_dict(value) if failed else value, event.seq)
-
-
-@dataclass(frozen=True, slots=True)
-class Progress:
-    done: float
-    total: float | None = None
-    message: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Question:
-    id: str
-    text: str
-    schema: Mapping[str, Any] = field(default_factory=dict)
-    refusal: Problem | None = None  # why the last answer was not taken, when it is asked again
 
 
 class Unreachable(Problem):

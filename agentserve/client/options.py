@@ -4,19 +4,12 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from agentserve.client.messages import Progress, Question
+from agentserve.core.outbound.options import CallDefaults, CallOptions
 from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem, quoted, suggestion
-
-if TYPE_CHECKING:
-    from agentserve.security.tokens import TokenSource
-
-Secret: TypeAlias = "str | TokenSource | Callable[[], str | Awaitable[str]]"
-# A mapping gives each origin its own, and all others none.
-Secrets: TypeAlias = "Secret | Mapping[str, Secret] | None"
 
 BINDINGS = ("https", "wss", "grpc", "mqtt", "unix")
 
@@ -26,33 +19,17 @@ _NOT_IN_META = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 _OURS = frozenset({"host", "accept", "content-type", "content-length", "transfer-encoding", "connection"})
 
 
-class Defaults(TypedDict, total=False):
-    """Given to a client, these hold for all its calls."""
-
-    token: Secrets
-    api_key: Secrets
-    meta: Mapping[str, str] | None
+class Defaults(CallDefaults, total=False):
     timeout: float | None
-    retries: int
-    version: str | None
-    transport: str | Sequence[str] | None
-    window: int | None
-    on_progress: Callable[[Progress], object] | None
-    on_ask: Callable[[Question], Any] | None
 
 
-class Options(Defaults, total=False):
-    inputs: Iterable[Any] | AsyncIterable[Any] | None
-    idempotency_key: str | None
-    webhook: str | None
-    on_task: Callable[[str], object] | None  # told the id when a call turns out to be a task
-    on_restart: Callable[[], object] | None  # the chunks so far are void, and will come again
-    on_result: Callable[[Any], object] | None  # told the result, which `stream` does not yield after chunks
-    invite_questions: bool  # False: `on_ask` changes neither the transport nor the call into a task
-    cancel_task: bool  # a task that the call follows is cancelled when the call is given up
-    # For a TestClient only.
+class TestDefaults(CallDefaults, total=False):
     principal: Principal | str | None
     answers: Sequence[Any] | Mapping[str, Any] | None
+
+
+class Options(Defaults, CallOptions, TestDefaults):
+    """A `Client` refuses those that are for a `TestClient` only."""
 
 
 DEFAULT_NAMES = frozenset(Defaults.__annotations__)

@@ -25,9 +25,9 @@ from agentserve.client.resolution import PORTS, Resolution, origin_of
 from agentserve.client.uris import AgentUri
 from agentserve.core import meta as meta_entries
 from agentserve.core.calls import Call
-from agentserve.core.children import label_of
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.outbound.children import label_of
 from agentserve.core.ports import Activity, Child, Entry, Journal
 from agentserve.core.problems import Problem
 from agentserve.core.steps import Step

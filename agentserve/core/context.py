@@ -13,12 +13,13 @@ from contextvars import ContextVar
 from datetime import timedelta
 from time import monotonic
 from types import MethodType
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from agentserve.core import meta as meta_entries
 from agentserve.core.calls import Call, Emit, Event
-from agentserve.core.children import ChildTask, SyncChildTask, from_upstream
 from agentserve.core.clock import Duration
+from agentserve.core.outbound.children import ChildTask, SyncChildTask, from_upstream
+from agentserve.core.outbound.options import ContextOptions
 from agentserve.core.ports import Activity, Outbound, PendingQuestion
 from agentserve.core.principals import Peer, Principal
 from agentserve.core.problems import Problem
@@ -197,32 +198,42 @@ class Context(_CallFacts):
         return await self._perform(self._activity(name, function, args, kwargs))
 
     @overload
-    async def call(self, uri: str, params: Any = None, *, returns: type[T], **options: Any) -> T: ...
+    async def call(
+        self, uri: str, params: Any = None, *, returns: type[T], **options: Unpack[ContextOptions]
+    ) -> T: ...
     @overload
-    async def call(self, uri: str, params: Any = None, **options: Any) -> Any: ...
-    async def call(self, uri: str, params: Any = None, **options: Any) -> Any:
+    async def call(
+        self, uri: str, params: Any = None, *, returns: Any = Any, **options: Unpack[ContextOptions]
+    ) -> Any: ...
+    async def call(
+        self, uri: str, params: Any = None, *, returns: Any = Any, **options: Unpack[ContextOptions]
+    ) -> Any:
         """Call another agent within this call's trace and deadline. Takes `Client.call`'s options.
 
         In a task the outcome is recorded like a step's.
         """
         with from_upstream(uri):
-            return await self._client().call(self._call, uri, params or {}, **options)
+            return await self._client().call(self._call, uri, params or {}, returns=returns, **options)
 
     @overload
     def stream(
-        self, uri: str, params: Any = None, *, returns: type[T], **options: Any
+        self, uri: str, params: Any = None, *, returns: type[T], **options: Unpack[ContextOptions]
     ) -> AsyncGenerator[T, None]: ...
     @overload
-    def stream(self, uri: str, params: Any = None, **options: Any) -> AsyncGenerator[Any, None]: ...
-    async def stream(self, uri: str, params: Any = None, **options: Any) -> AsyncGenerator[Any, None]:
+    def stream(
+        self, uri: str, params: Any = None, *, returns: Any = Any, **options: Unpack[ContextOptions]
+    ) -> AsyncGenerator[Any, None]: ...
+    async def stream(
+        self, uri: str, params: Any = None, *, returns: Any = Any, **options: Unpack[ContextOptions]
+    ) -> AsyncGenerator[Any, None]:
         """As `call`, yielding the other agent's chunks."""
         with from_upstream(uri):
-            chunks = self._client().stream(self._call, uri, params or {}, **options)
+            chunks = self._client().stream(self._call, uri, params or {}, returns=returns, **options)
             async with contextlib.aclosing(chunks):
                 async for chunk in chunks:
                     yield chunk
 
-    async def submit(self, uri: str, params: Any = None, **options: Any) -> ChildTask:
+    async def submit(self, uri: str, params: Any = None, **options: Unpack[ContextOptions]) -> ChildTask:
         """Run another skill as a task, and return once it is stored. A task's rerun finds the same child."""
         with from_upstream(uri):
             child = await self._client().submit(self._call, uri, params or {}, **options)
@@ -342,18 +353,33 @@ class SyncContext(_CallFacts):
         return sync_step.serve(lambda: self._context._perform(activity), wait)
 
     @overload
-    def call(self, uri: str, params: Any = None, *, returns: type[T], **options: Any) -> T: ...
+    def call(
+        self, uri: str, params: Any = None, *, returns: type[T], **options: Unpack[ContextOptions]
+    ) -> T: ...
     @overload
-    def call(self, uri: str, params: Any = None, **options: Any) -> Any: ...
-    def call(self, uri: str, params: Any = None, **options: Any) -> Any:
-        return self._wait(lambda: self._context.call(uri, params, **options))
+    def call(
+        self, uri: str, params: Any = None, *, returns: Any = Any, **options: Unpack[ContextOptions]
+    ) -> Any: ...
+    def call(
+        self, uri: str, params: Any = None, *, returns: Any = Any, **options: Unpack[ContextOptions]
+    ) -> Any:
+        return self._wait(lambda: self._context.call(uri, params, returns=returns, **options))
 
     @overload
-    def stream(self, uri: str, params: Any = None, *, returns: type[T], **options: Any) -> Iterator[T]: ...
+    def stream(
+        self, uri: str, params: Any = None, *, returns: type[T], **options: Unpack[ContextOptions]
+    ) -> Iterator[T]: ...
     @overload
-    def stream(self, uri: str, params: Any = None, **options: Any) -> Iterator[Any]: ...
-    def stream(self, uri: str, params: Any = None, **options: Any) -> Iterator[Any]:
-        chunks, reader = self._context.stream(uri, params, **options), threading.current_thread()
+    def stream(
+        self, uri: str, params: Any = None, *, returns: Any = Any, **options: Unpack[ContextOptions]
+    ) -> Iterator[Any]: ...
+    def stream(
+        self, uri: str, params: Any = None, *, returns: Any = Any, **options: Unpack[ContextOptions]
+    ) -> Iterator[Any]:
+        chunks, reader = (
+            self._context.stream(uri, params, returns=returns, **options),
+            threading.current_thread(),
+        )
         try:
             while (chunk := self._wait(lambda: anext(chunks, self))) is not self:
                 yield chunk
@@ -362,7 +388,7 @@ class SyncContext(_CallFacts):
             if threading.current_thread() is reader:
                 self._wait(chunks.aclose)
 
-    def submit(self, uri: str, params: Any = None, **options: Any) -> SyncChildTask:
+    def submit(self, uri: str, params: Any = None, **options: Unpack[ContextOptions]) -> SyncChildTask:
         """As `Context.submit`."""
         return SyncChildTask(self._wait(lambda: self._context.submit(uri, params, **options)), self._wait)
 

@@ -8,16 +8,16 @@ import hashlib
 import math
 import re
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Required, TypedDict, Unpack
 from urllib.parse import quote_plus, urlencode
 from weakref import WeakValueDictionary
 
 from agentserve.core.calls import Call
+from agentserve.core.outbound.options import Http, TokenSource
 from agentserve.core.principals import bearer_token
 from agentserve.core.problems import DefinitionError, Problem
-from agentserve.security.auth.issuers import Http, IssuerError, discover, json_object, require_safe_url, shown
+from agentserve.security.auth.issuers import IssuerError, discover, json_object, require_safe_url, shown
 
 _ACCESS_TOKEN = "urn:ietf:params:oauth:token-type:access_token"
 _MOST_KEPT = 1024
@@ -27,16 +27,15 @@ _HEADER_SAFE = re.compile(r"[!-~]+")
 _ERROR_CODE = re.compile(r"[a-z_]{1,40}")
 
 
-class TokenSource(ABC):
-    """Subclass it to get tokens some other way."""
-
-    @abstractmethod
-    async def token(self, http: Http, parent: Call | None) -> str:
-        """A token for one outgoing call. `parent` is the call whose skill makes it. Raises a Problem."""
-
-    def forget(self, token: str) -> bool:
-        """The token was refused. Returns whether asking again could give another."""
-        return False
+class GrantOptions(TypedDict, total=False):
+    client_id: Required[str]
+    client_secret: str | None
+    issuer: str | None
+    token_url: str | None
+    scopes: Iterable[str]
+    audience: str | None
+    resource: str | None
+    secret_in_body: bool
 
 
 class _Grant(TokenSource):
@@ -127,7 +126,7 @@ class TokenExchange(_Grant):
     `actor` supplies the actor token, for issuers that do not take the client for the actor.
     """
 
-    def __init__(self, *, actor: TokenSource | None = None, **client: Any) -> None:
+    def __init__(self, *, actor: TokenSource | None = None, **client: Unpack[GrantOptions]) -> None:
         super().__init__(**client)
         self._actor = actor
 

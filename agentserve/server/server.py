@@ -8,7 +8,7 @@ import importlib
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
 from types import TracebackType
-from typing import Any, Self
+from typing import Self, Unpack
 
 from starlette.routing import Router
 from starlette.types import Receive, Scope, Send
@@ -23,6 +23,7 @@ from agentserve.descriptors.addresses import Addresses
 from agentserve.server.features.access import server_auth
 from agentserve.server.process.shared import Shared
 from agentserve.server.runtime import Runtime
+from agentserve.server.settings.keywords import ServerSettings
 from agentserve.server.settings.model import load_settings
 from agentserve.transports.http.replies import refuse
 from agentserve.transports.http.requests import HttpRequest
@@ -81,7 +82,7 @@ class Server:
         auth: Auth | None = None,
         middleware: Sequence[Middleware] = (),
         overrides: Overrides | None = None,
-        **settings: Any,
+        **settings: Unpack[ServerSettings],
     ) -> None:
         self.settings = load_settings(settings)
         self.asgi = _Application(self)

@@ -12,20 +12,30 @@ from agentserve.client.caller import Caller, Uri
 from agentserve.client.calls.credentials import Keyring
 from agentserve.client.calls.routes import CallTarget
 from agentserve.client.in_process import InProcessLocator, is_short, split
-from agentserve.client.messages import ClientRequest, Connector, Conversation, Question, Update
-from agentserve.client.options import CALL_NAMES, DEFAULT_NAMES, TEST_NAMES, Options, check_options
+from agentserve.client.messages import ClientRequest, Connector, Conversation, Update
+from agentserve.client.options import (
+    CALL_NAMES,
+    DEFAULT_NAMES,
+    TEST_NAMES,
+    Options,
+    TestDefaults,
+    check_options,
+)
 from agentserve.client.resolution import Endpoint, Resolution
 from agentserve.client.sync import ClientPortal, SyncCaller, relayed
 from agentserve.client.uris import AgentUri
-from agentserve.core.calls import Call
+from agentserve.core.calls import Call, Middleware
 from agentserve.core.clock import Duration, seconds
 from agentserve.core.definition.agents import Agent
 from agentserve.core.definition.catalog import CompiledSkill
+from agentserve.core.definition.dependencies import Overrides
 from agentserve.core.definition.skills import options_of
-from agentserve.core.principals import Principal
+from agentserve.core.outbound.options import Question
+from agentserve.core.principals import Auth, Principal
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.server.server import Server
+from agentserve.server.settings.keywords import ServerSettings
 from agentserve.server.targets import load_agents
 from agentserve.testing.host import Host
 from agentserve.testing.replay import check_replay
@@ -33,6 +43,12 @@ from agentserve.testing.replay import check_replay
 _ORIGIN = "https://localhost:443"
 _OWN_OPTIONS = (DEFAULT_NAMES | TEST_NAMES) - {"timeout"}  # here, `timeout` is the server's setting
 _CENTURY = 100 * 365 * 24 * 3600
+
+
+class _Arguments(TestDefaults, ServerSettings, total=False):
+    auth: Auth | None
+    middleware: Sequence[Middleware]
+    overrides: Overrides | None
 
 
 class TestClient:
@@ -45,7 +61,7 @@ class TestClient:
 
     __test__ = False
 
-    def __init__(self, agents: Any, **options: Any) -> None:
+    def __init__(self, agents: Any, **options: Unpack[_Arguments]) -> None:
         self._defaults = {name: value for name, value in options.items() if name in _OWN_OPTIONS}
         check_options(self._defaults, _OWN_OPTIONS)
         self._settings = {name: value for name, value in options.items() if name not in _OWN_OPTIONS}

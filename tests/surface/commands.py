@@ -1,6 +1,8 @@
-"""Every command with its arguments and flags, and the variables that the product reads."""
+"""Every command with its arguments, flags and exit codes, and the variables that the product reads."""
 
 import ast
+import contextlib
+import io
 import os
 import re
 import typing
@@ -8,10 +10,11 @@ from unittest import mock
 
 import typer.main
 
-from agentserve.cli import application
+from agentserve import Problem, ResolutionError, Unreachable
+from agentserve.cli import application, output
 from agentserve.server.settings.model import load_settings
 from tests.surface import source
-from tests.surface.snapshot import REQUIRED
+from tests.surface.snapshot import REQUIRED, default
 
 
 def flags():
@@ -23,6 +26,9 @@ def _command(label, command):
     arguments = [entry for entry in command.params if entry.param_type_name == "argument"]
     for entry in command.params:
         required = REQUIRED if entry.required else ""
+        if entry.default is not None:
+            name = f"<{entry.name}>" if entry in arguments else entry.opts[0]
+            yield default(f"{label} > {name}", entry.default)
         if entry in arguments:
             many = ", repeated" if entry.nargs == -1 else ""
             yield f"{label} > <{entry.name}>", f"argument {arguments.index(entry) + 1}{many}{required}"
@@ -54,3 +60,23 @@ def variables():
     for name in asked:
         if isinstance(name, str) and re.fullmatch(r"AGENTSERVE_\w+|PORT", name):
             yield f"variable {name}", "read"
+
+
+def exit_codes():
+    """Those that the source names, and the one that each kind of failure really ends a command with."""
+    for module, node in source.nodes_by_module():
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("typer.Exit", "sys.exit") and node.args:
+            package, _, command = module.rpartition(".")
+            owner = command if package == "agentserve.cli.commands" else "any command"
+            yield from ((f"exit {code} from {owner}", "code") for code in source.values(module, node.args[0]))
+    failures = [kind("Failed.") for kind in (Unreachable, ResolutionError, *ResolutionError.__subclasses__())]
+    for failure in (*failures, Problem(500), KeyboardInterrupt()):
+        try:
+            with contextlib.redirect_stderr(io.StringIO()):
+                output.run(_raising(failure))
+        except typer.Exit as ended:
+            yield f"exit on {type(failure).__name__}", str(ended.exit_code)
+
+
+async def _raising(failure):
+    raise failure

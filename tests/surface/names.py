@@ -9,11 +9,10 @@ import sys
 import agentserve
 from agentserve import testing
 from agentserve.client.errors import ResolveStep
-from agentserve.client.options import DEFAULT_NAMES, TEST_NAMES
 from agentserve.client.resolution import Endpoint
 from agentserve.descriptors.addresses import Addresses
 from agentserve.server.settings.model import Settings
-from tests.surface.snapshot import REQUIRED
+from tests.surface.snapshot import REQUIRED, default
 
 # Not exported, since nobody makes one, but users read their members.
 RETURNED = {
@@ -59,13 +58,8 @@ def exports():
             yield from _function(label, value)
         else:
             yield label, "type alias"
-    # These take `**` and hand it on.
-    for label, keywords in {
-        "Server": Settings.model_fields,
-        "TokenExchange": inspect.signature(agentserve.ClientCredentials).parameters,
-        "testing.TestClient": DEFAULT_NAMES | TEST_NAMES,
-    }.items():
-        yield from ((f"python {label} > {keyword}=", "keyword") for keyword in keywords)
+    for name, field in Settings.model_fields.items():
+        yield default(f"python Server > {name}=", field.get_default(call_default_factory=True))
 
 
 def _class(label, name, cls, exported):
@@ -127,10 +121,11 @@ def _parameters(label, parameters, function):
             if typed := re.fullmatch(r"Unpack\[(\w+)\]", str(parameter.annotation)):
                 for keyword in function.__globals__[typed[1]].__annotations__:
                     yield f"{label} > {keyword}=", "keyword"
-            else:
-                yield f"{label} > **", "any"
+            yield f"{label} > **", "any"
         elif not parameter.name.startswith("_") and parameter.name not in INTERNAL:
             # No caller knows the name of a parameter that is only positional.
             name = f"#{position}" if parameter.kind is parameter.POSITIONAL_ONLY else f"{parameter.name}="
             required = REQUIRED if parameter.default is parameter.empty else ""
             yield f"{label} > {name}", _KINDS[parameter.kind].format(position) + required
+            if not required:
+                yield default(f"{label} > {name}", parameter.default)

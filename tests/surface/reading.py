@@ -10,6 +10,8 @@ READERS = (
     names.exports,
     commands.flags,
     commands.variables,
+    commands.exit_codes,
+    wire.meta_keys,
     wire.served,
     wire.operands,
     wire.problems,

@@ -9,6 +9,11 @@ FILE = Path(__file__).with_name("surface.txt")
 REQUIRED = ", required"
 
 
+def default(owner, value):
+    """The fact that a parameter, a setting or a flag has this default."""
+    return f"{owner} > default", repr(str(value) if isinstance(value, Path) else value)
+
+
 def load(file=FILE):
     lines = file.read_text().splitlines() if file.exists() else []
     return dict(line.split(" = ", 1) for line in lines if not line.startswith("#"))

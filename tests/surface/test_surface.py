@@ -3,18 +3,21 @@
 import ast
 import inspect
 import re
+import sys
 
 import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
 import agentserve
 from agentserve import Client, TaskHandle, TokenSource, testing
-from agentserve.cli.commands import health
+from agentserve.cli import output
+from agentserve.cli.commands import health, validate
 from agentserve.client.options import Options
 from agentserve.core import problems
 from agentserve.core.calls import Event
 from agentserve.core.context import Context
 from agentserve.server.settings import environment
+from agentserve.server.settings.model import Settings
 from agentserve.transports.http.app import HttpApp
 from tests.support.processes import ROOT
 from tests.surface import commands, names, snapshot, wire
@@ -90,6 +93,53 @@ def test_a_lost_or_newly_required_flag_is_named(monkeypatch):
     broken = breaks_after(lambda: monkeypatch.setattr(health, "command", after), commands.flags)
     assert "command agentserve health > --quiet was removed or renamed" in broken
     assert "command agentserve health > <port> is new and required" in broken
+
+
+def test_a_changed_default_of_an_argument_or_a_setting_is_named(monkeypatch):
+    def change():
+        monkeypatch.setattr(TaskHandle.watch, "__defaults__", (1,))
+        monkeypatch.setattr(Settings.model_fields["port"], "default", 443)
+
+    assert breaks_after(change, names.exports) == [
+        "python Server > port= > default was '8443' and is now '443'",
+        "python TaskHandle > watch > after= > default was '0' and is now '1'",
+    ]
+
+
+def test_a_changed_default_of_a_flag_is_named(monkeypatch):
+    def before(tries: int = 1): ...
+    def after(tries: int = 2): ...
+
+    monkeypatch.setattr(health, "command", before)
+    assert breaks_after(lambda: monkeypatch.setattr(health, "command", after), commands.flags) == [
+        "command agentserve health > --tries > default was '1' and is now '2'"
+    ]
+
+
+def test_a_changed_exit_code_is_named(monkeypatch):
+    def change():
+        monkeypatch.setattr(output, "UNREACHABLE", 4)
+        monkeypatch.setattr(validate, "REFUSED", 5)
+
+    assert {
+        "exit on HostNotFound was '3' and is now '4'",
+        "exit 1 from validate was removed or renamed",
+    } <= set(breaks_after(change, commands.exit_codes))
+
+
+def test_a_renamed_meta_key_is_named(monkeypatch):
+    def change():
+        for module in [module for name, module in sys.modules.items() if name.startswith("agentserve.")]:
+            if vars(module).get("CHAIN") == "agent-call-chain":
+                monkeypatch.setattr(module, "CHAIN", "call-chain")
+
+    assert breaks_after(change, wire.meta_keys) == ["meta agent-call-chain was removed or renamed"]
+
+
+def test_every_meta_key_in_the_manual_is_recorded():
+    table = (ROOT / "docs/wire.md").read_text().split("| Meta | |")[1].split("\n\n")[0]
+    keys = re.findall(r"`(.+?)`", " ".join(re.findall(r"^\|(.*?)\|", table, re.M)))
+    assert keys and {f"meta {key}" for key in keys} <= snapshot.load().keys()
 
 
 def test_a_lost_variable_is_named(monkeypatch):

@@ -43,6 +43,7 @@ CALLS = [
     ("POST", "/agents/agent/invoke", {}),
     ("GET", "/a2a/agent/.well-known/agent-card.json", None),
 ]
+_METAS = {"meta": "meta", "reply_meta": "reply meta"}
 SOCKETS = ["/ws", "/agent", "/agent/skill"]
 
 
@@ -250,3 +251,29 @@ def channels():
     yield f"mqtt {topics.EVENT_NUMBER}", "user property"
     for kind in (events.REQUEST, events.REPLY, events.CLAIM):
         yield f"matrix {kind}", "event type"
+
+
+def meta_keys():
+    """The keys that the product looks for in a call's meta, and those that it puts in a reply's."""
+    for module, node in source.nodes_by_module():
+        for mapping, keys in _uses_of_keys(node):
+            if kind := _METAS.get(getattr(mapping, "attr", None) or getattr(mapping, "id", None)):
+                found = (key for key in source.values(module, keys) if re.fullmatch("[a-z0-9-]+", str(key)))
+                yield from ((f"{kind} {key}", "key") for key in found)
+
+
+def _uses_of_keys(node):
+    match node:
+        case (
+            ast.Subscript(mapping, keys)
+            | ast.Compare(keys, [ast.In() | ast.NotIn()], [mapping])
+            | ast.Call(ast.Attribute(mapping, "get" | "pop" | "setdefault"), [keys, *_])
+            | ast.Assign([mapping], ast.Dict() as keys)
+        ):
+            yield mapping, keys
+        case ast.For(name, keys) | ast.DictComp(generators=[ast.comprehension(name, keys)]):
+            for mapping, key in (
+                use for inner in ast.walk(node) if inner is not node for use in _uses_of_keys(inner)
+            ):
+                if ast.unparse(key) == ast.unparse(name):
+                    yield mapping, keys

@@ -15,19 +15,12 @@ from agentserve.client.calls.credentials import Keyring
 from agentserve.client.calls.routes import CallTarget, Locator, Route
 from agentserve.client.connectors.replies import retry_after
 from agentserve.client.errors import FetchFailed, HostNotFound, ResolutionError
-from agentserve.client.messages import (
-    PASSING,
-    ClientRequest,
-    Conversation,
-    Progress,
-    Question,
-    Unreachable,
-    Update,
-)
+from agentserve.client.messages import PASSING, ClientRequest, Conversation, Unreachable, Update
 from agentserve.client.options import Options, meta_of
 from agentserve.client.uris import AgentUri
 from agentserve.core.backoff import Backoff
 from agentserve.core.calls import FINAL_EVENTS
+from agentserve.core.outbound.options import Progress, Question
 from agentserve.core.problems import Problem
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from agentserve.client.uris import AgentUri
 from agentserve.core.calls import Call
 
 if TYPE_CHECKING:
-    from agentserve.security.auth.issuers import Http
+    from agentserve.core.outbound.options import Http
 
 
 class Route(NamedTuple):

@@ -21,7 +21,7 @@ from agentserve.security.json_files import read_json
 from agentserve.security.tokens import ClientCredentials
 
 if TYPE_CHECKING:
-    from agentserve.security.auth.issuers import Http
+    from agentserve.core.outbound.options import Http
 
 
 def _fit_for_a_header(secret: str) -> str:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import ssl
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import Any
 from urllib.parse import urlsplit
 
+from agentserve.core.outbound.options import Http
 from agentserve.core.problems import DefinitionError, Problem, quoted
 from agentserve.core.values import jsontext
 from agentserve.security.hosts import is_loopback
-
-# (method, url, headers, body) to (status, body). It follows no redirect and bounds what it reads.
-Http: TypeAlias = Callable[[str, str, Mapping[str, str], bytes], Awaitable[tuple[int, bytes]]]
 
 _LARGEST_DOCUMENT = 1024 * 1024
 

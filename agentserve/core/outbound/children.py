@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, Unpack, overload
 
 from agentserve.core.calls import Call
+from agentserve.core.outbound.options import ContextOptions
 from agentserve.core.ports import Child, Outbound
 from agentserve.core.problems import Problem
 from agentserve.core.sync_steps import Wait
@@ -28,13 +29,13 @@ class ChildTask:
         return f"ChildTask({self.id!r})"
 
     @overload
-    async def result(self, *, returns: type[T], **options: Any) -> T: ...
+    async def result(self, *, returns: type[T], **options: Unpack[ContextOptions]) -> T: ...
     @overload
-    async def result(self, **options: Any) -> Any: ...
-    async def result(self, **options: Any) -> Any:
+    async def result(self, *, returns: Any = Any, **options: Unpack[ContextOptions]) -> Any: ...
+    async def result(self, *, returns: Any = Any, **options: Unpack[ContextOptions]) -> Any:
         """Wait for the end, or raise the child's problem. Giving up, as by `timeout`, leaves it running."""
         with from_upstream(self.uri):
-            return await self._outbound.result(self._parent, self._child, **options)
+            return await self._outbound.result(self._parent, self._child, returns=returns, **options)
 
     async def cancel(self) -> None:
         """Cancel the child, unless it has ended."""
@@ -55,12 +56,12 @@ class SyncChildTask:
         return f"SyncChildTask({self.id!r})"
 
     @overload
-    def result(self, *, returns: type[T], **options: Any) -> T: ...
+    def result(self, *, returns: type[T], **options: Unpack[ContextOptions]) -> T: ...
     @overload
-    def result(self, **options: Any) -> Any: ...
-    def result(self, **options: Any) -> Any:
+    def result(self, *, returns: Any = Any, **options: Unpack[ContextOptions]) -> Any: ...
+    def result(self, *, returns: Any = Any, **options: Unpack[ContextOptions]) -> Any:
         """As `ChildTask.result`."""
-        return self._wait(lambda: self._child.result(**options))
+        return self._wait(lambda: self._child.result(returns=returns, **options))
 
     def cancel(self) -> None:
         """As `ChildTask.cancel`."""

@@ -1,0 +1,1 @@
+"""What the core knows of calls to other agents. The client carries them out."""

@@ -1,0 +1,80 @@
+"""The options that `ctx.call` and the clients share, and what their callbacks are given."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypedDict
+
+from agentserve.core.calls import Call
+from agentserve.core.clock import Duration
+from agentserve.core.problems import Problem
+
+# (method, url, headers, body) to (status, body). It follows no redirect and bounds what it reads.
+Http: TypeAlias = Callable[[str, str, Mapping[str, str], bytes], Awaitable[tuple[int, bytes]]]
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """What a skill has reported with `ctx.progress`. `on_progress` is given one."""
+
+    done: float
+    total: float | None = None
+    message: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """What a skill asks with `ctx.ask`. `on_ask` is given one, and returns an answer that fits `schema`."""
+
+    id: str
+    text: str
+    schema: Mapping[str, Any] = field(default_factory=dict)
+    refusal: Problem | None = None  # why the last answer was not taken, when it is asked again
+
+
+class TokenSource(ABC):
+    """Subclass it to get tokens some other way."""
+
+    @abstractmethod
+    async def token(self, http: Http, parent: Call | None) -> str:
+        """A token for one outgoing call. `parent` is the call whose skill makes it. Raises a Problem."""
+
+    def forget(self, token: str) -> bool:
+        """The token was refused. Returns whether asking again could give another."""
+        return False
+
+
+Secret: TypeAlias = str | TokenSource | Callable[[], str | Awaitable[str]]
+# A mapping gives each origin its own, and all others none.
+Secrets: TypeAlias = Secret | Mapping[str, Secret] | None
+
+
+class CallDefaults(TypedDict, total=False):
+    """Given to a client, these hold for all its calls. `timeout` is apart, since its type varies."""
+
+    token: Secrets
+    api_key: Secrets
+    meta: Mapping[str, str] | None
+    retries: int
+    version: str | None
+    transport: str | Sequence[str] | None
+    window: int | None
+    on_progress: Callable[[Progress], object] | None
+    on_ask: Callable[[Question], Any] | None
+
+
+class CallOptions(CallDefaults, total=False):
+    inputs: Iterable[Any] | AsyncIterable[Any] | None
+    idempotency_key: str | None
+    webhook: str | None
+    on_task: Callable[[str], object] | None  # told the id when a call turns out to be a task
+    on_restart: Callable[[], object] | None  # the chunks so far are void, and will come again
+    on_result: Callable[[Any], object] | None  # told the result, which `stream` does not yield after chunks
+    invite_questions: bool  # False: `on_ask` changes neither the transport nor the call into a task
+    cancel_task: bool  # a task that the call follows is cancelled when the call is given up
+
+
+class ContextOptions(CallOptions, total=False):
+    timeout: Duration | None

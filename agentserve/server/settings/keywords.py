@@ -1,0 +1,105 @@
+"""The settings as `Server` takes them, for editors and type checkers. A test holds this to the model."""
+
+from collections.abc import Iterable
+from os import PathLike
+from typing import Literal, TypedDict
+
+_File = str | PathLike[str]
+
+
+class ServerSettings(TypedDict, total=False):
+    host: str
+    tls_cert: _File | None
+    tls_key: _File | None
+    client_ca: _File | None
+    no_tls: bool
+    public_url: str | None
+    public_grpc_url: str | None
+    public_mqtt_url: str | None
+    port: int
+    trusted_proxies: str | Iterable[str]
+    allow_origins: str | Iterable[str]
+    allow_hosts: str | Iterable[str]
+    grpc_port: int
+    no_grpc: bool
+    unix: _File | None
+    no_unix: bool
+    mqtt: str | None
+    mqtt_ca: _File | None
+    mqtt_port: int
+    state_dir: _File
+    workers: int
+    grace: float
+    store: str | None
+    lease: float
+    task_attempts: int
+    task_concurrency: int
+    max_queued_tasks: int
+    max_task_log: int
+    task_retention: float
+    question_timeout: float
+    park_after: float
+    idempotency_retention: float
+    webhook_origins: str | Iterable[str]
+    webhook_secret: str | Iterable[str]
+    webhook_attempts: int
+    webhook_backoff: float
+    webhook_timeout: float
+    jwt_issuer: str | None
+    jwt_audience: str | Iterable[str]
+    jwks: _File | None
+    jwt_tenant_claim: str
+    jwt_single_use: bool
+    jwt_require_bound: bool
+    api_keys: _File | None
+    mtls_auth: bool
+    unix_auth: bool
+    peer_scopes: str | Iterable[str]
+    allow_anonymous: bool
+    rate_limit: str | None
+    discovery_rate_limit: str | None
+    login_rate_limit: str | None
+    operation_rate_limit: str | Iterable[str]
+    audit: bool
+    audit_dir: _File | None
+    audit_days: int
+    signing_key: str | Iterable[_File]
+    no_signing: bool
+    ca: _File | None
+    allow_networks: str | Iterable[str]
+    mcp: bool
+    mcp_question_timeout: float
+    mcp_max_waiting: int
+    mcp_close_cancels_tasks: bool
+    a2a: bool
+    hide_limits: bool
+    no_draft_01: bool
+    matrix: str | None
+    matrix_token: str | None
+    matrix_rooms: str | Iterable[str]
+    matrix_senders: str | Iterable[str]
+    matrix_ca: _File | None
+    register: str | None
+    register_token: str | None
+    register_ttl: float
+    admin_key: str | None
+    embedding_model: str | None
+    gateway_credentials: _File | None
+    crawl_interval: float
+    crawl_timeout: float
+    drop_after: float
+    max_entries: int
+    console: bool
+    no_metrics: bool
+    log_format: Literal["text", "json"]
+    log_level: Literal["debug", "info", "warning", "error"]
+    log_calls: bool
+    max_message: int
+    max_depth: int
+    max_connection_calls: int
+    max_calls: int
+    timeout: float
+    stall_timeout: float
+    heartbeat: float
+    threads: int
+    input_queue: int
