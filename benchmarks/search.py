@@ -108,14 +108,14 @@ def fill(folder: Path, tools: dict[str, str], model: str) -> str:
 def multiply(folder: Path, copy: Path) -> None:
     """Ten of each entry, under ids of their own. Embedding that many would take ten times the filling."""
     shutil.copytree(folder, copy)
-    with contextlib.closing(sqlite3.connect(copy / ".agentserve/catalogue.db")) as db, db:
-        rows = db.execute("SELECT key, body, vectors FROM rows WHERE key LIKE 'entry:%'").fetchall()
+    with contextlib.closing(sqlite3.connect(copy / ".agentserve/tasks.db")) as db, db:
+        rows = db.execute("SELECT id, revision, body FROM records WHERE id LIKE 'entry:%'").fetchall()
         for n in range(1, 10):
             renamed = (
-                (key.replace("agent-", f"agent{n}-"), body.replace(b'"agent-', b'"agent%d-' % n), vectors)
-                for key, body, vectors in rows
+                (key.replace("agent-", f"agent{n}-"), revision, body.replace(b'"agent-', b'"agent%d-' % n))
+                for key, revision, body in rows
             )
-            db.executemany("INSERT INTO rows (key, body, vectors) VALUES (?, ?, ?)", renamed)
+            db.executemany("INSERT INTO records VALUES ('registry', ?, ?, '{}', NULL, ?)", renamed)
 
 
 def scale(folder: Path, queries: list[dict[str, str]], model: str, size: int) -> str:

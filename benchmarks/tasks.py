@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import asyncio
 import json
 import os
 import statistics
@@ -16,10 +15,9 @@ from pathlib import Path
 import uvloop
 
 from agentserve.core.calls import Event
+from agentserve.storage.sqlite.store import SqliteStore
 from agentserve.tasks import lifecycle
-from agentserve.tasks.record import Policy, Task, new_task_id, owner_of
-from agentserve.tasks.sqlite.store import SqliteStore
-from agentserve.tasks.store import Change
+from agentserve.tasks.record import Change, Policy, Task, new_task_id, owner_of
 from benchmarks.apps import durable
 from benchmarks.drivers import HttpConnection
 from benchmarks.harness import Bench, Driver, Lane, Process, expect
@@ -100,11 +98,11 @@ def finished_task() -> Change:
 
 async def fill(path: Path, count: int) -> list[str]:
     store = SqliteStore(path)
-    await store.open(lambda task_id: None)
+    await store.open()
     ids: list[str] = []
     while len(ids) < count:
         changes = [finished_task() for _ in range(min(1000, count - len(ids)))]
-        await asyncio.gather(*map(store.write, changes))
+        await store.write(*(write for change in changes for write in change.writes()))
         ids += [change.task.id for change in changes]
     await store.close()
     return ids

@@ -16,7 +16,7 @@ from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import jsontext
 from agentserve.core.values.checking import checked, invalid
 from agentserve.registry.access import Doorway
-from agentserve.registry.catalogue.catalogue import Catalogue
+from agentserve.registry.catalogue.catalogue import Catalogue, Row
 from agentserve.registry.catalogue.crawler import Crawler
 from agentserve.registry.catalogue.entries import WRITE_SCOPE, CatalogueEntry, may_change
 from agentserve.registry.catalogue.reading import LISTING, Harvest
@@ -24,7 +24,6 @@ from agentserve.registry.catalogue.records import Access, Place, Record, read_re
 from agentserve.registry.catalogue.sites import CrawledSite
 from agentserve.registry.gateway.routing import route_of_record
 from agentserve.registry.stored_agents import StoredAgents
-from agentserve.registry.stores import Row
 
 MOST_RECORDS = 1000
 

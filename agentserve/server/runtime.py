@@ -22,7 +22,9 @@ from agentserve.security.hosts import is_loopback, is_wildcard
 from agentserve.security.tls import TlsFiles
 from agentserve.server.egress import Egress
 from agentserve.server.process.shared import Shared
+from agentserve.storage.contract import Store
 from agentserve.storage.files import state_folder
+from agentserve.storage.open import choose_store
 from agentserve.transports.http.app import HttpApp
 from agentserve.transports.http.origins import OriginPolicy
 from agentserve.transports.http.proxies import TrustedProxies
@@ -81,6 +83,15 @@ class Runtime:
     @cached_property
     def state_dir(self) -> Path:
         return state_folder(self.settings.state_dir)
+
+    @cached_property
+    def is_registry(self) -> bool:
+        return any("x-agentserve-registry" in agent.definition.extensions for agent in self.catalog)
+
+    @cached_property
+    def store(self) -> Store:
+        """The tasks feature opens it."""
+        return choose_store(self.settings.store, lambda: self.state_dir, self.is_registry)
 
     @cached_property
     def tls(self) -> TlsFiles | None:

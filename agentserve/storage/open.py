@@ -1,25 +1,34 @@
-"""The task store's Redis, for features that replicas must also agree on."""
+"""The one place that reads `--store`."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from pathlib import Path
 
-from agentserve.core.problems import MissingExtra
-
-if TYPE_CHECKING:
-    from agentserve.server.settings.model import Settings
-
-
-def is_redis(store: str) -> bool:
-    return store.strip().lower().startswith(("redis://", "rediss://"))
+from agentserve.core.problems import MissingExtra, SetupError
+from agentserve.storage.contract import Store
+from agentserve.storage.sqlite.store import SqliteStore
 
 
-def redis_url(settings: Settings) -> str | None:
-    """As redis-py takes it, without the store's own options; None if the store is not a Redis."""
-    if not settings.store or not is_redis(settings.store):
-        return None
-    try:
-        from agentserve.tasks.redis.location import Location
-    except ImportError as error:
-        raise MissingExtra("A Redis store", "redis", error) from None
-    return Location.parse(settings.store).url()
+def choose_store(url: str | None, folder: Callable[[], Path], registry: bool = False) -> Store:
+    """Opens nothing yet. `folder` is the state folder. Raises SetupError, which never shows a password.
+
+    A `registry` takes in the catalogue that format 1 kept in a file of its own.
+    """
+    if url and url.strip().lower().startswith(("redis://", "rediss://")):
+        try:
+            from agentserve.storage.redis.store import RedisStore
+        except ImportError as error:
+            raise MissingExtra("A Redis store", "redis", error) from None
+        return RedisStore(url)
+    path = _sqlite_path(url) if url else folder() / "tasks.db"
+    catalogue = path.parent / (f"{path.stem}-catalogue.db" if url else "catalogue.db")
+    return SqliteStore(path, catalogue if registry else None)
+
+
+def _sqlite_path(url: str) -> Path:
+    """As SQLAlchemy reads it: three slashes before a relative path, and so four in all for an absolute one."""
+    path = url.removeprefix("sqlite:///")
+    if not path or "://" in path or path == ":memory:":
+        raise SetupError("--store takes a file's path, sqlite:///FILE, redis://HOST or rediss://HOST.")
+    return Path(path).expanduser()

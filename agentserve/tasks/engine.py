@@ -11,13 +11,14 @@ from contextlib import AsyncExitStack
 from agentserve.core.background import Background
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.ports import Service
+from agentserve.storage.contract import StoreError
 from agentserve.tasks import lifecycle
 from agentserve.tasks.idempotency import Idempotency
 from agentserve.tasks.operations import TaskOperations
 from agentserve.tasks.record import Policy, Task
 from agentserve.tasks.repository import TaskRepository, refusing_outages
+from agentserve.tasks.running.delivery import Delivery
 from agentserve.tasks.running.worker import TaskWorker
-from agentserve.tasks.store import Delivery, Store, StoreError, setdefault
 from agentserve.tasks.submissions import Submissions
 
 log = logging.getLogger("agentserve")
@@ -28,10 +29,12 @@ _SWEEP_BATCH = 256
 
 
 class TaskEngine(Service):
-    def __init__(self, dispatcher: Dispatcher, store: Store, delivery: Delivery, policy: Policy) -> None:
-        self.store = store
+    def __init__(
+        self, dispatcher: Dispatcher, repository: TaskRepository, delivery: Delivery, policy: Policy
+    ) -> None:
+        self.store = repository.store
         self.policy = policy
-        self.repository = TaskRepository(store, dispatcher.resources.clock)
+        self.repository = repository
         self.view = self.repository.view
         self.operations = TaskOperations(dispatcher, self.repository, policy)
         self._submissions = Submissions(self.repository, policy)
@@ -46,7 +49,7 @@ class TaskEngine(Service):
         dispatcher.stages.append(keys.stage)
 
     async def open(self, stack: AsyncExitStack) -> None:
-        await self.store.open(self.repository.changed)
+        await self.store.open()
         stack.push_async_callback(self.store.close)
 
     async def start(self) -> None:
@@ -71,13 +74,13 @@ class TaskEngine(Service):
 
     async def queue_depth(self) -> int | None:
         with contextlib.suppress(StoreError):
-            return await self.store.count("queued")
+            return await self.repository.count("queued")
         return None
 
     async def setdefault(self, key: str, value: str, expires: float | None = None) -> str:
         """The first value that any process gave for the key. Raises `unavailable` in an outage."""
         with refusing_outages():
-            return (await setdefault(self.store, f"shared:{key}", value.encode(), expires)).decode()
+            return (await self.store.setdefault(f"shared:{key}", value.encode(), expires)).decode()
 
     def _offer(self, task: Task) -> None:
         if task.runnable:
@@ -107,7 +110,7 @@ class TaskEngine(Service):
 
     async def sweep(self) -> bool:
         """Act on the times that have run out. Returns whether there may be more to do."""
-        due = await self.store.due("timer", self.repository.clock.now(), _SWEEP_BATCH)
+        due = await self.repository.due("timer", self.repository.clock.now(), _SWEEP_BATCH)
         others = [task_id for task_id in due if task_id not in self.worker.attempts]
         for outcome in await asyncio.gather(*map(self._time_out, others), return_exceptions=True):
             if isinstance(outcome, Exception):

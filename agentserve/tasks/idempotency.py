@@ -17,10 +17,10 @@ from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.dispatch.failures import error_event
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
-from agentserve.tasks.record import Logged, Policy, owner_of
+from agentserve.storage.contract import VALUE, Logged, Record, StoreError, Write, new_revision
+from agentserve.tasks.record import Policy, owner_of
 from agentserve.tasks.repository import TaskRepository, refusing_outages
 from agentserve.tasks.running.attempt import patiently
-from agentserve.tasks.store import StoreError, Swap
 
 HEADER = "idempotency-key"
 
@@ -132,13 +132,13 @@ class _Hold:
     async def acquire(self) -> bytes | None:
         """None once the key is ours, or else the record that is in the way."""
         while True:
-            record = await self._repository.store.get(self.key.name)
-            if record is not None:
-                abandoned = self.key.read(record).get("until", float("inf")) <= time.time()
+            found = await self._repository.store.get(VALUE, self.key.name)
+            if found is not None:
+                abandoned = self.key.read(found.body).get("until", float("inf")) <= time.time()
                 if not (abandoned and self._may_rerun):
-                    return record
+                    return found.body
             try:
-                if await self._swap(record, self._lease()):
+                if await self._swap(found.revision if found else None, self._lease()):
                     return None
             except asyncio.CancelledError:
                 await self._settle(None, unconfirmed=True)
@@ -194,21 +194,22 @@ class _Hold:
         with contextlib.suppress(TimeoutError):  # the lease then runs out, which reads as cut off
             async with asyncio.timeout(_RECORDING_SECONDS):
                 if unconfirmed:  # a write that changes nothing returns after the one in doubt
-                    await patiently(lambda: self._swap(b"", None))
+                    await patiently(lambda: self._swap(new_revision(), None))
                 await patiently(lambda: self._replace(record))
 
     async def _replace(self, record: bytes | None) -> None:
-        while (current := await self._repository.store.get(self.key.name)) is not None:
-            ours = json.loads(current.partition(b"\n")[0]).get("holder") == self._holder
-            if not ours or await self._swap(current, record):
+        while (current := await self._repository.store.get(VALUE, self.key.name)) is not None:
+            ours = json.loads(current.body.partition(b"\n")[0]).get("holder") == self._holder
+            if not ours or await self._swap(current.revision, record):
                 return
 
-    async def _swap(self, expected: bytes | None, record: bytes | None) -> bool:
+    async def _swap(self, expected: int | None, record: bytes | None) -> bool:
         kept = self._policy.idempotency_retention + (
             self._policy.lease if b'"until":' in (record or b"")[:160] else 0
         )
-        swap = Swap(self.key.name, expected, record, time.time() + kept)
-        return bool(await self._repository.checked(self._repository.store.swap(swap)))
+        value = Record.value(self.key.name, record or b"", time.time() + kept)
+        write = Write(value, expected, delete=record is None)
+        return bool(await self._repository.checked(self._repository.store.write(write)))
 
 
 def _has_bad_input(call: Call, max_depth: int) -> bool:

@@ -11,8 +11,8 @@ import orjson
 from agentserve.core.calls import Event
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
-from agentserve.tasks.record import Logged, OpenQuestion, Policy, Status, Task
-from agentserve.tasks.store import Change
+from agentserve.storage.contract import Logged
+from agentserve.tasks.record import Change, OpenQuestion, Policy, Status, Task
 
 PARAMETERS = "params"
 # The entry of a question that got no answer in time. No JSON text is empty.

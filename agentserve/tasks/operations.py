@@ -17,11 +17,11 @@ from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.core.values.conversion import reader_for, to_json
+from agentserve.storage.contract import StoreError
 from agentserve.tasks import lifecycle
 from agentserve.tasks.ownership import Ownership
 from agentserve.tasks.record import TASK_ID, Policy, Status, Task, owner_of
 from agentserve.tasks.repository import TaskRepository, refusing_outages, task_not_found
-from agentserve.tasks.store import StoreError
 from agentserve.tasks.workflow import questions
 
 _EVENTS_PER_READ = 256
@@ -62,10 +62,9 @@ class _Listing(_Operands):
 
 class TaskOperations:
     def __init__(self, dispatcher: Dispatcher, repository: TaskRepository, policy: Policy) -> None:
-        self.ownership = Ownership(dispatcher.catalog, repository.store)
+        self.ownership = Ownership(dispatcher.catalog, repository)
         self._limits = dispatcher.limits
         self._repository = repository
-        self._store = repository.store
         self._policy = policy
         for handler in (self.get, self.watch, self.answer, self.cancel, self.delete, self.list):
             dispatcher.operations[f"task.{handler.__name__}"] = _guarded(handler)
@@ -90,14 +89,14 @@ class TaskOperations:
         with self._repository.listening(task.id, changed.set):
             while True:
                 changed.clear()
-                events = await self._store.events(task.id, seen, _EVENTS_PER_READ)
+                events = await self._repository.events(task.id, seen, _EVENTS_PER_READ)
                 for logged in events:
                     if logged.kind in FINAL_EVENTS:
                         return logged.event()
                     await emit(logged.event())
                     seen = logged.seq
                 if not events:
-                    if await self._store.load(task.id) is None:
+                    if await self._repository.load(task.id) is None:
                         raise task_not_found()
                     await changed.wait()
 
@@ -131,7 +130,9 @@ class TaskOperations:
         size = 0
         for _ in range(_MOST_SCANNED // max(limit, 20)):
             owners = set(map(owner_of, identified.values()))
-            found = [task for owner in owners for task in await self._store.owned(owner, cursor, limit + 1)]
+            found = [
+                task for owner in owners for task in await self._repository.owned(owner, cursor, limit + 1)
+            ]
             for task in sorted(found, key=lambda task: task.id, reverse=True)[: limit + 1]:
                 if asked.admits(task) and self.ownership.may_see(task, identified):
                     view = await self._repository.view(task)

@@ -10,20 +10,19 @@ from agentserve.core.gate import Gate, presents_credentials
 from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem
 from agentserve.tasks.record import ANONYMOUS, TASK_ID, Task, owner_of
-from agentserve.tasks.repository import task_not_found
-from agentserve.tasks.store import Store
+from agentserve.tasks.repository import TaskRepository, task_not_found
 
 
 class Ownership:
-    def __init__(self, catalog: Catalog, store: Store) -> None:
+    def __init__(self, catalog: Catalog, repository: TaskRepository) -> None:
         self._catalog = catalog
-        self._store = store
+        self._repository = repository
         self._gates = [skill.gate for skill in self._catalog.skills()]
         self._distinct_gates = [*{gate.authenticators: gate for gate in self._gates}.values()]
 
     async def owned(self, call: Call, task_id: str) -> Task:
         """The task, if it is the caller's. Anyone else is told what they would be told if it did not exist."""
-        task = await self._store.load(task_id) if TASK_ID.fullmatch(task_id) else None
+        task = await self._repository.load(task_id) if TASK_ID.fullmatch(task_id) else None
         gate = self._gate_of(task) if task else None
         if task is not None and task.owner == ANONYMOUS:
             if gate is not None:

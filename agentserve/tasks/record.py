@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import time
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from pydantic_core import from_json, to_json
 
-from agentserve.core.calls import Event
 from agentserve.core.principals import Principal
-from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
-
-# The version of everything that a store holds. A new field raises it, and that takes a migration in each store.
-FORMAT = 2
+from agentserve.storage.contract import Logged, Record, StoreError, Write
 
 Status: TypeAlias = Literal["queued", "running", "input-required", "succeeded", "failed", "cancelled"]
 FINISHED = frozenset({"succeeded", "failed", "cancelled"})
 STATUSES = ("queued", "running", "input-required", *sorted(FINISHED))
 
-# Each is an index of task ids by time. See `Task.schedule`.
+# Each is an index of task ids by time. See `Task.indexes`.
 Index: TypeAlias = Literal["queued", "timer", "webhook"]
 INDEXES: tuple[Index, ...] = ("queued", "timer", "webhook")
 
+KIND = "task"
 ANONYMOUS = ""
 TASK_ID = re.compile(r"[0-9a-f]{46}")
 _DAY = 24 * 3600.0
@@ -42,19 +40,6 @@ class Policy:
     question_timeout: float = _DAY
     park_after: float = 60.0
     idempotency_retention: float = _DAY
-
-
-class Logged(NamedTuple):
-    """An event in a task's log. Numbers start at 1 and have no gaps."""
-
-    seq: int
-    kind: str
-    data: bytes  # JSON text on one line
-    at: float
-
-    def event(self) -> Event:
-        problem = Problem.from_dict(from_json(self.data)) if self.kind == "error" else None
-        return Event(self.kind, self.data, problem, self.seq)
 
 
 @dataclass
@@ -131,16 +116,21 @@ class Task:
     def runnable(self) -> bool:
         return self.status == "queued" or self.ready
 
-    def schedule(self) -> tuple[float | None, float | None, float | None]:
-        """The task's time in each of `INDEXES`, or None where it is not listed.
+    def indexes(self) -> dict[str, float]:
+        """The task's time in each of `INDEXES` that lists it, and its owner's.
 
         `queued` waits for a worker. `timer` is the end of its lease, of its wait while it is parked, or of
         its retention. `webhook` has an event to deliver.
         """
         waits = filter(None, [self.question.expires if self.question else None, self.wake])
-        timer = self.lease or min(waits, default=self.keep_until)
-        unsent = [hook.retry_at for hook in self.webhooks if hook.cursor < self.seq]
-        return self.created if self.runnable else None, timer, min(unsent) if unsent else None
+        found = {} if self.owner == ANONYMOUS else {owner_index(self.owner): 0.0}
+        if self.runnable:
+            found["queued"] = self.created
+        if (timer := self.lease or min(waits, default=self.keep_until)) is not None:
+            found["timer"] = timer
+        if unsent := [hook.retry_at for hook in self.webhooks if hook.cursor < self.seq]:
+            found["webhook"] = min(unsent)
+        return found
 
     def copy(self) -> Task:
         """One that a change may edit. Changes replace the dictionaries, so those can be shared."""
@@ -155,13 +145,36 @@ class Task:
 
     @classmethod
     def decode(cls, text: bytes) -> Task:
-        task = cls(**(fields := from_json(text)))
-        if fields.get("question"):
-            task.question = OpenQuestion(**fields["question"])
-            task.idle = fields.get("idle", True)  # format 1 did not say
-        if fields.get("webhooks"):
-            task.webhooks = [Webhook(**hook) for hook in fields["webhooks"]]
+        """A process that is still running when a newer one migrates the store meets fields that it lacks."""
+        fields = from_json(text)
+        try:
+            task = cls(**fields)
+            if fields.get("question"):
+                task.question = OpenQuestion(**fields["question"])
+                task.idle = fields.get("idle", True)  # format 1 did not say
+            if fields.get("webhooks"):
+                task.webhooks = [Webhook(**hook) for hook in fields["webhooks"]]
+        except TypeError:
+            raise StoreError("a task's record is in another version's format") from None
         return task
+
+
+@dataclass(slots=True)
+class Change:
+    """One write, made whole or not at all."""
+
+    task: Task
+    events: list[Logged] = field(default_factory=list)
+    entries: dict[str, bytes] = field(default_factory=dict)  # parameters, steps and answers; these overwrite
+    others: list[Write] = field(default_factory=list)  # such as its idempotency key
+    # On the clock of waits and timeouts; leases go by the real one.
+    now: float = field(default_factory=time.time)
+
+    def writes(self) -> list[Write]:
+        """`task.revision` is already the new one; 1 creates the task."""
+        task = self.task
+        record = Record(KIND, task.id, task.revision, task.encode(), task.indexes())
+        return [Write(record, task.revision - 1 or None, self.events, self.entries), *self.others]
 
 
 def new_task_id() -> str:
@@ -171,3 +184,7 @@ def new_task_id() -> str:
 
 def owner_of(principal: Principal | None) -> str:
     return ANONYMOUS if principal is None else jsontext.dumps(principal.identity).decode()
+
+
+def owner_index(owner: str) -> str:
+    return f"owner:{hashlib.sha256(owner.encode()).hexdigest()}"

@@ -1,4 +1,4 @@
-"""Changes tasks in a store without losing another writer's change, and tells those who wait."""
+"""Reads tasks from a store, changes them without losing another writer's change, and tells those who wait."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from weakref import WeakValueDictionary
 
 from agentserve.core.clock import Clock
 from agentserve.core.problems import Problem, unavailable
+from agentserve.storage.contract import ANY, Logged, Record, Store, StoreError, Write
 from agentserve.tasks import lifecycle
-from agentserve.tasks.record import Task
-from agentserve.tasks.store import Change, Store, StoreError
+from agentserve.tasks.record import INDEXES, KIND, Change, Index, Task, owner_index
 
 log = logging.getLogger("agentserve")
 
@@ -31,13 +31,38 @@ class TaskRepository:
         self._telling: Task | None = None  # what this process wrote, while its listeners are told
         # One process's edits of a task go in order, or a chatty skill could starve a cancel.
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        store.watchers[KIND] = self.changed
+
+    async def load(self, task_id: str) -> Task | None:
+        record = await self.store.get(KIND, task_id)
+        return None if record is None else Task.decode(record.body)
+
+    async def owned(self, owner: str, before: str | None, limit: int) -> list[Task]:
+        """The newest first. Anonymous ones are not listed."""
+        found = await self.store.find(KIND, owner_index(owner), before, limit)
+        return [Task.decode(record.body) for record in found]
+
+    async def events(self, task_id: str, after: int, limit: int) -> list[Logged]:
+        return await self.store.log(KIND, task_id, after, limit)
+
+    async def entry(self, task_id: str, name: str) -> bytes | None:
+        return await self.store.entry(KIND, task_id, name)
+
+    async def entries(self, task_id: str, prefix: str) -> dict[str, bytes]:
+        return await self.store.entries(KIND, task_id, prefix)
+
+    async def due(self, index: Index, until: float, limit: int) -> list[str]:
+        return await self.store.due(KIND, index, until, limit)
+
+    async def count(self, index: Index) -> int:
+        return await self.store.count(KIND, index)
 
     def change(self, task: Task) -> Change:
         return Change(task, now=self.clock.now())
 
     async def write(self, change: Change) -> bool:
         change.task.revision += 1
-        if written := await self.checked(self.store.write(change)):
+        if written := await self.checked(self._save(change)):
             self._telling = change.task
             try:
                 self.changed(change.task.id)
@@ -56,21 +81,25 @@ class TaskRepository:
                 and await self.write(change)
             ):
                 return change.task
-            while (task := await self.store.load(task_id)) is not None:
+            while (task := await self.load(task_id)) is not None:
                 change = self.change(task)
                 if edit(change) is False or await self.write(change):
                     break
             return task
 
     async def erase(self, task_id: str) -> None:
-        await self.checked(self.store.erase(task_id))
+        listed = Record(KIND, task_id, 0, b"", dict.fromkeys(INDEXES, 0))  # even if the record has been lost
+        await self.checked(self.store.write(Write(listed, ANY, delete=True)))
         self.changed(task_id)
 
     async def view(self, task: Task) -> bytes:
         if not task.finished:
             return lifecycle.view(task)
-        last = await self.store.events(task.id, task.seq - 1, 1)
+        last = await self.events(task.id, task.seq - 1, 1)
         return lifecycle.view(task, last[0].data if last else b"null")
+
+    async def _save(self, change: Change) -> bool:
+        return await self.store.write(*change.writes())
 
     async def checked(self, write: Awaitable[bool | None]) -> bool | None:
         """Make a write, and log the beginning and the end of an outage once each."""
@@ -118,11 +147,11 @@ class TaskRepository:
 
         with self.listening(task_id, notice), contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while (task := found or await self.store.load(task_id)) is not None and not reached(task):
+                while (task := found or await self.load(task_id)) is not None and not reached(task):
                     await changed.wait()
                     changed.clear()
                 return task
-        return await self.store.load(task_id)
+        return await self.load(task_id)
 
 
 @contextlib.contextmanager

@@ -15,11 +15,11 @@ from agentserve.core.calls import Call, Emit, Event
 from agentserve.core.limits import at_capacity
 from agentserve.core.principals import Principal, bearer_token
 from agentserve.core.problems import Problem
+from agentserve.storage.contract import VALUE, Record, StoreError, Write
 from agentserve.tasks import idempotency, lifecycle
 from agentserve.tasks.operations import needs_caller, patience
-from agentserve.tasks.record import Policy, Task, new_task_id, owner_of
+from agentserve.tasks.record import Change, Policy, Task, new_task_id, owner_of
 from agentserve.tasks.repository import TaskRepository, refusing_outages
-from agentserve.tasks.store import Change, StoreError, Swap
 
 # Any other entry could be a credential.
 _KEPT_META = ("traceparent", "tracestate", "baggage", "accept-language", "x-request-id", "x-session-id")
@@ -40,18 +40,18 @@ class Submissions:
         self._queued = 0  # at the last count, plus those stored since
 
     async def recount(self) -> None:
-        self._queued = await self._repository.store.count("queued")
+        self._queued = await self._repository.count("queued")
 
     async def submit(self, call: Call, emit: Emit) -> Event:
         key = idempotency.Key.of(call) if idempotency.HEADER in call.meta else None
         task = None
         with refusing_outages():
             while task is None:
-                if key is None or (record := await self._repository.store.get(key.name)) is None:
+                if key is None or (record := await self._repository.store.get(VALUE, key.name)) is None:
                     task = await self._create(call, key)
-                elif "task" not in (facts := key.read(record)):
-                    return await idempotency.replay(key, record, call, emit)
-                elif (task := await self._repository.store.load(facts["task"])) is None:
+                elif "task" not in (facts := key.read(record.body)):
+                    return await idempotency.replay(key, record.body, call, emit)
+                elif (task := await self._repository.load(facts["task"])) is None:
                     raise Problem.of("gone", "The task that this Idempotency-Key started has been erased.")
             accepted = await self._repository.view(task)
         with contextlib.suppress(StoreError):  # it is stored, so a 503 would be untrue
@@ -77,9 +77,8 @@ class Submissions:
             change.entries |= enclose(call)
         lifecycle.enqueue(change)
         if key is not None:
-            change.swap = Swap(
-                key.name, None, key.record(task=task.id), now + self._policy.idempotency_retention
-            )
+            expires = now + self._policy.idempotency_retention
+            change.others.append(Write(Record.value(key.name, key.record(task=task.id), expires), None))
         limit = self._policy.max_queued_tasks
         if self._queued + len(self.storing) >= limit:
             await self.recount()
@@ -103,7 +102,7 @@ class Submissions:
             return Event("accepted", lifecycle.view(latest)) if latest else None
         chunks: list[bytes] = []
         seen = 0 if call.target and call.target.signature.streams else latest.seq - 1
-        while events := await self._repository.store.events(task.id, seen, _EVENTS_PER_READ):
+        while events := await self._repository.events(task.id, seen, _EVENTS_PER_READ):
             seen = events[-1].seq
             for logged in events:
                 if logged.kind == "restarted":

@@ -81,11 +81,11 @@ class Host:
                 pass
 
     async def _until_next(self, runtime: Runtime, length: float) -> float:
-        clock, store = runtime.tasks.repository.clock, runtime.tasks.store
+        clock, tasks = runtime.tasks.repository.clock, runtime.tasks.repository
         moments = [timer.moment for timer in clock.timers]
-        for task_id in await store.due("timer", clock.now() + length, _MOST_TIMERS):
-            if (task := await store.load(task_id)) is not None and task.lease is None:
-                moments.append(task.schedule()[1] or math.inf)
+        for task_id in await tasks.due("timer", clock.now() + length, _MOST_TIMERS):
+            if (task := await tasks.load(task_id)) is not None and task.lease is None:
+                moments.append(task.indexes().get("timer", math.inf))
                 break
         timeouts = [call.expires - monotonic() for call in runtime.dispatcher.skills_running()]
         return min([math.inf, *timeouts, *(moment - clock.now() for moment in moments)])

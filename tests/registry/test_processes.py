@@ -135,10 +135,11 @@ async def test_a_real_models_vectors_are_reused_after_kill_9(start_registry, tmp
     registry.kill()
 
     # With each other's vectors, the two trade places unless they are embedded again.
-    with closing(sqlite3.connect(tmp_path / "registry/catalogue.db")) as db, db:
-        (one, first), (other, second) = db.execute("SELECT key, vectors FROM rows").fetchall()
-        swapped = [(first[:16] + second[16:], one), (second[:16] + first[16:], other)]
-        db.executemany("UPDATE rows SET vectors = ? WHERE key = ?", swapped)
+    with closing(sqlite3.connect(tmp_path / "registry/tasks.db")) as db, db:
+        (one, first), (other, second) = db.execute("SELECT id, body FROM records WHERE id LIKE 'entry:%'")
+        cut, other_cut = (body.index(b"\n") + 17 for body in (first, second))  # after the vectors' stamp
+        swapped = [(first[:cut] + second[other_cut:], one), (second[:other_cut] + first[cut:], other)]
+        db.executemany("UPDATE records SET body = ? WHERE id = ?", swapped)
     async with http_client(start_registry("--embedding-model", DEFAULT_MODEL).ready()) as http:
         assert await best(http) == ("hybrid", ["translator"])
 

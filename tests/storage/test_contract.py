@@ -1,105 +1,154 @@
 """What every store must do."""
 
 import asyncio
-import time
+import math
+import random
 
-from agentserve.tasks import lifecycle
-from agentserve.tasks.record import INDEXES, Task, Webhook, new_task_id
-from agentserve.tasks.repository import TaskRepository
-from agentserve.tasks.store import Change, Swap, setdefault
+import pytest
+from limits import parse
+
+from agentserve.storage.contract import ANY, LOG_BYTES_READ, VALUE, Logged, Record, Write
+from agentserve.storage.counters import Claim
 from tests.support.waiting import until
 
-
-def creation(created=100.0, swap=None, **fields):
-    task = Task(new_task_id(), "agent", "1.0.0", "skill", created, created, revision=1, **fields)
-    change = Change(task, entries={"params": b"\xff{}"}, swap=swap)
-    lifecycle.enqueue(change)
-    return change
+IDS = ["a", "a b", "a:b*", "é\n'\"%", "a\0b", "[x", "x" * 5000]
 
 
-async def test_what_is_written_is_read_back_elsewhere_until_erased(open_store):
-    told = []
-    writer, reader = await open_store(), await open_store(told.append)
-    change = creation(owner="ann", lease=None, keep_until=5.0, webhooks=[Webhook("w", "https://example.com")])
-    task = change.task
-    assert await writer.write(change)
-    assert await reader.load(task.id) == task
-    assert await reader.events(task.id, 0, 10) == change.events
-    assert [await reader.entry(task.id, name) for name in ("params", "other")] == [b"\xff{}", None]
-    assert [await reader.due(index, 1000, 10) for index in INDEXES] == [[task.id]] * 3
-    await until(lambda: task.id in told or None in told)
-    await writer.erase(task.id)
-    assert (await reader.load(task.id), await reader.entry(task.id, "params")) == (None, None)
-    assert await reader.events(task.id, 0, 10) == await reader.owned("ann", None, 10) == []
-    assert [await reader.count(index) for index in INDEXES] == [0, 0, 0]
-    task.revision += 1
-    assert not await writer.write(Change(task))
+def note(id="n", revision=1, body=b"\xff", expires=None, **indexes):
+    return Record("note", id, revision, body, indexes, expires)
 
 
-async def test_entries_are_read_by_their_prefix(open_store):
-    store, change = await open_store(), creation()
-    steps = {f"step:{number}": b"\xff%d" % number for number in range(2500)}
-    change.entries |= steps | {"step": b"", "steq:1": b"", "answer:step:1": b""}
-    await store.write(change)
-    assert await store.entries(change.task.id, "step:") == steps
-    assert await store.entries(new_task_id(), "step:") == {}
+def items(*numbers, data=b"\0 \n"):
+    return [Logged(number, "line", data, number / 3) for number in numbers]
 
 
-async def test_a_stale_write_leaves_nothing(open_store):
-    store = await open_store()
-    change = creation()
-    assert await store.write(change)
-    stale = Change(change.task, entries={"step": b"1"}, swap=Swap("key", None, b"value"))
-    lifecycle.log(stale, "chunk", b"1")
-    assert not await store.write(stale)
-    assert len(await store.events(change.task.id, 0, 10)) == 1
-    assert (await store.entry(change.task.id, "step"), await store.get("key")) == (None, None)
-
-
-async def test_rival_writers_leave_no_gap_in_the_log(open_store):
-    ledgers = [TaskRepository(await open_store()) for _ in range(3)]
-    change = creation()
-    await ledgers[0].store.write(change)
-    task_id = change.task.id
-    await asyncio.gather(
-        *(
-            repository.update(task_id, lambda change: lifecycle.log(change, "chunk", b"0"))
-            for repository in ledgers * 10
-        )
+@pytest.mark.parametrize("id", IDS, ids=range(len(IDS)))
+async def test_what_is_written_is_read_and_heard_elsewhere_until_deleted(open_store, id):
+    writer, reader, heard = await open_store(), await open_store(), []
+    reader.watchers["note"] = heard.append
+    record = note(id, 2**62, expires=4e9, next=1.5, mine=0)
+    assert await writer.write(Write(record, None, items(1, 2), {"page": b""}))
+    assert await reader.get("note", id) == record
+    assert (
+        await reader.find("note", "mine", None, 9) == [one async for one in reader.scan("note")] == [record]
     )
-    assert [event.seq for event in await ledgers[0].store.events(task_id, 0, 100)] == list(range(1, 32))
-    assert [event.seq for event in await ledgers[1].store.events(task_id, 5, 2)] == [6, 7]
-
-
-async def test_a_task_and_its_key_are_stored_together(open_store):
-    stores = [await open_store() for _ in range(2)]
-    changes = [creation(swap=Swap("key", None, b"%d" % number)) for number in range(2)]
-    written = await asyncio.gather(
-        *(store.write(change) for store, change in zip(stores, changes, strict=True))
+    assert (await reader.due("note", "next", 1.5, 9), await reader.log("note", id, 0, 9)) == (
+        [id],
+        items(1, 2),
     )
-    assert sorted(written) == [False, True]
-    assert await stores[0].get("key") == b"%d" % written.index(True)
-    assert await stores[0].count("queued") == 1
+    assert [await reader.entry("note", id, name) for name in ("page", "other")] == [b"", None]
+    assert (await reader.get("other", id), await reader.count("other", "next")) == (None, 0)
+
+    async def heard_of_a_write():
+        return await writer.write(Write(record, ANY)) and id in heard
+
+    await until(heard_of_a_write)
+    assert not await writer.write(Write.deleting("note", id, 2**62 - 1))
+    assert await writer.write(Write.deleting("note", id, 2**62))
+    assert (await reader.get("note", id), await reader.entry("note", id, "page")) == (None, None)
+    assert await reader.log("note", id, 0, 9) == await reader.find("note", "mine", None, 9) == []
+    assert await reader.count("note", "next") == await reader.count("note", "mine") == 0
 
 
-async def test_indexes_are_ordered_and_bounded(open_store):
+async def test_writes_are_made_all_or_none(open_store):
     store = await open_store()
-    changes = [creation(created, owner=owner) for created, owner in [(3, "ann"), (1, "ann"), (2, "ann2")]]
-    for change in changes:
-        await store.write(change)
-    ids = [change.task.id for change in changes]
-    assert await store.due("queued", 2, 10) == ids[1:]
-    assert await store.due("queued", 9, 1) == [ids[1]]
-    older, newer = sorted(ids[:2])
-    assert [task.id for task in await store.owned("ann", None, 10)] == [newer, older]
-    assert [task.id for task in await store.owned("ann", newer, 10)] == [older]
+    await store.write(Write(note("old"), None))
+    new = Write(note("new", next=1), None, items(1), {"page": b"1"})
+    for stale in (Write(note("old", 2), None), Write(note("old", 2), 7), Write(note("absent", 2), 1)):
+        assert not await store.write(new, stale)
+    assert await store.get_many("note", ["new", "absent", "old"]) == [note("old")]
+    assert (await store.log("note", "new", 0, 9), await store.count("note", "next")) == ([], 0)
+    assert await store.write(new, Write(note("old", 2), 1))
 
 
-async def test_keys_swap_and_expire(open_store):
+async def test_of_rival_writers_one_wins(open_store):
+    stores = [await open_store() for _ in range(3)] * 5
+    won = await asyncio.gather(
+        *(one.write(Write(note(body=b"%d" % n), None)) for n, one in enumerate(stores))
+    )
+    assert (sum(won), (await stores[0].get("note", "n")).body) == (1, b"%d" % won.index(True))
+    assert (
+        len(set(await asyncio.gather(*(one.setdefault("k", b"%d" % n) for n, one in enumerate(stores))))) == 1
+    )
+
+
+async def test_a_log_is_cut_at_either_end(open_store):
     store = await open_store()
-    assert [await setdefault(store, "shared", value) for value in (b"first", b"second")] == [b"first"] * 2
-    assert not await store.swap(Swap("shared", b"second", None))
-    assert await store.swap(Swap("shared", b"first", b"brief", time.time() + 0.05))
-    await until(lambda: store.swap(Swap("shared", None, b"again")))
-    await store.tidy()
-    assert await store.get("shared") == b"again"
+    await store.write(Write(note(), None, items(*range(1, 10))))
+    await store.write(Write(note(revision=2), 1, again := items(6, 7, data=b"again"), trim=2, cut_after=5))
+    assert await store.log("note", "n", 2, 99) == items(3, 4, 5) + again
+    assert await store.log("note", "n", 3, 2) == items(4, 5)
+    assert await store.log("note", "n", 1, 99) == await store.log("note", "n", 7, 99) == []
+
+
+async def test_a_read_of_a_log_is_bounded_in_bytes(open_store):
+    store, large = await open_store(), items(1, 2, 3, data=b"x" * LOG_BYTES_READ)
+    await store.write(Write(note(), None, large))
+    assert await store.log("note", "n", 1, 99) == large[1:2]
+
+
+async def test_entries_are_read_by_their_prefix_and_removed(open_store):
+    store, steps = await open_store(), {f"step:{number}": b"\xff%d" % number for number in range(2500)}
+    await store.write(
+        Write(note(), None, entries=steps | {"step": b"", "steq:1": b"", "a:step:1": b"", "step:": b""})
+    )
+    await store.write(Write(note(revision=2), 1, entries={"step:": None, "never": None}))
+    assert await store.entries("note", "n", "step:") == steps
+    assert await store.entries("note", "other", "step:") == {}
+
+
+async def test_what_has_expired_is_absent_and_leaves_nothing_to_its_successor(open_store):
+    store = await open_store()
+    soon = await store.now() + 0.5
+    await store.write(*(Write(note(id, expires=soon, ann=0), None, items(1), {"page": b"1"}) for id in "abc"))
+    assert await store.write(
+        Write(kept := note("c", 2, ann=0), ANY), Write(Record.value("k", b"", math.inf), None)
+    )
+
+    async def gone():
+        return await store.get("note", "a") is None
+
+    await until(gone)
+    assert await store.find("note", "ann", None, 9) == [one async for one in store.scan("note")] == [kept]
+    assert not await store.write(Write(note("a", 2), 1))
+    assert await store.write(Write(note("a", 3, bob=0), None))
+    assert (await store.log("note", "a", 0, 9), await store.entry("note", "a", "page")) == ([], None)
+
+    async def tidied():
+        await store.tidy()
+        return await store.due("note", "ann", 0, 9) == ["c"]
+
+    await until(tidied)
+    assert (await store.log("note", "b", 0, 9), await store.entry("note", "b", "page")) == ([], None)
+    assert await store.count("note", "bob") == 1 and await store.get(VALUE, "k")
+
+
+async def test_indexes_follow_their_records(open_store):
+    store, model, rng = await open_store(), {}, random.Random(15)
+    for revision in range(1, 200):
+        id = rng.choice(IDS)
+        choices = {"next": rng.choice([rng.randrange(1, 99) / 4, math.inf]), rng.choice(["ann", "bob"]): 0}
+        model[id] = {name: at for name, at in choices.items() if rng.random() < 0.7}
+        write = Write(note(id, revision, **model[id]), ANY, delete=rng.random() < 0.1)
+        assert await store.write(write)
+        model[id] = {} if write.delete else model[id]
+        timed = sorted((listed["next"], id) for id, listed in model.items() if "next" in listed)
+        assert await store.count("note", "next") == len(timed)
+        assert await store.due("note", "next", 20, 3) == [id for at, id in timed if at <= 20][:3]
+        before = rng.choice([None, *IDS])
+        owned = [id for id, listed in model.items() if "ann" in listed and (before is None or id < before)]
+        assert [one.id for one in await store.find("note", "ann", before, 2)] == sorted(owned)[::-1][:2]
+
+
+async def test_a_scan_reaches_every_record_of_its_kind(open_store):
+    store, ids = await open_store(), {str(number) for number in range(2500)}
+    await store.write(*(Write(note(id), None) for id in ids), Write(Record("notes", "x", 1, b""), None))
+    assert {record.id async for record in store.scan("note")} == ids
+
+
+async def test_counters_are_shared(open_store, stack, tmp_path):
+    counters = [(await open_store()).counters(lambda: tmp_path) for _ in range(2)]
+    for one in counters:
+        stack.push_async_callback(one.close)
+    taken = await asyncio.gather(*(one.take([Claim(parse("3/day"), "ann")], True) for one in counters * 4))
+    assert sum(room for room, _ in taken) == 3

@@ -8,9 +8,12 @@ import traceback
 import pytest
 
 from agentserve.core.problems import SetupError
-from agentserve.tasks.record import Logged, Task, new_task_id
-from agentserve.tasks.redis import connect, startup
-from agentserve.tasks.store import Change, StoreError, Swap
+from agentserve.storage.contract import VALUE, Logged, Record, StoreError, Write
+from agentserve.storage.open import choose_store
+from agentserve.storage.redis import startup
+from agentserve.tasks.record import Change, Task, new_task_id
+from agentserve.tasks.repository import TaskRepository
+from agentserve.tasks.running.docket import DocketDelivery
 from tests.support.waiting import until
 
 PASSWORD = "hunter2-of-redis"
@@ -18,17 +21,17 @@ PASSWORD = "hunter2-of-redis"
 
 @pytest.fixture
 def opened(stack):
-    async def open_store(url, changed=lambda task_id: None, lease=0.5):
-        store, delivery = connect(url, lease=lease, concurrency=4)
-        await store.open(changed)
-        stack.push_async_callback(store.close)
-        return store, delivery
+    async def open_store(url, lease=0.5):
+        tasks = TaskRepository(choose_store(url, None))
+        await tasks.store.open()
+        stack.push_async_callback(tasks.store.close)
+        return tasks, DocketDelivery(tasks, lease, concurrency=4)
 
     return open_store
 
 
 def queued():
-    return Task(new_task_id(), "a", "1.0.0", "s", time.time(), time.time(), owner="ann", revision=1)
+    return Task(new_task_id(), "a", "1.0.0", "s", time.time(), time.time(), owner="ann")
 
 
 def contents(server):
@@ -52,8 +55,8 @@ async def test_a_redis_that_could_lose_tasks_is_refused(opened, start_redis, opt
     message = await refusal(opened, server.url)
     assert remedy in message and "durability=unchecked" in message
     assert contents(server) == {}
-    store, _ = await opened(server.url + "?durability=unchecked")
-    assert await store.write(Change(queued()))
+    tasks, _ = await opened(server.url + "?durability=unchecked")
+    assert await tasks.write(Change(queued()))
 
 
 async def test_lazy_flushing_gets_a_warning_and_withheld_commands_are_borne(opened, start_redis, caplog):
@@ -74,11 +77,11 @@ async def test_no_message_holds_the_password(opened, start_redis, caplog):
     assert "refused the login" in await refusal(opened, f"redis://:{PASSWORD}x@{place}")
     assert "refused the login" in await refusal(opened, server.url)
     for url in (f"redis://:{PASSWORD}@{place}/0", f"redis://{place}/0?password={PASSWORD}"):
-        store, _ = await opened(url)
+        tasks, _ = await opened(url)
         server.kill()
         with pytest.raises(StoreError, match=place) as caught:
-            await store.tidy()
-        assert PASSWORD not in f"{caught.value} {store.location!r}"
+            await tasks.store.tidy()
+        assert PASSWORD not in f"{caught.value} {tasks.store.location!r}"
         assert place in await refusal(opened, url)
         await asyncio.to_thread(server.start)
     assert PASSWORD not in caplog.text
@@ -100,12 +103,13 @@ async def test_no_message_holds_the_password(opened, start_redis, caplog):
 )
 def test_a_broken_url_is_refused_without_being_repeated(url):
     with pytest.raises(SetupError, match="--store") as caught:
-        connect(url, lease=1, concurrency=1)
+        choose_store(url, None)
     assert PASSWORD not in str(caught.value)
 
 
 @pytest.mark.parametrize(
-    ("found", "words"), [("99", "has format 99"), ("0", "no format"), ("x", "no format")]
+    ("found", "words"),
+    [("99", "has format 99"), ("2 (migrating)", "has format 3"), ("0", "no format"), ("x", "no format")],
 )
 async def test_a_format_that_is_not_ours_is_left_untouched(
     opened, shared_redis, redis_store_url, found, words
@@ -117,16 +121,15 @@ async def test_a_format_that_is_not_ours_is_left_untouched(
         client.set("agentserve:format", found)
     before = contents(shared_redis)
     assert words in await refusal(opened, redis_store_url)
-    for write in (running.write(Change(queued())), running.erase(task.id), running.tidy()):
+    for write in (running.write(Change(queued())), running.erase(task.id), running.store.tidy()):
         with pytest.raises(StoreError, match="format"):
             await write
     assert contents(shared_redis) == before
 
 
 async def test_a_url_that_asks_for_text_replies_still_gives_bytes(opened, redis_store_url):
-    store, _ = await opened(redis_store_url + "?decode_responses=True")
-    assert await store.swap(Swap("key", None, b"\xff"))
-    assert await store.get("key") == b"\xff"
+    tasks, _ = await opened(redis_store_url + "?decode_responses=True")
+    assert await tasks.store.setdefault("key", b"\xff") == (await tasks.store.get(VALUE, "key")).body
 
 
 async def test_migrations_run_once_and_in_order(opened, shared_redis, redis_store_url, monkeypatch):
@@ -139,31 +142,49 @@ async def test_migrations_run_once_and_in_order(opened, shared_redis, redis_stor
 
     monkeypatch.setattr(startup, "FORMAT", 3)
     monkeypatch.setattr(startup, "MIGRATIONS", {1: migrate, 2: migrate})
-    await asyncio.gather(opened(redis_store_url), opened(redis_store_url))
-    assert ran == [b"1", b"2"]
+    await opened(redis_store_url)
+    await opened(redis_store_url)
+    assert ran == [b"1 (migrating)", b"2 (migrating)"]
     with shared_redis.client() as client:
         assert client.get("agentserve:format") == b"3"
 
 
 async def test_a_full_redis_takes_no_part_of_a_write_and_can_still_be_emptied(opened, redis_server):
-    store, _ = await opened(redis_server.url)
-    await store.write(Change(old := queued()))
+    tasks, _ = await opened(redis_server.url)
+    await tasks.write(Change(old := queued()))
     before = contents(redis_server)
     with redis_server.client() as client:
         client.config_set("maxmemory", 1)
         with pytest.raises(StoreError, match="maxmemory"):
-            await store.write(Change(queued(), [Logged(1, "status", b"{}", 1.0)], swap=Swap("k", None, b"v")))
+            await tasks.write(
+                Change(
+                    queued(), [Logged(1, "status", b"{}", 1.0)], others=[Write(Record.value("k", b"v"), None)]
+                )
+            )
         with pytest.raises(StoreError):
-            await store.tidy()
+            await tasks.store.tidy()
         assert contents(redis_server) == before
-        await store.erase(old.id)
+        await tasks.erase(old.id)
     assert list(contents(redis_server)) == [b"agentserve:format"]
 
 
-async def test_other_processes_hear_of_writes_also_after_an_outage(opened, redis_server):
+async def test_erasing_a_task_that_redis_has_lost_takes_it_out_of_the_queue(
+    opened, shared_redis, redis_store_url
+):
+    tasks, _ = await opened(redis_store_url)
+    await tasks.write(Change(task := queued()))
+    with shared_redis.client() as client:
+        assert client.delete(f"agentserve:task:{task.id}")
+    await tasks.erase(task.id)
+    assert await tasks.count("queued") == 0
+
+
+async def test_other_processes_hear_of_writes_also_after_an_outage(opened, redis_server, stack):
     heard = []
     writer, _ = await opened(redis_server.url)
-    await opened(redis_server.url, heard.append)
+    await (reader := choose_store(redis_server.url, None)).open()
+    reader.watchers["task"] = heard.append
+    stack.push_async_callback(reader.close)
     await until(lambda: None in heard)
     redis_server.kill()
     await asyncio.to_thread(redis_server.start)
@@ -179,40 +200,40 @@ async def test_other_processes_hear_of_writes_also_after_an_outage(opened, redis
 class Holder:
     """A worker that takes each task out of the queue and keeps it running."""
 
-    def __init__(self, store):
-        self.store, self.held = store, []
+    def __init__(self, tasks):
+        self.tasks, self.held = tasks, []
 
     def knows(self, task_id):
         return task_id in self.held
 
     async def attend(self, task_id):
-        task = await self.store.load(task_id)
+        task = await self.tasks.load(task_id)
         if task.status == "queued":
-            task.status, task.revision = "running", task.revision + 1
-            await self.store.write(Change(task))
+            task.status = "running"
+            await self.tasks.write(Change(task))
             self.held.append(task_id)
             await asyncio.Event().wait()
 
 
 async def test_a_task_that_was_stored_but_never_enqueued_is_delivered(opened, redis_store_url):
-    store, delivery = await opened(redis_store_url)
-    await delivery.start(worker := Holder(store))
-    await store.write(Change(task := queued()))
+    tasks, delivery = await opened(redis_store_url)
+    await delivery.start(worker := Holder(tasks))
+    await tasks.write(Change(task := queued()))
     assert await until(lambda: worker.held) == [task.id]
 
 
 async def test_a_busy_worker_takes_new_tasks_after_an_outage_up_to_its_room(opened, redis_server):
-    store, delivery = await opened(redis_server.url)
-    await delivery.start(worker := Holder(store))
-    await store.write(Change(queued()))
+    tasks, delivery = await opened(redis_server.url)
+    await delivery.start(worker := Holder(tasks))
+    await tasks.write(Change(queued()))
     await until(lambda: worker.held)
     redis_server.kill()
     await asyncio.to_thread(redis_server.start)
     for _ in range(5):
-        await store.write(Change(queued()))
+        await tasks.write(Change(queued()))
     await until(lambda: len(worker.held) >= 4)
-    other_store, other = await opened(redis_server.url)
-    await other.start(second := Holder(other_store))
+    other_tasks, other = await opened(redis_server.url)
+    await other.start(second := Holder(other_tasks))
     await until(lambda: len(worker.held) + len(second.held) == 6)
     assert (len(worker.held), len(second.held)) == (4, 2)
 
@@ -223,6 +244,6 @@ async def test_workers_that_left_long_ago_are_forgotten(opened, shared_redis, re
         client.xgroup_create(*queue, mkstream=True)
         client.xgroup_createconsumer(*queue, "departed")
         await until(lambda: client.xinfo_consumers(*queue)[0]["idle"] > 500)
-        store, delivery = await opened(redis_store_url, lease=0.05)
-        await delivery.start(Holder(store))
+        tasks, delivery = await opened(redis_store_url, lease=0.05)
+        await delivery.start(Holder(tasks))
         await until(lambda: b"departed" not in [reader["name"] for reader in client.xinfo_consumers(*queue)])

@@ -60,16 +60,14 @@ async def test_a_full_disk_refuses_tasks_serves_calls_and_recovers(serve):
     engine = server.runtime.services["tasks"]
 
     def allow_pages(count):  # SQLite then fails exactly as it does on a full disk
-        return engine.store._writer.write(
-            lambda db: bool(db.execute(f"PRAGMA max_page_count = {count}")), None
-        )
+        return engine.store._writer.write(lambda db: db.execute(f"PRAGMA max_page_count = {count}").close())
 
     big = {"doc": "x" * 100_000}
     async with http_client(server) as client:
         await allow_pages(1)
         refused = await client.post("/sample/review", json=big)
         assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
-        assert await engine.store.count("queued") == await engine.store.count("timer") == 0
+        assert await engine.repository.count("queued") == await engine.repository.count("timer") == 0
         assert (await client.post("/sample/size", json={"text": "abc"})).json() == 3
         await allow_pages(10**6)
         await until(lambda: not server.runtime.troubles())
@@ -89,9 +87,9 @@ async def test_a_slow_disk_is_not_taken_for_a_stalled_reader(web, monkeypatch):
     store = http.server.runtime.services["tasks"].store
     write = store.write
 
-    async def slow_write(change):
+    async def slow_write(*writes):
         await asyncio.sleep(0.2)
-        return await write(change)
+        return await write(*writes)
 
     monkeypatch.setattr(store, "write", slow_write)
     task = (await http.post("/a/flood")).json()["id"]

@@ -8,11 +8,10 @@ import pytest
 from standardwebhooks import Webhook
 
 from agentserve import JWT, APIKeys, SetupError
-from agentserve.registry import stores
-from agentserve.registry.stores import sqlite as catalogue
-from agentserve.security.rate_limits import sqlite_counters
+from agentserve.storage.contract import FORMAT
+from agentserve.storage.redis import migrations
+from agentserve.storage.sqlite import counters, schema
 from agentserve.tasks import record as task_record
-from agentserve.tasks.sqlite import schema
 from agentserve.testing import TestClient
 from tests.stored.half_done import half_done_agent
 from tests.stored.sample import sample_agent
@@ -22,7 +21,7 @@ from tests.support.fixtures.registry import ADMIN, ANN, BOB, CLERK, bearer, reco
 from tests.support.waiting import until
 
 FIRST = {"idempotency-key": "first"}
-FILES = {"tasks": schema, "rate-limits": sqlite_counters, "catalogue": catalogue}
+FILES = {"tasks": schema, "rate-limits": counters}
 
 
 @pytest.fixture(params=["sqlite", "redis"])
@@ -167,7 +166,7 @@ async def test_a_catalogue_opens_whole(kind, restore, registry, site):
 
 
 def test_each_store_has_a_migration_to_its_format():
-    assert (len(schema.MIGRATIONS), len(catalogue.MIGRATIONS)) == (task_record.FORMAT, stores.FORMAT)
+    assert (len(schema.MIGRATIONS), list(migrations.MIGRATIONS)) == (FORMAT, list(range(1, FORMAT)))
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])
@@ -186,7 +185,7 @@ async def test_a_migration_is_made_whole_or_not_at_all(
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", [*FILES, "catalogue"])
 async def test_a_newer_file_is_refused_untouched(restore, desk, registry, tmp_path, name):
     settings, path = restore("catalogue" if name == "catalogue" else "tasks"), tmp_path / f"{name}.db"
     run_sql(path, "PRAGMA user_version = 99")
@@ -197,14 +196,10 @@ async def test_a_newer_file_is_refused_untouched(restore, desk, registry, tmp_pa
 
 
 @pytest.mark.parametrize("kind", ["redis"])
-@pytest.mark.parametrize(
-    ("name", "command"),
-    [("tasks", "SET agentserve:format 99"), ("catalogue", "HSET agentserve:catalogue:facts format 99")],
-)
-async def test_a_newer_redis_is_refused_untouched(restore, desk, registry, shared_redis, name, command):
+@pytest.mark.parametrize("name", ["tasks", "catalogue"])
+async def test_a_newer_redis_is_refused_untouched(restore, desk, registry, shared_redis, name):
     settings = restore(name)
-    run_redis(shared_redis, json.dumps(["SET", "agentserve:format", str(task_record.FORMAT)]))
-    run_redis(shared_redis, json.dumps(command.split()))
+    run_redis(shared_redis, json.dumps(["SET", "agentserve:format", "99"]))
     before = redis_contents(shared_redis)
     with pytest.raises(SetupError, match=r"has format 99.*left untouched"):
         await (registry if name == "catalogue" else desk)(**settings)
@@ -226,8 +221,8 @@ async def test_a_running_server_stops_writing_to_a_migrated_file(restore, desk, 
 async def test_a_task_with_a_later_field_is_unavailable_and_not_an_internal_error(restore, desk, tmp_path):
     http = await desk(**restore("tasks"))
     task_id = (await tasks_of(http))["done"]["id"]
-    later = """CAST('{"later":1,' || substr(record, 2) AS BLOB)"""
-    run_sql(tmp_path / "tasks.db", f"UPDATE tasks SET record = {later} WHERE id = '{task_id}'")
+    later = """CAST('{"later":1,' || substr(body, 2) AS BLOB)"""
+    run_sql(tmp_path / "tasks.db", f"UPDATE records SET body = {later} WHERE id = '{task_id}'")
     assert (await http.get(f"/tasks/{task_id}")).status_code == 503
 
 
@@ -236,9 +231,9 @@ async def test_a_running_registry_stops_writing_to_a_migrated_catalogue(
 ):
     http = await registry(**restore("catalogue"))
     if kind == "redis":
-        command = ["HSET", "agentserve:catalogue:facts", "format", "99"]
+        command = ["SET", "agentserve:format", "99"]
         run_redis(request.getfixturevalue("shared_redis"), json.dumps(command))
     else:
-        run_sql(tmp_path / "catalogue.db", "PRAGMA user_version = 99")
+        run_sql(tmp_path / "tasks.db", "PRAGMA user_version = 99")
     assert (await http.post("/agents", json=record("new"), headers=ADMIN)).status_code == 503
     assert (await http.get("/agents/translator")).status_code == 200

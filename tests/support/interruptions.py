@@ -64,7 +64,7 @@ class Bench:
         )
         self.tasks = (await self.client._host.runtime()).tasks
         self.tasks.worker.inspectors.append(self._inspect)
-        self._write, self.tasks.store.write = self.tasks.store.write, self._write_or_crash
+        self._write, self.tasks.repository._save = self.tasks.repository._save, self._write_or_crash
         return self
 
     async def check(self, workflow, blocking, ways=("park", "drain", "crash", "lose", "cancel")):
@@ -144,11 +144,11 @@ class Bench:
             parking.cancel()
             parking.moment = 0
             parking.start()
-        run.interrupted = (await self.tasks.store.load(task_id)).suspended
+        run.interrupted = (await self.tasks.repository.load(task_id)).suspended
         return run.interrupted
 
     async def _has_unwound(self, task_id):
-        task = await self.tasks.store.load(task_id)
+        task = await self.tasks.repository.load(task_id)
         return task.lease is None and not task.ready
 
     def _inspect(self, journal):
@@ -186,7 +186,7 @@ class Bench:
         run.writes += 1
         dies = run.plan.how in ("crash", "lose") and run.writes >= run.plan.point and not run.interrupted
         if dies and run.plan.how == "lose":
-            stored = await self.tasks.store.load(task.id)
+            stored = await self.tasks.repository.load(task.id)
             if stored.revision != task.revision - 1:
                 return False
             vars(task).update(vars(stored), revision=task.revision)

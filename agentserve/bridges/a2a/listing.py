@@ -29,7 +29,7 @@ async def list_tasks(tasks: Tasks, caller: A2aCaller, asked: A2aListing, agent: 
     async def read(call: Call, emit: Emit) -> Json:
         page, size, last = [], 0, ""
         for key in left[: asked.page_size]:
-            if task := await tasks.store.load(key.partition("_")[2]):  # `task.list` has vouched for it
+            if task := await tasks.repository.load(key.partition("_")[2]):  # `task.list` has vouched for it
                 page.append(await tasks.snapshot(task, asked.history_length, asked.include_artifacts))
                 size += len(jsontext.dumps(page[-1]))
             last = key

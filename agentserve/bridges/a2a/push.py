@@ -11,7 +11,8 @@ from agentserve.client.foreign.a2a_parts import Json
 from agentserve.core.calls import FINAL_EVENTS, Call, Emit
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import jsontext
-from agentserve.tasks.record import Logged, Task, Webhook
+from agentserve.storage.contract import Logged
+from agentserve.tasks.record import Task, Webhook
 from agentserve.tasks.webhooks.service import Webhooks
 
 _STYLE, _LEGACY_STYLE = "a2a", "a2a-0.3"
@@ -102,7 +103,7 @@ class Push:
 
     async def _follows_chunk(self, task: Task, seq: int) -> bool:
         for earlier in range(seq - 1, 0, -1):
-            for event in await self._tasks.store.events(task.id, earlier - 1, 1):
+            for event in await self._tasks.repository.events(task.id, earlier - 1, 1):
                 if event.kind in ("chunk", "restarted"):
                     return event.kind == "chunk"
         return False

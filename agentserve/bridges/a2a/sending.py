@@ -25,9 +25,9 @@ from agentserve.core.definition.dependencies import Needs
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.problems import DefinitionError, Problem, too_large
 from agentserve.core.values import jsontext
+from agentserve.storage.contract import StoreError
 from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.record import Task, owner_of
-from agentserve.tasks.store import StoreError
 
 # A skill's extension that overrules how it is answered: "message" or "task".
 REPLY = "x-a2a-reply"
@@ -136,7 +136,7 @@ class Sending:
             if message.context_id not in ("", context_of(task)):
                 raise Problem.of("invalid-input", "The task belongs to another context than contextId names.")
             asked = task.question
-            if bound := await self._tasks.store.entry(task.id, tasks.binding(message)):
+            if bound := await self._tasks.repository.entry(task.id, tasks.binding(message)):
                 return task, asked.id if asked and asked.id == bound.decode() else None
             if asked is None:
                 state = "has ended" if task.finished else "has no open question"

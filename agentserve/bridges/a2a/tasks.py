@@ -19,11 +19,11 @@ from agentserve.core.definition.catalog import Catalog
 from agentserve.core.ports import Service
 from agentserve.core.problems import Problem, unavailable
 from agentserve.core.values import jsontext
+from agentserve.storage.contract import Logged
 from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.operations import needs_caller
-from agentserve.tasks.record import Logged, Task
+from agentserve.tasks.record import Change, Task
 from agentserve.tasks.repository import task_not_found
-from agentserve.tasks.store import Change
 
 # Takes one of a stream's responses. It waits while the reader is behind.
 Publish: TypeAlias = Callable[[Json], Awaitable[None]]
@@ -55,16 +55,15 @@ class _Update(Event):
 
 class Tasks(Service):
     def __init__(self, catalog: Catalog, engine: TaskEngine) -> None:
-        self.store = engine.store
+        self.repository = engine.repository
         self._catalog = catalog
         self._engine = engine
-        self._repository = engine.repository
         self.outputs = {skill: Outputs(skill) for skill in catalog.skills()}
         self._stopping = False
 
     async def stop_accepting(self) -> None:
         self._stopping = True
-        self._repository.changed(None)
+        self.repository.changed(None)
 
     async def owned(self, caller: A2aCaller, call: Call, task_id: str) -> Task:
         """The task, if it is the caller's and this agent's."""
@@ -91,7 +90,7 @@ class Tasks(Service):
             task = await self.owned(caller, call, task_id)
             if needs_caller(task):
                 return await self.snapshot(task, history)
-            latest = await self._repository.wait_until(
+            latest = await self.repository.wait_until(
                 task.id,
                 lambda now: needs_caller(now) or self._is_elsewhere(now),
                 0.9 * (call.expires - monotonic()),
@@ -121,8 +120,8 @@ class Tasks(Service):
             await emit(_Update({"task": timeline.snapshot(await self._history(task, timeline, history))}))
             timeline.keeping = False
             changed = asyncio.Event()
-            with self._repository.listening(task_id, changed.set):
-                while (task := await self.store.load(task_id)) is not None:
+            with self.repository.listening(task_id, changed.set):
+                while (task := await self.repository.load(task_id)) is not None:
                     timeline.task = task
                     async for event in self._events(task.id, timeline.seq, task.seq):
                         for update in timeline.apply(event):
@@ -155,7 +154,7 @@ class Tasks(Service):
         def edit(change: Change) -> None:
             change.entries |= entries
 
-        await self._repository.update(task_id, edit)
+        await self.repository.update(task_id, edit)
 
     def _is_elsewhere(self, task: Task) -> bool:
         """Whether a drain would wait in vain for this process to finish the task."""
@@ -171,7 +170,7 @@ class Tasks(Service):
 
     async def _events(self, task_id: str, after: int, until: int) -> AsyncIterator[Logged]:
         while after < until:
-            events = await self.store.events(task_id, after, min(_EVENTS_PER_READ, until - after))
+            events = await self.repository.events(task_id, after, min(_EVENTS_PER_READ, until - after))
             if not events:
                 raise task_not_found()
             for event in events:
@@ -191,6 +190,6 @@ class Tasks(Service):
         for turn in turns[-length:] if length else turns:
             if not isinstance(turn, str):
                 found.append(turn)
-            elif text := await self.store.entry(task.id, turn):
+            elif text := await self.repository.entry(task.id, turn):
                 found.append(jsontext.loads(text))
         return found

@@ -7,7 +7,8 @@ from datetime import UTC, datetime
 from agentserve.bridges.a2a.outputs import Outputs
 from agentserve.client.foreign.a2a_parts import Json, as_emitted, spelled
 from agentserve.core.values import jsontext
-from agentserve.tasks.record import Logged, Task
+from agentserve.storage.contract import Logged
+from agentserve.tasks.record import Task
 
 SESSION_LABEL = "session.id"
 TEXT_LABEL = "a2a.text"  # the caller takes text but no JSON

@@ -1,13 +1,18 @@
-"""The stored catalogue, mirrored in memory. Every worker and replica catches up before it answers."""
+"""The stored catalogue, mirrored in memory. Every worker and replica catches up before it answers.
+
+Changes are numbered. A record's revision is that of its last change, and the head's is that of the last of all.
+The head's log names what each one changed.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentserve.core.problems import Problem, unavailable
 from agentserve.core.values import jsontext
@@ -15,23 +20,39 @@ from agentserve.registry.catalogue.directory import Directory
 from agentserve.registry.catalogue.entries import CatalogueEntry, passages_of
 from agentserve.registry.catalogue.sites import CrawledSite
 from agentserve.registry.ranking import Index
-from agentserve.registry.stores import CatalogueError, CatalogueStore, Row
+from agentserve.storage.contract import Logged, Record, Store, StoreError, Write
 
 log = logging.getLogger("agentserve")
 
-_ENTRY, _SITE = "entry:", "site:"
+_KIND, _HEAD, _ENTRY, _SITE = "registry", "head", "entry:", "site:"
+# A reader that falls further behind than this reads everything.
+CHANGES_KEPT = 100_000
 _PAGE = 500
 _TRIES = 20
 
 
+class Row(NamedTuple):
+    """An entry or a site, as it is to be written."""
+
+    key: str
+    revision: int  # the one that it replaces; 0 if there is none
+    body: bytes  # JSON on one line; empty to delete
+    vectors: bytes = b""
+
+    def write(self, revision: int) -> Write:
+        record = Record(_KIND, self.key, revision, self.body + b"\n" + self.vectors)
+        return Write(record, self.revision or None, delete=not self.body)
+
+
 class Catalogue:
-    def __init__(self, store: CatalogueStore, index: Index, most_entries: int) -> None:
+    def __init__(self, store: Store, index: Index, most_entries: int) -> None:
         self.directory = Directory(index)
         self.sites: dict[str, CrawledSite] = {}
         self.failing = False
         self._store = store
         self._most_entries = most_entries
-        self._revision = self._forgotten = 0
+        self._revision = 0  # of the last change that is mirrored
+        self._writing = asyncio.Lock()
         self._catching_up = asyncio.Lock()
         self._running: set[asyncio.Task[None]] = set()
 
@@ -45,7 +66,7 @@ class Catalogue:
             work.add_done_callback(self._settle)
             try:
                 await asyncio.shield(work)
-            except CatalogueError as error:
+            except StoreError as error:
                 raise self._out_of_reach(error) from None
             self.failing = False
 
@@ -66,8 +87,8 @@ class Catalogue:
                 detail = f"The catalogue is at its limit of {self._most_entries} entries (--max-entries)."
                 raise Problem(507, detail, code="catalogue-full")
             try:
-                written = not rows or await self._store.write(rows)
-            except CatalogueError as error:
+                written = not rows or await self._write(rows)
+            except StoreError as error:
                 raise self._out_of_reach(error) from None
             if written:
                 await self.catch_up()
@@ -97,53 +118,77 @@ class Catalogue:
         for work in self._running:
             work.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)
-        await self._store.close()
 
     def _settle(self, work: asyncio.Task[None]) -> None:
         self._running.discard(work)
         if not work.cancelled():
             work.exception()  # whoever still waits is told, and otherwise the next reader meets it again
 
+    async def _latest(self) -> int:
+        head = await self._store.get(_KIND, _HEAD)
+        return head.revision if head else 0
+
+    async def _write(self, rows: Sequence[Row]) -> bool:
+        """False if one of the rows has changed. Losing the head to another writer takes no new plan."""
+        rows = list({row.key: row for row in rows}.values())
+        async with self._writing:
+            tried = None
+            while tried != (latest := await self._latest()):
+                tried, last, now = latest, latest + len(rows), time.time()
+                names = [
+                    Logged(n, "changed", row.key.encode(), now) for n, row in enumerate(rows, latest + 1)
+                ]
+                head = Write(Record(_KIND, _HEAD, last, b""), latest or None, names, trim=last - CHANGES_KEPT)
+                if await self._store.write(*(row.write(n) for n, row in enumerate(rows, latest + 1)), head):
+                    return True
+            return False
+
     async def _read_changes(self) -> None:
-        while True:
-            forgotten, rows = await self._store.changes(self._revision, _PAGE)
-            if self._revision and forgotten > max(self._revision, self._forgotten):
-                log.warning("This process fell far behind the catalogue, and reads it again.")
-                for entry_id in list(self.directory.entries):
-                    self.directory.remove(entry_id)
-                self.sites.clear()
-                self._revision = 0
-                continue
-            self._forgotten = forgotten
-            if rows:
-                await self._apply(rows)
-            if len(rows) < _PAGE:
-                return
+        latest = await self._latest()
+        if latest < self._revision:  # the store was put back to an earlier state
+            return await self._read_everything(latest)
+        while self._revision < latest:
+            if not (self._revision and (names := await self._store.log(_KIND, _HEAD, self._revision, _PAGE))):
+                return await self._read_everything(latest)
+            keys = [name.data.decode() for name in names]
+            await self._apply(keys, await self._store.get_many(_KIND, list(dict.fromkeys(keys))))
+            self._revision = names[-1].seq
 
-    async def _apply(self, rows: list[Row]) -> None:
-        described = []
-        for row in rows:
-            name = row.key.partition(":")[2]
-            if row.key.startswith(_SITE) and row.body:
-                self.sites[name] = CrawledSite.read(row.body, row.revision)
-            elif row.key.startswith(_SITE):
-                self.sites.pop(name, None)
-            elif row.body:
-                content = jsontext.loads(row.body)
-                described.append(
-                    (CatalogueEntry.of(content, row.body, row.revision), content["record"], row.vectors)
-                )
+    async def _read_everything(self, latest: int) -> None:
+        if self._revision:
+            log.warning("This process lost track of the catalogue, and reads it again.")
+        found = {record.id: record async for record in self._store.scan(_KIND) if record.id != _HEAD}
+        known = [*(_ENTRY + name for name in self.directory.entries), *(_SITE + url for url in self.sites)]
+        await self._apply([key for key in known if key not in found], [])
+        # In the order of writing, which is how a search breaks ties on every replica.
+        records = sorted(found.values(), key=lambda record: record.revision)
+        for start in range(0, len(records), _PAGE):
+            await self._apply([], records[start : start + _PAGE])
+        self._revision = latest
+
+    async def _apply(self, changed: list[str], records: list[Record]) -> None:
+        """What has changed and is not among the records has been deleted."""
+        for key in set(changed) - {record.id for record in records}:
+            if key.startswith(_SITE):
+                self.sites.pop(key.removeprefix(_SITE), None)
             else:
-                self.directory.remove(name)
-        made = await self.directory.put(described) if described else {}
-        self._revision = rows[-1].revision
-        if made:
-            entries = (self.directory.entries[entry_id] for entry_id in made)
-            await self._store.keep_vectors(
-                [Row(_ENTRY + one.id, one.revision, b"", made[one.id]) for one in entries]
-            )
+                self.directory.remove(key.removeprefix(_ENTRY))
+        described, rows = [], {}
+        for record in records:
+            name, (body, _, vectors) = record.id.partition(":")[2], record.body.partition(b"\n")
+            if record.id.startswith(_SITE):
+                self.sites[name] = CrawledSite.read(body, record.revision)
+            else:
+                content, rows[name] = jsontext.loads(body), Row(record.id, record.revision, body)
+                described.append(
+                    (CatalogueEntry.of(content, body, record.revision), content["record"], vectors)
+                )
+        if described and (made := await self.directory.put(described)):
+            # They keep their revisions, so no reader is told. If one has changed, the next start makes them again.
+            renewed = (rows[name]._replace(vectors=vectors) for name, vectors in made.items())
+            await self._store.write(*(row.write(row.revision) for row in renewed))
 
-    def _out_of_reach(self, error: CatalogueError) -> Problem:
+    def _out_of_reach(self, error: StoreError) -> Problem:
         if not self.failing:
             log.error("The catalogue's store cannot be reached: %s", error)
         self.failing = True

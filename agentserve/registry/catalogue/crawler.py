@@ -16,12 +16,11 @@ from urllib.parse import urlsplit
 from agentserve.client.net.fetching import Fetcher
 from agentserve.core.backoff import Backoff
 from agentserve.core.problems import Problem
-from agentserve.registry.catalogue.catalogue import Catalogue
+from agentserve.registry.catalogue.catalogue import Catalogue, Row
 from agentserve.registry.catalogue.reading import Card, Harvest, SiteReader
 from agentserve.registry.catalogue.records import read_record
 from agentserve.registry.catalogue.sites import CrawledSite
 from agentserve.registry.gateway.credentials import GatewayCredentials
-from agentserve.registry.stores import Row
 
 log = logging.getLogger("agentserve")
 

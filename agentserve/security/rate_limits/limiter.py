@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from agentserve.core.calls import Call
 from agentserve.core.limits import Quota, over_quota
 from agentserve.core.problems import unavailable
-from agentserve.security.rate_limits.rules import Claim, Counters, Rule
+from agentserve.security.rate_limits.rules import Rule
+from agentserve.storage.counters import Claim, Counters
 
 log = logging.getLogger("agentserve")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 from agentserve.core.problems import quoted
 
@@ -19,23 +19,6 @@ class Rule(NamedTuple):
     policy: str  # its name in RateLimit fields
     item: RateLimitItem
     shared: bool  # by all callers, instead of each having its own
-
-
-class Claim(NamedTuple):
-    item: RateLimitItem
-    key: str
-
-
-class Usage(NamedTuple):
-    used: int
-    seconds_left: float
-
-
-class Counters(Protocol):
-    async def take(self, claims: list[Claim], spend: bool) -> tuple[bool, list[Usage]]:
-        """Whether every claim has room. If so, and with `spend`, each is counted."""
-
-    async def close(self) -> None: ...
 
 
 def parse_rules(text: object, kind: str, scope: str = "") -> list[Rule]:

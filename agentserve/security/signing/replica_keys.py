@@ -6,35 +6,36 @@ import json
 import logging
 from typing import Any
 
-from agentserve.storage.redis.connection import connect
+from agentserve.storage.contract import ANY, Record, Store, StoreError, Write, new_revision
 
 log = logging.getLogger("agentserve")
 
-_KEY = "agentserve:signing-keys"
+_KIND, _ALL = "public-key", "all"
+_MOST_KEYS = 10_000
 # A key outlasts its last replica by this long, which is far longer than a descriptor may be cached.
 LEASE = 600
 
 
 class ReplicaKeys:
-    def __init__(self, url: str) -> None:
-        self._redis = connect(url)
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._known: list[dict[str, Any]] = []
 
     async def exchange(self, own: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Renew our keys and return everyone's. While Redis is away, those last seen stand."""
-        from redis import RedisError
-
+        """Renew our keys and return everyone's. While the store is away, those last seen stand."""
         try:
-            now, _ = await self._redis.time()  # one clock for all replicas
-            async with self._redis.pipeline() as steps:
-                steps.zadd(_KEY, {json.dumps(key, sort_keys=True): now + LEASE for key in own})
-                steps.zremrangebyscore(_KEY, "-inf", now)
-                steps.zrange(_KEY, 0, -1)
-                self._known = [json.loads(entry) for entry in (await steps.execute())[-1]]
-        except (RedisError, OSError) as error:
-            log.warning("Public signing keys could not be shared through Redis (%s).", type(error).__name__)
+            expires = await self._store.now() + LEASE
+            records = {
+                key["kid"]: Record(
+                    _KIND, key["kid"], new_revision(), json.dumps(key).encode(), {_ALL: 0}, expires
+                )
+                for key in own
+            }
+            await self._store.write(*(Write(record, ANY) for record in records.values()))
+            self._known = [
+                json.loads(one.body) for one in await self._store.find(_KIND, _ALL, None, _MOST_KEYS)
+            ]
+        except StoreError as error:
+            log.warning("Public signing keys could not be shared through the store (%s).", error)
         named = {key["kid"]: dict(sorted(key.items())) for key in [*self._known, *own]}
         return [named[name] for name in sorted(named)]
-
-    async def close(self) -> None:
-        await self._redis.aclose()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
@@ -33,10 +34,8 @@ from agentserve.registry.invoking import aim_at_gateway
 from agentserve.registry.publishing import Publishing
 from agentserve.registry.ranking import DEFAULT_MODEL, Embedder, Index
 from agentserve.registry.stored_agents import StoredAgents
-from agentserve.registry.stores import CatalogueStore
 from agentserve.server.features.rate_limits import limit_operation
-from agentserve.server.features.tasks import sqlite_path
-from agentserve.storage.open import redis_url
+from agentserve.storage.contract import StoreError
 
 if TYPE_CHECKING:
     from agentserve.registry.discovery import Discovery
@@ -79,14 +78,13 @@ class RegistryService(Service):
 
         index = Index(await self._embedder())
         stack.callback(index.close)
-        store = self._store()
-        catalogue = self._catalogue = Catalogue(store, index, settings.max_entries)
+        catalogue = self._catalogue = Catalogue(runtime.store, index, settings.max_entries)
         stack.push_async_callback(catalogue.close)
-        tickets = Tickets(await store.open())
         try:
+            tickets = Tickets(await runtime.store.setdefault("registry-secret", os.urandom(64)))
             await catalogue.catch_up()
-        except Problem as problem:
-            raise SetupError(problem.detail) from None
+        except (Problem, StoreError) as error:
+            raise SetupError(f"The catalogue cannot be read: {error}") from None
         runtime.notes.append(f"Agents in the catalogue: {len(catalogue.directory.entries)}")
 
         fetcher = Fetcher(
@@ -176,19 +174,6 @@ class RegistryService(Service):
             return None
         notes.append(f"Search is hybrid, with the model {name}.")
         return embedder
-
-    def _store(self) -> CatalogueStore:
-        runtime = self._runtime
-        if url := redis_url(runtime.settings):
-            from agentserve.registry.stores.redis import RedisCatalogue
-
-            return RedisCatalogue(url)
-        from agentserve.registry.stores.sqlite import SqliteCatalogue
-
-        if runtime.settings.store:
-            tasks = sqlite_path(runtime.settings.store)
-            return SqliteCatalogue(tasks.with_name(f"{tasks.stem}-catalogue.db"))
-        return SqliteCatalogue(runtime.state_dir / "catalogue.db")
 
 
 def _admin_key(runtime: Runtime) -> str | None:

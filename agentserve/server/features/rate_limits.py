@@ -13,8 +13,7 @@ from agentserve.core.ports import Service
 from agentserve.core.principals import Principal
 from agentserve.core.problems import DefinitionError, Problem, SetupError, quoted, suggestion
 from agentserve.security.rate_limits.limiter import FailedLogins, Limiter, caller_of
-from agentserve.security.rate_limits.rules import Counters, Rule, parse_rules
-from agentserve.storage.open import redis_url
+from agentserve.security.rate_limits.rules import Rule, parse_rules
 
 if TYPE_CHECKING:
     from agentserve.server.runtime import Runtime
@@ -50,7 +49,7 @@ class RateLimitService(Service):
 
     def _open_limiter(self) -> Limiter:
         if self._limiter is None:
-            counters = self._counters()
+            counters = self._runtime.store.counters(lambda: self._runtime.state_dir)
             self._counting.push_async_callback(counters.close)
             self._limiter = Limiter(counters)
         return self._limiter
@@ -72,15 +71,6 @@ class RateLimitService(Service):
         guards = {tenant: FailedLogins(limiter, logins, tenant) for tenant in tenants if limiter and logins}
         for skill in self._skills:
             skill.gate.logins = skill.agent.gate.logins = guards.get(skill.agent.definition.tenant)
-
-    def _counters(self) -> Counters:
-        if url := redis_url(self._runtime.settings):
-            from agentserve.security.rate_limits.redis_counters import RedisCounters
-
-            return RedisCounters(url)
-        from agentserve.security.rate_limits.sqlite_counters import SqliteCounters
-
-        return SqliteCounters(self._runtime.state_dir / "rate-limits.db")
 
     def _stage(self, skill: CompiledSkill, handler: Handler) -> Handler:
         own, limiter, tenant = self._skills[skill], self._limiter, skill.agent.definition.tenant

@@ -11,7 +11,6 @@ from agentserve.core.calls import Handler
 from agentserve.core.problems import SetupError
 from agentserve.security.hosts import is_loopback
 from agentserve.server.features.rate_limits import limit_operation
-from agentserve.storage.open import redis_url
 
 if TYPE_CHECKING:
     from agentserve.registry.discovery import Discovery
@@ -25,7 +24,7 @@ _METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
 
 def install(runtime: Runtime) -> None:
     settings = runtime.settings
-    if any("x-agentserve-registry" in agent.definition.extensions for agent in runtime.catalog):
+    if runtime.is_registry:
         from agentserve.server.features import catalogue
 
         discovery, aim = catalogue.install(runtime)
@@ -106,6 +105,6 @@ def _announce(runtime: Runtime, registry: str) -> None:
         token,
         sites,
         settings.register_ttl,
-        withdraws=redis_url(settings) is None,  # other replicas may still answer at the same URL
+        withdraws=not runtime.store.replicated,  # other replicas may still answer at the same URL
     )
     runtime.notes.append(f"Announcing this server to {registry}")

@@ -12,7 +12,6 @@ from agentserve.core.ports import Service
 from agentserve.core.problems import SetupError
 from agentserve.descriptors.signatures import JWKS_PATH, Signatures
 from agentserve.security.signing.replica_keys import LEASE, ReplicaKeys
-from agentserve.storage.open import redis_url
 from agentserve.transports.http.requests import HttpRequest
 
 if TYPE_CHECKING:
@@ -48,31 +47,31 @@ def install(runtime: Runtime) -> None:
 
     runtime.http.route(JWKS_PATH, key_set)
     runtime.http.agent_route("/-/agent.jws", "describe.jws")
-    runtime.services["signing"] = _Signing(signing, redis_url(settings))
+    runtime.services["signing"] = _Signing(
+        signing, ReplicaKeys(runtime.store) if runtime.store.replicated else None
+    )
 
 
 class _Signing(Service):
     """Keeps this replica's public keys known to the others."""
 
-    def __init__(self, signatures: Signatures, redis: str | None) -> None:
+    def __init__(self, signatures: Signatures, replicas: ReplicaKeys | None) -> None:
         self.signatures = signatures
-        self._redis = redis
+        self._replicas = replicas
         self._renewing = Background()
 
     async def open(self, stack: AsyncExitStack) -> None:
-        if self._redis is not None:
+        if self._replicas is not None:
             self.signatures.signer()
 
     async def start(self) -> None:
-        if self._redis is not None:
-            self.signatures.replicas = ReplicaKeys(self._redis)
+        if self._replicas is not None:
+            self.signatures.replicas = self._replicas
             await self.signatures.public_keys()
             self._renewing.start(self._renew())
 
     async def close(self) -> None:
         await self._renewing.stop()
-        if self.signatures.replicas is not None:
-            await self.signatures.replicas.close()
 
     async def _renew(self) -> None:
         while True:

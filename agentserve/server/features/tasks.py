@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import fields
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from agentserve.core.problems import SetupError
-from agentserve.storage.open import is_redis
+from agentserve.core.problems import MissingExtra
 from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.record import Policy
-from agentserve.tasks.running.polling import PollingDelivery
-from agentserve.tasks.sqlite.store import SqliteStore
-from agentserve.tasks.store import Delivery, Store
+from agentserve.tasks.repository import TaskRepository
+from agentserve.tasks.running.delivery import Delivery, PollingDelivery
 from agentserve.transports.http.task_routes import add_task_routes
 
 if TYPE_CHECKING:
@@ -21,24 +18,19 @@ if TYPE_CHECKING:
 
 def install(runtime: Runtime) -> None:
     policy = Policy(**{field.name: getattr(runtime.settings, field.name) for field in fields(Policy)})
-    engine = runtime.services["tasks"] = TaskEngine(runtime.dispatcher, *_backend(runtime, policy), policy)
+    repository = TaskRepository(runtime.store, runtime.dispatcher.resources.clock)
+    engine = runtime.services["tasks"] = TaskEngine(
+        runtime.dispatcher, repository, _delivery(repository, policy), policy
+    )
     runtime.gauges["agentserve_task_queue_depth"] = ("Tasks waiting to run.", engine.queue_depth)
     add_task_routes(runtime.http)
 
 
-def _backend(runtime: Runtime, policy: Policy) -> tuple[Store, Delivery]:
-    url = runtime.settings.store
-    if url and is_redis(url):
-        from agentserve.tasks.redis import connect
-
-        return connect(url, lease=policy.lease, concurrency=policy.task_concurrency)
-    store = SqliteStore(sqlite_path(url) if url else runtime.state_dir / "tasks.db")
-    return store, PollingDelivery(store, policy.max_queued_tasks)
-
-
-def sqlite_path(url: str) -> Path:
-    """As SQLAlchemy reads it: three slashes before a relative path, and so four in all for an absolute one."""
-    path = url.removeprefix("sqlite:///")
-    if not path or "://" in path or path == ":memory:":  # the value is not shown: it may hold a password
-        raise SetupError("--store takes a file's path, sqlite:///FILE, redis://HOST or rediss://HOST.")
-    return Path(path).expanduser()
+def _delivery(repository: TaskRepository, policy: Policy) -> Delivery:
+    if not repository.store.replicated:
+        return PollingDelivery(repository, policy.max_queued_tasks)
+    try:
+        from agentserve.tasks.running.docket import DocketDelivery
+    except ImportError as error:
+        raise MissingExtra("A Redis store", "redis", error) from None
+    return DocketDelivery(repository, policy.lease, policy.task_concurrency)

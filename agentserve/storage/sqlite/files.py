@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from agentserve.core.problems import SetupError
@@ -24,34 +25,34 @@ def connect(path: Path) -> sqlite3.Connection:
     return db
 
 
-def prepare_file(path: Path, kind: bytes, migrations: Sequence[str], what: str, remedy: str) -> None:
-    """Create or migrate the file in one transaction. One that is newer, or of another kind, is only read.
-
-    `kind` is four bytes. Migration N takes a file from format N to N + 1, and never changes once released.
-    Raises SetupError, which begins with `what`.
-    """
-    application, latest = int.from_bytes(kind), len(migrations)
+@contextlib.contextmanager
+def setting_up(path: Path, what: str, remedy: str) -> Iterator[None]:
+    """Keeps other processes out, and turns a failure into a SetupError that begins with `what`."""
     try:
         with locked(path.parent):  # switching to a write-ahead log does not wait for another process
-            # Closing any descriptor of a file drops the process's locks on it, so one that exists is left alone.
-            with contextlib.suppress(FileExistsError):
-                os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
-            if (found := _format_of(path, application)) > latest:
-                raise newer_format(f"{what} {path}", found, latest)
-            with contextlib.closing(connect(path)) as db:
-                db.execute("PRAGMA journal_mode = WAL")
-                if found < latest:
-                    stamp = f"PRAGMA user_version = {latest}; PRAGMA application_id = {application}"
-                    db.executescript(f"BEGIN IMMEDIATE; {';'.join(migrations[found:])}; {stamp}; COMMIT")
+            yield
     except (OSError, sqlite3.Error) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise SetupError(f"{what} {path} cannot be used ({reason}). {remedy}") from None
 
 
-def require_format(db: sqlite3.Connection, migrations: Sequence[str]) -> None:
-    """Call it in each transaction: a newer version may migrate the file while this process runs."""
-    if (found := db.execute("PRAGMA user_version").fetchone()[0]) != len(migrations):
-        raise sqlite3.DatabaseError(f"another version has moved the file to format {found}")
+def prepare_file(path: Path, kind: bytes, migrations: Sequence[str], what: str) -> None:
+    """Create or migrate the file in one transaction. One that is newer, or of another kind, is only read.
+
+    Call it while `setting_up`. `kind` is four bytes. Migration N takes a file from format N to N + 1.
+    """
+    application, latest = int.from_bytes(kind), len(migrations)
+    # Closing any descriptor of a file drops the process's locks on it, so one that exists is left alone.
+    with contextlib.suppress(FileExistsError):
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+    if (found := _format_of(path, application)) > latest:
+        raise newer_format(f"{what} {path}", found, latest)
+    with contextlib.closing(connect(path)) as db:
+        db.execute("PRAGMA journal_mode = WAL")
+        if found < latest:
+            db.create_function("sha256", 1, lambda text: hashlib.sha256(text.encode()).hexdigest())
+            stamp = f"PRAGMA user_version = {latest}; PRAGMA application_id = {application}"
+            db.executescript(f"BEGIN IMMEDIATE; {';'.join(migrations[found:])}; {stamp}; COMMIT")
 
 
 def _format_of(path: Path, application: int) -> int:

@@ -10,10 +10,10 @@ from typing import TypeVar
 from agentserve.core.calls import Call, Event
 from agentserve.core.dispatch.failures import error_event
 from agentserve.core.problems import Problem
+from agentserve.storage.contract import StoreError
 from agentserve.tasks import lifecycle
-from agentserve.tasks.record import Policy, Task
+from agentserve.tasks.record import Change, Policy, Task
 from agentserve.tasks.repository import Edit, TaskRepository
-from agentserve.tasks.store import Change, StoreError
 
 T = TypeVar("T")
 
@@ -153,7 +153,7 @@ class Attempt:
             self.post(_nothing)
 
     async def entry(self, name: str) -> bytes | None:
-        return await patiently(lambda: self.repository.store.entry(self.task.id, name))
+        return await patiently(lambda: self.repository.entry(self.task.id, name))
 
     def release(self, why: str, edit: Edit = lifecycle.enqueue) -> None:
         """Suspend the skill, and then let go of the task by `edit`. This uses up no attempt."""

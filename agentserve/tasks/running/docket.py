@@ -20,10 +20,12 @@ from docket import CurrentExecution, Docket, Execution
 from docket import Worker as JobWorker
 
 from agentserve.core.background import Background
+from agentserve.storage.contract import Record, StoreError, Write
+from agentserve.storage.redis import layout
+from agentserve.storage.redis.store import FAILURES, RedisStore
 from agentserve.tasks.record import Task
-from agentserve.tasks.redis import layout
-from agentserve.tasks.redis.store import FAILURES, RedisStore
-from agentserve.tasks.store import StoreError, Swap, Worker
+from agentserve.tasks.repository import TaskRepository
+from agentserve.tasks.running.delivery import Worker
 
 log = logging.getLogger("agentserve")
 
@@ -99,8 +101,10 @@ class DocketWorker:
 
 
 class DocketDelivery:
-    def __init__(self, store: RedisStore, lease: float, concurrency: int) -> None:
-        self._store = store
+    def __init__(self, repository: TaskRepository, lease: float, concurrency: int) -> None:
+        store = repository.store
+        assert isinstance(store, RedisStore)
+        self._store, self._repository = store, repository
         self._lease = lease
         self._concurrency = concurrency
         self._beat = min(1.0, lease / 5)
@@ -196,10 +200,10 @@ class DocketDelivery:
 
         Holding on to it until then lets the task go on at once, and not from the back of the queue.
         """
-        first = task = await self._store.load(task_id)
+        first = task = await self._repository.load(task_id)
         while first and task and task.lease and task.lease == first.lease and not self._worker.knows(task_id):
             await asyncio.sleep(max(task.lease - time.time(), self._beat / 4))
-            task = await self._store.load(task_id)
+            task = await self._repository.load(task_id)
 
     def _left(self, attending: asyncio.Task[None]) -> None:
         if self._attending.pop(attending) is not self._taker:
@@ -246,8 +250,8 @@ class DocketDelivery:
     async def _drain_outbox(self) -> None:
         """Offer again what was stored but perhaps never enqueued. One replica does it on each beat."""
         now = time.time()
-        ids = await self._store.due("queued", now - self._beat, _BATCH)
-        if ids and await self._store.swap(Swap("outbox", None, b"", now + self._beat)):
+        ids = await self._repository.due("queued", now - self._beat, _BATCH)
+        if ids and await self._store.write(Write(Record.value("outbox", b"", now + self._beat), None)):
             await self._enqueue(ids)
 
     async def _forget_departed(self, working: set[str]) -> None:

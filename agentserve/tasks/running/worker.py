@@ -16,11 +16,11 @@ from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem
+from agentserve.storage.contract import ANY, VALUE, Record, StoreError, Write
 from agentserve.tasks import lifecycle
-from agentserve.tasks.record import Policy, Task
+from agentserve.tasks.record import Change, Policy, Task
 from agentserve.tasks.repository import TaskRepository
 from agentserve.tasks.running.attempt import Attempt, patiently
-from agentserve.tasks.store import Change, StoreError, Swap
 from agentserve.tasks.workflow import records
 from agentserve.tasks.workflow.journal import TaskJournal
 from agentserve.tasks.workflow.output import Output
@@ -86,17 +86,18 @@ class TaskWorker:
 
     async def attend(self, task_id: str) -> None:
         with contextlib.suppress(StoreError):
-            if (task := await self._repository.store.load(task_id)) is not None:
+            if (task := await self._repository.load(task_id)) is not None:
                 self.take(task)
         if task_id in self._known:
             await self._known[task_id].wait()
 
     async def advertise(self) -> None:
         """Tell processes that lack a skill that its queued tasks have a taker."""
-        store = self._repository.store
         for skill in list(self._lines):
             key = _taker_key(skill.agent.key, skill.agent.definition.version, skill.id)
-            await store.swap(Swap(key, await store.get(key), b"1", time.time() + self._policy.lease))
+            await self._repository.store.write(
+                Write(Record.value(key, b"1", time.time() + self._policy.lease), ANY)
+            )
 
     def stop(self) -> None:
         """Start nothing more, and hand back what can resume once its running steps have finished."""
@@ -172,11 +173,9 @@ class TaskWorker:
     async def _claim(
         self, skill: CompiledSkill, task_id: str, known: Task | None, submitted: Call | None
     ) -> Attempt | None:
-        task = known or await self._repository.store.load(task_id)
+        task = known or await self._repository.load(task_id)
         payload = (
-            submitted.payload
-            if submitted
-            else await self._repository.store.entry(task_id, lifecycle.PARAMETERS)
+            submitted.payload if submitted else await self._repository.entry(task_id, lifecycle.PARAMETERS)
         )
         while task is not None and payload is not None and task.runnable and not self._stopped:
             change, after_crash = self._repository.change(task), task.crashed
@@ -197,7 +196,7 @@ class TaskWorker:
                     if refusal
                     else Attempt(self._repository, self._policy, task, call, lapsed, after_crash)
                 )
-            task = await self._repository.store.load(task_id)
+            task = await self._repository.load(task_id)
         return None
 
     def _misfit(self, task: Task, skill: CompiledSkill, payload: bytes) -> Event | None:
@@ -233,7 +232,7 @@ class TaskWorker:
         output, stored = Output(attempt), {}
         if attempt.task.attempt - attempt.task.unstarted > 1:
             await output.load()
-            stored = await patiently(lambda: self._repository.store.entries(task_id, records.PREFIX))
+            stored = await patiently(lambda: self._repository.entries(task_id, records.PREFIX))
         if self._stopped:  # claimed as the drain began, and not started
             attempt.post(_unclaim)
             return
@@ -291,7 +290,7 @@ class TaskWorker:
         try:
             await asyncio.sleep(_STRANGER_SECONDS)
             key = _taker_key(task.agent, task.version, task.skill)
-            if not self._stopped and await patiently(lambda: self._repository.store.get(key)) is None:
+            if not self._stopped and await patiently(lambda: self._repository.store.get(VALUE, key)) is None:
                 await patiently(lambda: self._repository.update(task.id, fail))
         finally:
             self._known.pop(task.id).set()

@@ -17,9 +17,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
-from agentserve.tasks.record import Logged, Task, Webhook
+from agentserve.storage.contract import Logged, StoreError
+from agentserve.tasks.record import Change, Task, Webhook
 from agentserve.tasks.repository import TaskRepository
-from agentserve.tasks.store import Change, StoreError
 
 log = logging.getLogger("agentserve")
 _LONGEST_WAIT = 3600.0
@@ -74,7 +74,6 @@ class Sender:
     def __init__(
         self, repository: TaskRepository, deliver: Deliver, retries: Retries, timeout: float
     ) -> None:
-        self._store = repository.store
         self._repository = repository
         self._deliver = deliver
         self._retries = retries
@@ -103,7 +102,7 @@ class Sender:
         while not self._closing:
             self._wake.clear()
             with contextlib.suppress(StoreError):  # the engine reports it
-                for task_id in await self._store.due("webhook", time.time(), 2 * _TASKS_AT_ONCE):
+                for task_id in await self._repository.due("webhook", time.time(), 2 * _TASKS_AT_ONCE):
                     if task_id not in self._turns and len(self._turns) < _TASKS_AT_ONCE and not self._closing:
                         self._turns[task_id] = asyncio.create_task(self._serve(task_id))
             with contextlib.suppress(TimeoutError):
@@ -139,7 +138,9 @@ class Sender:
         cursor, failure = claim.cursor, None
         last_start = claim.retry_at - self._timeout - _TURN_SECONDS
         try:
-            for event in await self._store.events(task.id, cursor, min(_EVENTS_PER_TURN, task.seq - cursor)):
+            for event in await self._repository.events(
+                task.id, cursor, min(_EVENTS_PER_TURN, task.seq - cursor)
+            ):
                 if cursor > claim.cursor and (self._closing or time.time() > last_start):
                     break
                 if failure := await self._deliver(task, claim, event):

@@ -18,10 +18,10 @@ from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.ports import Service
 from agentserve.core.problems import Problem, SetupError, quoted
 from agentserve.core.values import jsontext
+from agentserve.storage.contract import Logged, StoreError
 from agentserve.tasks.lifecycle import timestamp
-from agentserve.tasks.record import Logged, Task, Webhook
+from agentserve.tasks.record import Change, Task, Webhook
 from agentserve.tasks.repository import TaskRepository, refusing_outages, task_not_found
-from agentserve.tasks.store import Change, StoreError, setdefault
 from agentserve.tasks.webhooks.keys import Keys, new_secret
 from agentserve.tasks.webhooks.origins import AllowedOrigins, Origin
 from agentserve.tasks.webhooks.sender import Failure, Retries, Sender
@@ -157,7 +157,7 @@ class Webhooks(Service):
     async def _shared_keys(self) -> Keys:
         try:
             secret = (
-                await setdefault(self._repository.store, "webhook-secret", new_secret().encode())
+                await self._repository.store.setdefault("webhook-secret", new_secret().encode())
             ).decode()
         except StoreError as error:
             raise SetupError(

@@ -10,8 +10,8 @@ from enum import Enum, auto
 
 from agentserve.core.calls import Event
 from agentserve.tasks import lifecycle
+from agentserve.tasks.record import Change
 from agentserve.tasks.running.attempt import Attempt, patiently
-from agentserve.tasks.store import Change
 
 EVENT_OVERHEAD = 64  # what a row costs beyond its data, so that tiny events reach the cap too
 
@@ -46,8 +46,8 @@ class Output:
 
     async def load(self) -> None:
         attempt, seen = self._attempt, 0
-        store, task = attempt.repository.store, attempt.task
-        while events := await patiently(lambda: store.events(task.id, seen, _EVENTS_PER_READ)):  # noqa: B023
+        repository, task = attempt.repository, attempt.task
+        while events := await patiently(lambda: repository.events(task.id, seen, _EVENTS_PER_READ)):  # noqa: B023
             seen = events[-1].seq
             for _, kind, data, _ in events:
                 if kind == "restarted":

@@ -14,10 +14,9 @@ from agentserve.core.steps import Step
 from agentserve.core.values import jsontext
 from agentserve.core.values.conversion import json_pointer
 from agentserve.tasks import lifecycle
-from agentserve.tasks.record import OpenQuestion, Task
+from agentserve.tasks.record import Change, OpenQuestion, Task
 from agentserve.tasks.repository import TaskRepository, task_not_found
 from agentserve.tasks.running.attempt import Attempt
-from agentserve.tasks.store import Change
 from agentserve.tasks.workflow import arguments
 from agentserve.tasks.workflow.journal import JournalEntry, TaskJournal
 from agentserve.tasks.workflow.waits import State
@@ -187,7 +186,7 @@ async def answer(repository: TaskRepository, task_id: str, question_id: str, dat
     await repository.wait_until(task_id, judged, _VERDICT_SECONDS)
     if (task := await repository.update(task_id, settle)) is None:
         raise task_not_found()
-    recorded = await repository.store.entry(task_id, lifecycle.answer_entry(question_id))
+    recorded = await repository.entry(task_id, lifecycle.answer_entry(question_id))
     if not recorded:
         raise Problem.of("conflict", f"The task has no open question {quoted(question_id)}.")
     if arguments.digest(jsontext.loads(recorded)) != arguments.digest(jsontext.loads(data)):

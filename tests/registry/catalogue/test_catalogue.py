@@ -87,8 +87,7 @@ async def test_of_two_publishers_who_race_for_an_id_one_wins(registry, store):
 async def test_a_replica_that_missed_a_forgotten_deletion_reads_everything_again(
     registry, store, monkeypatch
 ):
-    for module in ("sqlite", "redis"):
-        monkeypatch.setattr(f"agentserve.registry.stores.{module}.DELETIONS_KEPT", 1)
+    monkeypatch.setattr("agentserve.registry.catalogue.catalogue.CHANGES_KEPT", 1)
     one, other = await registry(store=store), await registry(store=store)
     await one.post("/agents", json=[record("gone"), record("kept")], headers=ADMIN)
     assert await found(other) == ["gone", "kept"]

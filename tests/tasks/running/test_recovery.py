@@ -15,8 +15,8 @@ from pydantic import AfterValidator, BaseModel
 from agentserve import Agent, Context, Principal, Problem, Server, SyncContext, skill
 from agentserve.core.calls import Call
 from agentserve.core.values import jsontext
+from agentserve.storage.contract import StoreError
 from agentserve.tasks import lifecycle
-from agentserve.tasks.store import StoreError
 from tests.support.waiting import until
 
 
@@ -59,12 +59,12 @@ class Node:
         return await self.send("task.get", {"prefer": "wait=20"}, task=task)
 
     async def kinds(self, task):
-        events = await self.engine.store.events(task, 0, 1000)
+        events = await self.engine.repository.events(task, 0, 1000)
         assert [event.seq for event in events] == list(range(1, len(events) + 1))
         return [event.kind for event in events if event.kind != "status"]
 
     async def parked(self, task):
-        record = await self.engine.store.load(task)
+        record = await self.engine.repository.load(task)
         return record.question is not None and record.lease is None and not self.engine.worker.attempts
 
     async def cut_off(self):
@@ -74,11 +74,11 @@ class Node:
             raise StoreError("cut off")
 
         store = self.engine.store
-        store.write = store.swap = store.tidy = refuse
+        store.write = store.tidy = refuse
         await self.engine._delivery.stop()
 
     def reconnect(self):
-        for name in ("write", "swap", "tidy"):
+        for name in ("write", "tidy"):
             vars(self.engine.store).pop(name, None)
 
     async def stop(self):
@@ -324,12 +324,12 @@ async def test_the_log_is_capped_and_finished_tasks_expire(node):
     task = await one.submit("flood")
     await one.settled(task)
     assert await one.kinds(task) == ["chunk"] * 5 + ["truncated", "result"]
-    kept = await one.engine.store.load(task)
+    kept = await one.engine.repository.load(task)
     assert kept.keep_until == pytest.approx(time.time() + 7 * 24 * 3600, abs=60)
     await one.engine.repository.update(task, lambda change: setattr(change.task, "keep_until", 1.0))
 
     async def erased():
-        return await one.engine.store.entry(task, lifecycle.PARAMETERS) is None
+        return await one.engine.repository.entry(task, lifecycle.PARAMETERS) is None
 
     await until(erased)
     assert (await one.settled(task))["code"] == "task-not-found"
@@ -349,7 +349,7 @@ async def test_a_task_keeps_its_principal_and_labels_but_no_credential(node):
     )
     await one.submit("who")
     assert (await one.settled(task))["result"] == ["pro", "7", "test", ["baggage"]]
-    assert b"s3cret" not in (await one.engine.store.load(task)).encode()
+    assert b"s3cret" not in (await one.engine.repository.load(task)).encode()
     assert [found["id"] for found in (await one.send("task.list", labels={"session.id": "7"}))["tasks"]] == [
         task
     ]

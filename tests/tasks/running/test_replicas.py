@@ -9,8 +9,8 @@ import pytest
 from agentserve import Agent, Context
 from agentserve.core.problems import SetupError
 from agentserve.security.development_ca import development_tls
+from agentserve.storage.contract import StoreError
 from agentserve.storage.redis.connection import connect
-from agentserve.tasks.store import StoreError
 from tests.support.waiting import until
 from tests.support.wires.http import http_client
 
@@ -174,7 +174,7 @@ async def test_a_replica_that_cannot_write_does_not_hold_back_its_task(replica, 
         raise StoreError("refused")
 
     with monkeypatch.context() as patched:  # Docket has connections of its own, which go on working
-        for method in ("write", "load"):
+        for method in ("write", "get"):
             patched.setattr(first.server.runtime.services["tasks"].store, method, refuse)
         second = await replica(redis_store_url, lease=1)
         second.release.set()

@@ -93,14 +93,14 @@ def start(receiver, serve, stack):
 
         async def settled(task):
             async def done():
-                record = await server.store.load(task["id"])
+                record = await server.repository.load(task["id"])
                 return record.finished and all(hook.cursor == record.seq for hook in record.webhooks)
 
             await until(done, "the task and its webhooks to finish")
 
         server.submit, server.settled = submit, settled
-        server.store, server.webhooks = (
-            server.runtime.services["tasks"].store,
+        server.repository, server.webhooks = (
+            server.runtime.services["tasks"].repository,
             server.runtime.services["webhooks"],
         )
         return server
@@ -199,7 +199,7 @@ async def test_a_refusal_names_the_flag_and_stores_nothing(start, options, words
     server = await start(**options)
     problem = await server.submit()
     assert problem["status"] == 403 and words in problem["detail"]
-    assert await server.store.count("timer") == await server.store.count("queued") == 0
+    assert await server.repository.count("timer") == await server.repository.count("queued") == 0
 
 
 @pytest.mark.parametrize("withdrawn", [{"allow_networks": ()}, {"webhook_origins": "https://hooks.example"}])
@@ -229,11 +229,11 @@ async def test_a_bridge_brings_its_own_payload_and_headers(receiver, start, stor
     await server.settled(task)
     assert receiver.taken() == [{"state": "succeeded"}]
     assert receiver.posts[0].headers["authorization"] == "Bearer letmein"
-    stored = await server.store.load(task["id"])
+    stored = await server.repository.load(task["id"])
     assert b"letmein" not in stored.encode()
     assert webhooks.headers(stored.webhooks[0]) == {"authorization": "Bearer letmein"}
     await webhooks.detach(task["id"], hook.id)
-    assert (await server.store.load(task["id"])).webhooks == []
+    assert (await server.repository.load(task["id"])).webhooks == []
 
 
 async def test_a_bridges_webhooks_are_bounded_and_checked(receiver, start):

@@ -15,7 +15,7 @@ class Host:
         self._tasks = tasks
 
     async def record(self, task):
-        return await (await self._tasks()).store.load(task.id)
+        return await (await self._tasks()).repository.load(task.id)
 
     async def asked(self, task):
         async def has_asked():

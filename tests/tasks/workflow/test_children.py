@@ -265,7 +265,7 @@ async def test_a_cancel_that_overtakes_a_submit_reaches_the_child(host, children
 
     served, made = await host(parent, children), []
     tasks = await served._tasks()
-    write, tasks.store.write = tasks.store.write, cancel_meanwhile
+    write, tasks.repository._save = tasks.repository._save, cancel_meanwhile
     await served.unwound(await served.client.submit("parent"))
     assert [await status_of(served, each) for each in made] == ["cancelled"]
 

@@ -7,7 +7,7 @@ from typing import Any
 from limits.aio.storage import RedisStorage
 from limits.aio.strategies import FixedWindowRateLimiter
 
-from agentserve.security.rate_limits.rules import Claim, Usage
+from agentserve.storage.counters import Claim, Usage
 from agentserve.storage.redis.connection import connect
 
 _PREFIX = "agentserve:limits"

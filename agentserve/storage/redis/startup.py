@@ -4,30 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 from redis.asyncio import Redis
 from redis.exceptions import AuthenticationError, BusyLoadingError, RedisError, ResponseError
 
 from agentserve.core.problems import SetupError
+from agentserve.storage.contract import FORMAT
 from agentserve.storage.formats import newer_format
-from agentserve.tasks.record import FORMAT
-from agentserve.tasks.redis.layout import FORMAT_KEY, PREFIX
-from agentserve.tasks.redis.location import Location
+from agentserve.storage.redis.layout import FORMAT_KEY
+from agentserve.storage.redis.location import Location
+from agentserve.storage.redis.migrations import MIGRATIONS
 
 log = logging.getLogger("agentserve")
 
-
-async def _keep_as_it_is(redis: Redis) -> None:
-    """Format 2 adds to tasks' records and steps' entries, and reads those of format 1 as they are."""
-
-
-# MIGRATIONS[n] turns format n into n + 1. One that a crash cuts off is run again, so it must bear that.
-MIGRATIONS: dict[int, Callable[[Redis], Awaitable[None]]] = {1: _keep_as_it_is}
-
+# Follows the number of a format that is being migrated from, so that no version writes meanwhile.
+_MIGRATING = b" (migrating)"
+_REPLACE = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('SET', KEYS[1], ARGV[2]) end"
 _LOADING_SECONDS = 120
-_MIGRATION_SECONDS = 600
 _OLDEST_REDIS = (6, 2)
 _UNCHECKED = "To run without this check, add ?durability=unchecked to --store."
 
@@ -62,27 +56,28 @@ async def _wait_until_loaded(redis: Redis) -> None:
 
 
 async def _format(redis: Redis, where: Location) -> int | None:
-    found = await redis.get(FORMAT_KEY)
+    found: Any = await redis.get(FORMAT_KEY)
     if found is None:
         return None
-    if found.isdigit() and int(found) > FORMAT:
-        raise newer_format(f"The task store {where}", int(found), FORMAT)
-    if not found.isdigit() or any(step not in MIGRATIONS for step in range(int(found), FORMAT)):
+    number = found.removesuffix(_MIGRATING)
+    if number.isdigit() and (reached := int(number) + (number != found)) > FORMAT:
+        raise newer_format(f"The store {where}", reached, FORMAT)
+    if not number.isdigit() or any(step not in MIGRATIONS for step in range(int(number), FORMAT)):
         raise SetupError(
             f"The key {FORMAT_KEY} in {where} names no format that this version of agentserve knows. "
             "It was left untouched. Choose another database with --store."
         )
-    return int(found)
+    return int(number)
 
 
 async def _migrate(redis: Redis, where: Location) -> None:
-    if await _format(redis, where) == FORMAT:
-        return
-    async with redis.lock(PREFIX + "migrating", timeout=_MIGRATION_SECONDS):
-        for step in range(await _format(redis, where) or 0, FORMAT):  # another replica may have gone first
-            log.warning("Migrating the task store %s to format %d.", where, step + 1)
-            await MIGRATIONS[step](redis)
-            await redis.set(FORMAT_KEY, step + 1)
+    """Takes no lock, which a replica that was killed would go on holding."""
+    advance = redis.register_script(_REPLACE)
+    while (step := await _format(redis, where) or FORMAT) < FORMAT:
+        log.warning("Migrating the store %s to format %d.", where, step + 1)
+        await advance([FORMAT_KEY], [step, begun := b"%d%b" % (step, _MIGRATING)])
+        await MIGRATIONS[step](redis)
+        await advance([FORMAT_KEY], [begun, step + 1])
 
 
 async def _check_durability(redis: Redis, where: Location) -> None:

@@ -4,43 +4,48 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
 import queue
 import sqlite3
 import threading
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from agentserve.storage.sqlite.files import require_format
-from agentserve.tasks.sqlite import schema
-from agentserve.tasks.store import StoreError
+from agentserve.storage.contract import StoreError
+
+T = TypeVar("T")
 
 _LARGEST_GROUP = 256
 
 
 class _Write(NamedTuple):
-    apply: Callable[[sqlite3.Connection], bool]  # changes nothing if it returns False
-    task_id: str | None
-    done: asyncio.Future[bool]
+    apply: Callable[[sqlite3.Connection], Any]
+    done: asyncio.Future[Any]
 
 
 class GroupCommit:
     """Owns a connection and a thread. Each caller waits for its write, which bounds the queue."""
 
-    def __init__(self, db: sqlite3.Connection) -> None:
-        self.name = os.urandom(8)  # marks this process's rows in `changes`
+    def __init__(
+        self,
+        db: sqlite3.Connection,
+        migrations: Sequence[str],
+        before_commit: Callable[[sqlite3.Connection], None] = lambda db: None,
+    ) -> None:
         self._db = db
+        self._format = len(migrations)
+        self._before_commit = before_commit
         self._loop = asyncio.get_running_loop()
         self._writes: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
         self._closed = False
         self._thread = threading.Thread(target=self._work, name="agentserve-store", daemon=True)
         self._thread.start()
 
-    def write(self, apply: Callable[[sqlite3.Connection], bool], task_id: str | None) -> asyncio.Future[bool]:
+    def write(self, apply: Callable[[sqlite3.Connection], T]) -> asyncio.Future[T]:
+        """Runs `apply` in a transaction, and again if another's failure undoes it. Raises StoreError."""
         if self._closed:
             raise StoreError("the store is closed")
         done = self._loop.create_future()
-        self._writes.put(_Write(apply, task_id, done))
+        self._writes.put(_Write(apply, done))
         return done
 
     async def close(self) -> None:
@@ -59,14 +64,15 @@ class GroupCommit:
                 if taken[-1] is None:
                     return
 
-    def _commit(self, group: list[_Write]) -> list[bool | Exception]:
+    def _commit(self, group: list[_Write]) -> list[Any]:
         db = self._db
         try:
             db.execute("BEGIN IMMEDIATE")
-            require_format(db, schema.MIGRATIONS)
-            outcomes: list[bool | Exception] = [write.apply(db) for write in group]
-            if changed := " ".join({write.task_id for write in group if write.task_id}):
-                db.execute("INSERT INTO changes (writer, tasks) VALUES (?, ?)", (self.name, changed))
+            # A newer version may migrate the file while this process runs.
+            if (found := db.execute("PRAGMA user_version").fetchone()[0]) != self._format:
+                raise sqlite3.DatabaseError(f"another version has moved the file to format {found}")
+            outcomes = [write.apply(db) for write in group]
+            self._before_commit(db)
             db.execute("COMMIT")
         except Exception as error:
             begun = db.in_transaction or getattr(error, "sqlite_errorcode", 0) != sqlite3.SQLITE_BUSY
@@ -78,7 +84,7 @@ class GroupCommit:
         return outcomes
 
 
-def _report(group: list[_Write], outcomes: list[bool | Exception]) -> None:
+def _report(group: list[_Write], outcomes: list[Any]) -> None:
     for write, outcome in zip(group, outcomes, strict=True):
         if write.done.cancelled():
             continue

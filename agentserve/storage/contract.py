@@ -1,0 +1,170 @@
+"""What a store must do. It keeps records of any kind, and knows the rules of none.
+
+An id may be any text. Kinds and the names of indexes and entries are ours: short, printable ASCII, so
+users' text goes into one only as a digest. Times are seconds since the epoch.
+"""
+
+from __future__ import annotations
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import orjson
+from pydantic_core import from_json
+
+from agentserve.core.calls import Event
+from agentserve.core.problems import Problem
+from agentserve.storage.counters import Counters
+
+# The version of everything that a store holds. A new field raises it, and that takes a migration in each store.
+FORMAT = 2
+# As what a write expects: any revision, or none.
+ANY = -1
+# The kind of what is only bytes under a name, such as a used token or an idempotency key.
+VALUE = "value"
+LOG_BYTES_READ = 1024 * 1024
+
+
+class StoreError(Exception):
+    """The store cannot be used just now. A write that raised this may or may not have happened."""
+
+
+class Record(NamedTuple):
+    """What is read and written whole. What grows belongs in its log or its entries."""
+
+    kind: str
+    id: str
+    revision: int  # its writer's choice, from 1; never one that this id has had before
+    body: bytes
+    indexes: Mapping[str, float] = {}  # its time in each that lists it; 0 in one that `find` reads
+    expires: float | None = None  # it is absent from then on; its log, entries and listings may await `tidy`
+
+    @classmethod
+    def value(cls, name: str, body: bytes, expires: float | None = None) -> Record:
+        return cls(VALUE, name, new_revision(), body, {}, expires)
+
+    def indexes_json(self) -> str:
+        """JSON has no infinity, which is how long some questions wait."""
+        return orjson.dumps({name: min(at, 1e300) for name, at in self.indexes.items()}).decode()
+
+
+class Logged(NamedTuple):
+    """An item of a record's log. Its writer numbers it, from 1 and with no gaps."""
+
+    seq: int
+    kind: str  # one word
+    data: bytes
+    at: float
+
+    def event(self) -> Event:
+        problem = Problem.from_dict(from_json(self.data)) if self.kind == "error" else None
+        return Event(self.kind, self.data, problem, self.seq)
+
+
+class Write(NamedTuple):
+    """Replaces a record, and changes its log and its entries."""
+
+    record: Record
+    expected: int | None  # the stored revision; None means that there is none
+    append: Sequence[Logged] = ()
+    entries: Mapping[str, bytes | None] = {}  # None removes one
+    trim: int = 0  # drop the log up to this number
+    cut_after: int | None = None  # and beyond this one, before appending
+    delete: bool = False  # remove the record instead, with its log and entries
+
+    @classmethod
+    def deleting(cls, kind: str, id: str, expected: int | None = ANY) -> Write:
+        return cls(Record(kind, id, 0, b""), expected, delete=True)
+
+
+class Store(ABC):
+    """Many processes share one. A write returns only once it is durable, and any read then sees it.
+
+    Every coroutine but `open` and `close` raises StoreError, and nothing else, when the store fails.
+    """
+
+    replicated = False  # servers on several machines may share it
+
+    def __init__(self) -> None:
+        # By kind. One is called on the loop with the id of each record that another process writes, or with
+        # None when some may have been missed. There may be calls to spare.
+        self.watchers: dict[str, Callable[[str | None], None]] = {}
+
+    @abstractmethod
+    async def open(self) -> None:
+        """Create or migrate the store, or raise SetupError."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    @abstractmethod
+    async def write(self, *writes: Write) -> bool:
+        """All of them, or none and False if one does not find what it expects. Each is to another record."""
+
+    @abstractmethod
+    async def get(self, kind: str, id: str) -> Record | None: ...
+
+    async def get_many(self, kind: str, ids: Sequence[str]) -> list[Record]:
+        """Those that are there, in the order of `ids`."""
+        return [record for id in ids if (record := await self.get(kind, id))]
+
+    @abstractmethod
+    async def find(self, kind: str, index: str, before: str | None, limit: int) -> list[Record]:
+        """The records that an index lists at 0 and whose ids sort below `before`, highest first."""
+
+    @abstractmethod
+    async def due(self, kind: str, index: str, until: float, limit: int) -> list[str]:
+        """The ids that an index lists at or before `until`, earliest first."""
+
+    @abstractmethod
+    async def count(self, kind: str, index: str) -> int: ...
+
+    @abstractmethod
+    async def log(self, kind: str, id: str, after: int, limit: int) -> list[Logged]:
+        """From number `after` + 1, so nothing if that is trimmed. It stops once it holds LOG_BYTES_READ."""
+
+    @abstractmethod
+    async def entry(self, kind: str, id: str, name: str) -> bytes | None: ...
+
+    @abstractmethod
+    async def entries(self, kind: str, id: str, prefix: str) -> dict[str, bytes]:
+        """All whose names begin with `prefix`, which has only letters and colons."""
+
+    @abstractmethod
+    def scan(self, kind: str) -> AsyncIterator[Record]:
+        """Every record that is there throughout, at least once and in any order."""
+
+    @abstractmethod
+    async def now(self) -> float:
+        """The time by which records expire, which is the same for all who share the store."""
+
+    @abstractmethod
+    async def tidy(self) -> None:
+        """Called now and then, to free what has expired. It writes, so it also shows that writing works."""
+
+    @abstractmethod
+    def counters(self, folder: Callable[[], Path]) -> Counters:
+        """Rate counters for all who share the store, for the caller to close. `folder` is the state folder."""
+
+    async def setdefault(self, name: str, body: bytes, expires: float | None = None) -> bytes:
+        """The value that all processes share under `name`: the first that any of them proposed."""
+        while (found := await self.get(VALUE, name)) is None:
+            if await self.write(Write(Record.value(name, body, expires), None)):
+                return body
+        return found.body
+
+    def _changed(self, kind: str, id: str) -> None:
+        if watcher := self.watchers.get(kind):
+            watcher(id)
+
+    def _missed_changes(self) -> None:
+        for watcher in self.watchers.values():
+            watcher(None)
+
+
+def new_revision() -> int:
+    """For a record whose id may be used again after it has gone, so that a count could repeat."""
+    return 1 + secrets.randbits(62)

@@ -1,0 +1,101 @@
+"""The keys of a store, and the scripts that change several of them as one.
+
+A record is the hash `agentserve:KIND:ID`, with `record`, `revision`, `indexes`, `expires`, `event:SEQ` and
+`entry:NAME`. An index is the sorted set `agentserve:index:KIND:NAME`.
+"""
+
+from __future__ import annotations
+
+PREFIX = "agentserve:"
+FORMAT_KEY = PREFIX + "format"
+CHANGES = PREFIX + "changes"  # a channel: the writer's name, a kind and an id, with spaces between
+DOCKET = PREFIX + "docket"
+FIELDS = ("revision", "record", "indexes", "expires")
+
+
+def record_key(kind: str, id: str) -> str:
+    return f"{PREFIX}{kind}:{id}"
+
+
+def index_key(kind: str, index: str) -> str:
+    return f"{PREFIX}index:{kind}:{index}"
+
+
+# Every script that writes takes the format's key and number first. A replica that is still running
+# when a newer one migrates the store must not write the old format into it.
+# Redis itself drops a record that expires, so `expiring` remembers when it does and where it is listed.
+_WRITING = f"""
+local format = redis.call('GET', KEYS[1])
+if not format then
+  redis.call('SET', KEYS[1], ARGV[1])
+elseif format ~= ARGV[1] then
+  return redis.error_reply('ERR another version has moved the store to format ' .. format)
+end
+local times, listings = '{PREFIX}expiring:times', '{PREFIX}expiring:indexes'
+local function list(key, before, after, expires)
+  local kind, id = key:match('^{PREFIX}([^:]*):(.*)$')
+  local prefix, wanted = '{PREFIX}index:' .. kind .. ':', cjson.decode(after)
+  for name in pairs(cjson.decode(before)) do
+    if not wanted[name] then redis.call('ZREM', prefix .. name, id) end
+  end
+  for name, at in pairs(wanted) do redis.call('ZADD', prefix .. name, at, id) end
+  if expires and next(wanted) then
+    redis.call('ZADD', times, expires, key)
+    redis.call('HSET', listings, key, after)
+  elseif redis.call('HDEL', listings, key) == 1 then
+    redis.call('ZREM', times, key)
+  end
+end
+"""
+
+# The other keys are records'. The arguments go on with the writer's name, and then for each record a JSON
+# header and as many arguments for HSET as that counts.
+# A full Redis refuses only a script's first write, and then only one that adds data. So the fields
+# go first, and the change is made whole or not at all.
+WRITE = f"""{_WRITING}
+local writes, at = {{}}, 3
+for i = 2, #KEYS do
+  local write = cjson.decode(ARGV[at])
+  if write.expected and (redis.call('HGET', KEYS[i], 'revision') or '') ~= write.expected then return 0 end
+  writes[i - 1], write.first, at = write, at + 1, at + 1 + write.count
+end
+for i, write in ipairs(writes) do
+  local key = KEYS[i + 1]
+  -- A Redis that evicts leaves listings behind, so a deletion also clears those that it names.
+  local before = redis.call('HGET', key, 'indexes') or redis.call('HGET', listings, key) or write.indexes
+  if write.count == 0 then
+    redis.call('UNLINK', key)
+    list(key, before, '{{}}')
+  else
+    for j = write.first, write.first + write.count - 1, 2 do redis.call('HSET', key, ARGV[j], ARGV[j + 1]) end
+    for _, name in ipairs(write.dropped) do redis.call('HDEL', key, name) end
+    for step, seq in pairs({{[-1] = write.trim, [1] = write.cut}}) do
+      while redis.call('HDEL', key, string.format('event:%d', seq)) == 1 do seq = seq + step end
+    end
+    list(key, before, write.indexes, write.expires)
+    if write.expires then redis.call('PEXPIREAT', key, write.expires) else redis.call('PERSIST', key) end
+  end
+  redis.call('PUBLISH', '{CHANGES}', ARGV[2] .. ' ' .. write.name)
+end
+return 1
+"""
+
+# Returns how many it took, of at most the second argument.
+UNLIST_EXPIRED = f"""{_WRITING}
+local now = redis.call('TIME')[1] * 1000
+local expired = redis.call('ZRANGEBYSCORE', times, '-inf', now - 1, 'LIMIT', 0, ARGV[2])
+for _, key in ipairs(expired) do list(key, redis.call('HGET', listings, key), '{{}}') end
+return #expired
+"""
+
+# Arguments: the last number already read, how many more at most, and the bytes to stop at.
+LOG = """
+local found, size = {}, 0
+while #found < tonumber(ARGV[2]) and size < tonumber(ARGV[3]) do
+  local event = redis.call('HGET', KEYS[1], string.format('event:%d', ARGV[1] + #found + 1))
+  if not event then break end
+  found[#found + 1] = event
+  size = size + #event
+end
+return found
+"""

@@ -1,0 +1,189 @@
+"""`Store` on Redis."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import orjson
+from redis.exceptions import RedisError
+
+from agentserve.core.background import Background
+from agentserve.storage.contract import ANY, FORMAT, LOG_BYTES_READ, Logged, Record, Store, StoreError, Write
+from agentserve.storage.redis import layout
+from agentserve.storage.redis.connection import PATIENCE, connect
+from agentserve.storage.redis.counters import RedisCounters
+from agentserve.storage.redis.layout import index_key, record_key
+from agentserve.storage.redis.location import Location
+from agentserve.storage.redis.startup import prepare
+
+FAILURES = (RedisError, OSError)
+
+_CONNECTIONS = 32
+_PAGE = 1000
+_RESUBSCRIBE_AFTER = 0.25
+
+
+class RedisStore(Store):
+    replicated = True
+
+    def __init__(self, url: str) -> None:
+        super().__init__()
+        self.location = Location.parse(url)
+        self.closing = contextlib.AsyncExitStack()  # unwound by `close`
+        self._name = os.urandom(8).hex()
+        self._redis = connect(self.location.url(), _CONNECTIONS)
+        self._write, self._unlist, self._log = map(
+            self._redis.register_script, (layout.WRITE, layout.UNLIST_EXPIRED, layout.LOG)
+        )
+
+    async def open(self) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(self._redis.aclose)
+            await prepare(self._redis, self.location)
+            stack.push_async_callback((listening := Background()).stop)
+            listening.start(self._listen())
+            self.closing = stack.pop_all()
+
+    async def close(self) -> None:
+        with contextlib.suppress(*FAILURES):
+            await self.closing.aclose()
+
+    async def write(self, *writes: Write) -> bool:
+        keys = [layout.FORMAT_KEY, *(record_key(*write.record[:2]) for write in writes)]
+        arguments = [argument for write in writes for argument in _arguments(write)]
+        return bool(await self._ask(self._write(keys, [FORMAT, self._name, *arguments])))
+
+    async def get(self, kind: str, id: str) -> Record | None:
+        return _record(kind, id, await self._ask(self._redis.hmget(record_key(kind, id), layout.FIELDS)))
+
+    async def get_many(self, kind: str, ids: Sequence[str]) -> list[Record]:
+        reads = self._redis.pipeline(transaction=False)
+        for id in ids:
+            reads.hmget(record_key(kind, id), layout.FIELDS)
+        found = zip(ids, await self._ask(reads.execute()), strict=True)
+        return [record for id, fields in found if (record := _record(kind, id, fields))]
+
+    async def find(self, kind: str, index: str, before: str | None, limit: int) -> list[Record]:
+        found: list[Record] = []
+        while wanted := limit - len(found):  # more than once only if one has gone
+            below = "+" if before is None else f"({before}"
+            ids = await self._ask(self._redis.zrevrangebylex(index_key(kind, index), below, "-", 0, wanted))
+            found += await self.get_many(kind, [id.decode() for id in ids])
+            if len(ids) < wanted:
+                break
+            before = ids[-1].decode()
+        return found
+
+    async def due(self, kind: str, index: str, until: float, limit: int) -> list[str]:
+        ids = await self._ask(self._redis.zrangebyscore(index_key(kind, index), "-inf", until, 0, limit))
+        return [id.decode() for id in ids]
+
+    async def count(self, kind: str, index: str) -> int:
+        return int(await self._ask(self._redis.zcard(index_key(kind, index))))
+
+    async def log(self, kind: str, id: str, after: int, limit: int) -> list[Logged]:
+        found = await self._ask(self._log([record_key(kind, id)], [after, limit, LOG_BYTES_READ]))
+        return [
+            Logged(seq, word.decode(), data, float(at))
+            for seq, (word, at, data) in enumerate((item.split(b" ", 2) for item in found), after + 1)
+        ]
+
+    async def entry(self, kind: str, id: str, name: str) -> bytes | None:
+        found: bytes | None = await self._ask(self._redis.hget(record_key(kind, id), f"entry:{name}"))
+        return found
+
+    async def entries(self, kind: str, id: str, prefix: str) -> dict[str, bytes]:
+        async def scan() -> dict[str, bytes]:
+            found = self._redis.hscan_iter(record_key(kind, id), f"entry:{prefix}*", _PAGE)
+            return {name.decode().removeprefix("entry:"): value async for name, value in found}
+
+        entries: dict[str, bytes] = await self._ask(scan())
+        return entries
+
+    async def scan(self, kind: str) -> AsyncIterator[Record]:
+        prefix, cursor = record_key(kind, ""), None
+        while cursor != 0:
+            cursor, keys = await self._ask(self._redis.scan(cursor or 0, prefix + "*", _PAGE))
+            for record in await self.get_many(kind, [key.decode().removeprefix(prefix) for key in keys]):
+                yield record
+
+    async def now(self) -> float:
+        seconds, microseconds = await self._ask(self._redis.time())
+        return float(seconds + microseconds / 1e6)
+
+    async def tidy(self) -> None:
+        while await self._ask(self._unlist([layout.FORMAT_KEY], [FORMAT, _PAGE])) == _PAGE:
+            pass
+        await self.write(Write(Record.value("probe", b"", expires=1), ANY))
+
+    def counters(self, folder: Callable[[], Path]) -> RedisCounters:
+        return RedisCounters(self.location.url())
+
+    async def _ask(self, command: Awaitable[Any]) -> Any:
+        try:
+            return await command
+        except FAILURES as error:
+            raise StoreError(f"Redis at {self.location}: {error}") from None
+
+    async def _listen(self) -> None:
+        while True:
+            with contextlib.suppress(*FAILURES):
+                async with self._redis.pubsub() as channel:
+                    await channel.subscribe(layout.CHANGES)
+                    await self._relay(channel)
+            self._missed_changes()
+            await asyncio.sleep(_RESUBSCRIBE_AFTER)
+
+    async def _relay(self, channel: Any) -> None:
+        """Returns if the connection goes silent, which a cut network does without closing it."""
+        pinged = False
+        while True:
+            message = await channel.get_message(timeout=PATIENCE)
+            if message is None:
+                if pinged:
+                    return
+                await channel.ping()
+            elif message["type"] == "subscribe":
+                self._missed_changes()
+            elif message["type"] == "message":
+                writer, *record = message["data"].decode(errors="replace").split(" ", 2)
+                if writer != self._name and len(record) == 2:  # a channel is shared by all databases
+                    self._changed(*record)
+            pinged = message is None
+
+
+def _record(kind: str, id: str, fields: list[Any]) -> Record | None:
+    revision, body, indexes, expires = fields
+    if revision is None:
+        return None
+    return Record(kind, id, int(revision), body, orjson.loads(indexes), float(expires) if expires else None)
+
+
+def _arguments(write: Write) -> list[Any]:
+    """As `layout.WRITE` takes them. A number that Lua would round is sent as text."""
+    record, indexes = write.record, write.record.indexes_json()
+    fields = {"record": record.body, "revision": record.revision, "indexes": indexes}
+    fields["expires"] = "" if record.expires is None else record.expires
+    fields |= {f"event:{item.seq}": f"{item.kind} {item.at!r} ".encode() + item.data for item in write.append}
+    fields |= {f"entry:{name}": value for name, value in write.entries.items() if value is not None}
+    pairs = [] if write.delete else [part for pair in fields.items() for part in pair]
+    header = {
+        "name": f"{record.kind} {record.id}",
+        "count": len(pairs),
+        "indexes": indexes,
+        "dropped": [f"entry:{name}" for name, value in write.entries.items() if value is None],
+        "trim": write.trim,
+    }
+    if write.expected != ANY:
+        header["expected"] = str(write.expected or "")
+    if write.cut_after is not None:  # what is appended has overwritten the first of them
+        header["cut"] = write.cut_after + len(write.append) + 1
+    if record.expires is not None:
+        header["expires"] = str(math.ceil(min(max(record.expires, 1), 1e12) * 1000))
+    return [orjson.dumps(header), *pairs]

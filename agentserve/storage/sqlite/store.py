@@ -1,0 +1,187 @@
+"""`Store` on SQLite. Reads run on the loop: with a write-ahead log, they wait for no writer."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import sqlite3
+import time
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from agentserve.core.background import Background
+from agentserve.storage.contract import ANY, LOG_BYTES_READ, Logged, Record, Store, StoreError, Write
+from agentserve.storage.sqlite import schema
+from agentserve.storage.sqlite.counters import SqliteCounters
+from agentserve.storage.sqlite.files import connect
+from agentserve.storage.sqlite.group_commit import GroupCommit
+
+_POLL_SECONDS = 0.02
+_CHANGES_KEPT = 2000
+_PAGE = 500
+_RECORDS = "SELECT kind, id, revision, body, indexes, expires FROM"
+_ONE = "WHERE kind = ? AND id = ?"
+_LIVE = "coalesce(expires > ?, true)"
+_PUT = """INSERT INTO records (kind, id, revision, body, indexes, expires) VALUES (?1, ?2, ?3, ?4, ?5, ?6)
+    ON CONFLICT (kind, id) DO UPDATE SET revision = ?3, body = ?4, indexes = ?5, expires = ?6"""
+
+
+class SqliteStore(Store):
+    def __init__(self, path: Path, old_catalogue: Path | None = None) -> None:
+        super().__init__()
+        self.path = path.absolute()
+        self._old_catalogue = old_catalogue and old_catalogue.absolute()
+        self._name = os.urandom(8)  # marks this process's rows in `changes`
+        self._written: set[tuple[str, str]] = set()  # in the transaction that is open
+
+    async def open(self) -> None:
+        await asyncio.to_thread(schema.prepare, self.path, self._old_catalogue)
+        self._reader = connect(self.path)
+        self._writer = GroupCommit(connect(self.path), schema.MIGRATIONS, self._announce)
+        [(latest,)] = self._read("SELECT coalesce(max(number), 0) FROM changes")
+        self._following = Background()
+        self._following.start(self._follow(latest))
+
+    async def close(self) -> None:
+        await self._following.stop()
+        self._reader.close()
+        await self._writer.close()
+
+    async def write(self, *writes: Write) -> bool:
+        def apply(db: sqlite3.Connection) -> bool:
+            if not all(_holds(db, write) for write in writes):
+                return False
+            for write in writes:
+                _apply(db, write)
+                self._written.add(write.record[:2])
+            return True
+
+        return await self._writer.write(apply)
+
+    async def get(self, kind: str, id: str) -> Record | None:
+        found = self._records(f"records {_ONE} AND {_LIVE}", kind, id, time.time())
+        return found[0] if found else None
+
+    async def find(self, kind: str, index: str, before: str | None, limit: int) -> list[Record]:
+        listed = "listings CROSS JOIN records USING (kind, id) WHERE kind = ? AND name = ? AND at = 0"
+        below = b"" if before is None else before  # any text sorts below a blob
+        query = f"{listed} AND id < ? AND {_LIVE} ORDER BY id DESC LIMIT ?"
+        return self._records(query, kind, index, below, time.time(), limit)
+
+    async def due(self, kind: str, index: str, until: float, limit: int) -> list[str]:
+        query = "SELECT id FROM listings WHERE kind = ? AND name = ? AND at <= ? ORDER BY at, id LIMIT ?"
+        return [id for (id,) in self._read(query, kind, index, until, limit)]
+
+    async def count(self, kind: str, index: str) -> int:
+        return int(self._read("SELECT count(*) FROM listings WHERE kind = ? AND name = ?", kind, index)[0][0])
+
+    async def log(self, kind: str, id: str, after: int, limit: int) -> list[Logged]:
+        query = f"SELECT seq, item, data, at FROM logs {_ONE} AND seq > ? AND seq <= ? ORDER BY seq"
+        found, size = [], 0
+        try:
+            with contextlib.closing(self._reader.execute(query, (kind, id, after, after + limit))) as rows:
+                for row in rows:
+                    found.append(Logged(*row))
+                    if (size := size + len(row[2])) >= LOG_BYTES_READ:
+                        break
+        except sqlite3.Error as error:
+            raise StoreError(str(error)) from error
+        return found if found and found[0].seq == after + 1 else []
+
+    async def entry(self, kind: str, id: str, name: str) -> bytes | None:
+        rows = self._read(f"SELECT value FROM entries {_ONE} AND name = ?", kind, id, name)
+        return rows[0][0] if rows else None
+
+    async def entries(self, kind: str, id: str, prefix: str) -> dict[str, bytes]:
+        query = f"SELECT name, value FROM entries {_ONE} AND name >= ? AND name < ?"
+        return dict(self._read(query, kind, id, prefix, prefix + "\U0010ffff"))
+
+    async def scan(self, kind: str) -> AsyncIterator[Record]:
+        query, start = f"records WHERE kind = ? AND id >= ? AND {_LIVE} ORDER BY id LIMIT {_PAGE}", ""
+        while page := self._records(query, kind, start, time.time()):
+            for record in page:
+                yield record
+            start = page[-1].id + "\0"
+            await asyncio.sleep(0)
+
+    async def now(self) -> float:
+        return time.time()
+
+    async def tidy(self) -> None:
+        def apply(db: sqlite3.Connection) -> None:
+            expired = "SELECT rowid FROM records WHERE expires <= ? LIMIT 50000"
+            db.execute(f"DELETE FROM records WHERE rowid IN ({expired})", (time.time(),))
+            db.execute(
+                f"DELETE FROM changes WHERE number < (SELECT max(number) FROM changes) - {_CHANGES_KEPT}"
+            )
+            db.execute("INSERT INTO changes (writer, records) VALUES (?, '[]')", (self._name,))
+
+        await self._writer.write(apply)
+
+    def counters(self, folder: Callable[[], Path]) -> SqliteCounters:
+        return SqliteCounters(folder() / "rate-limits.db")
+
+    def _records(self, source: str, *values: Any) -> list[Record]:
+        return [
+            Record(kind, id, revision, body, orjson.loads(indexes), expires)
+            for kind, id, revision, body, indexes, expires in self._read(f"{_RECORDS} {source}", *values)
+        ]
+
+    def _read(self, query: str, *values: Any) -> list[Any]:
+        try:
+            return self._reader.execute(query, values).fetchall()
+        except sqlite3.Error as error:
+            raise StoreError(str(error)) from error
+
+    def _announce(self, db: sqlite3.Connection) -> None:
+        if self._written:
+            records, self._written = orjson.dumps(list(self._written)).decode(), set()
+            db.execute("INSERT INTO changes (writer, records) VALUES (?, ?)", (self._name, records))
+
+    async def _follow(self, seen: int) -> None:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            with contextlib.suppress(StoreError):
+                for number, writer, records in self._read("SELECT * FROM changes WHERE number > ?", seen):
+                    if number != seen + 1:
+                        self._missed_changes()
+                    seen = number
+                    for kind, id in orjson.loads(records) if writer != self._name else ():
+                        self._changed(kind, id)
+
+
+def _holds(db: sqlite3.Connection, write: Write) -> bool:
+    key = write.record[:2]
+    revision, expires = db.execute(f"SELECT revision, expires FROM records {_ONE}", key).fetchone() or (
+        None,
+        None,
+    )
+    if expires is not None and expires <= time.time():  # its successor must not inherit its log
+        db.execute(f"DELETE FROM records {_ONE}", key)
+        revision = None
+    return write.expected in (ANY, revision)
+
+
+def _apply(db: sqlite3.Connection, write: Write) -> None:
+    record, key = write.record, write.record[:2]
+    if write.delete:
+        db.execute(f"DELETE FROM records {_ONE}", key)
+        return
+    db.execute(_PUT, (*record[:4], record.indexes_json(), record.expires))
+    if write.cut_after is not None:
+        db.execute(f"DELETE FROM logs {_ONE} AND seq > ?", (*key, write.cut_after))
+    for item in write.append:
+        db.execute(
+            "INSERT INTO logs (kind, id, seq, item, data, at) VALUES (?, ?, ?, ?, ?, ?)", (*key, *item)
+        )
+    if write.trim:
+        db.execute(f"DELETE FROM logs {_ONE} AND seq <= ?", (*key, write.trim))
+    for name, value in write.entries.items():
+        if value is None:
+            db.execute(f"DELETE FROM entries {_ONE} AND name = ?", (*key, name))
+        else:
+            db.execute("REPLACE INTO entries VALUES (?, ?, ?, ?)", (*key, name, value))
