@@ -3,26 +3,15 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-from pydantic_core import from_json
 
 from agentserve.cli.output import as_usage
 from agentserve.cli.stdin import Stdin
 from agentserve.client.calls.payloads import from_text
 from agentserve.core.problems import Problem, quoted
-from agentserve.core.values.jsontext import decode_file
-
-_BLANK = b" \t\r\n\xef\xbb\xbf\xff\xfe\x00"
-_SLIPS = [
-    (r"^\s*```", " Remove the Markdown fence around it."),
-    (r"^\s*(//|/\*|#)", " JSON has no comments."),
-    (r"[{,:\[]\s*\u201c", " It has curly quotes; JSON takes only straight ones."),
-    (r"[,:\[]\s*(NaN|-?Infinity)\b", " JSON has no NaN or Infinity."),
-]
+from agentserve.core.values import saved
 
 
 class ShellArguments:
@@ -61,7 +50,7 @@ class ShellArguments:
             return False
         schema = entry.get("input")
         schema = schema if isinstance(schema, dict) else {"properties": True}
-        waiting = (await self._stdin.peek()).lstrip(_BLANK)
+        waiting = (await self._stdin.peek()).lstrip(saved.BLANK)
         if schema.get("required"):
             return bool(waiting) or not self._stdin.ended
         if not schema.get("properties"):
@@ -85,9 +74,9 @@ class ShellArguments:
         elif not name.endswith(":"):
             self._texts.append((name, text))
         elif text.startswith("@"):
-            self._values[name[:-1]] = json_of(_content(text[1:]), text[1:])
+            self._values[name[:-1]] = saved.read_json(_content(text[1:]), text[1:], finite=True)
         else:
-            self._values[name[:-1]] = json_of(text.encode(), f"The value of {name[:-1]}")
+            self._values[name[:-1]] = saved.read_json(text.encode(), f"The value of {name[:-1]}", finite=True)
 
 
 def input_stream(entry: Mapping[str, Any]) -> Mapping[str, Any] | None:
@@ -111,17 +100,6 @@ def value_of(text: str, schema: Any) -> Any:
     ]
 
 
-def json_of(content: bytes, what: str) -> Any:
-    text = decode_file(content, what).lstrip("\ufeff")
-    if not text.strip():
-        raise Problem.of("malformed", f"{what} is empty.")
-    try:
-        return from_json(text, allow_inf_nan=False)
-    except ValueError as error:
-        hint = next((hint for slip, hint in _SLIPS if re.search(slip, text, re.MULTILINE)), "")
-        raise Problem.of("malformed", f"{what} is not valid JSON: {error}.{hint}") from None
-
-
 def pairs_of(items: Sequence[str] | None, flag: str) -> dict[str, str]:
     with as_usage():
         if wrong := [item for item in items or () if "=" not in item]:
@@ -139,7 +117,7 @@ def _content(path: str) -> bytes:
 
 
 def _object(content: bytes, what: str) -> dict[str, Any]:
-    document = json_of(content, what)
+    document = saved.read_json(content, what, finite=True)
     if not isinstance(document, dict):
         raise Problem.of("malformed", f"{what} must hold a JSON object, since parameters travel by name.")
     return document

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import codecs
+import json
 import os
 import select
 import stat
@@ -11,7 +12,8 @@ import sys
 from collections.abc import AsyncIterator
 
 from agentserve.client.connectors.dialling import MAX_MESSAGE
-from agentserve.core.problems import Problem, too_large
+from agentserve.core.problems import too_large
+from agentserve.core.values import saved
 
 
 class Stdin:
@@ -52,17 +54,14 @@ class Stdin:
         data = await self._read()
         if len(data) == 1 and data in b"\xff\xfe":
             data += await self._read()
-        decoder = codecs.getincrementaldecoder(_encoding(data))()
+        # Lines are taken as they come, in the encodings that `json.loads` takes for the whole.
+        decoder = codecs.getincrementaldecoder(json.detect_encoding(data))()
         rest, number = "", 0
         while True:
             try:
                 *lines, rest = (rest + decoder.decode(data, final=not data)).split("\n")
             except UnicodeDecodeError as error:
-                number += error.object.count(b"\n", 0, error.start) + 1
-                detail = (
-                    f"Standard input is not valid {error.encoding.upper()} (line {number}). Save it as UTF-8."
-                )
-                raise Problem.of("malformed", detail) from None
+                raise saved.undecodable(error, "Standard input", number) from None
             if len(rest) > self._limit:
                 raise too_large("A line of standard input", self._limit)
             for line in lines if data or not rest else [*lines, rest]:
@@ -86,13 +85,3 @@ class Stdin:
         data = os.read(self._descriptor, 256 * 1024)
         self.ended = not data
         return data
-
-
-def _encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if len(start) > 1 and start[:2].count(0) == 1:
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return "utf-8-sig"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from agentserve.core.calls import Call, discard
 from agentserve.core.problems import Problem, SetupError
-from agentserve.core.values import jsontext
+from agentserve.core.values import jsontext, saved
 from agentserve.descriptors import protected_resource
 from agentserve.descriptors.signatures import JWKS_PATH
 from agentserve.server.runtime import Runtime
@@ -109,7 +109,7 @@ def _exported_before(folder: Path) -> list[str]:
     if not manifest.is_file():
         return []
     try:
-        listed = jsontext.loads(jsontext.decode_file(manifest.read_bytes(), MANIFEST).encode())
+        listed = saved.read_json(manifest.read_bytes(), MANIFEST)
     except Problem:
         listed = None
     if not isinstance(listed, dict):

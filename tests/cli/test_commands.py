@@ -68,8 +68,8 @@ async def test_a_wrong_argument_is_named_and_nothing_is_called(shell, uri, tmp_p
     file = tmp_path / "params.json"
     for content, cause in [
         ('{"a":\n"é"}'.encode("cp1252"), "params.json is not valid UTF-8 (line 2)"),
-        (b'{"a": 1,\n}', "trailing comma at line 2"),
-        ("{“a”: 1}".encode(), "curly quotes"),
+        (b'{"a":\n1,}', "a comma comes before a closing bracket (line 2"),
+        ("{“a”: 1}".encode(), "typographic quotes"),
         (b'{"a": NaN}', "no NaN"),
         (b"// mine\n{}", "no comments"),
         (b"```json\n{}\n```", "Markdown fence"),
@@ -129,7 +129,7 @@ async def test_exit_codes_tell_a_refusal_from_an_unreachable_agent(shell, uri):
 async def test_streams_in_and_out(shell, uri):
     broken = await shell("call", f"{uri}/count", "to=2", "fail=true")
     assert (broken.code, broken.lines) == (1, [0, 1])
-    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"):
         assert (await shell("call", f"{uri}/shout", stdin="é\r\n\r\n5".encode(encoding))).lines == [
             "É",
             "",

@@ -10,9 +10,10 @@ from typing import Any
 from agentserve.bridges.a2a.requests import A2aMessage, Part
 from agentserve.client.foreign.a2a_errors import refusal
 from agentserve.client.foreign.a2a_parts import Json, refuse_rounded
+from agentserve.core import media
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.problems import Problem, quoted
-from agentserve.core.values import jsontext
+from agentserve.core.values import jsontext, saved
 from agentserve.core.values.attachments import is_attachment
 from agentserve.core.values.schemas import Schema, admitted_types, item_schema
 
@@ -149,7 +150,7 @@ def _text_of(part: Part) -> str:
         content = base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
     except ValueError:
         raise Problem.of("invalid-input", f"{what} is not base64.") from None
-    return jsontext.decode_file(content, what)
+    return saved.read_text(content, what, media.parse_type(part.media_type).parameters.get("charset"))
 
 
 def _parsed(text: str) -> Any:

@@ -17,7 +17,7 @@ from agentserve.client.errors import RegistryNotFound
 from agentserve.client.resolution import Resolution
 from agentserve.client.resolving.documents import read_descriptor
 from agentserve.core.problems import Problem, quoted, suggestion
-from agentserve.core.values import jsontext
+from agentserve.core.values import saved
 from agentserve.descriptors.reading.profiles import Profile, read_profile
 
 
@@ -60,7 +60,7 @@ def _names_a_document(url: str) -> bool:
 
 
 async def _describe_file(name: str, as_json: bool) -> None:
-    document = jsontext.loads(jsontext.decode_file(read_file(name), name).encode(), name)
+    document = saved.read_json(read_file(name), name)
     _show_document(document, read_profile(document, name), False, as_json)
 
 

@@ -16,7 +16,7 @@ from hishel._core._spec import get_age, get_freshness_lifetime
 
 from agentserve.client.errors import FetchFailed
 from agentserve.core.problems import Problem
-from agentserve.core.values import jsontext
+from agentserve.core.values import saved
 
 NEGATIVE_SECONDS = 5
 _LONGEST_NEGATIVE = 60
@@ -44,10 +44,7 @@ class CachedDocument:
     def json(self) -> Any:
         """Raises FetchFailed. Static sites serve files as they were saved, so any usual encoding is read."""
         try:
-            text = jsontext.decode_file(self.content, self.url)
-            if text.lstrip().startswith("<"):
-                raise FetchFailed(f"{self.url} is a web page, not JSON.", url=self.url, reason="content")
-            return jsontext.loads(text.encode(), self.url)
+            return saved.read_json(self.content, self.url)
         except Problem as problem:
             reason = problem.extensions.get("reason", "content")
             raise FetchFailed(problem.detail, url=self.url, reason=reason) from None

@@ -9,8 +9,8 @@ import ssl
 from pathlib import Path
 from typing import TypeAlias
 
-from agentserve.core.problems import Problem, SetupError
-from agentserve.core.values.jsontext import decode_file
+from agentserve.core.problems import SetupError
+from agentserve.core.values import saved
 
 File: TypeAlias = str | os.PathLike[str]
 # One PEM file with the chain and its key, or the two files.
@@ -68,10 +68,7 @@ def read_authorities(ca: File, setting: str = "ca (--ca)") -> str:
         content = Path(ca).read_bytes()
         if content.startswith(_DER_SEQUENCE):
             return ssl.DER_cert_to_PEM_cert(content)
-        try:
-            text = decode_file(content, str(ca))
-        except Problem:  # a bundle's comments may be in any encoding
-            text = content.decode("latin-1")
+        text = saved.read_pem(content)
     except OSError as error:
         raise SetupError(f"{setting} {ca} cannot be read ({error.strerror}).") from None
     found = ["\n".join(map(str.strip, block.splitlines())) + "\n" for block in _PEM.findall(text)]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from agentserve.client.errors import ConsentRefused
 from agentserve.core.problems import Problem, SetupError
-from agentserve.core.values import jsontext
+from agentserve.core.values import saved
 from agentserve.storage.files import locked, write_private
 from agentserve.storage.formats import check_format
 
@@ -47,8 +47,8 @@ class Grants:
         """Raises SetupError for a damaged or newer file, which is left as it is."""
         what = f"The consent file {self.path}"
         try:
-            text = jsontext.decode_file(self.path.read_bytes(), what)
-            document = jsontext.loads(text.encode(), what) if text.strip() else {"grants": []}
+            content = self.path.read_bytes()
+            document = saved.read_json(content, what) if content.strip(saved.BLANK) else {"grants": []}
             check_format(document, what, FORMAT)
             grants = [Grant(*(entry[name] for name in Grant._fields)) for entry in document["grants"]]
             if all(isinstance(part, str) for grant in grants for part in grant):

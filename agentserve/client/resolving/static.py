@@ -14,7 +14,7 @@ from agentserve.client.resolving.endpoints import offered
 from agentserve.client.resolving.targets import names_in
 from agentserve.client.uris import AgentUri
 from agentserve.core.problems import Problem, SetupError, quoted
-from agentserve.core.values import jsontext
+from agentserve.core.values import saved
 
 # A descriptor's URL, a file that holds one, or the descriptor itself.
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -56,7 +56,6 @@ def _listing(source: Source) -> StaticListing:
     if isinstance(source, Mapping):
         descriptor = read_descriptor(source, "It")
     else:
-        text = jsontext.decode_file(Path(source).read_bytes(), str(source))
-        descriptor = read_descriptor(jsontext.loads(text.encode(), str(source)), str(source))
+        descriptor = read_descriptor(saved.read_json(Path(source).read_bytes(), str(source)), str(source))
     endpoints = offered(descriptor, "", Trail(""))
     return StaticListing(None, descriptor, origin_of(endpoints[0].url) if endpoints else None)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import base64
-import codecs
 from typing import Any
 
 from agentserve.core import media
 from agentserve.core.calls import Call
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.problems import Problem, quoted
-from agentserve.core.values import jsontext
+from agentserve.core.values import jsontext, saved
 
 # Accept headers that JSON satisfies at a glance.
 PLAIN_ACCEPTS = frozenset({None, "*/*", media.JSON})
@@ -65,20 +64,4 @@ def _body_as_parameter(body: bytes, content_type: str, skill: CompiledSkill) -> 
         )
     if "contentEncoding" in skill.signature.parameters.schema["properties"][name]:
         return {name: base64.b64encode(body).decode()}
-    charset = given.parameters.get("charset", "utf-8")
-    try:
-        if codecs.lookup(charset).name == "utf-8":
-            return {name: jsontext.decode_file(body, "The body")}
-        if codecs.lookup(charset).name in (
-            "punycode",
-            "idna",
-            "unicode-escape",
-            "raw-unicode-escape",
-            "utf-7",
-        ):
-            raise LookupError  # Python's codecs, not charsets of the web
-        return {name: body.decode(charset)}
-    except UnicodeError:
-        raise Problem.of("malformed", f"The body is not valid {quoted(charset)}.") from None
-    except (LookupError, ValueError):
-        raise Problem.of("unsupported-media-type", f"The charset {quoted(charset)} is unknown.") from None
+    return {name: saved.read_text(body, "The body", given.parameters.get("charset"))}

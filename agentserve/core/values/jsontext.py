@@ -22,12 +22,6 @@ _LINE_BREAKS = [(char.encode(), b"\\u%04x" % ord(char)) for char in "\u2028\u202
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _EMPTY_PAIR = b"\x01\xff"
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
-_WIDE_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
 
 
 def dumps(value: Any) -> bytes:
@@ -63,7 +57,7 @@ def loads(text: bytes, what: str = "The message") -> Any:
 
 def unreadable(text: bytes, what: str, reason: str) -> Problem:
     """The problem for text that did not parse, naming a wrong encoding where that is the cause."""
-    if _wide_encoding(text) or b"\x00" in text[:2]:
+    if is_wide(text):
         return Problem.of("malformed", f"{what} is encoded as UTF-16 or UTF-32. Send it as UTF-8.")
     try:
         text.decode()
@@ -89,20 +83,6 @@ def deeper_than(text: bytes, limit: int) -> bool:
     return max(accumulate(memoryview(marks).cast("b")), default=0) > limit
 
 
-def decode_file(content: bytes, what: str) -> str:
-    """The text of a file as editors and shells save it: UTF-8 or UTF-16, marked or not."""
-    encoding = _wide_encoding(content) or "utf-8-sig"
-    if encoding == "utf-8-sig" and content[:2].count(0) == 1:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        name = encoding.removesuffix("-sig").upper()
-        raise Problem.of(
-            "malformed", f"{what} is not valid {name} (line {line}). Save it as UTF-8."
-        ) from None
-
-
-def _wide_encoding(content: bytes) -> str | None:
-    return next((name for mark, name in _WIDE_MARKS if content.startswith(mark)), None)
+def is_wide(text: bytes) -> bool:
+    """Whether it begins as UTF-16 or UTF-32 does. It only serves to name the cause in a refusal."""
+    return text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or 0 in text[:2]

@@ -2,27 +2,15 @@
 
 from __future__ import annotations
 
-import json
+import functools
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from agentserve.core.problems import Problem
-from agentserve.core.values import jsontext
+from agentserve.core.values import saved
 from agentserve.core.values.conversion import json_pointer
 from agentserve.descriptors.reading.validation import Fault
-
-_CAUSES = {
-    "/": "JSON has no comments",
-    "#": "JSON has no comments",
-    "'": "JSON takes double quotes",
-    **dict.fromkeys("\u201c\u201d\u2018\u2019", "these are typographic quotes, and JSON takes plain ones"),
-    "\u00a0": "this is a no-break space",
-    "`": "this looks like a Markdown fence",
-}
-_PROTO = re.compile(r'^syntax = "proto[23]";', re.MULTILINE)
 
 
 class _Object(dict[str, Any]):
@@ -34,38 +22,11 @@ class _Object(dict[str, Any]):
 
 def parse_saved(content: bytes, what: str) -> tuple[Any, list[Fault]]:
     """The document, unwrapped if it is embedded in a string, and its repeated members. Raises `malformed`."""
-    document = _parsed(jsontext.decode_file(content, what), what)
+    parse = functools.partial(saved.read_json, object_pairs_hook=_Object, parse_float=_number)
+    document = parse(content, what)
     if isinstance(document, str) and document.lstrip("\ufeff \t\r\n").startswith("{"):
-        document = _parsed(document, f"The document embedded in {what}")
+        document = parse(document.lstrip("\ufeff"), f"The document embedded in {what}")
     return document, list(_repeats(document, ()))
-
-
-def _parsed(text: str, what: str) -> Any:
-    text = text.lstrip("\ufeff")
-    if not text.strip():
-        raise Problem.of("malformed", f"{what} is empty.")
-    if text.lstrip().startswith("<"):
-        raise Problem.of("malformed", f"{what} is a web page, not JSON.")
-    if _PROTO.search(text):
-        raise Problem.of("malformed", f"{what} is protobuf source, not JSON. Check it with protoc.")
-    if jsontext.deeper_than(text.encode(errors="replace"), jsontext.DEPTH_CEILING):
-        raise Problem.of("malformed", f"{what} is nested more than {jsontext.DEPTH_CEILING} deep.")
-    try:
-        return json.loads(text, object_pairs_hook=_Object, parse_float=_number)
-    except json.JSONDecodeError as error:
-        place = f"line {error.lineno}, column {error.colno}"
-        raise Problem.of("malformed", f"{what} is not valid JSON: {_cause(error)} ({place}).") from None
-    except ValueError:
-        raise Problem.of("malformed", f"{what} holds an integer that is too long to read.") from None
-
-
-def _cause(error: json.JSONDecodeError) -> str:
-    before, found = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 1]
-    if "trailing comma" in error.msg or (before.endswith(",") and found in ("}", "]")):
-        return "a comma comes before a closing bracket"
-    if not found or error.msg.startswith("Unterminated"):
-        return "it ends too early"
-    return _CAUSES.get(found) or error.msg[0].lower() + error.msg[1:].removesuffix(" at")
 
 
 def _number(text: str) -> float:

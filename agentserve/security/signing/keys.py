@@ -10,8 +10,8 @@ from typing import Any
 
 from joserfc.jwk import ECKey
 
-from agentserve.core.problems import Problem, SetupError
-from agentserve.core.values import jsontext
+from agentserve.core.problems import SetupError
+from agentserve.core.values import saved
 from agentserve.security.signing.public_keys import pem_blocks
 from agentserve.storage.files import locked, write_private
 
@@ -61,11 +61,9 @@ def rotate_key(path: Path, keep_previous: bool = True, only_if_missing: bool = F
 def _read(path: Path) -> list[ECKey]:
     what = f"The signing key {path}"
     try:
-        text = jsontext.decode_file(path.read_bytes(), what)
+        text = saved.read_pem(path.read_bytes())
     except OSError as error:
         raise SetupError(f"{what} cannot be read ({error.strerror}). {_REMEDY}") from None
-    except Problem as problem:
-        raise SetupError(f"{problem.detail} It must be PEM text.") from None
     if "ENCRYPTED" in text:
         raise SetupError(f"{what} has a password. Remove it with `openssl pkey`.")
     try:

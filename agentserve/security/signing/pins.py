@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from joserfc import jwk
 
 from agentserve.core.problems import Problem, quoted
-from agentserve.core.values import jsontext
+from agentserve.core.values import saved
 from agentserve.security.signing.public_keys import PublicKey, import_public, pem_blocks
 
 # An RFC 7638 thumbprint, a JWK, a JWK Set, or a file that holds a JWK, a JWK Set or PEM keys.
@@ -57,9 +57,9 @@ def _from_json(document: Any, what: str) -> list[PublicKey]:
 def _from_file(path: Path) -> list[PublicKey]:
     what = f"The pinned key file {path}"
     try:
-        text = jsontext.decode_file(path.read_bytes(), what)
-        if not (blocks := pem_blocks(text)):
-            return _from_json(jsontext.loads(text.encode(), what), what)
+        content = path.read_bytes()
+        if not (blocks := pem_blocks(saved.read_pem(content))):
+            return _from_json(saved.read_json(content, what), what)
     except OSError as error:
         shown = "given as text" if "KEY-----" in str(path) or "{" in str(path) else quoted(str(path))
         raise ValueError(

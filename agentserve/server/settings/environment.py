@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agentserve.core.problems import Problem, SetupError, quoted
-from agentserve.core.values.jsontext import decode_file
+from agentserve.core.values import saved
 
 PREFIX = "AGENTSERVE_"
 
@@ -78,7 +78,7 @@ def _is_link(variable: str) -> bool:
 
 def _read(path: Path, source: str) -> str:
     try:
-        return decode_file(path.read_bytes(), f"{source} {path}").replace("\r\n", "\n")
+        return saved.read_text(path.read_bytes(), f"{source} {path}").replace("\r\n", "\n")
     except OSError as error:
         raise SetupError(f"{source} {path} cannot be read ({error.strerror}).") from None
     except Problem as problem:

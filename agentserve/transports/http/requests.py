@@ -15,6 +15,7 @@ from agentserve.core.limits import Limits
 from agentserve.core.media import NDJSON_TYPES, is_json
 from agentserve.core.principals import Peer
 from agentserve.core.problems import Problem, too_large
+from agentserve.core.values import saved
 from agentserve.transports.http.connection_info import CONNECTION_INFO, ConnectionInfo
 
 # A request's head must arrive within this time, and its body must grow by the step below as often.
@@ -189,7 +190,7 @@ def _content(message: Scope) -> bytes:
 
 def _looks_like_json(body: bytes) -> bool:
     """curl labels any `-d` body as a form. UTF-16 counts, so that its refusal names the encoding."""
-    return body[:64].lstrip(b" \t\r\n\xef\xbb\xbf\xff\xfe\x00")[:1] in (b"{", b"[", b'"', b"")
+    return body[:64].lstrip(saved.BLANK)[:1] in (b"{", b"[", b'"', b"")
 
 
 def _pairs(text: bytes, what: str) -> list[tuple[str, str]]:

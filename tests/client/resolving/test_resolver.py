@@ -173,7 +173,7 @@ async def test_a_failing_registry_is_not_taken_for_a_missing_one(internet):
         (PLACE, descriptor(skills=[{}]), "/skills/0"),
         (PLACE, descriptor(transport="https"), "`transport`"),
         (PLACE, '{"name": "é"}'.encode("latin-1"), "not valid UTF-8"),
-        (PLACE, b"[" * 900, "nested too deeply"),
+        (PLACE, b"[" * 900, "nested more than 190 deep"),
         (PLACE, b" " * 1001, "max_document"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, JsonValue, computed_field
 
 from agentserve import Problem
-from agentserve.core.values import jsontext
+from agentserve.core.values import jsontext, saved
 from agentserve.core.values.conversion import ValueDecoder, ValueEncoder, to_json, to_plain
 from agentserve.core.values.parameters import values_from_text
 
@@ -183,9 +183,30 @@ def test_text_is_read_by_declared_type(name, texts, value):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_files_as_people_save_them(encoding):
-    assert jsontext.decode_file('{"é": 1}\r\n'.encode(encoding), "It") == '{"é": 1}\r\n'
+    assert saved.read_json('{"é": 1}\r\n'.encode(encoding), "It") == {"é": 1}
+    assert saved.read_pem("# é\r\n-----BEGIN\r\n".encode(encoding)).endswith("\r\n-----BEGIN\r\n")
+    assert saved.read_text("é\r\n".encode(encoding), "It", encoding) == "é\r\n"
 
 
-def test_a_file_in_a_legacy_encoding_is_refused_by_line():
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_wide_text_with_no_label_is_refused_and_not_garbled(encoding):
+    with pytest.raises(Problem, match=r"It is encoded as UTF-16 or UTF-32\. Save it as UTF-8\."):
+        saved.read_text("A=1".encode(encoding), "It")
+
+
+def test_text_that_is_labelled_utf_8_is_only_ever_that():
+    assert saved.read_text(b"a\0b\0", "It", "UTF-8") == "a\0b\0"
+    with pytest.raises(Problem, match="not valid UTF-8"):
+        saved.read_text("ab".encode("utf-16"), "It", "UTF-8")
+
+
+@pytest.mark.parametrize("half", [b"\\ud800", b"\xed\xa0\x80"])
+def test_a_file_with_half_a_surrogate_pair_is_refused_by_line(half):
+    with pytest.raises(Problem, match="line 2"):
+        saved.read_json(b'[\n"%b"]' % half, "It")
+
+
+@pytest.mark.parametrize("read", [saved.read_json, saved.read_text])
+def test_a_file_in_a_legacy_encoding_is_refused_by_line(read):
     with pytest.raises(Problem, match=r"not valid UTF-8 \(line 2\)"):
-        jsontext.decode_file('{\n"é": 1}'.encode("latin-1"), "It")
+        read('{\n"é": 1}'.encode("latin-1"), "It")
