@@ -20,7 +20,10 @@ Uri = str | AgentUri
 
 
 class Caller:
-    """A failed call raises Problem. `params` is a mapping, a Pydantic model or a dataclass."""
+    """Calls agents. `params` is a mapping, a Pydantic model or a dataclass.
+
+    Its methods raise the agent's Problem, a ResolutionError or Unreachable, and TypeError for an unknown option.
+    """
 
     _known_options = CALL_NAMES
 
@@ -93,7 +96,7 @@ class Caller:
                 return
 
     async def resolve(self, uri: Uri, **options: Unpack[Options]) -> Resolution:
-        """Where the URI leads, with the agent's descriptor. Nothing is called."""
+        """Where the URI leads, with the agent's descriptor. Nothing is called. Raises a ResolutionError."""
         lookup = Operation(self._locator, uri, self._options_for(options), self._max_message)
         return await lookup.within(self._locator.resolve(uri, lookup.options, lookup.keyring))
 

@@ -84,7 +84,7 @@ class Client(Caller):
         super().__init__(self._network, defaults, max_message)
 
     async def search(self, registry: str, query: str = "", **options: Unpack[SearchOptions]) -> Hits:
-        """The agents that fit a need told in plain language, best first. Any server's URL will do as well."""
+        """The agents that fit a need told in plain language, best first, from any server. Raises a Problem."""
         url = search_url(registry)
         meta = meta_of(self._defaults)
         meta |= await Keyring(self._defaults, meta, self._network.http, None).for_origin(origin_of(url))

@@ -16,7 +16,7 @@ class ResolveStep(NamedTuple):
 
 
 class ResolutionError(Problem):
-    """The base of them all. `steps` holds what the resolver had done by then."""
+    """A URI did not lead to an agent. `steps` holds what the resolver had done by then."""
 
     STATUS: ClassVar[int] = 502
     CODE: ClassVar[str] = "resolution-failed"

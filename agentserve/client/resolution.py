@@ -43,21 +43,24 @@ class Endpoint(NamedTuple):
 
     @property
     def plain(self) -> bool:
+        """Whether it is without TLS."""
         return urlsplit(self.url).scheme in PLAIN_SCHEMES
 
     @property
     def host(self) -> str:
+        """Empty for a Unix socket."""
         return urlsplit(self.url).hostname or ""
 
     @property
     def port(self) -> int:
+        """The URL's port, or else its scheme's."""
         parts = urlsplit(self.url)
         return PORTS.get(parts.scheme, 0) if parts.port is None else parts.port
 
 
 @dataclass(frozen=True, slots=True)
 class Resolution:
-    """Shared between calls, so its documents must not be changed."""
+    """Where a URI leads. It is shared between calls, so its documents must not be changed."""
 
     uri: AgentUri
     agent: str | None  # as frames name it: `name` or `tenant/name`; None leaves it to the server

@@ -112,7 +112,7 @@ def _on_callers_thread(callback: Callable[..., Any]) -> Callable[..., Awaitable[
 
 
 class SyncCaller:
-    """Each method is `Client`'s of the same name. Callbacks run on the thread that made the call."""
+    """`Caller` for code that blocks. Callbacks run on the thread that made the call."""
 
     def __init__(self, portal: ClientPortal, caller: Caller) -> None:
         self._portal = portal
@@ -125,6 +125,7 @@ class SyncCaller:
         self, uri: Uri, params: Any = None, *, returns: Any = Any, **options: Unpack[Options]
     ) -> Any: ...
     def call(self, uri: Uri, params: Any = None, *, returns: Any = Any, **options: Unpack[Options]) -> Any:
+        """As `Client.call`."""
         return self._portal.run(lambda: self._caller.call(uri, params, returns=returns, **relayed(options)))
 
     @overload
@@ -138,13 +139,16 @@ class SyncCaller:
     def stream(
         self, uri: Uri, params: Any = None, *, returns: Any = Any, **options: Unpack[Options]
     ) -> Generator[Any, None, None]:
+        """As `Client.stream`."""
         return self._portal.iterate(self._caller.stream(uri, params, returns=returns, **relayed(options)))
 
     def submit(self, uri: Uri, params: Any = None, **options: Unpack[Options]) -> SyncTaskHandle:
+        """As `Client.submit`."""
         handle = self._portal.run(lambda: self._caller.submit(uri, params, **relayed(options)))
         return SyncTaskHandle(self._portal, handle)
 
     def task(self, uri: Uri, task_id: str, **options: Unpack[Options]) -> SyncTaskHandle:
+        """As `Client.task`."""
         return SyncTaskHandle(self._portal, self._caller.task(uri, task_id, **relayed(options)))
 
     def tasks(
@@ -155,9 +159,11 @@ class SyncCaller:
         labels: Mapping[str, str] | None = None,
         **options: Unpack[Options],
     ) -> Generator[dict[str, Any], None, None]:
+        """As `Client.tasks`."""
         return self._portal.iterate(self._caller.tasks(uri, status=status, labels=labels, **relayed(options)))
 
     def resolve(self, uri: Uri, **options: Unpack[Options]) -> Resolution:
+        """As `Client.resolve`."""
         return self._portal.run(lambda: self._caller.resolve(uri, **relayed(options)))
 
 
@@ -169,9 +175,11 @@ class SyncClient(SyncCaller):
         super().__init__(ClientPortal(), self._client)
 
     def search(self, registry: str, query: str = "", **options: Unpack[SearchOptions]) -> Hits:
+        """As `Client.search`."""
         return self._portal.run(lambda: self._client.search(registry, query, **options))
 
     def close(self) -> None:
+        """As `Client.aclose`. Calls then raise RuntimeError."""
         if not self._portal.closed:
             try:
                 self._portal.run(self._client.aclose)
@@ -186,7 +194,7 @@ class SyncClient(SyncCaller):
 
 
 class SyncTaskHandle:
-    """Each method is `TaskHandle`'s of the same name."""
+    """`TaskHandle` for code that blocks."""
 
     def __init__(self, portal: ClientPortal, handle: TaskHandle) -> None:
         self.id = handle.id
@@ -198,9 +206,11 @@ class SyncTaskHandle:
         return f"SyncTaskHandle({self.id!r})"
 
     def get(self) -> dict[str, Any]:
+        """As `TaskHandle.get`."""
         return self._portal.run(self._handle.get)
 
     def status(self) -> str:
+        """As `TaskHandle.status`."""
         return self._portal.run(self._handle.status)
 
     @overload
@@ -208,6 +218,7 @@ class SyncTaskHandle:
     @overload
     def result(self, *, returns: Any = Any, **options: Unpack[Options]) -> Any: ...
     def result(self, *, returns: Any = Any, **options: Unpack[Options]) -> Any:
+        """As `TaskHandle.result`."""
         return self._portal.run(lambda: self._handle.result(returns=returns, **relayed(options)))
 
     @overload
@@ -217,18 +228,23 @@ class SyncTaskHandle:
     def stream(self, *, returns: Any = Any, **options: Unpack[Options]) -> Generator[Any, None, None]: ...
 
     def stream(self, *, returns: Any = Any, **options: Unpack[Options]) -> Generator[Any, None, None]:
+        """As `TaskHandle.stream`."""
         return self._portal.iterate(self._handle.stream(returns=returns, **relayed(options)))
 
     def watch(self, after: int = 0, **options: Unpack[Options]) -> Generator[Update, None, None]:
+        """As `TaskHandle.watch`."""
         return self._portal.iterate(self._handle.watch(after, **relayed(options)))
 
     def answer(self, data: Any, question: str | None = None) -> dict[str, Any]:
+        """As `TaskHandle.answer`."""
         return self._portal.run(lambda: self._handle.answer(data, question))
 
     def cancel(self) -> dict[str, Any]:
+        """As `TaskHandle.cancel`."""
         return self._portal.run(self._handle.cancel)
 
     def delete(self) -> None:
+        """As `TaskHandle.delete`."""
         self._portal.run(self._handle.delete)
 
 

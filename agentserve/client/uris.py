@@ -39,7 +39,7 @@ class AgentUri:
 
     @staticmethod
     def parse(text: str | AgentUri) -> AgentUri:
-        """Raises InvalidUri, which is also a ValueError, naming the fault."""
+        """Read the text. Raises InvalidUri, which is also a ValueError, naming the fault."""
         if isinstance(text, AgentUri):
             return text
         if not isinstance(text, str):
@@ -48,6 +48,7 @@ class AgentUri:
 
     @property
     def scheme(self) -> str:
+        """`agent`, or `agent+BINDING`."""
         return f"agent+{self.binding}" if self.binding else "agent"
 
     @property
@@ -60,6 +61,7 @@ class AgentUri:
 
     @property
     def path(self) -> str:
+        """The segments, percent-encoded, each after a slash."""
         return "".join("/" + quote(segment, safe=_SUB_DELIMS + ":@") for segment in self.segments)
 
     def __str__(self) -> str:

@@ -37,6 +37,7 @@ class Event:
 
     @classmethod
     def of(cls, kind: str, value: Any) -> Event:
+        """An event that carries `value`. Raises ValueError if JSON cannot hold it."""
         return cls(kind, to_json(value))
 
     @classmethod
@@ -45,6 +46,7 @@ class Event:
 
     @property
     def value(self) -> Any:
+        """`data`, parsed anew each time."""
         return jsontext.loads(self.data)
 
     def __repr__(self) -> str:
@@ -121,6 +123,7 @@ class Call:
 
     @property
     def request_id(self) -> str:
+        """The server's own random id for this call, as logs show it."""
         if self._request_id is None:
             self._request_id = os.urandom(12).hex()
         return self._request_id

@@ -61,6 +61,7 @@ class _CallFacts:
 
     @property
     def transport(self) -> str:
+        """How the call came, such as `http`, `websocket`, `grpc`, `mqtt` or `unix`."""
         return self._call.transport
 
     @property
@@ -90,10 +91,12 @@ class _CallFacts:
 
     @property
     def request_id(self) -> str:
+        """The server's own random id for this call, as logs show it."""
         return self._call.request_id
 
     @property
     def task_id(self) -> str | None:
+        """None unless the skill is running as a task."""
         return self._call.task_id
 
     @property
@@ -103,10 +106,12 @@ class _CallFacts:
 
     @property
     def trace_id(self) -> str | None:
+        """The trace that a valid `traceparent` names, or None."""
         return meta_entries.trace_id(self._call.meta)
 
     @functools.cached_property
     def baggage(self) -> Mapping[str, str]:
+        """The caller's W3C Baggage, decoded, without any broken entries."""
         return meta_entries.baggage(self._call.meta)
 
     @property
@@ -141,6 +146,7 @@ class Context(_CallFacts):
         await self._emit(Event("chunk", self._encode(chunk)))
 
     async def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
+        """Tell the caller how far the work has come. Raises TypeError for arguments of other types."""
         if not (isinstance(done, _NUMBER) and isinstance(total, _TOTAL) and isinstance(message, _TEXT)):
             raise TypeError(
                 f'Progress is given as in progress(1, 3, "drafted"), not {(done, total, message)!r}.'
@@ -148,7 +154,7 @@ class Context(_CallFacts):
         await self._emit(Event.of("progress", {"done": done, "total": total, "message": message}))
 
     async def confidence(self, value: float) -> None:
-        """Tell the caller how sure the skill is of its result, from 0 to 1."""
+        """Tell the caller how sure the skill is of its result, from 0 to 1. Raises ValueError outside that range."""
         if isinstance(value, bool) or not 0 <= value <= 1:
             raise ValueError(f"Confidence is a number from 0 to 1, not {value!r}.")
         event = Event.of("confidence", float(value))
@@ -194,7 +200,10 @@ class Context(_CallFacts):
         self, name: str | Step, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T: ...
     async def step(self, name: str | Step, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Run `function`. In a task its result or its exception is recorded, and a rerun gets that instead."""
+        """Run `function`. In a task its result or its exception is recorded, and a rerun gets that instead.
+
+        Raises what the function does, or in a task TypeError for a result that cannot be recorded.
+        """
         return await self._perform(self._activity(name, function, args, kwargs))
 
     @overload
@@ -210,7 +219,7 @@ class Context(_CallFacts):
     ) -> Any:
         """Call another agent within this call's trace and deadline. Takes `Client.call`'s options.
 
-        In a task the outcome is recorded like a step's.
+        Raises that agent's Problem. In a task the outcome is recorded like a step's.
         """
         with from_upstream(uri):
             return await self._client().call(self._call, uri, params or {}, returns=returns, **options)
@@ -234,7 +243,7 @@ class Context(_CallFacts):
                     yield chunk
 
     async def submit(self, uri: str, params: Any = None, **options: Unpack[ContextOptions]) -> ChildTask:
-        """Run another skill as a task, and return once it is stored. A task's rerun finds the same child."""
+        """As `call`, but as a task, returning once it is stored. A task's rerun finds the same child."""
         with from_upstream(uri):
             child = await self._client().submit(self._call, uri, params or {}, **options)
         return ChildTask(self._client(), self._call, child)
@@ -319,9 +328,11 @@ class SyncContext(_CallFacts):
         self._wait(lambda: self._context.emit(chunk))
 
     def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
+        """As `Context.progress`."""
         self._wait(lambda: self._context.progress(done, total, message))
 
     def confidence(self, value: float) -> None:
+        """As `Context.confidence`."""
         self._wait(lambda: self._context.confidence(value))
 
     @overload
@@ -331,6 +342,7 @@ class SyncContext(_CallFacts):
     @overload
     def ask(self, text: str, answer: Any, *, timeout: Duration | None = None, key: Any = None) -> Any: ...
     def ask(self, text: str, answer: Any = str, *, timeout: Duration | None = None, key: Any = None) -> Any:
+        """As `Context.ask`."""
         return self._wait(lambda: self._context.ask(text, answer, timeout=timeout, key=key))
 
     @overload
@@ -363,6 +375,7 @@ class SyncContext(_CallFacts):
     def call(
         self, uri: str, params: Any = None, *, returns: Any = Any, **options: Unpack[ContextOptions]
     ) -> Any:
+        """As `Context.call`."""
         return self._wait(lambda: self._context.call(uri, params, returns=returns, **options))
 
     @overload
@@ -376,6 +389,7 @@ class SyncContext(_CallFacts):
     def stream(
         self, uri: str, params: Any = None, *, returns: Any = Any, **options: Unpack[ContextOptions]
     ) -> Iterator[Any]:
+        """As `Context.stream`."""
         chunks, reader = (
             self._context.stream(uri, params, returns=returns, **options),
             threading.current_thread(),

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, Self
 # As in pyproject.toml. The libraries are named because `agentserve` on PyPI is someone else's package.
 REQUIREMENTS = {
     "redis": ["pydocket>=0.36,<0.37", "redis>=8.2"],
-    "mcp": ["mcp>=2.4,<2.5"],
+    "mcp": ["mcp>=2.4,<2.5", "mcp-types"],
     "a2a": ["a2a-sdk>=1.4,<2"],
     "otel": ["opentelemetry-sdk>=1.46", "opentelemetry-exporter-otlp>=1.46"],
     "registry": ["huggingface-hub>=2.8", "numpy>=2", "onnxruntime>=1.32", "tokenizers>=1.0,<2"],
-    "matrix": ["matrix-nio>=0.26,<0.27"],
+    "matrix": ["aiohttp>=3.10", "matrix-nio>=0.26,<0.27"],
 }
 TYPE_PREFIX = "urn:agentserve:problem:"
 
@@ -68,6 +68,7 @@ class Problem(Exception):
 
     Further keyword arguments become members of the problem document. `headers` reach HTTP
     callers only, so any fact that all callers need belongs in a member too.
+    Raises ValueError for a status outside 400 to 599, or a member that frames reserve.
     """
 
     def __init__(
@@ -103,7 +104,7 @@ class Problem(Exception):
 
     @classmethod
     def of(cls, code: str, detail: str, **members: Any) -> Self:
-        """A problem with one of the built-in codes, which fixes its status."""
+        """A problem with one of the built-in codes, which fixes its status. Raises KeyError for another."""
         return cls(_STATUS_OF[code], detail, code=code, **members)
 
     @classmethod
@@ -130,6 +131,7 @@ class Problem(Exception):
         return list(self.extensions.get("errors", ()))
 
     def to_dict(self) -> dict[str, Any]:
+        """The problem document of RFC 9457, with `code` and any further members."""
         document = {
             "type": self.type,
             "title": self.title,

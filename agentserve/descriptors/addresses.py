@@ -21,6 +21,7 @@ class Addresses:
 
     @property
     def websocket(self) -> str | None:
+        """The `http` address with a WebSocket scheme."""
         return self.http and "ws" + self.http.removeprefix("http")
 
 

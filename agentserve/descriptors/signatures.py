@@ -48,15 +48,12 @@ class Signatures:
 
     def signer(self) -> Signer:
         """With the keys that the files hold now. Raises SetupError if there never was a usable one."""
-        from agentserve.security.signing.keys import KeyRing, ensure_key
         from agentserve.security.signing.signer import Signer
 
         seen = self._file_versions()
         if self._signer is None or seen != self._seen:
             try:
-                if self._create:
-                    ensure_key(self._files()[0])
-                signer = Signer(KeyRing.read(self._files()))
+                signer = Signer.read(self._files(), self._create)
             except SetupError as error:
                 if self._signer is None:
                     raise

@@ -114,7 +114,10 @@ class _Grant(TokenSource):
 
 
 class ClientCredentials(_Grant):
-    """Calls as the agent itself (RFC 6749, section 4.4). Make it once: it keeps its token."""
+    """Calls as the agent itself (RFC 6749, section 4.4). Make it once: it keeps its token.
+
+    Raises DefinitionError without one of `issuer` and `token_url`. Calls that get no token are `bad-gateway`.
+    """
 
     async def token(self, http: Http, parent: Call | None = None) -> str:
         return await self._obtain(http, {"grant_type": "client_credentials"})

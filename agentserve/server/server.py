@@ -96,12 +96,12 @@ class Server:
 
     @property
     def addresses(self) -> Addresses:
-        """Where each live listener is bound."""
+        """Where each live listener is bound. Raises RuntimeError unless the server is running."""
         return self.runtime.site.bound
 
     @property
     def ca(self) -> str | None:
-        """The file that callers must trust, if the certificate is from the development CA."""
+        """The development CA's file, if callers must trust it. Raises RuntimeError unless running."""
         tls = self.runtime.tls if self.runtime.listening else None
         return str(tls.development_ca) if tls and tls.development_ca else None
 

@@ -7,6 +7,8 @@ it could make one. So these values never change.
 import inspect
 import tempfile
 
+from pydantic import TypeAdapter
+
 import agentserve as api
 from agentserve.testing import TestClient
 
@@ -22,7 +24,7 @@ _STATIC = {
 
 
 async def own_values():
-    return _made() | await _given_to_skills() | await _from_a_client() | _classes_and_methods()
+    return _made() | await _given_to_skills() | await _from_a_client() | _classes_and_methods() | _schemas()
 
 
 def _made():
@@ -105,3 +107,9 @@ def _classes_and_methods():
             if not name.startswith("_"):
                 values[f"{owner}.{name}"] = method
     return values
+
+
+def _schemas():
+    """A question is known by the schema of its answer, which holds the docstrings of the classes in it."""
+    kinds = (api.AgentUri, api.Audio, api.File, api.Grant, api.Hit, api.Image, api.ModelReply, api.Roots)
+    return {f"schema of {kind.__name__}": TypeAdapter(kind).json_schema() for kind in kinds}

@@ -18,7 +18,10 @@ Follow = Callable[[Options, bool], Follower]
 
 
 class TaskHandle:
-    """Holds no connection. Keep `uri` and `id`, and `Client.task` makes another in any process."""
+    """A task at an agent. Its methods raise a Problem, such as `task-not-found` or Unreachable.
+
+    It holds no connection. Keep `uri` and `id`, and `Client.task` makes another in any process.
+    """
 
     def __init__(self, uri: str | AgentUri, task_id: str, follow: Follow, known: bool) -> None:
         if not isinstance(task_id, str) or not task_id.strip("."):
@@ -36,6 +39,7 @@ class TaskHandle:
         return await self._operate("task.get")
 
     async def status(self) -> str:
+        """The `status` in the task's record, such as `running` or `succeeded`."""
         return str((await self.get())["status"])
 
     @overload
@@ -43,7 +47,7 @@ class TaskHandle:
     @overload
     async def result(self, *, returns: Any = Any, **options: Unpack[Options]) -> Any: ...
     async def result(self, *, returns: Any = Any, **options: Unpack[Options]) -> Any:
-        """Wait for the end, through restarts. Giving up, as by `timeout`, leaves the task running."""
+        """Wait for the end, through restarts, or raise the task's problem. Giving up leaves it running."""
         follower = self._follower(options)
         return await results.gather(follower, follower.outputs(), returns)
 
@@ -63,7 +67,7 @@ class TaskHandle:
         return self._follower(options).log(after)
 
     async def answer(self, data: Any, question: str | None = None) -> dict[str, Any]:
-        """Answer the question of that id, or else the one that is open now."""
+        """Answer the question of that id, or else the one that is open now. Raises `conflict` if none is."""
         if question is None:
             task = await self.get()
             if not task.get("question"):
@@ -73,6 +77,7 @@ class TaskHandle:
         return await self._operate("task.answer", question=question, data=text)
 
     async def cancel(self) -> dict[str, Any]:
+        """Stop the task, and return its record. Raises `conflict` if it has ended some other way."""
         return await self._operate("task.cancel")
 
     async def delete(self) -> None:

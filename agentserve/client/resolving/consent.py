@@ -23,12 +23,15 @@ EVERY_SKILL = "*"
 
 
 class Grant(NamedTuple):
+    """The user's permission for an origin to call a local agent's skill, or with `*` every skill."""
+
     origin: str  # who calls: a web origin, or a program
     agent: str
     skill: str
 
     @property
     def question(self) -> str:
+        """The sentence that asks the user for it."""
         what = "every skill" if self.skill == EVERY_SKILL else f"the skill {self.skill!r}"
         return f"Allow {self.origin!r} to call {what} of the local agent {self.agent!r}?"
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from agentserve.client.errors import FetchFailed
 from agentserve.client.net.caching import CachedDocument
 from agentserve.client.net.fetching import Fetcher, Trail, content_of, web_url
 from agentserve.client.resolution import origin_of
-from agentserve.client.resolving.signatures import SignaturePolicy
 from agentserve.client.resolving.well_known import ACCEPT
 from agentserve.core.problems import Problem
 from agentserve.descriptors.reading.profiles import Profile, read_profile
 from agentserve.descriptors.reading.profiles import member as member
 from agentserve.descriptors.reading.recognition import recognise
+
+if TYPE_CHECKING:
+    from agentserve.client.resolving.signatures import SignaturePolicy
+    from agentserve.security.signing.pins import Pin
 
 Descriptor = Mapping[str, Any]  # in the draft's shape: `name`, `version`, `skills` and perhaps `transport`
 
@@ -94,9 +98,18 @@ class Reading(NamedTuple):
 class Documents:
     """Guarded, cached and limited as the resolver's own fetches are. `headers` go to the URL's origin alone."""
 
-    def __init__(self, fetcher: Fetcher, signatures: SignaturePolicy) -> None:
+    def __init__(
+        self, fetcher: Fetcher, require_signed: bool, trusted_keys: Pin | Iterable[Pin] | None
+    ) -> None:
         self._fetcher = fetcher
-        self._signatures = signatures
+        self._trust = require_signed, trusted_keys
+        self.signed_only = self.signatures.required if trusted_keys else require_signed
+
+    @cached_property
+    def signatures(self) -> SignaturePolicy:
+        from agentserve.client.resolving.signatures import SignaturePolicy  # its libraries are slow to load
+
+        return SignaturePolicy(self._fetcher, *self._trust)
 
     async def read(self, url: str, headers: Mapping[str, str] | None = None) -> Reading:
         """Any known format, with its signature and issuer checked. Raises as `Resolver.resolve` does."""
@@ -107,7 +120,7 @@ class Documents:
             profile = read_profile(content, document.url)
         except Problem as problem:
             raise FetchFailed(problem.detail, url=document.url, reason="content") from None
-        signed = profile.format != "registry" and await self._signatures.verify(document, None, trail)
+        signed = profile.format != "registry" and await self.signatures.verify(document, None, trail)
         return Reading(profile, signed, document)
 
     async def fetch(self, url: str, headers: Mapping[str, str] | None = None) -> CachedDocument:

@@ -45,8 +45,8 @@ from agentserve.client.resolving.endpoints import (
     on_binding,
     translated_endpoints,
 )
+from agentserve.client.resolving.matrix import by_matrix
 from agentserve.client.resolving.recent import Recent
-from agentserve.client.resolving.signatures import SignaturePolicy
 from agentserve.client.resolving.static import Source, StaticMap
 from agentserve.client.resolving.targets import Target, required
 from agentserve.client.resolving.well_known import ACCEPT
@@ -94,8 +94,7 @@ class Resolver:
             max_document=max_document,
             clock=clock,
         )
-        self._signatures = SignaturePolicy(self._fetcher, require_signed, trusted_keys)
-        self.documents = Documents(self._fetcher, self._signatures)
+        self.documents = Documents(self._fetcher, require_signed, trusted_keys)
         self._static = StaticMap(static or {})
         self._did_methods = {
             name.removeprefix("did:"): method for name, method in (did_methods or {}).items()
@@ -189,17 +188,15 @@ class Resolver:
 
     async def _resolve(self, uri: AgentUri, version: str | None, trail: Trail, calling: bool) -> Resolution:
         if uri.binding == "matrix":
-            from agentserve.client.resolving.matrix import by_matrix
-
             on_the_web = partial(self._resolve, version=version, trail=trail, calling=calling)
-            return await by_matrix(uri, version, trail, on_the_web, self._signatures.required)
+            return await by_matrix(uri, version, trail, on_the_web, self.documents.signed_only)
         lead = await self._discover(uri, version, trail)
         if not calling and lead.endpoint is not None and lead.endpoint.binding in ("https", "wss"):
             lead = await discovery.by_other_formats(uri, lead.target, self._fetcher, trail) or lead
         target = lead.target
         version = version or target.version
         if lead.endpoint is not None:
-            if self._signatures.required:
+            if self.documents.signed_only:
                 raise UntrustedDescriptor(f"{uri.authority} has no descriptor, and a signed one is required.")
             trail.note("direct", lead.endpoint.url, "no registry, so the URI is the endpoint")
             endpoints = await guarded([lead.endpoint], self._guard, trail)
@@ -269,7 +266,7 @@ class Resolver:
         async def fetch(url: str, *headers: tuple[str, str]) -> tuple[Descriptor, str, bool]:
             document = await self._fetcher.get(url, trail, "descriptor", headers)
             content = content_of(document, "The descriptor")
-            signed = await self._signatures.verify(document, lead.did_document, trail)
+            signed = await self.documents.signatures.verify(document, lead.did_document, trail)
             return read_descriptor(content, document.url), document.url, signed
 
         assert lead.url is not None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlsplit
 
 from agentserve.client.errors import UntrustedDescriptor
@@ -14,11 +14,9 @@ from agentserve.core.values import jsontext
 from agentserve.descriptors.reading.exchange_trust import AxIssuerError, verify_exchange
 from agentserve.descriptors.reading.recognition import recognise, unwrapped
 from agentserve.security.signing.errors import SignatureError
-
-if TYPE_CHECKING:
-    from agentserve.security.signing.key_search import Fetch
-    from agentserve.security.signing.pins import Pin, Pins
-    from agentserve.security.signing.verifier import Verification
+from agentserve.security.signing.key_search import Fetch
+from agentserve.security.signing.pins import Pin, Pins
+from agentserve.security.signing.verifier import Verification, verify_descriptor, verify_detached
 
 
 class SignaturePolicy:
@@ -26,14 +24,10 @@ class SignaturePolicy:
 
     def __init__(self, fetcher: Fetcher, required: bool, trusted_keys: Pin | Iterable[Pin] | None) -> None:
         self._fetcher = fetcher
-        self._pins: Pins | tuple[()] = ()
-        if trusted_keys:
-            from agentserve.security.signing.pins import Pins
-
-            try:
-                self._pins = Pins.of(trusted_keys)
-            except ValueError as error:
-                raise SetupError(f"trusted_keys (--trusted-keys) cannot be used. {error}") from None
+        try:
+            self._pins = Pins.of(trusted_keys) if trusted_keys else None
+        except ValueError as error:
+            raise SetupError(f"trusted_keys (--trusted-keys) cannot be used. {error}") from None
         self.required = required or bool(self._pins)
 
     async def verify(
@@ -72,9 +66,7 @@ class SignaturePolicy:
         in_headers = not {"signature", "signature-input"}.isdisjoint(document.headers)
         if not self.required and not in_headers:
             return None
-        from agentserve.security.signing.verifier import verify_descriptor, verify_detached
-
-        keys: dict[str, Any] = {"fetch": fetch, "did_document": did_document, "pinned_keys": self._pins}
+        keys: dict[str, Any] = {"fetch": fetch, "did_document": did_document, "pinned_keys": self._pins or ()}
         if not in_headers and urlsplit(document.url).path.endswith("/agent.json"):
             # A static host sends no signature fields, so an exported descriptor has a file beside it.
             beside = await self._fetcher.get(joined(document.url, "-/agent.jws"), trail, "signature")

@@ -60,7 +60,7 @@ def skill(function: F, /, **options: Unpack[SkillOptions]) -> F: ...
 @overload
 def skill(**options: Unpack[SkillOptions]) -> Callable[[F], F]: ...
 def skill(function: F | None = None, /, **options: Unpack[SkillOptions]) -> F | Callable[[F], F]:
-    """Mark a callable as a skill. It can still be called as before."""
+    """Mark a callable as a skill. It can still be called as before. Raises DefinitionError for an unknown option."""
     check_use(function, options)
     if function is None:
         return lambda function: _mark(function, options)

@@ -38,7 +38,7 @@ class ChildTask:
             return await self._outbound.result(self._parent, self._child, returns=returns, **options)
 
     async def cancel(self) -> None:
-        """Cancel the child, unless it has ended."""
+        """Cancel the child, unless it has ended. Raises a Problem if its server refuses or cannot be reached."""
         with from_upstream(self.uri):
             await self._outbound.cancel(self._parent, self._child)
 

@@ -30,7 +30,7 @@ class File(BaseModel):
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str], media_type: str | None = None) -> Self:
-        """Read a file. Its media type is guessed from its name unless given."""
+        """Read a file. Its media type is guessed from its name unless given. Raises OSError."""
         found = Path(path)
         media_type = media_type or mimetypes.guess_type(found.name)[0] or _UNKNOWN_TYPE
         return cls(data=found.read_bytes(), media_type=media_type, name=found.name)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlsplit
+
+from joserfc.util import urlsafe_b64decode
 
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import jsontext
 from agentserve.descriptors.reading.profiles import member
 from agentserve.security.signing.errors import SignatureError
-
-if TYPE_CHECKING:
-    from agentserve.security.signing.key_search import Fetch
-    from agentserve.security.signing.pins import Pins
-    from agentserve.security.signing.verifier import Verification
+from agentserve.security.signing.key_search import Fetch, KeySearch
+from agentserve.security.signing.pins import Pins
+from agentserve.security.signing.verifier import Verification, verify_detached
 
 _COMPACT_JWS = re.compile(r"[\w-]+\.[\w-]*\.[\w-]*", re.ASCII)
 
@@ -42,12 +42,6 @@ async def verify_exchange(
         if required or pins:
             raise SignatureError("unsigned", "The AX document is not signed, and a signature is required.")
         return None
-    from joserfc.util import urlsafe_b64decode
-
-    from agentserve.security.signing.key_search import KeySearch
-    from agentserve.security.signing.pins import Pins
-    from agentserve.security.signing.verifier import Verification, verify_detached
-
     try:
         key_id = str(jsontext.loads(urlsafe_b64decode(signature.partition(".")[0].encode()))["kid"])
     except (ValueError, KeyError, TypeError, Problem):

@@ -44,14 +44,15 @@ class Index:
         if embedder is not None:
             from agentserve.registry.ranking.vectors import Vectors  # numpy comes with the extra
 
-            self._vectors = Vectors(embedder.dimensions)
+            self._vectors = Vectors(embedder)
 
     async def prepare(self, passages: Sequence[Passage]) -> bytes:
         """The vectors to store with an entry."""
         if self._embedder is None:
             return b""
         async with self._embedding:
-            return self._stamp(passages) + await asyncio.to_thread(_embed_all, self._embedder, passages)
+            texts = [passage.text for passage in passages]
+            return self._stamp(passages) + await asyncio.to_thread(self._vectors.embed_all, texts)
 
     async def put(self, entries: Sequence[tuple[str, Sequence[Passage], bytes]]) -> dict[str, bytes]:
         """Add or replace entries. Returns new vectors to store, by id, where those given will not do."""
@@ -115,10 +116,8 @@ class Index:
             return self._matches(
                 order, lambda row: 1 - math.exp(-_WORD_WEIGHT * lexical.get(row, 0)), accept, limit
             )
-        from agentserve.registry.ranking.vectors import best_first
-
-        scores = self._vectors.scores(vector, lexical)
-        return self._matches(best_first(scores), lambda row: float(scores[row]), accept, limit)
+        scores, best_first = self._vectors.rank(vector, lexical)
+        return self._matches(best_first, lambda row: float(scores[row]), accept, limit)
 
     def _matches(
         self, order: Iterable[int], score: Callable[[int], float], accept: Callable[[str], bool], limit: int
@@ -135,17 +134,3 @@ class Index:
                 matches.append(Match(entry_id, score(best), sorted(skills, key=lambda pair: -pair[1])))
             judged.add(entry_id)
         return matches
-
-
-def _embed_all(embedder: Embedder, passages: Sequence[Passage]) -> bytes:
-    """A text is read with its name and without, since a name is as often a brand as a description."""
-    import numpy as np
-
-    from agentserve.registry.ranking.vectors import STORED
-
-    stored = []
-    for passage in passages:
-        views = filter(None, [passage.text, passage.text.partition(". ")[2]])
-        total = np.sum([embedder.embed(f"{view}.") for view in views] or [embedder.embed("")], axis=0)
-        stored.append((total / (np.linalg.norm(total) or 1)).astype(STORED).tobytes())
-    return b"".join(stored)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
+
+from agentserve.registry.ranking.embedder import Embedder
 
 STORED = np.dtype("<f2")  # half the size, and no change in ranking
 
@@ -16,9 +18,19 @@ _LEAST_SIMILARITY = 0.1
 
 
 class Vectors:
-    def __init__(self, dimensions: int) -> None:
-        self._matrix = np.zeros((64, dimensions), np.float32)
+    def __init__(self, embedder: Embedder) -> None:
+        self._embed = embedder.embed
+        self._matrix = np.zeros((64, embedder.dimensions), np.float32)
         self._used = 0
+
+    def embed_all(self, texts: Iterable[str]) -> bytes:
+        """A text is read with its name and without, since a name is as often a brand as a description."""
+        stored = []
+        for text in texts:
+            views = filter(None, [text, text.partition(". ")[2]])
+            total = np.sum([self._embed(f"{view}.") for view in views] or [self._embed("")], axis=0)
+            stored.append((total / (np.linalg.norm(total) or 1)).astype(STORED).tobytes())
+        return b"".join(stored)
 
     def set(self, row: int, stored: bytes | None) -> None:
         """None clears the row."""
@@ -29,16 +41,14 @@ class Vectors:
         self._matrix[row] = 0 if stored is None else np.frombuffer(stored, STORED)
         self._used = max(self._used, row + 1)
 
-    def scores(self, query: NDArray[np.float32], lexical: Mapping[int, float]) -> NDArray[np.float32]:
-        """From 0 to 1: the cosine, brought nearer to 1 by the words in common."""
+    def rank(
+        self, query: NDArray[np.float32], lexical: Mapping[int, float]
+    ) -> tuple[NDArray[np.float32], NDArray[np.intp]]:
+        """Each row's cosine, brought nearer to 1 by the words in common; and the rows above 0, best first."""
         # Not `@`, whose thread pool costs more than it saves on one vector.
         cosines = np.einsum("ij,j->i", self._matrix[: self._used], query).clip(0, 1)
         scores: NDArray[np.float32] = np.where(cosines < _LEAST_SIMILARITY, 0, cosines).astype(np.float32)
         rows = np.fromiter(lexical, np.intp, len(lexical))
         words = np.fromiter(lexical.values(), np.float32, len(lexical))
         scores[rows] = 1 - (1 - cosines[rows]) * np.exp(-_WORD_WEIGHT * words)
-        return scores
-
-
-def best_first(scores: NDArray[np.float32]) -> NDArray[np.intp]:
-    return np.argsort(-scores)[: np.count_nonzero(scores)]
+        return scores, np.argsort(-scores)[: np.count_nonzero(scores)]

@@ -74,6 +74,7 @@ class JWT(Mechanism):
 
     `jwks` is a URL, a file or a JWK Set; without it the keys are found through the issuer's metadata.
     `leeway` is how far the issuer's clock may run ahead; a token is never accepted past its `exp`.
+    Raises DefinitionError without an issuer and an audience, or for an algorithm that is not supported.
     """
 
     kind = "jwt"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +13,7 @@ from joserfc import jws
 
 from agentserve.core.values import jsontext
 from agentserve.security.signing.canonical import INTEGERS_HEADER, canonical
-from agentserve.security.signing.keys import KeyRing
+from agentserve.security.signing.keys import KeyRing, ensure_key
 
 # Not ETag or Last-Modified, which caches and compressing proxies rewrite.
 _REPRESENTATION = ("content-type", "content-language", "content-encoding")
@@ -27,6 +28,13 @@ class Signer:
             signature_algorithm=algorithms.ECDSA_P256_SHA256,
             key_resolver=MappingKeyResolver(public_keys={}, private_keys={self.key_id: private}),
         )
+
+    @classmethod
+    def read(cls, files: Sequence[Path], create: bool) -> Signer:
+        """`create` makes the first file if it is missing. Raises SetupError."""
+        if create:
+            ensure_key(files[0])
+        return cls(KeyRing.read(files))
 
     def response_fields(
         self, body: bytes, headers: Mapping[str, str], created: int, expires: int | None = None

@@ -18,6 +18,11 @@ class ModelReply(BaseModel):
 
 
 class Root(BaseModel):
+    """One folder that the caller is working in."""
+
+    # A stored question is known by its schema, and this one's never had a description.
+    model_config = ConfigDict(json_schema_extra=lambda schema: schema.pop("description", None))
+
     uri: str
     name: str | None = None
 
