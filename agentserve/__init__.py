@@ -9,107 +9,65 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from agentserve.bridges.mcp.asking.answers import ModelReply, Root, Roots
-    from agentserve.client.calls.handles import TaskHandle
-    from agentserve.client.client import Client
-    from agentserve.client.errors import (
-        AddressRefused,
-        AgentNotFound,
-        ConsentRefused,
-        FetchFailed,
-        HostNotFound,
-        InvalidUri,
-        NoTransport,
-        RegistryNotFound,
-        ResolutionError,
-        UntrustedDescriptor,
-    )
-    from agentserve.client.messages import Unreachable, Update
-    from agentserve.client.resolution import Resolution
-    from agentserve.client.resolving.consent import Consent, Grant
-    from agentserve.client.search import Hit, Hits
-    from agentserve.client.sync import SyncClient, SyncTaskHandle
-    from agentserve.client.uris import AgentUri
-    from agentserve.core.calls import Call, Emit, Event, Handler
-    from agentserve.core.context import Context, SyncContext, current_context
-    from agentserve.core.definition.agents import Agent
-    from agentserve.core.definition.dependencies import Depends
-    from agentserve.core.definition.skills import skill
-    from agentserve.core.outbound.children import ChildTask, SyncChildTask
-    from agentserve.core.outbound.options import Progress, Question, TokenSource
-    from agentserve.core.principals import Credentials, Peer, Principal
-    from agentserve.core.problems import DefinitionError, Problem, SetupError
-    from agentserve.core.steps import Step
-    from agentserve.core.values.attachments import Audio, File, Image
-    from agentserve.security.auth.api_keys import APIKeys
-    from agentserve.security.auth.jwt import JWT
-    from agentserve.security.auth.matrix_senders import MatrixSender
-    from agentserve.security.auth.peers import MutualTLS, UnixPeer
-    from agentserve.security.tokens import ClientCredentials, TokenExchange
-    from agentserve.server.server import Server
-    from agentserve.transports.matrix.accounts import MatrixAccount
-
-__all__ = [
-    "JWT",
-    "APIKeys",
-    "AddressRefused",
-    "Agent",
-    "AgentNotFound",
-    "AgentUri",
-    "Audio",
-    "Call",
-    "ChildTask",
-    "Client",
-    "ClientCredentials",
-    "Consent",
-    "ConsentRefused",
-    "Context",
-    "Credentials",
-    "DefinitionError",
-    "Depends",
-    "Emit",
-    "Event",
-    "FetchFailed",
-    "File",
-    "Grant",
-    "Handler",
-    "Hit",
-    "Hits",
-    "HostNotFound",
-    "Image",
-    "InvalidUri",
-    "MatrixAccount",
-    "MatrixSender",
-    "ModelReply",
-    "MutualTLS",
-    "NoTransport",
-    "Peer",
-    "Principal",
-    "Problem",
-    "Progress",
-    "Question",
-    "RegistryNotFound",
-    "Resolution",
-    "ResolutionError",
-    "Root",
-    "Roots",
-    "Server",
-    "SetupError",
-    "Step",
-    "SyncChildTask",
-    "SyncClient",
-    "SyncContext",
-    "SyncTaskHandle",
-    "TaskHandle",
-    "TokenExchange",
-    "TokenSource",
-    "UnixPeer",
-    "Unreachable",
-    "UntrustedDescriptor",
-    "Update",
-    "current_context",
-    "skill",
-]
+    from agentserve.bridges.mcp.asking.answers import ModelReply as ModelReply
+    from agentserve.bridges.mcp.asking.answers import Root as Root
+    from agentserve.bridges.mcp.asking.answers import Roots as Roots
+    from agentserve.client.calls.handles import TaskHandle as TaskHandle
+    from agentserve.client.client import Client as Client
+    from agentserve.client.errors import AddressRefused as AddressRefused
+    from agentserve.client.errors import AgentNotFound as AgentNotFound
+    from agentserve.client.errors import ConsentRefused as ConsentRefused
+    from agentserve.client.errors import FetchFailed as FetchFailed
+    from agentserve.client.errors import HostNotFound as HostNotFound
+    from agentserve.client.errors import InvalidUri as InvalidUri
+    from agentserve.client.errors import NoTransport as NoTransport
+    from agentserve.client.errors import RegistryNotFound as RegistryNotFound
+    from agentserve.client.errors import ResolutionError as ResolutionError
+    from agentserve.client.errors import UntrustedDescriptor as UntrustedDescriptor
+    from agentserve.client.messages import Unreachable as Unreachable
+    from agentserve.client.messages import Update as Update
+    from agentserve.client.resolution import Resolution as Resolution
+    from agentserve.client.resolving.consent import Consent as Consent
+    from agentserve.client.resolving.consent import Grant as Grant
+    from agentserve.client.search import Hit as Hit
+    from agentserve.client.search import Hits as Hits
+    from agentserve.client.sync import SyncClient as SyncClient
+    from agentserve.client.sync import SyncTaskHandle as SyncTaskHandle
+    from agentserve.client.uris import AgentUri as AgentUri
+    from agentserve.core.calls import Call as Call
+    from agentserve.core.calls import Emit as Emit
+    from agentserve.core.calls import Event as Event
+    from agentserve.core.calls import Handler as Handler
+    from agentserve.core.context import Context as Context
+    from agentserve.core.context import SyncContext as SyncContext
+    from agentserve.core.context import current_context as current_context
+    from agentserve.core.definition.agents import Agent as Agent
+    from agentserve.core.definition.dependencies import Depends as Depends
+    from agentserve.core.definition.skills import skill as skill
+    from agentserve.core.outbound.children import ChildTask as ChildTask
+    from agentserve.core.outbound.children import SyncChildTask as SyncChildTask
+    from agentserve.core.outbound.options import Progress as Progress
+    from agentserve.core.outbound.options import Question as Question
+    from agentserve.core.outbound.options import TokenSource as TokenSource
+    from agentserve.core.principals import Credentials as Credentials
+    from agentserve.core.principals import Peer as Peer
+    from agentserve.core.principals import Principal as Principal
+    from agentserve.core.problems import DefinitionError as DefinitionError
+    from agentserve.core.problems import Problem as Problem
+    from agentserve.core.problems import SetupError as SetupError
+    from agentserve.core.steps import Step as Step
+    from agentserve.core.values.attachments import Audio as Audio
+    from agentserve.core.values.attachments import File as File
+    from agentserve.core.values.attachments import Image as Image
+    from agentserve.security.auth.api_keys import APIKeys as APIKeys
+    from agentserve.security.auth.jwt import JWT as JWT
+    from agentserve.security.auth.matrix_senders import MatrixSender as MatrixSender
+    from agentserve.security.auth.peers import MutualTLS as MutualTLS
+    from agentserve.security.auth.peers import UnixPeer as UnixPeer
+    from agentserve.security.tokens import ClientCredentials as ClientCredentials
+    from agentserve.security.tokens import TokenExchange as TokenExchange
+    from agentserve.server.server import Server as Server
+    from agentserve.transports.matrix.accounts import MatrixAccount as MatrixAccount
 
 # Loaded on first use, so that defining skills imports no network library.
 _HOMES = {
@@ -155,6 +113,7 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+    __all__ = sorted(name for names in _HOMES.values() for name in names)
 
     def __getattr__(name: str) -> Any:
         for home, names in _HOMES.items():
@@ -163,6 +122,5 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
                 return value
         raise AttributeError(f"module 'agentserve' has no attribute {name!r}")
 
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__

@@ -72,14 +72,19 @@ def test_both_grants_take_the_same_keywords():
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-def test_mypy_refuses_exactly_the_wrong_keywords(tmp_path):
+@pytest.mark.parametrize(
+    "checker",
+    [["mypy", "--strict", "--follow-imports=silent"], ["pyright", "--pythonpath", sys.executable]],
+    ids=["mypy", "pyright"],
+)
+def test_a_type_checker_refuses_exactly_the_wrong_keywords(tmp_path, checker):
     (tmp_path / "app.py").write_text(USERS_CODE)
     done = subprocess.run(
-        [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "app.py"],
+        [sys.executable, "-m", *checker, "app.py"],
         cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        env={**os.environ, "PYTHONPATH": str(ROOT), "PYRIGHT_PYTHON_IGNORE_WARNINGS": "1"},
         capture_output=True,
         text=True,
     )
     wrong = {number for number, line in enumerate(USERS_CODE.splitlines(), 1) if line.endswith("# wrong")}
-    assert set(map(int, re.findall(r"^app.py:(\d+): error", done.stdout, re.M))) == wrong, done.stdout
+    assert set(map(int, re.findall(r"app.py:(\d+)\b.*? error:", done.stdout))) == wrong, done.stdout
