@@ -8,6 +8,8 @@ import pytest
 
 from agentserve import Agent, skill
 from agentserve.core.problems import SetupError
+from agentserve.storage.contract import ANY, Record, Write
+from agentserve.storage.sqlite.store import SqliteStore
 from tests.support.waiting import until
 from tests.support.wires.http import http_client
 
@@ -94,3 +96,22 @@ async def test_a_slow_disk_is_not_taken_for_a_stalled_reader(web, monkeypatch):
     monkeypatch.setattr(store, "write", slow_write)
     task = (await http.post("/a/flood")).json()["id"]
     assert (await http.get(f"/tasks/{task}", headers={"prefer": "wait=20"})).json()["status"] == "succeeded"
+
+
+async def test_no_write_or_lookup_walks_an_index(stack, tmp_path):
+    """SQLite's planner decides this, so its steps are counted."""
+    await (store := SqliteStore(tmp_path / "tasks.db")).open()
+    stack.push_async_callback(store.close)
+
+    def note(id, at):
+        return Write(Record("note", str(id), 1, b"", {"next": at, "ann": 0}), ANY, [], {"page": b""})
+
+    await store.write(*(note(number, number / 3) for number in range(10_000)))
+    hundreds = []
+    for db in (store._reader, store._writer._db):
+        db.set_progress_handler(lambda: hundreds.append(1), 100)
+    assert await store.write(note(5000, 0.1), note("new", 0.2), Write.deleting("note", "6000"))
+    assert await store.due("note", "next", 1e9, 3) == ["0", "5000", "new"]
+    assert [record.id for record in await store.find("note", "ann", "6001", 2)] == ["600", "60"]
+    await store.tidy()
+    assert len(hundreds) < 50

@@ -35,15 +35,16 @@ MIGRATIONS = [
         INSERT INTO listings SELECT new.kind, key, value, new.id FROM json_each(new.indexes);
     END;
     CREATE TRIGGER moved AFTER UPDATE ON records WHEN old.indexes != new.indexes BEGIN
-        DELETE FROM listings WHERE (kind, name, at, id) IN (
-            SELECT old.kind, key, value, old.id FROM json_each(old.indexes) AS was
-            WHERE NOT EXISTS (SELECT 1 FROM json_each(new.indexes) WHERE key = was.key AND value = was.value));
+        DELETE FROM listings WHERE kind = old.kind AND id = old.id
+            AND at IN (SELECT value FROM json_each(old.indexes))
+            AND name IN (SELECT key FROM json_each(old.indexes) AS was WHERE NOT EXISTS (
+                SELECT 1 FROM json_each(new.indexes) WHERE key = was.key AND value = was.value));
         INSERT INTO listings SELECT new.kind, key, value, new.id FROM json_each(new.indexes) WHERE true
             ON CONFLICT DO NOTHING;
     END;
     CREATE TRIGGER deleted AFTER DELETE ON records BEGIN
-        DELETE FROM listings WHERE (kind, name, at, id) IN (
-            SELECT old.kind, key, value, old.id FROM json_each(old.indexes));
+        DELETE FROM listings WHERE kind = old.kind AND id = old.id
+            AND at IN (SELECT value FROM json_each(old.indexes)) AND name IN (SELECT key FROM json_each(old.indexes));
         DELETE FROM logs WHERE kind = old.kind AND id = old.id;
         DELETE FROM entries WHERE kind = old.kind AND id = old.id;
     END;
