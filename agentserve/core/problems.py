@@ -157,6 +157,10 @@ def unavailable(detail: str, retry_after: int = 1, **members: Any) -> Problem:
     return Problem.of("unavailable", detail, retry_after=retry_after, **members)
 
 
+def stalled(seconds: float) -> Problem:
+    return Problem.of("timeout", f"The caller read nothing for {seconds:g} s (stall_timeout).")
+
+
 def too_large(what: str, limit: int) -> Problem:
     return Problem.of("too-large", f"{what} is larger than the limit of {limit} bytes (max_message).")
 

@@ -19,7 +19,7 @@ from agentserve.bridges.mcp.calling import ToolCalls
 from agentserve.bridges.mcp.documents import DocumentResource
 from agentserve.bridges.mcp.request import TASKS_EXTENSION, McpRequest, Message
 from agentserve.bridges.mcp.results import Result
-from agentserve.bridges.mcp.tasks import TaskMethods, operate
+from agentserve.bridges.mcp.tasks import TaskMethods
 from agentserve.bridges.mcp.toolbox import Toolbox
 from agentserve.bridges.mcp.tools import Tool
 from agentserve.bridges.mcp.wire.messages import failure, protocol_error
@@ -99,14 +99,14 @@ class McpEndpoint:
         return {"jsonrpc": "2.0", "id": exchange.request_id, "result": result}
 
     async def _list_tools(self, exchange: McpRequest) -> Result:
-        names = await operate(self._dispatcher, exchange, LIST_TOOLS, path=self._path)
+        names = await exchange.follow_ups(self._dispatcher).result(LIST_TOOLS, path=self._path)
         return {"tools": [self.toolbox.tools[name].definition for name in names]}
 
     async def _call_tool(self, exchange: McpRequest) -> Result:
         name = (exchange.params or {})["name"]
         tool = await self.toolbox.find(name, exchange.call)
         if tool is None:
-            shown = await operate(self._dispatcher, exchange, LIST_TOOLS, path=self._path)
+            shown = await exchange.follow_ups(self._dispatcher).result(LIST_TOOLS, path=self._path)
             raise Problem.of("skill-not-found", f"There is no tool {quoted(name)}." + suggestion(name, shown))
         return await self._calls.call(exchange, tool)
 
@@ -133,7 +133,7 @@ class McpEndpoint:
         uri = (exchange.params or {})["uri"]
         for agent in await self.toolbox.shown_agents(exchange.call):
             for document in (one for one in self._documents if one.uri(agent) == uri):
-                call = exchange.operation(document.op)
+                call = exchange.follow_ups(self._dispatcher).call(document.op)
                 call.agent, call.version = agent.key, agent.definition.version
                 event = await self._dispatcher.dispatch(call, discard)
                 if event.problem is not None:

@@ -17,8 +17,9 @@ from mcp_types import LOG_LEVEL_META_KEY
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from agentserve.core.calls import Call
+from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.dispatch.following import FollowUps
 from agentserve.core.problems import Problem
-from agentserve.core.values import jsontext
 
 Message = dict[str, Any]
 Send = Callable[[Message], Awaitable[None]]
@@ -95,15 +96,8 @@ class McpRequest:
     def offers(self, capability: str) -> bool:
         return not self.mute and offers(self.capabilities, capability)
 
-    def operation(self, op: str, **operands: Any) -> Call:
-        """A further call on behalf of the same request, whose credentials may be good only once."""
-        first = self.call
-        meta = {name: text for name, text in first.meta.items() if name not in ("idempotency-key", "prefer")}
-        call = Call(None, None, jsontext.dumps(operands), meta, "mcp", first.peer)
-        call.op, call.principal = op, first.principal
-        call.base_url, call.resource = first.base_url, first.resource
-        call.request_id = first.request_id
-        return call
+    def follow_ups(self, dispatcher: Dispatcher) -> FollowUps:
+        return FollowUps(dispatcher, self.call, self.note_challenge)
 
     def note_challenge(self, problem: Problem) -> None:
         """Keep a refusal that the client's OAuth can mend: by signing in, or by asking for more scope."""

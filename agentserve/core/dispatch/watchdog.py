@@ -8,7 +8,7 @@ from collections.abc import Collection
 from time import monotonic
 
 from agentserve.core.calls import Call, Emit, Event
-from agentserve.core.problems import Problem
+from agentserve.core.problems import Problem, stalled
 
 # A producer whose reader keeps up never has to wait, so it is made to share the loop this often.
 _EVENTS_PER_TURN = 128
@@ -48,8 +48,7 @@ class Watchdog:
             if call.expires <= now:
                 call.cancel(_timed_out(call))
             elif stalls <= now:
-                detail = f"The caller read nothing for {self.stall_timeout:g} s (stall_timeout)."
-                call.cancel(Problem.of("timeout", detail))
+                call.cancel(stalled(self.stall_timeout))
             else:
                 soonest = min(soonest, call.expires, stalls)
         self.wake_by(soonest)

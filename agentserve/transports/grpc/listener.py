@@ -117,13 +117,12 @@ class GrpcListener(Service, grpc.GenericRpcHandler):
             task.cancel()
 
     def _loaded_routes(self) -> GrpcRoutes:
-        """Protobuf takes megabytes, which a server that gets no RPC is spared."""
+        """Protobuf takes megabytes and tens of milliseconds to import, which a server that gets no RPC is spared."""
         if self._routes is None:
             from agentserve.transports.grpc.routes import GrpcRoutes
-            from agentserve.transports.grpc.service import AgentService
 
-            agents = AgentService(self._dispatcher, self._site, bool(self._tls and self._tls.client_ca))
-            self._routes = GrpcRoutes(agents, self._ready)
+            certified = bool(self._tls and self._tls.client_ca)
+            self._routes = GrpcRoutes(self._dispatcher, self._site, certified, self._ready)
             if self._stopping is not None:
                 self._routes.health.drain()
         return self._routes

@@ -10,7 +10,9 @@ import grpc
 from google.protobuf.descriptor import FileDescriptor, ServiceDescriptor
 from google.protobuf.descriptor_pool import DescriptorPool
 
+from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.problems import SetupError
+from agentserve.descriptors.addresses import Site
 from agentserve.transports.grpc import agent_pb2, health
 from agentserve.transports.grpc.service import AgentService
 from agentserve.transports.grpc.typed.services import ReflectedPool, TypedServices
@@ -22,8 +24,10 @@ _REFLECTION = {f"/grpc.reflection.{v}.ServerReflection/ServerReflectionInfo" for
 
 
 class GrpcRoutes:
-    def __init__(self, agents: AgentService, ready: Callable[[], bool]) -> None:
-        self.agents = agents
+    def __init__(
+        self, dispatcher: Dispatcher, site: Site, certified: bool, ready: Callable[[], bool]
+    ) -> None:
+        self.agents = agents = AgentService(dispatcher, site, certified)
         self._typed = TypedServices(agents)
         self._names = set(self._typed.names(tenants=True))
         self.health = health.Health(self._names, ready)

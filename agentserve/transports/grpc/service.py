@@ -14,7 +14,7 @@ from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.dispatch.failures import error_event
 from agentserve.core.frames.encoding import CallId
 from agentserve.core.frames.live_call import LiveCall, Send
-from agentserve.core.problems import Problem, too_large, unavailable
+from agentserve.core.problems import Problem, stalled, too_large, unavailable
 from agentserve.core.values import jsontext
 from agentserve.descriptors.addresses import Site
 from agentserve.transports.grpc import codec
@@ -210,9 +210,7 @@ class AgentService:
             connection.end_of_frames()
 
     def stalled(self) -> Problem:
-        return Problem.of(
-            "timeout", f"The caller read nothing for {self._limits.stall_timeout:g} s (stall_timeout)."
-        )
+        return stalled(self._limits.stall_timeout)
 
     def _let_go(self, feed: Feed) -> None:
         feed.close()

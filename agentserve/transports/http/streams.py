@@ -1,17 +1,22 @@
-"""A call's events as an NDJSON or server-sent event stream."""
+"""Responses that are written as they come: server-sent events, and a call's events as those or as NDJSON."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable, Callable, Mapping
 
 from agentserve.core.calls import Call, Event
 from agentserve.core.frames.encoding import encode_anonymous
 from agentserve.core.frames.outbox import Outbox
 from agentserve.core.limits import Limits
 from agentserve.core.media import NDJSON, SSE, STREAM_TYPES, parse_accept
+from agentserve.core.problems import stalled
+from agentserve.core.values import jsontext
 from agentserve.transports.http.replies import encode_headers, reply
 from agentserve.transports.http.requests import HttpRequest
+
+_HEARTBEATS = {SSE: b": heartbeat\n\n", NDJSON: b'{"event":"heartbeat"}\n'}
 
 
 def stream_type(accept: str) -> str | None:
@@ -21,74 +26,89 @@ def stream_type(accept: str) -> str | None:
     )
 
 
-class EventStream:
-    """The response begins with the first event or heartbeat, so that an early error keeps its own status.
+def server_sent_event(data: bytes, name: str = "", seq: int | None = None) -> bytes:
+    """`data` is one line."""
+    named = b"event: %b\n" % name.encode() if name else b""
+    return b"%b%bdata: %b\n\n" % (named, b"" if seq is None else b"id: %d\n" % seq, data)
 
-    A call that turns out not to stream is answered like any other.
+
+class StreamedResponse:
+    """It begins with the first write, so that an early error keeps its own status. Its owner must `close` it.
+
+    `headers` is asked at that moment. From then on, a silence has heartbeats.
     """
 
-    def __init__(self, request: HttpRequest, call: Call, limits: Limits, always: bool = False) -> None:
-        asked = stream_type(request.headers.get("accept", ""))
+    _outbox: Outbox[bytes]  # made at the beginning, since many responses turn out to be plain
+    _writer: asyncio.Task[None] | None = None
+
+    def __init__(
+        self, request: HttpRequest, limits: Limits, headers: Callable[[], Mapping[str, str]], kind: str = SSE
+    ) -> None:
         self._request = request
-        self._call = call
         self._limits = limits
-        self._sse = asked == SSE
-        self._heartbeat = b": heartbeat\n\n" if self._sse else b'{"event":"heartbeat"}\n'
-        self._asked = always or asked is not None
-        self._outbox = Outbox[bytes]()
-        self._writer: asyncio.Task[None] | None = None
+        self._headers = headers
+        self._kind = kind
         self._quiet = True
         self._timer = asyncio.get_running_loop().call_later(limits.heartbeat, self._beat)
 
-    async def emit(self, event: Event) -> None:
-        if self._writer is None and not self._begin():
-            return
-        if event.kind == "opened":  # the response's head says as much, but proxies may hold a bare head back
-            self._outbox.offer(self._heartbeat)
-            return
-        data = encode_anonymous(event)
-        if self._sse:
-            seq = b"" if event.seq is None else b"id: %d\n" % event.seq
-            data = b"event: %b\n%bdata: %b\n" % (event.kind.encode(), seq, data)
-        self._quiet = False
-        await self._outbox.put(data + b"\n", len(data))
+    @property
+    def begun(self) -> bool:
+        return self._writer is not None
 
-    async def finish(self, event: Event) -> None:
-        self._timer.cancel()
-        in_stream = event.kind == "result" or event.seq is not None
-        if self._writer is None and not (in_stream and self._begin()):
-            await reply(self._request, self._call, event)
-            return
+    def write(self, data: bytes) -> Awaitable[None]:
+        """Waits while the reader is behind."""
+        self._quiet = False
+        return (self._outbox if self._writer else self._begin()).put(data, len(data))
+
+    async def send(self, document: object, name: str = "") -> None:
+        """JSON as a server-sent event. A reader that stalls is dropped, without the stream's proper end."""
+        try:
+            async with asyncio.timeout(self._limits.stall_timeout):
+                await self.write(server_sent_event(jsontext.dumps(document), name))
+        except TimeoutError:
+            self.close()
+            raise stalled(self._limits.stall_timeout) from None
+
+    async def end(self, last: bytes = b"") -> None:
+        """Returns once all is written, or the reader has stalled."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._limits.stall_timeout):
-                await self.emit(event)
-                self._outbox.close()
-                await asyncio.wait([self._writer] if self._writer else [])
+                if last:
+                    await self.write(last)
+                if self._writer is not None:
+                    self._outbox.close()
+                    await asyncio.wait([self._writer])
 
     def close(self) -> None:
         self._timer.cancel()
         if self._writer is not None:
+            self._outbox.close()
             self._writer.cancel()
 
-    def _begin(self) -> bool:
-        target = self._call.target
-        if self._asked or (target is not None and target.signature.streams):
-            self._writer = asyncio.create_task(self._write())
-        return self._writer is not None
+    def _is_due(self) -> bool:
+        """Whether a heartbeat may begin the response."""
+        return False
+
+    def _lost(self) -> None:
+        """The reader has gone."""
+
+    def _begin(self) -> Outbox[bytes]:
+        if self._writer is None:
+            self._outbox = Outbox()
+            self._writer = asyncio.create_task(self._pump())
+        return self._outbox
 
     def _beat(self) -> None:
-        if self._writer is None and not self._begin():
-            return
-        if self._quiet:
-            self._outbox.offer(self._heartbeat)
+        if self._quiet and (self.begun or self._is_due()):
+            self._begin().offer(_HEARTBEATS[self._kind])
         self._quiet = True
         self._timer = asyncio.get_running_loop().call_later(self._limits.heartbeat / 2, self._beat)
 
-    async def _write(self) -> None:
+    async def _pump(self) -> None:
         send = self._request.send
         headers = {
-            **self._call.reply_meta,
-            "content-type": SSE if self._sse else NDJSON,
+            **self._headers(),
+            "content-type": self._kind,
             "cache-control": "no-store, no-transform",
             "x-accel-buffering": "no",  # or nginx holds events back
         }
@@ -98,6 +118,42 @@ class EventStream:
                 await send({"type": "http.response.body", "body": b"".join(parts), "more_body": True})
             await send({"type": "http.response.body"})
         except OSError:
-            self._call.cancel()
+            self._lost()
         finally:
             self._outbox.close()
+
+
+class EventStream(StreamedResponse):
+    """A call's events. A call that turns out not to stream is answered like any other."""
+
+    def __init__(self, request: HttpRequest, call: Call, limits: Limits, always: bool = False) -> None:
+        asked = stream_type(request.headers.get("accept", ""))
+        super().__init__(request, limits, lambda: call.reply_meta, SSE if asked == SSE else NDJSON)
+        self._call = call
+        self._asked = always or asked is not None
+
+    async def emit(self, event: Event) -> None:
+        if self._writer is None and not self._is_due():
+            return
+        if event.kind == "opened":  # the response's head says as much, but proxies may hold a bare head back
+            self._begin().offer(_HEARTBEATS[self._kind])
+        else:
+            await self.write(self._encode(event))
+
+    async def finish(self, event: Event) -> None:
+        self._timer.cancel()
+        if self.begun or ((event.kind == "result" or event.seq is not None) and self._is_due()):
+            await self.end(self._encode(event))
+        else:
+            await reply(self._request, self._call, event)
+
+    def _encode(self, event: Event) -> bytes:
+        frame = encode_anonymous(event)
+        return server_sent_event(frame, event.kind, event.seq) if self._kind == SSE else frame + b"\n"
+
+    def _is_due(self) -> bool:
+        target = self._call.target
+        return self._asked or (target is not None and target.signature.streams)
+
+    def _lost(self) -> None:
+        self._call.cancel()

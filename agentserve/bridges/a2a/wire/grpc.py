@@ -19,10 +19,9 @@ from agentserve.bridges.a2a.bridge import A2aBridge
 from agentserve.bridges.a2a.callers import A2aCaller
 from agentserve.bridges.a2a.conversions import to_dict, to_proto
 from agentserve.bridges.a2a.wire import legacy
-from agentserve.bridges.framing import stalled
 from agentserve.client.foreign import a2a_errors as errors
 from agentserve.core.dispatch.dispatcher import Dispatcher
-from agentserve.core.problems import Problem
+from agentserve.core.problems import Problem, stalled
 from agentserve.descriptors.addresses import Site
 from agentserve.transports.grpc.callers import Rpc, base_url_for, conclude, deadline_of, meta_of, peer_of
 from agentserve.transports.grpc.listener import GrpcListener
@@ -74,7 +73,7 @@ class GrpcBindings:
                     async with asyncio.timeout(limits.stall_timeout):
                         await rpc.write(reply)
                 except TimeoutError:
-                    raise stalled(limits) from None
+                    raise stalled(limits.stall_timeout) from None
                 except RPC_OVER:
                     raise Problem.of("cancelled", "The caller went away.") from None
 

@@ -17,7 +17,7 @@ from agentserve.bridges.a2a.bridge import STREAMS, A2aBridge
 from agentserve.bridges.a2a.callers import A2aCaller
 from agentserve.bridges.a2a.card import CARD_OP, CARD_PATH
 from agentserve.bridges.a2a.wire import legacy
-from agentserve.bridges.framing import EventSource, json_body, mount
+from agentserve.bridges.framing import json_body, mount
 from agentserve.client.foreign import a2a_errors as errors
 from agentserve.client.foreign.a2a_parts import Json, whole
 from agentserve.core import media
@@ -28,6 +28,7 @@ from agentserve.transports.http.app import HttpApp
 from agentserve.transports.http.paths import split_agent
 from agentserve.transports.http.replies import refusal_headers, respond
 from agentserve.transports.http.requests import HttpRequest
+from agentserve.transports.http.streams import StreamedResponse
 
 _A2A_JSON = "application/a2a+json"
 _PUSH = r"tasks/(?P<taskId>[^/]+)/pushNotificationConfigs"
@@ -57,7 +58,7 @@ class _A2aRequest:
         self.request = request
         self.caller = caller
         self.id: str | float | None = None
-        self.events: EventSource | None = None
+        self.events: StreamedResponse | None = None
         self._limits = bridge.limits
         self._jsonrpc = jsonrpc
 
@@ -76,7 +77,7 @@ class _A2aRequest:
             asked = next((value for name, value in self.request.query if name.lower() == "a2a-version"), None)
         self.caller.require_version(asked)
         if streams:
-            self.events = EventSource(self.request, self._limits, lambda: self.caller.reply_meta)
+            self.events = StreamedResponse(self.request, self._limits, lambda: self.caller.reply_meta)
 
     async def send(self, result: Any) -> None:
         document = {"jsonrpc": "2.0", "id": self.id, "result": result} if self._jsonrpc else result
@@ -89,7 +90,7 @@ class _A2aRequest:
             else errors.as_rest(problem, self.caller.legacy)
         )
         if self.events and self.events.begun:
-            await self.events.send(document, b"" if self._jsonrpc else b"error")
+            await self.events.send(document, "" if self._jsonrpc else "error")
             return
         await self._respond(status, document, refusal_headers(problem))
 
@@ -128,7 +129,7 @@ class HttpBindings:
             except Exception as error:
                 await exchange.fail(caller.problem(error))
             if exchange.events:
-                await exchange.events.finish()
+                await exchange.events.end()
         except Problem:
             pass  # the reader stalled while it was being told of another problem
         finally:

@@ -6,8 +6,6 @@ session in one process, and cancels in a way that cuts a skill's clean-up short.
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -25,7 +23,7 @@ from mcp_types.methods import validate_client_request
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION
 from pydantic import ValidationError
 
-from agentserve.bridges.framing import EventSource, json_body
+from agentserve.bridges.framing import json_body
 from agentserve.bridges.mcp.bridge import McpBridge
 from agentserve.bridges.mcp.endpoint import LIST_TOOLS, McpEndpoint
 from agentserve.bridges.mcp.request import McpRequest, Message
@@ -47,6 +45,7 @@ from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.transports.http.replies import refusal_headers, respond
 from agentserve.transports.http.requests import HttpRequest
+from agentserve.transports.http.streams import StreamedResponse, server_sent_event
 
 _SESSION = "mcp-session-id"
 
@@ -58,46 +57,26 @@ async def respond_json(
     await respond(request, status, {**(headers or {}), **fixed}, jsontext.dumps(message))
 
 
-class McpReply:
-    """Nothing is written until there is a message or a heartbeat, so a refusal keeps its own status.
-
-    A client that takes no event stream gets the response alone.
-    """
+class McpReply(StreamedResponse):
+    """A response that nothing has come before is plain JSON. A client that takes no stream gets only that."""
 
     def __init__(self, request: HttpRequest, call: Call, limits: Limits) -> None:
+        super().__init__(request, limits, lambda: call.reply_meta)
         self.streams = _takes_events(request.headers.get("accept", "*/*"))
-        self._request = request
-        self._call = call
-        self._limits = limits
-        self._events: EventSource | None = None
-        self._timer = asyncio.get_running_loop().call_later(limits.heartbeat, self._beat)
 
-    async def send(self, message: Message) -> None:
+    async def tell(self, message: Message) -> None:
         if self.streams:
-            await self._stream().send(message, b"message")
+            await self.send(message, "message")
 
     async def finish(self, message: Message, status: int, headers: Mapping[str, str]) -> None:
-        self._timer.cancel()
-        if self._events is None:
-            await respond_json(self._request, status, message, {**self._call.reply_meta, **headers})
-            return
-        with contextlib.suppress(Problem):  # the reader has stalled
-            await self.send(message)
-            await self._events.finish()
+        if self.begun:
+            await self.end(server_sent_event(jsontext.dumps(message), "message"))
+        else:
+            self.close()
+            await respond_json(self._request, status, message, {**self._headers(), **headers})
 
-    def close(self) -> None:
-        self._timer.cancel()
-        if self._events is not None:
-            self._events.close()
-
-    def _stream(self) -> EventSource:
-        call = self._call
-        self._events = self._events or EventSource(self._request, self._limits, lambda: call.reply_meta)
-        return self._events
-
-    def _beat(self) -> None:
-        if self.streams and self._events is None:
-            self._stream().beat()
+    def _is_due(self) -> bool:
+        return self.streams
 
 
 @functools.lru_cache(maxsize=16)
@@ -190,7 +169,7 @@ class StreamableHttp:
     ) -> None:
         reply = McpReply(request, call, self._limits)
         try:
-            exchange = McpRequest(message, call, reply.send)
+            exchange = McpRequest(message, call, reply.tell)
             exchange.caller = caller
             if (
                 _revision(request) not in HANDSHAKE_PROTOCOL_VERSIONS

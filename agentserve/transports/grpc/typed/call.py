@@ -5,18 +5,21 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any
 
 from agentserve.core.calls import Call, Event
 from agentserve.core.dispatch.failures import error_event
+from agentserve.core.dispatch.following import FollowedTask, FollowUps
 from agentserve.core.problems import Problem, too_large
 from agentserve.core.values import jsontext
 from agentserve.descriptors.proto.model import ProtoMethod
 from agentserve.transports.grpc.callers import Rpc, conclude
 from agentserve.transports.grpc.service import AgentService, read_message
 from agentserve.transports.grpc.typed.codec import TypedCodec
-from agentserve.transports.grpc.typed.tasks import TASK_ID, FollowedTask
 from agentserve.transports.grpc.writer import RPC_OVER, RpcWriter
+
+TASK_ID = "task-id"
 
 # Once the headers have gone, only time tells a cancel from the end of the input: gRPC reports both at once,
 # in either order. A cancel is given this many round trips through gRPC to show itself.
@@ -78,8 +81,8 @@ class TypedCall:
     async def _run(self, call: Call, request: bytes | None) -> Event:
         skill, dispatcher = self._method.skill, self._host.dispatcher
         if task_id := call.meta.get(TASK_ID):
-            task = FollowedTask(dispatcher, call, task_id)
-            await task.check(skill)
+            task = FollowedTask(FollowUps(dispatcher, call), task_id)
+            await task.get(skill)
         else:
             try:
                 await self._take_request(call, request)
@@ -89,10 +92,23 @@ class TypedCall:
             event = await dispatcher.dispatch(call, self._emit)
             if event.kind != "accepted":
                 return event
-            task = FollowedTask(dispatcher, call, task_id := event.value["id"])
-        self._task_id = task_id
+            task = FollowedTask(FollowUps(dispatcher, call), event.value["id"])
+        self._task_id = task.id
         self._send_headers()
-        return await task.outcome(self._emit)
+        return await task.watch(partial(self._relay, task))
+
+    async def _relay(self, task: FollowedTask, event: Event) -> None:
+        """A response has room only for the skill's output, so an open question ends the call, but not the task."""
+        if event.kind == "ask" and (question := await task.open_question(event)):
+            detail = (
+                "The task has a question. Answer it with the operation task.answer of AgentService, "
+                f"then call this method again with the metadata {TASK_ID}."
+            )
+            raise Problem.of("input-required", detail, task=task.id, question=question)
+        if event.kind == "truncated":
+            detail = "The task made more chunks than its log keeps, so some are missing."
+            raise Problem.of("too-large", detail, task=task.id)
+        await self._emit(event)
 
     async def _take_request(self, call: Call, request: bytes | None) -> None:
         name = self._method.skill.signature.input_name

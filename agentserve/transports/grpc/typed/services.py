@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import grpc
 from google.protobuf.descriptor import FileDescriptor
@@ -14,11 +14,11 @@ from google.protobuf.descriptor_pool import DescriptorPool
 from agentserve.core.definition.catalog import CompiledAgent
 from agentserve.core.problems import Problem, quoted, suggestion
 from agentserve.descriptors.proto.names import file_of, package_of, service_of
+from agentserve.descriptors.proto.types import typed_service
 from agentserve.transports.grpc.callers import Rpc, conclude
 from agentserve.transports.grpc.service import AgentService
-
-if TYPE_CHECKING:
-    from agentserve.transports.grpc.typed.codec import TypedCodec
+from agentserve.transports.grpc.typed.call import TypedCall
+from agentserve.transports.grpc.typed.codec import TypedCodec
 
 log = logging.getLogger("agentserve")
 
@@ -62,8 +62,6 @@ class TypedServices:
         codec = self._codec(agent)
         if isinstance(codec, Problem) or name not in codec.service.methods:
             return grpc.stream_stream_rpc_method_handler(partial(self._refuse, agent, name))
-        from agentserve.transports.grpc.typed.call import TypedCall
-
         method = codec.service.methods[name]
         reads, streams = method.skill.signature.input is not None, method.skill.signature.streams
 
@@ -88,9 +86,6 @@ class TypedServices:
 
     def _codec(self, agent: CompiledAgent) -> TypedCodec | Problem:
         if agent not in self._codecs:
-            from agentserve.descriptors.proto.types import typed_service
-            from agentserve.transports.grpc.typed.codec import TypedCodec
-
             try:
                 self._codecs[agent] = TypedCodec(typed_service(agent))
             except Problem as problem:
