@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from time import monotonic
 
+from agentserve.client.messages import Unreachable
 from agentserve.core.frames.encoding import Frame
 from agentserve.core.limits import Limits
 from agentserve.core.meta import seconds
@@ -12,16 +13,29 @@ from agentserve.core.meta import seconds
 _WATCH_SECONDS = 20.0
 
 
-def settle_timeout(frame: Frame) -> float:
-    """Shortens a watch's. Returns the seconds within which an agent that is still there ends the call."""
-    meta = frame["meta"]
-    timeout = seconds("timeout", meta["timeout"]) if "timeout" in meta else Limits().timeout
-    if frame.get("op") == "task.watch":
-        timeout = min(timeout, _WATCH_SECONDS)
-        meta["timeout"] = str(timeout)
-    return timeout
+class OpenCall:
+    """Made from a call's first frame, whose timeout it shortens if that is a watch.
 
+    An agent that is still there ends a call by its timeout. One silent for `margin` seconds more has gone.
+    """
 
-def proof_of(meta: Mapping[str, str]) -> dict[str, str]:
-    """An authenticator may read any entry, and a follow-up must prove the same caller as its call."""
-    return {name: text for name, text in meta.items() if name not in ("window", "timeout")}
+    def __init__(self, frame: Frame, margin: float) -> None:
+        meta = frame["meta"]
+        self.timeout = seconds("timeout", meta["timeout"]) if "timeout" in meta else Limits().timeout
+        if frame.get("op") == "task.watch":
+            self.timeout = min(self.timeout, _WATCH_SECONDS)
+            meta["timeout"] = str(self.timeout)
+        self.heard = monotonic()
+        self._patience = self.timeout + margin
+        # An authenticator may read any entry, and a follow-up must prove the same caller as its call.
+        self._proof = {name: text for name, text in meta.items() if name not in ("window", "timeout")}
+
+    def follow_up(self, frame: Frame) -> Frame:
+        self.heard = monotonic()  # it renews the server's timeout too
+        return {**frame, "meta": self._proof}
+
+    def silence(self, place: str) -> Unreachable | None:
+        """The problem to end it with, if the agent has gone."""
+        if monotonic() - self.heard <= self._patience:
+            return None
+        return Unreachable.losing(place, f"no event came for {self._patience:g} s")

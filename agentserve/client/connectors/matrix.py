@@ -5,18 +5,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from agentserve.client.calls.credentials import SECRET_META
-from agentserve.client.connectors.brokered import proof_of, settle_timeout
+from agentserve.client.connectors.brokered import OpenCall
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.connectors.lines import encode_frame, read_frame
 from agentserve.client.connectors.multiplexer import Multiplexer
 from agentserve.client.connectors.sessions import FrameChannel, SessionPool
 from agentserve.client.errors import NoTransport
-from agentserve.client.messages import Connector, Unreachable, Update
+from agentserve.client.messages import Connector, Update
 from agentserve.client.resolution import Endpoint
 from agentserve.core.calls import FINAL_EVENTS
 from agentserve.core.frames.encoding import Frame
@@ -30,7 +29,6 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 5.0
 _OUTAGE_SECONDS = 10.0  # the homeserver keeps what is sent meanwhile, so a short one loses nothing
-# A homeserver does not say when an agent has gone. One that is still there ends a call by its timeout.
 _SILENCE_MARGIN = 10.0
 _GREETING = '{"id":0,"op":"agents"}'
 
@@ -67,13 +65,6 @@ def _from_environment() -> MatrixAccount:
     return MatrixAccount(homeserver, token)
 
 
-@dataclass(slots=True)
-class _MatrixCall:
-    proof: dict[str, str]  # a follow-up must show the same caller as its call
-    patience: float
-    heard: float
-
-
 class _MatrixLink(FrameChannel[bytes]):
     brokered = True
 
@@ -83,7 +74,7 @@ class _MatrixLink(FrameChannel[bytes]):
         self._address = address
         self._session = os.urandom(16).hex()
         self._user = self._room = ""
-        self._open: dict[object, _MatrixCall] = {}
+        self._open: dict[object, OpenCall] = {}
 
     async def find_agent(self, patience: float) -> None:
         """Settle on the room in which it answers, so that an agent which is not there fails a call at once."""
@@ -117,14 +108,14 @@ class _MatrixLink(FrameChannel[bytes]):
                     "Credentials would stay in the room's history, for all its members to read. "
                     "Leave them out, or set share_credentials on the MatrixAccount."
                 )
-            call = _MatrixCall(proof_of(meta), settle_timeout(frame) + _SILENCE_MARGIN, 0)
+            call = OpenCall(frame, _SILENCE_MARGIN)
         else:
             call = self._open[frame["id"]]
-            frame = {**frame, "meta": call.proof}
+            frame = call.follow_up(frame)
         line = encode_frame(frame) + b"\n"
         if events.size_in_event(line) > events.MOST_FRAME_BYTES:
             raise events.too_large_for_an_event("The message")
-        call.heard, self._open[frame["id"]] = monotonic(), call
+        self._open[frame["id"]] = call
         return line, len(line)
 
     async def write(self, items: list[bytes]) -> None:
@@ -146,10 +137,9 @@ class _MatrixLink(FrameChannel[bytes]):
                     await self._deliver(read_frame(line, events.MOST_FRAME_BYTES), calls)
             reached = monotonic()
             for call in list(calls.live.values()):
-                if reached - (known := self._open[call.id]).heard > known.patience:
+                if problem := self._open[call.id].silence(self._address.user):
                     call.cancel()
-                    silence = f"no event came for {known.patience:g} s"
-                    calls.lose(call.id, Unreachable.losing(self._address.user, silence))
+                    calls.lose(call.id, problem)
             self._open = {name: call for name, call in self._open.items() if name in calls.live}
 
     async def close(self) -> None:

@@ -5,14 +5,12 @@ from __future__ import annotations
 import asyncio
 import math
 import os
-import ssl
-from dataclasses import dataclass
 from time import monotonic
 from urllib.parse import unquote, urlsplit
 
 from paho.mqtt.client import MQTTMessage
 
-from agentserve.client.connectors.brokered import proof_of, settle_timeout
+from agentserve.client.connectors.brokered import OpenCall
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.connectors.lines import encode_frame, read_frame
 from agentserve.client.connectors.multiplexer import Multiplexer
@@ -23,11 +21,11 @@ from agentserve.client.resolution import Endpoint
 from agentserve.core.calls import FINAL_EVENTS
 from agentserve.core.frames.encoding import FRAME_OVERHEAD, Frame
 from agentserve.core.problems import Problem, quoted
-from agentserve.transports.mqtt import connection as broker_link
+from agentserve.transports.brokered import BrokerError
 from agentserve.transports.mqtt import messages, topics
 from agentserve.transports.mqtt.brokers import Broker
+from agentserve.transports.mqtt.connection import BrokerConnection
 
-# A broker does not say when an agent has gone. One that is still there ends a call by its timeout.
 _SILENCE_MARGIN = 5.0
 
 
@@ -48,16 +46,22 @@ def connector(endpoint: Endpoint, dialling: Dialling) -> Connector:
 
     async def dial() -> _MqttLink:
         opened = await dialling.guard.open_socket(broker.host, broker.port, plain=not broker.tls)
-        connection = _Connection(broker, dialling.ssl_context if broker.tls else None)
+        connection = BrokerConnection(
+            broker,
+            dialling.ssl_context if broker.tls else None,
+            f"caller-{os.urandom(8).hex()}",
+            dialling.max_frame + FRAME_OVERHEAD,
+            needs_subscriber=True,
+        )
         link = _MqttLink(connection, agent, _reply_topic(broker), place, dialling.max_frame)
         try:
-            await connection.connect(dialling.max_frame + FRAME_OVERHEAD, opened)
-            if await connection.subscribe([link.reply_topic]):
+            await connection.connect(opened)
+            if await connection.subscribe_all([link.reply_topic]):
                 raise ConnectionRefusedError(f"the broker does not let us subscribe to {link.reply_topic}")
         except BaseException as error:
             connection.close()
             opened.close()
-            if isinstance(error, broker_link.LinkError):
+            if isinstance(error, BrokerError):
                 reason = str(error).replace("--mqtt-ca", "ca= (--ca)").replace("--mqtt", "brokers=")
                 raise ConnectionError(reason) from None
             raise
@@ -70,39 +74,17 @@ def _reply_topic(broker: Broker) -> str:
     return "/".join(filter(None, ["replies", broker.username, os.urandom(16).hex()]))
 
 
-class _Connection(broker_link.BrokerConnection):
-    """The listener's kind of connection, without a Will."""
-
-    needs_subscriber = True
-
-    def __init__(self, broker: Broker, tls: ssl.SSLContext | None) -> None:
-        self._room = asyncio.Event()
-        super().__init__(broker, tls, f"caller-{os.urandom(8).hex()}", None, self._room.set)
-
-    async def send(self, message: messages.MqttMessage) -> None:
-        while not self.has_room(message.qos):
-            if self.lost is not None:
-                raise ConnectionResetError(str(self.lost))
-            self._room.clear()
-            await self._room.wait()
-        self.publish(message)
-
-
-@dataclass(slots=True)
-class _MqttCall:
-    """What a call's follow-ups need, and what has been heard of it."""
-
-    credentials: dict[str, str]
-    patience: float
-    heard: float
-    follow_ups: str
-    events: int = 0
+class _MqttCall(OpenCall):
+    follow_ups: str  # the topic
+    events = 0
 
 
 class _MqttLink(FrameChannel[messages.MqttMessage]):
     brokered = True
 
-    def __init__(self, connection: _Connection, agent: str, reply_topic: str, place: str, limit: int) -> None:
+    def __init__(
+        self, connection: BrokerConnection, agent: str, reply_topic: str, place: str, limit: int
+    ) -> None:
         self.reply_topic = reply_topic
         self._connection = connection
         self._agent = agent
@@ -116,17 +98,13 @@ class _MqttLink(FrameChannel[messages.MqttMessage]):
         call_id, starts = frame["id"], "meta" in frame
         properties = messages.response_topic(self.reply_topic) + messages.correlation_data(call_id.encode())
         if starts:
-            meta, timeout = frame["meta"], settle_timeout(frame)
-            if "timeout" in meta:
-                properties += messages.message_expiry(min(math.ceil(timeout), 2**32 - 1))
-            call = _MqttCall(
-                proof_of(meta), timeout + _SILENCE_MARGIN, monotonic(), topics.follow_ups(self._agent)
-            )
-            topic = topics.invoke(self._agent)
+            call, topic = _MqttCall(frame, _SILENCE_MARGIN), topics.invoke(self._agent)
+            call.follow_ups = topics.follow_ups(self._agent)
+            if "timeout" in frame["meta"]:
+                properties += messages.message_expiry(min(math.ceil(call.timeout), 2**32 - 1))
         else:
             call = self._open[call_id]
-            frame, topic = {**frame, "meta": call.credentials}, call.follow_ups
-            call.heard = monotonic()  # it renews the server's timeout too
+            frame, topic = call.follow_up(frame), call.follow_ups
         payload = encode_frame(frame)
         message = messages.MqttMessage(
             topic, payload, 1, lambda _, refusal: self._refused(call_id, refusal, starts), properties
@@ -139,18 +117,16 @@ class _MqttLink(FrameChannel[messages.MqttMessage]):
 
     async def write(self, items: list[messages.MqttMessage]) -> None:
         for message in items:
-            await self._connection.send(message)
+            await self._connection.wait_for_room(message.qos)
+            self._connection.send(message)
 
     async def read(self, calls: Multiplexer) -> None:
         self._calls = calls
         self._sweep()
-        try:
-            while True:
-                message = await self._connection.receive()
-                await self._deliver(message, calls)
-                self._connection.acknowledge(message)
-        except broker_link.LinkError as error:
-            raise ConnectionResetError(str(error)) from None
+        while True:
+            message = await self._connection.receive()
+            await self._deliver(message, calls)
+            self._connection.acknowledge(message)
 
     async def close(self) -> None:
         if self._sweeper is not None:
@@ -198,10 +174,9 @@ class _MqttLink(FrameChannel[messages.MqttMessage]):
 
     def _sweep(self) -> None:
         self._sweeper = asyncio.get_running_loop().call_later(1, self._sweep)
-        now = monotonic()
         for call_id, call in list(self._open.items()):
-            if now - call.heard > call.patience:
-                self._lose(call_id, Unreachable.losing(self._place, f"no event came for {call.patience:g} s"))
+            if problem := call.silence(self._place):
+                self._lose(call_id, problem)
 
     def _lose(self, call_id: str, problem: Problem) -> None:
         if self._calls is not None and (call := self._calls.live.get(call_id)) is not None:

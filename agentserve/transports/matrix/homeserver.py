@@ -14,6 +14,7 @@ import nio  # type: ignore[import-untyped]
 
 from agentserve.core.backoff import Backoff
 from agentserve.core.problems import quoted
+from agentserve.transports.brokered import BrokerError
 from agentserve.transports.matrix.accounts import MatrixAccount
 from agentserve.transports.matrix.events import RoomEvent
 
@@ -24,12 +25,9 @@ _REMEMBERED_EVENTS = 4096
 _NOTHING = {"not_types": ["*"]}
 
 
-class HomeserverError(ConnectionError):
-    """It is `lasting` when the homeserver said no, so that asking again will not help."""
-
+class HomeserverError(BrokerError):
     def __init__(self, reason: str, lasting: bool = False, code: str | None = None) -> None:
-        super().__init__(reason)
-        self.lasting = lasting
+        super().__init__(reason, lasting)
         self.code = code
 
 

@@ -4,32 +4,26 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import os
 import ssl
 from collections.abc import Collection, Sequence
 
 from agentserve.core.background import Background
-from agentserve.core.backoff import Backoff
 from agentserve.core.dispatch.dispatcher import Dispatcher
-from agentserve.core.ports import Service
-from agentserve.core.problems import SetupError
 from agentserve.descriptors.addresses import Site
+from agentserve.transports.brokered import BrokeredListener
 from agentserve.transports.matrix import events
 from agentserve.transports.matrix.accounts import MatrixAccount
 from agentserve.transports.matrix.addresses import MatrixAddress
 from agentserve.transports.matrix.homeserver import Homeserver, HomeserverError
 from agentserve.transports.matrix.rooms import Room
 
-log = logging.getLogger("agentserve")
-
-_BACKOFF = Backoff(0.1, 10.0)
-_START_SECONDS = 15.0  # how long start-up waits for a homeserver that does not answer
+_START_SECONDS = 15.0
 _STOP_SECONDS = 5.0
 _LONGEST_POLL = 20.0
 
 
-class MatrixListener(Service):
+class MatrixListener(BrokeredListener):
     """`lease` is how long another process may leave a request unanswered before this one takes over."""
 
     def __init__(
@@ -42,9 +36,9 @@ class MatrixListener(Service):
         senders: Collection[str],
         lease: float,
     ) -> None:
+        super().__init__(f"Matrix homeserver at {account.homeserver}", _START_SECONDS)
         self._dispatcher = dispatcher
         self._site = site
-        self._place = account.homeserver
         self._homeserver = Homeserver(account, tls)
         self._names = rooms
         self._senders = frozenset(senders)
@@ -52,19 +46,8 @@ class MatrixListener(Service):
         self._instance = os.urandom(8).hex()
         self._user = ""
         self._rooms: dict[str, Room] = {}
-        self._reading = Background()
         self._writing = Background()
         self._writers: list[asyncio.Task[None]] = []
-        self._fault: HomeserverError | None = None
-        self._tried = asyncio.Event()
-
-    async def start(self) -> None:
-        self._reading.start(self._stay_connected())
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_START_SECONDS):
-                await self._tried.wait()
-        if self._fault is not None and self._fault.lasting:
-            raise SetupError(f"The Matrix homeserver at {self._place} cannot be used: {self._fault}.")
 
     async def stop_accepting(self) -> None:
         with contextlib.suppress(TimeoutError):
@@ -73,8 +56,7 @@ class MatrixListener(Service):
                     await room.leave()
 
     async def close(self) -> None:
-        await self._reading.stop()
-        self._site.announce(matrix=None)
+        await self._connecting.stop()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_STOP_SECONDS if self._fault is None else 0):
                 for room in self._rooms.values():
@@ -88,24 +70,15 @@ class MatrixListener(Service):
     def trouble(self) -> str | None:
         return None if self._site.bound.matrix else "not connected to the Matrix homeserver"
 
-    async def _stay_connected(self) -> None:
-        delays = _BACKOFF.delays()
-        while True:
-            try:
-                if not self._rooms:
-                    await self._enter_rooms()
+    async def _serve(self) -> None:
+        try:
+            if not self._rooms:
+                await self._enter_rooms()
+            while True:
                 await self._read()
-                delays = _BACKOFF.delays()
-                continue
-            except HomeserverError as error:
-                if str(error) != str(self._fault) and (self._tried.is_set() or not error.lasting):
-                    log.warning("No connection to the Matrix homeserver at %s: %s.", self._place, error)
-                self._fault = error
-            except Exception:
-                log.exception("The Matrix listener failed, and will go on.")
+                self._failures = 0
+        finally:
             self._site.announce(matrix=None)
-            self._tried.set()
-            await asyncio.sleep(next(delays))
 
     async def _enter_rooms(self) -> None:
         homeserver = self._homeserver
@@ -130,7 +103,7 @@ class MatrixListener(Service):
                     await room.note(event)
             elif event.sender in self._senders and (addressed := event.frames_for(self._user)):
                 await room.request(event.sender, *addressed, event.age)
-        self._fault = None
+        self._recover()
         for room in self._rooms.values():
             await room.tend(self._lease)
         if self._site.bound.matrix is None and all(room.claimed for room in self._rooms.values()):

@@ -4,38 +4,32 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import os
 import ssl
 from collections.abc import Callable
 from time import monotonic
 
-from agentserve.core.background import Background
-from agentserve.core.backoff import Backoff
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.frames.encoding import FRAME_OVERHEAD
-from agentserve.core.ports import Service
-from agentserve.core.problems import SetupError
 from agentserve.descriptors.publisher import Publisher
+from agentserve.transports.brokered import BrokeredListener, BrokerError
 from agentserve.transports.mqtt import topics
 from agentserve.transports.mqtt.brokers import Broker
 from agentserve.transports.mqtt.calls import Calls
-from agentserve.transports.mqtt.connection import BrokerConnection, LinkError
+from agentserve.transports.mqtt.connection import BrokerConnection
 from agentserve.transports.mqtt.outbox import MqttOutbox
 from agentserve.transports.mqtt.requests import MqttRequest
 from agentserve.transports.mqtt.retained import Retained
 
-log = logging.getLogger("agentserve")
-
-_BACKOFF = Backoff(0.1, 10.0, jitter=0.5)
-_START_SECONDS = 5.0  # how long start-up waits for a broker that does not answer
+_START_SECONDS = 5.0
+_STEADY_SECONDS = 30.0  # a connection that ends sooner counts as another failure in a row
 _STOP_SECONDS = 2.0
 _REFRESH_SECONDS = 1.0
 # The broker drops without a word what is larger than we accept. Up to here, the caller gets `too-large`.
 _LEAST_ACCEPTED = 32 * 1024 * 1024
 
 
-class MqttListener(Service):
+class MqttListener(BrokeredListener):
     """`revive` runs on a thread before each attempt to connect again."""
 
     def __init__(
@@ -46,6 +40,7 @@ class MqttListener(Service):
         tls: ssl.SSLContext | None = None,
         revive: Callable[[], None] | None = None,
     ) -> None:
+        super().__init__(f"MQTT broker at {broker.url}", _START_SECONDS)
         self._broker = broker
         self._tls = tls
         self._revive = revive
@@ -61,25 +56,14 @@ class MqttListener(Service):
         self._shared = [topics.shared(topic) for topic in self._invoke_topics]
         self._live: BrokerConnection | None = None
         self._accepting = True
-        self._fault: LinkError | None = None
-        self._tried = asyncio.Event()
-        self._connecting = Background()
-
-    async def start(self) -> None:
-        self._connecting.start(self._stay_connected())
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_START_SECONDS):
-                await self._tried.wait()
-        if self._fault is not None and self._fault.lasting:
-            raise SetupError(f"The MQTT broker at {self._broker.url} cannot be used: {self._fault}.")
 
     async def stop_accepting(self) -> None:
         """Other replicas get the new calls. Follow-ups still arrive."""
         self._accepting = False
         if self._live is not None:
-            with contextlib.suppress(LinkError, TimeoutError):
+            with contextlib.suppress(BrokerError, TimeoutError):
                 async with asyncio.timeout(_STOP_SECONDS):
-                    await self._live.unsubscribe(self._shared)
+                    await self._live.unsubscribe_all(self._shared)
             self._retained.withdraw()
 
     async def close(self) -> None:
@@ -93,60 +77,43 @@ class MqttListener(Service):
     def trouble(self) -> str | None:
         return None if self._live else "not connected to the MQTT broker"
 
-    async def _stay_connected(self) -> None:
-        delays = _BACKOFF.delays()
-        while True:
-            began = monotonic()
-            try:
-                await self._serve_one_connection()
-            except* LinkError as errors:
-                self._report(errors.exceptions[0])
-            except* Exception:
-                log.exception("The MQTT listener failed, and will connect again.")
-            self._tried.set()
-            if monotonic() - began > 3 * _BACKOFF.longest:
-                delays = _BACKOFF.delays()
-            await asyncio.sleep(next(delays))
-            if self._revive is not None:
-                await asyncio.to_thread(self._revive)
-
-    def _report(self, error: Exception) -> None:
-        assert isinstance(error, LinkError)
-        stops_start_up = error.lasting and not self._tried.is_set()
-        if str(error) != str(self._fault) and not stops_start_up:
-            log.warning("No connection to the MQTT broker at %s: %s. Trying again.", self._broker.url, error)
-        self._fault = error
-
-    async def _serve_one_connection(self) -> None:
+    async def _serve(self) -> None:
+        if self._revive is not None and self._tried.is_set():
+            await asyncio.to_thread(self._revive)
         # One name for every attempt: the broker then ends a half-dead connection, and publishes its
         # Will, before the new one says that we are present.
         name, will = f"agentserve-{self._instance}", topics.presence(self._instance)
-        link = BrokerConnection(self._broker, self._tls, name, will, self._outbox.flush)
+        link = BrokerConnection(
+            self._broker, self._tls, name, self._largest, will=will, on_room=self._outbox.flush
+        )
+        began = monotonic()
         try:
-            await link.connect(self._largest)
+            await link.connect()
             self._outbox.attach(link)
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._read(link))
                 await self._subscribe(link)
                 self._live = link
                 self._site.announce(mqtt=self._broker.url)
-                if self._fault is not None:
-                    log.info("Connected to the MQTT broker at %s.", self._broker.url)
-                self._fault = None
+                self._recover()
                 await self._keep_current()
         finally:
             self._live = None
             self._site.announce(mqtt=None)
             link.close()
             self._outbox.detach()
+            if monotonic() - began > _STEADY_SECONDS:
+                self._failures = 0
 
     async def _subscribe(self, link: BrokerConnection) -> None:
-        await link.subscribe(self._retained.filters, retained=True)  # calls work without these
+        await link.subscribe_all(self._retained.filters, retained=True)  # calls work without these
         wanted = [*self._follow_up_topics, *(self._shared if self._accepting else ())]
-        if refused := await link.subscribe(wanted):
-            raise LinkError(
+        if refused := await link.subscribe_all(wanted):
+            raise BrokerError(
                 f"it refused the subscription to {refused[0]}; check its access rules", lasting=True
             )
+        if not self._accepting:  # a drain may have begun meanwhile
+            await link.unsubscribe_all(self._shared)
 
     async def _keep_current(self) -> None:
         self._retained.forget()

@@ -7,7 +7,8 @@ import contextlib
 from collections import deque
 from time import monotonic
 
-from agentserve.transports.mqtt.connection import BrokerConnection, LinkError
+from agentserve.transports.brokered import BrokerError
+from agentserve.transports.mqtt.connection import BrokerConnection
 from agentserve.transports.mqtt.messages import MqttMessage, Refusal
 
 _MOST_MESSAGES = 1024
@@ -64,8 +65,8 @@ class MqttOutbox:
         if not self.full:
             self.push(message)
         elif (link := self._link) is not None:
-            with contextlib.suppress(LinkError):
-                await link.wait_writable()
+            with contextlib.suppress(BrokerError):
+                await link.wait_for_room(0)
                 message.qos = 0
                 self._publish(link, message)
 
@@ -97,4 +98,4 @@ class MqttOutbox:
         elif message.attempts >= _MOST_ATTEMPTS:
             message.refused(message, Refusal("the connection broke each time that it was sent"))
         else:
-            link.publish(message)
+            link.send(message)

@@ -15,6 +15,7 @@ from agentserve import Principal, Server
 from agentserve.core.problems import SetupError
 from agentserve.security.development_ca import development_tls
 from agentserve.server.listeners import mqtt
+from agentserve.transports.mqtt.connection import BrokerConnection
 from agentserve.transports.mqtt.listener import MqttListener
 from tests.support.mqtt_caller import Caller, retained
 from tests.support.processes import ROOT
@@ -62,6 +63,26 @@ async def test_stopping_at_the_moment_that_the_broker_is_lost(serve, sample, mos
     async with asyncio.timeout(30):
         await listener.close()
     assert server.addresses.mqtt is None and not listener._connecting._scopes
+
+
+async def test_a_drain_that_begins_during_a_reconnect_leaves_the_group(
+    serve, stack, probe, mosquitto, monkeypatch
+):
+    leaving, staying = [await serve(sample_agent(probe), mqtt=mosquitto.url) for _ in range(2)]
+    listener, subscribe_all = leaving.runtime.services["mqtt"], BrokerConnection.subscribe_all
+
+    async def drain_meanwhile(link, filters, retained=False):
+        if not retained:
+            await listener.stop_accepting()
+        return await subscribe_all(link, filters, retained)
+
+    monkeypatch.setattr(BrokerConnection, "subscribe_all", drain_meanwhile)
+    (lost := listener._live).close()
+    await until(lambda: listener._live not in (lost, None))
+    caller = await Caller.connect(stack, mosquitto.url)
+    for _ in range(4):
+        await caller.ask(ADD)
+        assert caller.last.properties.ResponseTopic.endswith(staying.runtime.services["mqtt"]._instance)
 
 
 async def test_only_public_agents_are_retained(serve, stack, sample, probe, mosquitto):
