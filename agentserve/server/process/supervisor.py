@@ -13,9 +13,11 @@ import socket
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
-from contextlib import AsyncExitStack
+from contextlib import ExitStack
 from time import monotonic
 from typing import Any
+
+import anyio
 
 from agentserve.core.backoff import Backoff
 from agentserve.core.problems import SetupError
@@ -34,7 +36,7 @@ _EXIT_SECONDS = 15.0
 
 
 class BoundListeners:
-    def __init__(self, server: Server, folder: str, stack: AsyncExitStack) -> None:
+    def __init__(self, server: Server, folder: str, stack: ExitStack) -> None:
         settings = server.settings
         self._folder = folder
         # A socket each, since the kernel spreads connections evenly over sockets but not over processes.
@@ -66,7 +68,7 @@ class BoundListeners:
             listening.close()
 
 
-def _share(claimed: socket.socket, count: int, stack: AsyncExitStack) -> list[socket.socket]:
+def _share(claimed: socket.socket, count: int, stack: ExitStack) -> list[socket.socket]:
     """The port is claimed alone first, since SO_REUSEPORT would hide a clash with another server."""
     with claimed:
         family, address = claimed.family, claimed.getsockname()
@@ -88,65 +90,59 @@ class Supervisor:
         self._server = server
         self._orders = {"target": target, "flags": dict(flags)}
         self._processes: dict[int, asyncio.subprocess.Process] = {}
-        self._stopping = asyncio.Event()
+        self._banners: dict[int, str] = {}  # of the workers that have been ready
+        self._all_ready = asyncio.Event()
+        self._failure: str | None = None
 
     async def run(self, on_ready: Callable[[str], None]) -> None:
         """Until a signal. Raises SetupError if a worker cannot start the first time."""
-        loop = asyncio.get_running_loop()
+        group = anyio.create_task_group()
+        self._running = group.cancel_scope
         for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, self._on_signal, number)
-        async with contextlib.AsyncExitStack() as stack:
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        with ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="agentserve-workers-"))
             bound = BoundListeners(self._server, folder, stack)
-            first_reports = [loop.create_future() for _ in range(self._server.settings.workers)]
-            keepers = [asyncio.create_task(self._keep(bound, *pair)) for pair in enumerate(first_reports)]
-            started = asyncio.gather(*first_reports)
-            signalled = asyncio.create_task(self._stopping.wait())
-            try:
-                endings: list[asyncio.Future[Any]] = [started, signalled, *keepers]
-                await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-                if started.done():
-                    on_ready(started.result()[0])
-                    await self._keep_broker(bound, signalled)
-            finally:
-                self._stopping.set()
-                started.cancel()
-                bound.stop_accepting()
-                await self._stop(keepers)
-
-    async def _keep_broker(self, bound: BoundListeners, signalled: asyncio.Task[Any]) -> None:
-        """Until the signal. The local broker is this process's child, so no worker can restart it."""
-        while not (await asyncio.wait([signalled], timeout=1))[0]:
-            if bound.broker.local is not None:
+            async with group:
+                for index in range(self._server.settings.workers):
+                    group.start_soon(self._keep, bound, index)
                 try:
-                    bound.broker.local.revive()
-                except SetupError as error:
-                    log.error("%s", error)
+                    await self._all_ready.wait()
+                    on_ready(self._banners[0])
+                    while True:
+                        await anyio.sleep(1)
+                        if bound.broker.local is not None:  # our child, so no worker can restart it
+                            bound.broker.local.revive()
+                finally:
+                    self._running.cancel()
+                    bound.stop_accepting()
+                    await self._stop_workers()
+        if self._failure is not None:
+            raise SetupError(self._failure)
 
     def _on_signal(self, number: int) -> None:
-        if self._stopping.is_set() and number == signal.SIGINT:
+        if self._running.cancel_called and number == signal.SIGINT:
             self._signal_all(signal.SIGKILL)
             os._exit(128 + number)
-        self._stopping.set()
+        self._running.cancel()
 
-    async def _keep(self, bound: BoundListeners, index: int, first_report: asyncio.Future[str]) -> None:
+    async def _keep(self, bound: BoundListeners, index: int) -> None:
         failures = 0
-        while not self._stopping.is_set():
+        while not self._running.cancel_called:
             began = monotonic()
-            failure = await self._run_once(bound, index, first_report)
-            if self._stopping.is_set():
+            with anyio.CancelScope(shield=True):  # a worker is stopped by a signal, and drains first
+                failure = await self._run_once(bound, index)
+            if self._running.cancel_called:
                 return
-            if not first_report.done():
-                first_report.set_exception(SetupError(failure))
-                await self._stopping.wait()
+            if index not in self._banners:
+                self._failure = failure
+                self._running.cancel()
                 return
             failures = 0 if monotonic() - began > _STEADY_SECONDS else failures + 1
             log.error("%s Starting another.", failure)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_BACKOFF.delay(failures) if failures else 0):
-                    await self._stopping.wait()
+            await anyio.sleep(_BACKOFF.delay(failures) if failures else 0)
 
-    async def _run_once(self, bound: BoundListeners, index: int, first_report: asyncio.Future[str]) -> str:
+    async def _run_once(self, bound: BoundListeners, index: int) -> str:
         """Returns how the worker ended."""
         shared = bound.for_worker(index)
         ours, theirs = socket.socketpair()
@@ -165,23 +161,29 @@ class Supervisor:
             # Not on the command line, which other users can read: settings hold passwords.
             orders = self._orders | {"overrides": bound.settings, "shared": dataclasses.asdict(shared)}
             writer.write(json.dumps(orders).encode() + b"\n")
-            if self._stopping.is_set():
+            if self._running.cancel_called:
                 self._signal_all(signal.SIGTERM)
             report = json.loads(await reader.readline() or "{}")
-            if "banner" in report and not first_report.done():
-                first_report.set_result(report["banner"])
+            if "banner" in report:
+                self._banners[index] = report["banner"]
+                if len(self._banners) == self._server.settings.workers:
+                    self._all_ready.set()
             await process.wait()
         code = await process.wait()
         ending = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
         return report.get("error") or f"Worker {index} (process {process.pid}) {ending}."
 
-    async def _stop(self, keepers: list[asyncio.Task[None]]) -> None:
+    async def _stop_workers(self) -> None:
         self._signal_all(signal.SIGTERM)
-        _, late = await asyncio.wait(keepers, timeout=self._server.settings.grace + _EXIT_SECONDS)
-        if late:
+        with anyio.move_on_after(self._server.settings.grace + _EXIT_SECONDS, shield=True):
+            while alive := self._alive():
+                await alive[0].wait()
+        if late := self._alive():
             log.error("Killing %d workers that did not stop in time.", len(late))
             self._signal_all(signal.SIGKILL)
-        await asyncio.gather(*keepers)
+
+    def _alive(self) -> list[asyncio.subprocess.Process]:
+        return [process for process in self._processes.values() if process.returncode is None]
 
     def _signal_all(self, number: int) -> None:
         for process in self._processes.values():
