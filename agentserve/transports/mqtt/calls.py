@@ -8,12 +8,13 @@ from collections import Counter, deque
 from collections.abc import Coroutine, Hashable
 from typing import Any
 
-from agentserve.core.calls import Event
+from agentserve.core.calls import FINAL_EVENTS, Call, Event
 from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.frames.connection import Connection
+from agentserve.core.frames.encoding import CallId
 from agentserve.core.limits import at_capacity
 from agentserve.core.problems import Problem, quoted
 from agentserve.transports.mqtt import topics
-from agentserve.transports.mqtt.brokered_call import BrokeredCall
 from agentserve.transports.mqtt.outbox import MqttOutbox
 from agentserve.transports.mqtt.replies import Replies, failure
 from agentserve.transports.mqtt.reply_cache import CachedReply, ReplyCache
@@ -75,6 +76,7 @@ class Calls:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def ended(self, live: BrokeredCall, event: Event) -> None:
+        """The call has its last event."""
         _, topic, _ = key = live.key
         self._live[key].remove(live)
         if not self._live[key]:
@@ -89,6 +91,7 @@ class Calls:
                 self.records.keep(live.fingerprint, live.record)
 
     def answered(self, live: BrokeredCall) -> None:
+        """The outbox has taken that event."""
         self._unanswered.discard(live)
 
     async def _queue(self, request: MqttRequest) -> None:
@@ -202,6 +205,59 @@ class Calls:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+
+class BrokeredCall:
+    """One call that came through the broker."""
+
+    call: Call | None = None  # None if the frame handler refused the frame, and once it is answered
+    task: asyncio.Task[Any] | None = None  # set while the last event waits for the outbox
+
+    def __init__(
+        self, owner: Calls, request: MqttRequest, replies: Replies, fingerprint: bytes | None
+    ) -> None:
+        self.id: CallId = request.frame["id"]
+        self.key = request.key
+        self.fingerprint = fingerprint
+        self.record = None if fingerprint is None else CachedReply()
+        self._owner = owner
+        self._replies = replies
+        self._deadline = request.deadline
+        self.connection = Connection(
+            owner.dispatcher,
+            self._send,
+            "mqtt",
+            meta=request.meta,
+            agent=request.agent,
+            brokered=True,
+            prepare=self._prepare,
+        )
+
+    def _prepare(self, call: Call) -> None:
+        self.call = call
+        call.deadline = self._deadline
+        self._replies.on_failure = self._stop
+
+    def _stop(self, problem: Problem) -> None:
+        if self.call is not None:  # on a later turn of the loop, since a call cannot interrupt itself
+            asyncio.get_running_loop().call_soon(self.call.cancel, problem)
+
+    async def _send(self, call_id: CallId, event: Event) -> None:
+        if self.call is None or event.kind == "rejected":
+            await self._replies.refuse(call_id, event)
+            return
+        if self.record is not None:
+            self.record.add(event)
+        if event.kind not in FINAL_EVENTS:
+            await self._replies.send(call_id, event)
+            return
+        self._owner.ended(self, event)
+        self.task = asyncio.current_task()
+        try:
+            await self._replies.send(call_id, event)
+        finally:
+            self._owner.answered(self)
+            self.call = self.task = self.record = None  # free the payloads without waiting for the collector
 
 
 def _rejection(error: Exception) -> Event:

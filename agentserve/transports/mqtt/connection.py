@@ -309,5 +309,5 @@ class BrokerConnection(aiomqtt.Client):
             self.lost = BrokerError(f"it hung up, saying {str(code)!r}")
 
     def _on_unreadable(self, failed: asyncio.Future[None]) -> None:
-        """paho raises many kinds of error for a packet that it cannot read, and aiomqtt leaves them here."""
+        """aiomqtt leaves here whatever paho raises for a packet, and would go on reading."""
         self.close(f"it sent something that is not MQTT 5 ({type(failed.exception()).__name__})")

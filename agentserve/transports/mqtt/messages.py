@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
+from typing import NamedTuple
 
 from paho.mqtt.properties import Properties, VariableByteIntegers
 
@@ -35,10 +36,9 @@ class MqttMessage:
         self.size = 1 + (rest.bit_length() + 6) // 7 + rest  # of the whole packet
 
 
-class Refusal:
-    def __init__(self, reason: str, too_large: bool = False) -> None:
-        self.reason = reason
-        self.too_large = too_large
+class Refusal(NamedTuple):
+    reason: str
+    too_large: bool = False
 
 
 class _Packed(Properties):

@@ -209,8 +209,19 @@ async def test_logger_is_silent_about_an_answer_that_comes_too_late(connect, mon
     assert not caplog.records
 
 
-async def test_disconnected_holds_what_paho_raises(connect):
+async def test_disconnected_holds_what_paho_raises(connect, monkeypatch):
     connection, peer = await connect()
-    peer.say("40 03 0001 03")  # no such reason code
-    with pytest.raises(BrokerError, match="not MQTT 5"):
+    monkeypatch.setattr(connection._client, "_packet_handle", lambda: [][0])
+    peer.say(publish(b"a"))
+    with pytest.raises(BrokerError, match=r"not MQTT 5 \(IndexError"):
         await connection.receive()
+    assert await peer.hear() == DISCONNECT_WITH_WILL
+
+
+async def test_properties_go_out_as_they_were_packed_and_come_in_as_attributes(connect):
+    connection, peer = await connect()
+    packet = publish(b"a", properties=user_property("note", "x"))
+    connection.send(sent := MqttMessage("t", b"a", 0, print, user_property("note", "x")))
+    assert await peer.reader.readexactly(sent.size) == packet
+    peer.say(packet)
+    assert vars((await connection.receive()).properties)["UserProperty"] == [("note", "x")]
