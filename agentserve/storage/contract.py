@@ -75,10 +75,6 @@ class Write(NamedTuple):
     cut_after: int | None = None  # and beyond this one, before appending
     delete: bool = False  # remove the record instead, with its log and entries
 
-    @classmethod
-    def deleting(cls, kind: str, id: str, expected: int | None = ANY) -> Write:
-        return cls(Record(kind, id, 0, b""), expected, delete=True)
-
 
 class Store(ABC):
     """Many processes share one. A write returns only once it is durable, and any read then sees it.

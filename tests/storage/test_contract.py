@@ -43,8 +43,8 @@ async def test_what_is_written_is_read_and_heard_elsewhere_until_deleted(open_st
         return await writer.write(Write(record, ANY)) and id in heard
 
     await until(heard_of_a_write)
-    assert not await writer.write(Write.deleting("note", id, 2**62 - 1))
-    assert await writer.write(Write.deleting("note", id, 2**62))
+    assert not await writer.write(Write(record, 2**62 - 1, delete=True))
+    assert await writer.write(Write(record, 2**62, delete=True))
     assert (await reader.get("note", id), await reader.entry("note", id, "page")) == (None, None)
     assert await reader.log("note", id, 0, 9) == await reader.find("note", "mine", None, 9) == []
     assert await reader.count("note", "next") == await reader.count("note", "mine") == 0

@@ -110,7 +110,7 @@ async def test_no_write_or_lookup_walks_an_index(stack, tmp_path):
     hundreds = []
     for db in (store._reader, store._writer._db):
         db.set_progress_handler(lambda: hundreds.append(1), 100)
-    assert await store.write(note(5000, 0.1), note("new", 0.2), Write.deleting("note", "6000"))
+    assert await store.write(note(5000, 0.1), note("new", 0.2), note(6000, 0)._replace(delete=True))
     assert await store.due("note", "next", 1e9, 3) == ["0", "5000", "new"]
     assert [record.id for record in await store.find("note", "ann", "6001", 2)] == ["600", "60"]
     await store.tidy()

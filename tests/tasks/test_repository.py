@@ -94,7 +94,7 @@ async def test_keys_swap_and_expire(open_store):
     store = await open_store()
     assert [await store.setdefault("shared", value) for value in (b"first", b"second")] == [b"first"] * 2
     first = await store.get(VALUE, "shared")
-    assert not await store.write(Write.deleting(VALUE, "shared", first.revision + 1))
+    assert not await store.write(Write(first, first.revision + 1, delete=True))
     assert await store.write(Write(Record.value("shared", b"brief", time.time() + 0.05), first.revision))
     await until(lambda: store.write(Write(Record.value("shared", b"again"), None)))
     await store.tidy()

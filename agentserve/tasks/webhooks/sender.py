@@ -10,13 +10,13 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-import random
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
+from agentserve.core.backoff import Backoff
 from agentserve.storage.contract import Logged, StoreError
 from agentserve.tasks.record import Change, Task, Webhook
 from agentserve.tasks.repository import TaskRepository
@@ -38,8 +38,8 @@ class Retries:
     first_wait: float
 
     def wait(self, failures: int, asked: float) -> float:
-        doubled = self.first_wait * 2.0 ** min(failures - 1, 32)
-        return min(max(doubled * random.uniform(0.8, 1.2), asked), _LONGEST_WAIT)
+        doubled = Backoff(1.2 * self.first_wait, jitter=1 / 3).delay(failures)  # a fifth either way
+        return min(max(doubled, asked), _LONGEST_WAIT)
 
     def settle(self, task: Task, hook: Webhook, cursor: int, failure: Failure | None, now: float) -> bool:
         """Record that events up to `cursor` were delivered. Returns whether any was given up on."""

@@ -12,12 +12,13 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from email.utils import parsedate_to_datetime
 from typing import Protocol, TypeAlias
 
+import orjson
+
 from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.ports import Service
 from agentserve.core.problems import Problem, SetupError, quoted
-from agentserve.core.values import jsontext
 from agentserve.storage.contract import Logged, StoreError
 from agentserve.tasks.lifecycle import timestamp
 from agentserve.tasks.record import Change, Task, Webhook
@@ -38,16 +39,16 @@ Style: TypeAlias = Callable[[Task, Logged], Awaitable[bytes | None]]
 
 
 async def event_payload(task: Task, event: Logged) -> bytes:
-    head = {
+    members = {
         "type": f"task.{event.kind}",
         "timestamp": timestamp(event.at),
         "task": task.id,
         "agent": task.agent,
         "skill": task.skill,
         "seq": event.seq,
+        "data": orjson.Fragment(event.data),  # so that no number is read and written again
     }
-    # The event's text goes in as it was logged, so that no number is read and written again.
-    return b'%s,"data":%s}' % (jsontext.dumps(head)[:-1], event.data)
+    return orjson.dumps(members)
 
 
 class WebhookPoster(Protocol):
