@@ -15,9 +15,10 @@ from pathlib import Path
 import uvloop
 
 from agentserve.core.calls import Event
+from agentserve.core.principals import owner_of
 from agentserve.storage.sqlite.store import SqliteStore
 from agentserve.tasks import lifecycle
-from agentserve.tasks.record import Change, Policy, Task, new_task_id, owner_of
+from agentserve.tasks.record import Change, Policy, Task, new_task_id
 from benchmarks.apps import durable
 from benchmarks.drivers import HttpConnection
 from benchmarks.harness import Bench, Driver, Lane, Process, expect

@@ -10,6 +10,9 @@ import uvloop
 from hypothesis import HealthCheck, settings
 
 from agentserve import Server
+from agentserve.core.dispatch.access import Public
+from agentserve.core.operations import Operation
+from agentserve.server import server as server_module
 from tests.support import fixtures, wires
 from tests.support.processes import FREE_PORTS, ServerProcess
 
@@ -94,6 +97,30 @@ def serve(stack, tmp_path):
         return await stack.enter_async_context(Server(agents, **(defaults | options)))
 
     return start
+
+
+@pytest.fixture
+def extend(monkeypatch):
+    """Adds a feature, a function of the runtime, to the servers that the test goes on to start."""
+
+    def add(install):
+        before = server_module.install_features
+        monkeypatch.setattr(
+            server_module, "install_features", lambda runtime: (before(runtime), install(runtime))
+        )
+
+    return add
+
+
+@pytest.fixture
+def declare(extend):
+    """Adds an operation to those servers. It is public unless the test says otherwise."""
+
+    def add(name, handler, **options):
+        operation = Operation(name, handler, **{"access": Public()} | options)
+        extend(lambda runtime: runtime.dispatcher.declare(operation))
+
+    return add
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Any, TypeVar, Unpack, overload
 
 from agentserve.client.calls import results
-from agentserve.client.calls.following import Follower, Operation
+from agentserve.client.calls.following import Follower, OperationCall
 from agentserve.client.calls.handles import TaskHandle
 from agentserve.client.calls.routes import Locator
 from agentserve.client.calls.skills import SkillCall
@@ -83,7 +83,7 @@ class Caller:
         **options: Unpack[Options],
     ) -> AsyncGenerator[dict[str, Any], None]:
         """The records of the caller's tasks at an agent, or at one of its skills, newest first."""
-        listing = Operation(self._locator, uri, self._options_for(options), self._max_message)
+        listing = self._operation(uri, options)
         target = await listing.locate()
         filters = {"agent": target.agent, "status": status, "labels": dict(labels) if labels else None}
         filters["skill"] = target.skill if target.skill and _names_skill(uri, target.skill) else None
@@ -97,7 +97,7 @@ class Caller:
 
     async def resolve(self, uri: Uri, **options: Unpack[Options]) -> Resolution:
         """Where the URI leads, with the agent's descriptor. Nothing is called. Raises a ResolutionError."""
-        lookup = Operation(self._locator, uri, self._options_for(options), self._max_message)
+        lookup = self._operation(uri, options)
         return await lookup.within(self._locator.resolve(uri, lookup.options, lookup.keyring))
 
     def _options_for(self, given: Options, defaults: Options | None = None) -> Options:
@@ -122,6 +122,9 @@ class Caller:
             return follower
 
         return TaskHandle(uri, task_id, follow, known=submitted is not None)
+
+    def _operation(self, uri: Uri, options: Options) -> OperationCall:
+        return OperationCall(self._locator, uri, self._options_for(options), self._max_message)
 
     def _begin(self, uri: Uri, params: Any, options: Options) -> SkillCall:
         return SkillCall(self._locator, uri, params, self._options_for(options), self._max_message)

@@ -73,8 +73,11 @@ class Call:
     deadline: float = math.inf  # the caller's, on the `time.monotonic` clock
     base_url: str | None = None  # where the caller reached us, for documents that hold addresses
     resource: str | None = None  # the path under base_url that an HTTP caller asked for
+    stand_in: Principal | None = None  # owns what a caller without credentials stores
 
     # Set from inside the server.
+    operands: Any = None  # an operation's, as its model has read them
+    subject: Any = None  # what an operation's access rule has looked up
     principal: Principal | None = None  # given beforehand, it replaces authentication but not scopes
     parent: Call | None = None  # the call whose skill made this one
     task_id: str | None = None  # this is an attempt at a task, which was admitted when submitted

@@ -76,13 +76,14 @@ class Gate:
             refusal = Problem.of("forbidden", detail, missing_scopes=missing)
             raise self._challenged(call, refusal, "insufficient_scope", scope=" ".join(sorted(self.scopes)))
 
-    async def vouches_for(self, call: Call) -> bool:
-        """Whether the call's credentials would pass, leaving the call as it is."""
-        try:
-            principal = call.principal or await self.identify(call)
-        except Problem:
-            return False
-        return principal is not None and self.permits(principal)
+    def variant(self, scopes: Iterable[str] = (), public: bool = False, auth: Auth | None = None) -> Gate:
+        """For something other than this gate's skill: other rules and no tenant, but the same defences."""
+        gate = Gate(auth or self.authenticators, scopes, public)
+        gate.logins, gate.used_tokens = self.logins, self.used_tokens
+        # A client told of this skill's scope would ask for that, and not for all that the metadata lists.
+        if hints := self.hints:
+            gate.hints = lambda call: {name: text for name, text in hints(call).items() if name != "scope"}
+        return gate
 
     def permits(self, principal: Principal) -> bool:
         return self.tenant in (None, principal.tenant) and self.scopes <= principal.scopes

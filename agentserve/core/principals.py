@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
 from agentserve.core.problems import Problem
+from agentserve.core.values import jsontext
 
 
 def scope_names(given: Iterable[str]) -> tuple[str, ...]:
@@ -51,6 +52,14 @@ class Principal:
     def identity(self) -> tuple[str, str, str]:
         """Equal for two principals exactly when they are the same caller."""
         return (self.tenant or "", self.issuer, self.subject)
+
+
+ANONYMOUS = ""
+
+
+def owner_of(principal: Principal | None) -> str:
+    """How a caller is named in what is stored for it."""
+    return ANONYMOUS if principal is None else jsontext.dumps(principal.identity).decode()
 
 
 @dataclass(frozen=True, slots=True)

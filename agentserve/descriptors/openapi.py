@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import quote
 
 from agentserve.core import media
 from agentserve.core.definition.catalog import CompiledAgent, CompiledSkill
+from agentserve.core.dispatch.access import Public
 from agentserve.core.gate import Gate
+from agentserve.core.operations import AGENT_BASE, Operation, Route
+from agentserve.core.values.conversion import reader_for
 from agentserve.core.values.schemas import Schema, admitted_types, item_schema
 from agentserve.descriptors import openapi_parts as parts
 from agentserve.descriptors.addresses import Addresses
@@ -24,13 +28,20 @@ _CUSTOM = {
 }
 
 
-def openapi(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
+def openapi(agent: CompiledAgent, addresses: Addresses, operations: Iterable[Operation]) -> dict[str, Any]:
     definition, schemas = agent.definition, SharedSchemas(parts.SCHEMAS)
     skills = agent.skills.values()
     base = path_of(agent)
     paths = {f"{base}/{quote(skill.id)}": _operations(skill, schemas) for skill in skills}
     # Whoever may start a task may follow it.
     ways_in = dict.fromkeys(tuple(way) for skill in skills for way in _security(skill.gate) or [{}])
+    security: list[Any] = [{name: [] for name in way} for way in ways_in]
+    for operation in (one for one in operations if one.summary):
+        for route in operation.routes or [Route.default(operation.name)]:
+            if route.method != "HEAD":
+                row = _declared(operation, route, schemas)
+                row["security"] = [] if isinstance(operation.access, Public) else security
+                paths.setdefault(route.path.replace(AGENT_BASE, base), {})[route.method.lower()] = row
     components = parts.components()
     components["schemas"] |= schemas.named
     components["securitySchemes"] = {
@@ -48,10 +59,54 @@ def openapi(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
         "info": without_empty(info),
         "externalDocs": definition.documentation_url and {"url": definition.documentation_url},
         "servers": addresses.http and [{"url": addresses.http}],
-        "paths": paths | parts.task_paths([{name: [] for name in way} for way in ways_in]),
+        "paths": paths,
         "components": without_empty(components),
     }
     return without_empty(document)
+
+
+def _declared(operation: Operation, route: Route, schemas: SharedSchemas) -> dict[str, Any]:
+    whole = reader_for(operation.operands).schema if operation.operands else {}
+    model = schemas.add(whole | {"title": None})  # with a title, it would be shared whole
+    fields = {name: _without_null(schema) for name, schema in model.get("properties", {}).items()}
+    required = model.get("required", ())
+    parameters = [
+        parts.parameter(name, fields.pop(name, {"type": "string"}), "path", required=True)
+        for name in re.findall(r"{(\w+)}", route.path.removeprefix(AGENT_BASE))
+    ]
+    headers = [
+        parts.parameter(name, fields[operand], "header") if operand else parts.header(name)
+        for name, operand in route.headers.items()
+    ]
+    row_id = route.id or f"op:{operation.name}"
+    row: dict[str, Any] = {
+        "operationId": row_id,
+        "summary": operation.summary,
+        "tags": [row_id.partition(":")[0]],
+    }
+    if not route.has_body:
+        for key, operand in route.pairs.items():
+            del fields[operand]
+            fields[key] = parts.PAIRS
+        parameters += [
+            parts.parameter(name, schema, required=name in required) for name, schema in fields.items()
+        ]
+    elif fields:
+        body = {
+            "type": "object",
+            "properties": fields,
+            "required": [name for name in required if name in fields],
+        }
+        row["requestBody"] = {"required": True, "content": parts.as_json(body)}
+    if operation.timing != "unary":
+        success = parts.event_stream({})
+    elif route.status == 204:
+        success = {"description": "It is done."}
+    else:
+        result = parts.ours(operation.returns) if operation.returns else {}
+        success = {"description": "The result.", "content": parts.as_json(result)}
+    responses = {str(route.status): success} | parts.problems("401", "403", "404", "409")
+    return row | {"parameters": [*parameters, *headers], "responses": responses}
 
 
 def _operations(skill: CompiledSkill, schemas: SharedSchemas) -> dict[str, Any]:

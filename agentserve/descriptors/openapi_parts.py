@@ -16,6 +16,7 @@ _TEXT = {"type": "string"}
 _TIME = {"type": "string", "format": "date-time"}
 _COUNT = {"type": "integer", "minimum": 0}
 _STATUS = {**_TEXT, "enum": ["queued", "running", "input-required", "succeeded", "failed", "cancelled"]}
+PAIRS = {"type": "array", "items": _TEXT, "description": "Each is `name=value`."}
 _HEADERS = {
     "Prefer": (_TEXT, "`respond-async` runs the call as a task. `wait=N` gives a task N seconds to finish."),
     "Idempotency-Key": (_TEXT, "A repeat with the same key gets the first call's outcome."),
@@ -43,8 +44,16 @@ def ours(name: str) -> Schema:
     return {"$ref": f"{SCHEMAS}agentserve.{name}"}
 
 
+def parameter(name: str, schema: Schema, place: str = "query", required: bool = False) -> dict[str, Any]:
+    return {"name": name, "in": place, "schema": schema} | ({"required": True} if required else {})
+
+
+def header(name: str) -> dict[str, Any]:
+    return {"$ref": f"#/components/parameters/{name}"}
+
+
 def headers(*leaving_out: str) -> list[dict[str, str]]:
-    return [{"$ref": f"#/components/parameters/{name}"} for name in _HEADERS if name not in leaving_out]
+    return [header(name) for name in _HEADERS if name not in leaving_out]
 
 
 def problems(*statuses: str) -> dict[str, Any]:
@@ -112,49 +121,6 @@ def components() -> dict[str, Any]:
     }
 
 
-def task_paths(security: list[dict[str, list[str]]]) -> dict[str, Any]:
-    def operation(name: str, summary: str, success: dict[str, Any], *more: Any, **members: Any) -> Any:
-        named = [] if name == "list" else [{**_parameter("task", _TEXT, "path"), "required": True}]
-        return {
-            "operationId": f"tasks:{name}",
-            "summary": summary,
-            "tags": ["tasks"],
-            "parameters": [*named, *more],
-            "responses": success | problems("401", "403", "404", "409"),
-            "security": security,
-            **members,
-        }
-
-    task = {"200": {"description": "The task as it is now.", "content": as_json(ours("Task"))}}
-    page = _object({"tasks": {"type": "array", "items": ours("Task")}, "next": _or_null(_TEXT)})
-    listing = {"200": {"description": "Newest first. `next` is the next cursor.", "content": as_json(page)}}
-    filters: dict[str, Schema] = {
-        "status": _STATUS,
-        "agent": _TEXT,
-        "skill": _TEXT,
-        "label": {"type": "array", "items": _TEXT, "description": "Each is `name=value`."},
-        "limit": {"type": "integer", "minimum": 1, "maximum": 500},
-        "cursor": _TEXT,
-    }
-    by_filter = [_parameter(name, schema) for name, schema in filters.items()]
-    resume = (_parameter("after", _COUNT), _parameter("Last-Event-ID", _COUNT, "header"))
-    answer = {"required": True, "content": as_json(_object({"question": _TEXT, "data": {}}))}
-    return {
-        "/tasks": {"get": operation("list", "List the caller's tasks", listing, *by_filter)},
-        "/tasks/{task}": {
-            "get": operation("get", "Read a task", task, {"$ref": "#/components/parameters/Prefer"}),
-            "delete": operation("delete", "Erase a task", {"204": {"description": "It is erased."}}),
-        },
-        "/tasks/{task}/events": {
-            "get": operation("events", "Follow a task", {"200": event_stream({})}, *resume)
-        },
-        "/tasks/{task}/answer": {
-            "post": operation("answer", "Answer its question", task, requestBody=answer)
-        },
-        "/tasks/{task}/cancel": {"post": operation("cancel", "Cancel a task", task)},
-    }
-
-
 def _schemas() -> dict[str, Schema]:
     faults = {"type": "array", "items": _object({"pointer": _TEXT, "detail": _TEXT})}
     status = {"type": "integer", "minimum": 400, "maximum": 599}
@@ -173,6 +139,7 @@ def _schemas() -> dict[str, Schema]:
         "updated": _TIME,
     }
     event = _object({"event": {**_TEXT, "not": {"const": "chunk"}}}, {"data": {}, "seq": _COUNT})
+    page = _object({"tasks": {"type": "array", "items": ours("Task")}, "next": _or_null(_TEXT)})
     about_events = (
         "Any frame but a chunk, such as `progress`, `heartbeat` or `result`. An `error` has the members of "
         "a problem in place of `data`. Ignore an event that you do not know."
@@ -180,6 +147,7 @@ def _schemas() -> dict[str, Schema]:
     return {
         "Problem": _object(problem, {"instance": _TEXT, "errors": faults}),
         "Task": _object(task, {"seq": _COUNT, "labels": {"type": "object", "additionalProperties": _TEXT}}),
+        "TaskPage": page | {"description": "Newest first. `next` is the next cursor."},
         "Event": event | {"description": about_events},
     }
 
@@ -194,7 +162,3 @@ def _frame(event: str, data: Schema) -> Schema:
 
 def _or_null(schema: Schema) -> Schema:
     return {"anyOf": [schema, {"type": "null"}]}
-
-
-def _parameter(name: str, schema: Schema, place: str = "query") -> dict[str, Any]:
-    return {"name": name, "in": place, "schema": schema}

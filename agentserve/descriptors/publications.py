@@ -8,9 +8,11 @@ from collections.abc import Awaitable, Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from agentserve.core.calls import Call, Emit, Event, Handler
-from agentserve.core.definition.catalog import CompiledAgent
+from agentserve.core.calls import Call, Emit, Event
+from agentserve.core.definition.catalog import Catalog, CompiledAgent
+from agentserve.core.dispatch.access import AgentVisible, Public
 from agentserve.core.dispatch.versions import select_agent
+from agentserve.core.operations import AGENT_BASE, Operation, Route
 from agentserve.core.problems import Problem
 from agentserve.core.values.conversion import to_json
 from agentserve.descriptors.addresses import Addresses
@@ -46,19 +48,21 @@ class Publications:
         self.protocols: dict[str, Locate] = {}  # beside the descriptor's transports, such as `mcp`
         self._built: OrderedDict[Hashable, Document] = OrderedDict()
 
-    def add(self, publication: Publication) -> Handler:
+    def add(self, publication: Publication) -> Operation:
         """Returns its operation."""
         self.kinds[publication.op] = publication
 
-        async def operation(call: Call, emit: Emit) -> Event:
-            agent = await self._subject(publication, call)
-            document = await self.document(publication, agent, call.base_url)
+        async def answer(call: Call, emit: Emit) -> Event:
+            document = await self.document(publication, call.subject, call.base_url)
             event = document.as_reply(call)
             if call.transport != "http" and "json" not in publication.media_type:
                 return Event.of("result", document.body.decode())
             return event
 
-        return operation
+        paths = [publication.path and AGENT_BASE + publication.path, publication.root_path]
+        routes = [Route("GET", path) for path in paths if path]
+        access = _Readable(publication) if publication.of_agent else Public()
+        return Operation(publication.op, answer, access=access, routes=routes, read_only=True)
 
     async def document(
         self, publication: Publication, agent: CompiledAgent | None, base_url: str | None = None
@@ -84,25 +88,27 @@ class Publications:
             if kind.link and kind.path and not (kind.public_only and agent.private)
         }
 
-    async def _subject(self, publication: Publication, call: Call) -> CompiledAgent | None:
-        """The agent whose document the call may have, or None for the server's."""
-        if publication.of_agent is None:
-            return None
-        if call.agent or publication.of_server is None:
-            return await self._agent(publication, call)
+
+class _Readable(AgentVisible):
+    """The subject is the agent whose document the call may have, or None for the server's."""
+
+    def __init__(self, publication: Publication) -> None:
+        self._publication = publication
+
+    async def admit(self, call: Call, catalog: Catalog) -> CompiledAgent | None:
+        if call.agent or self._publication.of_server is None:
+            agent = select_agent(catalog, call)
+            if self._publication.public_only and agent.private:
+                raise Problem.of("not-found", "This document is published for public agents only.")
+            return await self.check(call, agent)
         # The root always answers, so it passes over a default agent that is private or retired.
         unchanged = call.reply_meta
         try:
-            if not select_agent(self.publisher.catalog, call).private:
-                return await self._agent(publication, call)
+            if not (agent := select_agent(catalog, call)).private:
+                return await self.check(call, agent)
         except Problem:
             call.reply_meta = unchanged
         return None
-
-    async def _agent(self, publication: Publication, call: Call) -> CompiledAgent:
-        if publication.public_only and select_agent(self.publisher.catalog, call).private:
-            raise Problem.of("not-found", "This document is published for public agents only.")
-        return await self.publisher.readable_agent(call)
 
 
 async def _build(publication: Publication, agent: CompiledAgent | None, addresses: Addresses) -> Document:

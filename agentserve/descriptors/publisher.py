@@ -12,13 +12,15 @@ from typing import Any
 from agentserve.core import media
 from agentserve.core.calls import Call, Emit, Event
 from agentserve.core.definition.catalog import Catalog, CompiledAgent
-from agentserve.core.dispatch.identity import Viewer
-from agentserve.core.dispatch.versions import select_agent, signal_lifecycle
+from agentserve.core.dispatch.access import AgentVisible, Public
+from agentserve.core.dispatch.identity import Identity
+from agentserve.core.operations import AGENT_BASE, Operation, Route
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values.conversion import to_json
 from agentserve.descriptors.addresses import Addresses, Site
 from agentserve.descriptors.descriptor import MEDIA_TYPE, agent_url, descriptor, media_type
 
+LISTING = "/.well-known/agents.json"
 MAX_AGE = 60
 # The Host header picks the addresses, so callers decide how many variants of a document there are.
 VARIANTS = 4
@@ -64,26 +66,24 @@ class Publisher:
         """Something that an amendment publishes has changed."""
         self._descriptor.cache_clear()
 
-    async def readable_agent(self, call: Call) -> CompiledAgent:
-        """The agent that the call names, if its caller may read about it and it has not retired."""
-        agent = select_agent(self.catalog, call)
-        if agent.private:
-            await agent.gate.admit(call)
-        call.reply_meta = {**call.reply_meta, "vary": "accept, x-agent-version"}
-        signal_lifecycle(call, agent)
-        return agent
+    def operations(self) -> list[Operation]:
+        own = [Route("GET", AGENT_BASE + "/agent.json")]
+        listing = [Route("GET", LISTING), Route("GET", LISTING + "/{tenant}")]
+        return [
+            Operation("describe", self.describe, access=AgentVisible(), routes=own, read_only=True),
+            Operation("agents", self.list_agents, access=Public(), routes=listing, read_only=True),
+        ]
 
     async def describe(self, call: Call, emit: Emit) -> Event:
-        agent = await self.readable_agent(call)
         if call.accept and media.negotiate(call.accept, _READABLE_AS) is None:
             raise Problem.of("not-acceptable", f"A descriptor is {MEDIA_TYPE}, which Accept leaves out.")
-        return self.descriptor(agent, call.base_url).as_reply(call)
+        return self.descriptor(call.subject, call.base_url).as_reply(call)
 
     async def list_agents(self, call: Call, emit: Emit) -> Event:
         """`agents.json`, for the server or for the tenant that the operation names."""
-        tenant, viewer = call.params.get("tenant"), Viewer(call)
+        tenant, caller = call.params.get("tenant"), Identity(call)
         agents = [
-            one for one in self.catalog if one.definition.tenant == tenant and await viewer.may_know_of(one)
+            one for one in self.catalog if one.definition.tenant == tenant and await caller.may_know_of(one)
         ]
         if tenant is not None and not agents:
             raise Problem.of("not-found", f"There is no tenant {quoted(tenant)}.")

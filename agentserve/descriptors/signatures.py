@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition.catalog import CompiledAgent
+from agentserve.core.dispatch.access import AgentVisible, Public
+from agentserve.core.operations import AGENT_BASE, Operation, Route
 from agentserve.core.problems import Problem, SetupError, unavailable
 from agentserve.core.values.conversion import to_json
 from agentserve.descriptors.addresses import Addresses
@@ -65,34 +67,36 @@ class Signatures:
             self._seen = seen
         return self._signer
 
-    def signed(self, operation: Handler) -> Handler:
-        """Wrap an operation that answers with a `Document`, so that its HTTP responses are signed."""
+    def operations(self) -> list[Operation]:
+        detached, keys = [Route("GET", AGENT_BASE + "/-/agent.jws")], [Route("GET", JWKS_PATH)]
+        return [
+            Operation(
+                "describe.jws", self._detached_jws, access=AgentVisible(), routes=detached, read_only=True
+            ),
+            Operation("jwks", self._key_set, access=Public(), routes=keys, read_only=True),
+        ]
+
+    def stage(self, operation: Operation, handler: Handler) -> Handler:
+        """Signs the HTTP responses of each operation that answers with a descriptor."""
 
         async def signing(call: Call, emit: Emit) -> Event:
             if call.transport != "http":
-                return await operation(call, emit)
+                return await handler(call, emit)
             signer = await self._ready_signer()
-            event = await operation(call, emit)
+            event = await handler(call, emit)
             created = int(self.clock() - BACKDATING) // RENEWAL * RENEWAL
             headers = tuple(call.reply_meta.items())
             call.reply_meta = {**call.reply_meta, **self._fields(signer, event.data, headers, created)}
             return event
 
-        return signing
+        return signing if operation.handler == self._publisher.describe else handler
 
-    def detached(self, operation: Handler) -> Handler:
-        """An operation that answers with the detached JWS of another's document, under the same rules."""
+    async def _detached_jws(self, call: Call, emit: Emit) -> Event:
+        signer = await self._ready_signer()
+        body = self._publisher.descriptor(call.subject, call.base_url).as_reply(call).data
+        return self._detached(signer, body, call.subject.private).as_reply(call)
 
-        async def signature(call: Call, emit: Emit) -> Event:
-            signer = await self._ready_signer()
-            call.accept = None
-            body = (await operation(call, emit)).data
-            private = "private" in call.reply_meta.get("cache-control", "")
-            return self._detached(signer, body, private).as_reply(call)
-
-        return signature
-
-    async def key_set(self, call: Call, emit: Emit) -> Event:
+    async def _key_set(self, call: Call, emit: Emit) -> Event:
         await self._ready_signer()
         document = Document.of(to_json({"keys": await self.public_keys()}), "application/jwk-set+json")
         # A cache that held this past a rotation would make good signatures fail.

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from agentserve.core.calls import Call
+from agentserve.core.definition.catalog import Catalog
+from agentserve.core.dispatch.access import Public
 from agentserve.core.gate import Gate
+from agentserve.core.operations import Access
 from agentserve.core.principals import Authenticator, Principal
 from agentserve.core.problems import Problem
 from agentserve.registry.catalogue.entries import ADMIN_SCOPE, WRITE_SCOPE
@@ -12,38 +15,39 @@ from agentserve.security.auth.api_keys import APIKeys
 ADMIN = Principal("admin", [ADMIN_SCOPE, WRITE_SCOPE], issuer="admin-key")
 
 
-class Doorway:
-    """The server's own authenticators, as `gate` has them, and before them the admin key."""
+class Readers(Public):
+    """Anyone, as known to the admin key or else to the server's own authenticators, which `gate` has."""
 
     def __init__(self, gate: Gate, admin_key: str | None) -> None:
         self.knows_callers = bool(gate.authenticators)
-        self._model = gate
+        self._gate = gate
         admin: list[Authenticator] = [APIKeys({admin_key: ADMIN})] if admin_key else []
         self._authenticators = [*admin, *gate.authenticators]
-        self._open = Gate(self._authenticators, public=True)
 
-    async def identify(self, call: Call) -> Principal | None:
-        """None for a caller without credentials. Raises `unauthenticated` for bad ones."""
-        await self._equipped(self._open).admit(call)
-        return call.principal
+    async def identify(self, call: Call) -> None:
+        """Raises `unauthenticated` for bad credentials."""
+        await self._gate.variant(public=True, auth=self._authenticators).admit(call)
 
-    async def require(self, call: Call, *scopes: str) -> Principal:
-        """Raises `unauthenticated` or `forbidden`."""
+    async def require(self, call: Call, *scopes: str) -> None:
+        """Of a call that has been identified. Raises `unauthenticated` or `forbidden`."""
         if not self._authenticators:
             raise Problem.of(
                 "forbidden",
                 "This registry can identify nobody. Start it with --admin-key or an authenticator.",
             )
-        known = await self.identify(call)
-        if known is None or ADMIN_SCOPE not in known.scopes:
-            await self._equipped(Gate(self._authenticators, scopes)).admit(call)
-        assert call.principal is not None
-        return call.principal
+        if call.principal is None or ADMIN_SCOPE not in call.principal.scopes:
+            await self._gate.variant(scopes, auth=self._authenticators).admit(call)
 
-    def _equipped(self, gate: Gate) -> Gate:
-        gate.logins, gate.used_tokens, gate.hints = (
-            self._model.logins,
-            self._model.used_tokens,
-            self._model.hints,
-        )
-        return gate
+
+class Publishers(Access):
+    """The admin, and callers with the scope to write. The subject is the caller's principal."""
+
+    def __init__(self, readers: Readers) -> None:
+        self._readers = readers
+
+    async def identify(self, call: Call) -> None:
+        await self._readers.identify(call)
+
+    async def admit(self, call: Call, catalog: Catalog) -> Principal | None:
+        await self._readers.require(call, WRITE_SCOPE)
+        return call.principal

@@ -77,7 +77,7 @@ class Discovery(ABC):
             "top": request.top,
             "skip": request.skip,
         }
-        if request.top and end < len(entries) and call.transport == "http":
+        if request.top and end < len(entries) and (call.resource or "").startswith("/agents"):
             kept = [pair for pair in call.query if pair[0] not in ("skip", "offset")]
             path = "/agents/public" if request.public else "/agents"
             page["next"] = f"{call.base_url}{path}?{urlencode([*kept, ('skip', end)])}"

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from agentserve.core.calls import Call
 from agentserve.core.definition.catalog import CompiledAgent
-from agentserve.core.dispatch.identity import Viewer
+from agentserve.core.dispatch.identity import Identity
 from agentserve.core.values import jsontext
 from agentserve.descriptors.descriptor import path_of
 from agentserve.descriptors.publisher import Publisher
@@ -35,8 +35,8 @@ class OwnAgents(Discovery):
                 await self._directory.put([self._described(agent) for agent in self._agents.values()])
                 self._filled = True
         judged_now = (entry.id for entry in self._directory.entries.values() if entry.private)
-        viewer = Viewer(call)
-        shown = {key for key in judged_now if await viewer.is_shown_agent(self._agents[key])}
+        caller = Identity(call)
+        shown = {key for key in judged_now if await caller.is_shown_agent(self._agents[key])}
         return self._directory, lambda entry: entry.id in shown
 
     def record(self, entry: CatalogueEntry, call: Call) -> Record:

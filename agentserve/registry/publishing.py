@@ -15,10 +15,9 @@ from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import jsontext
 from agentserve.core.values.checking import checked, invalid
-from agentserve.registry.access import Doorway
 from agentserve.registry.catalogue.catalogue import Catalogue, Row
 from agentserve.registry.catalogue.crawler import Crawler
-from agentserve.registry.catalogue.entries import WRITE_SCOPE, CatalogueEntry, may_change
+from agentserve.registry.catalogue.entries import CatalogueEntry, may_change
 from agentserve.registry.catalogue.reading import LISTING, Harvest
 from agentserve.registry.catalogue.records import Access, Place, Record, read_record
 from agentserve.registry.catalogue.sites import CrawledSite
@@ -54,15 +53,14 @@ class _Write(BaseModel):
 
 
 class Publishing:
-    def __init__(self, catalogue: Catalogue, doorway: Doorway, crawler: Crawler, shown: StoredAgents) -> None:
+    def __init__(self, catalogue: Catalogue, crawler: Crawler, shown: StoredAgents) -> None:
         self._catalogue = catalogue
         self._entries = catalogue.directory.entries
-        self._doorway = doorway
         self._crawler = crawler
         self._shown = shown
 
     async def put(self, call: Call, emit: Emit) -> Event:
-        publisher = await self._doorway.require(call, WRITE_SCOPE)
+        publisher: Principal = call.subject
         write = checked(_Write, call.params, "The request")
         content = write.content
         if write.entry is None and _names_a_site(content):
@@ -92,7 +90,7 @@ class Publishing:
         return Event("result", jsontext.dumps(self._shown.shown(entry, call)))
 
     async def delete(self, call: Call, emit: Emit) -> Event:
-        publisher = await self._doorway.require(call, WRITE_SCOPE)
+        publisher: Principal = call.subject
         write, catalogue = checked(_Write, call.params, "The request"), self._catalogue
 
         async def plan() -> list[Row]:

@@ -6,7 +6,6 @@ from urllib.parse import quote
 
 from agentserve.core.calls import Call
 from agentserve.descriptors.descriptor import without_empty
-from agentserve.registry.access import Doorway
 from agentserve.registry.catalogue.catalogue import Catalogue
 from agentserve.registry.catalogue.directory import Directory, Entitled
 from agentserve.registry.catalogue.entries import CatalogueEntry, may_change
@@ -15,13 +14,11 @@ from agentserve.registry.discovery import Discovery
 
 
 class StoredAgents(Discovery):
-    def __init__(self, catalogue: Catalogue, doorway: Doorway) -> None:
+    def __init__(self, catalogue: Catalogue) -> None:
         self._catalogue = catalogue
-        self._doorway = doorway
 
     async def view(self, call: Call) -> tuple[Directory, Entitled]:
-        principal = await self._doorway.identify(call)
-        return await self._catalogue.current(), lambda entry: entry.entitles(principal)
+        return await self._catalogue.current(), lambda entry: entry.entitles(call.principal)
 
     def record(self, entry: CatalogueEntry, call: Call) -> Record:
         content = entry.content

@@ -70,7 +70,7 @@ def _task_of(call: Call, event: Event) -> object:
     with contextlib.suppress(Problem):
         if event.kind == "accepted":
             task = event.value.get("id")
-        elif call.op.startswith("task."):
+        elif call.op != "call":
             task = call.params.get("task")
     return task
 

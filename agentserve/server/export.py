@@ -12,14 +12,15 @@ from agentserve.core.calls import Call, discard
 from agentserve.core.problems import Problem, SetupError
 from agentserve.core.values import jsontext, saved
 from agentserve.descriptors import protected_resource
+from agentserve.descriptors.publisher import LISTING
 from agentserve.descriptors.signatures import JWKS_PATH
 from agentserve.server.runtime import Runtime
 from agentserve.server.server import Server, install_features
 from agentserve.storage.files import write_private
+from agentserve.transports.draft01.routes import ROOT_DESCRIPTOR
 
 MANIFEST = ".agentserve-export.json"
 
-_REGISTRY = "/.well-known/agents.json"
 _ABSENT = (401, 403, 404, 410)  # what a stranger would not get from the server either
 
 
@@ -56,7 +57,7 @@ async def documents(server: Server) -> dict[str, ExportedFile]:
             call = Call(place.agent, None, jsontext.dumps(place.operands), {}, "http")
             call.op, call.version, call.base_url = place.op, place.version, settings.public_url
             try:
-                body = (await operation(call, discard)).data
+                body = (await runtime.dispatcher.check_and_run(operation, call, discard)).data
             except Problem as problem:
                 if problem.status not in _ABSENT:
                     raise SetupError(f"{place.path} cannot be made. {problem.detail}") from None
@@ -67,17 +68,18 @@ async def documents(server: Server) -> dict[str, ExportedFile]:
 
 def _places(runtime: Runtime) -> Iterator[_Place]:
     catalog, kinds = runtime.catalog, runtime.publications.kinds.values()
-    yield _Place(_REGISTRY, "agents")
+    yield _Place(LISTING, "agents")
     yield _Place(JWKS_PATH, "jwks")
     yield _Place(protected_resource.WELL_KNOWN, protected_resource.OPERATION)
+    hidden = catalog.default_agent and catalog.default_agent.private
+    if not hidden:
+        yield _Place(ROOT_DESCRIPTOR, "describe-default")
     for kind in kinds:
-        if kind.root_path and (
-            kind.of_server or not (catalog.default_agent and catalog.default_agent.private)
-        ):
+        if kind.root_path and (kind.of_server or not hidden):
             yield _Place(kind.root_path, kind.op)
     # `agents.json` is a file, so it cannot also be the folder that the tenants' registries are served from.
     for tenant in dict.fromkeys(filter(None, (agent.definition.tenant for agent in catalog))):
-        yield _Place(f"/tenants/{tenant}{_REGISTRY}", "agents", operands={"tenant": tenant})
+        yield _Place(f"/tenants/{tenant}{LISTING}", "agents", operands={"tenant": tenant})
     suffixes = {"/agent.json": "describe", "/-/agent.jws": "describe.jws"}
     suffixes |= {kind.path: kind.op for kind in kinds if kind.path}
     for agent in (agent for agent in catalog.every_version if not agent.private):

@@ -54,10 +54,7 @@ class Runtime:
         self.site = Site(Addresses(settings.public_url, settings.public_grpc_url, settings.public_mqtt_url))
         self.publisher = Publisher(catalog, self.site)
         self.publications = Publications(self.publisher)
-        self.dispatcher.operations |= {
-            "describe": self.publisher.describe,
-            "agents": self.publisher.list_agents,
-        }
+        self.dispatcher.declare(*self.publisher.operations())
         policy = OriginPolicy(
             self.loopback if listening else None,
             settings.public_url,

@@ -15,10 +15,11 @@ from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.dispatch.failures import error_event
+from agentserve.core.principals import owner_of
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.storage.contract import VALUE, Logged, Record, StoreError, Write, new_revision
-from agentserve.tasks.record import Policy, owner_of
+from agentserve.tasks.record import Policy
 from agentserve.tasks.repository import TaskRepository, refusing_outages
 from agentserve.tasks.running.attempt import patiently
 

@@ -5,23 +5,26 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
-from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any
 
+import orjson
 from pydantic import BaseModel, ConfigDict, Field
 
 from agentserve.core import meta
 from agentserve.core.calls import FINAL_EVENTS, Call, Emit, Event, Handler
+from agentserve.core.dispatch.access import OwnData
 from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.operations import Operation, Route
+from agentserve.core.principals import owner_of
 from agentserve.core.problems import Problem
-from agentserve.core.values import jsontext
-from agentserve.core.values.conversion import reader_for, to_json
+from agentserve.core.values.conversion import to_json
 from agentserve.storage.contract import StoreError
 from agentserve.tasks import lifecycle
 from agentserve.tasks.ownership import Ownership
-from agentserve.tasks.record import TASK_ID, Policy, Status, Task, owner_of
+from agentserve.tasks.record import TASK_ID, Policy, Status, Task
 from agentserve.tasks.repository import TaskRepository, refusing_outages, task_not_found
+from agentserve.tasks.routes import ROUTES
 from agentserve.tasks.workflow import questions
 
 _EVENTS_PER_READ = 256
@@ -66,18 +69,43 @@ class TaskOperations:
         self._limits = dispatcher.limits
         self._repository = repository
         self._policy = policy
-        for handler in (self.get, self.watch, self.answer, self.cancel, self.delete, self.list):
-            dispatcher.operations[f"task.{handler.__name__}"] = _guarded(handler)
+
+        def declare(name: str, handler: Handler, summary: str, **own: Any) -> None:
+            usual: Any = {
+                "access": self.ownership,
+                "operands": _Named,
+                "routes": [ROUTES[name]],
+                "returns": "Task",
+            }
+            dispatcher.declare(Operation(name, handler, summary=summary, rate_class="caller", **usual | own))
+
+        declare(
+            "task.list",
+            self.list,
+            "List the caller's tasks",
+            access=OwnData("Anonymous callers cannot list tasks. Keep the id of each instead."),
+            operands=_Listing,
+            read_only=True,
+            returns="TaskPage",
+        )
+        declare("task.watch", self.watch, "Follow a task", operands=_Watch, read_only=True, timing="endless")
+        declare("task.delete", self.delete, "Erase a task")
+        # A task that a drain is waiting for may itself be waiting for one of these three.
+        declare("task.answer", self.answer, "Answer its question", operands=_Answer, during_drain=True)
+        declare("task.cancel", self.cancel, "Cancel a task", during_drain=True)
+        routes = [ROUTES["task.get"], Route("HEAD", ROUTES["task.watch"].path)]  # a stream would never end
+        declare("task.get", self.get, "Read a task", routes=routes, read_only=True, during_drain=True)
+        dispatcher.operation_stages.append(_refusing_outages)
 
     async def get(self, call: Call, emit: Emit) -> Event:
-        task = await self.ownership.owned(call, self._read(call, _Named).task)
+        task: Task = call.subject
         if seconds := patience(call):
             return await self._shown(await self._repository.wait_until(task.id, needs_caller, seconds))
         return await self._shown(task)
 
     async def watch(self, call: Call, emit: Emit) -> Event:
-        asked = self._read(call, _Watch)
-        task = await self.ownership.owned(call, asked.task)
+        asked: _Watch = call.operands
+        task: Task = call.subject
         seen = min(asked.after or 0, task.seq - 1) if task.finished else asked.after or 0
         if seen > task.seq:
             raise Problem.of(
@@ -101,49 +129,47 @@ class TaskOperations:
                     await changed.wait()
 
     async def answer(self, call: Call, emit: Emit) -> Event:
-        asked = self._read(call, _Answer)
-        task = await self.ownership.owned(call, asked.task)
+        asked: _Answer = call.operands
         try:
             data = to_json(asked.data)
         except ValueError as error:
             raise Problem.of("invalid-input", f"The answer is not valid: {error}.") from None
-        return await self._shown(await questions.answer(self._repository, task.id, asked.question, data))
+        return await self._shown(await questions.answer(self._repository, asked.task, asked.question, data))
 
     async def cancel(self, call: Call, emit: Emit) -> Event:
-        task = await self.ownership.owned(call, self._read(call, _Named).task)
+        task: Task = call.subject
         return await self._shown(
             await self._repository.update(task.id, lambda change: lifecycle.cancel(change, self._policy))
         )
 
     async def delete(self, call: Call, emit: Emit) -> Event:
-        task = await self.ownership.owned(call, self._read(call, _Named).task)
+        task: Task = call.subject
         if task.suspended or (task.finished and task.ready):
             await self._unwind(task.id)
         await self._repository.erase(task.id)
         return Event("result")
 
     async def list(self, call: Call, emit: Emit) -> Event:
-        asked = self._read(call, _Listing)
-        identified = await self.ownership.lister(call)
+        asked: _Listing = call.operands
         limit, cursor = asked.limit or 50, asked.cursor
         views: list[bytes] = []
         size = 0
         for _ in range(_MOST_SCANNED // max(limit, 20)):
-            owners = set(map(owner_of, identified.values()))
+            owners = set(map(owner_of, call.subject.values()))
             found = [
                 task for owner in owners for task in await self._repository.owned(owner, cursor, limit + 1)
             ]
             for task in sorted(found, key=lambda task: task.id, reverse=True)[: limit + 1]:
-                if asked.admits(task) and self.ownership.may_see(task, identified):
+                if asked.admits(task) and self.ownership.of(task).is_of(call.subject):
                     view = await self._repository.view(task)
                     if len(views) == limit or (views and size + len(view) > self._limits.max_message):
-                        return _page(b",".join(views), cursor)
+                        return _page(views, cursor)
                     views.append(view)
                     size += len(view)
                 cursor = task.id
             if len(found) <= limit:
-                return _page(b",".join(views), None)
-        return _page(b",".join(views), cursor)
+                return _page(views, None)
+        return _page(views, cursor)
 
     async def _unwind(self, task_id: str) -> None:
         """A suspended skill can clean up only while the records that lead it there still exist."""
@@ -152,9 +178,6 @@ class TaskOperations:
             await self._repository.wait_until(
                 task_id, lambda task: not task.ready and task.lease is None, _UNWINDING_SECONDS
             )
-
-    def _read(self, call: Call, operands: type[Any]) -> Any:
-        return reader_for(operands).read(call.payload, "The request", self._limits.max_depth)
 
     async def _shown(self, task: Task | None) -> Event:
         if task is None:
@@ -175,14 +198,13 @@ def needs_caller(task: Task) -> bool:
     return task.finished or task.question is not None
 
 
-def _page(tasks: bytes, cursor: str | None) -> Event:
-    return Event("result", b'{"tasks":[%b],"next":%b}' % (tasks, jsontext.dumps(cursor)))
+def _page(views: list[bytes], cursor: str | None) -> Event:
+    return Event("result", orjson.dumps({"tasks": [*map(orjson.Fragment, views)], "next": cursor}))
 
 
-def _guarded(handler: Callable[[Call, Emit], Awaitable[Event]]) -> Handler:
-    async def guarded(call: Call, emit: Emit) -> Event:
-        call.reply_meta = {**call.reply_meta, "cache-control": "no-store"}
+def _refusing_outages(operation: Operation, handler: Handler) -> Handler:
+    async def refusing(call: Call, emit: Emit) -> Event:
         with refusing_outages():
             return await handler(call, emit)
 
-    return guarded
+    return refusing

@@ -11,8 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 from pydantic_core import from_json, to_json
 
-from agentserve.core.principals import Principal
-from agentserve.core.values import jsontext
+from agentserve.core.principals import ANONYMOUS
 from agentserve.storage.contract import Logged, Record, StoreError, Write
 
 Status: TypeAlias = Literal["queued", "running", "input-required", "succeeded", "failed", "cancelled"]
@@ -24,7 +23,6 @@ Index: TypeAlias = Literal["queued", "timer", "webhook"]
 INDEXES: tuple[Index, ...] = ("queued", "timer", "webhook")
 
 KIND = "task"
-ANONYMOUS = ""
 TASK_ID = re.compile(r"[0-9a-f]{46}")
 _DAY = 24 * 3600.0
 
@@ -180,10 +178,6 @@ class Change:
 def new_task_id() -> str:
     """Ids sort by age, and 128 random bits make them unguessable."""
     return f"{time.time_ns() // 1000:014x}{os.urandom(16).hex()}"
-
-
-def owner_of(principal: Principal | None) -> str:
-    return ANONYMOUS if principal is None else jsontext.dumps(principal.identity).decode()
 
 
 def owner_index(owner: str) -> str:

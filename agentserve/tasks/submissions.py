@@ -13,12 +13,12 @@ from pydantic_core import to_jsonable_python
 from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event
 from agentserve.core.limits import at_capacity
-from agentserve.core.principals import Principal, bearer_token
+from agentserve.core.principals import Principal, bearer_token, owner_of
 from agentserve.core.problems import Problem
 from agentserve.storage.contract import VALUE, Record, StoreError, Write
 from agentserve.tasks import idempotency, lifecycle
 from agentserve.tasks.operations import needs_caller, patience
-from agentserve.tasks.record import Change, Policy, Task, new_task_id, owner_of
+from agentserve.tasks.record import Change, Policy, Task, new_task_id
 from agentserve.tasks.repository import TaskRepository, refusing_outages
 
 # Any other entry could be a credential.

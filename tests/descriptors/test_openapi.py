@@ -12,16 +12,22 @@ from pydantic import BaseModel
 
 from agentserve import Agent, APIKeys, Principal, skill
 from agentserve.core.definition.catalog import Catalog
+from agentserve.core.dispatch.access import Scopes
+from agentserve.core.operations import Operation
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.openapi import openapi
 from agentserve.descriptors.shared_schemas import SharedSchemas
+from agentserve.tasks.routes import ROUTES
 from tests.support.varied import varied_agent
 
 KEY = "k" * 40
+DECLARED = [Operation("task.get", None, access=Scopes(), routes=[ROUTES["task.get"]], summary="Read a task")]
 
 
 def document_of(agent):
-    return json.loads(json.dumps(openapi(Catalog(agent).every_version[0], Addresses("https://example.com"))))
+    return json.loads(
+        json.dumps(openapi(Catalog(agent).every_version[0], Addresses("https://example.com"), DECLARED))
+    )
 
 
 def faults(document):

@@ -274,17 +274,16 @@ async def test_a_private_agents_card_needs_access(web):
 
 
 @pytest.mark.only_on("websocket", "unix")
-async def test_any_feature_can_publish_text(wire_to, stack):
-    wire, built = await wire_to(weather()), []
+async def test_any_feature_can_publish_text(wire_to, stack, extend):
+    built = []
 
     def notes(agent, addresses):
         built.append(addresses.http)
         return f"About\n{agent.name}"
 
-    publish(
-        wire.server.runtime,
-        Publication("notes", "text/plain", notes, "/notes.txt", "/.well-known/notes.txt"),
-    )
+    text = Publication("notes", "text/plain", notes, "/notes.txt", "/.well-known/notes.txt")
+    extend(lambda runtime: publish(runtime, text))
+    wire = await wire_to(weather())
     client = await stack.enter_async_context(http_client(wire.server))
     assert await wire.result(op="notes", agent="weather") == "About\nweather"
     for path in ("/weather/notes.txt", "/.well-known/notes.txt"):

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from agentserve.bridges.a2a import requests
-from agentserve.bridges.a2a.callers import OPERATIONS, A2aCaller, perform
+from agentserve.bridges.a2a.callers import OPERATIONS, A2aCaller
 from agentserve.bridges.a2a.listing import list_tasks
 from agentserve.bridges.a2a.push import Push
 from agentserve.bridges.a2a.sending import Sending, Started
@@ -41,8 +41,7 @@ class A2aBridge:
             "DeleteTaskPushNotificationConfig": (requests.NamedPush, push.delete),
         }
         self.methods = frozenset({*self._methods, *STREAMS, "GetExtendedAgentCard"})
-        dispatcher.operations |= dict.fromkeys(OPERATIONS, perform)
-        dispatcher.endless.add("task.a2a.follow")
+        dispatcher.declare(*OPERATIONS)
 
     async def unary(self, method: str, caller: A2aCaller, params: Any) -> Json:
         """Raises a Problem."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Awaitable, Callable, Mapping
@@ -12,18 +13,15 @@ from agentserve.bridges.a2a.card import LEGACY_VERSION, VERSION
 from agentserve.bridges.a2a.requests import A2aMessage
 from agentserve.client.foreign.a2a_errors import refusal
 from agentserve.core.calls import Call, Emit, Event, discard
-from agentserve.core.definition.catalog import CompiledSkill
+from agentserve.core.definition.catalog import Catalog, CompiledSkill
 from agentserve.core.dispatch.failures import error_event
+from agentserve.core.operations import Access, Operation
 from agentserve.core.principals import Peer
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import jsontext
 from agentserve.tasks.record import Task
-from agentserve.tasks.repository import refusing_outages
 
 T = TypeVar("T")
-
-# The bridge's own operations. As calls, they are limited, timed, drained and recorded like any other.
-OPERATIONS = ("task.a2a.pick", "task.a2a.read", "task.a2a.wait", "task.a2a.follow", "task.a2a.push")
 
 
 class BridgeCall(Call):
@@ -96,11 +94,24 @@ class A2aCaller:
         return problem
 
 
-async def perform(call: Call, emit: Emit) -> Event:
-    """The handler of all `OPERATIONS`."""
-    if not isinstance(call, BridgeCall):
-        raise Problem.of("malformed", f"The op {quoted(call.op)} is only for the A2A bridge.")
+class _BridgeOnly(Access):
+    """The work that such a call brings checks its caller itself."""
+
+    async def admit(self, call: Call, catalog: Catalog) -> None:
+        if not isinstance(call, BridgeCall):
+            raise Problem.of("malformed", f"The op {quoted(call.op)} is only for the A2A bridge.")
+
+
+async def _perform(call: Call, emit: Emit) -> Event:
+    assert isinstance(call, BridgeCall)
     call.reply_meta = {**call.reply_meta, "cache-control": "no-store"}
-    with refusing_outages():
-        call.outcome = await call.work(call, emit)
+    call.outcome = await call.work(call, emit)
     return Event("result")
+
+
+# The bridge's own operations. As calls, they are limited, timed, drained and recorded like any other.
+_own = functools.partial(Operation, handler=_perform, access=_BridgeOnly(), rate_class="caller")
+OPERATIONS = [
+    *(_own(f"task.a2a.{name}") for name in ("pick", "read", "wait", "push")),
+    _own("task.a2a.follow", timing="endless", during_drain=True),  # it sees out a task that is running here
+]

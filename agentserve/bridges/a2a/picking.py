@@ -14,10 +14,10 @@ from agentserve.core.calls import Call, Emit
 from agentserve.core.definition import callables
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.dispatch.versions import select_agent, signal_lifecycle
+from agentserve.core.principals import owner_of
 from agentserve.core.problems import Problem
 from agentserve.core.values.conversion import to_json
 from agentserve.tasks.engine import TaskEngine
-from agentserve.tasks.record import owner_of
 
 
 class Picking:

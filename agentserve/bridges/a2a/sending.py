@@ -23,11 +23,12 @@ from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.definition.dependencies import Needs
 from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.principals import owner_of
 from agentserve.core.problems import DefinitionError, Problem, too_large
 from agentserve.core.values import jsontext
 from agentserve.storage.contract import StoreError
 from agentserve.tasks.engine import TaskEngine
-from agentserve.tasks.record import Task, owner_of
+from agentserve.tasks.record import Task
 
 # A skill's extension that overrules how it is answered: "message" or "task".
 REPLY = "x-a2a-reply"

@@ -9,7 +9,9 @@ from agentserve.bridges.mcp.toolbox import Toolbox
 from agentserve.bridges.mcp.tools import check_headers
 from agentserve.bridges.mcp.wire.worker_channel import WorkerChannel
 from agentserve.core.calls import Call, Emit, Event
+from agentserve.core.dispatch.access import Public
 from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.operations import Operation
 from agentserve.core.ports import Service
 from agentserve.core.problems import Problem, quoted
 
@@ -28,7 +30,7 @@ class McpBridge(Service):
         self._agents = {agent.pinned_path: agent for agent in catalog.every_version}
         self._agents |= {agent.path: agent for agent in catalog}
         self._endpoints: dict[str, McpEndpoint] = {}
-        dispatcher.operations[LIST_TOOLS] = self._list_tools
+        dispatcher.declare(Operation(LIST_TOOLS, self._list_tools, access=Public(), read_only=True))
 
     def endpoint(self, path: str) -> McpEndpoint:
         """For an agent's path, or for all agents if it is empty. Each is compiled on its first use."""

@@ -13,6 +13,7 @@ from agentserve.client.messages import ClientRequest, Update
 from agentserve.client.options import Options
 from agentserve.client.uris import AgentUri
 from agentserve.core.problems import Problem
+from agentserve.tasks.routes import ROUTES
 
 # How long a task's server may stay away before its follower gives up: enough for a restart or a deploy.
 PATIENCE = 120.0
@@ -22,8 +23,8 @@ _NOT_FOR_OPERATIONS = ("idempotency-key", "prefer", "webhook")
 _OUTPUTS = frozenset({"chunk", "restarted", "truncated", "result"})
 
 
-class Operation(Invocation):
-    """Each task operation can be repeated without harm."""
+class OperationCall(Invocation):
+    """Sends any operation that the server has declared. Only those on tasks are known to be safe to repeat."""
 
     _target: CallTarget  # of the latest attempt
 
@@ -40,13 +41,13 @@ class Operation(Invocation):
             given = {name: value for name, value in operands.items() if value is not None}
             return ClientRequest(
                 target.agent, None, meta, op, operands=given, eventful=op == "task.watch"
-            ), True
+            ), op in ROUTES
 
         self.heard = False
         return self.updates(plan, lambda target: False)
 
 
-class Follower(Operation):
+class Follower(OperationCall):
     """`known` says that the task's server has been reached before, and so is worth waiting for."""
 
     def __init__(
@@ -131,7 +132,7 @@ class Follower(Operation):
 
     async def _patiently(self, op: str, **operands: Any) -> Any:
         """An answer that a person took time over must not be lost to a restart."""
-        operation = Operation(self._locator, self.uri, self.options, self.limit)
+        operation = OperationCall(self._locator, self.uri, self.options, self.limit)
         operation.deadline, started, failures = self.deadline, monotonic(), 0
         while True:
             try:

@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import quote, urlencode, urljoin, urlsplit
 
 import httpcore2
+import orjson
 
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.connectors.keepalive import KeptConnections
@@ -28,19 +29,13 @@ from agentserve.client.messages import (
 from agentserve.client.resolution import Endpoint, origin_of
 from agentserve.core.calls import FINAL_EVENTS
 from agentserve.core.frames.encoding import LineSplitter
+from agentserve.core.operations import Route
 from agentserve.core.problems import Problem, quoted, too_large
 from agentserve.core.values import jsontext
 from agentserve.core.values.parameters import as_object, values_from_text
+from agentserve.tasks.routes import ROUTES
 
 _JSON, _NDJSON = b"application/json", b"application/x-ndjson"
-TASK_ROUTES = {
-    "task.get": ("GET", ""),
-    "task.list": ("GET", ""),
-    "task.watch": ("GET", "/events"),
-    "task.answer": ("POST", "/answer"),
-    "task.cancel": ("POST", "/cancel"),
-    "task.delete": ("DELETE", ""),
-}
 _BROKEN = (httpcore2.NetworkError, httpcore2.RemoteProtocolError, httpcore2.TimeoutException, OSError)
 _IN_A_PATH = "/%:@!$&'()*+,;="
 # A watch has heartbeats and resumes without loss, so a long silence is taken for a dead connection.
@@ -84,17 +79,21 @@ class _HttpConnector:
         return "POST", _joined(path, self._query, _as_query(request)), lines
 
     def _operation(self, request: ClientRequest) -> tuple[str, str, bytes | None]:
-        method, suffix = TASK_ROUTES[request.op]
-        operands = dict(request.operands or {})
-        task = f"/{quote(operands.pop('task'), safe='')}" if "task" in operands else ""
         own = quote(f"/tenants/{request.agent}" if "/" in (request.agent or "") else f"/{request.agent}")
         root = re.sub(re.escape(own) + r"(/v[0-9][^/]*)?$", "", self._path.rstrip("/"))
-        path = f"{root}/tasks{task}{suffix}"
-        if method == "POST":
-            data = operands.get("data")
-            return method, path, jsontext.dumps(operands | ({"data": jsontext.loads(data)} if data else {}))
-        labels = [("label", f"{name}={value}") for name, value in operands.pop("labels", {}).items()]
-        return method, _joined(path, urlencode([*operands.items(), *labels])), None
+        route, operands = ROUTES.get(request.op) or Route.default(request.op), dict(request.operands or {})
+        path = root + re.sub(r"{(\w+)}", lambda name: quote(operands.pop(name[1]), safe=""), route.path)
+        if route.has_body:  # bytes are JSON text, as in a frame
+            members = {
+                name: orjson.Fragment(one) if type(one) is bytes else one for name, one in operands.items()
+            }
+            return route.method, path, orjson.dumps(members)
+        pairs = [
+            (key, f"{name}={value}")
+            for key, operand in route.pairs.items()
+            for name, value in operands.pop(operand, {}).items()
+        ]
+        return route.method, _joined(path, urlencode([*operands.items(), *pairs])), None
 
 
 class _HttpCall:
@@ -173,6 +172,8 @@ class _HttpCall:
         content = await self._read(response)
         if not 200 <= response.status < 300:
             return Update("error", problem_of(response.status, headers, content))
+        if self._request.op != "call" and headers.get("content-type", "").startswith("text/plain"):
+            return Update("result", content.decode(errors="replace"))  # a document, such as a .proto file
         value = _value(content, headers)
         if response.status != 202:
             return Update("result", value)

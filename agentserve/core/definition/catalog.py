@@ -173,6 +173,8 @@ class Catalog:
             family.append(agent)
             family.sort(key=lambda member: member.precedence)
         self.agents = {key: _newest(family) for key, family in families.items()}
+        # One for each set of authenticators that a skill has.
+        self.gates = [*{skill.gate.authenticators: skill.gate for skill in self.skills()}.values()]
         with _blaming("The server"):
             self.default_agent = _default(
                 self.agents, lambda latest: any(agent.definition.default for agent in latest.versions)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import logging
 import math
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -16,6 +17,7 @@ from agentserve.core.clock import Clock
 from agentserve.core.definition.catalog import Catalog, CompiledSkill
 from agentserve.core.definition.lifespans import open_lifespan
 from agentserve.core.dispatch.failures import error_event
+from agentserve.core.dispatch.identity import Identity
 from agentserve.core.dispatch.in_flight import InFlight
 from agentserve.core.dispatch.request_rules import PLAIN_ACCEPTS, fit_request
 from agentserve.core.dispatch.runner import Runner
@@ -23,20 +25,20 @@ from agentserve.core.dispatch.versions import lifecycle_stage, may_ask_for_versi
 from agentserve.core.dispatch.watchdog import Watchdog, paced
 from agentserve.core.gate import Gate
 from agentserve.core.limits import Limits, at_capacity
+from agentserve.core.operations import Operation
 from agentserve.core.problems import Problem, quoted, suggestion, too_large, unavailable
 from agentserve.core.resources import Resources
+from agentserve.core.values.conversion import reader_for
 
 log = logging.getLogger("agentserve")
-
-# A task that a drain is waiting for may itself be waiting for one of these.
-_DURING_DRAIN = frozenset({"task.answer", "task.cancel", "task.get"})
 
 
 class Dispatcher:
     """A call passes, in order: admission, routing, its gate, `stages`, then either `submit` or the
-    users' middleware and the skill. A task's attempt starts at the middleware.
+    users' middleware and the skill. A task's attempt starts at the middleware. An operation passes
+    admission, `operation_stages`, its access rule and its model, then its handler.
 
-    Fill the public attributes before entering `running()`.
+    Declare operations and fill the public attributes before entering `running()`.
     """
 
     def __init__(
@@ -51,10 +53,9 @@ class Dispatcher:
         self.resources = Resources(
             limits, clock or Clock(), lambda call, emit: paced(call, emit, self._watchdog, renews=False)
         )
-        self.operations: dict[str, Handler] = {}  # such as `describe` and `task.get`
-        self.endless = {"task.watch"}  # the operations that only their caller's deadline ends
-        self.streaming: set[str] = set()  # those whose timeout is between events, as a stream's is
+        self.operations: Mapping[str, Operation] = {}
         self.stages: list[Callable[[CompiledSkill, Handler], Handler]] = []  # first is outermost
+        self.operation_stages: list[Callable[[Operation, Handler], Handler]] = []
         self.submit: Handler | None = None  # stores an admitted call as a task
         self.observers: list[Callable[[Call, Event], None]] = []  # told of each call's last event
         self.around: list[Middleware] = []  # wraps `dispatch` itself, refusals and operations included
@@ -62,6 +63,7 @@ class Dispatcher:
         self._middleware = middleware
         self._admitted: dict[CompiledSkill, Handler] = {}
         self._attempts: dict[CompiledSkill, Handler] = {}
+        self._staged: dict[str, Handler] | None = None  # the operations, once running
         self._flight = InFlight()
         self.keep = self._flight.keep
         self._live = self._flight.live
@@ -71,12 +73,23 @@ class Dispatcher:
     def in_flight(self) -> int:
         return len(self._flight)
 
+    def declare(self, *operations: Operation) -> None:
+        """Raises ValueError for a name or a route that is taken, and RuntimeError once running."""
+        if self._staged is not None:
+            raise RuntimeError("Operations are declared before the server starts.")
+        for operation in operations:
+            taken = {route[:2] for other in self.operations.values() for route in other.routes}
+            if operation.name in self.operations or any(route[:2] in taken for route in operation.routes):
+                raise ValueError(f"The operation {operation.name!r}, or a route of it, is declared twice.")
+            self.operations = {**self.operations, operation.name: operation}
+
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Run the agents' lifespans. Leaving ends any call that is still going, then tears down."""
         self.resources.loop = asyncio.get_running_loop()
         for skill in self.catalog.skills():
             self._compile(skill)
+        self._staged = {name: self._stage(operation) for name, operation in self.operations.items()}
         if self.around:
             self.dispatch = wrap(self.dispatch, self.around)  # type: ignore[method-assign, assignment]
         async with contextlib.AsyncExitStack() as stack:
@@ -141,37 +154,51 @@ class Dispatcher:
             self._record(call, event)
         return event
 
-    async def refuse(self, call: Call, gate: Gate | None, problem: Problem) -> Event:
-        """End a call that a transport could not translate. Only a caller whom `gate` admits is told why."""
-        call.started = monotonic()
+    def refuse(self, call: Call, error: BaseException) -> Event:
+        """End a request that a transport or a bridge turns down itself, so that it is counted and audited."""
+        call.started = call.started or monotonic()
+        self._record(call, event := error_event(call, error))
+        return event
+
+    async def refuse_at(self, gate: Gate | None, call: Call, problem: Problem) -> Event:
+        """As `refuse`, but only a caller whom `gate` admits is told why."""
         try:
             if gate is not None:
                 await gate.admit(call)
         except Exception as error:
-            event = error_event(call, error)
-        else:
-            event = error_event(call, problem)
-        self._record(call, event)
-        return event
+            return self.refuse(call, error)
+        return self.refuse(call, problem)
+
+    async def perform(self, call: Call, emit: Emit) -> Event:
+        """Run an operation as part of a call that is already admitted and timed. Raises its problem."""
+        assert self._staged is not None
+        await self.operations[call.op].access.identify(call)
+        return await self._staged[call.op](call, emit)
+
+    async def check_and_run(self, operation: Operation, call: Call, emit: Emit) -> Event:
+        """The inside of an operation's stages."""
+        access = operation.access
+        if not access.reads_operands:
+            call.subject = await access.admit(call, self.catalog)
+        if operation.operands is not None:
+            call.operands = reader_for(operation.operands).read(
+                call.payload, "The request", self.limits.max_depth
+            )
+        if access.reads_operands:
+            call.subject = await access.admit(call, self.catalog)
+        return await operation.handler(call, emit)
 
     async def is_same_caller(self, call: Call, credentials: Mapping[str, str]) -> bool:
         """Whether a follow-up that came by a shared channel is from whoever made the call."""
-        gates = [call.target.gate] if call.target else [skill.gate for skill in self.catalog.skills()]
-        for gate in {gate.authenticators: gate for gate in gates if gate.authenticators}.values():
-            try:
-                original = call.principal or await gate.identify(call)
-                follower = await gate.identify(call, credentials)
-            except Problem:
-                return False
-            if (original and original.identity) != (follower and follower.identity):
-                return False
-        return True
+        gates = [call.target.gate] if call.target else self.catalog.gates
+        return await Identity(call).matches(credentials, gates)
 
     async def drain(self, grace: float) -> None:
         """Refuse new calls, give those in flight `grace` seconds, then cancel the rest."""
         self.draining = True
         for call in list(self._live):
-            if call.op == "task.watch":  # it would never end by itself, and resumes elsewhere without loss
+            operation = self.operations.get(call.op)
+            if operation and operation.timing == "endless" and not operation.during_drain:
                 call.cancel(unavailable("The server is shutting down. Watch again from the last event."))
         await self._flight.drain(grace)
 
@@ -198,8 +225,10 @@ class Dispatcher:
         limits = self.limits
         if call.task_id is None:
             # A call made by a skill is part of work that a drain is waiting for.
-            if self.draining and call.parent is None and call.op not in _DURING_DRAIN:
-                raise unavailable("The server is shutting down.", started=False)
+            if self.draining and call.parent is None:
+                operation = self.operations.get(call.op)
+                if operation is None or not operation.during_drain:
+                    raise unavailable("The server is shutting down.", started=False)
             if len(self._live) + len(self._flight.lingering) >= limits.max_calls:
                 detail = f"The server is at its limit of {limits.max_calls} calls (max_calls)."
                 raise at_capacity(detail, "max_calls", limits.max_calls)
@@ -231,10 +260,15 @@ class Dispatcher:
             raise Problem.of(
                 "malformed", f"There is no op {quoted(call.op)}." + suggestion(call.op, self.operations)
             )
-        endless = call.op in self.endless and not call.brokered
-        self._start_clock(call, math.inf if endless else self.limits.timeout)
-        renews = call.op in self.streaming and not call.brokered
-        return await operation(call, paced(call, emit, self._watchdog, renews))
+        timing = "unary" if call.brokered else operation.timing
+        self._start_clock(call, math.inf if timing == "endless" else self.limits.timeout)
+        return await self.perform(call, paced(call, emit, self._watchdog, renews=timing == "stream"))
+
+    def _stage(self, operation: Operation) -> Handler:
+        handler: Handler = functools.partial(self.check_and_run, operation)
+        for stage in reversed(self.operation_stages):
+            handler = stage(operation, handler)
+        return handler
 
     def _compile(self, skill: CompiledSkill) -> None:
         """Build the skill's two chains, leaving out every link that it does not need."""

@@ -1,10 +1,8 @@
-"""Authentication at one address for many skills, where a request need not name any of them."""
+"""Who a caller is, where its request names no one skill whose gate could say."""
 
 from __future__ import annotations
 
-import copy
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from agentserve.core.calls import Call
 from agentserve.core.definition.catalog import CompiledAgent, CompiledSkill
@@ -13,21 +11,60 @@ from agentserve.core.principals import Authenticator, Principal
 from agentserve.core.problems import Problem
 
 
-def is_in_view(agent: CompiledAgent, named: bool) -> bool:
-    """Whether anyone may know of the agent. `named` says that the caller came by the agent's own address."""
-    return not agent.private or (named and agent.gate.open)
+class Identity:
+    """One call's caller, to each set of authenticators: two sets may give one name to different people.
 
+    Each set is asked once. `credentials` are judged in place of the call's own. `named` says that the
+    caller came by an agent's own address.
+    """
 
-class Viewer:
-    """One call's caller. Its credentials are checked once for each set of authenticators, and never refused."""
-
-    def __init__(self, call: Call, named: bool = False) -> None:
+    def __init__(self, call: Call, credentials: Mapping[str, str] | None = None, named: bool = False) -> None:
+        self.refusals: list[Problem] = []  # of the sets that have turned the credentials down
         self._call = call
+        self._credentials = credentials
         self._named = named
         self._found: dict[tuple[Authenticator, ...], Principal | None] = {}
 
+    async def at(self, gate: Gate) -> Principal | None:
+        """None also for bad credentials."""
+        if self._credentials is None and self._call.principal is not None:
+            return self._call.principal
+        if gate.authenticators not in self._found:
+            try:
+                self._found[gate.authenticators] = await gate.identify(self._call, self._credentials)
+            except Problem as problem:
+                self._found[gate.authenticators] = None
+                self.refusals.append(problem)
+        return self._found[gate.authenticators]
+
+    async def first(self, gates: Iterable[Gate]) -> Principal | None:
+        for gate in gates:
+            if principal := await self.at(gate):
+                return principal
+        return None
+
+    async def among(self, gates: Iterable[Gate]) -> dict[Gate, Principal]:
+        """The caller at each gate that knows it. Raises for credentials that are bad, and good at none."""
+        known = {gate: principal for gate in gates if (principal := await self.at(gate))}
+        if self.refusals and not known:
+            raise self.refusals[0]
+        return known
+
+    async def passes(self, gate: Gate) -> bool:
+        principal = await self.at(gate)
+        return principal is not None and gate.permits(principal)
+
+    async def matches(self, credentials: Mapping[str, str], gates: Iterable[Gate]) -> bool:
+        """Whether other credentials, such as a follow-up's on a shared channel, are this same caller's."""
+        other = Identity(self._call, credentials)
+        for gate in (gate for gate in gates if gate.authenticators):
+            own, theirs = await self.at(gate), await other.at(gate)
+            if self.refusals or other.refusals or (own and own.identity) != (theirs and theirs.identity):
+                return False
+        return True
+
     async def may_know_of(self, agent: CompiledAgent) -> bool:
-        return is_in_view(agent, self._named) or await self._passes(agent.gate)
+        return is_in_view(agent, self._named) or await self.passes(agent.gate)
 
     async def is_shown_agent(self, agent: CompiledAgent) -> bool:
         """A list for the whole server does not tell strangers who its tenants are."""
@@ -35,77 +72,16 @@ class Viewer:
             return False
         if agent.gate.tenant is None or agent.gate.open or self._named:
             return await self.may_know_of(agent)
-        return await self._passes(agent.gate)
+        return await self.passes(agent.gate)
 
     async def is_shown_skill(self, skill: CompiledSkill) -> bool:
         """Only one that the caller may call."""
         gate = skill.gate
         if skill.retired or not await self.may_know_of(skill.agent):
             return False
-        return gate.open or gate.public or await self._passes(gate)
-
-    async def _passes(self, gate: Gate) -> bool:
-        if gate.authenticators not in self._found:
-            try:
-                self._found[gate.authenticators] = self._call.principal or await gate.identify(self._call)
-            except Problem:
-                self._found[gate.authenticators] = None
-        principal = self._found[gate.authenticators]
-        return principal is not None and gate.permits(principal)
+        return gate.open or gate.public or await self.passes(gate)
 
 
-class Entrance:
-    """It only says who a caller is. Each skill's gate still decides on its calls."""
-
-    def __init__(self, agents: Sequence[CompiledAgent], named: bool) -> None:
-        skills = [skill for agent in agents for skill in agent.skills.values()]
-        gates = [*(skill.gate for skill in skills), *(agent.gate for agent in agents if agent.private)]
-        self._doors = {gate.authenticators: _door(gate) for gate in gates if gate.authenticators}
-        self._admits_strangers = any(
-            (skill.gate.open or skill.gate.public) and is_in_view(skill.agent, named) for skill in skills
-        )
-
-    async def identify(self, call: Call, skill: CompiledSkill | None) -> Principal | None:
-        """Raises a gate's challenge for bad credentials, or for none where nothing is open.
-
-        The gate of the `skill` that is being called goes first, and need not check again. A private
-        agent's does not, since its challenge would show that the skill exists.
-        """
-        doors = self._doors
-        own = skill.gate if skill and not skill.agent.private else None
-        if own is not None and own.authenticators:
-            doors = {own.authenticators: own} | {
-                key: doors[key] for key in doors if key != own.authenticators
-            }
-        refusal = None
-        for door in doors.values():
-            try:
-                principal = await door.identify(call)
-            except Problem as problem:
-                refusal = refusal or problem
-                continue
-            if principal is not None:
-                if door is own:
-                    call.principal = principal
-                return principal
-        if refusal is not None:
-            raise refusal
-        if doors and not self._admits_strangers:
-            await next(iter(doors.values())).admit(call)
-        return None
-
-
-def _door(gate: Gate) -> Gate:
-    """The gate with a challenge that names no scope.
-
-    A client then asks for all that the metadata lists. Told one skill's, it would never see the others.
-    """
-    door = copy.copy(gate)
-    door.public = False
-    if gate.hints is not None:
-        door.hints = functools.partial(_without_scope, gate.hints)
-    return door
-
-
-def _without_scope(hints: Callable[[Call], Mapping[str, str]], call: Call) -> dict[str, str]:
-    return {name: text for name, text in hints(call).items() if name != "scope"}
+def is_in_view(agent: CompiledAgent, named: bool) -> bool:
+    """Whether anyone may know of the agent. `named` says that the caller came by the agent's own address."""
+    return not agent.private or (named and agent.gate.open)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any, cast
 
-from agentserve.client.calls.following import Operation
+from agentserve.client.calls.following import OperationCall
 from agentserve.client.calls.invocation import Invocation
 from agentserve.client.calls.routes import CallTarget, Route
 from agentserve.client.connectors.dialling import Dialling
@@ -50,7 +50,7 @@ class Bindings:
         if "data" in operands:
             operands = operands | {"data": jsontext.dumps(operands["data"])}
         address = _Address.of(callee, None)
-        return Operation(self._network, address, self._options(callee), self._limit).events(op, operands)
+        return OperationCall(self._network, address, self._options(callee), self._limit).events(op, operands)
 
     def _options(self, callee: Callee) -> Options:
         """Whether a call may be repeated is for its own caller to say."""

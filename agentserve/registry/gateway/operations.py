@@ -11,10 +11,12 @@ from pydantic import BaseModel
 from agentserve.client.messages import Update, bad_reply
 from agentserve.client.resolution import origin_of
 from agentserve.core.calls import Call, Emit, Event, Handler
+from agentserve.core.definition.catalog import Catalog
+from agentserve.core.operations import Access, Operation
 from agentserve.core.problems import Problem, quoted, suggestion
 from agentserve.core.values.checking import checked, invalid
 from agentserve.descriptors.reading.profiles import member
-from agentserve.registry.access import Doorway
+from agentserve.registry.access import Readers
 from agentserve.registry.catalogue.catalogue import Catalogue
 from agentserve.registry.catalogue.entries import may_change
 from agentserve.registry.gateway.credentials import GatewayCredentials
@@ -22,7 +24,7 @@ from agentserve.registry.gateway.tickets import PREFIX, Tickets
 from agentserve.registry.gateway.upstream import Callee, Upstream, carried_meta, passed_on
 from agentserve.registry.invoking import BatchItem, operation_name
 
-TASK_OPERATIONS = ("task.get", "task.watch", "task.answer", "task.cancel", "task.delete")
+_FORWARDED = ("task.get", "task.watch", "task.answer", "task.cancel", "task.delete")
 _NOBODY = ("", "", "")
 _PASSED_ON = frozenset({"opened", "chunk", "progress", "ask", "restarted", "truncated"})
 
@@ -33,25 +35,34 @@ class _Invocation(BaseModel):
     input: dict[str, Any] = {}
 
 
-class Gateway:
+class Gateway(Access):
+    """Also the access rule of `invoke`, since each entry has its own. The subject is the callee."""
+
     def __init__(
         self,
         catalogue: Catalogue,
-        doorway: Doorway,
+        readers: Readers,
         credentials: GatewayCredentials,
         tickets: Tickets,
         upstreams: Mapping[str, Upstream],
     ) -> None:
         self._catalogue = catalogue
-        self._doorway = doorway
+        self._readers = readers
         self._credentials = credentials
         self._tickets = tickets
         self._upstreams = upstreams
 
+    async def identify(self, call: Call) -> None:
+        await self._readers.identify(call)
+
+    async def admit(self, call: Call, catalog: Catalog) -> Callee:
+        call.operands = checked(_Invocation, call.params, "The invocation")
+        call.agent = call.operands.entry[:500]  # for the logs
+        return await self._admit(call, call.operands.entry)
+
     async def invoke(self, call: Call, emit: Emit) -> Event:
-        request = checked(_Invocation, call.params, "The invocation")
-        call.agent = request.entry[:500]  # for the logs
-        callee = await self._admit(call, request.entry)
+        request: _Invocation = call.operands
+        callee: Callee = call.subject
         params = dict(request.input)
         operation = _chosen(callee, request.operation, params)
         call.skill = operation["name"] if operation else None
@@ -80,15 +91,17 @@ class Gateway:
             await emit(Event("opened"))  # a stream without a chunk is still a stream
         return _event(last if last.kind == "error" else last._replace(kind="result"), callee)
 
-    def forwarding(self, op: str, own: Handler) -> Handler:
-        """A task operation that also knows the gateway's tasks."""
+    def forwarding(self, operation: Operation, own: Handler) -> Handler:
+        """The stage by which the task operations also know the gateway's tasks."""
+        op = operation.name
 
-        async def operation(call: Call, emit: Emit) -> Event:
+        async def forward(call: Call, emit: Emit) -> Event:
             operands = call.params
             ticket = operands.get("task")
             if not isinstance(ticket, str) or not ticket.startswith(PREFIX):
                 return await own(call, emit)
-            entry_id, place, task = self._tickets.redeem(await self._doorway.identify(call), ticket)
+            await self.identify(call)
+            entry_id, place, task = self._tickets.redeem(call.principal, ticket)
             callee = await self._admit(call, entry_id)
             if origin_of(callee.route.get("url", "")) != place:
                 raise Problem.of("gone", f"The agent {quoted(entry_id)} has moved since it took this task.")
@@ -99,32 +112,31 @@ class Gateway:
             except Problem as problem:
                 problem.detail = problem.detail.replace(task, ticket)
                 raise
-            if op != "task.watch" and isinstance(last.data, dict):
+            if operation.timing == "unary" and isinstance(last.data, dict):
                 last = last._replace(data=last.data | {"id": ticket, "agent": entry_id})
                 if last.data.get("status") in ("queued", "running"):
                     call.reply_meta = {**call.reply_meta, "retry-after": "1"}
             return _event(last, callee)
 
-        return operation
+        return forward if op in _FORWARDED else own
 
     async def _admit(self, call: Call, entry_id: str) -> Callee:
-        principal = await self._doorway.identify(call)
         directory = await self._catalogue.current()
-        entry = directory.find(entry_id, lambda entry: entry.entitles(principal))
+        entry = directory.find(entry_id, lambda entry: entry.entitles(call.principal))
         content = entry.content
         route = content["route"]
         url = route.get("url", "")
         at_home = origin_of(content.get("source", url)) == origin_of(url)
         callee = Callee(entry, content["record"], route, entry.owner if at_home else _NOBODY)
         # The registry's credentials are never lent to a stranger.
-        if self._doorway.knows_callers or self._credentials.options(url, callee.owner):
-            await self._doorway.require(call)
+        if self._readers.knows_callers or self._credentials.options(url, callee.owner):
+            await self._readers.require(call)
         await self._require(call, callee, entry.scopes)
         return callee
 
     async def _require(self, call: Call, callee: Callee, scopes: Any) -> None:
         if scopes and not (call.principal and may_change(call.principal, callee.entry.owner)):
-            await self._doorway.require(call, *scopes)
+            await self._readers.require(call, *scopes)
 
 
 async def _relayed(updates: AsyncGenerator[Update, None], emit: Emit, callee: Callee) -> Update:

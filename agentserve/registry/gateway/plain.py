@@ -9,7 +9,6 @@ from typing import Any
 
 import httpx2
 
-from agentserve.client.connectors.https import TASK_ROUTES
 from agentserve.client.connectors.replies import problem_of
 from agentserve.client.messages import Unreachable, Update, bad_reply
 from agentserve.client.net.fetching import joined, web_url
@@ -22,6 +21,7 @@ from agentserve.core.values import jsontext
 from agentserve.descriptors.reading.profiles import member
 from agentserve.registry.gateway.credentials import GatewayCredentials
 from agentserve.registry.gateway.upstream import Callee
+from agentserve.tasks.routes import ROUTES
 
 _HEADERS = {
     "accept": "application/json, */*;q=0.1",
@@ -69,10 +69,11 @@ class PlainPosts:
     async def operate(
         self, callee: Callee, op: str, operands: dict[str, Any]
     ) -> AsyncGenerator[Update, None]:
-        (method, suffix), place = TASK_ROUTES[op], operands.pop("task")
+        route, place = ROUTES[op], operands.pop("task")
         meta = {"last-event-id": str(operands.get("after") or 0)} if op == "task.watch" else {}
-        body = operands if method == "POST" else None
-        async with self._exchange(callee, method, place + suffix, body, meta) as response:
+        body = operands if route.has_body else None
+        url = place + route.path.partition("{task}")[2]
+        async with self._exchange(callee, route.method, url, body, meta) as response:
             if op == "task.get" and response.is_success:
                 status = "running" if response.status_code == 202 else "succeeded"
                 yield Update("result", _as_task(await self._value(response, status != "running"), status))

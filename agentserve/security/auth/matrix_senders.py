@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 
-from agentserve.core.calls import Call, Emit, Event, Handler
-from agentserve.core.gate import presents_credentials
+from agentserve.core.calls import Call
 from agentserve.core.principals import Credentials, Mechanism, Principal, scope_names
-from agentserve.core.problems import DefinitionError, Problem, quoted
+from agentserve.core.problems import DefinitionError, quoted
 
 TRANSPORT = "matrix"
 _USER = re.compile(r"@[!-9;-~]{1,200}:[A-Za-z0-9.:\[\]-]{1,200}")
@@ -56,19 +55,3 @@ def sender_of(call: Call) -> Principal | None:
     if call.transport != TRANSPORT or call.principal is not None or call.peer.address is None:
         return None
     return Principal(call.peer.address, issuer=TRANSPORT)
-
-
-def for_senders_too(operation: Handler) -> Handler:
-    """Lets a task operation find the tasks of a sender that shows no credentials."""
-
-    async def either(call: Call, emit: Emit) -> Event:
-        try:
-            return await operation(call, emit)
-        except Problem as problem:
-            presented = presents_credentials(call.meta)
-            if presented or problem.status not in (401, 403, 404) or (sender := sender_of(call)) is None:
-                raise
-        call.principal = sender
-        return await operation(call, emit)
-
-    return either

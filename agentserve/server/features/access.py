@@ -6,7 +6,9 @@ import functools
 from typing import TYPE_CHECKING
 
 from agentserve.core.calls import Call
+from agentserve.core.dispatch.access import Public
 from agentserve.core.gate import Gate, as_authenticators
+from agentserve.core.operations import Operation, Route
 from agentserve.core.principals import Auth, Authenticator
 from agentserve.core.problems import DefinitionError, SetupError
 from agentserve.descriptors.addresses import Site
@@ -18,7 +20,6 @@ from agentserve.descriptors.protected_resource import (
     authorization_servers,
     metadata_url,
 )
-from agentserve.transports.http.requests import HttpRequest
 
 if TYPE_CHECKING:
     from agentserve.server.runtime import Runtime
@@ -120,13 +121,10 @@ async def _record_use(runtime: Runtime, key: str, value: str, until: float) -> s
 
 def _publish_metadata(runtime: Runtime) -> None:
     resources = ProtectedResources(runtime.catalog, runtime.site, runtime.settings.client_ca is not None)
-    runtime.dispatcher.operations[OPERATION] = resources.describe
-
-    async def metadata(request: HttpRequest) -> None:
-        await runtime.http.operate(request, OPERATION, request.scope["path_params"])
-
-    runtime.http.route(WELL_KNOWN, metadata)
-    runtime.http.route(WELL_KNOWN + "/{path:path}", metadata)
+    routes = [Route("GET", WELL_KNOWN), Route("GET", WELL_KNOWN + "/{path:path}")]
+    runtime.dispatcher.declare(
+        Operation(OPERATION, resources.describe, access=Public(), routes=routes, read_only=True)
+    )
     for agent in runtime.catalog.every_version:
         for gate in (agent.gate, *(skill.gate for skill in agent.skills.values())):
             if authorization_servers([gate]):

@@ -15,18 +15,19 @@ import httpx2
 from agentserve.client.connectors.dialling import CONNECT_TIMEOUT, Dialling
 from agentserve.client.net.fetching import Fetcher
 from agentserve.core.background import Background
-from agentserve.core.calls import Call, Emit, Event, Handler, discard
+from agentserve.core.calls import Call, discard
 from agentserve.core.context import Context
+from agentserve.core.operations import Access, Operation
 from agentserve.core.ports import Service
 from agentserve.core.problems import MissingExtra, Problem, SetupError
 from agentserve.core.values import jsontext
-from agentserve.registry.access import Doorway
+from agentserve.registry.access import Publishers, Readers
 from agentserve.registry.catalogue.catalogue import Catalogue
 from agentserve.registry.catalogue.crawler import Crawler, Schedule
 from agentserve.registry.gateway.a2a import A2aMessages
 from agentserve.registry.gateway.bindings import Bindings, catalogue_network
 from agentserve.registry.gateway.credentials import GatewayCredentials
-from agentserve.registry.gateway.operations import TASK_OPERATIONS, Gateway
+from agentserve.registry.gateway.operations import Gateway
 from agentserve.registry.gateway.plain import PlainPosts
 from agentserve.registry.gateway.tickets import Tickets
 from agentserve.registry.gateway.upstream import Upstream
@@ -34,7 +35,6 @@ from agentserve.registry.invoking import aim_at_gateway
 from agentserve.registry.publishing import Publishing
 from agentserve.registry.ranking import DEFAULT_MODEL, Embedder, Index
 from agentserve.registry.stored_agents import StoredAgents
-from agentserve.server.features.rate_limits import limit_operation
 from agentserve.storage.contract import StoreError
 
 if TYPE_CHECKING:
@@ -45,7 +45,6 @@ if TYPE_CHECKING:
 _LARGEST_DOCUMENT = 4 * 2**20
 # More than the crawler's own visits can hold (240), with room for those that publishers ask for.
 _CRAWL_CONNECTIONS = 500
-_COUNTED_BY_CALLER = ("list", "get", "search", "put", "delete", "invoke")
 
 
 class RegistryService(Service):
@@ -54,19 +53,18 @@ class RegistryService(Service):
         self._agent = next(
             one for one in runtime.catalog if "x-agentserve-registry" in one.definition.extensions
         )
-        self._doorway = Doorway(self._agent.gate, _admin_key(runtime))
+        self.readers = Readers(self._agent.gate, _admin_key(runtime))
         self._crawling = Background()
         settings = runtime.settings
         if runtime.listening and not (
-            runtime.loopback or self._doorway.knows_callers or settings.allow_anonymous
+            runtime.loopback or self.readers.knows_callers or settings.allow_anonymous
         ):
             raise SetupError(
                 f"--host {settings.host} lets other machines call agents through a gateway that has no "
                 "authenticator. Set one, such as --api-keys, or pass --allow-anonymous."
             )
-        if settings.admin_key is None and not self._doorway.knows_callers:
+        if settings.admin_key is None and not self.readers.knows_callers:
             runtime.notes.append("Nobody can publish to this registry. Set --admin-key or an authenticator.")
-        limit_operation(runtime, "agents.invoke", settings.rate_limit or "off")
 
     async def open(self, stack: AsyncExitStack) -> None:
         runtime, settings, egress = self._runtime, self._runtime.settings, self._runtime.egress
@@ -99,8 +97,8 @@ class RegistryService(Service):
         stack.push_async_callback(fetcher.aclose)
         schedule = Schedule(settings.crawl_interval, settings.crawl_timeout, settings.drop_after)
         self._crawler = Crawler(catalogue, fetcher, credentials, schedule)
-        self.discovery = StoredAgents(catalogue, self._doorway)
-        publishing = Publishing(catalogue, self._doorway, self._crawler, self.discovery)
+        self.discovery = StoredAgents(catalogue)
+        publishing = Publishing(catalogue, self._crawler, self.discovery)
 
         # The dispatcher bounds how many calls there are and how long each takes.
         http = egress.guard.http_client(
@@ -114,21 +112,17 @@ class RegistryService(Service):
             "post": PlainPosts(http, credentials, settings.max_message),
             "a2a": A2aMessages(functools.partial(self._call_a2a, http), credentials),
         }
-        gateway = Gateway(catalogue, self._doorway, credentials, tickets, upstreams)
-        operations = runtime.dispatcher.operations
-        operations |= {
-            "agents.put": publishing.put,
-            "agents.delete": publishing.delete,
-            "agents.invoke": gateway.invoke,
-        }
-        runtime.dispatcher.streaming.add("agents.invoke")
-        operations |= {op: gateway.forwarding(op, operations[op]) for op in TASK_OPERATIONS}
+        gateway = Gateway(catalogue, self.readers, credentials, tickets, upstreams)
+        publishers, limit = Publishers(self.readers), settings.rate_limit or "off"
+        runtime.dispatcher.declare(
+            Operation("agents.put", publishing.put, access=publishers),
+            Operation("agents.delete", publishing.delete, access=publishers),
+            Operation("agents.invoke", gateway.invoke, access=gateway, timing="stream", rate_limit=limit),
+        )
+        runtime.dispatcher.operation_stages.append(gateway.forwarding)
 
     async def start(self) -> None:
-        dispatcher = self._runtime.dispatcher
-        dispatcher.resources.states[self._agent] = self._search_for_skill
-        for op in (f"agents.{name}" for name in _COUNTED_BY_CALLER):
-            dispatcher.operations[op] = self._identifying(dispatcher.operations[op])
+        self._runtime.dispatcher.resources.states[self._agent] = self._search_for_skill
         self._crawling.start(self._crawler.run())
 
     async def close(self) -> None:
@@ -137,20 +131,11 @@ class RegistryService(Service):
     def trouble(self) -> str | None:
         return "the catalogue's store cannot be reached" if self._catalogue.failing else None
 
-    def _identifying(self, operation: Handler) -> Handler:
-        """Outside the rate limits, so that they count each caller and not each address."""
-
-        async def identified(call: Call, emit: Emit) -> Event:
-            await self._doorway.identify(call)
-            return await operation(call, emit)
-
-        return identified
-
     async def _search_for_skill(self, ctx: Context, request: Mapping[str, Any]) -> Any:
         """Shown to, and counted against, whoever called the skill."""
         call = Call(None, None, jsontext.dumps(request), ctx.meta, ctx.transport, ctx.peer)
-        call.principal = ctx.principal
-        return (await self._runtime.dispatcher.operations["agents.search"](call, discard)).value
+        call.op, call.principal = "agents.search", ctx.principal
+        return (await self._runtime.dispatcher.perform(call, discard)).value
 
     async def _call_a2a(self, http: httpx2.AsyncClient, *arguments: Any, **options: Any) -> Any:
         from agentserve.client.foreign.a2a import call_agent
@@ -183,10 +168,10 @@ def _admin_key(runtime: Runtime) -> str | None:
     return key and key.strip()
 
 
-def install(runtime: Runtime) -> tuple[Callable[[], Discovery], Callable[[], Aim]]:
+def install(runtime: Runtime) -> tuple[Callable[[], Discovery], Callable[[], Aim], Access]:
     service = RegistryService(runtime)
     # After the task store, which checks Redis, and before the listeners, which need the catalogue loaded.
     services = list(runtime.services.items())
     services.insert(list(runtime.services).index("tasks") + 1, ("catalogue", service))
     runtime.services = dict(services)
-    return lambda: service.discovery, lambda: aim_at_gateway
+    return lambda: service.discovery, lambda: aim_at_gateway, service.readers

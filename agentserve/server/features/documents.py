@@ -11,7 +11,6 @@ from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.descriptor import without_empty
 from agentserve.descriptors.publications import Publication
 from agentserve.server.features.signing import signatures
-from agentserve.transports.http.requests import HttpRequest
 
 if TYPE_CHECKING:
     from agentserve.server.runtime import Runtime
@@ -19,16 +18,7 @@ if TYPE_CHECKING:
 
 def publish(runtime: Runtime, publication: Publication) -> None:
     """Make a document an operation, give it its routes, and have `agentserve export` write it."""
-    app = runtime.http
-    runtime.dispatcher.operations[publication.op] = runtime.publications.add(publication)
-    if publication.path is not None:
-        app.agent_route(publication.path, publication.op)
-    if publication.root_path is not None:
-
-        async def at_root(request: HttpRequest) -> None:
-            await app.operate(request, publication.op)
-
-        app.route(publication.root_path, at_root)
+    runtime.dispatcher.declare(runtime.publications.add(publication))
 
 
 def install(runtime: Runtime) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 from agentserve.core.definition.catalog import CompiledAgent
@@ -14,15 +15,15 @@ if TYPE_CHECKING:
 
 
 def install(runtime: Runtime) -> None:
-    publication = Publication("openapi", "application/json", _openapi, "/openapi.json", link="openapi_url")
-    publish(runtime, publication)
+    build = functools.partial(_openapi, runtime)
+    publish(runtime, Publication("openapi", "application/json", build, "/openapi.json", link="openapi_url"))
     runtime.publisher.amendments.append(_announce)
 
 
-def _openapi(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
+def _openapi(runtime: Runtime, agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
     from agentserve.descriptors.openapi import openapi
 
-    return openapi(agent, addresses)
+    return openapi(agent, addresses, runtime.dispatcher.operations.values())
 
 
 def _announce(document: dict[str, Any], agent: CompiledAgent, addresses: Addresses) -> None:

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition.catalog import CompiledSkill
+from agentserve.core.dispatch.identity import Identity
 from agentserve.core.limits import quota_fields
+from agentserve.core.operations import Operation
 from agentserve.core.ports import Service
 from agentserve.core.principals import Principal
-from agentserve.core.problems import DefinitionError, Problem, SetupError, quoted, suggestion
+from agentserve.core.problems import DefinitionError, SetupError, quoted, suggestion
 from agentserve.security.rate_limits.limiter import FailedLogins, Limiter, caller_of
 from agentserve.security.rate_limits.rules import Rule, parse_rules
 
@@ -32,18 +34,17 @@ class RateLimitService(Service):
         # A shared limit on failures would let one stranger lock everyone out, so none is inherited.
         logins = _setting("--login-rate-limit", settings.login_rate_limit or settings.rate_limit, "login")
         self._logins = [rule for rule in logins if settings.login_rate_limit or not rule.shared]
-        self.operations: dict[str, list[Rule]] = {}
-        self.defaults: dict[str, str] = {}
+        self._operations: dict[str, list[Rule]] = {}
         for entry in settings.operation_rate_limit:
             op, _, text = entry.partition("=")
-            self.operations[op] = _setting("--operation-rate-limit", text, "operation", f"operation {op}")
+            self._operations[op] = _setting("--operation-rate-limit", text, "operation", f"operation {op}")
         self._skills = {skill: _declared(skill) for skill in runtime.catalog.skills()}
-        self._gates = {skill.gate.authenticators: skill.gate for skill in self._skills}
+        runtime.dispatcher.operation_stages.append(self._operation_stage)
         if self._server or any(self._skills.values()):
             runtime.dispatcher.stages.append(self._stage)
 
     async def open(self, stack: AsyncExitStack) -> None:
-        if self._server or self._discovery or self._logins or self.operations or any(self._skills.values()):
+        if self._server or self._discovery or self._logins or self._operations or any(self._skills.values()):
             self._open_limiter()
         stack.push_async_callback(self._counting.aclose)
 
@@ -57,15 +58,10 @@ class RateLimitService(Service):
     async def start(self) -> None:
         """Runs before any listener starts, and after every feature has added its operations."""
         operations, limiter = self._runtime.dispatcher.operations, self._limiter
-        for op in self.operations.keys() - operations.keys():
+        for op in self._operations.keys() - operations.keys():
             raise SetupError(
                 f"--operation-rate-limit: there is no operation {quoted(op)}.{suggestion(op, operations)}"
             )
-        for op, operation in operations.items():
-            if op in self.defaults and op not in self.operations:
-                operations[op] = self._limited_by_default(op, operation)
-            elif rules := self.operations.get(op, [] if op.startswith("task.") else self._discovery):
-                operations[op] = self._limited_operation(rules, operation)
         tenants = {skill.agent.definition.tenant for skill in self._skills}
         logins = self._logins
         guards = {tenant: FailedLogins(limiter, logins, tenant) for tenant in tenants if limiter and logins}
@@ -88,44 +84,38 @@ class RateLimitService(Service):
 
         return limited
 
-    def _limited_by_default(self, op: str, operation: Handler) -> Handler:
-        @functools.cache
-        def limited() -> Handler:
-            rules = _setting(op, self.defaults[op], "operation", f"operation {op}")
-            return self._limited_operation(rules, operation) if rules else operation
-
-        return lambda call, emit: limited()(call, emit)
-
-    def _limited_operation(self, rules: list[Rule], operation: Handler) -> Handler:
-        limiter, catalog = self._open_limiter(), self._runtime.catalog
+    def _operation_stage(self, operation: Operation, handler: Handler) -> Handler:
+        op, own, catalog = operation.name, operation.rate_limit, self._runtime.catalog
+        given = self._operations.get(op)
+        if given is None and own is None:
+            given = self._discovery if operation.rate_class == "discovery" else []
+        if given == [] or (given is None and own == "off"):
+            return handler
+        # A declared limit is read, and the counters are opened, on first use, so that it costs start-up nothing.
+        rules = functools.cache(lambda: given or _setting(op, own, "operation", f"operation {op}"))
         tenants = [agent.definition.tenant for agent in catalog]
 
         async def limited(call: Call, emit: Emit) -> Event:
             if call.parent is None:
-                caller = caller_of(call)
-                if not call.op.startswith("task."):
+                caller, tenant = caller_of(call), None
+                if operation.rate_class == "discovery":
                     agent = catalog.agents.get(call.agent or "")
                     tenant = agent.definition.tenant if agent else call.params.get("tenant")
-                elif principal := call.principal or await self._identify(call):
+                elif principal := await self._counted_as(call):
                     caller, tenant = principal.identity, principal.tenant
-                else:
-                    tenant = None
                 # A made-up tenant must not buy a fresh count.
-                await limiter.enforce(rules, caller, tenant if tenant in tenants else None)
-            return await operation(call, emit)
+                await self._open_limiter().enforce(rules(), caller, tenant if tenant in tenants else None)
+            return await handler(call, emit)
 
         return limited
 
-    async def _identify(self, call: Call) -> Principal | None:
-        """Only whose count it is. The operation itself decides whether the caller is let in."""
-        for gate in self._gates.values():
-            try:
-                if principal := await gate.identify(call):
-                    return principal
-            except Problem as problem:
-                if problem.status == 429:
-                    raise
-        return None
+    async def _counted_as(self, call: Call) -> Principal | None:
+        """Only whose count it is. The operation's own rule decides whether the caller is let in."""
+        identity = Identity(call)
+        principal = await identity.first(self._runtime.catalog.gates)
+        for blocked in (problem for problem in identity.refusals if problem.status == 429):
+            raise blocked
+        return principal
 
 
 def _setting(flag: str, text: str | None, kind: str, scope: str = "") -> list[Rule]:
@@ -147,16 +137,6 @@ def _declared(skill: CompiledSkill) -> list[Rule]:
         except ValueError as error:
             raise DefinitionError(f"{subject} {agent.name!r}: {error}.") from None
     return rules
-
-
-def limit_operation(runtime: Runtime, op: str, default: str) -> None:
-    """From a later feature's `install`: give an operation a limit that --operation-rate-limit replaces.
-
-    It is read, and the counters are opened, on first use, so that it costs start-up nothing.
-    """
-    service = runtime.services["rate_limits"]
-    assert isinstance(service, RateLimitService)
-    service.defaults[op] = default
 
 
 def install(runtime: Runtime) -> None:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote, urlsplit
 
 from agentserve.core.calls import Handler
+from agentserve.core.dispatch.access import Public
+from agentserve.core.operations import Operation
 from agentserve.core.problems import SetupError
 from agentserve.security.hosts import is_loopback
-from agentserve.server.features.rate_limits import limit_operation
 
 if TYPE_CHECKING:
     from agentserve.registry.discovery import Discovery
@@ -27,27 +28,25 @@ def install(runtime: Runtime) -> None:
     if runtime.is_registry:
         from agentserve.server.features import catalogue
 
-        discovery, aim = catalogue.install(runtime)
+        discovery, aim, readers = catalogue.install(runtime)
     else:
-        discovery, aim = (
-            functools.cache(lambda: _own_agents(runtime)),
-            functools.cache(lambda: _at_skills(runtime)),
-        )
+        discovery = functools.cache(lambda: _own_agents(runtime))
+        aim, readers = functools.cache(lambda: _at_skills(runtime)), Public()
 
     def batches() -> Handler:
         from agentserve.registry.batches import Batches
 
         return Batches(runtime.dispatcher, aim()).run
 
-    runtime.dispatcher.operations |= {
-        "agents.list": _on_demand(lambda: discovery().list_agents),
-        "agents.get": _on_demand(lambda: discovery().get_agent),
-        "agents.search": _on_demand(lambda: discovery().search_agents),
-        "agents.batch": _on_demand(batches),
-    }
-    limit_operation(runtime, "agents.batch", "off")  # each of its items is counted as a call
-    if settings.rate_limit or not settings.discovery_rate_limit:
-        limit_operation(runtime, "agents.search", settings.rate_limit or SEARCH_LIMIT)
+    reading = functools.partial(Operation, access=readers, read_only=True)
+    limit = settings.rate_limit or (None if settings.discovery_rate_limit else SEARCH_LIMIT)
+    runtime.dispatcher.declare(
+        reading("agents.list", _on_demand(lambda: discovery().list_agents)),
+        reading("agents.get", _on_demand(lambda: discovery().get_agent)),
+        reading("agents.search", _on_demand(lambda: discovery().search_agents), rate_limit=limit),
+        # Each of its items is admitted and counted as a call.
+        Operation("agents.batch", _on_demand(batches), access=Public(), rate_limit="off"),
+    )
     _add_routes(runtime, aim)
     if settings.register and runtime.listening and (runtime.shared is None or runtime.shared.index == 0):
         _announce(runtime, settings.register)

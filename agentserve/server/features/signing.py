@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING
 from agentserve.core.background import Background
 from agentserve.core.ports import Service
 from agentserve.core.problems import SetupError
-from agentserve.descriptors.signatures import JWKS_PATH, Signatures
+from agentserve.descriptors.signatures import Signatures
 from agentserve.security.signing.replica_keys import LEASE, ReplicaKeys
-from agentserve.transports.http.requests import HttpRequest
 
 if TYPE_CHECKING:
     from agentserve.server.runtime import Runtime
@@ -37,16 +36,8 @@ def install(runtime: Runtime) -> None:
     if given:
         signing.signer()
     runtime.publisher.amendments.append(signing.name_keys)
-    operations = runtime.dispatcher.operations
-    operations["describe.jws"] = signing.detached(operations["describe"])
-    operations["describe"] = signing.signed(operations["describe"])
-    operations["jwks"] = signing.key_set
-
-    async def key_set(request: HttpRequest) -> None:
-        await runtime.http.operate(request, "jwks")
-
-    runtime.http.route(JWKS_PATH, key_set)
-    runtime.http.agent_route("/-/agent.jws", "describe.jws")
+    runtime.dispatcher.declare(*signing.operations())
+    runtime.dispatcher.operation_stages.append(signing.stage)
     runtime.services["signing"] = _Signing(
         signing, ReplicaKeys(runtime.store) if runtime.store.replicated else None
     )

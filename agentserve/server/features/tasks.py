@@ -10,7 +10,6 @@ from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.record import Policy
 from agentserve.tasks.repository import TaskRepository
 from agentserve.tasks.running.delivery import Delivery, PollingDelivery
-from agentserve.transports.http.task_routes import add_task_routes
 
 if TYPE_CHECKING:
     from agentserve.server.runtime import Runtime
@@ -23,7 +22,6 @@ def install(runtime: Runtime) -> None:
         runtime.dispatcher, repository, _delivery(repository, policy), policy
     )
     runtime.gauges["agentserve_task_queue_depth"] = ("Tasks waiting to run.", engine.queue_depth)
-    add_task_routes(runtime.http)
 
 
 def _delivery(repository: TaskRepository, policy: Policy) -> Delivery:

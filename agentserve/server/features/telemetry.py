@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from agentserve.core.dispatch.identity import Identity
 from agentserve.server.telemetry import logs
 from agentserve.server.telemetry.metrics import CONTENT_TYPE, Metrics
 from agentserve.transports.http.replies import respond
@@ -60,8 +61,8 @@ def _install_metrics(runtime: Runtime) -> None:
 
     # Not an operation of the dispatcher, which would refuse it just when the server is worth watching.
     async def scrape(request: HttpRequest) -> None:
-        call = request.call(None, None)
-        hidden = {agent.key for agent in guarded if not await agent.gate.vouches_for(call)}
+        caller = Identity(request.call(None, None))
+        hidden = {agent.key for agent in guarded if not await caller.passes(agent.gate)}
         headers = {"content-type": CONTENT_TYPE, "cache-control": "no-store"}
         await respond(request, 200, headers, await metrics.exposition(hidden))
 

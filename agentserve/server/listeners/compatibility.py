@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from agentserve.core.calls import Call
-from agentserve.descriptors.descriptor import MEDIA_TYPE
-from agentserve.descriptors.publications import Publication
-from agentserve.server.features.documents import publish
+from agentserve.core.operations import Route
 from agentserve.tasks.record import Task
 from agentserve.transports.draft01 import capabilities, routes, state
 from agentserve.transports.draft01.jsonrpc import JsonRpcSession
@@ -17,7 +16,6 @@ from agentserve.transports.websocket import WebSocketEndpoint
 if TYPE_CHECKING:
     from agentserve.server.runtime import Runtime
 
-_ROOT_OP = "describe-default"
 _LONGEST_KEPT = 8192
 
 
@@ -29,16 +27,10 @@ def install(runtime: Runtime) -> None:
         capabilities.behaviour(skill)  # a wrong value stops start-up, not the first reader
     publisher.amendments.append(capabilities.add_capabilities)
 
-    at_root = Publication(
-        _ROOT_OP,
-        MEDIA_TYPE,
-        of_agent=lambda agent, addresses: publisher.descriptor(agent, addresses.http),
-        root_path=routes.ROOT_DESCRIPTOR,
-    )
-    publish(runtime, at_root)
-    dispatcher.operations[_ROOT_OP] = dispatcher.operations["describe"]  # negotiated and signed alike
+    at_root = [Route("GET", routes.ROOT_DESCRIPTOR)]
+    dispatcher.declare(replace(dispatcher.operations["describe"], name="describe-default", routes=at_root))
+    dispatcher.declare(routes.webfinger(publisher))
     routes.add_call_routes(app)
-    routes.add_webfinger_route(app, publisher)
 
     app.adapt = partial(state.lift_identifiers, runtime.catalog)
     if isinstance(app.websocket, WebSocketEndpoint):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 from typing import TYPE_CHECKING
 
-from agentserve.transports.http.routes import add_document_routes, add_health_routes
+from agentserve.transports.http.routes import add_health_routes
 from agentserve.transports.sockets import bind_tcp
 from agentserve.transports.websocket import WebSocketEndpoint
 
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 def install(runtime: Runtime) -> None:
     app, settings = runtime.http, runtime.settings
     websocket = app.websocket = WebSocketEndpoint(runtime.dispatcher)
-    add_document_routes(app)
     add_health_routes(app, runtime.troubles)
     if runtime.listening:
         from agentserve.transports.http.listener import HttpListener

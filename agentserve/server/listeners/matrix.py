@@ -5,13 +5,15 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from agentserve.client.net.trust import client_context
-from agentserve.core.calls import Call
+from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition.catalog import CompiledAgent
+from agentserve.core.operations import Operation
+from agentserve.core.principals import owner_of
 from agentserve.core.problems import MissingExtra, SetupError
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.authentication import mechanisms
-from agentserve.security.auth.matrix_senders import MatrixSender, for_senders_too, sender_of
-from agentserve.tasks.record import Task, owner_of
+from agentserve.security.auth.matrix_senders import MatrixSender, sender_of
+from agentserve.tasks.record import Task
 from agentserve.transports.matrix.accounts import MatrixAccount
 
 if TYPE_CHECKING:
@@ -50,8 +52,17 @@ def install(runtime: Runtime) -> None:
     )
     runtime.publisher.amendments.append(_add_matrix)
     runtime.tasks.preparers.append(_give_to_sender)
-    operations = runtime.dispatcher.operations
-    operations |= {op: for_senders_too(run) for op, run in operations.items() if op.startswith("task.")}
+    runtime.dispatcher.operation_stages.append(_with_sender)
+
+
+def _with_sender(operation: Operation, handler: Handler) -> Handler:
+    """Lets an operation find what belongs to a sender that shows no credentials."""
+
+    async def standing_in(call: Call, emit: Emit) -> Event:
+        call.stand_in = sender_of(call)
+        return await handler(call, emit)
+
+    return standing_in
 
 
 async def _give_to_sender(call: Call, task: Task) -> None:

@@ -6,6 +6,8 @@ from urllib.parse import unquote, urlsplit
 
 from agentserve.core.calls import Call, Emit, Event
 from agentserve.core.definition.catalog import Catalog
+from agentserve.core.dispatch.access import Public
+from agentserve.core.operations import Operation, Route
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.descriptors.descriptor import MEDIA_TYPE, agent_uri, agent_url
@@ -51,7 +53,7 @@ def add_call_routes(app: HttpApp) -> None:
         app.route(base + "/{path:path}", call, ["GET", "POST"])
 
 
-def add_webfinger_route(app: HttpApp, publisher: Publisher) -> None:
+def webfinger(publisher: Publisher) -> Operation:
     """RFC 7033, for public agents: `acct:NAME@host`, or the agent's own URI."""
 
     async def finger(call: Call, emit: Emit) -> Event:
@@ -72,5 +74,5 @@ def add_webfinger_route(app: HttpApp, publisher: Publisher) -> None:
         record = {"subject": agent_uri(agent, addresses), "links": [link] if _RELATION in relations else []}
         return Document.of(jsontext.dumps(record), "application/jrd+json").as_reply(call)
 
-    app.dispatcher.operations["webfinger"] = finger  # so that the limit on discovery counts it
-    app.route("/.well-known/webfinger", lambda request: app.operate(request, "webfinger"))
+    routes = [Route("GET", "/.well-known/webfinger")]
+    return Operation("webfinger", finger, access=Public(), routes=routes, read_only=True)

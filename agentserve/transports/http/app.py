@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cached_property, partial
 
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
+from agentserve.core import operations
 from agentserve.core.calls import Call, Emit, Event, discard
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.dispatch.request_rules import PLAIN_ACCEPTS
 from agentserve.core.problems import Problem
-from agentserve.core.values import jsontext
+from agentserve.transports.http.operations import ByMethod, by_path, call_of
 from agentserve.transports.http.origins import OriginPolicy
-from agentserve.transports.http.paths import agent_in, split_skill
+from agentserve.transports.http.paths import split_skill
 from agentserve.transports.http.proxies import TrustedProxies
-from agentserve.transports.http.replies import refuse, reply
+from agentserve.transports.http.replies import refuse, reply, respond
 from agentserve.transports.http.requests import HttpRequest
 from agentserve.transports.http.streams import EventStream, stream_type
 
@@ -46,15 +47,14 @@ _EXPOSED = [
 
 
 class HttpApp:
-    """Features add their routes with `route` and `agent_route`. An endpoint may raise a Problem."""
+    """Operations bring their routes, and `route` adds any other. An endpoint may raise a Problem."""
 
     def __init__(
         self, dispatcher: Dispatcher, policy: OriginPolicy, proxies: TrustedProxies | None = None
     ) -> None:
         self._proxies = proxies
         self.dispatcher = dispatcher
-        self._router = Router(redirect_slashes=False, default=_Endpoint(self._unrouted))
-        self._routes: list[Route] = []
+        self._added: list[Route] = []
         self.websocket: Endpoint | None = None
         self.adapt: Callable[[Call], None] | None = None  # sees each call that has a query or a session
         self._limits = dispatcher.limits
@@ -73,42 +73,52 @@ class HttpApp:
                     may_stream = skill.signature.streams or len(agent.versions) > 1
                     path = f"{agent.path}/{skill_id}" if skill_id else agent.path
                     self._skills[path] = (agent.key, None, skill_id, may_stream)
+        self.route(operations.Route.default("{op}").path, self._operate_by_name, ["POST"])
 
     def route(self, path: str, endpoint: Endpoint, methods: Sequence[str] = ("GET",)) -> None:
         """The path's parameters are in `request.scope["path_params"]`."""
-        self._routes.append(Route(path, _Endpoint(endpoint), methods=methods))
+        self._added.append(Route(path, _Endpoint(endpoint), methods=methods))
+
+    @cached_property
+    def _routes(self) -> list[Route]:
+        """Made for the first request that needs them, when every operation has been declared."""
+        declared = [
+            Route(path, _Endpoint(partial(self._operate, served)), methods=list(served))
+            for path, served in by_path(self.dispatcher.operations.values()).items()
+        ]
         # Those under `/{agent}` come last, or they would take `.well-known` or `mcp` for an agent's name.
-        self._router.routes[:] = sorted(self._routes, key=lambda route: route.path.startswith("/{"))
+        return sorted([*declared, *self._added], key=lambda route: route.path.startswith("/{"))
 
-    def agent_route(self, suffix: str, op: str) -> None:
-        """Serve an operation's result under every agent's base."""
+    @cached_property
+    def _router(self) -> Router:
+        return Router(self._routes, redirect_slashes=False, default=_Endpoint(self._unrouted))
 
-        async def endpoint(request: HttpRequest) -> None:
-            names = request.scope["path_params"]
-            await self.operate(request, op, agent=agent_in(names), version=names.get("version"))
+    async def _operate(self, served: ByMethod, request: HttpRequest) -> None:
+        operation, route = served.get(request.scope["method"]) or served["GET"]  # which also answers HEAD
+        await self._run(request, operation.name, route)
 
-        for base in ("/tenants/{tenant}/{agent}", "/{agent}"):
-            self.route(base + suffix, endpoint)
-            self.route(base + "/v{version}" + suffix, endpoint)
+    async def _operate_by_name(self, request: HttpRequest) -> None:
+        op = request.scope["path_params"].pop("op")
+        if op == "call":
+            raise Problem.of("not-found", "A skill is called at its own path.")
+        await self._run(request, op, operations.Route.default(op))
 
-    async def operate(
-        self,
-        request: HttpRequest,
-        op: str,
-        operands: Mapping[str, Any] | None = None,
-        *,
-        agent: str | None = None,
-        version: str | None = None,
-        stream: bool = False,
-    ) -> None:
-        """Answer with one of the dispatcher's operations."""
-        call = request.call(agent, None, jsontext.dumps(operands or {}))
-        call.op, call.version, call.query = op, version, request.query
-        call.accept = request.headers.get("accept")
-        if stream:
-            await self._stream(request, call, always=True)
+    async def _run(self, request: HttpRequest, op: str, route: operations.Route) -> None:
+        operation = self.dispatcher.operations.get(op)  # the dispatcher refuses one that it does not know
+        call = await call_of(request, op, route, operation.operands if operation else None, self._limits)
+        if operation is None or operation.timing == "unary":
+            await self.answer(request, call, route.status)
         else:
-            await reply(request, call, await self.dispatch(request, call, discard))
+            await self._stream(request, call, always=True)
+
+    async def answer(self, request: HttpRequest, call: Call, status: int = 200) -> None:
+        """Run a call, and respond with its last event. `status` is for a result."""
+        event = await self.dispatch(request, call, discard)
+        if status == 200 or event.kind != "result":
+            await reply(request, call, event)
+        else:
+            kind = {} if status == 204 else {"content-type": "application/json"}
+            await respond(request, status, {**kind, **call.reply_meta}, event.data)
 
     def dispatch(self, request: HttpRequest, call: Call, emit: Emit) -> Awaitable[Event]:
         """Run a call that is cancelled if its caller goes away."""
@@ -162,7 +172,9 @@ class HttpApp:
         if request.scope["type"] == "websocket" and self.websocket is not None:
             await self.websocket(request)
         elif request.scope["path"] == "/" and request.scope["method"] != "POST":
-            await self.operate(request, "agents")  # a browser's first visit must not run a skill
+            await self.answer(
+                request, request.operation("agents")
+            )  # a browser's first visit must not run a skill
         else:
             await self.invoke(request, *split_skill(request.scope["path"]), may_stream=True)
 

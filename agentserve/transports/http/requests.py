@@ -73,6 +73,11 @@ class HttpRequest:
         call.resource = self.path
         return call
 
+    def operation(self, op: str, agent: str | None = None, version: str | None = None) -> Call:
+        call = self.call(agent, None)
+        call.op, call.version, call.query, call.accept = op, version, self.query, self.headers.get("accept")
+        return call
+
     async def invocation(self, agent: str | None, skill: str | None, limits: Limits) -> Call:
         """The call that a GET or a POST makes."""
         call = self.call(agent, skill)

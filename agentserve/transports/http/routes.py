@@ -1,4 +1,4 @@
-"""The routes that every server has: its documents and its health."""
+"""The routes that tell of a server's health."""
 
 from __future__ import annotations
 
@@ -10,15 +10,6 @@ from agentserve.transports.http.replies import respond
 from agentserve.transports.http.requests import HttpRequest
 
 _HEALTH_HEADERS = {"content-type": "application/json", "cache-control": "no-store"}
-
-
-def add_document_routes(app: HttpApp) -> None:
-    async def registry(request: HttpRequest) -> None:
-        await app.operate(request, "agents", request.scope["path_params"])
-
-    app.route("/.well-known/agents.json", registry)
-    app.route("/.well-known/agents.json/{tenant}", registry)
-    app.agent_route("/agent.json", "describe")
 
 
 def add_health_routes(app: HttpApp, troubles: Callable[[], Mapping[str, str]]) -> None:

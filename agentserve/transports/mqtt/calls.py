@@ -23,7 +23,6 @@ from agentserve.transports.mqtt.requests import MqttRequest
 log = logging.getLogger("agentserve")
 
 # Asked again, these should tell the present.
-_READING_OPS = ("describe", "agents", "task.get", "task.list", "task.watch")
 # Frames that wait for their caller to be checked. Beyond these, reading from the broker pauses.
 _MOST_WAITING = 1024
 _MOST_WAITING_BYTES = 32 * 1024 * 1024
@@ -146,7 +145,8 @@ class Calls:
         return None
 
     async def _start(self, request: MqttRequest) -> None:
-        fingerprint = None if request.frame.get("op") in _READING_OPS else request.fingerprint()
+        operation = self.dispatcher.operations.get(op) if type(op := request.frame.get("op")) is str else None
+        fingerprint = None if operation and operation.read_only else request.fingerprint()
         if self._lacks_room(request):
             await asyncio.sleep(0)  # a burst is read before any of its calls has run
         try:

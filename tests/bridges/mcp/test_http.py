@@ -241,13 +241,12 @@ async def test_tool_names_are_unique_and_valid(web):
     assert called == [tool["description"] for tool in tools]
 
 
-async def test_a_feature_can_expose_a_document(web):
-    http = await web(make_agent(), mcp=True)
-
+async def test_a_feature_can_expose_a_document(web, declare):
     async def card(call, emit):
         return Event.of("result", {"of": call.agent})
 
-    http.server.runtime.dispatcher.operations["card"] = card
+    declare("card", card)
+    http = await web(make_agent(), mcp=True)
     expose_document(http.server.runtime, "card.json", "card", "A card.")
     uri = (await send(http, "resources/list"))["resources"][-1]["uri"]
     assert (await send(http, "resources/read", {"uri": uri}))["contents"][0]["text"] == '{"of":"desk"}'

@@ -74,14 +74,13 @@ async def test_a_huge_problem_keeps_its_status_and_comes_whole_in_a_stream(grpc_
     assert event_frame(await stub.InvokeStream(call("refuse")).read())["errors"] == errors
 
 
-async def test_response_headers_become_safe_trailers(grpc_to):
-    served = await grpc_to()
-
+async def test_response_headers_become_safe_trailers(grpc_to, declare):
     async def stamped(call, emit):
         call.reply_meta = {"X-Note": "a\r\né", "grpc-status": "5", "bad name": "x", "x-bin": "x"}
         return Event("result", b"1")
 
-    served.server.runtime.dispatcher.operations["stamped"] = stamped
+    declare("stamped", stamped)
+    served = await grpc_to()
     rpc = served.stub.Invoke(pb.Call(op="stamped"))
     assert await result(rpc) == 1
     assert list(await rpc.trailing_metadata()) == [("x-note", "a%0D%0A%C3%A9")]
@@ -184,15 +183,14 @@ async def test_metadata_gives_the_defaults_for_meta(grpc_to):
     assert (await (await served.session(metadata=metadata)).result("facts"))["baggage"] == facts["baggage"]
 
 
-async def test_any_operation_and_any_event_pass_through(grpc_to):
-    served = await grpc_to()
-
+async def test_any_operation_and_any_event_pass_through(grpc_to, declare):
     async def mirror(call, emit):
         await emit(Event("restarted", b'{"attempt":2}', seq=0))
         await emit(Event("novel", b"[1]"))
         return Event("accepted", call.payload, seq=9)
 
-    served.server.runtime.dispatcher.operations["mirror"] = mirror
+    declare("mirror", mirror)
+    served = await grpc_to()
     expected = [
         {"event": "restarted", "data": {"attempt": 2}, "seq": 0},
         {"event": "novel", "data": [1]},

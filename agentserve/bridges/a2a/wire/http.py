@@ -115,7 +115,7 @@ class HttpBindings:
         version = rest.pop(0) if rest and "." in rest[0] and VERSION_SEGMENT.fullmatch(rest[0]) else None
         path = "/".join(rest)
         if f"/{path}" == CARD_PATH and request.scope["method"] in ("GET", "HEAD"):
-            await self._app.operate(request, CARD_OP, agent=agent, version=version)
+            await self._app.answer(request, request.operation(CARD_OP, agent, version))
             return
         dispatch = functools.partial(self._app.dispatch, request)
         caller = A2aCaller(

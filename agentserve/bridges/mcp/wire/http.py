@@ -115,7 +115,7 @@ class StreamableHttp:
 
     async def _identify(self, endpoint: McpEndpoint, call: Call, tool: Tool | None) -> str:
         try:
-            principal = await endpoint.toolbox.entrance.identify(call, tool.skill if tool else None)
+            principal = await endpoint.toolbox.identify(call, tool)
         except Problem as problem:
             # The dispatcher ends the call, so that its observers see this refusal like any other.
             if tool is None:

@@ -88,7 +88,7 @@ class TypedCall:
                 await self._take_request(call, request)
             except Problem as problem:
                 call.target = skill
-                return await dispatcher.refuse(call, skill.gate, problem)
+                return await dispatcher.refuse_at(skill.gate, call, problem)
             event = await dispatcher.dispatch(call, self._emit)
             if event.kind != "accepted":
                 return event

@@ -81,7 +81,7 @@ class TypedServices:
             problem = Problem.of("skill-not-found", detail + suggestion(name, codec.service.methods))
         call = self._host.new_call(rpc, agent.key, None)
         conclude(
-            rpc, await self._host.dispatcher.refuse(call, agent.gate if agent.private else None, problem)
+            rpc, await self._host.dispatcher.refuse_at(agent.gate if agent.private else None, call, problem)
         )
 
     def _codec(self, agent: CompiledAgent) -> TypedCodec | Problem:

@@ -1,0 +1,69 @@
+"""How an operation is declared. Its routes, frames and OpenAPI rows all follow from that."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel
+
+from agentserve.core.calls import Call, Handler
+from agentserve.core.definition.catalog import Catalog
+
+# Starts the path of a route that is served under every agent's base, and under each of its versions.
+AGENT_BASE = "{base}"
+
+
+class Route(NamedTuple):
+    """The path's parameters are operands. An operation with a model takes the rest from the query or the body."""
+
+    method: str
+    path: str
+    status: int = 200
+    headers: Mapping[str, str | None] = {}  # each with the operand that it replaces, if it is one
+    pairs: Mapping[str, str] = {}  # query keys whose `name=value` entries fill an operand that is a mapping
+    id: str | None = None  # in OpenAPI
+
+    @classmethod
+    def default(cls, op: str) -> Route:
+        """Every operation has this one, with its operands as the body, so a client need know no other."""
+        return cls("POST", f"/-/ops/{op}")
+
+    @property
+    def has_body(self) -> bool:
+        return self.method in ("POST", "PUT", "PATCH")
+
+
+class Access:
+    """Who may run an operation. The common rules are in `dispatch.access`."""
+
+    reads_operands = False  # otherwise they are validated only for a caller who is let in
+
+    async def identify(self, call: Call) -> None:
+        """Runs before the rate limits. Set the call's principal here to have them count it, not its origin."""
+
+    async def admit(self, call: Call, catalog: Catalog) -> Any:
+        """Raises the refusal, or returns what it has looked up, which the handler finds in `call.subject`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """Anything that a caller can ask of a server, other than running a skill."""
+
+    name: str
+    handler: Handler
+    _: KW_ONLY
+    access: Access
+    operands: type[BaseModel] | None = None  # validated into `call.operands`
+    routes: Sequence[Route] = ()  # beside the default one
+    # The timeout bounds a unary operation and the gaps in a stream. Only a deadline ends an endless one.
+    timing: Literal["unary", "stream", "endless"] = "unary"
+    read_only: bool = False  # so a repeat is run again, not answered from memory
+    during_drain: bool = False  # otherwise a drain refuses it, and ends it at once if it is endless
+    # "discovery" is counted by origin, under --discovery-rate-limit unless it has a limit of its own.
+    rate_class: Literal["discovery", "caller"] = "discovery"
+    rate_limit: str | None = None  # unless --operation-rate-limit gives another
+    summary: str | None = None  # with one, it is a row of every agent's OpenAPI document
+    returns: str | None = None  # for that row, the name of one of the document's own schemas
