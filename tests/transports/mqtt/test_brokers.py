@@ -164,6 +164,17 @@ async def test_the_local_broker_is_started_again(serve, sample, monkeypatch):
     await until(lambda: started[0].pid not in (first, None) and server.addresses.mqtt)
 
 
+async def test_a_supervisor_starts_its_local_broker_again(run):
+    server = run(ROOT / "examples/hello.py", "--mqtt", "local", "--workers", 2, "--log-level", "info").ready()
+    (broker,) = [
+        child for child in psutil.Process(server.process.pid).children() if child.name() == "mosquitto"
+    ]
+    broker.kill()
+    await until(lambda: server.stderr.count("Connected to the MQTT broker") == 2)
+    assert await until(lambda: retained(server.addresses.mqtt, "agents/hello/descriptor"))
+    assert server.stop() == 0
+
+
 async def test_tls_and_credentials(serve, sample, make_mosquitto, tmp_path, caplog):
     development_tls(tmp_path, [])
     pem, ca = tmp_path / "server.pem", tmp_path / "ca.pem"
