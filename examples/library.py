@@ -4,7 +4,6 @@ agentserve run examples/library.py                  # this project's docs
 LIBRARY_DIR=~/notes agentserve run examples/library.py
 """
 
-import codecs
 import os
 import re
 import sqlite3
@@ -61,15 +60,13 @@ class Shelf:
             raise Problem(404, f"The library has no document {doc!r}.")
         if path.stat().st_size > LARGEST_FILE:
             raise Problem(413, f"{doc} is larger than {LARGEST_FILE} bytes.")
-        content = path.read_bytes()
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         try:
-            text = content.decode("utf-16" if wide else "utf-8-sig")
+            text = path.read_text("utf-8-sig")
         except UnicodeDecodeError:
             text = "\0"
         if "\0" in text:
             raise Problem(415, f"{doc} is not UTF-8 text. Save it as UTF-8.")
-        return re.sub(r"\r\n?", "\n", text)
+        return text
 
     def sections(self, doc: str) -> list[Section]:
         found = [Section(heading=doc, text="")]

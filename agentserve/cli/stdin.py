@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import codecs
+import io
 import json
 import os
 import select
@@ -55,7 +56,8 @@ class Stdin:
         if len(data) == 1 and data in b"\xff\xfe":
             data += await self._read()
         # Lines are taken as they come, in the encodings that `json.loads` takes for the whole.
-        decoder = codecs.getincrementaldecoder(json.detect_encoding(data))()
+        decoding = codecs.getincrementaldecoder(json.detect_encoding(data))
+        decoder = io.IncrementalNewlineDecoder(decoding(), translate=True)
         rest, number = "", 0
         while True:
             try:
@@ -66,7 +68,7 @@ class Stdin:
                 raise too_large("A line of standard input", self._limit)
             for line in lines if data or not rest else [*lines, rest]:
                 number += 1
-                yield line.removesuffix("\r")
+                yield line
             if not data:
                 return
             data = await self._read()

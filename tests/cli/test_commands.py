@@ -136,6 +136,7 @@ async def test_streams_in_and_out(shell, uri):
             "5",
         ]
     assert (await shell("call", f"{uri}/total", "start=10", stdin=b"1\n\n2\n")).value == 13
+    assert (await shell("call", f"{uri}/shout", stdin=b"a\rb\r")).lines == ["A", "B"]
     garbled = await shell("call", f"{uri}/total", stdin=b"1\n\xe9\n")
     assert (garbled.code, "not valid UTF-8 (line 2)" in garbled.err) == (1, True)
 

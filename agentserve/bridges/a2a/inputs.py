@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +15,7 @@ from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import jsontext, saved
 from agentserve.core.values.attachments import is_attachment
 from agentserve.core.values.schemas import Schema, admitted_types, item_schema
+from agentserve.core.values.wire_types import from_base64
 
 
 class Inputs:
@@ -145,9 +145,8 @@ def _attachment(part: Part) -> Json:
 
 def _text_of(part: Part) -> str:
     what = f"The file {quoted(part.filename)}" if part.filename else "The file"
-    encoded = (part.raw or "").translate({ord("-"): "+", ord("_"): "/"}).rstrip("=")
     try:
-        content = base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
+        content = from_base64((part.raw or "").rstrip("="))
     except ValueError:
         raise Problem.of("invalid-input", f"{what} is not base64.") from None
     return saved.read_text(content, what, media.parse_type(part.media_type).parameters.get("charset"))

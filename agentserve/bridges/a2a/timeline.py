@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from datetime import UTC, datetime
-
 from agentserve.bridges.a2a.outputs import Outputs
 from agentserve.client.foreign.a2a_parts import Json, as_emitted, spelled
 from agentserve.core.values import jsontext
 from agentserve.storage.contract import Logged
+from agentserve.tasks.lifecycle import timestamp
 from agentserve.tasks.record import Task
 
 SESSION_LABEL = "session.id"
@@ -116,5 +115,4 @@ class Timeline:
 
 
 def _status(status: str, moment: float) -> Json:
-    timestamp = datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
-    return {"state": STATES[status], "timestamp": timestamp}
+    return {"state": STATES[status], "timestamp": timestamp(moment)}

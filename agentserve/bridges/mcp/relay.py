@@ -59,7 +59,7 @@ class Relay:
             self._chunks.append(event.data)
 
     def result(self, last: Event) -> Result:
-        chunks = jsontext.loads(b"[%b]" % b",".join(self._chunks)) if self.tool.yields else None
+        chunks = list(map(jsontext.loads, self._chunks)) if self.tool.yields else None
         problem = last.problem
         if problem is None and self._truncated:
             detail = (

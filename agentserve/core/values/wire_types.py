@@ -97,7 +97,7 @@ def _for_input(node: Node) -> Node:
     ref = node.pop("ref", None)
     checked: Any
     if kind == "bytes":
-        checked = core_schema.no_info_before_validator_function(_from_base64, node)
+        checked = core_schema.no_info_before_validator_function(from_base64, node)
     elif kind == "any":
         checked = core_schema.no_info_after_validator_function(_all_finite, node)
     else:
@@ -146,7 +146,7 @@ def _losslessly_float(value: Any) -> Any:
     return value
 
 
-def _from_base64(value: Any) -> Any:
+def from_base64(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     text = value.translate(_URL_SAFE)

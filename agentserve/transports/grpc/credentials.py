@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
-
 import grpc
 
+from agentserve.core.values import saved
 from agentserve.security.tls import Renewal, TlsFiles
 
 
@@ -15,7 +14,7 @@ def server_credentials(files: TlsFiles) -> grpc.ServerCredentials:
     def load() -> grpc.ServerCertificateConfiguration:
         files.server_context()  # gRPC would not say what is wrong
         paths = filter(None, (files.cert, files.key, files.client_ca))
-        cert, key, *roots = (path.read_bytes().removeprefix(codecs.BOM_UTF8) for path in paths)
+        cert, key, *roots = (saved.read_pem(path.read_bytes()).encode() for path in paths)
         return grpc.ssl_server_certificate_configuration([(key, cert)], *roots)
 
     def renewed() -> grpc.ServerCertificateConfiguration | None:
