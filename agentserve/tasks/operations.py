@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import math
 from time import monotonic
@@ -27,7 +26,6 @@ from agentserve.tasks.repository import TaskRepository, refusing_outages, task_n
 from agentserve.tasks.routes import ROUTES
 from agentserve.tasks.workflow import questions
 
-_EVENTS_PER_READ = 256
 _MOST_SCANNED = 1000
 _UNWINDING_SECONDS = 5.0
 
@@ -113,20 +111,13 @@ class TaskOperations:
             )
         if seen == task.seq:
             await emit(Event("opened"))
-        changed = asyncio.Event()
-        with self._repository.listening(task.id, changed.set):
+        with self._repository.following(task) as latest:
             while True:
-                changed.clear()
-                events = await self._repository.events(task.id, seen, _EVENTS_PER_READ)
-                for logged in events:
+                async for logged in self._repository.log(task.id, seen, (await latest()).seq):
                     if logged.kind in FINAL_EVENTS:
                         return logged.event()
                     await emit(logged.event())
                     seen = logged.seq
-                if not events:
-                    if await self._repository.load(task.id) is None:
-                        raise task_not_found()
-                    await changed.wait()
 
     async def answer(self, call: Call, emit: Emit) -> Event:
         asked: _Answer = call.operands

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
@@ -16,6 +16,8 @@ from agentserve.tasks import lifecycle
 from agentserve.tasks.record import INDEXES, KIND, Change, Index, Task, owner_index
 
 log = logging.getLogger("agentserve")
+
+_EVENTS_PER_READ = 256
 
 # Returns False to write nothing. It may run more than once, each time on the latest record.
 Edit: TypeAlias = Callable[[Change], object]
@@ -44,6 +46,17 @@ class TaskRepository:
 
     async def events(self, task_id: str, after: int, limit: int) -> list[Logged]:
         return await self.store.log(KIND, task_id, after, limit)
+
+    async def log(self, task_id: str, after: int, until: int) -> AsyncIterator[Logged]:
+        """The events up to one that is known to be logged, read in pages. Raises `task-not-found`."""
+        while after < until:
+            events = await self.events(task_id, after, min(_EVENTS_PER_READ, until - after))
+            if not events:
+                raise task_not_found()
+            for event in events:
+                yield event
+            if (after := events[-1].seq) < until:
+                await asyncio.sleep(0)
 
     async def entry(self, task_id: str, name: str) -> bytes | None:
         return await self.store.entry(KIND, task_id, name)
@@ -130,6 +143,25 @@ class TaskRepository:
             group.discard(listener)
             if not group:
                 del self._listeners[task_id]
+
+    @contextlib.contextmanager
+    def following(self, task: Task) -> Iterator[Callable[[], Awaitable[Task]]]:
+        """Gives a function that reads the task: first at once, then whenever it may have changed.
+
+        That raises `task-not-found`.
+        """
+        changed = asyncio.Event()
+        changed.set()
+
+        async def latest() -> Task:
+            await changed.wait()
+            changed.clear()
+            if (found := task if task.finished else await self.load(task.id)) is None:
+                raise task_not_found()
+            return found
+
+        with self.listening(task.id, changed.set):
+            yield latest
 
     async def wait_until(
         self, task_id: str, reached: Callable[[Task], object], seconds: float

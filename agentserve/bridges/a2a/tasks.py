@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import hashlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import TypeAlias
 
@@ -19,7 +18,6 @@ from agentserve.core.definition.catalog import Catalog
 from agentserve.core.ports import Service
 from agentserve.core.problems import Problem, unavailable
 from agentserve.core.values import jsontext
-from agentserve.storage.contract import Logged
 from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.operations import needs_caller
 from agentserve.tasks.record import Change, Task
@@ -29,7 +27,6 @@ from agentserve.tasks.repository import task_not_found
 Publish: TypeAlias = Callable[[Json], Awaitable[None]]
 
 FIRST_MESSAGE = "a2a:message"
-_EVENTS_PER_READ = 256
 
 
 def answer_message(question_id: str) -> str:
@@ -114,25 +111,20 @@ class Tasks(Service):
         """Publish the task as it was at event `since`, then each update. A `turn` also ends at a question."""
 
         async def work(call: Call, emit: Emit) -> None:
-            task: Task | None = await self.owned(caller, call, task_id)
-            assert task is not None
+            task = await self.owned(caller, call, task_id)
             timeline = await self._replay(task, min(since, task.seq))
             await emit(_Update({"task": timeline.snapshot(await self._history(task, timeline, history))}))
             timeline.keeping = False
-            changed = asyncio.Event()
-            with self.repository.listening(task_id, changed.set):
-                while (task := await self.repository.load(task_id)) is not None:
-                    timeline.task = task
-                    async for event in self._events(task.id, timeline.seq, task.seq):
+            with self.repository.following(task) as latest:
+                while True:
+                    task = timeline.task = await latest()
+                    async for event in self.repository.log(task.id, timeline.seq, task.seq):
                         for update in timeline.apply(event):
                             await emit(_Update(update))
                     if task.finished or (turn and task.question is not None):
                         return
                     if self._is_elsewhere(task):
                         raise unavailable("The server is shutting down. The task goes on: subscribe again.")
-                    await changed.wait()
-                    changed.clear()
-            raise task_not_found()
 
         def forward(event: Event) -> Awaitable[None]:
             assert isinstance(event, _Update)
@@ -163,21 +155,10 @@ class Tasks(Service):
     async def _replay(self, task: Task, until: int) -> Timeline:
         timeline = self.timeline(task)
         ended = task.finished and until == task.seq  # so its last event replaces every earlier status
-        async for event in self._events(task.id, 0, until):
+        async for event in self.repository.log(task.id, 0, until):
             if not ended or event.kind not in ("status", "progress"):
                 timeline.apply(event)
         return timeline
-
-    async def _events(self, task_id: str, after: int, until: int) -> AsyncIterator[Logged]:
-        while after < until:
-            events = await self.repository.events(task_id, after, min(_EVENTS_PER_READ, until - after))
-            if not events:
-                raise task_not_found()
-            for event in events:
-                yield event
-            after = events[-1].seq
-            if after < until:
-                await asyncio.sleep(0)
 
     async def _history(self, task: Task, timeline: Timeline, length: int | None) -> list[Json]:
         """The first message, then each question that is no longer the status, with its answer."""
