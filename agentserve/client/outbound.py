@@ -24,11 +24,11 @@ from agentserve.client.recorded import RecordedCall, RecordedStream, child_of, r
 from agentserve.client.resolution import PORTS, Resolution, origin_of
 from agentserve.client.uris import AgentUri
 from agentserve.core import meta as meta_entries
-from agentserve.core.calls import Call
-from agentserve.core.definition.catalog import CompiledSkill
+from agentserve.core.calls import Call, Journal
+from agentserve.core.definition.catalog import CompiledSkill, skill_of
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.outbound.children import label_of
-from agentserve.core.ports import Activity, Child, Entry, Journal
+from agentserve.core.ports import Activity, Child, Entry
 from agentserve.core.problems import Problem
 from agentserve.core.steps import Step
 from agentserve.descriptors.addresses import Site
@@ -165,14 +165,14 @@ class _FromCall:
 
     async def locate(self, uri: str | AgentUri, options: Options, keyring: Keyring) -> CallTarget:
         server, parent = self._server, self.parent
-        names = server.own_names(uri, parent.target)
+        names = server.own_names(uri, skill_of(parent))
         if names is None:
             return await server.network.locate(uri, options, keyring)
         credentials = {} if keyring.empty else await keyring.for_origin(server.own_origin())
 
         def prepare(call: Call, skill: CompiledSkill | None) -> None:
             call.parent = parent
-            if keyring.empty and _vouches_alike(parent.target, skill):
+            if keyring.empty and _vouches_alike(skill_of(parent), skill):
                 call.principal = parent.principal
 
         return server.in_process.target(names, split(uri)[1], options.get("version"), credentials, prepare)
@@ -181,7 +181,7 @@ class _FromCall:
         return await self._server.network.resolve(uri, options, keyring)
 
     def forget(self, uri: str | AgentUri) -> None:
-        if self._server.own_names(uri, self.parent.target) is None:
+        if self._server.own_names(uri, skill_of(self.parent)) is None:
             self._server.network.forget(uri)
 
 

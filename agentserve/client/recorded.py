@@ -17,9 +17,10 @@ from agentserve.client.calls.routes import CallTarget, Locator
 from agentserve.client.calls.skills import SkillCall, task_in
 from agentserve.client.messages import Update
 from agentserve.client.options import Options
+from agentserve.core.calls import Journal
 from agentserve.core.outbound.children import label_of
 from agentserve.core.outbound.options import Question
-from agentserve.core.ports import Activity, Child, Entry, Journal
+from agentserve.core.ports import Activity, Child, Entry
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.steps import Step
 from agentserve.core.threads import Outcome, outcome_of

@@ -7,17 +7,14 @@ import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
+from agentserve.core.ports import Activity, Respondent
 from agentserve.core.principals import NO_PEER, Peer, Principal
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.core.values.conversion import to_json
 from agentserve.core.values.parameters import as_object
-
-if TYPE_CHECKING:
-    from agentserve.core.definition.catalog import CompiledSkill
-    from agentserve.core.ports import Journal, Respondent
 
 FINAL_EVENTS = frozenset({"result", "accepted", "error"})
 
@@ -53,6 +50,36 @@ class Event:
         return f"Event({self.kind!r}, {self.data[:200]!r})"
 
 
+class RoutedSkill(Protocol):
+    """The `CompiledSkill` that a call was routed to. Its parts depend on `Call`, so they go untyped here."""
+
+    id: str
+    task: bool
+    agent: Any
+    gate: Any
+    signature: Any
+
+
+class Journal(Protocol):
+    """A task's record of what its skill has done."""
+
+    replay: Emit  # where a recorded step's chunks go
+    flow: object  # the asyncio task that runs the skill's own function
+
+    @property
+    def step_key(self) -> str | None:
+        """The stable key of the step that the current code is running in."""
+
+    def place(self, activity: Activity) -> None:
+        """Note where in the skill the activity stands, from the thread or asyncio task that calls for it."""
+
+    async def run(self, activity: Activity) -> Any:
+        """The activity's recorded outcome, carrying it out first if there is none."""
+
+    async def emit(self, event: Event, emit: Emit) -> None:
+        """Send an event. A chunk also goes in the record of the steps that it is sent from."""
+
+
 class Call:
     """One request, from its arrival to its last event.
 
@@ -82,7 +109,7 @@ class Call:
     parent: Call | None = None  # the call whose skill made this one
     task_id: str | None = None  # this is an attempt at a task, which was admitted when submitted
     journal: Journal | None = None
-    target: CompiledSkill | None = None
+    target: RoutedSkill | None = None
     reply_type: str | None = None  # the type that the result was negotiated to have, if not plain JSON
     reply_meta: Mapping[str, str] = {}  # what HTTP sends as response headers; replace it, never change it
 

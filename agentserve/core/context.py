@@ -18,9 +18,9 @@ from typing import Any, ParamSpec, TypeVar, Unpack, overload
 from agentserve.core import meta as meta_entries
 from agentserve.core.calls import Call, Emit, Event
 from agentserve.core.clock import Duration
-from agentserve.core.outbound.children import ChildTask, SyncChildTask, from_upstream
+from agentserve.core.outbound.children import ChildTask, Outbound, SyncChildTask, from_upstream
 from agentserve.core.outbound.options import ContextOptions
-from agentserve.core.ports import Activity, Outbound, PendingQuestion
+from agentserve.core.ports import Activity, PendingQuestion
 from agentserve.core.principals import Peer, Principal
 from agentserve.core.problems import Problem
 from agentserve.core.resources import Resources

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple
@@ -35,17 +36,17 @@ class Route(NamedTuple):
         return self.method in ("POST", "PUT", "PATCH")
 
 
-class Access:
+class AccessRule(ABC):
     """Who may run an operation. The common rules are in `dispatch.access`."""
 
     reads_operands = False  # otherwise they are validated only for a caller who is let in
 
-    async def identify(self, call: Call) -> None:
+    async def identify(self, call: Call) -> None:  # noqa: B027 - few rules need it
         """Runs before the rate limits. Set the call's principal here to have them count it, not its origin."""
 
+    @abstractmethod
     async def admit(self, call: Call, catalog: Catalog) -> Any:
         """Raises the refusal, or returns what it has looked up, which the handler finds in `call.subject`."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,8 +56,9 @@ class Operation:
     name: str
     handler: Handler
     _: KW_ONLY
-    access: Access
-    operands: type[BaseModel] | None = None  # validated into `call.operands`
+    access: AccessRule
+    # Validated into `call.operands`. A frame has its own `id`, `op` and `meta`, so no field may.
+    operands: type[BaseModel] | None = None
     routes: Sequence[Route] = ()  # beside the default one
     # The timeout bounds a unary operation and the gaps in a stream. Only a deadline ends an endless one.
     timing: Literal["unary", "stream", "endless"] = "unary"

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from agentserve.core.calls import Call, Emit, Event
 from agentserve.core.steps import Step
 from agentserve.core.values.conversion import ValueDecoder
 
@@ -72,42 +71,6 @@ class Child(NamedTuple):
     id: str
     streams: bool = False
     options: Mapping[str, Any] = {}
-
-
-class Journal(Protocol):
-    """A task's record of what its skill has done."""
-
-    replay: Emit  # where a recorded step's chunks go
-    flow: object  # the asyncio task that runs the skill's own function
-
-    @property
-    def step_key(self) -> str | None:
-        """The stable key of the step that the current code is running in."""
-
-    def place(self, activity: Activity) -> None:
-        """Note where in the skill the activity stands, from the thread or asyncio task that calls for it."""
-
-    async def run(self, activity: Activity) -> Any:
-        """The activity's recorded outcome, carrying it out first if there is none."""
-
-    async def emit(self, event: Event, emit: Emit) -> None:
-        """Send an event. A chunk also goes in the record of the steps that it is sent from."""
-
-
-class Outbound(Protocol):
-    """Calls to other agents on behalf of a running call."""
-
-    async def call(self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any) -> Any: ...
-
-    def stream(
-        self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any
-    ) -> AsyncGenerator[Any, None]: ...
-
-    async def submit(self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any) -> Child: ...
-
-    async def result(self, parent: Call, child: Child, **options: Any) -> Any: ...
-
-    async def cancel(self, parent: Call, child: Child, *, recorded: bool = True) -> None: ...
 
 
 class Service:

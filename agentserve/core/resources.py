@@ -10,7 +10,7 @@ from agentserve.core.calls import Call, Emit
 from agentserve.core.clock import Clock
 from agentserve.core.dispatch.input_queue import DiskAllowance
 from agentserve.core.limits import Limits
-from agentserve.core.ports import Outbound
+from agentserve.core.outbound.children import Outbound
 from agentserve.core.threads import ThreadPool
 
 

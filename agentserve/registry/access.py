@@ -6,7 +6,7 @@ from agentserve.core.calls import Call
 from agentserve.core.definition.catalog import Catalog
 from agentserve.core.dispatch.access import Public
 from agentserve.core.gate import Gate
-from agentserve.core.operations import Access
+from agentserve.core.operations import AccessRule
 from agentserve.core.principals import Authenticator, Principal
 from agentserve.core.problems import Problem
 from agentserve.registry.catalogue.entries import ADMIN_SCOPE, WRITE_SCOPE
@@ -39,7 +39,7 @@ class Readers(Public):
             await self._gate.variant(scopes, auth=self._authenticators).admit(call)
 
 
-class Publishers(Access):
+class Publishers(AccessRule):
     """The admin, and callers with the scope to write. The subject is the caller's principal."""
 
     def __init__(self, readers: Readers) -> None:

@@ -38,7 +38,7 @@ class Batches:
             try:
                 self._aim(own, entry_id, operation)
             except Problem as problem:
-                return error_event(own, problem)
+                return self._dispatcher.refuse(own, problem)
             async with turns:
                 return await self._gathered(own, room)
 

@@ -23,9 +23,7 @@ class BatchItem(Call):
 
     @property
     def emits(self) -> bool:
-        if self.target is None:
-            return self.emits_upstream
-        return self.target.signature.emits
+        return self.target.signature.emits if self.target else self.emits_upstream
 
 
 def aim_at_skill(catalog: Catalog, call: Call, entry_id: str, operation: str | None) -> None:

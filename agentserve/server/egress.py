@@ -16,19 +16,22 @@ if TYPE_CHECKING:
 
     from agentserve.client.outbound import ServerCalls
     from agentserve.core.calls import Call
+    from agentserve.core.dispatch.dispatcher import Dispatcher
     from agentserve.core.ports import Child
-    from agentserve.server.runtime import Runtime
+    from agentserve.descriptors.addresses import Site
+    from agentserve.server.settings.model import Settings
 
 
 class Egress:
     """One server's way out. Each part is made on first use, and closed last at shutdown."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self.guard = Guard(runtime.settings.allow_networks)
-        if runtime.settings.ca is not None:
-            self.ssl_context = client_context(runtime.settings.ca)  # a bad file stops start-up
-        runtime.stack.push_async_callback(self._close)
+    def __init__(self, settings: Settings, dispatcher: Dispatcher, site: Site) -> None:
+        self._settings = settings
+        self._dispatcher = dispatcher
+        self._site = site
+        self.guard = Guard(settings.allow_networks)
+        if settings.ca is not None:
+            self.ssl_context = client_context(settings.ca)  # a bad file stops start-up
 
     @cached_property
     def ssl_context(self) -> ssl.SSLContext:
@@ -45,14 +48,14 @@ class Egress:
         from agentserve.client.outbound import ServerCalls
         from agentserve.transports.matrix.accounts import MatrixAccount
 
-        runtime, settings = self._runtime, self._runtime.settings
+        settings = self._settings
         broker = settings.mqtt or ""  # its login goes to that broker alone
         brokers = [broker] if "://" in broker else []
         homeserver, token = settings.matrix, settings.matrix_token
         matrix = MatrixAccount(homeserver, token) if homeserver and token else None
         return ServerCalls(
-            runtime.dispatcher,
-            runtime.site,
+            self._dispatcher,
+            self._site,
             lambda: Dialling(
                 self.guard, settings.ca, None, brokers, max_message=settings.max_message, matrix=matrix
             ),
@@ -79,7 +82,7 @@ class Egress:
     def cancel(self, parent: Call, child: Child, *, recorded: bool = True) -> Coroutine[Any, Any, None]:
         return self.calls.cancel(parent, child, recorded=recorded)
 
-    async def _close(self) -> None:
+    async def aclose(self) -> None:
         if "calls" in vars(self):
             await self.calls.aclose()
         if "http" in vars(self):

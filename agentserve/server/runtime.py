@@ -70,7 +70,8 @@ class Runtime:
         self.stack = AsyncExitStack()  # unwound last, also when start-up fails
         self.gauges: Gauges = {}  # for /metrics
         self.notes: list[str] = []  # for the banner
-        self.egress = self.dispatcher.resources.outbound = Egress(self)
+        self.egress = self.dispatcher.resources.outbound = Egress(settings, self.dispatcher, self.site)
+        self.stack.push_async_callback(self.egress.aclose)
 
     @property
     def tasks(self) -> TaskEngine:

@@ -17,6 +17,7 @@ from agentserve.core.calls import Middleware
 from agentserve.core.clock import Clock
 from agentserve.core.definition.catalog import Agents, Catalog
 from agentserve.core.definition.dependencies import Overrides
+from agentserve.core.dispatch.failures import error_event
 from agentserve.core.principals import Auth
 from agentserve.core.problems import Problem, SetupError
 from agentserve.descriptors.addresses import Addresses
@@ -25,7 +26,7 @@ from agentserve.server.process.shared import Shared
 from agentserve.server.runtime import Runtime
 from agentserve.server.settings.keywords import ServerSettings
 from agentserve.server.settings.model import load_settings
-from agentserve.transports.http.replies import refuse
+from agentserve.transports.http.replies import reply
 from agentserve.transports.http.requests import HttpRequest
 
 log = logging.getLogger("agentserve")
@@ -168,6 +169,7 @@ class _Application:
             await self._lifespan(scope, receive, send)
         elif runtime is None:
             log.error(_NOT_STARTED)
-            await refuse(HttpRequest(scope, receive, send), Problem.of("unavailable", _NOT_STARTED))
+            call = (request := HttpRequest(scope, receive, send)).call(None, None)
+            await reply(request, call, error_event(call, Problem.of("unavailable", _NOT_STARTED)))
         else:
             await runtime.http(scope, receive, send)

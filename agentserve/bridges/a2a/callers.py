@@ -14,8 +14,9 @@ from agentserve.bridges.a2a.requests import A2aMessage
 from agentserve.client.foreign.a2a_errors import refusal
 from agentserve.core.calls import Call, Emit, Event, discard
 from agentserve.core.definition.catalog import Catalog, CompiledSkill
+from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.dispatch.failures import error_event
-from agentserve.core.operations import Access, Operation
+from agentserve.core.operations import AccessRule, Operation
 from agentserve.core.principals import Peer
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import jsontext
@@ -44,6 +45,7 @@ class A2aCaller:
     deadline: float = math.inf
     version: str | None = None  # of the agent, where the path names one
     legacy: bool = False  # speaks 0.3
+    failed: bool = False  # one of its calls has, and so the request is on record as refused
     reply_meta: dict[str, str] = field(default_factory=dict)
     # A call that was let in to the request's task. Later ones go on its word, also in a drain.
     admitted: Call | None = None
@@ -65,6 +67,7 @@ class A2aCaller:
         event = await self.dispatch(call, emit)
         self.reply_meta |= call.reply_meta
         if event.problem is not None:
+            self.failed = True
             raise event.problem
         return event
 
@@ -87,14 +90,14 @@ class A2aCaller:
                 "version-not-supported", f"{detail} The server speaks {VERSION} and {LEGACY_VERSION}."
             )
 
-    def problem(self, error: Exception) -> Problem:
+    def problem(self, error: Exception, dispatcher: Dispatcher) -> Problem:
         """What the caller is told. Anything unexpected is logged."""
-        problem = error_event(self.call("a2a"), error).problem
+        problem = (error_event if self.failed else dispatcher.refuse)(self.call("a2a"), error).problem
         assert problem is not None
         return problem
 
 
-class _BridgeOnly(Access):
+class _BridgeOnly(AccessRule):
     """The work that such a call brings checks its caller itself."""
 
     async def admit(self, call: Call, catalog: Catalog) -> None:

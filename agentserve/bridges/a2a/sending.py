@@ -20,7 +20,7 @@ from agentserve.client.foreign.a2a_errors import refusal
 from agentserve.client.foreign.a2a_parts import Json, as_emitted, data_part, refuse_rounded
 from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event, Handler
-from agentserve.core.definition.catalog import CompiledSkill
+from agentserve.core.definition.catalog import CompiledSkill, skill_of
 from agentserve.core.definition.dependencies import Needs
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.principals import owner_of
@@ -120,9 +120,10 @@ class Sending:
         if event.kind == "accepted":
             caller.admitted = call
             return Started(event.value["id"], 1)
-        assert call.target is not None
-        outputs = self._tasks.outputs[call.target]
-        values = chunks if call.target.signature.yields else [event.data]
+        skill = skill_of(call)
+        assert skill is not None
+        outputs = self._tasks.outputs[skill]
+        values = chunks if skill.signature.yields else [event.data]
         parts = [part for data in values for part in outputs.parts(data, as_text)] or [data_part(None)]
         if outputs.emitted:
             parts[:0] = [as_emitted(part) for data in chunks for part in outputs.emitted.parts(data, as_text)]

@@ -12,7 +12,7 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.runner import modern_error_data, serve_one
 from mcp.shared.exceptions import MCPError
-from mcp_types import INVALID_PARAMS, METHOD_NOT_FOUND, RequestParams, SetLevelRequestParams
+from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, RequestParams, SetLevelRequestParams
 from pydantic import BaseModel, Field
 
 from agentserve.bridges.mcp.calling import ToolCalls
@@ -23,7 +23,7 @@ from agentserve.bridges.mcp.tasks import TaskMethods
 from agentserve.bridges.mcp.toolbox import Toolbox
 from agentserve.bridges.mcp.tools import Tool
 from agentserve.bridges.mcp.wire.messages import failure, protocol_error
-from agentserve.core.calls import discard
+from agentserve.core.calls import Call, discard
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.problems import Problem, quoted, suggestion
 
@@ -95,8 +95,18 @@ class McpEndpoint:
             )
         except Exception as error:
             found = modern_error_data(error)
-            return failure(exchange.request_id, MCPError(found.code, found.message, found.data))
+            return self.refuse(
+                exchange.call, exchange.request_id, MCPError(found.code, found.message, found.data)
+            )
         return {"jsonrpc": "2.0", "id": exchange.request_id, "result": result}
+
+    def refuse(self, call: Call, request_id: Any, error: MCPError) -> Message:
+        """The response for an error, which is put on record unless the dispatcher has done that."""
+        told = error.data if isinstance(error.data, dict) and "status" in error.data else None
+        if not call.started and not (told and "instance" in told):
+            status = {METHOD_NOT_FOUND: 404, INTERNAL_ERROR: 500}.get(error.code, 400)
+            self._dispatcher.refuse(call, Problem.from_dict(told or {"status": status}))
+        return failure(request_id, error)
 
     async def _list_tools(self, exchange: McpRequest) -> Result:
         names = await exchange.follow_ups(self._dispatcher).result(LIST_TOOLS, path=self._path)

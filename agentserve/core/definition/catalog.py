@@ -6,9 +6,10 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar, cast
 
 from agentserve.core import media
+from agentserve.core.calls import Call
 from agentserve.core.definition import callables, option_rules
 from agentserve.core.definition.agents import Agent
 from agentserve.core.definition.dependencies import Overrides
@@ -207,6 +208,11 @@ class Catalog:
             known = ", ".join(listed[:20])
             raise Problem.of("agent-not-found", f"This server has no default agent. Name one of: {known}.")
         raise Problem.of("agent-not-found", f"There is no agent {quoted(key)}." + suggestion(key, listed))
+
+
+def skill_of(call: Call) -> CompiledSkill | None:
+    """The call's `target`, as all that it is."""
+    return cast("CompiledSkill | None", call.target)
 
 
 def as_agents(agents: Agents) -> list[Agent]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,19 +11,19 @@ from agentserve.core.definition.catalog import Catalog, CompiledAgent
 from agentserve.core.dispatch.identity import Identity
 from agentserve.core.dispatch.versions import select_agent, signal_lifecycle
 from agentserve.core.gate import Gate, presents_credentials
-from agentserve.core.operations import Access
+from agentserve.core.operations import AccessRule
 from agentserve.core.principals import ANONYMOUS, Principal, owner_of
 from agentserve.core.problems import Problem
 
 
-class Public(Access):
+class Public(AccessRule):
     """Anyone, even on a guarded server. The handler must show only what this caller may see."""
 
     async def admit(self, call: Call, catalog: Catalog) -> None:
         pass
 
 
-class AgentVisible(Access):
+class AgentVisible(AccessRule):
     """Whoever may read about the agent that the call names. The subject is that agent."""
 
     async def admit(self, call: Call, catalog: Catalog) -> CompiledAgent | None:
@@ -37,7 +38,7 @@ class AgentVisible(Access):
         return agent
 
 
-class Scopes(Access):
+class Scopes(AccessRule):
     """A caller that has these scopes from any skill's authenticators.
 
     As for a skill, no scopes and no authenticator at all leave it open.
@@ -82,7 +83,7 @@ class Owned(NamedTuple):
         return None
 
 
-class _Personal(Access):
+class _Personal(AccessRule):
     """A caller without credentials is tried again as the call's `stand_in`, which proves only ownership."""
 
     reads_operands = True
@@ -97,8 +98,8 @@ class _Personal(Access):
         call.principal = call.stand_in
         return await self._admit(call, catalog)
 
-    async def _admit(self, call: Call, catalog: Catalog) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    async def _admit(self, call: Call, catalog: Catalog) -> Any: ...
 
 
 class Owner(_Personal):

@@ -14,7 +14,7 @@ from typing import Any
 from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event, Handler, Middleware, wrap
 from agentserve.core.clock import Clock
-from agentserve.core.definition.catalog import Catalog, CompiledSkill
+from agentserve.core.definition.catalog import Catalog, CompiledSkill, skill_of
 from agentserve.core.definition.lifespans import open_lifespan
 from agentserve.core.dispatch.failures import error_event
 from agentserve.core.dispatch.identity import Identity
@@ -237,7 +237,7 @@ class Dispatcher:
         self._live.add(call)
 
     def _route(self, call: Call) -> CompiledSkill:
-        skill = call.target = call.target or self.catalog.find(call.agent).find(call.skill)
+        skill = call.target = skill_of(call) or self.catalog.find(call.agent).find(call.skill)
         self._start_clock(call, skill.timeout or math.inf)
         return skill
 

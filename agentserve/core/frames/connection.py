@@ -6,11 +6,11 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+import orjson
 from pydantic_core import to_json
 
 from agentserve.core.calls import Call
 from agentserve.core.dispatch.dispatcher import Dispatcher
-from agentserve.core.dispatch.failures import error_event
 from agentserve.core.frames.encoding import CallId, Frame, decode_frame
 from agentserve.core.frames.live_call import LiveCall, Send
 from agentserve.core.limits import at_capacity
@@ -106,7 +106,9 @@ class Connection:
 
     async def refuse(self, call_id: CallId, problem: Problem, kind: str = "error") -> None:
         """Answer a frame that starts no call."""
-        event = error_event(Call(None, None, b"", self._meta, self._transport), problem)
+        event = self._dispatcher.refuse(
+            Call(self._agent, None, b"", self._meta, self._transport, self._peer), problem
+        )
         event.kind = kind
         await self._send(call_id, event)
 
@@ -232,9 +234,9 @@ def _json_text(value: Any, absent: bytes = b"{}") -> bytes:
 
 def _operands(frame: Frame) -> bytes:
     """An operation's arguments are the members of its frame."""
-    members = (
-        b"%b:%b" % (to_json(name), _json_text(value, b"null"))
+    members = {
+        name: orjson.Fragment(_json_text(value, b"null"))
         for name, value in frame.items()
         if name not in _ENVELOPE or (name in ("agent", "skill") and value)
-    )
-    return b"{%b}" % b",".join(members)
+    }
+    return orjson.dumps(members)

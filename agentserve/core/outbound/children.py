@@ -1,18 +1,34 @@
-"""The handle that `ctx.submit` returns."""
+"""Calls from a skill to other agents: the port that makes them, and the handle that `ctx.submit` returns."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any, TypeVar, Unpack, overload
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from typing import Any, Protocol, TypeVar, Unpack, overload
 
 from agentserve.core.calls import Call
 from agentserve.core.outbound.options import ContextOptions
-from agentserve.core.ports import Child, Outbound
+from agentserve.core.ports import Child
 from agentserve.core.problems import Problem
 from agentserve.core.sync_steps import Wait
 
 T = TypeVar("T")
+
+
+class Outbound(Protocol):
+    """Calls to other agents on behalf of a running call."""
+
+    async def call(self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any) -> Any: ...
+
+    def stream(
+        self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any
+    ) -> AsyncGenerator[Any, None]: ...
+
+    async def submit(self, parent: Call, uri: str, params: Mapping[str, Any], **options: Any) -> Child: ...
+
+    async def result(self, parent: Call, child: Child, **options: Any) -> Any: ...
+
+    async def cancel(self, parent: Call, child: Child, *, recorded: bool = True) -> None: ...
 
 
 class ChildTask:

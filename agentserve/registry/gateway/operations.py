@@ -12,7 +12,7 @@ from agentserve.client.messages import Update, bad_reply
 from agentserve.client.resolution import origin_of
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition.catalog import Catalog
-from agentserve.core.operations import Access, Operation
+from agentserve.core.operations import AccessRule, Operation
 from agentserve.core.problems import Problem, quoted, suggestion
 from agentserve.core.values.checking import checked, invalid
 from agentserve.descriptors.reading.profiles import member
@@ -35,7 +35,7 @@ class _Invocation(BaseModel):
     input: dict[str, Any] = {}
 
 
-class Gateway(Access):
+class Gateway(AccessRule):
     """Also the access rule of `invoke`, since each entry has its own. The subject is the callee."""
 
     def __init__(

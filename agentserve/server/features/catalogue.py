@@ -17,7 +17,7 @@ from agentserve.client.net.fetching import Fetcher
 from agentserve.core.background import Background
 from agentserve.core.calls import Call, discard
 from agentserve.core.context import Context
-from agentserve.core.operations import Access, Operation
+from agentserve.core.operations import AccessRule, Operation
 from agentserve.core.ports import Service
 from agentserve.core.problems import MissingExtra, Problem, SetupError
 from agentserve.core.values import jsontext
@@ -168,7 +168,7 @@ def _admin_key(runtime: Runtime) -> str | None:
     return key and key.strip()
 
 
-def install(runtime: Runtime) -> tuple[Callable[[], Discovery], Callable[[], Aim], Access]:
+def install(runtime: Runtime) -> tuple[Callable[[], Discovery], Callable[[], Aim], AccessRule]:
     service = RegistryService(runtime)
     # After the task store, which checks Redis, and before the listeners, which need the catalogue loaded.
     services = list(runtime.services.items())

@@ -26,5 +26,4 @@ def install(runtime: Runtime) -> None:
         else:
             listening = socket.socket(fileno=runtime.shared.http_descriptor)
         runtime.stack.enter_context(listening)
-        limits = runtime.dispatcher.limits
-        runtime.services["http"] = HttpListener(app, websocket.sessions, limits, runtime.site, listening, tls)
+        runtime.services["http"] = HttpListener(app, websocket.sessions, runtime.site, listening, tls)

@@ -47,7 +47,8 @@ class Metrics(Service):
         self._publishing = Background()
 
     def observe(self, call: Call, event: Event) -> None:
-        if call.op != "call":
+        # An operation counts only when it is refused: not when it is stopped, nor for a task's own error.
+        if call.op != "call" and (event.problem is None or call.stopped or event.seq is not None):
             return
         if event.problem is None:
             code = "ok" if event.kind == "result" else "accepted"

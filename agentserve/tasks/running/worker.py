@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
 from agentserve.core.calls import Call, Event
-from agentserve.core.definition.catalog import CompiledSkill
+from agentserve.core.definition.catalog import CompiledSkill, skill_of
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem
@@ -74,7 +74,7 @@ class TaskWorker:
             return
         self._known[task.id] = asyncio.Event()
         try:
-            admitted = call.target if (call := self._submitted.get(task.id)) else None
+            admitted = skill_of(call) if (call := self._submitted.get(task.id)) else None
             skill = admitted or self._dispatcher.catalog.find(task.agent, task.version).find(task.skill)
         except Problem:
             self._spawn(self._give_up(task))

@@ -8,7 +8,8 @@ import logging
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, NoReturn
 
-from agentserve.core.ports import Child, Outbound
+from agentserve.core.outbound.children import Outbound
+from agentserve.core.ports import Child
 from agentserve.core.problems import Problem
 from agentserve.tasks.running.attempt import Attempt
 from agentserve.tasks.workflow.order import Order, Turn, settle

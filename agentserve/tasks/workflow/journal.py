@@ -16,7 +16,8 @@ from weakref import WeakSet
 
 from agentserve.core import steps
 from agentserve.core.calls import Emit, Event, discard
-from agentserve.core.ports import Activity, Child, Outbound
+from agentserve.core.outbound.children import Outbound
+from agentserve.core.ports import Activity, Child
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.threads import Outcome
 from agentserve.core.unwinding import handles_cancel

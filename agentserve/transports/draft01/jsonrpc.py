@@ -9,6 +9,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import orjson
+
 from agentserve.core.calls import FINAL_EVENTS, Call, Event
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.frames.encoding import CallId, Frame
@@ -155,7 +157,7 @@ class JsonRpcSession(LineSession):
         if event.kind not in FINAL_EVENTS and event.kind != "chunk":
             return
         request = self._requests[call_id] if event.kind == "chunk" else self._requests.pop(call_id)
-        text = request.id and b'{"jsonrpc":"2.0","id":%b,%b}' % (request.id, _members(request, event))
+        text = request.id and _response(request.id, request, event)
         if (batch := request.batch) is not None and event.kind != "chunk":
             batch.awaited -= 1
             batch.responses += [text] if text else []
@@ -176,16 +178,18 @@ def _values(message: bytes) -> list[Any]:
     return [jsontext.loads(line) for line in message.splitlines() if line.strip()]
 
 
-def _members(request: _Request, event: Event) -> bytes:
+def _response(request_id: bytes, request: _Request, event: Event) -> bytes:
+    response: dict[str, Any] = {"jsonrpc": "2.0", "id": orjson.Fragment(request_id)}
+    data, call = orjson.Fragment(event.data), request.call
     if (problem := event.problem) is not None:
         code = request.code or _CODES.get(problem.code, _SERVER_ERROR)
-        error = jsontext.dumps({"code": code, "message": problem.detail})
-        return b'"error":%b,"data":%b}' % (error[:-1], event.data)
-    if event.kind == "chunk":
-        return b'"chunk":%b,"streaming":true' % event.data
-    members, call = b'"result":%b' % event.data, request.call
-    if call is not None and call.target is not None and call.target.signature.streams:
-        members += b',"complete":true' if event.kind == "result" else b""
-    if call is not None and "x-confidence" in call.reply_meta:
-        members += b',"confidence":%b' % call.reply_meta["x-confidence"].encode()
-    return members
+        response["error"] = {"code": code, "message": problem.detail, "data": data}
+    elif event.kind == "chunk":
+        response |= {"chunk": data, "streaming": True}
+    else:
+        response["result"] = data
+        if call and call.target and call.target.signature.streams and event.kind == "result":
+            response["complete"] = True
+        if call and "x-confidence" in call.reply_meta:
+            response["confidence"] = orjson.Fragment(call.reply_meta["x-confidence"])
+    return jsontext.one_line(orjson.dumps(response))

@@ -83,7 +83,7 @@ class AgentService:
             writer.outbox.close()
         await writer.finished.wait()
         if writer.stalled:
-            conclude(rpc, _refusal(self.stalled()))
+            conclude(rpc, _failure(self.stalled()))
 
     async def invoke_with_input(self, _: object, rpc: Rpc) -> bytes:
         outcome: asyncio.Future[Event] = asyncio.get_running_loop().create_future()
@@ -130,16 +130,16 @@ class AgentService:
             writer.outbox.close()
             self._let_go(feed)
         if writer.stalled:
-            conclude(rpc, _refusal(self.stalled()))
+            conclude(rpc, _failure(self.stalled()))
         elif self._closing:
-            conclude(rpc, _refusal(unavailable("The server has shut down.", started=False)))
+            conclude(rpc, _failure(unavailable("The server has shut down.", started=False)))
 
     async def _dispatch(self, message: bytes, rpc: Rpc, emit: Emit) -> Event:
         """Run the serialised Call, and set the RPC's status."""
         try:
             call = self._call_of(codec.parse("Call", message), rpc)
         except Problem as problem:
-            conclude(rpc, event := _refusal(problem))
+            conclude(rpc, event := self.dispatcher.refuse(self.new_call(rpc, None, None), problem))
             return event
         event = await self.dispatcher.dispatch(call, emit)
         if event.kind == "error" or call.reply_meta:
@@ -243,7 +243,7 @@ async def _finish(feed: Feed, writer: RpcWriter) -> None:
     writer.outbox.close()
 
 
-def _refusal(problem: Problem) -> Event:
+def _failure(problem: Problem) -> Event:
     return error_event(Call(None, None, b"", {}, "grpc"), problem)
 
 

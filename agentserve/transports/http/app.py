@@ -19,7 +19,7 @@ from agentserve.transports.http.operations import ByMethod, by_path, call_of
 from agentserve.transports.http.origins import OriginPolicy
 from agentserve.transports.http.paths import split_skill
 from agentserve.transports.http.proxies import TrustedProxies
-from agentserve.transports.http.replies import refuse, reply, respond
+from agentserve.transports.http.replies import reply, respond
 from agentserve.transports.http.requests import HttpRequest
 from agentserve.transports.http.streams import EventStream, stream_type
 
@@ -141,7 +141,7 @@ class HttpApp:
                 await self._with_cors({**scope, _REQUEST: request}, receive, send)
                 return
         except Problem as problem:
-            await refuse(request, problem)
+            await self._refuse(request, problem)
             return
         await self._route(request)
 
@@ -161,12 +161,17 @@ class HttpApp:
             }
             await self._router({**inner, _REQUEST: request}, request.receive, request.send)
         except Problem as problem:
-            await refuse(request, problem)
+            await self._refuse(request, problem)
         except HTTPException as error:
-            await refuse(request, Problem(error.status_code, error.detail, headers=error.headers))
+            await self._refuse(request, Problem(error.status_code, error.detail, headers=error.headers))
         finally:
             if request.link is not None:
                 request.link.on_lost = None
+
+    async def _refuse(self, request: HttpRequest, problem: Problem) -> None:
+        """Answer a request that never became a call, a WebSocket handshake included."""
+        call = request.call(None, None)
+        await reply(request, call, self.dispatcher.refuse(call, problem))
 
     async def _unrouted(self, request: HttpRequest) -> None:
         if request.scope["type"] == "websocket" and self.websocket is not None:

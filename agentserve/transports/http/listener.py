@@ -11,14 +11,13 @@ from email.utils import formatdate
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from starlette.types import ASGIApp
 from uvicorn.config import Config
 from uvicorn.server import ServerState
 
-from agentserve.core.limits import Limits
 from agentserve.core.ports import Service
 from agentserve.descriptors.addresses import Site
 from agentserve.security.hosts import authority
+from agentserve.transports.http.app import HttpApp
 from agentserve.transports.http.protocols import HttpProtocol, WebSocketProtocol
 from agentserve.transports.http.requests import READ_SECONDS
 from agentserve.transports.lines import FLUSH_SECONDS, LineSessions
@@ -28,15 +27,15 @@ from agentserve.transports.sockets import BACKLOG, StallMeter
 class HttpListener(Service):
     def __init__(
         self,
-        app: ASGIApp,
+        app: HttpApp,
         websockets: LineSessions,
-        limits: Limits,
         site: Site,
         listening: socket.socket,
         tls: ssl.SSLContext | None,
     ) -> None:
         self._websockets = websockets
-        self._limits = limits
+        self._dispatcher = app.dispatcher
+        self._limits = limits = app.dispatcher.limits
         self._site = site
         self._socket = listening
         self._tls = tls
@@ -67,7 +66,7 @@ class HttpListener(Service):
 
         def protocol() -> HttpProtocol:
             made = HttpProtocol(self._config, self._state, {}, loop)
-            made.access_log = False
+            made.access_log, made.dispatcher = False, self._dispatcher
             return made
 
         self._config.load()

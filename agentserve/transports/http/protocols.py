@@ -12,6 +12,8 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
+from agentserve.core.calls import Call
+from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.principals import Peer
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
@@ -43,6 +45,7 @@ class _UnchunkedCycle(RequestResponseCycle):
 
 
 class HttpProtocol(HttpToolsProtocol):
+    dispatcher: Dispatcher
     _declined = False  # the head being parsed offers an upgrade to something other than WebSocket
     _head_size = 0
     _since_body: int | None = None  # bytes in the reads since the last that held some of the body
@@ -163,6 +166,7 @@ class HttpProtocol(HttpToolsProtocol):
 
     def _refuse(self, problem: Problem) -> None:
         if not self.transport.is_closing():
+            self.dispatcher.refuse(Call(None, None, b"", {}, "http", self.link.peer), problem)
             body = jsontext.dumps(problem.to_dict())
             head = (
                 b"content-type: application/problem+json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n"

@@ -9,7 +9,6 @@ from email.utils import parsedate_to_datetime
 from urllib.parse import quote
 
 from agentserve.core.calls import Call, Event
-from agentserve.core.dispatch.failures import error_event
 from agentserve.core.media import is_json
 from agentserve.core.problems import Problem
 from agentserve.transports.http.requests import HttpRequest
@@ -41,12 +40,6 @@ async def reply(request: HttpRequest, call: Call, event: Event) -> None:
     elif request.scope["method"] in ("GET", "HEAD") and _is_fresh(request.headers, extra):
         status = 304
     await respond(request, status, extra, event.data)
-
-
-async def refuse(request: HttpRequest, problem: Problem) -> None:
-    """Answer a request that never became a call, a WebSocket handshake included."""
-    event = error_event(request.call(None, None), problem)
-    await respond(request, problem.status, _problem_headers(problem), event.data)
 
 
 async def respond(request: HttpRequest, status: int, headers: Mapping[str, str], body: bytes = b"") -> None:

@@ -16,7 +16,7 @@ from agentserve.core.limits import at_capacity
 from agentserve.core.problems import Problem, quoted
 from agentserve.transports.mqtt import topics
 from agentserve.transports.mqtt.outbox import MqttOutbox
-from agentserve.transports.mqtt.replies import Replies, failure
+from agentserve.transports.mqtt.replies import Replies
 from agentserve.transports.mqtt.reply_cache import CachedReply, ReplyCache
 from agentserve.transports.mqtt.requests import MqttRequest
 
@@ -51,11 +51,12 @@ class Calls:
         """Returns when the next message may be read. `may_start` is false on a topic for follow-ups."""
         if fault := topics.response_topic_fault(request.reply_to):
             log.warning("Ignored an MQTT request for %s: %s.", request.agent, fault)
+            self._refusal(request, Problem.of("malformed", fault))  # on record, though nobody can be told
             return
         try:
             request.read(self.dispatcher.limits.max_message)
         except Problem as problem:
-            await self._replies(request).refuse(None, failure(problem))
+            await self._replies(request).refuse(None, self._refusal(request, problem))
             return
         key = request.key
         if not may_start and not request.is_follow_up:
@@ -113,7 +114,9 @@ class Calls:
             try:
                 await self._deliver(request)
             except Exception as error:  # such as an authenticator's own
-                await self._replies(request).refuse(request.frame["id"], _rejection(error))
+                await self._replies(request).refuse(
+                    request.frame["id"], self._refusal(request, error, "rejected")
+                )
             finally:
                 self._waiting_count -= 1
                 self._waiting_bytes -= request.size
@@ -132,7 +135,9 @@ class Calls:
         elif request.frame["id"] != "" and await self._callers_own(request, candidates):
             name = "That Correlation Data" if request.correlation else f"The id {quoted(request.frame['id'])}"
             problem = Problem.of("conflict", f"{name} belongs to a call that is still running.")
-            await self._replies(request).refuse(request.frame["id"], _rejection(problem))
+            await self._replies(request).refuse(
+                request.frame["id"], self._refusal(request, problem, "rejected")
+            )
         else:
             await self._start(request)
 
@@ -195,8 +200,13 @@ class Calls:
     async def _refuse(self, request: MqttRequest, problem: Problem) -> None:
         call_id = request.frame["id"]
         await self._replies(request).refuse(
-            call_id if type(call_id) in (str, int) else None, failure(problem)
+            call_id if type(call_id) in (str, int) else None, self._refusal(request, problem)
         )
+
+    def _refusal(self, request: MqttRequest, error: Exception, kind: str = "error") -> Event:
+        event = self.dispatcher.refuse(Call(request.agent, None, b"", request.meta, "mqtt"), error)
+        event.kind = kind
+        return event
 
     def _replies(self, request: MqttRequest) -> Replies:
         return Replies(self._outbox, request, topics.follow_ups(request.agent, self._instance))
@@ -258,9 +268,3 @@ class BrokeredCall:
         finally:
             self._owner.answered(self)
             self.call = self.task = self.record = None  # free the payloads without waiting for the collector
-
-
-def _rejection(error: Exception) -> Event:
-    event = failure(error)
-    event.kind = "rejected"
-    return event

@@ -1,4 +1,4 @@
-"""The behaviour suite through agentserve's own Client, by its public methods alone."""
+"""The behaviour suite through agentserve's own Client, by its public methods wherever it has one."""
 
 import asyncio
 import contextlib
@@ -126,8 +126,10 @@ class ClientWire(BaseWire):
         elif op == "task.answer":
             task = self.client.task(uri, operands["task"], **options)
             data = await task.answer(operands.get("data"), operands.get("question"))
-        else:
+        elif op in _BY_HANDLE:
             data = await getattr(self.client.task(uri, operands["task"], **options), _BY_HANDLE[op])()
+        else:  # what the client's own methods are made of
+            data = await self.client._operation(uri, options).run(op, **operands)
         self._tell(call_id, "result", data=data)
 
 

@@ -51,6 +51,9 @@ class Wire(BaseWire):
         request = {"headers": {name: str(value) for name, value in (meta or {}).items()}}
         if op == "describe":
             method, path = "GET", f"{base}/agent.json"
+        elif op is not None and op not in _TASK_ROUTES:
+            method, path = "POST", f"/-/ops/{op}"
+            request["json"] = operands | ({"agent": agent} if agent else {})
         elif op is not None:
             method, path = _TASK_ROUTES[op]
             path = path.format(task=operands.pop("task", ""))

@@ -82,7 +82,7 @@ class GrpcBindings:
             await self._run(method, caller, send)
             conclude(rpc, None, caller.reply_meta)
         except Exception as error:
-            _fail(rpc, caller.problem(error))
+            _fail(rpc, caller.problem(error, self._dispatcher))
         return None if method.server_streaming else reply
 
     async def _run(

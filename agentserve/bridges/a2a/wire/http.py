@@ -127,7 +127,7 @@ class HttpBindings:
             try:
                 await (self._rest(exchange, path) if path else self._jsonrpc(exchange))
             except Exception as error:
-                await exchange.fail(caller.problem(error))
+                await exchange.fail(caller.problem(error, self._app.dispatcher))
             if exchange.events:
                 await exchange.events.end()
         except Problem:

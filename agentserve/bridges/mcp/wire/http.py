@@ -39,7 +39,7 @@ from agentserve.bridges.mcp.wire.messages import (
 from agentserve.bridges.mcp.wire.sessions import Sessions
 from agentserve.bridges.mcp.wire.worker_channel import Line
 from agentserve.core import media
-from agentserve.core.calls import Call, discard
+from agentserve.core.calls import Call
 from agentserve.core.limits import Limits
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
@@ -96,34 +96,32 @@ class StreamableHttp:
     async def __call__(self, request: HttpRequest) -> None:
         endpoint = self._bridge.endpoint(request.scope["path"].removeprefix("/mcp"))
         message: Message = {}
+        call = request.call(None, None)
+        call.transport = "mcp"
         try:
             if request.scope["method"] == "POST":
                 message = read_message(await json_body(request, self._limits))
-            call = request.call(None, None)
-            call.transport = "mcp"
             caller = await self._identify(endpoint, call, endpoint.tool_named(message))
             if is_request(message):
                 await self._serve(request, endpoint, message, call, caller)
             else:
                 await self._follow_up(request, message, caller)
         except Problem as problem:
-            refusal = failure(message.get("id"), protocol_error(problem))
+            refusal = endpoint.refuse(call, message.get("id"), protocol_error(problem))
             await respond_json(request, problem.status, refusal, refusal_headers(problem))
         except MCPError as error:
             status = ERROR_CODE_HTTP_STATUS.get(error.code, 429)
-            await respond_json(request, status, failure(message.get("id"), error))
+            await respond_json(request, status, endpoint.refuse(call, message.get("id"), error))
 
     async def _identify(self, endpoint: McpEndpoint, call: Call, tool: Tool | None) -> str:
         try:
             principal = await endpoint.toolbox.identify(call, tool)
-        except Problem as problem:
-            # The dispatcher ends the call, so that its observers see this refusal like any other.
+        except Problem:
+            # For the record of the refusal.
             if tool is None:
                 call.op = LIST_TOOLS
             else:
                 call.agent, call.skill = tool.skill.agent.key, tool.skill.id
-            call.cancel(problem)
-            await self._bridge.dispatcher.dispatch(call, discard)
             raise
         return "" if principal is None else repr(principal.identity)
 

@@ -22,7 +22,6 @@ from agentserve.bridges.mcp.endpoint import McpEndpoint
 from agentserve.bridges.mcp.request import McpRequest, Message
 from agentserve.bridges.mcp.wire.messages import (
     RequestsInFlight,
-    failure,
     is_request,
     protocol_error,
     read_message,
@@ -139,6 +138,7 @@ class Stdio:
 
     async def _receive(self, endpoint: McpEndpoint, line: bytes | Problem) -> None:
         message: Message = {}
+        call = Call(None, None, b"{}", self._credentials, "mcp", self._peer)
         try:
             if isinstance(line, Problem):
                 raise protocol_error(line, INVALID_REQUEST)
@@ -146,13 +146,11 @@ class Stdio:
             if not is_request(message):
                 self._in_flight.follow_up(message)
                 return
-            exchange = McpRequest(
-                message, Call(None, None, b"{}", self._credentials, "mcp", self._peer), self._send
-            )
+            exchange = McpRequest(message, call, self._send)
             self._settle_revision(message, exchange)
             self._in_flight.add(exchange, self._limits.max_connection_calls)
         except MCPError as error:
-            await self._send(failure(message.get("id"), error))
+            await self._send(endpoint.refuse(call, message.get("id"), error))
             return
         if exchange.method in ("initialize", "logging/setLevel"):  # what follows depends on these
             await self._answer(endpoint, exchange)
