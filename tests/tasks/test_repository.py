@@ -1,6 +1,7 @@
 """Tasks in each store."""
 
 import asyncio
+import json
 import time
 
 import pytest
@@ -99,3 +100,11 @@ async def test_keys_swap_and_expire(open_store):
     await until(lambda: store.write(Write(Record.value("shared", b"again"), None)))
     await store.tidy()
     assert (await store.get(VALUE, "shared")).body == b"again"
+
+
+def test_a_view_keeps_users_values_exact_and_on_one_line():
+    text, big = 'a"\u2028\0😀', 2**70 + 1
+    task = Task("t", "agent", "1.0.0", "skill", 0.0, 0.0, labels={text: text}, status="succeeded")
+    task.progress = {"done": big, "total": None, "message": text}
+    [view] = map(json.loads, lifecycle.view(task, b"[%d]" % big).decode().splitlines())
+    assert (view["labels"], view["progress"], view["result"]) == (task.labels, task.progress, [big])
