@@ -247,7 +247,7 @@ async def test_nothing_is_served_without_the_flag(web):
 @pytest.mark.slow
 def test_the_card_and_the_client_need_no_sdk_and_no_server():
     code = (
-        "import sys; from agentserve.bridges.a2a import card, client;"
+        "import sys; import agentserve.bridges.a2a.card, agentserve.client.foreign.a2a;"
         "assert not {'a2a', 'agentserve.server', 'uvicorn'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
