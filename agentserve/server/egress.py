@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+import ssl
 from collections.abc import AsyncGenerator, Coroutine, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.net.guard import Guard
 from agentserve.client.net.trust import client_context
+from agentserve.core.calls import Call
+from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.ports import Child
+from agentserve.descriptors.addresses import Site
+from agentserve.server.settings.model import Settings
+from agentserve.transports.matrix.accounts import MatrixAccount
 
 if TYPE_CHECKING:
-    import ssl
-
     import httpx2
 
     from agentserve.client.outbound import ServerCalls
-    from agentserve.core.calls import Call
-    from agentserve.core.dispatch.dispatcher import Dispatcher
-    from agentserve.core.ports import Child
-    from agentserve.descriptors.addresses import Site
-    from agentserve.server.settings.model import Settings
 
 
 class Egress:
@@ -44,9 +45,7 @@ class Egress:
 
     @cached_property
     def calls(self) -> ServerCalls:
-        from agentserve.client.connectors.dialling import Dialling
         from agentserve.client.outbound import ServerCalls
-        from agentserve.transports.matrix.accounts import MatrixAccount
 
         settings = self._settings
         broker = settings.mqtt or ""  # its login goes to that broker alone

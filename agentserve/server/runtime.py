@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import cast
 from urllib.parse import urlsplit
 
 from agentserve.core.calls import Middleware
@@ -22,17 +22,15 @@ from agentserve.security.hosts import is_loopback, is_wildcard
 from agentserve.security.tls import TlsFiles
 from agentserve.server.egress import Egress
 from agentserve.server.process.shared import Shared
+from agentserve.server.settings.model import Settings
+from agentserve.server.telemetry.metrics import Gauges
 from agentserve.storage.contract import Store
 from agentserve.storage.files import state_folder
 from agentserve.storage.open import choose_store
+from agentserve.tasks.engine import TaskEngine
 from agentserve.transports.http.app import HttpApp
 from agentserve.transports.http.origins import OriginPolicy
 from agentserve.transports.http.proxies import TrustedProxies
-
-if TYPE_CHECKING:
-    from agentserve.server.settings.model import Settings
-    from agentserve.server.telemetry.metrics import Gauges
-    from agentserve.tasks.engine import TaskEngine
 
 
 class Runtime:
@@ -76,7 +74,7 @@ class Runtime:
     @property
     def tasks(self) -> TaskEngine:
         """There once the tasks feature is installed."""
-        return cast("TaskEngine", self.services["tasks"])
+        return cast(TaskEngine, self.services["tasks"])
 
     @cached_property
     def state_dir(self) -> Path:

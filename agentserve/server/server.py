@@ -42,7 +42,7 @@ _FEATURES: dict[str, Callable[[Runtime], object] | None] = {
     "features.tasks": None,
     "features.webhooks": None,
     "listeners.http": None,
-    "listeners.grpc": lambda run: not run.settings.no_grpc,
+    "listeners.grpc": lambda run: run.listening and not run.settings.no_grpc,
     "listeners.unix": lambda run: run.listening and not run.settings.no_unix,
     "listeners.mqtt": lambda run: run.listening,
     "listeners.matrix": lambda run: run.listening,
@@ -51,7 +51,11 @@ _FEATURES: dict[str, Callable[[Runtime], object] | None] = {
     "listeners.compatibility": lambda run: not run.settings.no_draft_01,
     "listeners.mcp": lambda run: run.settings.mcp,
     "listeners.a2a": lambda run: run.settings.a2a,
+    "features.catalogue": lambda run: run.is_registry,
     "features.search": None,
+    "features.announcer": lambda run: (
+        run.settings.register and run.listening and not (run.shared and run.shared.index)
+    ),
     "listeners.console": lambda run: run.settings.console,
     "listeners.directory": lambda run: run.listening,
 }

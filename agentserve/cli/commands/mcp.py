@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import os
 import signal
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self, cast
 
 import typer
 
 from agentserve.cli.flags import EnvFile, Target, with_server_flags
-from agentserve.core.problems import Problem, SetupError
-from agentserve.server.listeners.mcp import bridge_of, require_sdk
+from agentserve.core.problems import MissingExtra, Problem, SetupError
 from agentserve.server.process.main import serve_until_signalled
 from agentserve.server.server import Server
 from agentserve.server.settings.environment import load_env_file
 from agentserve.server.targets import load_agents
 
 if TYPE_CHECKING:
+    from agentserve.bridges.mcp.bridge import McpBridge
     from agentserve.bridges.mcp.wire.stdio import Stdio
 
 Agent = Annotated[str | None, typer.Option(help="Serve this agent alone.", metavar="NAME")]
@@ -31,8 +31,10 @@ def command(
     target: Target, agent: Agent = None, token: Token = None, env_file: EnvFile = None, **settings: Any
 ) -> None:
     """Serve agents as MCP tools on standard input and output, with no listener."""
-    require_sdk()
-    from agentserve.bridges.mcp.wire.stdio import Stdio, Streams
+    try:
+        from agentserve.bridges.mcp.wire.stdio import Stdio, Streams
+    except ImportError as error:
+        raise MissingExtra("MCP", "mcp", error) from None
 
     streams = Streams()
     if env_file is not None:
@@ -56,6 +58,6 @@ class _StdioServer(Server):
     async def __aenter__(self) -> Self:
         self._entered.push_async_callback(self._stdio.close)
         await self._entered.enter_async_context(self.lifespan())
-        endpoint = bridge_of(self.runtime).endpoint(self._path)
+        endpoint = cast("McpBridge", self.runtime.services["mcp"]).endpoint(self._path)
         self._stdio.start(endpoint, self.settings.grace, lambda: signal.raise_signal(signal.SIGTERM))
         return self

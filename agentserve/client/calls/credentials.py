@@ -5,16 +5,12 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 from agentserve.client.options import Options, check_meta_value
 from agentserve.client.resolution import origin_of
 from agentserve.core.calls import Call
-from agentserve.core.outbound.options import Secret, Secrets, TokenSource
+from agentserve.core.outbound.options import Http, Secret, Secrets, TokenSource
 from agentserve.core.problems import quoted
-
-if TYPE_CHECKING:
-    from agentserve.core.outbound.options import Http
 
 SECRET_META = ("authorization", "x-api-key", "cookie", "proxy-authorization")
 

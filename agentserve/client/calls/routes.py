@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from agentserve.client.calls.credentials import Keyring
 from agentserve.client.messages import Connector
@@ -12,9 +12,7 @@ from agentserve.client.options import Options
 from agentserve.client.resolution import Resolution
 from agentserve.client.uris import AgentUri
 from agentserve.core.calls import Call
-
-if TYPE_CHECKING:
-    from agentserve.core.outbound.options import Http
+from agentserve.core.outbound.options import Http
 
 
 class Route(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
@@ -13,15 +13,13 @@ from pydantic import AfterValidator, BaseModel, ConfigDict
 from agentserve.client.calls.credentials import Keyring
 from agentserve.client.options import Options
 from agentserve.client.resolution import origin_of
+from agentserve.core.outbound.options import Http
 from agentserve.core.problems import Problem, SetupError, quoted
 from agentserve.core.values.checking import checked
 from agentserve.registry.access import ADMIN
 from agentserve.registry.catalogue.entries import Identity
 from agentserve.security.json_files import read_json
 from agentserve.security.tokens import ClientCredentials
-
-if TYPE_CHECKING:
-    from agentserve.core.outbound.options import Http
 
 
 def _fit_for_a_header(secret: str) -> str:

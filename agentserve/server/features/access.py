@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
+from agentserve.client.net.trust import client_context
 from agentserve.core.calls import Call
 from agentserve.core.dispatch.access import Public
 from agentserve.core.gate import Gate, as_authenticators
@@ -20,10 +21,13 @@ from agentserve.descriptors.protected_resource import (
     authorization_servers,
     metadata_url,
 )
+from agentserve.security.auth.api_keys import APIKeys
+from agentserve.security.auth.peers import MutualTLS, UnixPeer
+from agentserve.server.runtime import Runtime
+from agentserve.server.settings.model import Settings
 
 if TYPE_CHECKING:
-    from agentserve.server.runtime import Runtime
-    from agentserve.server.settings.model import Settings
+    from agentserve.security.auth.jwt import JWT
 
 
 def server_auth(settings: Settings, given: Auth | None) -> Auth | None:
@@ -43,12 +47,8 @@ def server_auth(settings: Settings, given: Auth | None) -> Auth | None:
             )
         )
     if settings.api_keys:
-        from agentserve.security.auth.api_keys import APIKeys
-
         listed.append(APIKeys(settings.api_keys))
     if settings.mtls_auth or settings.unix_auth:
-        from agentserve.security.auth.peers import MutualTLS, UnixPeer
-
         listed += [MutualTLS(scopes=settings.peer_scopes)] if settings.mtls_auth else []
         listed += [UnixPeer(scopes=settings.peer_scopes)] if settings.unix_auth else []
     return listed or None
@@ -102,11 +102,8 @@ def _require_client_ca(runtime: Runtime, what: str) -> None:
 
 
 def _prepare_tokens(runtime: Runtime, gates: list[Gate]) -> None:
-    from agentserve.client.net.trust import client_context
-    from agentserve.security.auth.jwt import JWT
-
     for gate in gates:
-        for checker in (one for one in gate.authenticators if isinstance(one, JWT)):
+        for checker in (cast("JWT", one) for one in gate.authenticators if getattr(one, "kind", "") == "jwt"):
             if checker.require_bound:
                 _require_client_ca(runtime, "require_bound (--jwt-require-bound)")
             if checker.keys.trust is None and runtime.settings.ca is not None:

@@ -6,18 +6,19 @@ import asyncio
 import functools
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import httpx2
 
 from agentserve.client.connectors.dialling import CONNECT_TIMEOUT, Dialling
+from agentserve.client.foreign.a2a import call_agent
 from agentserve.client.net.fetching import Fetcher
 from agentserve.core.background import Background
 from agentserve.core.calls import Call, discard
 from agentserve.core.context import Context
-from agentserve.core.operations import AccessRule, Operation
+from agentserve.core.operations import Operation
 from agentserve.core.ports import Service
 from agentserve.core.problems import MissingExtra, Problem, SetupError
 from agentserve.core.values import jsontext
@@ -31,16 +32,11 @@ from agentserve.registry.gateway.operations import Gateway
 from agentserve.registry.gateway.plain import PlainPosts
 from agentserve.registry.gateway.tickets import Tickets
 from agentserve.registry.gateway.upstream import Upstream
-from agentserve.registry.invoking import aim_at_gateway
 from agentserve.registry.publishing import Publishing
 from agentserve.registry.ranking import DEFAULT_MODEL, Embedder, Index
 from agentserve.registry.stored_agents import StoredAgents
+from agentserve.server.runtime import Runtime
 from agentserve.storage.contract import StoreError
-
-if TYPE_CHECKING:
-    from agentserve.registry.discovery import Discovery
-    from agentserve.registry.invoking import Aim
-    from agentserve.server.runtime import Runtime
 
 _LARGEST_DOCUMENT = 4 * 2**20
 # More than the crawler's own visits can hold (240), with room for those that publishers ask for.
@@ -138,8 +134,6 @@ class RegistryService(Service):
         return (await self._runtime.dispatcher.perform(call, discard)).value
 
     async def _call_a2a(self, http: httpx2.AsyncClient, *arguments: Any, **options: Any) -> Any:
-        from agentserve.client.foreign.a2a import call_agent
-
         limits = self._runtime.dispatcher.limits
         return await call_agent(
             http, *arguments, timeout=limits.timeout, max_message=limits.max_message, **options
@@ -168,10 +162,9 @@ def _admin_key(runtime: Runtime) -> str | None:
     return key and key.strip()
 
 
-def install(runtime: Runtime) -> tuple[Callable[[], Discovery], Callable[[], Aim], AccessRule]:
+def install(runtime: Runtime) -> None:
     service = RegistryService(runtime)
     # After the task store, which checks Redis, and before the listeners, which need the catalogue loaded.
     services = list(runtime.services.items())
     services.insert(list(runtime.services).index("tasks") + 1, ("catalogue", service))
     runtime.services = dict(services)
-    return lambda: service.discovery, lambda: aim_at_gateway, service.readers

@@ -1,8 +1,8 @@
-"""The AgentCard and the AX document, and the way in which any feature publishes one of its own."""
+"""The AgentCard, the AX document and the .proto file, and the way in which any feature publishes one of its own."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from agentserve.core.definition.catalog import Catalog, CompiledAgent
 from agentserve.core.problems import DefinitionError
@@ -11,9 +11,7 @@ from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.descriptor import without_empty
 from agentserve.descriptors.publications import Publication
 from agentserve.server.features.signing import signatures
-
-if TYPE_CHECKING:
-    from agentserve.server.runtime import Runtime
+from agentserve.server.runtime import Runtime
 
 
 def publish(runtime: Runtime, publication: Publication) -> None:
@@ -24,8 +22,16 @@ def publish(runtime: Runtime, publication: Publication) -> None:
 def install(runtime: Runtime) -> None:
     _check_cards(runtime.catalog)
     runtime.publisher.amendments.append(_add_catalogue_facts)
+    if not runtime.settings.no_grpc:
+        publish(runtime, Publication("proto", "text/plain; charset=utf-8", _proto, "/agent.proto"))
     _publish_agentcard(runtime)
     _publish_exchange(runtime)
+
+
+def _proto(agent: CompiledAgent, addresses: Addresses) -> str:
+    from agentserve.descriptors.proto.text import proto
+
+    return proto(agent, addresses)
 
 
 def _check_cards(catalog: Catalog) -> None:
@@ -44,8 +50,6 @@ def _add_catalogue_facts(document: dict[str, Any], agent: CompiledAgent, address
 
 
 def _publish_agentcard(runtime: Runtime) -> None:
-    from agentserve.server.listeners.mcp import expose_document  # which imports this module
-
     async def build(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
         # An agent's versions are one identity.
         given = (one.definition.agent_id for one in (agent, *reversed(agent.versions)))
@@ -66,7 +70,6 @@ def _publish_agentcard(runtime: Runtime) -> None:
         link="agentcard_url",
     )
     publish(runtime, card)
-    expose_document(runtime, "agentcard.json", card.op, "The agent's AgentCard.", card.media_type)
 
 
 def _publish_exchange(runtime: Runtime) -> None:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from agentserve.core.definition.catalog import CompiledAgent
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.publications import Publication
 from agentserve.server.features.documents import publish
-
-if TYPE_CHECKING:
-    from agentserve.server.runtime import Runtime
+from agentserve.server.runtime import Runtime
 
 
 def install(runtime: Runtime) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING
 
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition.catalog import CompiledSkill
@@ -16,9 +15,7 @@ from agentserve.core.principals import Principal
 from agentserve.core.problems import DefinitionError, SetupError, quoted, suggestion
 from agentserve.security.rate_limits.limiter import FailedLogins, Limiter, caller_of
 from agentserve.security.rate_limits.rules import Rule, parse_rules
-
-if TYPE_CHECKING:
-    from agentserve.server.runtime import Runtime
+from agentserve.server.runtime import Runtime
 
 
 class RateLimitService(Service):

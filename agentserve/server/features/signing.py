@@ -5,16 +5,13 @@ from __future__ import annotations
 import asyncio
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from agentserve.core.background import Background
 from agentserve.core.ports import Service
 from agentserve.core.problems import SetupError
 from agentserve.descriptors.signatures import Signatures
 from agentserve.security.signing.replica_keys import LEASE, ReplicaKeys
-
-if TYPE_CHECKING:
-    from agentserve.server.runtime import Runtime
+from agentserve.server.runtime import Runtime
 
 KEY_FILE = "signing-key.pem"
 

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import fields
-from typing import TYPE_CHECKING
 
 from agentserve.core.problems import MissingExtra
+from agentserve.server.runtime import Runtime
 from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.record import Policy
 from agentserve.tasks.repository import TaskRepository
 from agentserve.tasks.running.delivery import Delivery, PollingDelivery
-
-if TYPE_CHECKING:
-    from agentserve.server.runtime import Runtime
 
 
 def install(runtime: Runtime) -> None:

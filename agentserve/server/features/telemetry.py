@@ -6,16 +6,13 @@ import logging
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from agentserve.core.dispatch.identity import Identity
+from agentserve.server.runtime import Runtime
 from agentserve.server.telemetry import logs
 from agentserve.server.telemetry.metrics import CONTENT_TYPE, Metrics
 from agentserve.transports.http.replies import respond
 from agentserve.transports.http.requests import HttpRequest
-
-if TYPE_CHECKING:
-    from agentserve.server.runtime import Runtime
 
 _ASKS_FOR_TRACES = (
     "OTEL_EXPORTER_OTLP_ENDPOINT",

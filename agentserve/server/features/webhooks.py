@@ -7,16 +7,15 @@ import contextlib
 import logging
 from collections.abc import Mapping
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
 from agentserve.client.errors import AddressRefused, HostNotFound
 from agentserve.core.problems import Problem, quoted
 from agentserve.server.egress import Egress
+from agentserve.server.runtime import Runtime
 from agentserve.storage.files import write_private
-
-if TYPE_CHECKING:
-    from agentserve.server.runtime import Runtime
-    from agentserve.tasks.webhooks.origins import Origin
+from agentserve.tasks.webhooks.origins import AllowedOrigins, Origin
+from agentserve.tasks.webhooks.sender import Retries
+from agentserve.tasks.webhooks.service import Webhooks, only_for_tasks
 
 _LOOK_UP_SECONDS = 2.0
 _MOST_REPLY = 65536  # a short reply is read so that its connection can be used again
@@ -66,10 +65,6 @@ class WebhookNetwork:
 
 
 def install(runtime: Runtime) -> None:
-    from agentserve.tasks.webhooks.origins import AllowedOrigins
-    from agentserve.tasks.webhooks.sender import Retries
-    from agentserve.tasks.webhooks.service import Webhooks, only_for_tasks
-
     def publish_secret(secret: str) -> None:
         path = runtime.state_dir / "webhook-secret"
         write_private(path, f"{secret}\n".encode())

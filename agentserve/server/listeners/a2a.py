@@ -2,45 +2,38 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
+from agentserve.core.definition.catalog import CompiledAgent
 from agentserve.core.problems import MissingExtra
+from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.publications import Publication
 from agentserve.server.features.documents import publish
+from agentserve.server.runtime import Runtime
+from agentserve.tasks.webhooks.service import Webhooks
+from agentserve.transports.grpc.listener import GrpcListener
 
-if TYPE_CHECKING:
-    from agentserve.core.definition.catalog import CompiledAgent
-    from agentserve.descriptors.addresses import Addresses
-    from agentserve.server.runtime import Runtime
-    from agentserve.tasks.webhooks.service import Webhooks
-    from agentserve.transports.grpc.listener import GrpcListener
+try:
+    from agentserve.bridges.a2a import card
+    from agentserve.bridges.a2a.bridge import A2aBridge
+    from agentserve.bridges.a2a.wire.grpc import GrpcBindings
+    from agentserve.bridges.a2a.wire.http import HttpBindings
+except ImportError as error:
+    raise MissingExtra("--a2a", "a2a", error) from None
 
 
 def install(runtime: Runtime) -> None:
-    if not runtime.settings.a2a:
-        return
-    try:
-        import a2a.compat.v0_3.request_handler  # noqa: F401
-    except ImportError as error:
-        raise MissingExtra("--a2a", "a2a", error) from None
-    from agentserve.bridges.a2a.bridge import A2aBridge
-    from agentserve.bridges.a2a.wire.http import HttpBindings
-
     services = runtime.services
-    bridge = A2aBridge(runtime.dispatcher, runtime.tasks, cast("Webhooks", services["webhooks"]))
+    bridge = A2aBridge(runtime.dispatcher, runtime.tasks, cast(Webhooks, services["webhooks"]))
     services["a2a"] = bridge.tasks
     _publish_cards(runtime, bridge.push.enabled)
     HttpBindings(runtime.http, bridge)
     if "grpc" in services:
-        from agentserve.bridges.a2a.wire.grpc import GrpcBindings
-
-        GrpcBindings(runtime.dispatcher, runtime.site, bridge).add_to(cast("GrpcListener", services["grpc"]))
+        GrpcBindings(runtime.dispatcher, runtime.site, bridge).add_to(cast(GrpcListener, services["grpc"]))
     runtime.notes.append("A2A is at /a2a/{agent}, with the card at .well-known/agent-card.json under it.")
 
 
 def _publish_cards(runtime: Runtime, push: bool) -> None:
-    from agentserve.bridges.a2a import card
-
     def build(agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
         return card.agent_card(
             agent, addresses, default=runtime.catalog.default_agent in agent.versions, push=push

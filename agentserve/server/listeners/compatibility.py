@@ -4,24 +4,19 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from agentserve.core.calls import Call
 from agentserve.core.operations import Route
+from agentserve.server.runtime import Runtime
 from agentserve.tasks.record import Task
 from agentserve.transports.draft01 import capabilities, routes, state
 from agentserve.transports.draft01.jsonrpc import JsonRpcSession
 from agentserve.transports.websocket import WebSocketEndpoint
 
-if TYPE_CHECKING:
-    from agentserve.server.runtime import Runtime
-
 _LONGEST_KEPT = 8192
 
 
 def install(runtime: Runtime) -> None:
-    if runtime.settings.no_draft_01:
-        return
     app, dispatcher, publisher = runtime.http, runtime.dispatcher, runtime.publisher
     for skill in runtime.catalog.skills():
         capabilities.behaviour(skill)  # a wrong value stops start-up, not the first reader

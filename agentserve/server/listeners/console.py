@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from agentserve.console.routes import add_console_routes
-
-if TYPE_CHECKING:
-    from agentserve.server.runtime import Runtime
+from agentserve.server.runtime import Runtime
 
 
 def install(runtime: Runtime) -> None:
-    if runtime.settings.console:
-        tls = runtime.tls if runtime.listening else None
-        add_console_routes(runtime.http, development_ca=bool(tls and tls.development_ca))
+    tls = runtime.tls if runtime.listening else None
+    add_console_routes(runtime.http, development_ca=bool(tls and tls.development_ca))

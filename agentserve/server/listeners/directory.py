@@ -5,23 +5,19 @@ from __future__ import annotations
 import logging
 from contextlib import ExitStack
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 from agentserve.client.resolving.local import RunningServer, listed
 from agentserve.core.ports import Service
 from agentserve.core.problems import SetupError
 from agentserve.core.values import jsontext
-
-if TYPE_CHECKING:
-    from agentserve.server.runtime import Runtime
+from agentserve.server.runtime import Runtime
 
 log = logging.getLogger("agentserve")
 
 
 def install(runtime: Runtime) -> None:
     """Comes after the listeners, whose addresses it needs."""
-    if runtime.listening:
-        runtime.services["directory"] = _LocalListing(runtime)
+    runtime.services["directory"] = _LocalListing(runtime)
 
 
 class _LocalListing(Service):

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import socket
-from typing import TYPE_CHECKING
 
+from agentserve.server.runtime import Runtime
+from agentserve.transports.http.listener import HttpListener
 from agentserve.transports.http.routes import add_health_routes
 from agentserve.transports.sockets import bind_tcp
 from agentserve.transports.websocket import WebSocketEndpoint
-
-if TYPE_CHECKING:
-    from agentserve.server.runtime import Runtime
 
 
 def install(runtime: Runtime) -> None:
@@ -18,8 +16,6 @@ def install(runtime: Runtime) -> None:
     websocket = app.websocket = WebSocketEndpoint(runtime.dispatcher)
     add_health_routes(app, runtime.troubles)
     if runtime.listening:
-        from agentserve.transports.http.listener import HttpListener
-
         tls = runtime.tls.renewing_context() if runtime.tls else None
         if runtime.shared is None:
             listening = bind_tcp(settings.host, settings.port, "--port")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from agentserve.client.net.trust import client_context
 from agentserve.core.calls import Call, Emit, Event, Handler
@@ -13,11 +13,9 @@ from agentserve.core.problems import MissingExtra, SetupError
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.authentication import mechanisms
 from agentserve.security.auth.matrix_senders import MatrixSender, sender_of
+from agentserve.server.runtime import Runtime
 from agentserve.tasks.record import Task
 from agentserve.transports.matrix.accounts import MatrixAccount
-
-if TYPE_CHECKING:
-    from agentserve.server.runtime import Runtime
 
 _NEEDED = {
     "matrix": "--matrix, the homeserver's URL",
@@ -30,8 +28,8 @@ _NEEDED = {
 def install(runtime: Runtime) -> None:
     settings = runtime.settings
     # An account alone serves nothing: it is for this server's own calls to agent+matrix://.
-    if not runtime.listening or not (settings.matrix_rooms or settings.matrix_senders):
-        if runtime.listening and settings.matrix:
+    if not (settings.matrix_rooms or settings.matrix_senders):
+        if settings.matrix:
             runtime.notes.append("Matrix is not served. Name --matrix-rooms and --matrix-senders.")
         return
     if missing := [words for name, words in _NEEDED.items() if not getattr(settings, name)]:

@@ -5,18 +5,16 @@ from __future__ import annotations
 import ssl
 from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from agentserve.client.net.trust import read_authorities
 from agentserve.core.problems import SetupError
 from agentserve.security.hosts import is_loopback
 from agentserve.server.features.access import refuse_anonymous
+from agentserve.server.runtime import Runtime
+from agentserve.server.settings.model import Settings
 from agentserve.transports.mqtt.brokers import Broker
 from agentserve.transports.mqtt.local import HOW_TO_INSTALL, LocalBroker, find_mosquitto
-
-if TYPE_CHECKING:
-    from agentserve.server.runtime import Runtime
-    from agentserve.server.settings.model import Settings
 
 
 class ResolvedBroker(NamedTuple):
@@ -48,8 +46,6 @@ def resolve_broker(settings: Settings, stack: ExitStack | AsyncExitStack) -> Res
 
 
 def install(runtime: Runtime) -> None:
-    if not runtime.listening:
-        return
     url, note, local = resolve_broker(runtime.settings, runtime.stack)
     if note is not None:
         runtime.notes.append(note)

@@ -5,19 +5,14 @@ from __future__ import annotations
 import itertools
 import socket
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from agentserve.core.definition.catalog import Catalog
+from agentserve.server.runtime import Runtime
 from agentserve.storage.files import runtime_folder
 from agentserve.transports.unix import SocketFile, SocketInUse, UnixListener
 
-if TYPE_CHECKING:
-    from agentserve.server.runtime import Runtime
-
 
 def install(runtime: Runtime) -> None:
-    if not runtime.listening or runtime.settings.no_unix:
-        return
     if runtime.shared is None:
         file = claim_socket(runtime.settings.unix, runtime.catalog)
         runtime.stack.callback(file.close)

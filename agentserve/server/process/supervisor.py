@@ -21,8 +21,8 @@ import anyio
 
 from agentserve.core.backoff import Backoff
 from agentserve.core.problems import SetupError
-from agentserve.server.listeners import grpc, mqtt, unix
-from agentserve.server.process.shared import Shared
+from agentserve.server.listeners import mqtt, unix
+from agentserve.server.process.shared import Shared, claim_port
 from agentserve.server.server import Server
 from agentserve.transports.sockets import BACKLOG, bind_tcp
 
@@ -46,7 +46,7 @@ class BoundListeners:
             listening.listen(BACKLOG)
         self._grpc_port = 0
         if not settings.no_grpc:  # gRPC binds for itself, so its port is only kept from others
-            self._grpc_port = _share(grpc.claim_port(settings), 1, stack)[0].getsockname()[1]
+            self._grpc_port = _share(claim_port(settings), 1, stack)[0].getsockname()[1]
         self._unix = None
         if not settings.no_unix:
             file = unix.claim_socket(settings.unix, server.catalog)

@@ -12,9 +12,9 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from agentserve import Agent, Server
+from agentserve.bridges.mcp.documents import DocumentResource
 from agentserve.core.calls import Event
 from agentserve.core.problems import SetupError
-from agentserve.server.listeners.mcp import expose_document
 from tests.bridges.mcp.app import make_agent
 from tests.support.mcp_clients import NEW, TASKS, begin_session, last_message, post, request, send
 from tests.support.waiting import until
@@ -247,6 +247,6 @@ async def test_a_feature_can_expose_a_document(web, declare):
 
     declare("card", card)
     http = await web(make_agent(), mcp=True)
-    expose_document(http.server.runtime, "card.json", "card", "A card.")
+    http.server.runtime.services["mcp"].documents.append(DocumentResource("card.json", "card", "A card."))
     uri = (await send(http, "resources/list"))["resources"][-1]["uri"]
     assert (await send(http, "resources/read", {"uri": uri}))["contents"][0]["text"] == '{"of":"desk"}'
