@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
+import webencodings
 from pydantic import BaseModel, Field
 
 from agentserve import Agent, Problem, SyncContext
@@ -61,12 +62,12 @@ class Shelf:
         if path.stat().st_size > LARGEST_FILE:
             raise Problem(413, f"{doc} is larger than {LARGEST_FILE} bytes.")
         try:
-            text = path.read_text("utf-8-sig")
+            text = webencodings.decode(path.read_bytes(), "utf-8", "strict")[0]
         except UnicodeDecodeError:
             text = "\0"
         if "\0" in text:
             raise Problem(415, f"{doc} is not UTF-8 text. Save it as UTF-8.")
-        return text
+        return re.sub(r"\r\n?", "\n", text)
 
     def sections(self, doc: str) -> list[Section]:
         found = [Section(heading=doc, text="")]

@@ -53,7 +53,7 @@ async def shelf(tmp_path, monkeypatch, serve, stack):
     folder = tmp_path / "shelf"
     (folder / "sub").mkdir(parents=True)
     (folder / "tea.md").write_text(
-        "# Brewing\r\n\r\nSteep the tea. Tea likes hot water.\r\n", "utf-8", newline=""
+        "# Brewing\r\n\r\nSteep the tea. Tea likes hot water.\r\n", "utf-16", newline=""
     )
     (folder / "sub/coffee.txt").write_text("Grind the beans, then add water.\n\nServe.", "utf-8-sig")
     (folder / "old.txt").write_bytes("café".encode("latin-1"))

@@ -78,7 +78,7 @@ def test_sigterm_during_a_slow_import(run, tmp_path):
     assert run("slow").wait_for("importing").stop() == 0
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_an_env_file(tmp_path, monkeypatch, encoding):
     monkeypatch.setattr(os, "environ", {"KEPT": "outer"})
     path = tmp_path / ".env"
@@ -90,10 +90,10 @@ def test_an_env_file(tmp_path, monkeypatch, encoding):
         load_env_file(path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
-def test_an_env_file_in_utf_16_is_refused_with_the_remedy(tmp_path, encoding):
+@pytest.mark.parametrize("encoding", ["utf-32", "utf-16-le"])
+def test_an_env_file_in_another_wide_encoding_is_refused_with_the_remedy(tmp_path, encoding):
     (path := tmp_path / ".env").write_text("A=1\n", encoding)
-    with pytest.raises(SetupError, match=r"^--env-file \S+\.env is encoded as UTF-16 .* Save it as UTF-8\.$"):
+    with pytest.raises(SetupError, match=r"^--env-file \S+\.env is UTF-32, or .* Save it as UTF-8\.$"):
         load_env_file(path)
 
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import webencodings
 from pydantic_core import from_json
 
 from agentserve.core.problems import Problem, quoted
@@ -36,18 +37,22 @@ _OTHER_FORMATS = {
 
 
 def read_text(content: bytes, what: str, charset: str | None = None) -> str:
-    """Text in the charset that it is labelled with, or else in UTF-8. Raises a Problem."""
-    if charset is None and jsontext.is_wide(content):  # it could pass for UTF-8 with a NUL after each letter
-        raise Problem.of("malformed", f"{what} is encoded as UTF-16 or UTF-32. Save it as UTF-8.")
+    """Text in the charset that it is labelled with, or marked with, or else in UTF-8. Raises a Problem."""
     try:
-        codec = codecs.lookup("utf-8" if charset is None else charset).name
-        if codec in _NOT_CHARSETS:
-            raise LookupError
-        return content.decode("utf-8-sig" if codec == "utf-8" else codec)
+        if charset is not None:
+            if (codec := codecs.lookup(charset).name) in _NOT_CHARSETS:
+                raise LookupError
+            return content.decode("utf-8-sig" if codec == "utf-8" else codec)
+        text: str = webencodings.decode(content, "utf-8", "strict")[0]
     except UnicodeDecodeError as error:
-        raise undecodable(error, what, encoding=codec) from None
+        raise undecodable(error, what, encoding=charset or "") from None
     except (LookupError, ValueError):
         raise Problem.of("unsupported-media-type", f"The charset {quoted(charset)} is unknown.") from None
+    if "\0" in text[:2]:
+        raise Problem.of(
+            "malformed", f"{what} is UTF-32, or UTF-16 with no byte-order mark. Save it as UTF-8."
+        )
+    return text
 
 
 def read_pem(content: bytes) -> str:

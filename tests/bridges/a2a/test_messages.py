@@ -36,7 +36,7 @@ async def desk(web):
 
 
 async def test_parts_fill_parameters(desk):
-    text_file = file("Zoë".encode("utf-16"), mediaType="text/plain; charset=utf-16")
+    text_file = file("Zoë".encode("utf-16"), mediaType="text/plain")
     for sent, expected in [
         (message(None, "A", "B"), "Hello, A\nB!"),
         (message(None, '{"name": "A"}'), 'Hello, {"name": "A"}!'),

@@ -188,10 +188,17 @@ def test_files_as_people_save_them(encoding):
     assert saved.read_text("é\r\n".encode(encoding), "It", encoding) == "é\r\n"
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
 def test_wide_text_with_no_label_is_refused_and_not_garbled(encoding):
-    with pytest.raises(Problem, match=r"It is encoded as UTF-16 or UTF-32\. Save it as UTF-8\."):
+    with pytest.raises(
+        Problem, match=r"It is UTF-32, or UTF-16 with no byte-order mark\. Save it as UTF-8\."
+    ):
         saved.read_text("A=1".encode(encoding), "It")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_byte_order_mark_stands_in_for_a_label(encoding):
+    assert saved.read_text("\ufeffé\r\n".encode(encoding), "It") == "é\r\n"
 
 
 def test_text_that_is_labelled_utf_8_is_only_ever_that():
