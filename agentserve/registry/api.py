@@ -8,9 +8,8 @@ from functools import partial
 from agentserve.core.calls import Handler
 from agentserve.descriptors.publisher import Publisher
 from agentserve.registry.batches import Batches
-from agentserve.registry.discovery import Discovery
+from agentserve.registry.discovery import Discovery, OwnAgents
 from agentserve.registry.invoking import Aim, aim_at_gateway, aim_at_skill
-from agentserve.registry.own_agents import OwnAgents
 from agentserve.registry.routes import RegistryRoutes
 from agentserve.transports.http.app import HttpApp
 

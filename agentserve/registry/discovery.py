@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from time import monotonic
 from typing import Annotated, Any, Literal
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from agentserve.core.calls import Call, Emit, Event
+from agentserve.core.definition.catalog import CompiledAgent
+from agentserve.core.dispatch.identity import Identity
 from agentserve.core.values import jsontext
 from agentserve.core.values.checking import checked, invalid
-from agentserve.descriptors.publisher import Document
+from agentserve.descriptors.descriptor import path_of, without_empty
+from agentserve.descriptors.publisher import Document, Publisher
+from agentserve.descriptors.reading.profiles import read_profile
+from agentserve.registry.catalogue.cards import record_of
+from agentserve.registry.catalogue.catalogue import Catalogue
 from agentserve.registry.catalogue.directory import Directory, Entitled
-from agentserve.registry.catalogue.entries import CatalogueEntry
+from agentserve.registry.catalogue.entries import CatalogueEntry, may_change
 from agentserve.registry.catalogue.filters import Filters
 from agentserve.registry.catalogue.records import STANDING, Record
-from agentserve.registry.ranking import Match
+from agentserve.registry.ranking import Index, Match
 
 # With embeddings every entry matches a little, so a search looks only this deep, or as deep as its page.
 _DEPTH = 100
@@ -181,3 +189,74 @@ def _document(call: Call, content: Any) -> Event:
     document = Document.of(jsontext.dumps(content), "application/json")
     call.reply_meta = {**call.reply_meta, "etag": document.headers["etag"], **_PER_CALLER}
     return Event("result", document.body)
+
+
+class StoredAgents(Discovery):
+    """Discovery of the agents in a catalogue."""
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        self._catalogue = catalogue
+
+    async def view(self, call: Call) -> tuple[Directory, Entitled]:
+        return await self._catalogue.current(), lambda entry: entry.entitles(call.principal)
+
+    def record(self, entry: CatalogueEntry, call: Call) -> Record:
+        content = entry.content
+        reason = content["route"].get("reason")
+        site = self._catalogue.sites.get(content.get("source", ""))
+        # A crawl's error may tell of the registry's own network.
+        trusted = call.principal is not None and may_change(call.principal, entry.owner)
+        standing = {
+            "callable": reason is None,
+            "reason": reason,
+            "invoke": None if reason else f"{call.base_url or ''}/agents/{quote(entry.id, safe='@:')}/invoke",
+            "updated": content["updated"],
+            "source": content.get("source"),
+            "stale": site and site.is_stale(entry.id),
+            "publisher": entry.owner[-1] if trusted else None,
+            "crawl_error": site.error if site and trusted else None,
+        }
+        record: Record = content["record"]
+        return record | {STANDING: without_empty(standing)}
+
+
+class OwnAgents(Discovery):
+    """Discovery of the agents that this server runs."""
+
+    def __init__(self, publisher: Publisher) -> None:
+        self._publisher = publisher
+        self._agents = publisher.catalog.agents
+        self._directory = Directory(Index())
+        self._filling = asyncio.Lock()
+        self._filled = False
+
+    async def view(self, call: Call) -> tuple[Directory, Entitled]:
+        async with self._filling:
+            if not self._filled:
+                await self._directory.put([self._described(agent) for agent in self._agents.values()])
+                self._filled = True
+        judged_now = (entry.id for entry in self._directory.entries.values() if entry.private)
+        caller = Identity(call)
+        shown = {key for key in judged_now if await caller.is_shown_agent(self._agents[key])}
+        return self._directory, lambda entry: entry.id in shown
+
+    def record(self, entry: CatalogueEntry, call: Call) -> Record:
+        record = self._record(self._agents[entry.id], call.base_url)
+        return record | {STANDING: {"callable": True, "invoke": record["endpoint"]}}
+
+    def close(self) -> None:
+        self._directory.index.close()
+
+    def _described(self, agent: CompiledAgent) -> tuple[CatalogueEntry, Record, bytes]:
+        record = self._record(agent, None)
+        # One with a sunset is shown only until then, so it too is judged on each call.
+        judged = bool(agent.private or agent.definition.tenant or agent.sunset)
+        return replace(CatalogueEntry.of({"record": record}, b""), private=judged), record, b""
+
+    def _record(self, agent: CompiledAgent, base_url: str | None) -> Record:
+        descriptor = jsontext.loads(self._publisher.descriptor(agent, base_url).body)
+        record = record_of(read_profile(descriptor), descriptor, agent.key)
+        base = self._publisher.site.seen_from(base_url).http or ""
+        for operation in record["operations"]:
+            operation["endpoint"] = f"{base}{path_of(agent)}/{quote(operation['name'])}"
+        return record | {"endpoint": f"{base}/agents/{quote(agent.key)}/invoke"}

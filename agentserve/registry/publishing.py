@@ -17,12 +17,11 @@ from agentserve.core.values import jsontext
 from agentserve.core.values.checking import checked, invalid
 from agentserve.registry.catalogue.catalogue import Catalogue, Row
 from agentserve.registry.catalogue.crawler import Crawler
-from agentserve.registry.catalogue.entries import CatalogueEntry, may_change
+from agentserve.registry.catalogue.entries import CatalogueEntry, CrawledSite, may_change
 from agentserve.registry.catalogue.reading import LISTING, Harvest
 from agentserve.registry.catalogue.records import Access, Place, Record, read_record
-from agentserve.registry.catalogue.sites import CrawledSite
+from agentserve.registry.discovery import StoredAgents
 from agentserve.registry.gateway.routing import route_of_record
-from agentserve.registry.stored_agents import StoredAgents
 
 MOST_RECORDS = 1000
 

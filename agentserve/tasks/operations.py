@@ -1,4 +1,4 @@
-"""The `task.*` operations."""
+"""The `task.*` operations, and who may use them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from agentserve.core import meta
 from agentserve.core.calls import FINAL_EVENTS, Call, Emit, Event, Handler
-from agentserve.core.dispatch.access import OwnData
+from agentserve.core.definition.catalog import Catalog
+from agentserve.core.dispatch.access import OwnData, Owned, Owner
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.operations import Operation, Route
 from agentserve.core.principals import owner_of
@@ -20,7 +21,6 @@ from agentserve.core.problems import Problem
 from agentserve.core.values.conversion import to_json
 from agentserve.storage.contract import StoreError
 from agentserve.tasks import lifecycle
-from agentserve.tasks.ownership import Ownership
 from agentserve.tasks.record import TASK_ID, Policy, Status, Task
 from agentserve.tasks.repository import TaskRepository, refusing_outages, task_not_found
 from agentserve.tasks.routes import ROUTES
@@ -28,6 +28,30 @@ from agentserve.tasks.workflow import questions
 
 _MOST_SCANNED = 1000
 _UNWINDING_SECONDS = 5.0
+
+
+class Ownership(Owner):
+    """The rule for an operation whose operand `task` names one."""
+
+    def __init__(self, catalog: Catalog, repository: TaskRepository) -> None:
+        super().__init__(lambda call: self._load(call.operands.task), task_not_found)
+        self._catalog = catalog
+        self._repository = repository
+
+    async def owned(self, call: Call, task_id: str) -> Task:
+        """The task, if it is the caller's."""
+        task: Task = await self.check(call, self._catalog, await self._load(task_id))
+        return task
+
+    def of(self, task: Task) -> Owned:
+        skill = None
+        with contextlib.suppress(Problem):
+            skill = self._catalog.find(task.agent, task.version).skills.get(task.skill)
+        return Owned(task, task.owner, skill.gate if skill else None)
+
+    async def _load(self, task_id: str) -> Owned | None:
+        task = await self._repository.load(task_id) if TASK_ID.fullmatch(task_id) else None
+        return self.of(task) if task else None
 
 
 class _Operands(BaseModel):

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 from agentserve.core.calls import Call
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.problems import Problem, too_large
-from agentserve.transports.http.connection_info import TOO_LARGE
 from agentserve.transports.http.paths import split_skill
-from agentserve.transports.http.requests import HttpRequest
+from agentserve.transports.http.requests import TOO_LARGE, HttpRequest
 from agentserve.transports.lines import LineSession, LineSessions
 
 if TYPE_CHECKING:

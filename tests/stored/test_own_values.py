@@ -58,5 +58,5 @@ def test_a_translated_descriptor_is_recorded_under_the_paths_that_it_had_in_the_
     record = snapshots.freeze(descriptor)
     assert b'["agentserve.client.formats","Translated"]' in record
     assert b'["agentserve.descriptors.reading.profiles","Profile"]' in record
-    assert b'["agentserve.descriptors.reading.offers","Offer"]' in record
+    assert b'["agentserve.descriptors.reading.profiles","Offer"]' in record
     assert snapshots.thaw(record).profile == descriptor.profile

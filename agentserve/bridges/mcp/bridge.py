@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from agentserve.bridges.mcp.calling import ToolCalls
-from agentserve.bridges.mcp.documents import DocumentResource
-from agentserve.bridges.mcp.endpoint import LIST_TOOLS, McpEndpoint
-from agentserve.bridges.mcp.toolbox import Toolbox
-from agentserve.bridges.mcp.tools import check_headers
+from agentserve.bridges.mcp.endpoint import LIST_TOOLS, DocumentResource, McpEndpoint
+from agentserve.bridges.mcp.tools import Toolbox, check_headers
 from agentserve.bridges.mcp.wire.worker_channel import WorkerChannel
 from agentserve.core.calls import Call, Emit, Event
 from agentserve.core.dispatch.access import Public

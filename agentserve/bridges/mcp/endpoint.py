@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
+from urllib.parse import quote
 
 from mcp.server.caching import CacheHint
 from mcp.server.connection import Connection
@@ -16,14 +18,13 @@ from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, RequestP
 from pydantic import BaseModel, Field
 
 from agentserve.bridges.mcp.calling import ToolCalls
-from agentserve.bridges.mcp.documents import DocumentResource
 from agentserve.bridges.mcp.request import TASKS_EXTENSION, McpRequest, Message
 from agentserve.bridges.mcp.results import Result
 from agentserve.bridges.mcp.tasks import TaskMethods
-from agentserve.bridges.mcp.toolbox import Toolbox
-from agentserve.bridges.mcp.tools import Tool
+from agentserve.bridges.mcp.tools import Tool, Toolbox
 from agentserve.bridges.mcp.wire.messages import failure, protocol_error
 from agentserve.core.calls import Call, discard
+from agentserve.core.definition.catalog import CompiledAgent
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.problems import Problem, quoted, suggestion
 
@@ -32,6 +33,19 @@ LIST_TOOLS = "mcp.tools"
 # Private, since what is listed depends on who asks.
 _CACHING = CacheHint(ttl_ms=60_000, scope="private")
 _RESOURCE_NOT_FOUND = -32002  # before 2026-07-28
+
+
+@dataclass(frozen=True, slots=True)
+class DocumentResource:
+    """A document of each agent. `op` is the operation that gives that of the call's agent, and guards it."""
+
+    name: str
+    op: str
+    description: str
+    media_type: str = "application/json"
+
+    def uri(self, agent: CompiledAgent) -> str:
+        return f"agentserve://agents/{quote(agent.key)}/{quote(self.name)}"
 
 
 class _Unchecked(BaseModel):

@@ -13,8 +13,7 @@ from agentserve.bridges.mcp.asking.suspended_calls import responses_of
 from agentserve.bridges.mcp.relay import Relay
 from agentserve.bridges.mcp.request import TASKS_EXTENSION, McpRequest, Message
 from agentserve.bridges.mcp.results import Result, tool_error
-from agentserve.bridges.mcp.toolbox import Toolbox
-from agentserve.bridges.mcp.tools import Tool
+from agentserve.bridges.mcp.tools import Tool, Toolbox
 from agentserve.bridges.mcp.wire.messages import protocol_error
 from agentserve.core.calls import Event
 from agentserve.core.dispatch.dispatcher import Dispatcher

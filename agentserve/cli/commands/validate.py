@@ -14,8 +14,7 @@ from agentserve.client.errors import FetchFailed, UntrustedDescriptor
 from agentserve.client.resolving.resolver import Resolver
 from agentserve.core.problems import Problem
 from agentserve.descriptors.reading.recognition import COMPANION_MARKS, TITLES, Kind, kind_of
-from agentserve.descriptors.reading.saved import parse_saved
-from agentserve.descriptors.reading.validation import Fault, validate
+from agentserve.descriptors.reading.validation import Fault, parse_saved, validate
 
 
 @with_groups

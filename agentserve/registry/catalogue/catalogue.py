@@ -17,8 +17,7 @@ from typing import Any, NamedTuple
 from agentserve.core.problems import Problem, unavailable
 from agentserve.core.values import jsontext
 from agentserve.registry.catalogue.directory import Directory
-from agentserve.registry.catalogue.entries import CatalogueEntry, passages_of
-from agentserve.registry.catalogue.sites import CrawledSite
+from agentserve.registry.catalogue.entries import CatalogueEntry, CrawledSite, passages_of
 from agentserve.registry.ranking import Index
 from agentserve.storage.contract import Logged, Record, Store, StoreError, Write
 

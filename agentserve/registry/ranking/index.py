@@ -10,8 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from agentserve.registry.ranking.embedder import Embedder
-from agentserve.registry.ranking.lexical import Lexicon
-from agentserve.registry.ranking.words import LONGEST_TEXT
+from agentserve.registry.ranking.lexical import LONGEST_TEXT, Lexicon
 
 # Without a model, one word that only this row has scores a half.
 _WORD_WEIGHT = math.log(2)

@@ -25,6 +25,7 @@ from agentserve.core.values import jsontext
 from agentserve.registry.access import Publishers, Readers
 from agentserve.registry.catalogue.catalogue import Catalogue
 from agentserve.registry.catalogue.crawler import Crawler, Schedule
+from agentserve.registry.discovery import StoredAgents
 from agentserve.registry.gateway.a2a import A2aMessages
 from agentserve.registry.gateway.bindings import Bindings, catalogue_network
 from agentserve.registry.gateway.credentials import GatewayCredentials
@@ -34,7 +35,6 @@ from agentserve.registry.gateway.tickets import Tickets
 from agentserve.registry.gateway.upstream import Upstream
 from agentserve.registry.publishing import Publishing
 from agentserve.registry.ranking import DEFAULT_MODEL, Embedder, Index
-from agentserve.registry.stored_agents import StoredAgents
 from agentserve.server.runtime import Runtime
 from agentserve.storage.contract import StoreError
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from agentserve.bridges.framing import mount
-from agentserve.bridges.mcp.documents import DocumentResource
+from agentserve.bridges.mcp.endpoint import DocumentResource
 from agentserve.core.definition.catalog import CompiledAgent
 from agentserve.core.problems import MissingExtra
 from agentserve.descriptors import agentcard

@@ -7,23 +7,23 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from time import monotonic
-from typing import Any
+from typing import Any, TextIO
 
 from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.problems import quoted
 from agentserve.server.settings.environment import read_environment
-from agentserve.server.telemetry.stderr import WrappedLines, real_stderr
 
 call_log = logging.getLogger("agentserve.calls")
 
 # Users' loggers know nothing of a context, so this one fact has to be ambient.
 _current_call: ContextVar[Call | None] = ContextVar("agentserve_call", default=None)
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
+_LONGEST_LINE = 65_536
 
 
 def configure_logging(log_format: str, level: str) -> None:
@@ -126,3 +126,38 @@ def _writable(value: object) -> object:
 
 def _ids(call: Call) -> dict[str, Any]:
     return {"request_id": call.request_id, "trace_id": meta.trace_id(call.meta), "task_id": call.task_id}
+
+
+class WrappedLines:
+    """Stands in for `sys.stderr`, so that any code writes whole lines to `stream`, as `wrap` makes them."""
+
+    def __init__(self, stream: TextIO, wrap: Callable[[str], str]) -> None:
+        self.stream = stream
+        self._wrap = wrap
+        self._unfinished = threading.local()
+
+    def write(self, text: str) -> int:
+        held = getattr(self._unfinished, "text", "") + text
+        whole, _, self._unfinished.text = (
+            held.rpartition("\n") if len(held) < _LONGEST_LINE else (held, "", "")
+        )
+        if whole.strip():
+            self.stream.write(self._wrap(whole) + "\n")
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def flush(self) -> None:
+        self.write("\n")
+        self.stream.flush()
+
+    def isatty(self) -> bool:
+        return False  # no colours, and no progress bars that redraw
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+def real_stderr() -> TextIO:
+    return sys.stderr.stream if isinstance(sys.stderr, WrappedLines) else sys.stderr

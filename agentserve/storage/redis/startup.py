@@ -12,8 +12,8 @@ from redis.exceptions import AuthenticationError, BusyLoadingError, RedisError, 
 from agentserve.core.problems import SetupError
 from agentserve.storage.contract import FORMAT
 from agentserve.storage.formats import newer_format
+from agentserve.storage.redis.connection import Location
 from agentserve.storage.redis.layout import FORMAT_KEY
-from agentserve.storage.redis.location import Location
 from agentserve.storage.redis.migrations import MIGRATIONS
 
 log = logging.getLogger("agentserve")

@@ -16,10 +16,9 @@ from redis.exceptions import RedisError
 from agentserve.core.background import Background
 from agentserve.storage.contract import ANY, FORMAT, LOG_BYTES_READ, Logged, Record, Store, StoreError, Write
 from agentserve.storage.redis import layout
-from agentserve.storage.redis.connection import PATIENCE, connect
+from agentserve.storage.redis.connection import PATIENCE, Location, connect
 from agentserve.storage.redis.counters import RedisCounters
 from agentserve.storage.redis.layout import index_key, record_key
-from agentserve.storage.redis.location import Location
 from agentserve.storage.redis.startup import prepare
 
 FAILURES = (RedisError, OSError)

@@ -15,10 +15,10 @@ from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.limits import Limits
 from agentserve.core.ports import Service
 from agentserve.core.problems import SetupError
+from agentserve.core.values import saved
 from agentserve.descriptors.addresses import Site
 from agentserve.security.hosts import authority
-from agentserve.security.tls import TlsFiles
-from agentserve.transports.grpc.credentials import server_credentials
+from agentserve.security.tls import Renewal, TlsFiles
 from agentserve.transports.lines import FLUSH_SECONDS
 
 if TYPE_CHECKING:
@@ -150,3 +150,21 @@ def _options(limits: Limits) -> list[tuple[str, int]]:
         "grpc.http2.min_ping_interval_without_data_ms": 500,
     }
     return [(name, min(int(value), _INT_MAX)) for name, value in options.items()]
+
+
+def server_credentials(files: TlsFiles) -> grpc.ServerCredentials:
+    """A renewal reaches the next handshake. Raises SetupError naming the file that is wrong."""
+
+    def load() -> grpc.ServerCertificateConfiguration:
+        files.server_context()  # gRPC would not say what is wrong
+        paths = filter(None, (files.cert, files.key, files.client_ca))
+        cert, key, *roots = (saved.read_pem(path.read_bytes()).encode() for path in paths)
+        return grpc.ssl_server_certificate_configuration([(key, cert)], *roots)
+
+    def renewed() -> grpc.ServerCertificateConfiguration | None:
+        """gRPC calls this before each handshake, from a thread of its own."""
+        return renewal.current if renewal.refresh() else None
+
+    renewal = Renewal(files, load, "gRPC")
+    # The type stubs do not know that None means "no change".
+    return grpc.dynamic_ssl_server_credentials(renewal.current, renewed, files.client_ca is not None)  # type: ignore[arg-type]

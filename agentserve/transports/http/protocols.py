@@ -17,9 +17,8 @@ from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.principals import Peer
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
-from agentserve.transports.http.connection_info import CONNECTION_INFO, TOO_LARGE, ConnectionInfo
 from agentserve.transports.http.message_limit import MessageLimit
-from agentserve.transports.http.requests import READ_SECONDS
+from agentserve.transports.http.requests import CONNECTION_INFO, READ_SECONDS, TOO_LARGE, ConnectionInfo
 
 # Longer than the usual minute of a load balancer, which would otherwise reuse a connection as we close it.
 IDLE_SECONDS = 75

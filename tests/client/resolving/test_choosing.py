@@ -14,7 +14,7 @@ from agentserve.client.errors import (
     UntrustedDescriptor,
 )
 from agentserve.client.net.guard import LOOPBACK
-from agentserve.descriptors.reading.exchange_trust import AxIssuerError, verify_exchange
+from agentserve.client.resolving.signatures import AxIssuerError, verify_exchange
 from agentserve.security.signing.keys import KeyRing, ensure_key
 from agentserve.security.signing.signer import Signer
 from tests.support.documents import A2A, AX, CARD, DESCRIPTOR, FIRST_DRAFT, MISSING, ULID, changed, command
