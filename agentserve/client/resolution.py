@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
 from agentserve.client.errors import ResolveStep
-from agentserve.client.net.guard import PLAIN_SCHEMES
 from agentserve.client.uris import AgentUri
 from agentserve.security.hosts import authority, is_loopback
 
@@ -23,6 +22,7 @@ BINDINGS = {
     "mqtts": "mqtt",
     "mqtt": "mqtt",
 }
+PLAIN_SCHEMES = frozenset({"http", "ws", "grpc", "mqtt"})
 PORTS = {
     "https": 443,
     "http": 80,

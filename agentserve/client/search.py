@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 from urllib.parse import urlsplit
 
-from agentserve.client.connectors.replies import problem_of
+from agentserve.client.calls.replies import problem_of
 from agentserve.client.errors import InvalidUri
 from agentserve.client.messages import bad_reply
 from agentserve.client.net.web import request

@@ -17,15 +17,17 @@ from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from agentserve.core import meta as meta_entries
 from agentserve.core.calls import Call, Emit, Event
-from agentserve.core.clock import Duration
+from agentserve.core.clock import Clock, Duration
+from agentserve.core.input_queue import DiskAllowance
+from agentserve.core.limits import Limits
 from agentserve.core.outbound.children import ChildTask, Outbound, SyncChildTask, from_upstream
 from agentserve.core.outbound.options import ContextOptions
 from agentserve.core.ports import Activity, PendingQuestion
 from agentserve.core.principals import Peer, Principal
 from agentserve.core.problems import Problem
-from agentserve.core.resources import Resources
 from agentserve.core.steps import Step, run_unrecorded
 from agentserve.core.sync_steps import SyncStep, Waiter
+from agentserve.core.threads import ThreadPool
 from agentserve.core.values.conversion import reader_for
 
 T = TypeVar("T")
@@ -36,6 +38,21 @@ _NUMBER, _TOTAL, _TEXT = int | float, int | float | None, str | None
 # A skill that asks for no context is given none until `current_context` does: then this is how to make it.
 _Unmade = tuple[Callable[[Call, Emit], "Context"], Call, Emit]
 CURRENT: ContextVar[Context | SyncContext | _Unmade] = ContextVar("the running skill's context")
+
+
+class Resources:
+    """What the skills of one server share."""
+
+    loop: asyncio.AbstractEventLoop  # once the dispatcher runs
+
+    def __init__(self, limits: Limits, clock: Clock, pace: Callable[[Call, Emit], Emit]) -> None:
+        self.limits = limits
+        self.clock = clock
+        self.pace = pace  # wraps the `emit` of a call that was not expected to use it
+        self.pool = ThreadPool(limits.threads)
+        self.disk = DiskAllowance()
+        self.states: dict[object, Any] = {}  # what each agent's lifespan yielded
+        self.outbound: Outbound | None = None
 
 
 class _CallFacts:

@@ -9,10 +9,8 @@ from agentserve.core.gate import Gate
 from agentserve.core.operations import AccessRule
 from agentserve.core.principals import Authenticator, Principal
 from agentserve.core.problems import Problem
-from agentserve.registry.catalogue.entries import ADMIN_SCOPE, WRITE_SCOPE
+from agentserve.registry.catalogue.entries import ADMIN, ADMIN_SCOPE, WRITE_SCOPE
 from agentserve.security.auth.api_keys import APIKeys
-
-ADMIN = Principal("admin", [ADMIN_SCOPE, WRITE_SCOPE], issuer="admin-key")
 
 
 class Readers(Public):

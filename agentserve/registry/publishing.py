@@ -20,8 +20,8 @@ from agentserve.registry.catalogue.crawler import Crawler
 from agentserve.registry.catalogue.entries import CatalogueEntry, CrawledSite, may_change
 from agentserve.registry.catalogue.reading import LISTING, Harvest
 from agentserve.registry.catalogue.records import Access, Place, Record, read_record
+from agentserve.registry.catalogue.routing import route_of_record
 from agentserve.registry.discovery import StoredAgents
-from agentserve.registry.gateway.routing import route_of_record
 
 MOST_RECORDS = 1000
 

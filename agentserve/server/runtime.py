@@ -21,8 +21,8 @@ from agentserve.descriptors.publisher import Publisher
 from agentserve.security.hosts import is_loopback, is_wildcard
 from agentserve.security.tls import TlsFiles
 from agentserve.server.egress import Egress
-from agentserve.server.process.shared import Shared
 from agentserve.server.settings.model import Settings
+from agentserve.server.shared import Shared
 from agentserve.server.telemetry.metrics import Gauges
 from agentserve.storage.contract import Store
 from agentserve.storage.files import state_folder

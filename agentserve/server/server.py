@@ -22,10 +22,10 @@ from agentserve.core.principals import Auth
 from agentserve.core.problems import Problem, SetupError
 from agentserve.descriptors.addresses import Addresses
 from agentserve.server.features.access import server_auth
-from agentserve.server.process.shared import Shared
 from agentserve.server.runtime import Runtime
 from agentserve.server.settings.keywords import ServerSettings
 from agentserve.server.settings.model import load_settings
+from agentserve.server.shared import Shared
 from agentserve.transports.http.replies import reply
 from agentserve.transports.http.requests import HttpRequest
 

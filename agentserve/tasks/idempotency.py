@@ -19,9 +19,9 @@ from agentserve.core.principals import owner_of
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.storage.contract import VALUE, Logged, Record, StoreError, Write, new_revision
+from agentserve.tasks.attempt import patiently
 from agentserve.tasks.record import Policy
 from agentserve.tasks.repository import TaskRepository, refusing_outages
-from agentserve.tasks.running.attempt import patiently
 
 HEADER = "idempotency-key"
 

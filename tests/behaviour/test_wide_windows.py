@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 import pytest
 
 from agentserve import Agent
-from agentserve.core.dispatch import input_queue
+from agentserve.core import input_queue
 
 pytestmark = [pytest.mark.raw_frames, pytest.mark.two_way]
 

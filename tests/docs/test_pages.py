@@ -92,3 +92,11 @@ def test_the_tests_that_the_manual_names_exist():
 def test_the_readme_leads_to_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_architecture_names_files_that_exist():
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(named) > 30
+    assert [
+        name for name in named if not ((ROOT / name).exists() or (ROOT / "agentserve" / name).exists())
+    ] == []

@@ -5,7 +5,7 @@ from __future__ import annotations
 from agentserve.bridges.mcp.calling import ToolCalls
 from agentserve.bridges.mcp.endpoint import LIST_TOOLS, DocumentResource, McpEndpoint
 from agentserve.bridges.mcp.tools import Toolbox, check_headers
-from agentserve.bridges.mcp.wire.worker_channel import WorkerChannel
+from agentserve.bridges.mcp.worker_channel import WorkerChannel
 from agentserve.core.calls import Call, Emit, Event
 from agentserve.core.dispatch.access import Public
 from agentserve.core.dispatch.dispatcher import Dispatcher

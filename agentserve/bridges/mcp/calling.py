@@ -10,13 +10,13 @@ from mcp_types import MISSING_REQUIRED_CLIENT_CAPABILITY
 from agentserve.bridges.mcp.asking.questions import Asker
 from agentserve.bridges.mcp.asking.suspended_calls import Run, WaitingRuns, unknown_state
 from agentserve.bridges.mcp.following import TASK_STATE, McpFollower
+from agentserve.bridges.mcp.messages import failure
 from agentserve.bridges.mcp.relay import Relay
 from agentserve.bridges.mcp.request import McpRequest, Message
 from agentserve.bridges.mcp.results import Result
 from agentserve.bridges.mcp.tasks import task_created
 from agentserve.bridges.mcp.tools import Tool
-from agentserve.bridges.mcp.wire.messages import failure
-from agentserve.bridges.mcp.wire.worker_channel import Line, WorkerChannel
+from agentserve.bridges.mcp.worker_channel import Line, WorkerChannel
 from agentserve.core.calls import Call, Event
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.values import jsontext

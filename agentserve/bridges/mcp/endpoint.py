@@ -18,11 +18,11 @@ from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, RequestP
 from pydantic import BaseModel, Field
 
 from agentserve.bridges.mcp.calling import ToolCalls
+from agentserve.bridges.mcp.messages import failure, protocol_error
 from agentserve.bridges.mcp.request import TASKS_EXTENSION, McpRequest, Message
 from agentserve.bridges.mcp.results import Result
 from agentserve.bridges.mcp.tasks import TaskMethods
 from agentserve.bridges.mcp.tools import Tool, Toolbox
-from agentserve.bridges.mcp.wire.messages import failure, protocol_error
 from agentserve.core.calls import Call, discard
 from agentserve.core.definition.catalog import CompiledAgent
 from agentserve.core.dispatch.dispatcher import Dispatcher

@@ -10,11 +10,11 @@ from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, MISSING_REQUIRED_CLIENT_CA
 
 from agentserve.bridges.mcp.asking.questions import DECLINED, Inquiry
 from agentserve.bridges.mcp.asking.suspended_calls import responses_of
+from agentserve.bridges.mcp.messages import protocol_error
 from agentserve.bridges.mcp.relay import Relay
 from agentserve.bridges.mcp.request import TASKS_EXTENSION, McpRequest, Message
 from agentserve.bridges.mcp.results import Result, tool_error
 from agentserve.bridges.mcp.tools import Tool, Toolbox
-from agentserve.bridges.mcp.wire.messages import protocol_error
 from agentserve.core.calls import Event
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.dispatch.following import FollowedTask

@@ -12,10 +12,10 @@ from urllib.parse import quote, urlencode, urljoin, urlsplit
 import httpcore2
 import orjson
 
+from agentserve.client.calls.replies import problem_of, retry_after
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.connectors.keepalive import KeptConnections
 from agentserve.client.connectors.lines import read_frame
-from agentserve.client.connectors.replies import problem_of, retry_after
 from agentserve.client.errors import ResolutionError
 from agentserve.client.messages import (
     PASSING,

@@ -26,7 +26,6 @@ Resolve = Callable[[str, int], Awaitable[Sequence[str]]]
 Connect = Callable[[str, int], Awaitable[socket.socket]]
 
 LOOPBACK = ("127.0.0.0/8", "::1/128")
-PLAIN_SCHEMES = frozenset({"http", "ws", "grpc", "mqtt"})
 NEXT_ADDRESS_AFTER = 3.0
 # Python's look-ups follow IDNA 2003, where straße is strasse; HTTP clients follow 2008, where it is not.
 _READ_TWO_WAYS = frozenset("ßς\u200c\u200d")

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 from agentserve.client.errors import AddressRefused, AgentNotFound, HostNotFound, NoTransport, ResolutionError
 from agentserve.client.net.fetching import Trail, joined, web_url
-from agentserve.client.net.guard import PLAIN_SCHEMES, Guard
-from agentserve.client.resolution import BINDINGS, Endpoint
+from agentserve.client.net.guard import Guard
+from agentserve.client.resolution import BINDINGS, PLAIN_SCHEMES, Endpoint
 from agentserve.client.resolving.documents import Descriptor, Translated, member
 from agentserve.core.problems import quoted
 from agentserve.security.hosts import is_loopback

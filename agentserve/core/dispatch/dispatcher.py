@@ -14,6 +14,7 @@ from typing import Any
 from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event, Handler, Middleware, wrap
 from agentserve.core.clock import Clock
+from agentserve.core.context import Resources
 from agentserve.core.definition.catalog import Catalog, CompiledSkill, skill_of
 from agentserve.core.definition.lifespans import open_lifespan
 from agentserve.core.dispatch.failures import error_event
@@ -27,7 +28,6 @@ from agentserve.core.gate import Gate
 from agentserve.core.limits import Limits, at_capacity
 from agentserve.core.operations import Operation
 from agentserve.core.problems import Problem, quoted, suggestion, too_large, unavailable
-from agentserve.core.resources import Resources
 from agentserve.core.values.conversion import reader_for
 
 log = logging.getLogger("agentserve")

@@ -10,11 +10,10 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from agentserve.core.calls import Call, Emit, Event
-from agentserve.core.context import CURRENT, Context, TaskContext
+from agentserve.core.context import CURRENT, Context, Resources, TaskContext
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.definition.dependencies import Injection
 from agentserve.core.problems import Problem, too_large
-from agentserve.core.resources import Resources
 from agentserve.core.threads import portal
 from agentserve.core.values import jsontext
 from agentserve.core.values.conversion import ValueEncoder

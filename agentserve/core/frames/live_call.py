@@ -7,12 +7,11 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from agentserve.core.calls import Call, Event
-from agentserve.core.context import cannot_answer
-from agentserve.core.dispatch.input_queue import InputQueue
+from agentserve.core.context import Resources, cannot_answer
 from agentserve.core.frames.encoding import CallId
+from agentserve.core.input_queue import InputQueue
 from agentserve.core.ports import PendingQuestion
 from agentserve.core.problems import Problem, quoted
-from agentserve.core.resources import Resources
 
 Send = Callable[[CallId, Event], Awaitable[None]]
 

@@ -17,10 +17,10 @@ from agentserve.client.net.fetching import Fetcher
 from agentserve.core.backoff import Backoff
 from agentserve.core.problems import Problem
 from agentserve.registry.catalogue.catalogue import Catalogue, Row
+from agentserve.registry.catalogue.credentials import GatewayCredentials
 from agentserve.registry.catalogue.entries import CrawledSite
 from agentserve.registry.catalogue.reading import Card, Harvest, SiteReader
 from agentserve.registry.catalogue.records import read_record
-from agentserve.registry.gateway.credentials import GatewayCredentials
 
 log = logging.getLogger("agentserve")
 

@@ -14,6 +14,7 @@ from agentserve.registry.ranking import Passage, passage_text
 
 ADMIN_SCOPE = "registry:admin"
 WRITE_SCOPE = "registry:write"
+ADMIN = Principal("admin", [ADMIN_SCOPE, WRITE_SCOPE], issuer="admin-key")
 
 Identity: TypeAlias = tuple[str, ...]
 

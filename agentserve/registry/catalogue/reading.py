@@ -18,7 +18,7 @@ from agentserve.descriptors.reading.profiles import Profile, member, read_profil
 from agentserve.descriptors.reading.recognition import unwrapped
 from agentserve.registry.catalogue.cards import record_of
 from agentserve.registry.catalogue.records import Record, is_record, read_record
-from agentserve.registry.gateway.routing import Route, route_of_card, route_of_record
+from agentserve.registry.catalogue.routing import Route, route_of_card, route_of_record
 
 LISTING = "/.well-known/agents.json"
 # The richest format first, since a site may publish several.

@@ -7,7 +7,7 @@ from typing import Any
 
 from agentserve.client.messages import Update
 from agentserve.core.problems import Problem
-from agentserve.registry.gateway.credentials import GatewayCredentials
+from agentserve.registry.catalogue.credentials import GatewayCredentials
 from agentserve.registry.gateway.upstream import Callee
 
 

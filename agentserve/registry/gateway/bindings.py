@@ -16,7 +16,7 @@ from agentserve.client.resolution import Endpoint, Resolution, origin_of
 from agentserve.client.resolving.resolver import Resolver
 from agentserve.client.uris import AgentUri
 from agentserve.core.values import jsontext
-from agentserve.registry.gateway.credentials import GatewayCredentials
+from agentserve.registry.catalogue.credentials import GatewayCredentials
 from agentserve.registry.gateway.upstream import Callee
 
 _URI = AgentUri.parse("agent://catalogue")

@@ -18,8 +18,8 @@ from agentserve.core.values.checking import checked, invalid
 from agentserve.descriptors.reading.profiles import member
 from agentserve.registry.access import Readers
 from agentserve.registry.catalogue.catalogue import Catalogue
+from agentserve.registry.catalogue.credentials import GatewayCredentials
 from agentserve.registry.catalogue.entries import may_change
-from agentserve.registry.gateway.credentials import GatewayCredentials
 from agentserve.registry.gateway.tickets import PREFIX, Tickets
 from agentserve.registry.gateway.upstream import Callee, Upstream, carried_meta, passed_on
 from agentserve.registry.invoking import BatchItem, operation_name

@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx2
 
-from agentserve.client.connectors.replies import problem_of
+from agentserve.client.calls.replies import problem_of
 from agentserve.client.messages import Unreachable, Update, bad_reply
 from agentserve.client.net.fetching import joined, web_url
 from agentserve.client.resolution import origin_of
@@ -19,7 +19,7 @@ from agentserve.core.media import NDJSON_TYPES, SSE
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.descriptors.reading.profiles import member
-from agentserve.registry.gateway.credentials import GatewayCredentials
+from agentserve.registry.catalogue.credentials import GatewayCredentials
 from agentserve.registry.gateway.upstream import Callee
 from agentserve.tasks.routes import ROUTES
 

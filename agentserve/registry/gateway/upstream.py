@@ -15,7 +15,7 @@ from agentserve.core.calls import Call
 from agentserve.core.problems import Problem, quoted
 from agentserve.registry.catalogue.entries import CatalogueEntry
 from agentserve.registry.catalogue.records import Record
-from agentserve.registry.gateway.routing import Route
+from agentserve.registry.catalogue.routing import Route
 from agentserve.security.rate_limits.limiter import caller_of
 
 log = logging.getLogger("agentserve")

@@ -25,10 +25,10 @@ from agentserve.core.values import jsontext
 from agentserve.registry.access import Publishers, Readers
 from agentserve.registry.catalogue.catalogue import Catalogue
 from agentserve.registry.catalogue.crawler import Crawler, Schedule
+from agentserve.registry.catalogue.credentials import GatewayCredentials
 from agentserve.registry.discovery import StoredAgents
 from agentserve.registry.gateway.a2a import A2aMessages
 from agentserve.registry.gateway.bindings import Bindings, catalogue_network
-from agentserve.registry.gateway.credentials import GatewayCredentials
 from agentserve.registry.gateway.operations import Gateway
 from agentserve.registry.gateway.plain import PlainPosts
 from agentserve.registry.gateway.tickets import Tickets

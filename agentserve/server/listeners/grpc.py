@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from agentserve.server.process.shared import claim_port
 from agentserve.server.runtime import Runtime
+from agentserve.server.shared import claim_port
 from agentserve.transports.grpc.listener import GrpcListener
 
 

@@ -16,7 +16,7 @@ from agentserve.server.runtime import Runtime
 try:
     from agentserve.bridges.mcp.bridge import McpBridge
     from agentserve.bridges.mcp.wire.http import StreamableHttp
-    from agentserve.bridges.mcp.wire.worker_channel import WorkerChannel
+    from agentserve.bridges.mcp.worker_channel import WorkerChannel
 except ImportError as error:
     raise MissingExtra("MCP", "mcp", error) from None
 

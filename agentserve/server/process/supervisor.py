@@ -22,8 +22,8 @@ import anyio
 from agentserve.core.backoff import Backoff
 from agentserve.core.problems import SetupError
 from agentserve.server.listeners import mqtt, unix
-from agentserve.server.process.shared import Shared, claim_port
 from agentserve.server.server import Server
+from agentserve.server.shared import Shared, claim_port
 from agentserve.transports.sockets import BACKLOG, bind_tcp
 
 log = logging.getLogger("agentserve")

@@ -12,8 +12,8 @@ from agentserve.core.problems import SetupError
 from agentserve.server.banner import banner
 from agentserve.server.process.main import serve_until_signalled
 from agentserve.server.process.orphans import stop_when_orphaned
-from agentserve.server.process.shared import Shared
 from agentserve.server.server import Server
+from agentserve.server.shared import Shared
 from agentserve.server.targets import load_agents
 from agentserve.server.telemetry.logs import begin_json_logs
 from agentserve.server.tracebacks import print_users_traceback

@@ -18,9 +18,9 @@ from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem
 from agentserve.storage.contract import ANY, VALUE, Record, StoreError, Write
 from agentserve.tasks import lifecycle
+from agentserve.tasks.attempt import Attempt, patiently
 from agentserve.tasks.record import Change, Policy, Task
 from agentserve.tasks.repository import TaskRepository
-from agentserve.tasks.running.attempt import Attempt, patiently
 from agentserve.tasks.workflow import records
 from agentserve.tasks.workflow.journal import TaskJournal
 from agentserve.tasks.workflow.output import Output

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from agentserve.core.outbound.children import Outbound
 from agentserve.core.ports import Child
 from agentserve.core.problems import Problem
-from agentserve.tasks.running.attempt import Attempt
+from agentserve.tasks.attempt import Attempt
 from agentserve.tasks.workflow.order import Order, Turn, settle
 from agentserve.tasks.workflow.records import CANCEL, StepRecord
 

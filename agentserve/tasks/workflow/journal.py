@@ -21,7 +21,7 @@ from agentserve.core.ports import Activity, Child
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.threads import Outcome
 from agentserve.core.unwinding import handles_cancel
-from agentserve.tasks.running.attempt import Attempt
+from agentserve.tasks.attempt import Attempt
 from agentserve.tasks.workflow import outcomes
 from agentserve.tasks.workflow.arguments import digest
 from agentserve.tasks.workflow.ending import Ending

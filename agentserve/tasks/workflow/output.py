@@ -10,8 +10,8 @@ from enum import Enum, auto
 
 from agentserve.core.calls import Event
 from agentserve.tasks import lifecycle
+from agentserve.tasks.attempt import Attempt, patiently
 from agentserve.tasks.record import Change
-from agentserve.tasks.running.attempt import Attempt, patiently
 
 EVENT_OVERHEAD = 64  # what a row costs beyond its data, so that tiny events reach the cap too
 

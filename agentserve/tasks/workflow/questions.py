@@ -14,9 +14,9 @@ from agentserve.core.steps import Step
 from agentserve.core.values import jsontext
 from agentserve.core.values.conversion import json_pointer
 from agentserve.tasks import lifecycle
+from agentserve.tasks.attempt import Attempt
 from agentserve.tasks.record import Change, OpenQuestion, Task
 from agentserve.tasks.repository import TaskRepository, task_not_found
-from agentserve.tasks.running.attempt import Attempt
 from agentserve.tasks.workflow import arguments
 from agentserve.tasks.workflow.journal import JournalEntry, TaskJournal
 from agentserve.tasks.workflow.waits import State

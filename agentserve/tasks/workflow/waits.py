@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from agentserve.core.clock import Timer
 from agentserve.tasks import lifecycle
-from agentserve.tasks.running.attempt import Attempt
+from agentserve.tasks.attempt import Attempt
 
 
 class State(IntEnum):

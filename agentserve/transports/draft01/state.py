@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from typing import Protocol
 
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition.catalog import Catalog
@@ -13,6 +14,7 @@ POLL_SECONDS = 1
 
 # Parameters that stand for an entry of meta.
 _IDENTIFIERS = {"session_id": "x-session-id", "sessionId": "x-session-id", "taskId": "x-task-id"}
+_LONGEST_KEPT = 8192
 
 
 def lift_identifiers(catalog: Catalog, call: Call) -> None:
@@ -50,3 +52,17 @@ def naming_tasks(submit: Handler) -> Handler:
         return Event("accepted", b"%b,%b" % (event.data[:-1], added[1:]))
 
     return named
+
+
+class _NewTask(Protocol):
+    meta: dict[str, str]
+    labels: dict[str, str]
+
+
+async def keep_identifiers(call: Call, task: _NewTask) -> None:
+    """A task's attempts see what its call was told, and it can be listed by its session."""
+    for name in ("x-delegation-chain", "sessionid"):
+        if name in call.meta:
+            task.meta[name] = call.meta[name][:_LONGEST_KEPT]
+    if session := task.meta.get("x-session-id") or task.meta.get("sessionid"):
+        task.labels.setdefault("session.id", session)

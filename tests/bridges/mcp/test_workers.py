@@ -8,7 +8,7 @@ import tempfile
 import pytest
 
 from agentserve import Agent, Context, Server
-from agentserve.server.process.shared import Shared
+from agentserve.server.shared import Shared
 from tests.bridges.mcp.app import make_agent
 from tests.bridges.mcp.test_access import as_, by_name
 from tests.bridges.mcp.test_official_client import User, value

@@ -14,7 +14,7 @@ import pytest
 from agentserve import Context, Problem, Step
 from agentserve.client.recorded import RecordedCall
 from agentserve.tasks import lifecycle
-from agentserve.tasks.running.attempt import Attempt
+from agentserve.tasks.attempt import Attempt
 from agentserve.tasks.workflow import journal, outcomes
 from agentserve.tasks.workflow.arguments import ContentReader, Contents
 from agentserve.tasks.workflow.journal import JournalEntry, TaskJournal

@@ -20,7 +20,7 @@ from agentserve.core.ports import Service
 from agentserve.core.principals import Peer
 from agentserve.core.problems import SetupError
 from agentserve.descriptors.addresses import Addresses, Site
-from agentserve.server.process import shared as feature
+from agentserve.server import shared as feature
 from agentserve.server.settings.model import Settings
 from agentserve.transports.grpc import agent_pb2 as pb
 from agentserve.transports.grpc.agent_pb2_grpc import AgentServiceStub

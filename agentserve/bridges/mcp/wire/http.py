@@ -26,9 +26,7 @@ from pydantic import ValidationError
 from agentserve.bridges.framing import json_body
 from agentserve.bridges.mcp.bridge import McpBridge
 from agentserve.bridges.mcp.endpoint import LIST_TOOLS, McpEndpoint
-from agentserve.bridges.mcp.request import McpRequest, Message
-from agentserve.bridges.mcp.tools import Tool
-from agentserve.bridges.mcp.wire.messages import (
+from agentserve.bridges.mcp.messages import (
     RequestsInFlight,
     failure,
     is_request,
@@ -36,8 +34,10 @@ from agentserve.bridges.mcp.wire.messages import (
     read_message,
     rejected,
 )
+from agentserve.bridges.mcp.request import McpRequest, Message
+from agentserve.bridges.mcp.tools import Tool
 from agentserve.bridges.mcp.wire.sessions import Sessions
-from agentserve.bridges.mcp.wire.worker_channel import Line
+from agentserve.bridges.mcp.worker_channel import Line
 from agentserve.core import media
 from agentserve.core.calls import Call
 from agentserve.core.limits import Limits

@@ -19,14 +19,14 @@ from mcp_types import INVALID_REQUEST, PROTOCOL_VERSION_META_KEY
 from mcp_types.version import LATEST_HANDSHAKE_VERSION
 
 from agentserve.bridges.mcp.endpoint import McpEndpoint
-from agentserve.bridges.mcp.request import McpRequest, Message
-from agentserve.bridges.mcp.wire.messages import (
+from agentserve.bridges.mcp.messages import (
     RequestsInFlight,
     is_request,
     protocol_error,
     read_message,
     rejected,
 )
+from agentserve.bridges.mcp.request import McpRequest, Message
 from agentserve.core.calls import Call
 from agentserve.core.frames.encoding import LineSplitter
 from agentserve.core.frames.outbox import Outbox

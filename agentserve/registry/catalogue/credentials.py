@@ -16,8 +16,7 @@ from agentserve.client.resolution import origin_of
 from agentserve.core.outbound.options import Http
 from agentserve.core.problems import Problem, SetupError, quoted
 from agentserve.core.values.checking import checked
-from agentserve.registry.access import ADMIN
-from agentserve.registry.catalogue.entries import Identity
+from agentserve.registry.catalogue.entries import ADMIN, Identity
 from agentserve.security.json_files import read_json
 from agentserve.security.tokens import ClientCredentials
 
