@@ -19,6 +19,7 @@ from agentserve.client.resolution import Endpoint, Resolution, origin_of
 from agentserve.client.resolving.documents import member
 from agentserve.client.resolving.resolver import Resolver
 from agentserve.client.uris import AgentUri
+from agentserve.core.background import TaskSet
 from agentserve.core.problems import Problem, quoted
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class RemoteLocator:
         self.resolver = Resolver(dialling.guard, lambda: dialling.ssl_context, **resolving)
         self._dialling = dialling
         self._connectors: dict[Endpoint, Connector] = {}  # the least lately used first
-        self._closing: set[asyncio.Task[None]] = set()
+        self._closing = TaskSet()
         self._web: httpx2.AsyncClient | None = None
         self._closed = False
 
@@ -137,9 +138,7 @@ class RemoteLocator:
         for endpoint, connector in list(self._connectors.items())[: 1 - _MOST_ENDPOINTS]:
             if connector.idle:
                 del self._connectors[endpoint]
-                closing = asyncio.create_task(connector.aclose())
-                self._closing.add(closing)
-                closing.add_done_callback(self._closing.discard)
+                self._closing.spawn(connector.aclose())
 
     def _refuse_if_closed(self) -> None:
         if self._closed:

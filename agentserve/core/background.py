@@ -1,13 +1,15 @@
-"""The loops of ours that run until a service stops."""
+"""Work that runs beside whoever started it: loops that last until a service stops, and single tasks."""
 
 from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Collection, Coroutine
+from typing import Any, TypeVar
 
 import anyio
+
+T = TypeVar("T")
 
 
 class Background:
@@ -42,3 +44,30 @@ class Background:
             for scope in self._scopes.values():
                 scope.cancel()
             await asyncio.wait(self._scopes)
+
+
+class TaskSet(set[asyncio.Task[Any]]):
+    """Holds each task until it ends, since the event loop keeps only a weak reference."""
+
+    def spawn(
+        self, work: Coroutine[Any, Any, T], context: contextvars.Context | None = None
+    ) -> asyncio.Task[T]:
+        task = asyncio.create_task(work, context=context)
+        self.add(task)
+        task.add_done_callback(self.discard)
+        return task
+
+    async def wait(self, seconds: float) -> None:
+        if self:
+            await asyncio.wait(self, timeout=seconds)
+
+    def cancel(self) -> None:
+        for task in self:
+            task.cancel()
+
+
+async def cancel_and_wait(tasks: Collection[asyncio.Task[Any]]) -> None:
+    """What they raise is dropped."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from agentserve.bridges.mcp.request import Message
+from agentserve.core.background import TaskSet
 from agentserve.core.problems import SetupError
 from agentserve.core.values import jsontext
 
@@ -49,7 +50,7 @@ class WorkerChannel:
         self.others = others
         self._own = own
         self._listener: asyncio.Server | None = None
-        self._serving: set[asyncio.Task[None]] = set()
+        self._serving = TaskSet()
 
     async def listen(self) -> None:
         if self._own is not None:
@@ -63,10 +64,8 @@ class WorkerChannel:
     async def close(self) -> None:
         if self._listener is not None:
             self._listener.close()
-        if self._serving:
-            await asyncio.wait(self._serving, timeout=1)
-        for task in self._serving:
-            task.cancel()
+        await self._serving.wait(1)
+        self._serving.cancel()
 
     @contextlib.asynccontextmanager
     async def order(self, other: str, order: Message) -> AsyncIterator[Line | None]:
@@ -94,9 +93,7 @@ class WorkerChannel:
         await asyncio.gather(*map(one, self.others))
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        task = asyncio.create_task(self._serve(Line(reader, writer)))
-        self._serving.add(task)
-        task.add_done_callback(self._serving.discard)
+        self._serving.spawn(self._serve(Line(reader, writer)))
 
     async def _serve(self, line: Line) -> None:
         with contextlib.closing(line):

@@ -92,7 +92,7 @@ class _GrpcLink(FrameChannel[bytes]):
 
     async def write(self, items: list[bytes]) -> None:
         try:
-            for message in codec.batches(items) if items else ():
+            for message in codec.batches(items):
                 await self.stream.write(message)
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError) as error:
             raise ConnectionResetError("the stream ended") from error

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from agentserve.client.connectors.multiplexer import Multiplexer
 from agentserve.client.messages import ClientRequest, Conversation, Unreachable
 from agentserve.client.net.sharing import own_copy
+from agentserve.core.background import cancel_and_wait
 from agentserve.core.frames.connection import FOLLOW_UPS
 from agentserve.core.frames.encoding import Frame
 from agentserve.core.problems import Problem
@@ -96,10 +97,8 @@ class Session(Generic[T]):
             self.usable = False
             for call_id in list(self.calls.live):
                 self.calls.lose(call_id, self._failure(call_id, cause))
-            for half in halves:
-                half.cancel()
             try:
-                await asyncio.gather(*halves, return_exceptions=True)
+                await cancel_and_wait(halves)
             finally:
                 with contextlib.suppress(OSError):
                     await self._link.close()

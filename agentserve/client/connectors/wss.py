@@ -15,7 +15,7 @@ from agentserve.client.connectors.multiplexer import Multiplexer
 from agentserve.client.connectors.sessions import SessionPool
 from agentserve.client.messages import Connector
 from agentserve.client.resolution import Endpoint
-from agentserve.core.frames.encoding import FRAME_OVERHEAD
+from agentserve.core.frames.encoding import FRAME_OVERHEAD, batched
 from agentserve.core.problems import too_large
 
 # A server refuses a message whole, so only frames that no limit would refuse share one.
@@ -64,14 +64,8 @@ class _WebSocketLink(LineLink):
         self._socket = socket
 
     async def write(self, items: list[bytes]) -> None:
-        message = b""
         try:
-            for line in items:
-                if message and len(message) + len(line) > _SHARED_MESSAGE:
-                    await self._socket.send(message, text=True)
-                    message = b""
-                message += line
-            if message:
+            for message in batched(items, _SHARED_MESSAGE):
                 await self._socket.send(message, text=True)
         except ConnectionClosed as error:
             raise ConnectionResetError(str(error)) from error

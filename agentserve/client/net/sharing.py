@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Generic, TypeVar
 
 from agentserve.client.errors import ResolutionError
+from agentserve.core.background import cancel_and_wait
 from agentserve.core.problems import Problem
 
 T = TypeVar("T")
@@ -35,10 +36,7 @@ class SharedWork(Generic[T]):
         return task.result()
 
     async def aclose(self) -> None:
-        tasks = list(self._running.values())
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_and_wait(self._running.values())
 
     def _finished(self, key: Hashable, task: asyncio.Task[T]) -> None:
         if self._running.get(key) is task:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import orjson
@@ -50,16 +50,19 @@ def encode_anonymous(event: Event) -> bytes:
     return orjson.dumps(frame)
 
 
-def decode_event(frame: Frame) -> Event:
-    """The event in a frame from a server."""
-    kind, seq = str(frame.get("event")), frame.get("seq")
-    if kind in ("error", "rejected"):
-        problem = Problem.from_dict(frame)
-        event = Event(kind, jsontext.dumps(problem.to_dict()), problem)
-    else:
-        event = Event(kind, jsontext.dumps(frame.get("data")))
-    event.seq = seq if type(seq) is int else None
-    return event
+def batched(frames: Sequence[bytes], limit: int, size: Callable[[bytes], int] = len) -> list[bytes]:
+    """The frames in order, joined into as few messages as keep within `limit`. A larger one goes alone."""
+    if frames and sum(map(size, frames)) <= limit:
+        return [b"".join(frames)]
+    groups: list[list[bytes]] = []
+    room = 0
+    for frame in frames:
+        if size(frame) > room or not groups:
+            groups.append([])
+            room = limit
+        groups[-1].append(frame)
+        room -= size(frame)
+    return [b"".join(group) for group in groups]
 
 
 class LineSplitter:

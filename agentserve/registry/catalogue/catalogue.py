@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from agentserve.core.background import cancel_and_wait
 from agentserve.core.problems import Problem, unavailable
 from agentserve.core.values import jsontext
 from agentserve.registry.catalogue.directory import Directory
@@ -114,9 +115,7 @@ class Catalogue:
         return [Row(_SITE + site.url, site.revision, b""), *self.removals(*site.entries.values())]
 
     async def close(self) -> None:
-        for work in self._running:
-            work.cancel()
-        await asyncio.gather(*self._running, return_exceptions=True)
+        await cancel_and_wait(self._running)
 
     def _settle(self, work: asyncio.Task[None]) -> None:
         self._running.discard(work)

@@ -11,6 +11,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
+from agentserve.core.background import TaskSet
 from agentserve.core.calls import Call, Event
 from agentserve.core.definition.catalog import CompiledSkill, skill_of
 from agentserve.core.dispatch.dispatcher import Dispatcher
@@ -57,7 +58,7 @@ class TaskWorker:
         self._known: dict[str, asyncio.Event] = {}  # set once the task needs no place here
         self._running: Counter[CompiledSkill] = Counter()
         self._busy: set[str] = set()  # running, and not just waiting
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = TaskSet()
         self._stopped = False
         self._context = contextvars.copy_context()  # an attempt inherits nothing from its submitter
 
@@ -142,10 +143,7 @@ class TaskWorker:
             self._spawn(self._serve(skill, task_id, known, self._submitted.get(task_id)))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work, context=self._context.copy())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+        return self._tasks.spawn(work, self._context.copy())
 
     async def _serve(
         self, skill: CompiledSkill, task_id: str, known: Task | None, submitted: Call | None

@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable
+from typing import NoReturn
 
+from agentserve.core.background import TaskSet
 from agentserve.core.outbound.children import Outbound
 from agentserve.core.ports import Child
 from agentserve.core.problems import Problem
@@ -39,7 +40,7 @@ class Ending:
     ) -> None:
         self.asked = False  # the task has ended, though a rerun may not have been told yet
         self.stopped = asyncio.Event()  # the skill has been cancelled
-        self.background: set[asyncio.Task[None]] = set()
+        self.background = TaskSet()
         self._attempt = attempt
         self._call = attempt.call
         self._record = records.get(CANCEL)
@@ -56,7 +57,7 @@ class Ending:
             self.asked = True
             if not self.stopped.is_set() and (self._order.replaying or self._attempt.cleans_up):
                 turns = self._order.claim(self._record) if self._record else None
-                self._spawn(self._cancel_in_turn(turns[0] if turns else self._order.add()))
+                self.background.spawn(self._cancel_in_turn(turns[0] if turns else self._order.add()))
             else:
                 self._interrupt()
 
@@ -86,13 +87,13 @@ class Ending:
             self._order.give_up()
             self._write(StepRecord(CANCEL, kind="end"))
         for child in self._children.values():
-            self._spawn(self._cancel_child(child))
+            self.background.spawn(self._cancel_child(child))
 
     def adopt(self, child: Child) -> None:
         """Cancel it with the task, or now if that is past."""
         self._children[child.id] = child
         if self.stopped.is_set():
-            self._spawn(self._cancel_child(child))
+            self.background.spawn(self._cancel_child(child))
 
     def _submitted(self, records: Iterable[StepRecord]) -> Iterable[Child]:
         """Also those that a rerun will not meet, since they are inside a finished step."""
@@ -126,7 +127,3 @@ class Ending:
             log.warning(
                 "Task %s could not cancel its child %s: %r", self._call.task_id, child.id, str(problem)
             )
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self.background.add(task := asyncio.create_task(work))
-        task.add_done_callback(self.background.discard)

@@ -247,8 +247,7 @@ class TaskJournal:
         self._closed = True
         self.waits.close()
         self.order.give_up()
-        for task in self.ending.background:
-            task.cancel()
+        self.ending.background.cancel()
         if self.open:
             self._leftovers = asyncio.create_task(self._end_leftovers())
 

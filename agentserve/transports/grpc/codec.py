@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from pydantic_core import to_json
 
 from agentserve.core.calls import Event
-from agentserve.core.frames.encoding import CallId, Frame, decode_frame
+from agentserve.core.frames.encoding import CallId, Frame, batched, decode_frame
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.core.values.parameters import as_object
@@ -64,17 +64,7 @@ def parse(name: str, data: bytes) -> Any:
 
 def batches(messages: Sequence[bytes]) -> list[bytes]:
     """Joins serialised batches. A large one stays alone, so that joining takes none past a size limit."""
-    if sum(map(len, messages)) <= _BATCH_BYTES:
-        return [b"".join(messages)]
-    groups: list[list[bytes]] = []
-    room = 0
-    for message in messages:
-        if len(message) > room or not groups:
-            groups.append([])
-            room = _BATCH_BYTES
-        groups[-1].append(message)
-        room -= len(message)
-    return [b"".join(group) for group in groups]
+    return batched(messages, _BATCH_BYTES)
 
 
 # What a server reads and writes.

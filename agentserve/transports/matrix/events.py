@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from agentserve.core.frames.encoding import batched
 from agentserve.core.problems import Problem
 
 REQUEST = "agentserve.request"  # {"to", "session", "frames"}
@@ -43,15 +44,6 @@ def too_large_for_an_event(what: str) -> Problem:
     return Problem.of("too-large", detail + " Use another transport, or a stream of smaller items.")
 
 
-def packed(lines: Iterable[bytes]) -> Iterator[str]:
+def packed(lines: Sequence[bytes]) -> list[str]:
     """The lines, in order, as the `frames` of as few events as will hold them."""
-    gathered: list[bytes] = []
-    size = 0
-    for line in lines:
-        if gathered and size + size_in_event(line) > MOST_FRAME_BYTES:
-            yield b"".join(gathered).decode()
-            gathered, size = [], 0
-        gathered.append(line)
-        size += size_in_event(line)
-    if gathered:
-        yield b"".join(gathered).decode()
+    return [batch.decode() for batch in batched(lines, MOST_FRAME_BYTES, size_in_event)]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import Counter, deque
-from collections.abc import Coroutine, Hashable
+from collections.abc import Hashable
 from typing import Any
 
+from agentserve.core.background import TaskSet, cancel_and_wait
 from agentserve.core.calls import FINAL_EVENTS, Call, Event
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.frames.connection import Connection
@@ -22,7 +23,6 @@ from agentserve.transports.mqtt.requests import MqttRequest
 
 log = logging.getLogger("agentserve")
 
-# Asked again, these should tell the present.
 # Frames that wait for their caller to be checked. Beyond these, reading from the broker pauses.
 _MOST_WAITING = 1024
 _MOST_WAITING_BYTES = 32 * 1024 * 1024
@@ -41,7 +41,7 @@ class Calls:
         self._waiting: dict[Hashable, deque[MqttRequest]] = {}
         self._waiting_count = self._waiting_bytes = 0
         self._progress = asyncio.Event()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = TaskSet()
 
     @property
     def busy(self) -> bool:
@@ -71,9 +71,7 @@ class Calls:
         tasks = [*self._tasks, *(live.task for live in self._unanswered if live.task)]
         for live in self._unanswered:
             live.connection.abandon()
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_and_wait(tasks)
 
     def ended(self, live: BrokeredCall, event: Event) -> None:
         """The call has its last event."""
@@ -104,7 +102,7 @@ class Calls:
         key = request.key
         if key not in self._waiting:
             self._waiting[key] = deque()
-            self._spawn(self._work_through(key))
+            self._tasks.spawn(self._work_through(key))
         self._waiting[key].append(request)
 
     async def _work_through(self, key: Hashable) -> None:
@@ -151,6 +149,7 @@ class Calls:
 
     async def _start(self, request: MqttRequest) -> None:
         operation = self.dispatcher.operations.get(op) if type(op := request.frame.get("op")) is str else None
+        # Asked again, an operation that only reads should tell the present.
         fingerprint = None if operation and operation.read_only else request.fingerprint()
         if self._lacks_room(request):
             await asyncio.sleep(0)  # a burst is read before any of its calls has run
@@ -162,7 +161,7 @@ class Calls:
             await self._refuse(request, problem)
             return
         if fingerprint is not None and (record := self.records.find(fingerprint)) is not None:
-            self._spawn(self._replay(request, record))
+            self._tasks.spawn(self._replay(request, record))
             return
         live = BrokeredCall(self, request, self._replies(request), fingerprint)
         await live.connection.receive(request.frame)
@@ -210,11 +209,6 @@ class Calls:
 
     def _replies(self, request: MqttRequest) -> Replies:
         return Replies(self._outbox, request, topics.follow_ups(request.agent, self._instance))
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
 
 
 class BrokeredCall:

@@ -8,9 +8,9 @@ from websockets.frames import Frame, Opcode
 
 from agentserve import Event, Problem
 from agentserve.client.connectors.lines import encode_frame
+from agentserve.client.messages import Update
 from agentserve.core.frames.encoding import (
     LineSplitter,
-    decode_event,
     decode_frame,
     encode_anonymous,
     encode_event,
@@ -52,8 +52,8 @@ def test_events_round_trip_as_one_line(call_id, text, seq, failed):
     line = encode_event(call_id, event)
     assert line.endswith(b"\n") and len(line.decode().splitlines()) == 1
     assert json.loads(line)["id"] == call_id
-    decoded = decode_event(decode_frame(line))
-    assert (decoded.kind, decoded.value, decoded.seq) == (event.kind, event.value, seq)
+    kind, data, number = Update.from_frame(decode_frame(line))
+    assert (kind, data.to_dict() if failed else data, number) == (event.kind, event.value, seq)
 
 
 @pytest.mark.parametrize("value", [2**70 + 1, -(2**64), 'a"\\\n\u2028\x85\0😀', {"n": [10**30, 1e-320]}])

@@ -17,6 +17,7 @@ from agentserve.bridges.mcp.relay import Relay
 from agentserve.bridges.mcp.request import McpRequest, Message
 from agentserve.bridges.mcp.results import Result
 from agentserve.bridges.mcp.tools import Tool
+from agentserve.core.background import TaskSet
 from agentserve.core.calls import Event
 from agentserve.core.problems import unavailable
 
@@ -112,13 +113,11 @@ class WaitingRuns:
         self._most_per_caller = most_per_caller
         self._seconds = seconds
         self._parked: dict[str, tuple[Run, asyncio.TimerHandle]] = {}
-        self._working: set[asyncio.Task[Event]] = set()
+        self._working = TaskSet()
         self._asking: set[Run] = set()  # from a run's first question until its result is taken
 
     def start(self, run: Run, work: Coroutine[Any, Any, Event]) -> None:
-        run.work = asyncio.create_task(work)
-        self._working.add(run.work)
-        run.work.add_done_callback(self._working.discard)
+        run.work = self._working.spawn(work)
         run.work.add_done_callback(run.wake)
 
     async def attend(self, run: Run, exchange: McpRequest) -> Event | Result:
@@ -163,10 +162,8 @@ class WaitingRuns:
     async def close(self) -> None:
         for state in list(self._parked):
             self._expire(state)
-        for work in self._working:
-            work.cancel()
-        if self._working:
-            await asyncio.wait(self._working, timeout=1)
+        self._working.cancel()
+        await self._working.wait(1)
 
     def _expire(self, state: str) -> None:
         run, timer = self._parked.pop(state)

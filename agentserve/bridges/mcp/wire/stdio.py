@@ -27,6 +27,7 @@ from agentserve.bridges.mcp.messages import (
     rejected,
 )
 from agentserve.bridges.mcp.request import McpRequest, Message
+from agentserve.core.background import TaskSet
 from agentserve.core.calls import Call
 from agentserve.core.frames.encoding import LineSplitter
 from agentserve.core.frames.outbox import Outbox
@@ -100,7 +101,7 @@ class Stdio:
         self._peer = Peer(uid=os.getuid(), gid=os.getgid())
         self._outbox = Outbox[bytes]()
         self._in_flight = RequestsInFlight()
-        self._answering: set[asyncio.Task[None]] = set()
+        self._answering = TaskSet()
         self._pumps: list[asyncio.Task[None]] = []
         self._agreed: tuple[str, Mapping[str, Any]] | None = None
         self._log_level: str | None = None
@@ -114,8 +115,7 @@ class Stdio:
         """Deliver the last responses, once the dispatcher has drained."""
         for reader in self._pumps[1:]:
             reader.cancel()
-        if self._answering:
-            await asyncio.wait(self._answering, timeout=_FLUSH_SECONDS)
+        await self._answering.wait(_FLUSH_SECONDS)
         self._outbox.close()
         if self._pumps:
             await asyncio.wait(self._pumps, timeout=_FLUSH_SECONDS)
@@ -132,8 +132,7 @@ class Stdio:
                 break
         for exchange in self._in_flight.values():
             exchange.go_mute()
-        if self._answering:
-            await asyncio.wait(self._answering, timeout=grace)
+        await self._answering.wait(grace)
         self._stop_all()
 
     async def _receive(self, endpoint: McpEndpoint, line: bytes | Problem) -> None:
@@ -155,9 +154,7 @@ class Stdio:
         if exchange.method in ("initialize", "logging/setLevel"):  # what follows depends on these
             await self._answer(endpoint, exchange)
         else:
-            task = asyncio.create_task(self._answer(endpoint, exchange))
-            self._answering.add(task)
-            task.add_done_callback(self._answering.discard)
+            self._answering.spawn(self._answer(endpoint, exchange))
 
     def _settle_revision(self, message: Message, exchange: McpRequest) -> None:
         exchange.log_level = self._log_level
