@@ -1,21 +1,30 @@
-"""Finds the agents of a server in this process."""
+"""Finds the agents of a server in this process, and calls them through the same frame handler as any other."""
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
 from urllib.parse import parse_qsl
 
 from agentserve.client.calls.routes import CallTarget, Route
-from agentserve.client.connectors.inprocess import InProcessConnector
+from agentserve.client.connectors.multiplexer import Multiplexer
+from agentserve.client.messages import ClientRequest, Conversation, Update
 from agentserve.client.resolving import targets
 from agentserve.client.uris import AgentUri
-from agentserve.core.calls import Call
+from agentserve.core.calls import Call, Event
 from agentserve.core.definition.catalog import CompiledAgent, CompiledSkill
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.dispatch.versions import select_agent
+from agentserve.core.frames.connection import Connection
+from agentserve.core.frames.encoding import CallId, Frame
 from agentserve.core.problems import Problem, quoted
 from agentserve.descriptors.descriptor import skill_entry
+
+# A cancelled skill gets this long for its clean-up before its caller moves on.
+_CLEAN_UP_SECONDS = 1.0
 
 
 def is_short(uri: str | AgentUri) -> bool:
@@ -33,11 +42,10 @@ def split(uri: str | AgentUri) -> tuple[list[str], Sequence[tuple[str, str]]]:
 
 
 class InProcessLocator:
-    def __init__(self, dispatcher: Dispatcher, transport: str) -> None:
-        self.dispatcher = dispatcher
-        self.catalog = dispatcher.catalog
-        self._connector = InProcessConnector(dispatcher, transport)
-        self._entries: dict[CompiledSkill, Mapping[str, Any]] = {}
+    def __init__(self, connector: InProcessConnector) -> None:
+        self.catalog = connector.dispatcher.catalog
+        self._connector = connector
+        self._entry_of = functools.cache(skill_entry)
 
     def target(
         self,
@@ -52,10 +60,8 @@ class InProcessLocator:
             raise Problem.of("not-found", f"There is nothing at {quoted('/'.join(names))}.")
         agent, skill, pinned = named.key, named.skill, named.version
         found = self._skill(agent, skill, version or pinned)
-        if found is not None and found not in self._entries:
-            self._entries[found] = skill_entry(found)
         routes = [Route("inprocess", lambda: self._connector, credentials)]
-        entry = self._entries[found] if found else {}
+        entry = self._entry_of(found) if found else {}
         target = CallTarget(
             agent, skill, routes, entry, query, pinned, prepare=lambda call: prepare(call, found)
         )
@@ -96,3 +102,62 @@ class InProcessLocator:
     def _agent(self, agent: str | None, version: str | None) -> CompiledAgent:
         asking = Call(agent, None, b"{}", {"x-agent-version": version} if version else {}, "")
         return select_agent(self.catalog, asking)
+
+
+@dataclass
+class InProcessConnector:
+    """`causes` are exceptions by their problems' `instance`. A problem found there gets its `__cause__`."""
+
+    dispatcher: Dispatcher
+    transport: str
+    causes: Mapping[str | None, BaseException] | None = None
+    idle = True
+
+    async def open(self, request: ClientRequest) -> Conversation:
+        return _Loopback(self, request)
+
+    async def aclose(self) -> None:
+        """The dispatcher owns the calls, and ends them when it drains."""
+
+
+class _Loopback:
+    """A connection of its own for each call, since each has its own parent and principal."""
+
+    def __init__(self, connector: InProcessConnector, request: ClientRequest) -> None:
+        self._causes = connector.causes
+        self._frames: asyncio.Queue[Frame] = asyncio.Queue()  # bounded by the call's window
+        self._calls = Multiplexer(self._send)
+        self._connection = Connection(
+            connector.dispatcher, self._deliver, connector.transport, prepare=request.prepare
+        )
+        self._call = self._calls.open(request)
+        self._carrier = asyncio.create_task(self._carry())
+
+    async def next(self) -> Update:
+        update = await self._call.next()
+        if update.kind == "error" and self._causes is not None:
+            update.data.__cause__ = self._causes.get(update.data.instance)
+        return update
+
+    def answer(self, question: str, data: bytes) -> None:
+        self._call.answer(question, data)
+
+    async def aclose(self) -> None:
+        self._carrier.cancel()
+        self._connection.abandon()
+        await self._call.aclose()
+        if self._connection.busy:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_CLEAN_UP_SECONDS):
+                    await self._connection.wait_idle()
+
+    def _send(self, frame: Frame) -> int:
+        self._frames.put_nowait(frame)
+        return 0
+
+    async def _carry(self) -> None:
+        while True:
+            await self._connection.receive(await self._frames.get())
+
+    async def _deliver(self, call_id: CallId, event: Event) -> None:
+        await self._calls.receive(call_id, Update.from_event(event))

@@ -99,6 +99,10 @@ class Connector(Protocol):
     async def aclose(self) -> None: ...
 
 
+def client_closed() -> Problem:
+    return Problem.of("cancelled", "The client was closed.")
+
+
 def bad_reply(detail: str) -> Problem:
     return Problem(502, detail, code="invalid-reply")
 

@@ -18,7 +18,7 @@ from agentserve.client.calls.following import Follower
 from agentserve.client.calls.routes import CallTarget
 from agentserve.client.calls.skills import SkillCall
 from agentserve.client.connectors.dialling import Dialling
-from agentserve.client.in_process import InProcessLocator, is_short, split
+from agentserve.client.in_process import InProcessConnector, InProcessLocator, is_short, split
 from agentserve.client.options import CALL_NAMES, Options, check_options
 from agentserve.client.recorded import RecordedCall, RecordedStream, child_of, recording_answers
 from agentserve.client.resolution import PORTS, Resolution, origin_of
@@ -50,7 +50,7 @@ class ServerCalls:
     """Fills the `Outbound` port."""
 
     def __init__(self, dispatcher: Dispatcher, site: Site, dialling: Callable[[], Dialling]) -> None:
-        self.in_process = InProcessLocator(dispatcher, TRANSPORT)
+        self.in_process = InProcessLocator(InProcessConnector(dispatcher, TRANSPORT))
         self._limit = dispatcher.limits.max_message
         self._site = site
         self._dialling = dialling

@@ -13,7 +13,7 @@ from typing import Any
 from agentserve.client.calls import payloads, results
 from agentserve.client.calls.following import Follower, give_up
 from agentserve.client.calls.invocation import Plan
-from agentserve.client.calls.routes import CallTarget, Locator
+from agentserve.client.calls.routes import Locator
 from agentserve.client.calls.skills import SkillCall, task_in
 from agentserve.client.messages import Update
 from agentserve.client.options import Options
@@ -75,11 +75,9 @@ class RecordedCall(SkillCall):
 
         return self._child(*await self.journal.run(self.activity("submit", run)))
 
-    async def updates(
-        self, plan: Plan, two_way: Callable[[CallTarget], bool]
-    ) -> AsyncGenerator[Update, None]:
+    async def updates(self, plan: Plan) -> AsyncGenerator[Update, None]:
         """A request for a task is seen through to its answer, or a cancel could leave a child that nobody knows."""
-        async with contextlib.aclosing(super().updates(plan, two_way)) as updates:
+        async with contextlib.aclosing(super().updates(plan)) as updates:
             first = asyncio.ensure_future(outcome_of(lambda: anext(updates)))
             try:
                 update, error = await asyncio.shield(first)

@@ -12,7 +12,7 @@ from agentserve.client.calls.credentials import Keyring
 from agentserve.client.calls.routes import CallTarget, Route
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.errors import NoTransport
-from agentserve.client.messages import Connector, Unreachable
+from agentserve.client.messages import Connector, Unreachable, client_closed
 from agentserve.client.net.web import request
 from agentserve.client.options import Options, transports_of
 from agentserve.client.resolution import Endpoint, Resolution, origin_of
@@ -20,7 +20,7 @@ from agentserve.client.resolving.documents import member
 from agentserve.client.resolving.resolver import Resolver
 from agentserve.client.uris import AgentUri
 from agentserve.core.background import TaskSet
-from agentserve.core.problems import Problem, quoted
+from agentserve.core.problems import quoted
 
 if TYPE_CHECKING:
     import httpx2
@@ -113,14 +113,9 @@ class RemoteLocator:
         """An explicit `agent+https` may still use a WebSocket, if that is the very same address."""
         two_way = next((route for route in target.routes if route.binding in ("wss", "unix", "grpc")), None)
         url = "ws" + https.url.removeprefix("http")
-        offered = (found.descriptor or {}).get("transport")
+        offered = member(found.descriptor, "transport", dict).get("wss")
         # The same address is the same origin, so the route's credentials hold there too.
-        if (
-            two_way is None
-            and route in target.routes
-            and isinstance(offered, dict)
-            and offered.get("wss") == url
-        ):
+        if two_way is None and route in target.routes and offered == url:
             return Route("wss", partial(self._connector, Endpoint("wss", url)), route.credentials)
         return two_way
 
@@ -142,7 +137,7 @@ class RemoteLocator:
 
     def _refuse_if_closed(self) -> None:
         if self._closed:
-            raise Problem.of("cancelled", "The client was closed.")
+            raise client_closed()
 
 
 def _emitters(found: Resolution) -> list[str]:

@@ -11,8 +11,7 @@ from typing import Any, Unpack
 from agentserve.client.caller import Caller, Uri
 from agentserve.client.calls.credentials import Keyring
 from agentserve.client.calls.routes import CallTarget
-from agentserve.client.in_process import InProcessLocator, is_short, split
-from agentserve.client.messages import ClientRequest, Connector, Conversation, Update
+from agentserve.client.in_process import InProcessConnector, InProcessLocator, is_short, split
 from agentserve.client.options import (
     CALL_NAMES,
     DEFAULT_NAMES,
@@ -185,28 +184,23 @@ class _TestLocator:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._in_process: InProcessLocator | None = None
 
     async def http(self, method: str, url: str, headers: Mapping[str, str], body: bytes) -> tuple[int, bytes]:
         return await (await self._host.runtime()).egress.calls.network.http(method, url, headers, body)
 
     async def locate(self, uri: str | AgentUri, options: Options, keyring: Keyring) -> CallTarget:
         dispatcher = (await self._host.runtime()).dispatcher
-        if self._in_process is None or self._in_process.dispatcher is not dispatcher:
-            self._in_process = InProcessLocator(dispatcher, "test")
+        in_process = InProcessLocator(InProcessConnector(dispatcher, "test", self._host.causes))
         names, query = split(uri)
         if is_short(uri):
-            names = self._in_process.expand(names, self._in_process.catalog.default_agent)
+            names = in_process.expand(names, in_process.catalog.default_agent)
         principal = options.get("principal")
 
         def prepare(call: Call, skill: CompiledSkill | None) -> None:
             call.principal = Principal(principal) if isinstance(principal, str) else principal
 
         credentials = await keyring.for_origin(_ORIGIN)
-        target = self._in_process.target(names, query, options.get("version"), credentials, prepare)
-        [route] = target.routes
-        target.routes = [route._replace(connector=lambda: _WithCauses(route.connector(), self._host))]
-        return target
+        return in_process.target(names, query, options.get("version"), credentials, prepare)
 
     async def resolve(self, uri: str | AgentUri, options: Options, keyring: Keyring) -> Resolution:
         target = await self.locate(uri, options, keyring)
@@ -219,32 +213,6 @@ class _TestLocator:
 
     def forget(self, uri: str | AgentUri) -> None:
         """Nothing is cached."""
-
-
-class _WithCauses:
-    """A connector for one request, which gives a problem the exception behind it as its `__cause__`."""
-
-    idle = True
-
-    def __init__(self, connector: Connector, host: Host) -> None:
-        self._connector = connector
-        self._host = host
-
-    async def open(self, request: ClientRequest) -> Conversation:
-        self._conversation = await self._connector.open(request)
-        return self
-
-    async def next(self) -> Update:
-        update = await self._conversation.next()
-        if update.kind == "error":
-            update.data.__cause__ = self._host.causes.get(update.data.instance)
-        return update
-
-    def answer(self, question: str, data: bytes) -> None:
-        self._conversation.answer(question, data)
-
-    async def aclose(self) -> None:
-        await self._conversation.aclose()
 
 
 def _as_agents(given: Any) -> Any:

@@ -6,7 +6,6 @@ import asyncio
 import contextvars
 import math
 from time import monotonic
-from typing import Any
 
 from agentserve.core.dispatch import failures
 from agentserve.core.problems import Problem
@@ -23,9 +22,7 @@ _STUCK_SECONDS = 0.5
 class Host:
     def __init__(self, server: Server) -> None:
         self.server = server
-        self.causes: dict[
-            str | None, BaseException | None
-        ] = {}  # of failed calls, by their problems' `instance`
+        self.causes: dict[str | None, BaseException] = {}  # of failed calls, by their problems' `instance`
         self._running = asyncio.Event()
         self._written = 0.0
 
@@ -40,24 +37,24 @@ class Host:
         One asyncio task enters and leaves the lifespans, as a task group inside one demands.
         """
         self._leave, variables = asyncio.Event(), contextvars.copy_context()
+        started = asyncio.Event()  # or has failed to
 
         async def hold() -> None:
             async with self.server.lifespan():
                 self.server.runtime.tasks.repository.observers.append(self._note_write)
                 self._running.set()
+                started.set()
                 await self._leave.wait()
 
         failures.observers.append(self._keep_cause)
         self._holder = asyncio.create_task(hold(), context=variables)
         self._holder.add_done_callback(lambda _: failures.observers.remove(self._keep_cause))
-        either: list[asyncio.Future[Any]] = [asyncio.create_task(self._running.wait()), self._holder]
+        self._holder.add_done_callback(lambda _: started.set())
         try:
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            await started.wait()
         except asyncio.CancelledError:
             self._holder.cancel()
             raise
-        finally:
-            either[0].cancel()
         if self._holder.done():
             self._holder.result()
         return variables

@@ -39,12 +39,11 @@ class OperationCall(Invocation):
             self._target = target
             meta = {name: text for name, text in self.meta.items() if name not in _NOT_FOR_OPERATIONS}
             given = {name: value for name, value in operands.items() if value is not None}
-            return ClientRequest(
-                target.agent, None, meta, op, operands=given, eventful=op == "task.watch"
-            ), op in ROUTES
+            request = ClientRequest(target.agent, None, meta, op, operands=given, eventful=op == "task.watch")
+            return request, op in ROUTES
 
         self.heard = False
-        return self.updates(plan, lambda target: False)
+        return self.updates(plan)
 
 
 class Follower(OperationCall):

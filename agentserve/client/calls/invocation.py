@@ -67,9 +67,7 @@ class Invocation:
     def locate(self) -> Awaitable[CallTarget]:
         return self.within(self._locator.locate(self.uri, self.options, self.keyring))
 
-    async def updates(
-        self, plan: Plan, two_way: Callable[[CallTarget], bool]
-    ) -> AsyncGenerator[Update, None]:
+    async def updates(self, plan: Plan) -> AsyncGenerator[Update, None]:
         """Every event up to and with the last. A failure is raised, unless it is numbered: a task's own."""
         retries = RETRIES if (given := self.options.get("retries")) is None else given
         attempt, renewed, lost = 0, False, False
@@ -78,7 +76,7 @@ class Invocation:
             try:
                 target = await self.locate()
                 routes = target.routes
-                if target.upgrade is not None and two_way(target):
+                if target.upgrade is not None and self._needs_two_way(target):
                     routes = [target.upgrade, *(route for route in routes if route is not target.upgrade)]
                 first_failure = None
                 for route in routes:
@@ -157,6 +155,9 @@ class Invocation:
             )
         question = Question(data.get("id", ""), str(data.get("text")), data.get("schema") or {}, refusal)
         return payloads.encode(await self.notify(on_ask, question), "The answer", self.limit)
+
+    def _needs_two_way(self, target: CallTarget) -> bool:
+        return False
 
     async def _open(self, request: ClientRequest, target: CallTarget, route: Route) -> Conversation:
         meta = request.meta

@@ -22,9 +22,8 @@ class SkillCall(Invocation):
     _borrowed_task = False  # made a task only so that questions could be answered over HTTP
     _key: str | None = None
     as_task = False  # the request, as it was last made, asks for a task
-    task_key: str | None = (
-        None  # the Idempotency-Key to send if the skill runs as a task, unless one is given
-    )
+    # The Idempotency-Key to send if the skill runs as a task, unless one is given.
+    task_key: str | None = None
 
     def __init__(
         self, locator: Locator, uri: str | AgentUri, params: Any, options: Options, limit: int
@@ -42,7 +41,7 @@ class SkillCall(Invocation):
     async def submit(self) -> dict[str, Any]:
         """The task that the server has stored."""
         self._submitting = True
-        async with contextlib.aclosing(self.updates(self._plan, lambda target: False)) as updates:
+        async with contextlib.aclosing(self.updates(self._plan)) as updates:
             async for update in updates:
                 if update.kind == "accepted":
                     return task_in(update)
@@ -55,7 +54,7 @@ class SkillCall(Invocation):
         """Chunks, `restarted` and `truncated`, then the result. Other events go to the callbacks."""
         self._eventful = eventful or self.options.get("on_progress") is not None
         unsettled: list[tuple[dict[str, Any], int]] = []
-        updates = self.updates(self._plan, self._needs_two_way)
+        updates = self.updates(self._plan)
         try:
             async for update in updates:
                 kind = update.kind
@@ -110,7 +109,7 @@ class SkillCall(Invocation):
 
     def _needs_two_way(self, target: CallTarget) -> bool:
         duplex = self.inputs is not None and bool(target.entry.get("streaming") or self._eventful)
-        return duplex or (self._invites and not target.has("task"))
+        return not self._submitting and (duplex or (self._invites and not target.has("task")))
 
     def _plan(self, target: CallTarget, route: Route) -> tuple[ClientRequest, bool]:
         entry, meta = target.entry, dict(self.meta)

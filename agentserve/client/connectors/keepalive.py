@@ -13,9 +13,9 @@ from functools import partial
 import httpcore2
 
 from agentserve.client.connectors.dialling import Dialling
+from agentserve.client.messages import client_closed
 from agentserve.client.net.pinning import IDLE_SECONDS, GuardedBackend
 from agentserve.client.resolution import Endpoint
-from agentserve.core.problems import Problem
 from agentserve.security.hosts import authority
 
 _MOST_CONNECTIONS = 512  # further calls wait their turn
@@ -68,7 +68,7 @@ class KeptConnections:
             while self._idle and self._idle[-1].has_expired():
                 await self._idle.pop().aclose()
             if self._closed:
-                raise Problem.of("cancelled", "The client was closed.")
+                raise client_closed()
         except BaseException:
             self._places.release()
             raise

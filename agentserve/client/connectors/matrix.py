@@ -138,8 +138,7 @@ class _MatrixLink(FrameChannel[bytes]):
             reached = monotonic()
             for call in list(calls.live.values()):
                 if problem := self._open[call.id].silence(self._address.user):
-                    call.cancel()
-                    calls.lose(call.id, problem)
+                    call.abort(problem)
             self._open = {name: call for name, call in self._open.items() if name in calls.live}
 
     async def close(self) -> None:

@@ -180,6 +180,5 @@ class _MqttLink(FrameChannel[messages.MqttMessage]):
 
     def _lose(self, call_id: str, problem: Problem) -> None:
         if self._calls is not None and (call := self._calls.live.get(call_id)) is not None:
-            call.cancel()
-            self._calls.lose(call_id, problem)
+            call.abort(problem)
         self._open.pop(call_id, None)

@@ -86,8 +86,7 @@ class Multiplexer:
         if problem.code == "too-large" and (stated := _STATED_LIMIT.search(problem.detail)):
             suspects = [call for call in suspects if call.largest > int(stated[1])]
         for call in suspects:
-            call.cancel()
-            self.lose(call.id, Problem.from_dict(problem.to_dict()))
+            call.abort(Problem.from_dict(problem.to_dict()))
 
 
 class FrameCall:
@@ -128,6 +127,11 @@ class FrameCall:
 
     def cancel(self) -> None:
         self._follow_up({"op": "cancel"})
+
+    def abort(self, problem: Problem) -> None:
+        """Cancel it, and fail it without waiting for the server to end it."""
+        self.cancel()
+        self._owner.lose(self.id, problem)
 
     async def aclose(self) -> None:
         self.cancel()

@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
 from agentserve.client.connectors.multiplexer import Multiplexer
-from agentserve.client.messages import ClientRequest, Conversation, Unreachable
-from agentserve.client.net.sharing import own_copy
+from agentserve.client.messages import ClientRequest, Conversation, Unreachable, client_closed
+from agentserve.client.net.sharing import SharedWork
 from agentserve.core.background import cancel_and_wait
 from agentserve.core.frames.connection import FOLLOW_UPS
 from agentserve.core.frames.encoding import Frame
@@ -60,8 +60,7 @@ class Session(Generic[T]):
     def close(self) -> None:
         """Cancel the calls, tell the server so, and let go. Await `task` afterwards."""
         for call in list(self.calls.live.values()):
-            call.cancel()
-            self.calls.lose(call.id, Problem.of("cancelled", "The client was closed."))
+            call.abort(client_closed())
         self.usable, self._closing = False, True
         self._filled.set()
         timer = asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self.task.cancel)
@@ -119,11 +118,11 @@ class SessionPool:
         self._dial = dial
         self._timeout = timeout
         self._sessions: list[Session[Any]] = []
-        self._dialling: asyncio.Task[Problem | None] | None = None
+        self._dialling = SharedWork[None](client_closed)
 
     @property
     def idle(self) -> bool:
-        return self._dialling is None and not any(session.calls.live for session in self._sessions)
+        return not self._dialling.running and not any(session.calls.live for session in self._sessions)
 
     async def open(self, request: ClientRequest) -> Conversation:
         dialled = False
@@ -131,19 +130,12 @@ class SessionPool:
             if dialled and not any(session.usable for session in self._sessions):
                 raise Unreachable.dialling(self._place, "the agent closed the connection")
             # Callers share one attempt, so that a dead endpoint costs them one timeout and not one each.
-            attempt = self._dialling = self._dialling or asyncio.create_task(self._add_session())
-            await asyncio.wait([attempt])
-            if attempt.cancelled():
-                raise Problem.of("cancelled", "The client was closed.")
-            if (problem := attempt.result()) is not None:
-                raise own_copy(problem)
+            await self._dialling.join(self._place, self._add_session)
             dialled = True
         return session.calls.open(request)
 
     async def aclose(self) -> None:
-        if self._dialling is not None:
-            self._dialling.cancel()
-            await asyncio.wait([self._dialling])
+        await self._dialling.aclose()
         for session in self._sessions:
             session.close()
         if self._sessions:
@@ -158,16 +150,11 @@ class SessionPool:
             return None
         return min(usable, key=lambda session: len(session.calls.live))
 
-    async def _add_session(self) -> Problem | None:
+    async def _add_session(self) -> None:
         try:
             async with asyncio.timeout(self._timeout):
                 session = Session(await self._dial(), self._place)
         except OSError as error:
-            return Unreachable.dialling(self._place, error)
-        except Problem as problem:
-            return problem
-        finally:
-            self._dialling = None
+            raise Unreachable.dialling(self._place, error) from None
         self._sessions.append(session)
         session.task.add_done_callback(lambda _: self._sessions.remove(session))
-        return None

@@ -14,33 +14,38 @@ from agentserve.core.problems import Problem
 T = TypeVar("T")
 
 
+def _closed_while_resolving() -> Problem:
+    return ResolutionError("The client was closed while it was resolving.")
+
+
 class SharedWork(Generic[T]):
     """Owns its tasks, so that one caller's cancellation does not fail the others.
 
-    The work must bound its own time.
+    The work must bound its own time. `closed` makes the problem for callers who are waiting at `aclose`.
     """
 
-    def __init__(self) -> None:
-        self._running: dict[Hashable, asyncio.Task[T]] = {}
+    def __init__(self, closed: Callable[[], Problem] = _closed_while_resolving) -> None:
+        self.running: dict[Hashable, asyncio.Task[T]] = {}
+        self._closed = closed
 
     async def join(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        task = self._running.get(key)
+        task = self.running.get(key)
         if task is None or task.done():
-            task = self._running[key] = asyncio.create_task(work())
+            task = self.running[key] = asyncio.create_task(work())
             task.add_done_callback(lambda done: self._finished(key, done))
         await asyncio.wait([task])
         if task.cancelled():
-            raise ResolutionError("The client was closed while it was resolving.")
+            raise self._closed()
         if isinstance(error := task.exception(), Problem):
             raise own_copy(error) from error.__cause__
         return task.result()
 
     async def aclose(self) -> None:
-        await cancel_and_wait(self._running.values())
+        await cancel_and_wait(self.running.values())
 
     def _finished(self, key: Hashable, task: asyncio.Task[T]) -> None:
-        if self._running.get(key) is task:
-            del self._running[key]
+        if self.running.get(key) is task:
+            del self.running[key]
         if not task.cancelled():
             task.exception()  # every caller may have left, and that is no fault to log
 

@@ -37,14 +37,11 @@ class Bindings:
     ) -> AsyncGenerator[Update, None]:
         def plan(target: CallTarget, route: Route) -> tuple[ClientRequest, bool]:
             payload = jsontext.dumps(params)
-            return ClientRequest(
-                target.agent, target.skill, dict(meta), "call", payload, eventful=True
-            ), False
+            request = ClientRequest(target.agent, target.skill, dict(meta), "call", payload, eventful=True)
+            return request, False
 
         address = _Address.of(callee, operation["name"] if operation else None)
-        return Invocation(self._network, address, self._options(callee), self._limit).updates(
-            plan, lambda _: False
-        )
+        return Invocation(self._network, address, self._options(callee), self._limit).updates(plan)
 
     def operate(self, callee: Callee, op: str, operands: dict[str, Any]) -> AsyncGenerator[Update, None]:
         if "data" in operands:
