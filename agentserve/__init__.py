@@ -67,7 +67,7 @@ if TYPE_CHECKING:
     from agentserve.security.tokens import ClientCredentials as ClientCredentials
     from agentserve.security.tokens import TokenExchange as TokenExchange
     from agentserve.server.server import Server as Server
-    from agentserve.transports.matrix.accounts import MatrixAccount as MatrixAccount
+    from agentserve.transports.matrix.addresses import MatrixAccount as MatrixAccount
 
 # Loaded on first use, so that defining skills imports no network library.
 _HOMES = {
@@ -109,7 +109,7 @@ _HOMES = {
     "security.auth.peers": ["MutualTLS", "UnixPeer"],
     "security.tokens": ["ClientCredentials", "TokenExchange"],
     "server.server": ["Server"],
-    "transports.matrix.accounts": ["MatrixAccount"],
+    "transports.matrix.addresses": ["MatrixAccount"],
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name

@@ -17,10 +17,10 @@ from agentserve.client.resolving.consent import Consent
 from agentserve.client.resolving.did import DidMethod
 from agentserve.client.resolving.static import Source
 from agentserve.client.search import PATIENCE, Hits, SearchOptions, registry_request, search_url
-from agentserve.transports.matrix.accounts import MatrixAccount
+from agentserve.transports.matrix.addresses import MatrixAccount
 
 if TYPE_CHECKING:
-    from agentserve.security.signing.pins import Pin
+    from agentserve.security.signing.public_keys import Pin
 
 
 class ClientSettings(Defaults, total=False):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import os
 import time
 from collections.abc import Callable, Sequence
 from email.utils import formatdate, parsedate_to_datetime
@@ -21,6 +20,7 @@ from agentserve.core.values.conversion import to_json
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.publisher import Document, Publisher
 from agentserve.security.signing.replica_keys import ReplicaKeys
+from agentserve.storage.files import version_of
 
 if TYPE_CHECKING:
     from agentserve.security.signing.signer import Signer
@@ -52,7 +52,7 @@ class Signatures:
         """With the keys that the files hold now. Raises SetupError if there never was a usable one."""
         from agentserve.security.signing.signer import Signer
 
-        seen = self._file_versions()
+        seen = list(map(version_of, self._files()))
         if self._signer is None or seen != self._seen:
             try:
                 signer = Signer.read(self._files(), self._create)
@@ -129,12 +129,6 @@ class Signatures:
         if signer is not self._shared:
             await self.public_keys()
         return signer
-
-    def _file_versions(self) -> object:
-        try:
-            return [(found.st_ino, found.st_mtime_ns, found.st_size) for found in map(os.stat, self._files())]
-        except OSError:
-            return None
 
     def _sign_response(
         self, signer: Signer, body: bytes, pairs: tuple[tuple[str, str], ...], created: int

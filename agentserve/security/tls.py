@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import ssl
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from agentserve.core.problems import SetupError
+from agentserve.storage.files import version_of
 
 log = logging.getLogger("agentserve")
 
@@ -76,28 +76,20 @@ class Renewal(Generic[T]):
         self._paths = [path for path in (files.cert, files.key, files.client_ca) if path is not None]
         self._load = load
         self._listener = listener
-        self._seen = self._stamps()
+        self._seen = list(map(version_of, self._paths))
         self.current = load()
 
     def refresh(self) -> bool:
         """Whether `current` has changed."""
-        if (stamps := self._stamps()) == self._seen:
+        if (versions := list(map(version_of, self._paths))) == self._seen:
             return False
-        self._seen = stamps
+        self._seen = versions
         try:
             self.current = self._load()
         except (SetupError, OSError) as error:
             log.warning("%s keeps its previous certificate: %s", self._listener, error)
             return False
         return True
-
-    def _stamps(self) -> list[tuple[int, ...]]:
-        stamps: list[tuple[int, ...]] = []
-        for path in self._paths:
-            with contextlib.suppress(OSError):
-                stat = path.stat()
-                stamps.append((stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-        return stamps
 
 
 def _check_pem(flag: str, path: Path) -> None:

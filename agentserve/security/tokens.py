@@ -17,7 +17,8 @@ from agentserve.core.calls import Call
 from agentserve.core.outbound.options import Http, TokenSource
 from agentserve.core.principals import bearer_token
 from agentserve.core.problems import DefinitionError, Problem
-from agentserve.security.auth.issuers import IssuerError, discover, json_object, require_safe_url, shown
+from agentserve.core.values import jsontext
+from agentserve.security.auth.issuers import IssuerError, discover, require_safe_url, shown
 
 _ACCESS_TOKEN = "urn:ietf:params:oauth:token-type:access_token"
 _MOST_KEPT = 1024
@@ -101,7 +102,7 @@ class _Grant(TokenSource):
     async def _request(self, http: Http, body: bytes) -> tuple[str, float]:
         url = self._token_url = self._token_url or await discover(http, self._issuer, "token_endpoint")
         status, content = await http("POST", url, self._headers, body)
-        answer = json_object(content) or {}
+        answer = jsontext.object_in(content) or {}
         if status != 200:
             # Only the code: a description may repeat the token or the secret that was sent.
             code = _ERROR_CODE.fullmatch(str(answer.get("error")))

@@ -15,7 +15,7 @@ from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.ports import Child
 from agentserve.descriptors.addresses import Site
 from agentserve.server.settings.model import Settings
-from agentserve.transports.matrix.accounts import MatrixAccount
+from agentserve.transports.matrix.addresses import MatrixAccount
 
 if TYPE_CHECKING:
     import httpx2

@@ -46,6 +46,15 @@ def runtime_folder() -> Path:
     return path
 
 
+def version_of(path: Path) -> object:
+    """A value that changes whenever the file is written, replaced, removed or made unreachable."""
+    try:
+        found = path.stat()
+    except OSError as error:
+        return error.errno
+    return found.st_ino, found.st_mtime_ns, found.st_ctime_ns, found.st_size
+
+
 def write_private(path: Path, content: bytes, mode: int = 0o600) -> None:
     """Replace a file in one step, so that no reader and no crash sees half of it."""
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")

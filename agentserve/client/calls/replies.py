@@ -16,10 +16,8 @@ def problem_of(status: int, headers: Mapping[str, str], body: bytes) -> Problem:
     if not 400 <= status <= 599:
         place = f" to {quoted(headers['location'])}" if "location" in headers else ""
         return bad_reply(f"The agent answered with HTTP {status}{place}. A call follows no redirect.")
-    document = None
-    with contextlib.suppress(Problem):
-        document = jsontext.loads(body)
-    if not isinstance(document, dict) or not document.keys() & {"type", "title", "detail"}:
+    document = jsontext.object_in(body) or {}
+    if not document.keys() & {"type", "title", "detail"}:
         text = body[:200].decode(errors="replace").strip()
         document = {"detail": f"The server answered HTTP {status}" + (f": {quoted(text)}" if text else ".")}
     problem = Problem.from_dict({**document, "status": status})

@@ -11,7 +11,7 @@ from agentserve.client.net.guard import Guard
 from agentserve.client.net.trust import Certificate, File, client_context
 from agentserve.core.frames.encoding import FRAME_OVERHEAD
 from agentserve.core.limits import Limits
-from agentserve.transports.matrix.accounts import MatrixAccount
+from agentserve.transports.matrix.addresses import MatrixAccount
 
 CONNECT_TIMEOUT = 10.0
 MAX_MESSAGE = Limits().max_message

@@ -21,8 +21,7 @@ from agentserve.core.calls import FINAL_EVENTS
 from agentserve.core.frames.encoding import Frame
 from agentserve.core.problems import MissingExtra
 from agentserve.transports.matrix import events
-from agentserve.transports.matrix.accounts import MatrixAccount
-from agentserve.transports.matrix.addresses import MatrixAddress
+from agentserve.transports.matrix.addresses import MatrixAccount, MatrixAddress
 
 if TYPE_CHECKING:
     from agentserve.transports.matrix.homeserver import Homeserver

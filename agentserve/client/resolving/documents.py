@@ -18,7 +18,7 @@ from agentserve.descriptors.reading.recognition import recognise
 
 if TYPE_CHECKING:
     from agentserve.client.resolving.signatures import SignaturePolicy
-    from agentserve.security.signing.pins import Pin
+    from agentserve.security.signing.public_keys import Pin
 
 Descriptor = Mapping[str, Any]  # in the draft's shape: `name`, `version`, `skills` and perhaps `transport`
 

@@ -55,7 +55,7 @@ from agentserve.core.dispatch.versions import PROFILE
 from agentserve.core.problems import Problem, quoted
 
 if TYPE_CHECKING:
-    from agentserve.security.signing.pins import Pin
+    from agentserve.security.signing.public_keys import Pin
 
 _LONGEST_REMEMBERED = 60  # for what no cache header governs, such as a port that serves no registry
 _LOCAL_SECONDS = 1

@@ -55,6 +55,15 @@ def loads(text: bytes, what: str = "The message") -> Any:
         raise unreadable(text, what, str(error)) from None
 
 
+def object_in(text: bytes) -> dict[str, Any] | None:
+    """None if the text is anything but a JSON object."""
+    try:
+        document = loads(text)
+    except Problem:
+        return None
+    return document if isinstance(document, dict) else None
+
+
 def unreadable(text: bytes, what: str, reason: str) -> Problem:
     """The problem for text that did not parse, naming a wrong encoding where that is the cause."""
     if is_wide(text):

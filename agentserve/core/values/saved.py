@@ -6,12 +6,13 @@ import codecs
 import json
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import webencodings
 from pydantic_core import from_json
 
-from agentserve.core.problems import Problem, quoted
+from agentserve.core.problems import Problem, SetupError, quoted
 from agentserve.core.values import jsontext
 
 # The bytes of white space and byte-order marks, in any encoding that JSON is saved in.
@@ -77,6 +78,22 @@ def read_json(content: bytes | str, what: str, *, finite: bool = False, **hooks:
     except ValueError:
         cause = "it holds an integer that is too long to read"
     raise Problem.of("malformed", f"{what} is not valid JSON: {cause}.")
+
+
+def read_settings(path: Path, what: str) -> Any:
+    """A settings file in JSON. Raises SetupError naming the cause. `what` starts its sentence."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(members := dict(pairs)) != len(pairs):
+            raise SetupError(f"{what} has the same member twice in one object. Keep one.")
+        return members
+
+    try:
+        return read_json(path.read_bytes(), what, object_pairs_hook=without_repeats)
+    except OSError as error:
+        raise SetupError(f"{what} cannot be read ({error.strerror}).") from None
+    except Problem as problem:
+        raise SetupError(problem.detail) from None
 
 
 def undecodable(error: UnicodeDecodeError, what: str, lines_before: int = 0, encoding: str = "") -> Problem:

@@ -16,8 +16,8 @@ from agentserve.client.resolution import origin_of
 from agentserve.core.outbound.options import Http
 from agentserve.core.problems import Problem, SetupError, quoted
 from agentserve.core.values.checking import checked
+from agentserve.core.values.saved import read_settings
 from agentserve.registry.catalogue.entries import ADMIN, Identity
-from agentserve.security.json_files import read_json
 from agentserve.security.tokens import ClientCredentials
 
 
@@ -61,7 +61,7 @@ class GatewayCredentials:
         self._logins: dict[str, tuple[Options, list[str]]] = {}
         if path is not None:
             what = f"--gateway-credentials {path}"
-            listed = read_json(path, what)
+            listed = read_settings(path, what)
             if not isinstance(listed, dict):
                 raise SetupError(
                     f'{what} should look like {{"https://agents.example.com": {{"token": "..."}}}}.'

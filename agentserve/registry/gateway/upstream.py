@@ -16,7 +16,7 @@ from agentserve.core.problems import Problem, quoted
 from agentserve.registry.catalogue.entries import CatalogueEntry
 from agentserve.registry.catalogue.records import Record
 from agentserve.registry.catalogue.routing import Route
-from agentserve.security.rate_limits.limiter import caller_of
+from agentserve.security.rate_limits import caller_of
 
 log = logging.getLogger("agentserve")
 

@@ -18,7 +18,8 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 
 from agentserve.core.principals import Credentials, Mechanism, Principal, Unrecognised, bearer_token
 from agentserve.core.problems import DefinitionError, Problem, SetupError, suggestion, unavailable
-from agentserve.security.json_files import read_json
+from agentserve.core.values.saved import read_settings
+from agentserve.storage.files import version_of
 from agentserve.storage.formats import check_format
 
 log = logging.getLogger("agentserve")
@@ -102,7 +103,7 @@ def as_entry(members: Any, what: str) -> KeyEntry:
 
 def read_entries(path: Path) -> list[KeyEntry]:
     what = f"The API key file {path}"
-    document = read_json(path, what)
+    document = read_settings(path, what)
     check_format(document, what, FORMAT)
     names = document.keys() - {"format"} if isinstance(document, dict) else None
     if names != {"keys"} or not isinstance(document["keys"], list):
@@ -136,7 +137,7 @@ class APIKeys(Mechanism):
         self._holders: dict[str, tuple[Principal, float]] | None = None  # None while the file is damaged
         self._file: Path | None = None
         self._check_at = math.inf
-        self._stamp: object = None
+        self._version: object = None
         if isinstance(keys, Mapping):
             if not all(isinstance(key, str) and key and key == key.strip() for key in keys):
                 raise DefinitionError("An API key is a string that is not empty, with no space around it.")
@@ -177,14 +178,9 @@ class APIKeys(Mechanism):
 
     def _reload(self, path: Path) -> None:
         self._check_at = monotonic() + CHECK_FILE_EVERY
-        try:
-            found = path.stat()
-            stamp: object = (found.st_ino, found.st_mtime_ns, found.st_ctime_ns, found.st_size)
-        except OSError as error:
-            stamp = error.errno
-        if stamp == self._stamp:
+        if (version := version_of(path)) == self._version:
             return
-        self._stamp, self._holders = stamp, None
+        self._version, self._holders = version, None
         self._holders = {
             entry.sha256: (
                 Principal(

@@ -20,6 +20,7 @@ from joserfc.jwk import Key, import_key
 from joserfc.util import base64_to_int
 
 from agentserve.core.problems import SetupError, unavailable
+from agentserve.core.values.saved import read_settings
 from agentserve.security.auth.issuers import (
     IssuerError,
     direct_http,
@@ -28,7 +29,6 @@ from agentserve.security.auth.issuers import (
     require_safe_url,
     shown,
 )
-from agentserve.security.json_files import read_json
 
 log = logging.getLogger("agentserve")
 
@@ -71,7 +71,7 @@ class IssuerKeys:
         else:
             self._file = Path(source).expanduser().absolute()
             what = f"The JWKS file {self._file}"
-            self.keys = _some_keys(read_json(self._file, what), what)
+            self.keys = _some_keys(read_settings(self._file, what), what)
             self.fresh_until = monotonic() + FILE_FRESH_FOR
 
     async def current(self) -> tuple[list[Key], bool]:
@@ -135,7 +135,7 @@ class IssuerKeys:
     async def _read(self) -> list[Key]:
         if self._file is not None:
             what = f"The JWKS file {self._file}"
-            return signature_keys(read_json(self._file, what), what)
+            return signature_keys(read_settings(self._file, what), what)
         http = direct_http(self.trust)
         async with asyncio.timeout(FETCH_TIMEOUT):
             url = self._url or await discover(http, self._issuer, "jwks_uri")

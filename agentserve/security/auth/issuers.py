@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from agentserve.core.outbound.options import Http
-from agentserve.core.problems import DefinitionError, Problem, quoted
+from agentserve.core.problems import DefinitionError, quoted
 from agentserve.core.values import jsontext
 from agentserve.security.hosts import is_loopback
 
@@ -46,17 +46,9 @@ async def fetch_document(http: Http, url: str) -> dict[str, Any]:
     status, body = await http("GET", url, {"accept": "application/json"}, b"")
     if status != 200:
         raise IssuerError(f"{shown(url)} answered {status}")
-    if (document := json_object(body)) is None:
+    if (document := jsontext.object_in(body)) is None:
         raise IssuerError(f"{shown(url)} did not answer with a JSON object")
     return document
-
-
-def json_object(body: bytes) -> dict[str, Any] | None:
-    try:
-        document = jsontext.loads(body)
-    except Problem:
-        return None
-    return document if isinstance(document, dict) else None
 
 
 def metadata_urls(issuer: str) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import functools
 import hashlib
 import os
@@ -14,13 +13,13 @@ from typing import Any, NamedTuple
 from joserfc import jws
 from joserfc.errors import JoseError
 from joserfc.jwk import Key
-from joserfc.util import urlsafe_b64decode
+from joserfc.util import urlsafe_b64decode, urlsafe_b64encode
 
 from agentserve.core.principals import Credentials, Mechanism, Peer, Principal, Unrecognised
 from agentserve.core.problems import DefinitionError, Problem, unavailable
 from agentserve.core.values import jsontext
 from agentserve.security.auth.issuer_keys import IssuerKeys, KeySource
-from agentserve.security.auth.issuers import is_safe_url, json_object
+from agentserve.security.auth.issuers import is_safe_url
 
 # Asymmetric only: a published key must never serve as a shared secret.
 ALGORITHMS = (
@@ -149,7 +148,7 @@ class JWT(Mechanism):
             raise Unrecognised(f"The token is longer than {LONGEST_TOKEN} characters.")
         try:
             signed = jws.extract_compact(token.encode("ascii"), registry=self._registry)
-            claims = json_object(signed.payload)
+            claims = jsontext.object_in(signed.payload)
         except (JoseError, ValueError, TypeError, AttributeError, RecursionError):
             claims = None
         if claims is None or not isinstance(signed.protected, dict):
@@ -249,7 +248,7 @@ def _instant(claims: Mapping[str, Any], name: str) -> float:
 def _thumbprint(certificate: bytes | None) -> str | None:
     if not certificate:
         return None
-    return base64.urlsafe_b64encode(hashlib.sha256(certificate).digest()).rstrip(b"=").decode()
+    return urlsafe_b64encode(hashlib.sha256(certificate).digest()).decode()
 
 
 def _names(given: str | Iterable[str] | None) -> tuple[str, ...]:

@@ -8,8 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from agentserve.core.problems import quoted
 from agentserve.security.auth.issuers import metadata_urls
 from agentserve.security.signing.errors import SignatureError
-from agentserve.security.signing.pins import Pins
-from agentserve.security.signing.public_keys import PublicKey, in_did_document, in_key_set
+from agentserve.security.signing.public_keys import Pins, PublicKey, in_did_document, in_key_set
 
 # `await fetch(url, fresh)` gives the JSON at a URL, or raises. The URLs are a stranger's, so the function
 # must guard where it connects. `fresh` asks it to pass by its cache.

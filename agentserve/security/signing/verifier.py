@@ -25,8 +25,7 @@ from agentserve.core.values import jsontext
 from agentserve.security.signing.canonical import INTEGERS_HEADER, canonical
 from agentserve.security.signing.errors import SignatureError
 from agentserve.security.signing.key_search import Fetch, FoundKey, KeySearch, Source
-from agentserve.security.signing.pins import Pin, Pins
-from agentserve.security.signing.public_keys import PublicKey
+from agentserve.security.signing.public_keys import Pin, Pins, PublicKey
 
 _REQUIRED = ("@status", "content-type", "content-digest")
 _MAX_SIGNATURES = 8

@@ -13,8 +13,7 @@ from agentserve.core.operations import Operation
 from agentserve.core.ports import Service
 from agentserve.core.principals import Principal
 from agentserve.core.problems import DefinitionError, SetupError, quoted, suggestion
-from agentserve.security.rate_limits.limiter import FailedLogins, Limiter, caller_of
-from agentserve.security.rate_limits.rules import Rule, parse_rules
+from agentserve.security.rate_limits import FailedLogins, Limiter, Rule, caller_of, parse_rules
 from agentserve.server.runtime import Runtime
 
 

@@ -15,7 +15,7 @@ from agentserve.descriptors.authentication import mechanisms
 from agentserve.security.auth.matrix_senders import MatrixSender, sender_of
 from agentserve.server.runtime import Runtime
 from agentserve.tasks.record import Task
-from agentserve.transports.matrix.accounts import MatrixAccount
+from agentserve.transports.matrix.addresses import MatrixAccount
 
 _NEEDED = {
     "matrix": "--matrix, the homeserver's URL",

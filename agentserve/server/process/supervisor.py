@@ -54,11 +54,6 @@ class BoundListeners:
             self._unix = file.socket
         self.broker = mqtt.resolve_broker(settings, stack)
 
-    @property
-    def settings(self) -> dict[str, str]:
-        """What workers must be told in place of the operator's own settings."""
-        return {"mqtt": self.broker.url or "off"}
-
     def for_worker(self, index: int) -> Shared:
         unix_descriptor = self._unix.fileno() if self._unix else None
         return Shared(index, self._folder, self._http[index].fileno(), unix_descriptor, self._grpc_port)
@@ -158,8 +153,9 @@ class Supervisor:
         reader, writer = await asyncio.open_connection(sock=ours, limit=2**24)
         report: dict[str, str] = {}
         with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+            overrides = {"mqtt": bound.broker.url or "off"}  # in place of the operator's own settings
             # Not on the command line, which other users can read: settings hold passwords.
-            orders = self._orders | {"overrides": bound.settings, "shared": dataclasses.asdict(shared)}
+            orders = self._orders | {"overrides": overrides, "shared": dataclasses.asdict(shared)}
             writer.write(json.dumps(orders).encode() + b"\n")
             if self._running.cancel_called:
                 self._signal_all(signal.SIGTERM)

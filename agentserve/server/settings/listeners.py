@@ -9,8 +9,7 @@ from pydantic import AfterValidator, BaseModel, Field, field_validator
 
 from agentserve.security.auth.matrix_senders import user_id
 from agentserve.server.settings.types import Count, Port, Seconds, Several
-from agentserve.transports.matrix.accounts import access_token, homeserver_url
-from agentserve.transports.matrix.addresses import room_name
+from agentserve.transports.matrix.addresses import access_token, homeserver_url, room_name
 from agentserve.transports.mqtt.brokers import Broker
 
 

@@ -157,9 +157,7 @@ class TaskJournal:
         self._matcher = Matcher(records.values(), self.order.catch_up)
         self._began = monotonic()
         self._owed_cancel: WeakSet[asyncio.Task[Any]] = WeakSet()
-        self._unwinding: set[asyncio.Task[Any]] = (
-            set()
-        )  # those that have used the journal since a real cancel
+        self._unwinding: set[asyncio.Task[Any]] = set()  # those that used the journal after a real cancel
         self._in_doubt = self._made_sure = 0  # records that the next effect depends on; those of them stored
         self._closed = False
         self._outside = _Here(self, None, Place(since=self._began), known=False)
@@ -390,9 +388,7 @@ class TaskJournal:
     async def _deliver(self, entry: JournalEntry) -> None:
         await (self._take_turn(entry) if entry.turns else asyncio.sleep(0))
         self._refuse_if_suspended()
-        if (
-            self._call.stopped is not None and not entry.cleans_up
-        ):  # it outlasted the cancel, as under a shield
+        if self._call.stopped is not None and not entry.cleans_up:  # it outlasted the cancel, as if shielded
             self.ending.notice()
             await self.ending.cancellation()
         self._seen = max(self._seen, entry.record.order or 0)
@@ -448,9 +444,8 @@ class TaskJournal:
             if not (record := entry.record).settled:
                 record.chunks, record.items = [], []
                 record.resumes = record.resumes or entry.counted is None
-                if (
-                    entry.counted is None and self.attempt.idle
-                ):  # the time that a deploy takes is not the step's
+                # The time that a deploy takes is not the step's.
+                if entry.counted is None and self.attempt.idle:
                     record.deadline = entry.until
                 self.post(entry)
         return min((entry.until for entry in self.open if entry.until is not None), default=None)

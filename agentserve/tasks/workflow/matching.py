@@ -58,9 +58,7 @@ class _Group:
         self.unclaimed: dict[int, StepRecord] = {}
         self.failed: defaultdict[tuple[str, ...], list[Occurrence]] = defaultdict(list)
         self.claimants: dict[tuple[str, str], _Claimant] = {}  # the latest at each position
-        self.lent: list[
-            tuple[StepRecord, Contents]
-        ] = []  # records that went to a step whose objects were others
+        self.lent: list[tuple[StepRecord, Contents]] = []  # records that went to a step with other objects
         self.rivalry = False
         self.guessed = False  # a record went to a step whose objects do not prove that it is its own
 

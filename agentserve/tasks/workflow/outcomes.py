@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -14,9 +15,6 @@ from agentserve.tasks.workflow import exceptions, snapshots
 from agentserve.tasks.workflow.records import StepRecord
 
 log = logging.getLogger("agentserve")
-
-_MOST_WARNINGS = 1000
-_warned: set[str] = set()
 
 
 class Unrecordable(Problem, TypeError):
@@ -65,13 +63,10 @@ def _declared(function: Callable[..., Any] | None) -> str | None:
     return name if name in ("str", "int", "float", "bool", "bytes") else declared and "structure"
 
 
+@functools.lru_cache(maxsize=1000)
 def warn_once(message: str) -> None:
     """A step may run many times a second."""
-    if message not in _warned:
-        if len(_warned) >= _MOST_WARNINGS:
-            _warned.clear()
-        _warned.add(message)
-        log.warning("%s", message)
+    log.warning("%s", message)
 
 
 def _warn(label: str, loss: str) -> None:

@@ -1,13 +1,15 @@
-"""Matrix users and rooms, and the URL that a descriptor gives for them."""
+"""Matrix accounts, users and rooms, and the URL that a descriptor gives for them."""
 
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import parse_qs, quote, unquote, urlencode, urlsplit
 
 from agentserve.core.problems import quoted
 from agentserve.security.auth.matrix_senders import user_id
+from agentserve.security.hosts import is_loopback
 
 _ROOM = re.compile(r"![!-~]{1,254}|#[^:\s]{1,200}:[A-Za-z0-9.:\[\]-]{1,200}")
 
@@ -38,3 +40,41 @@ class MatrixAddress(NamedTuple):
         name, _, server = self.user[1:].partition(":")
         query = urlencode([("room", room) for room in self.rooms])
         return f"matrix://{server}/{quote(name, safe='')}{query and '?' + query}"
+
+
+@dataclass(frozen=True, slots=True)
+class MatrixAccount:
+    """`room` is where to call; by default it is any that the account shares with the agent.
+
+    Whatever a call carries stays in the room's history, so a caller's token or API key is sent only with
+    `share_credentials`. Raises ValueError.
+    """
+
+    homeserver: str
+    token: str = field(repr=False)
+    room: str | None = None
+    share_credentials: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "homeserver", homeserver_url(self.homeserver))
+        object.__setattr__(self, "token", access_token(self.token))
+        if self.room is not None:
+            room_name(self.room)
+
+
+def homeserver_url(text: str) -> str:
+    parts = urlsplit(text.strip())
+    if parts.scheme not in ("https", "http") or not parts.hostname or parts.port == 0 or parts.query:
+        raise ValueError("a homeserver's URL looks like https://matrix.example.org")
+    if "@" in parts.netloc:
+        raise ValueError("a homeserver's URL holds no credentials; give an access token")
+    if parts.scheme == "http" and not is_loopback(parts.hostname):
+        raise ValueError("a homeserver beyond this machine needs https, or the token could be read")
+    return parts.geturl().rstrip("/")
+
+
+def access_token(text: str) -> str:
+    token = text.removeprefix("\ufeff").strip()  # as read from a file
+    if not (token and token.isascii() and token.isprintable()):
+        raise ValueError("an access token is one line of ASCII")
+    return token

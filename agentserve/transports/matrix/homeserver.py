@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import ssl
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +15,7 @@ import nio  # type: ignore[import-untyped]
 from agentserve.core.backoff import Backoff
 from agentserve.core.problems import quoted
 from agentserve.transports.brokered import BrokerError
-from agentserve.transports.matrix.accounts import MatrixAccount
+from agentserve.transports.matrix.addresses import MatrixAccount
 from agentserve.transports.matrix.events import RoomEvent
 
 _REQUEST_SECONDS = 30.0
@@ -41,7 +41,7 @@ class Homeserver:
         self._rooms: Sequence[str] = ()
         self._wanted: dict[str, Any] = {}
         self._since: str | None = None
-        self._seen: OrderedDict[str, None] = OrderedDict()
+        self._seen: deque[str] = deque(maxlen=_REMEMBERED_EVENTS)
 
     async def whoami(self) -> str:
         user: str = (await self._ask(self._client.whoami(), "accept the access token")).user_id
@@ -131,9 +131,7 @@ class Homeserver:
         name, content, unsigned = str(source.get("event_id")), source.get("content"), source.get("unsigned")
         if name in self._seen or not isinstance(content, dict):
             return None
-        self._seen[name] = None
-        if len(self._seen) > _REMEMBERED_EVENTS:
-            self._seen.popitem(last=False)
+        self._seen.append(name)
         age = unsigned.get("age") if isinstance(unsigned, dict) else None
         seconds = age / 1000 if type(age) is int else 0.0
         return RoomEvent(room, str(source.get("type")), str(source.get("sender")), content, seconds)

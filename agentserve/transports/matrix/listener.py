@@ -13,8 +13,7 @@ from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.descriptors.addresses import Site
 from agentserve.transports.brokered import BrokeredListener
 from agentserve.transports.matrix import events
-from agentserve.transports.matrix.accounts import MatrixAccount
-from agentserve.transports.matrix.addresses import MatrixAddress
+from agentserve.transports.matrix.addresses import MatrixAccount, MatrixAddress
 from agentserve.transports.matrix.homeserver import Homeserver, HomeserverError
 from agentserve.transports.matrix.rooms import Room
 

@@ -16,10 +16,11 @@ from typing import Any, TypeAlias
 from agentserve.core.calls import FINAL_EVENTS, Call, Event
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.frames.connection import FOLLOW_UPS, Connection
-from agentserve.core.frames.encoding import CallId, LineSplitter, decode_frame, encode_event
+from agentserve.core.frames.encoding import CallId, LineSplitter, encode_event
 from agentserve.core.frames.outbox import Outbox
 from agentserve.core.principals import Peer
 from agentserve.core.problems import Problem
+from agentserve.core.values import jsontext
 from agentserve.security.auth.matrix_senders import TRANSPORT
 from agentserve.transports.matrix import events
 from agentserve.transports.matrix.events import RoomEvent
@@ -181,7 +182,4 @@ class _Session:
 
 
 def _is_follow_up(line: bytes | Problem) -> bool:
-    try:
-        return isinstance(line, bytes) and str(decode_frame(line).get("op")) in FOLLOW_UPS
-    except Problem:
-        return False
+    return isinstance(line, bytes) and str((jsontext.object_in(line) or {}).get("op")) in FOLLOW_UPS

@@ -17,8 +17,7 @@ from agentserve.core.limits import at_capacity
 from agentserve.core.problems import Problem, quoted
 from agentserve.transports.mqtt import topics
 from agentserve.transports.mqtt.outbox import MqttOutbox
-from agentserve.transports.mqtt.replies import Replies
-from agentserve.transports.mqtt.reply_cache import CachedReply, ReplyCache
+from agentserve.transports.mqtt.replies import CachedReply, Replies, ReplyCache
 from agentserve.transports.mqtt.requests import MqttRequest
 
 log = logging.getLogger("agentserve")

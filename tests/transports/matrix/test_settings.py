@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from agentserve import Client, Problem, SetupError
 from agentserve.core.values import jsontext
 from agentserve.transports.matrix import events
-from agentserve.transports.matrix.accounts import MatrixAccount
-from agentserve.transports.matrix.addresses import MatrixAddress
+from agentserve.transports.matrix.addresses import MatrixAccount, MatrixAddress
 from tests.support.wires.http import http_client
 
 URI = "agent+matrix://bot@agents.test/sample/add"

@@ -11,7 +11,7 @@ import pytest
 from agentserve import Agent, Client, Context, Problem, SetupError
 from agentserve.security.auth.matrix_senders import MatrixSender
 from agentserve.transports.matrix import events, homeserver, rooms
-from agentserve.transports.matrix.accounts import MatrixAccount
+from agentserve.transports.matrix.addresses import MatrixAccount
 from tests.support.fixtures.synapse import user
 from tests.support.waiting import until
 from tests.support.wires.http import http_client

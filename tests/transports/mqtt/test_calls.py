@@ -2,7 +2,7 @@ import pytest
 
 from agentserve import Principal
 from agentserve.core.calls import Event
-from agentserve.transports.mqtt import reply_cache
+from agentserve.transports.mqtt.replies import CachedReply, ReplyCache
 from tests.support.mqtt_caller import Caller
 from tests.support.sample import sample_agent
 from tests.support.waiting import until
@@ -50,7 +50,7 @@ async def test_without_correlation_data_each_request_runs(caller, probe):
 
 def test_records_expire_and_are_bounded():
     now = 0
-    kept, record = reply_cache.ReplyCache(lambda: now), reply_cache.CachedReply()
+    kept, record = ReplyCache(lambda: now), CachedReply()
     record.add(Event("result", b"1" * 1_000_000))
     for number in range(40):
         kept.keep(bytes([number]), record)

@@ -1,4 +1,4 @@
-"""Applies rules to calls."""
+"""Rate limits as users write them, such as `10/second; 5000/minute shared`, and their enforcement."""
 
 from __future__ import annotations
 
@@ -6,16 +6,54 @@ import hashlib
 import ipaddress
 import logging
 import math
+import re
 import weakref
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from agentserve.core.calls import Call
 from agentserve.core.limits import Quota, over_quota
-from agentserve.core.problems import unavailable
-from agentserve.security.rate_limits.rules import Rule
+from agentserve.core.problems import quoted, unavailable
 from agentserve.storage.counters import Claim, Counters
 
+if TYPE_CHECKING:
+    from limits import RateLimitItem
+
+_SHARED = re.compile(r"\s+shared\s*$", re.IGNORECASE)
+_LARGEST = 10**15 - 1  # what a structured field can carry
+
 log = logging.getLogger("agentserve")
+
+
+class Rule(NamedTuple):
+    scope: str  # whose counters these are
+    policy: str  # its name in RateLimit fields
+    item: RateLimitItem
+    shared: bool  # by all callers, instead of each having its own
+
+
+def parse_rules(text: object, kind: str, scope: str = "") -> list[Rule]:
+    """Raises ValueError, whose message goes after the name of whatever holds the text."""
+    from limits import parse
+
+    rules: dict[str, Rule] = {}
+    for part in re.split("[;,]", text.strip().rstrip(";")) if isinstance(text, str) else [""]:
+        rate, shared = _SHARED.subn("", part)
+        try:
+            item = parse(rate)
+        except ValueError:
+            item = None
+        if item is None or re.search(r"\||(/|per)\s*0+\s*[a-z]", rate, re.IGNORECASE):
+            raise ValueError(
+                f"{quoted(text)} is not a rate limit. Write it like '100/minute' or '10/second; 1000/day'"
+            )
+        if not 0 < item.amount <= _LARGEST or item.get_expiry() > 10**9:
+            raise ValueError(f"the rate limit {quoted(part.strip())} is zero, or too large to mean anything")
+        policy = f"{kind}{'-shared' if shared else ''}-{item.get_expiry()}s"
+        if policy in rules:
+            raise ValueError(f"{quoted(text)} has two rate limits for the same period. Keep one")
+        rules[policy] = Rule(scope or kind, policy, item, bool(shared))
+    return list(rules.values())
 
 
 class Limiter:

@@ -1,1 +1,0 @@
-"""Rate limits and quotas: the rules, the counters that processes share, and their enforcement."""
