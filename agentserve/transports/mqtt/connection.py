@@ -118,6 +118,7 @@ class BrokerConnection(aiomqtt.Client):
         client.manual_ack_set(True)
         client.disable_logger()
         client.loop_read, client._handle_publish = self._read_packets, self._read_publish
+        client._ssl_wrap_socket = self._shake_hands
         # Until `connect` is back from its thread, so that only the loop's own thread ever runs a hook.
         client.on_socket_open = client.on_socket_close = client.on_socket_register_write = None
 
@@ -207,6 +208,12 @@ class BrokerConnection(aiomqtt.Client):
         self._lose(reason)
         if self._client.on_socket_close is not None:  # otherwise the socket is still the dialling thread's
             self._hang_up()
+
+    def _shake_hands(self, opened: socket.socket) -> Any:
+        """paho would leave the socket open when the TLS handshake fails."""
+        client: Any = self._client
+        opened.settimeout(client.connect_timeout)
+        return client._ssl_context.wrap_socket(opened, server_hostname=client.host)
 
     def _hang_up(self) -> None:
         self._client.disconnect(ReasonCode(PacketTypes.DISCONNECT, "Disconnect with will message"))
