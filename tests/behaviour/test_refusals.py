@@ -58,7 +58,7 @@ def recorded(tmp_path):
 @pytest.mark.raw_frames
 async def test_a_refused_operation(wire_to, recorded):
     wire = await wire_to(AGENT, audit=True)
-    await wire.problem(op="task.list")
+    await wire.problem(op="task.list", meta={"x-api-key": "wrong"})
     await wire.result(op="task.list", meta=ANN)
     await wire.problem(op="unheard-of")
     await recorded(wire.server, (wire.transport, "unauthenticated"), (wire.transport, "malformed"))
