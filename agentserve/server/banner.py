@@ -42,8 +42,11 @@ def banner(runtime: Runtime) -> str:
         "Public": runtime.site.public.http,
     }
     lines += ["", *(f"  {name:<10} {address}" for name, address in listeners.items() if address)]
-    if runtime.notes:
-        lines += ["", *(f"  {note}" for note in runtime.notes)]
+    notes, settings = [*runtime.notes], runtime.settings
+    if settings.matrix and not (settings.matrix_rooms or settings.matrix_senders):  # it is for calls out
+        notes.append("Matrix is not served. Name --matrix-rooms and --matrix-senders.")
+    if notes:
+        lines += ["", *(f"  {note}" for note in notes)]
     return "\n".join([*lines, "", "Try it:", f"  {_curl(runtime)}", ""])
 
 

@@ -22,6 +22,7 @@ from agentserve.core.principals import Auth
 from agentserve.core.problems import Problem, SetupError
 from agentserve.descriptors.addresses import Addresses
 from agentserve.server.features.access import server_auth
+from agentserve.server.features.telemetry import may_trace
 from agentserve.server.runtime import Runtime
 from agentserve.server.settings.keywords import ServerSettings
 from agentserve.server.settings.model import load_settings
@@ -34,18 +35,22 @@ log = logging.getLogger("agentserve")
 # Each module has an `install(runtime)`. One with a condition is imported only where that holds.
 # Services start in this order and stop in reverse, so a listener opens after all that it relies on.
 _FEATURES: dict[str, Callable[[Runtime], object] | None] = {
+    "features.tracing": may_trace,
     "features.telemetry": None,
     "features.access": None,
     "features.audit": lambda run: run.settings.audit or run.settings.audit_dir,
     "features.rate_limits": None,
     "features.signing": None,
     "features.tasks": None,
+    "features.docket": lambda run: run.store.replicated,
     "features.webhooks": None,
     "listeners.http": None,
     "listeners.grpc": lambda run: run.listening and not run.settings.no_grpc,
     "listeners.unix": lambda run: run.listening and not run.settings.no_unix,
     "listeners.mqtt": lambda run: run.listening,
-    "listeners.matrix": lambda run: run.listening,
+    "listeners.matrix": lambda run: (
+        run.listening and (run.settings.matrix_rooms or run.settings.matrix_senders)
+    ),
     "features.documents": None,
     "features.openapi": None,
     "listeners.compatibility": lambda run: not run.settings.no_draft_01,

@@ -11,13 +11,13 @@ from contextlib import AsyncExitStack
 from agentserve.core.background import Background
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.ports import Service
-from agentserve.storage.contract import StoreError
+from agentserve.storage.contract import Store, StoreError
 from agentserve.tasks import lifecycle
 from agentserve.tasks.idempotency import Idempotency
 from agentserve.tasks.operations import TaskOperations
 from agentserve.tasks.record import Policy, Task
 from agentserve.tasks.repository import TaskRepository, refusing_outages
-from agentserve.tasks.running.delivery import Delivery
+from agentserve.tasks.running.delivery import Delivery, PollingDelivery
 from agentserve.tasks.running.worker import TaskWorker
 from agentserve.tasks.submissions import Submissions
 
@@ -29,19 +29,17 @@ _SWEEP_BATCH = 256
 
 
 class TaskEngine(Service):
-    def __init__(
-        self, dispatcher: Dispatcher, repository: TaskRepository, delivery: Delivery, policy: Policy
-    ) -> None:
-        self.store = repository.store
+    def __init__(self, dispatcher: Dispatcher, store: Store, policy: Policy) -> None:
+        self.store = store
         self.policy = policy
-        self.repository = repository
+        self.repository = TaskRepository(store, dispatcher.resources.clock)
         self.view = self.repository.view
         self.operations = TaskOperations(dispatcher, self.repository, policy)
         self._submissions = Submissions(self.repository, policy)
         self.worker = TaskWorker(dispatcher, self.repository, policy, self._submissions.storing)
         self.preparers = self._submissions.preparers
         self.enclosures = self._submissions.enclosures
-        self._delivery = delivery
+        self.delivery: Delivery = PollingDelivery(self.repository, policy.max_queued_tasks)
         self._sweeping = Background()
         self.repository.observers.append(self._offer)
         dispatcher.submit = self._submissions.submit
@@ -55,19 +53,19 @@ class TaskEngine(Service):
     async def start(self) -> None:
         with contextlib.suppress(StoreError):
             await self._submissions.recount()
-        await self._delivery.start(self.worker)
+        await self.delivery.start(self.worker)
         self._sweeping.start(self._sweep_for_ever())
 
     async def stop_accepting(self) -> None:
         self._submissions.stopping = True
         self.repository.changed(None)  # callers that wait for a result get their 202 now
         self.worker.stop()
-        await self._delivery.stop()
+        await self.delivery.stop()
 
     async def close(self) -> None:
         await self._sweeping.stop()
         await self.worker.close()
-        await self._delivery.stop()
+        await self.delivery.stop()
 
     def trouble(self) -> str | None:
         return "the task store cannot be written" if self.repository.failing else None
@@ -84,7 +82,7 @@ class TaskEngine(Service):
 
     def _offer(self, task: Task) -> None:
         if task.runnable:
-            self._delivery.offer(task)
+            self.delivery.offer(task)
 
     async def _sweep_for_ever(self) -> None:
         tidied = time.monotonic()

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import os
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from agentserve.client.calls.credentials import SECRET_META
 from agentserve.client.connectors.brokered import OpenCall
@@ -23,8 +22,10 @@ from agentserve.core.problems import MissingExtra
 from agentserve.transports.matrix import events
 from agentserve.transports.matrix.addresses import MatrixAccount, MatrixAddress
 
-if TYPE_CHECKING:
+try:
     from agentserve.transports.matrix.homeserver import Homeserver
+except ImportError as error:
+    raise NoTransport(str(MissingExtra("Matrix", "matrix", error))) from None
 
 _POLL_SECONDS = 5.0
 _OUTAGE_SECONDS = 10.0  # the homeserver keeps what is sent meanwhile, so a short one loses nothing
@@ -33,10 +34,6 @@ _GREETING = '{"id":0,"op":"agents"}'
 
 
 def connector(endpoint: Endpoint, dialling: Dialling) -> Connector:
-    try:
-        from agentserve.transports.matrix.homeserver import Homeserver
-    except ImportError as error:
-        raise NoTransport(str(MissingExtra("Matrix", "matrix", error))) from None
     try:
         address, account = MatrixAddress.parse(endpoint.url), dialling.matrix or _from_environment()
     except ValueError as error:

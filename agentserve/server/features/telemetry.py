@@ -1,4 +1,4 @@
-"""Metrics, traces and logs."""
+"""Metrics and logs, and whether there are traces."""
 
 from __future__ import annotations
 
@@ -23,7 +23,6 @@ _ASKS_FOR_TRACES = (
 
 def install(runtime: Runtime) -> None:
     settings, dispatcher = runtime.settings, runtime.dispatcher
-    _install_tracing(runtime)
     if settings.log_format == "json":
         dispatcher.around.append(logs.with_call_in_logs)
     if settings.log_calls:
@@ -33,19 +32,14 @@ def install(runtime: Runtime) -> None:
         _install_metrics(runtime)
 
 
-def _install_tracing(runtime: Runtime) -> None:
-    """Off, it adds nothing to a call and imports nothing."""
-    asked = any(map(os.environ.get, _ASKS_FOR_TRACES)) and os.environ.get("OTEL_TRACES_EXPORTER") != "none"
-    if os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true" or not (
-        asked or "opentelemetry.trace" in sys.modules
-    ):
-        return
-    from agentserve.server.telemetry import spans
+def asks_for_traces() -> bool:
+    return any(map(os.environ.get, _ASKS_FOR_TRACES)) and os.environ.get("OTEL_TRACES_EXPORTER") != "none"
 
-    if asked and not spans.has_provider():
-        spans.install_provider(next(iter(runtime.catalog)).name, runtime.stack)
-    if spans.has_provider():
-        runtime.dispatcher.around.append(spans.tracing())
+
+def may_trace(runtime: Runtime) -> bool:
+    """Off, tracing adds nothing to a call and imports nothing."""
+    disabled = os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
+    return not disabled and (asks_for_traces() or "opentelemetry.trace" in sys.modules)
 
 
 def _install_metrics(runtime: Runtime) -> None:

@@ -17,6 +17,11 @@ from agentserve.server.runtime import Runtime
 from agentserve.tasks.record import Task
 from agentserve.transports.matrix.addresses import MatrixAccount
 
+try:
+    from agentserve.transports.matrix.listener import MatrixListener
+except ImportError as error:
+    raise MissingExtra("Matrix", "matrix", error) from None
+
 _NEEDED = {
     "matrix": "--matrix, the homeserver's URL",
     "matrix_token": "the account's access token, in AGENTSERVE_MATRIX_TOKEN",
@@ -27,17 +32,8 @@ _NEEDED = {
 
 def install(runtime: Runtime) -> None:
     settings = runtime.settings
-    # An account alone serves nothing: it is for this server's own calls to agent+matrix://.
-    if not (settings.matrix_rooms or settings.matrix_senders):
-        if settings.matrix:
-            runtime.notes.append("Matrix is not served. Name --matrix-rooms and --matrix-senders.")
-        return
     if missing := [words for name, words in _NEEDED.items() if not getattr(settings, name)]:
         raise SetupError(f"Serving over Matrix also needs {'; and '.join(missing)}.")
-    try:
-        from agentserve.transports.matrix.listener import MatrixListener
-    except ImportError as error:
-        raise MissingExtra("Matrix", "matrix", error) from None
     assert settings.matrix and settings.matrix_token
     runtime.services["matrix"] = MatrixListener(
         runtime.dispatcher,

@@ -75,7 +75,7 @@ class Node:
 
         store = self.engine.store
         store.write = store.tidy = refuse
-        await self.engine._delivery.stop()
+        await self.engine.delivery.stop()
 
     def reconnect(self):
         for name in ("write", "tidy"):

@@ -1,4 +1,4 @@
-"""An OpenTelemetry span for each call. Loaded only when tracing is on."""
+"""An OpenTelemetry span for each call."""
 
 from __future__ import annotations
 
@@ -12,13 +12,22 @@ from opentelemetry.trace import SpanKind, StatusCode
 
 from agentserve.core.calls import Call, Emit, Event, Handler, Middleware
 from agentserve.core.problems import MissingExtra, SetupError
+from agentserve.server.features.telemetry import asks_for_traces
+from agentserve.server.runtime import Runtime
 
 
-def has_provider() -> bool:
+def install(runtime: Runtime) -> None:
+    if asks_for_traces() and not _has_provider():
+        _install_provider(next(iter(runtime.catalog)).name, runtime.stack)
+    if _has_provider():
+        runtime.dispatcher.around.append(_tracing())
+
+
+def _has_provider() -> bool:
     return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider | trace.NoOpTracerProvider)
 
 
-def install_provider(service_name: str, stack: AsyncExitStack) -> None:
+def _install_provider(service_name: str, stack: AsyncExitStack) -> None:
     """From the standard variables. It is the process's provider, so that skills' own spans join ours."""
     try:
         from opentelemetry.sdk.resources import Resource
@@ -37,7 +46,7 @@ def install_provider(service_name: str, stack: AsyncExitStack) -> None:
     stack.push_async_callback(asyncio.to_thread, provider.force_flush)
 
 
-def tracing() -> Middleware:
+def _tracing() -> Middleware:
     tracer = trace.get_tracer("agentserve")
 
     def layer(dispatch: Handler) -> Handler:

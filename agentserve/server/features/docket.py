@@ -1,0 +1,16 @@
+"""Replicas take their tasks from Docket."""
+
+from __future__ import annotations
+
+from agentserve.core.problems import MissingExtra
+from agentserve.server.runtime import Runtime
+
+try:
+    from agentserve.tasks.running.docket import DocketDelivery
+except ImportError as error:
+    raise MissingExtra("A Redis store", "redis", error) from None
+
+
+def install(runtime: Runtime) -> None:
+    engine = runtime.tasks
+    engine.delivery = DocketDelivery(engine.repository, engine.policy.lease, engine.policy.task_concurrency)
