@@ -3,7 +3,7 @@
 import sys
 
 from agentserve.cli import main
-from agentserve.server.process.orphans import stop_when_orphaned
+from agentserve.server.process.main import stop_when_orphaned
 
 if __name__ == "__main__":
     stop_when_orphaned(int(sys.argv.pop(1)))

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple, Protocol
 
 from agentserve.core.calls import Call, Event
 from agentserve.core.frames.encoding import Frame
-from agentserve.core.problems import Problem
+from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import jsontext
 
 # Statuses after which the same request could succeed a little later.
@@ -111,3 +114,26 @@ def _cause(error: object) -> str:
     if isinstance(error, TimeoutError):
         return "it timed out"
     return str(getattr(error, "strerror", None) or error).rstrip(".") or type(error).__name__
+
+
+def problem_of(status: int, headers: Mapping[str, str], body: bytes) -> Problem:
+    """Reads an HTTP refusal, whether it comes from an agent or from a proxy in front of one."""
+    if not 400 <= status <= 599:
+        place = f" to {quoted(headers['location'])}" if "location" in headers else ""
+        return bad_reply(f"The agent answered with HTTP {status}{place}. A call follows no redirect.")
+    document = jsontext.object_in(body) or {}
+    if not document.keys() & {"type", "title", "detail"}:
+        text = body[:200].decode(errors="replace").strip()
+        document = {"detail": f"The server answered HTTP {status}" + (f": {quoted(text)}" if text else ".")}
+    problem = Problem.from_dict({**document, "status": status})
+    problem.headers = dict(headers)
+    return problem
+
+
+def retry_after(text: object) -> float | None:
+    """Seconds to wait, from a number or an HTTP date."""
+    with contextlib.suppress(ValueError, OverflowError):
+        return max(0.0, float(str(text)))
+    with contextlib.suppress(ValueError, OverflowError):
+        return max(0.0, parsedate_to_datetime(str(text)).timestamp() - time.time())
+    return None

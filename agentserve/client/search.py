@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 from urllib.parse import urlsplit
 
-from agentserve.client.calls.replies import problem_of
 from agentserve.client.errors import InvalidUri
-from agentserve.client.messages import bad_reply
+from agentserve.client.messages import bad_reply, problem_of
 from agentserve.client.net.web import request
 from agentserve.client.resolving.documents import member
 from agentserve.core.problems import Problem, quoted

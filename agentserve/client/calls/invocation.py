@@ -12,10 +12,9 @@ from typing import Any, TypeVar
 
 from agentserve.client.calls import payloads
 from agentserve.client.calls.credentials import Keyring
-from agentserve.client.calls.replies import retry_after
 from agentserve.client.calls.routes import CallTarget, Locator, Route
 from agentserve.client.errors import FetchFailed, HostNotFound, ResolutionError
-from agentserve.client.messages import PASSING, ClientRequest, Conversation, Unreachable, Update
+from agentserve.client.messages import PASSING, ClientRequest, Conversation, Unreachable, Update, retry_after
 from agentserve.client.options import Options, meta_of
 from agentserve.client.uris import AgentUri
 from agentserve.core.backoff import Backoff

@@ -12,7 +12,6 @@ from urllib.parse import quote, urlencode, urljoin, urlsplit
 import httpcore2
 import orjson
 
-from agentserve.client.calls.replies import problem_of, retry_after
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.connectors.keepalive import KeptConnections
 from agentserve.client.connectors.lines import read_frame
@@ -25,6 +24,8 @@ from agentserve.client.messages import (
     Unreachable,
     Update,
     bad_reply,
+    problem_of,
+    retry_after,
 )
 from agentserve.client.resolution import Endpoint, origin_of
 from agentserve.core.calls import FINAL_EVENTS

@@ -8,10 +8,9 @@ import os
 from time import monotonic
 
 from agentserve.client.calls.credentials import SECRET_META
-from agentserve.client.connectors.brokered import OpenCall
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.connectors.lines import encode_frame, read_frame
-from agentserve.client.connectors.multiplexer import Multiplexer
+from agentserve.client.connectors.multiplexer import Multiplexer, OpenCall
 from agentserve.client.connectors.sessions import FrameChannel, SessionPool
 from agentserve.client.errors import NoTransport
 from agentserve.client.messages import Connector, Update

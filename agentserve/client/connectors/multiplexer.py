@@ -8,9 +8,11 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from time import monotonic
 
-from agentserve.client.messages import ClientRequest, Update, bad_reply
+from agentserve.client.messages import ClientRequest, Unreachable, Update, bad_reply
 from agentserve.core.calls import FINAL_EVENTS
 from agentserve.core.frames.encoding import Frame
+from agentserve.core.limits import Limits
+from agentserve.core.meta import seconds
 from agentserve.core.problems import Problem
 
 WINDOW = 128
@@ -21,6 +23,9 @@ _MOST_UNREAD = 2048
 # Through a broker only follow-ups renew a call's timeout, so credit is not saved up for longer.
 _RENEW_SECONDS = 0.05
 _STATED_LIMIT = re.compile(r"limit of (\d+) bytes")
+
+# A watch resumes without loss, so it is renewed often, which is how a lost agent is noticed.
+_WATCH_SECONDS = 20.0
 
 
 class Multiplexer:
@@ -203,3 +208,32 @@ class FrameCall:
     def _wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
+
+
+class OpenCall:
+    """A call over MQTT or Matrix, where nothing tells either side that the other has gone.
+
+    Made from the call's first frame, whose timeout it shortens if that is a watch.
+    An agent that is still there ends a call by its timeout. One silent for `margin` seconds more has gone.
+    """
+
+    def __init__(self, frame: Frame, margin: float) -> None:
+        meta = frame["meta"]
+        self.timeout = seconds("timeout", meta["timeout"]) if "timeout" in meta else Limits().timeout
+        if frame.get("op") == "task.watch":
+            self.timeout = min(self.timeout, _WATCH_SECONDS)
+            meta["timeout"] = str(self.timeout)
+        self.heard = monotonic()
+        self._patience = self.timeout + margin
+        # An authenticator may read any entry, and a follow-up must prove the same caller as its call.
+        self._proof = {name: text for name, text in meta.items() if name not in ("window", "timeout")}
+
+    def follow_up(self, frame: Frame) -> Frame:
+        self.heard = monotonic()  # it renews the server's timeout too
+        return {**frame, "meta": self._proof}
+
+    def silence(self, place: str) -> Unreachable | None:
+        """The problem to end it with, if the agent has gone."""
+        if monotonic() - self.heard <= self._patience:
+            return None
+        return Unreachable.losing(place, f"no event came for {self._patience:g} s")

@@ -8,12 +8,11 @@ import logging
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, ConnectionClosedOK, InvalidStatus, WebSocketException
 
-from agentserve.client.calls.replies import problem_of
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.connectors.lines import LineLink
 from agentserve.client.connectors.multiplexer import Multiplexer
 from agentserve.client.connectors.sessions import SessionPool
-from agentserve.client.messages import Connector
+from agentserve.client.messages import Connector, problem_of
 from agentserve.client.resolution import Endpoint
 from agentserve.core.frames.encoding import FRAME_OVERHEAD, batched
 from agentserve.core.problems import too_large

@@ -17,9 +17,14 @@ from agentserve.core.values import jsontext
 from agentserve.descriptors.reading.profiles import member
 from agentserve.descriptors.reading.recognition import recognise, unwrapped
 from agentserve.security.signing.errors import SignatureError
-from agentserve.security.signing.key_search import Fetch, KeySearch
 from agentserve.security.signing.public_keys import Pin, Pins
-from agentserve.security.signing.verifier import Verification, verify_descriptor, verify_detached
+from agentserve.security.signing.verifier import (
+    Fetch,
+    KeySearch,
+    Verification,
+    verify_descriptor,
+    verify_detached,
+)
 
 _COMPACT_JWS = re.compile(r"[\w-]+\.[\w-]*\.[\w-]*", re.ASCII)
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import httpx2
 
-from agentserve.client.calls.replies import problem_of
-from agentserve.client.messages import Unreachable, Update, bad_reply
+from agentserve.client.messages import Unreachable, Update, bad_reply, problem_of
 from agentserve.client.net.fetching import joined, web_url
 from agentserve.client.resolution import origin_of
 from agentserve.core.calls import FINAL_EVENTS

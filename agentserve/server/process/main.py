@@ -1,4 +1,4 @@
-"""Runs a server as the whole of a process, until a signal ends it."""
+"""Runs a server as the whole of a process, until a signal or the death of its parent ends it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import contextlib
 import gc
 import os
 import signal
+import threading
 from collections.abc import Callable, Sequence
 
 import uvloop
@@ -82,3 +83,19 @@ def _spare_the_collector() -> None:
     youngest, *older = gc.get_threshold()
     if youngest:  # 0 means that the user has turned collection off
         gc.set_threshold(max(youngest, _YOUNG_OBJECTS), *older)
+
+
+def stop_when_orphaned(descriptor: int) -> None:
+    """Sends this process SIGTERM when the far end of a pipe or socket, held by the parent alone, closes.
+
+    A server whose parent was killed would otherwise keep its ports.
+    """
+    os.set_inheritable(descriptor, False)
+
+    def watch() -> None:
+        try:
+            os.read(descriptor, 1)
+        finally:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -10,8 +10,7 @@ import sys
 
 from agentserve.core.problems import SetupError
 from agentserve.server.banner import banner
-from agentserve.server.process.main import serve_until_signalled
-from agentserve.server.process.orphans import stop_when_orphaned
+from agentserve.server.process.main import serve_until_signalled, stop_when_orphaned
 from agentserve.server.server import Server
 from agentserve.server.shared import Shared
 from agentserve.server.targets import load_agents
