@@ -71,7 +71,7 @@ class Write(NamedTuple):
     expected: int | None  # the stored revision; None means that there is none
     append: Sequence[Logged] = ()
     entries: Mapping[str, bytes | None] = {}  # None removes one
-    trim: int = 0  # drop the log up to this number
+    trim: int = 0  # drop the log up to this number, which is not beyond its last
     cut_after: int | None = None  # and beyond this one, before appending
     delete: bool = False  # remove the record instead, with its log and entries
 

@@ -81,6 +81,16 @@ async def test_a_log_is_cut_at_either_end(open_store):
     assert await store.log("note", "n", 1, 99) == await store.log("note", "n", 7, 99) == []
 
 
+@pytest.mark.parametrize("cut", [0, 2])
+async def test_a_cut_that_starts_in_what_was_trimmed_leaves_none_of_the_old_log(open_store, cut):
+    store = await open_store()
+    await store.write(Write(note(), None, items(*range(1, 10)), {"event:7": b"kept"}, trim=4))
+    await store.write(Write(note(revision=2), 1, items(cut + 1), cut_after=cut))
+    left = [item for after in range(9) for item in await store.log("note", "n", after, 1)]
+    assert left == items(cut + 1)
+    assert await store.entry("note", "n", "event:7") == b"kept"
+
+
 async def test_a_read_of_a_log_is_bounded_in_bytes(open_store):
     store, large = await open_store(), items(1, 2, 3, data=b"x" * LOG_BYTES_READ)
     await store.write(Write(note(), None, large))

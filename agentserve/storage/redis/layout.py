@@ -69,8 +69,9 @@ for i, write in ipairs(writes) do
   else
     for j = write.first, write.first + write.count - 1, 2 do redis.call('HSET', key, ARGV[j], ARGV[j + 1]) end
     for _, name in ipairs(write.dropped) do redis.call('HDEL', key, name) end
-    for step, seq in pairs({{[-1] = write.trim, [1] = write.cut}}) do
-      while redis.call('HDEL', key, string.format('event:%d', seq)) == 1 do seq = seq + step end
+    while redis.call('HDEL', key, string.format('event:%d', write.trim)) == 1 do write.trim = write.trim - 1 end
+    for _, name in ipairs(write.cut and redis.call('HKEYS', key) or {{}}) do -- it may start in what was trimmed
+      if tonumber(name:match('^event:(%d+)$') or 0) >= write.cut then redis.call('HDEL', key, name) end
     end
     list(key, before, write.indexes, write.expires)
     if write.expires then redis.call('PEXPIREAT', key, write.expires) else redis.call('PERSIST', key) end
