@@ -43,7 +43,7 @@ class Caller:
     async def call(
         self, uri: Uri, params: Any = None, *, returns: Any = Any, **options: Unpack[Options]
     ) -> Any:
-        """The skill's result, as the type `returns`. A task is followed to its end, and a generator gathered."""
+        """The skill's result, as the type `returns`, or its Problem raised. A task or a stream is read to its end."""
         call = self._begin(uri, params, options)
         return await results.gather(call, call.outputs(eventful=False), returns)
 
@@ -58,12 +58,12 @@ class Caller:
     def stream(
         self, uri: Uri, params: Any = None, *, returns: Any = Any, **options: Unpack[Options]
     ) -> AsyncGenerator[Any, None]:
-        """The skill's chunks, each as the type `returns`. Closing the iterator cancels the call."""
+        """The skill's chunks, each as the type `returns`. Closing the iterator cancels the call. Raises as `call`."""
         call = self._begin(uri, params, options)
         return results.each(call, call.outputs(eventful=True), returns)
 
     async def submit(self, uri: Uri, params: Any = None, **options: Unpack[Options]) -> TaskHandle:
-        """Run any skill as a task. Returns once the server has stored it."""
+        """Run any skill as a task. Returns once the server has stored it. Raises as `call`."""
         call = self._begin(uri, params, options)
         task = await call.submit()
         kept = call.options.copy()

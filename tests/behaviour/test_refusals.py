@@ -83,12 +83,18 @@ async def test_http_requests_that_become_no_call(serve, stack, recorded):
     await web.put("/tasks")
     await web.get("/-/nothing")
     address = urlsplit(server.addresses.http)
-    reader, writer = await asyncio.open_connection(address.hostname, address.port)
-    writer.write(b"not http\r\n\r\n")
-    assert b" 400 " in await reader.read()
-    writer.close()
+    keyless = b"GET /ws HTTP/1.1\r\nhost: localhost\r\nconnection: upgrade\r\nupgrade: websocket"
+    for head in (b"not http", keyless):
+        reader, writer = await asyncio.open_connection(address.hostname, address.port)
+        writer.write(head + b"\r\n\r\n")
+        assert b" 400 " in await reader.read()
+        writer.close()
     await recorded(
-        server, *(("http", code) for code in ("forbidden", "method-not-allowed", "not-found", "malformed"))
+        server,
+        *(
+            ("http", code)
+            for code in ("forbidden", "method-not-allowed", "not-found", "malformed", "malformed")
+        ),
     )
 
 

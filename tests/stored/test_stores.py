@@ -142,10 +142,11 @@ async def test_half_done_tasks_resume_and_repeat_no_finished_step(kind, restore,
         assert (news, [what for what, _ in ran]) == (["window", "bought"], ["buy"])
 
 
-async def test_a_catalogue_opens_whole(kind, restore, registry, site):
+async def test_a_catalogue_opens_whole(kind, restore, registry, site, caplog):
     skills = [{"id": "plan", "name": "Plan", "description": "Make an itinerary."}]
     site.put("/planner/agent.json", {"name": "planner", "version": "2.0.0", "skills": skills})
     http = await registry(keys=True, **restore("catalogue"))
+    assert "to format 2" in caplog.text
     planner = f"planner@{site.host}"
     for caller, ids in (({}, [planner, "translator"]), (CLERK, ["ledger", planner, "translator"])):
         assert [entry["id"] for entry in (await http.get("/agents", headers=caller)).json()["agents"]] == ids

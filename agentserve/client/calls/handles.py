@@ -35,7 +35,7 @@ class TaskHandle:
         return f"TaskHandle({self.id!r})"
 
     async def get(self) -> dict[str, Any]:
-        """The task's record, as it is now."""
+        """The task's record, as it is now. Raises `task-not-found` once it has been erased."""
         return await self._operate("task.get")
 
     async def status(self) -> str:

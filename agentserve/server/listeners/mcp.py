@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from agentserve.bridges.framing import mount
-from agentserve.bridges.mcp.endpoint import DocumentResource
 from agentserve.core.definition.catalog import CompiledAgent
 from agentserve.core.problems import MissingExtra
 from agentserve.descriptors import agentcard
@@ -15,6 +14,7 @@ from agentserve.server.runtime import Runtime
 
 try:
     from agentserve.bridges.mcp.bridge import McpBridge
+    from agentserve.bridges.mcp.endpoint import DocumentResource
     from agentserve.bridges.mcp.wire.http import StreamableHttp
     from agentserve.bridges.mcp.worker_channel import WorkerChannel
 except ImportError as error:

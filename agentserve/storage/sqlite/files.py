@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import logging
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,8 @@ from pathlib import Path
 from agentserve.core.problems import SetupError
 from agentserve.storage.files import locked
 from agentserve.storage.formats import newer_format
+
+log = logging.getLogger("agentserve")
 
 _BUSY_SECONDS = 5.0
 
@@ -49,6 +52,10 @@ def prepare_file(path: Path, kind: bytes, migrations: Sequence[str], what: str) 
         raise newer_format(f"{what} {path}", found, latest)
     with contextlib.closing(connect(path)) as db:
         db.execute("PRAGMA journal_mode = WAL")
+        if 0 < found < latest:
+            log.warning(
+                "%s %s is being migrated to format %d, which older versions cannot open.", what, path, latest
+            )
         if found < latest:
             db.create_function("sha256", 1, lambda text: hashlib.sha256(text.encode()).hexdigest())
             stamp = f"PRAGMA user_version = {latest}; PRAGMA application_id = {application}"

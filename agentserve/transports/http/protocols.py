@@ -114,6 +114,8 @@ class HttpProtocol(HttpToolsProtocol):
         except httptools.HttpParserUpgrade as upgrade:
             if not self._declined:
                 self.handle_websocket_upgrade()
+                if self.transport.is_closing():  # websockets has answered a faulty handshake itself
+                    self._record(Problem.of("malformed", "The WebSocket handshake is not valid."))
             elif self.parser.get_method() == b"CONNECT":
                 self._refuse(Problem.of("method-not-allowed", "This server is not a proxy."))
             else:
@@ -163,9 +165,12 @@ class HttpProtocol(HttpToolsProtocol):
             else:
                 self._refuse(Problem(408, "The request's head arrived too slowly."))
 
+    def _record(self, problem: Problem) -> None:
+        self.dispatcher.refuse(Call(None, None, b"", {}, "http", self.link.peer), problem)
+
     def _refuse(self, problem: Problem) -> None:
         if not self.transport.is_closing():
-            self.dispatcher.refuse(Call(None, None, b"", {}, "http", self.link.peer), problem)
+            self._record(problem)
             body = jsontext.dumps(problem.to_dict())
             head = (
                 b"content-type: application/problem+json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n"
