@@ -52,7 +52,6 @@ _FEATURES: dict[str, Callable[[Runtime], object] | None] = {
         run.listening and (run.settings.matrix_rooms or run.settings.matrix_senders)
     ),
     "features.documents": None,
-    "features.openapi": None,
     "listeners.compatibility": lambda run: not run.settings.no_draft_01,
     "listeners.mcp": lambda run: run.settings.mcp,
     "listeners.a2a": lambda run: run.settings.a2a,

@@ -1,8 +1,9 @@
-"""Values that the server gives a skill: its context, and resources that last for one call."""
+"""Values that the server gives a skill: its context, resources that last for one call, and its agent's state."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
@@ -11,7 +12,8 @@ from typing import Any
 
 from agentserve.core.context import Context, SyncContext, blocking_context
 from agentserve.core.definition import callables
-from agentserve.core.problems import DefinitionError
+from agentserve.core.definition.agents import Agent
+from agentserve.core.problems import DefinitionError, SetupError
 from agentserve.core.threads import ThreadPool
 
 Overrides = Mapping[Callable[..., Any], Callable[..., Any]]
@@ -167,3 +169,26 @@ async def _enter_on_thread(
     stack.push_async_exit(leave)
     await pool.run(lambda: entered.append(manager.__enter__()))
     return entered[0]
+
+
+async def open_lifespan(agent: Agent, stack: AsyncExitStack, pool: ThreadPool) -> Any:
+    """The agent's state. Its teardown goes on `stack`."""
+    lifespan = agent.lifespan
+    if lifespan is None:
+        return None
+    try:
+        inspect.signature(lifespan).bind()
+    except TypeError:
+        lifespan = functools.partial(lifespan, agent)
+    except ValueError:  # a built-in, such as dict
+        pass
+    own = AsyncExitStack()
+    stack.push_async_callback(
+        own.aclose
+    )  # so it is never thrown another's error, which would skip its teardown
+    try:
+        return await Resource(lifespan).open(dict, own, pool, enter=True)
+    except SetupError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise SetupError(f"The lifespan of agent {agent.name!r} failed: {error!r}") from error

@@ -16,7 +16,7 @@ from agentserve.core.calls import Call, Emit, Event, Handler, Middleware, wrap
 from agentserve.core.clock import Clock
 from agentserve.core.context import Resources
 from agentserve.core.definition.catalog import Catalog, CompiledSkill, skill_of
-from agentserve.core.definition.lifespans import open_lifespan
+from agentserve.core.definition.dependencies import open_lifespan
 from agentserve.core.dispatch.failures import error_event
 from agentserve.core.dispatch.identity import Identity
 from agentserve.core.dispatch.in_flight import InFlight

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any
 
 from agentserve.client.messages import Update
@@ -19,11 +19,7 @@ class A2aMessages:
         self._credentials = credentials
 
     async def invoke(
-        self,
-        callee: Callee,
-        operation: Mapping[str, Any] | None,
-        params: dict[str, Any],
-        meta: dict[str, str],
+        self, callee: Callee, params: dict[str, Any], meta: dict[str, str]
     ) -> AsyncGenerator[Update, None]:
         # Most A2A agents read nothing but text.
         text = params.get("text", params.get("message")) if len(params) == 1 else None
@@ -35,7 +31,7 @@ class A2aMessages:
                 callee.route["card"],
                 None if isinstance(text, str) else params,
                 text=text if isinstance(text, str) else None,
-                skill=operation and operation["name"],
+                skill=callee.operation and callee.operation["name"],
                 message_id=meta.get("idempotency-key"),
                 headers=carried | login,
             )

@@ -29,24 +29,20 @@ class Bindings:
         self._limit = limit
 
     def invoke(
-        self,
-        callee: Callee,
-        operation: Mapping[str, Any] | None,
-        params: dict[str, Any],
-        meta: dict[str, str],
+        self, callee: Callee, params: dict[str, Any], meta: dict[str, str]
     ) -> AsyncGenerator[Update, None]:
         def plan(target: CallTarget, route: Route) -> tuple[ClientRequest, bool]:
             payload = jsontext.dumps(params)
             request = ClientRequest(target.agent, target.skill, dict(meta), "call", payload, eventful=True)
             return request, False
 
-        address = _Address.of(callee, operation["name"] if operation else None)
+        address = _Address.of(callee)
         return Invocation(self._network, address, self._options(callee), self._limit).updates(plan)
 
     def operate(self, callee: Callee, op: str, operands: dict[str, Any]) -> AsyncGenerator[Update, None]:
         if "data" in operands:
             operands = operands | {"data": jsontext.dumps(operands["data"])}
-        address = _Address.of(callee, None)
+        address = _Address.of(callee)
         return OperationCall(self._network, address, self._options(callee), self._limit).events(op, operands)
 
     def _options(self, callee: Callee) -> Options:
@@ -66,9 +62,10 @@ class _Address(str):
     found: Resolution
 
     @classmethod
-    def of(cls, callee: Callee, skill: str | None) -> _Address:
+    def of(cls, callee: Callee) -> _Address:
         route, address = callee.route, cls(callee.entry.id)
         endpoints = tuple(Endpoint(*pair) for pair in route["endpoints"])
+        skill = callee.operation["name"] if callee.operation else None
         address.found = Resolution(_URI, route["agent"], skill, endpoints, origin_of(route["url"]), {})
         return address
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import AsyncGenerator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel
@@ -77,7 +78,8 @@ class Gateway(AccessRule):
             raise invalid("The input", {"": "JSON has no NaN or infinity."}) from None
         if isinstance(call, BatchItem):
             call.emits_upstream = operation is not None and "chunk_schema" in operation
-        updates = self._upstreams[callee.route["kind"]].invoke(callee, operation, params, carried_meta(call))
+        callee = replace(callee, operation=operation)
+        updates = self._upstreams[callee.route["kind"]].invoke(callee, params, carried_meta(call))
         last = await _relayed(updates, emit, callee)
         if last.kind == "accepted":
             if not member(last.data, "id", str):

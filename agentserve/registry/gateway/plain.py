@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ssl
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
 import httpx2
@@ -40,13 +40,9 @@ class PlainPosts:
         self._limit = limit
 
     async def invoke(
-        self,
-        callee: Callee,
-        operation: Mapping[str, Any] | None,
-        params: dict[str, Any],
-        meta: dict[str, str],
+        self, callee: Callee, params: dict[str, Any], meta: dict[str, str]
     ) -> AsyncGenerator[Update, None]:
-        url = callee.route["url"]
+        url, operation = callee.route["url"], callee.operation
         if operation is not None and operation.get("endpoint"):
             url = joined(url.rstrip("/") + "/", operation["endpoint"])
         elif operation is not None and len(callee.record["operations"]) > 1:

@@ -31,15 +31,12 @@ class Callee:
     route: Route
     # Whose credentials apply. A stranger's document that names another origin gets none.
     owner: tuple[str, ...]
+    operation: Mapping[str, Any] | None = None  # the one of its record that is invoked
 
 
 class Upstream(Protocol):
     def invoke(
-        self,
-        callee: Callee,
-        operation: Mapping[str, Any] | None,
-        params: dict[str, Any],
-        meta: dict[str, str],
+        self, callee: Callee, params: dict[str, Any], meta: dict[str, str]
     ) -> AsyncGenerator[Update, None]:
         """Events up to a `result`, an `accepted` with a task, or a `deferred` that gives no way to follow it."""
 

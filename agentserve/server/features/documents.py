@@ -1,7 +1,8 @@
-"""The AgentCard, the AX document and the .proto file, and the way in which any feature publishes one of its own."""
+"""The AgentCard, AX, OpenAPI and .proto documents, and the way in which any feature publishes one of its own."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from agentserve.core.definition.catalog import Catalog, CompiledAgent
@@ -26,6 +27,7 @@ def install(runtime: Runtime) -> None:
         publish(runtime, Publication("proto", "text/plain; charset=utf-8", _proto, "/agent.proto"))
     _publish_agentcard(runtime)
     _publish_exchange(runtime)
+    _publish_openapi(runtime)
 
 
 def _proto(agent: CompiledAgent, addresses: Addresses) -> str:
@@ -98,3 +100,19 @@ def _publish_exchange(runtime: Runtime) -> None:
         stamp=builder.stamp,
     )
     publish(runtime, document)
+
+
+def _publish_openapi(runtime: Runtime) -> None:
+    build = functools.partial(_openapi, runtime)
+    publish(runtime, Publication("openapi", "application/json", build, "/openapi.json", link="openapi_url"))
+    runtime.publisher.amendments.append(_announce_openapi)
+
+
+def _openapi(runtime: Runtime, agent: CompiledAgent, addresses: Addresses) -> dict[str, Any]:
+    from agentserve.descriptors.openapi import openapi
+
+    return openapi(agent, addresses, runtime.dispatcher.operations.values())
+
+
+def _announce_openapi(document: dict[str, Any], agent: CompiledAgent, addresses: Addresses) -> None:
+    document["interactionModel"] = list(dict.fromkeys([*document.get("interactionModel", ()), "openapi"]))

@@ -1,20 +1,26 @@
-"""HTTP and WebSocket."""
+"""HTTP and WebSocket, and the routes that tell of the server's health."""
 
 from __future__ import annotations
 
 import socket
+from collections.abc import Callable, Mapping
 
+from agentserve.core.values import jsontext
 from agentserve.server.runtime import Runtime
+from agentserve.transports.http.app import HttpApp
 from agentserve.transports.http.listener import HttpListener
-from agentserve.transports.http.routes import add_health_routes
+from agentserve.transports.http.replies import respond
+from agentserve.transports.http.requests import HttpRequest
 from agentserve.transports.sockets import bind_tcp
 from agentserve.transports.websocket import WebSocketEndpoint
+
+_HEALTH_HEADERS = {"content-type": "application/json", "cache-control": "no-store"}
 
 
 def install(runtime: Runtime) -> None:
     app, settings = runtime.http, runtime.settings
     websocket = app.websocket = WebSocketEndpoint(runtime.dispatcher)
-    add_health_routes(app, runtime.troubles)
+    _add_health_routes(app, runtime.troubles)
     if runtime.listening:
         tls = runtime.tls.renewing_context() if runtime.tls else None
         if runtime.shared is None:
@@ -23,3 +29,18 @@ def install(runtime: Runtime) -> None:
             listening = socket.socket(fileno=runtime.shared.http_descriptor)
         runtime.stack.enter_context(listening)
         runtime.services["http"] = HttpListener(app, websocket.sessions, runtime.site, listening, tls)
+
+
+def _add_health_routes(app: HttpApp, troubles: Callable[[], Mapping[str, str]]) -> None:
+    """They pass no limit and no gate, so that a busy server is not taken for a dead one."""
+
+    async def alive(request: HttpRequest) -> None:
+        await respond(request, 200, _HEALTH_HEADERS, b'{"status":"ok"}')
+
+    async def ready(request: HttpRequest) -> None:
+        found = troubles()
+        body = {"status": "unavailable", "checks": found} if found else {"status": "ok"}
+        await respond(request, 503 if found else 200, _HEALTH_HEADERS, jsontext.dumps(body))
+
+    app.route("/healthz", alive)
+    app.route("/readyz", ready)
