@@ -10,6 +10,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
+from functools import cached_property
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -72,7 +73,6 @@ class Matcher:
 
     def __init__(self, records: Collection[StepRecord], caught_up: Callable[[], Awaitable[None]]) -> None:
         self._caught_up = caught_up
-        self._reader = ContentReader()
         self._groups: defaultdict[str, _Group] = defaultdict(_Group)
         self._changing: set[tuple[str, ...]] = set()  # types of objects whose content was seen to change
         # Format 1 kept no contents, so a group that it began is matched by counting alone.
@@ -88,6 +88,10 @@ class Matcher:
             group.reserved.add(number)
             group.unclaimed[number] = record
             group.rivalry |= record.rival
+
+    @cached_property
+    def _reader(self) -> ContentReader:
+        return ContentReader()
 
     def place(self, activity: Activity, previous: Place) -> Place:
         """Safe on any thread."""
