@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from contextlib import AsyncExitStack, closing
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
-from agentserve.core.calls import Call, Event, discard
+from agentserve.core.calls import Call, Event, Handler, discard
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
-from agentserve.registry.invoking import Aim, with_error_object
+from agentserve.descriptors.publisher import Publisher
+from agentserve.registry.batches import Batches
+from agentserve.registry.discovery import Discovery, OwnAgents
+from agentserve.registry.invoking import Aim, aim_at_gateway, aim_at_skill, with_error_object
 from agentserve.transports.http.app import HttpApp
 from agentserve.transports.http.replies import reply, respond
 from agentserve.transports.http.requests import HttpRequest
@@ -146,3 +151,20 @@ def _listing(query: list[tuple[str, str]]) -> dict[str, Any]:
         if name not in _PAGING and text:
             filters.setdefault(name, []).append(text)
     return {_PAGING[name]: text for name, text in query if name in _PAGING and text} | {"filters": filters}
+
+
+class RegistryApi:
+    """What answers under `/agents`: a registry's catalogue and gateway, or else a server's own agents."""
+
+    def __init__(
+        self, app: HttpApp, publisher: Publisher, stored: Discovery | None, stack: AsyncExitStack
+    ) -> None:
+        agents = stored or stack.enter_context(closing(OwnAgents(publisher)))
+        aim: Aim = aim_at_gateway if stored else partial(aim_at_skill, app.dispatcher.catalog)
+        self.routes = RegistryRoutes(app, aim)
+        self.handlers: dict[str, Handler] = {
+            "list": agents.list_agents,
+            "get": agents.get_agent,
+            "search": agents.search_agents,
+            "batch": Batches(app.dispatcher, aim).run,
+        }

@@ -85,8 +85,8 @@ class Store(ABC):
     replicated = False  # servers on several machines may share it
 
     def __init__(self) -> None:
-        # By kind. One is called on the loop with the id of each record that another process writes, or with
-        # None when some may have been missed. There may be calls to spare.
+        # By kind, but not VALUE. One is called on the loop with the id of each record that another process writes,
+        # or with None when some may have been missed. There may be calls to spare.
         self.watchers: dict[str, Callable[[str | None], None]] = {}
 
     @abstractmethod

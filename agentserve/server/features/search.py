@@ -11,7 +11,7 @@ from agentserve.core.operations import Operation
 from agentserve.server.runtime import Runtime
 
 if TYPE_CHECKING:
-    from agentserve.registry.api import RegistryApi
+    from agentserve.registry.routes import RegistryApi
     from agentserve.server.features.catalogue import RegistryService
 
 SEARCH_LIMIT = "600/minute"
@@ -23,7 +23,7 @@ def install(runtime: Runtime) -> None:
 
     @functools.cache
     def api() -> RegistryApi:
-        from agentserve.registry.api import RegistryApi
+        from agentserve.registry.routes import RegistryApi
 
         return RegistryApi(
             runtime.http, runtime.publisher, registry.discovery if registry else None, runtime.stack

@@ -31,7 +31,7 @@ MIGRATIONS = [
     CREATE TABLE logs (kind TEXT, id TEXT, seq INTEGER, item TEXT NOT NULL, at REAL NOT NULL,
         data BLOB NOT NULL, PRIMARY KEY (kind, id, seq));
     CREATE TABLE entries (kind TEXT, id TEXT, name TEXT, value BLOB NOT NULL, PRIMARY KEY (kind, id, name));
-    CREATE TRIGGER made AFTER INSERT ON records BEGIN
+    CREATE TRIGGER made AFTER INSERT ON records WHEN new.indexes != '{}' BEGIN
         INSERT INTO listings SELECT new.kind, key, value, new.id FROM json_each(new.indexes);
     END;
     CREATE TRIGGER moved AFTER UPDATE ON records WHEN old.indexes != new.indexes BEGIN

@@ -14,7 +14,7 @@ from typing import Any
 import orjson
 
 from agentserve.core.background import Background
-from agentserve.storage.contract import ANY, LOG_BYTES_READ, Logged, Record, Store, StoreError, Write
+from agentserve.storage.contract import ANY, LOG_BYTES_READ, VALUE, Logged, Record, Store, StoreError, Write
 from agentserve.storage.sqlite import schema
 from agentserve.storage.sqlite.counters import SqliteCounters
 from agentserve.storage.sqlite.files import connect
@@ -26,8 +26,12 @@ _PAGE = 500
 _RECORDS = "SELECT kind, id, revision, body, indexes, expires FROM"
 _ONE = "WHERE kind = ? AND id = ?"
 _LIVE = "coalesce(expires > ?, true)"
-_PUT = """INSERT INTO records (kind, id, revision, body, indexes, expires) VALUES (?1, ?2, ?3, ?4, ?5, ?6)
-    ON CONFLICT (kind, id) DO UPDATE SET revision = ?3, body = ?4, indexes = ?5, expires = ?6"""
+# With nothing to abort on, SQLite keeps no journal of a statement.
+_CREATE = (
+    "INSERT OR IGNORE INTO records (kind, id, revision, body, indexes, expires) VALUES (?, ?, ?, ?, ?, ?)"
+)
+_UPDATE = f"""UPDATE OR IGNORE records SET revision = ?3, body = ?4, indexes = ?5, expires = ?6
+    WHERE kind = ?1 AND id = ?2 AND ?7 IN (revision, {ANY}) AND {_LIVE}"""
 
 
 class SqliteStore(Store):
@@ -53,11 +57,10 @@ class SqliteStore(Store):
 
     async def write(self, *writes: Write) -> bool:
         def apply(db: sqlite3.Connection) -> bool:
-            if not all(_holds(db, write) for write in writes):
+            # The first checks its own revision, which saves most writes a statement.
+            if not (all(_holds(db, one) for one in writes[1:]) and all(_apply(db, one) for one in writes)):
                 return False
-            for write in writes:
-                _apply(db, write)
-                self._written.add(write.record[:2])
+            self._written.update(write.record[:2] for write in writes if write.record.kind != VALUE)
             return True
 
         return await self._writer.write(apply)
@@ -166,12 +169,14 @@ def _holds(db: sqlite3.Connection, write: Write) -> bool:
     return write.expected in (ANY, revision)
 
 
-def _apply(db: sqlite3.Connection, write: Write) -> None:
-    record, key = write.record, write.record[:2]
+def _apply(db: sqlite3.Connection, write: Write) -> bool:
+    record, key, expected = write.record, write.record[:2], write.expected
     if write.delete:
-        db.execute(f"DELETE FROM records {_ONE}", key)
-        return
-    db.execute(_PUT, (*record[:4], record.indexes_json(), record.expires))
+        return _holds(db, write) and bool(db.execute(f"DELETE FROM records {_ONE}", key))
+    row = (*record[:4], record.indexes_json(), record.expires)
+    usual = (_CREATE, row) if expected is None else (_UPDATE, (*row, expected, time.time()))
+    if not (db.execute(*usual).rowcount or (_holds(db, write) and db.execute(_CREATE, row).rowcount)):
+        return False
     if write.cut_after is not None:
         db.execute(f"DELETE FROM logs {_ONE} AND seq > ?", (*key, write.cut_after))
     for item in write.append:
@@ -185,3 +190,4 @@ def _apply(db: sqlite3.Connection, write: Write) -> None:
             db.execute(f"DELETE FROM entries {_ONE} AND name = ?", (*key, name))
         else:
             db.execute("REPLACE INTO entries VALUES (?, ?, ?, ?)", (*key, name, value))
+    return True

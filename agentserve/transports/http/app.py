@@ -80,18 +80,23 @@ class HttpApp:
         self._added.append(Route(path, _Endpoint(endpoint), methods=methods))
 
     @cached_property
-    def _routes(self) -> list[Route]:
-        """Made for the first request that needs them, when every operation has been declared."""
+    def _routers(self) -> dict[str, Router]:
+        """One for each first segment, as Starlette tries routes one by one. That of "{" is for any other.
+
+        They are made for the first request that needs them, when every operation has been declared.
+        """
         declared = [
             Route(path, _Endpoint(partial(self._operate, served)), methods=list(served))
             for path, served in by_path(self.dispatcher.operations.values()).items()
         ]
         # Those under `/{agent}` come last, or they would take `.well-known` or `mcp` for an agent's name.
-        return sorted([*declared, *self._added], key=lambda route: route.path.startswith("/{"))
-
-    @cached_property
-    def _router(self) -> Router:
-        return Router(self._routes, redirect_slashes=False, default=_Endpoint(self._unrouted))
+        routes = sorted([*declared, *self._added], key=lambda route: route.path.startswith("/{"))
+        heads = [(route.path.split("/")[1], route) for route in routes]
+        router = partial(Router, redirect_slashes=False, default=_Endpoint(self._unrouted))
+        return {
+            first: router([route for head, route in heads if head == first or "{" in head])
+            for first in {"{", *(head for head, _ in heads)}
+        }
 
     async def _operate(self, served: ByMethod, request: HttpRequest) -> None:
         operation, route = served.get(request.scope["method"]) or served["GET"]  # which also answers HEAD
@@ -159,7 +164,8 @@ class HttpApp:
                 "app": self,
                 "path_params": {},
             }
-            await self._router({**inner, _REQUEST: request}, request.receive, request.send)
+            router = self._routers.get(path[1:].partition("/")[0]) or self._routers["{"]
+            await router({**inner, _REQUEST: request}, request.receive, request.send)
         except Problem as problem:
             await self._refuse(request, problem)
         except HTTPException as error:
