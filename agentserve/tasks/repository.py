@@ -21,6 +21,7 @@ _EVENTS_PER_READ = 256
 
 # Returns False to write nothing. It may run more than once, each time on the latest record.
 Edit: TypeAlias = Callable[[Change], object]
+Read: TypeAlias = Callable[[], Awaitable[Task]]
 
 
 class TaskRepository:
@@ -164,9 +165,9 @@ class TaskRepository:
             yield latest
 
     async def wait_until(
-        self, task_id: str, reached: Callable[[Task], object], seconds: float
+        self, task_id: str, reached: Callable[[Task], object], seconds: float, first: Read | None = None
     ) -> Task | None:
-        """The task once it has reached a state, or as it is when the time is up."""
+        """The task once it has reached a state, or as it is when the time is up. `first` makes the first read."""
         changed, found = asyncio.Event(), None
 
         def notice() -> None:
@@ -177,12 +178,15 @@ class TaskRepository:
                 found = own if own is not None and own.finished else None
                 changed.set()
 
-        with self.listening(task_id, notice), contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while (task := found or await self.load(task_id)) is not None and not reached(task):
-                    await changed.wait()
-                    changed.clear()
-                return task
+        with self.listening(task_id, notice):
+            task = await (first() if first else self.load(task_id))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    while task is not None and not reached(task):
+                        await changed.wait()
+                        changed.clear()
+                        task = found or await self.load(task_id)
+                    return task
         return await self.load(task_id)
 
 

@@ -84,13 +84,11 @@ class Tasks(Service):
         """The task once it has ended or asks; or as it is, just before the call's time runs out."""
 
         async def work(call: Call, emit: Emit) -> Json:
-            task = await self.owned(caller, call, task_id)
-            if needs_caller(task):
-                return await self.snapshot(task, history)
             latest = await self.repository.wait_until(
-                task.id,
+                task_id,
                 lambda now: needs_caller(now) or self._is_elsewhere(now),
                 0.9 * (call.expires - monotonic()),
+                lambda: self.owned(caller, call, task_id),
             )
             if latest is None:
                 raise task_not_found()

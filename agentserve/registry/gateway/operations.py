@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 from pydantic import BaseModel
 
 from agentserve.client.messages import Update, bad_reply
@@ -14,20 +17,47 @@ from agentserve.client.resolution import origin_of
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition.catalog import Catalog
 from agentserve.core.operations import AccessRule, Operation
+from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem, quoted, suggestion
+from agentserve.core.values import jsontext
 from agentserve.core.values.checking import checked, invalid
 from agentserve.descriptors.reading.profiles import member
 from agentserve.registry.access import Readers
 from agentserve.registry.catalogue.catalogue import Catalogue
 from agentserve.registry.catalogue.credentials import GatewayCredentials
 from agentserve.registry.catalogue.entries import may_change
-from agentserve.registry.gateway.tickets import PREFIX, Tickets
 from agentserve.registry.gateway.upstream import Callee, Upstream, carried_meta, passed_on
 from agentserve.registry.invoking import BatchItem, operation_name
 
 _FORWARDED = ("task.get", "task.watch", "task.answer", "task.cancel", "task.delete")
 _NOBODY = ("", "", "")
 _PASSED_ON = frozenset({"opened", "chunk", "progress", "ask", "restarted", "truncated"})
+PREFIX = "gw-"
+
+
+class Tickets:
+    """The gateway's ids for other servers' tasks. Each is sealed, so it needs no record and only its caller can use it."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._cipher = AESSIV(secret)
+
+    def issue(self, caller: Principal | None, *facts: str) -> str:
+        sealed = self._cipher.encrypt(jsontext.dumps(facts), [_holder(caller)])
+        return PREFIX + base64.urlsafe_b64encode(sealed).decode().rstrip("=")
+
+    def redeem(self, caller: Principal | None, ticket: str) -> list[str]:
+        """An anonymous caller's ticket is good for whoever holds it, as its task's id would be."""
+        for holder in (caller, None):
+            try:
+                sealed = base64.urlsafe_b64decode(ticket.removeprefix(PREFIX) + "==")
+                return list(jsontext.loads(self._cipher.decrypt(sealed, [_holder(holder)])))
+            except (InvalidTag, ValueError):
+                continue
+        raise Problem.of("task-not-found", "There is no such task.")
+
+
+def _holder(caller: Principal | None) -> bytes:
+    return ascii(caller and caller.identity).encode()
 
 
 class _Invocation(BaseModel):

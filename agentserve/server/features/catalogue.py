@@ -29,9 +29,8 @@ from agentserve.registry.catalogue.credentials import GatewayCredentials
 from agentserve.registry.discovery import StoredAgents
 from agentserve.registry.gateway.a2a import A2aMessages
 from agentserve.registry.gateway.bindings import Bindings, catalogue_network
-from agentserve.registry.gateway.operations import Gateway
+from agentserve.registry.gateway.operations import Gateway, Tickets
 from agentserve.registry.gateway.plain import PlainPosts
-from agentserve.registry.gateway.tickets import Tickets
 from agentserve.registry.gateway.upstream import Upstream
 from agentserve.registry.publishing import Publishing
 from agentserve.registry.ranking import DEFAULT_MODEL, Embedder, Index
