@@ -36,7 +36,7 @@ PREFIX = "gw-"
 
 
 class Tickets:
-    """The gateway's ids for other servers' tasks. Each is sealed, so it needs no record and only its caller can use it."""
+    """Our ids for other servers' tasks. Each is sealed, so it needs no record and only its caller can use it."""
 
     def __init__(self, secret: bytes) -> None:
         self._cipher = AESSIV(secret)
