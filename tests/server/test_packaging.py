@@ -17,6 +17,18 @@ def test_defining_skills_imports_no_network_library():
     assert not {"starlette", "uvicorn", "grpc", "httpx2", "cryptography"} & set(loaded.stdout.split())
 
 
+async def test_a_server_loads_no_library_of_a_feature_that_is_off(run, tmp_path):
+    (tmp_path / "loaded.py").write_text(
+        "import sys\nfrom agentserve import skill\n\n"
+        "@skill\ndef loaded() -> list[str]:\n    return list(sys.modules)\n"
+    )
+    server = run("loaded", "--no-tls", "--no-grpc", "--mqtt", "off").ready()
+    async with http_client(server) as http:
+        loaded = set((await http.post("/loaded", json={})).json())
+    assert "uvicorn" in loaded
+    assert not loaded & {"cryptography", "jwt", "grpc", "aiomqtt", "redis", "docket", "limits", "numpy"}
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -155,13 +155,15 @@ class Catalogue:
     async def _read_everything(self, latest: int) -> None:
         if self._revision:
             log.warning("This process lost track of the catalogue, and reads it again.")
-        found = {record.id: record async for record in self._store.scan(_KIND) if record.id != _HEAD}
+        # Only the keys are kept: all the bodies at once would add a quarter to the process's memory.
+        found = {record.id: record.revision async for record in self._store.scan(_KIND) if record.id != _HEAD}
         known = [*(_ENTRY + name for name in self.directory.entries), *(_SITE + url for url in self.sites)]
         await self._apply([key for key in known if key not in found], [])
         # In the order of writing, which is how a search breaks ties on every replica.
-        records = sorted(found.values(), key=lambda record: record.revision)
-        for start in range(0, len(records), _PAGE):
-            await self._apply([], records[start : start + _PAGE])
+        keys = sorted(found, key=found.__getitem__)
+        for start in range(0, len(keys), _PAGE):
+            page = keys[start : start + _PAGE]
+            await self._apply(page, await self._store.get_many(_KIND, page))
         self._revision = latest
 
     async def _apply(self, changed: list[str], records: list[Record]) -> None:

@@ -22,7 +22,6 @@ from agentserve.descriptors.protected_resource import (
     metadata_url,
 )
 from agentserve.security.auth.api_keys import APIKeys
-from agentserve.security.auth.peers import MutualTLS, UnixPeer
 from agentserve.server.runtime import Runtime
 from agentserve.server.settings.model import Settings
 
@@ -49,6 +48,8 @@ def server_auth(settings: Settings, given: Auth | None) -> Auth | None:
     if settings.api_keys:
         listed.append(APIKeys(settings.api_keys))
     if settings.mtls_auth or settings.unix_auth:
+        from agentserve.security.auth.peers import MutualTLS, UnixPeer  # cryptography takes 10 MB
+
         listed += [MutualTLS(scopes=settings.peer_scopes)] if settings.mtls_auth else []
         listed += [UnixPeer(scopes=settings.peer_scopes)] if settings.unix_auth else []
     return listed or None
