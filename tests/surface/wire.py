@@ -121,7 +121,7 @@ async def _served(folder):
 async def _routes(server, requests, headers=None):
     runtime = server.runtime
     facts = {f"op {op}": "op" for op in runtime.dispatcher.operations if not INTERNAL_OPS.fullmatch(op)}
-    for route in runtime.http._routes:
+    for route in (route for router in runtime.http._routers.values() for route in router.routes):
         path = re.sub(r"\{\w+(:path)?\}", lambda match: "**" if match[1] else "*", route.path)
         facts |= {f"route {method} {path}": "pattern" for method in route.methods}
     async with httpx2.AsyncClient(base_url=server.addresses.http, headers=headers, trust_env=False) as http:
