@@ -20,6 +20,7 @@ from agentserve.core.calls import Call, Emit, Event
 from agentserve.core.clock import Clock, Duration
 from agentserve.core.input_queue import DiskAllowance
 from agentserve.core.limits import Limits
+from agentserve.core.memory import MemoryBudget
 from agentserve.core.outbound.children import ChildTask, Outbound, SyncChildTask, from_upstream
 from agentserve.core.outbound.options import ContextOptions
 from agentserve.core.ports import Activity, PendingQuestion
@@ -50,6 +51,7 @@ class Resources:
         self.clock = clock
         self.pace = pace  # wraps the `emit` of a call that was not expected to use it
         self.pool = ThreadPool(limits.threads)
+        self.memory = MemoryBudget(limits.max_memory)
         self.disk = DiskAllowance()
         self.states: dict[object, Any] = {}  # what each agent's lifespan yielded
         self.outbound: Outbound | None = None

@@ -12,6 +12,7 @@ from agentserve.core.problems import Problem
 @dataclass(frozen=True, slots=True)
 class Limits:
     max_message: int = 16 * 1024 * 1024
+    max_memory: int = 512 * 1024 * 1024
     max_depth: int = 128
     max_connection_calls: int = 256
     max_calls: int = 10_000

@@ -50,6 +50,9 @@ class LimitSettings(BaseModel):
     max_message: Count = Field(
         _DEFAULT.max_message, description="Largest message in either direction, in bytes."
     )
+    max_memory: Count = Field(
+        _DEFAULT.max_memory, description="Bytes that a worker holds for request bodies and task inputs."
+    )
     max_depth: Count = Field(
         _DEFAULT.max_depth, le=DEPTH_CEILING, description="Deepest nesting of JSON input."
     )

@@ -95,6 +95,7 @@ class ServerSettings(TypedDict, total=False):
     log_level: Literal["debug", "info", "warning", "error"]
     log_calls: bool
     max_message: int
+    max_memory: int
     max_depth: int
     max_connection_calls: int
     max_calls: int
