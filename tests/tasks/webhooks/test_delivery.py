@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 
 import pytest
 from standardwebhooks import Webhook as Verifier
+from standardwebhooks import WebhookVerificationError
 
 from agentserve import Agent, Problem
 from agentserve.security.development_ca import development_tls
@@ -108,6 +109,13 @@ def start(receiver, serve, stack):
     return start
 
 
+def signed(post):
+    try:
+        return bool(Verifier(SECRET).verify(post.body, post.headers))
+    except WebhookVerificationError:
+        return False
+
+
 def in_order(events):
     return [event["seq"] for event in events] == list(range(1, len(events) + 1))
 
@@ -151,14 +159,24 @@ async def test_retries_go_on_after_a_restart(receiver, start, store_url, caplog)
     assert f"{receiver.origin} answered 500" in caplog.text and "private" not in caplog.text
 
 
-async def test_silence_redirects_and_requests_to_wait_are_retried(receiver, start):
-    replies = iter([None, f"307\r\nlocation: {receiver.origin}/elsewhere", "429\r\nretry-after: 1"])
-    receiver.reply = lambda event: next(replies, 204)
+async def test_silence_is_retried(receiver, start, caplog):
+    receiver.reply = lambda event: None
     await (await start(webhook_timeout=0.5)).submit()
-    assert {event["seq"] for event in await receiver.all()} >= {1, 2, 3}
-    assert [json.loads(post.body)["seq"] for post in receiver.posts[:4]] == [1] * 4
+    await until(lambda: len(receiver.posts) >= 2)
+    assert {json.loads(post.body)["seq"] for post in receiver.posts} == {1}
+    assert "no reply came in 0.5 s (--webhook-timeout)" in caplog.text
+    receiver.reply = lambda event: 204
+    assert (await receiver.all())[-1]["type"] == "task.result"
+
+
+async def test_redirects_and_requests_to_wait_are_retried(receiver, start):
+    replies = iter([f"307\r\nlocation: {receiver.origin}/elsewhere", "429\r\nretry-after: 1"])
+    receiver.reply = lambda event: next(replies, 204)
+    await (await start()).submit()
+    assert in_order(await receiver.all())
+    assert [json.loads(post.body)["seq"] for post in receiver.posts[:4]] == [1, 1, 1, 2]
     assert {post.path for post in receiver.posts} == {"/hook?key=private"}
-    assert receiver.posts[3].at - receiver.posts[2].at > 0.9
+    assert receiver.posts[2].at - receiver.posts[1].at > 0.9
 
 
 async def test_a_dead_receiver_costs_a_bounded_number_of_tries(receiver, start, caplog):
@@ -280,24 +298,26 @@ async def test_a_call_that_is_not_a_task_cannot_name_a_webhook(receiver, wire_to
 
 
 async def test_retries_go_on_after_a_kill_in_the_middle_of_one(receiver, run, store_url, tmp_path):
+    """The first server's short timeout makes its claim run out soon, and may make it repeat event 1."""
     (tmp_path / "app.py").write_text(
         "from agentserve import skill\n@skill(task=True)\nasync def one() -> int: return 1\n"
     )
-    flags = ["--no-tls", "--no-grpc", "--store", store_url, "--webhook-timeout", 1]
+    flags = ["--no-tls", "--no-grpc", "--store", store_url, "--webhook-backoff", 0.02]
     flags += ["--webhook-origins", receiver.origin, "--allow-networks", "127.0.0.1/32"]
-    flags += ["--webhook-secret", SECRET, "--webhook-backoff", 0.02]
     replies = iter([500])
     receiver.reply = lambda body: 204 if body["seq"] == 1 else next(replies, None)
-    first = await asyncio.to_thread(run("app", *flags).ready)
+    first = await asyncio.to_thread(run("app", *flags, "--webhook-timeout", 1).ready)
     async with http_client(first) as web:
         assert (
             await web.post("/app/one", headers={"webhook": receiver.url, "prefer": "wait=20"})
         ).json() == 1
     await until(lambda: any(post.status is None for post in receiver.posts))
     first.kill()
+    assert {json.loads(post.body)["seq"] for post in receiver.posts} == {1, 2}
     receiver.reply = lambda body: 204
-    run("app", *flags)
-    assert [event["seq"] for event in await receiver.all()] == [1, 2, 3]
+    run("app", *flags, "--webhook-secret", SECRET)  # which tells its posts from the first server's last
+    await until(lambda: json.loads(receiver.posts[-1].body)["type"] == "task.result")
+    assert [json.loads(post.body)["seq"] for post in receiver.posts if signed(post)] == [2, 3]
     assert len({post.headers["webhook-id"] for post in receiver.posts}) == 3
 
 
