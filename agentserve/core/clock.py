@@ -28,10 +28,11 @@ class Clock:
 
     def __init__(self) -> None:
         self.timers: set[Timer] = set()
+        self.source: Callable[[], float] = time.time  # the store's, so that replicas agree
         self._ahead = 0.0
 
     def now(self) -> float:
-        return time.time() + self._ahead
+        return self.source() + self._ahead
 
     def call_at(self, moment: float, callback: Callable[[], object]) -> Timer:
         return Timer(self, moment, callback)

@@ -7,6 +7,7 @@ users' text goes into one only as a digest. Times are seconds since the epoch.
 from __future__ import annotations
 
 import secrets
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from pydantic_core import from_json
 from agentserve.core.calls import Event
 from agentserve.core.problems import Problem
 from agentserve.storage.counters import Counters
+from agentserve.storage.presence import Presence
 
 # The version of everything that a store holds. A new field raises it, and that takes a migration in each store.
 FORMAT = 2
@@ -83,6 +85,7 @@ class Store(ABC):
     """
 
     replicated = False  # servers on several machines may share it
+    presence: Presence  # `close` stops it
 
     def __init__(self) -> None:
         # By kind, but not VALUE. One is called on the loop with the id of each record that another process writes,
@@ -119,6 +122,10 @@ class Store(ABC):
     async def count(self, kind: str, index: str) -> int: ...
 
     @abstractmethod
+    async def sizes(self, kind: str, group: str) -> dict[str, int]:
+        """`count` of each index that lists anything and whose name is `group`, a slash and more."""
+
+    @abstractmethod
     async def log(self, kind: str, id: str, after: int, limit: int) -> list[Logged]:
         """From number `after` + 1, so nothing if that is trimmed. It stops once it holds LOG_BYTES_READ."""
 
@@ -136,6 +143,10 @@ class Store(ABC):
     @abstractmethod
     async def now(self) -> float:
         """The time by which records expire, which is the same for all who share the store."""
+
+    def clock(self) -> float:
+        """`now` without asking, carried forward from the last time that it was asked."""
+        return time.time()
 
     @abstractmethod
     async def tidy(self) -> None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
+from time import monotonic
 from typing import TypeVar
 
 from agentserve.core.calls import Call, Event
@@ -52,6 +52,9 @@ class Attempt:
         self.on_cancel: Callable[[], None] = lambda: None  # may be called more than once
         self.refreshed = asyncio.Event()
         self._lapsed = lapsed
+        self._clock = repository.store.clock
+        # On the monotonic clock, so that a step of the other neither skips a renewal nor ends the lease.
+        self._lease_ends = monotonic() + min(policy.lease, (task.lease or 0.0) - self._clock())
         self._number = task.attempt
         self._writes = 0
         self._edits: list[Edit] = []
@@ -88,7 +91,7 @@ class Attempt:
     @property
     def out_of_date(self) -> bool:
         """Whether the store must be written before work starts: it says idle, or the lease may be lost."""
-        return self.held and (self.task.idle or (self.task.lease or 0.0) <= time.time())
+        return self.held and (self.task.idle or self._lease_ends <= monotonic())
 
     async def keep(self) -> None:
         """Write edits, renew the lease and notice others' changes, until the task is no longer held."""
@@ -185,7 +188,7 @@ class Attempt:
             raise asyncio.CancelledError
 
     def _until_renewal(self) -> float:
-        return max(0.0, (self.task.lease or 0.0) - self.policy.lease * 2 / 3 - time.time())
+        return max(0.0, self._lease_ends - self.policy.lease * 2 / 3 - monotonic())
 
     def _holds(self, task: Task) -> bool:
         return task.attempt == self._number and task.lease is not None
@@ -196,13 +199,15 @@ class Attempt:
 
     async def _write(self, edits: list[Edit]) -> None:
         self._writes += 1
+        renewed = None
 
         def apply(change: Change) -> bool:
+            nonlocal renewed
             task = change.task
             if not self._holds(task) or task.written == self._writes or (not edits and self._until_renewal()):
                 return False
             task.written, task.idle = self._writes, self.idle and task.resumable
-            task.lease = time.time() + self.policy.lease
+            renewed, task.lease = monotonic(), self._clock() + self.policy.lease
             for edit in edits:
                 if task.lease is not None:
                     edit(change)
@@ -212,11 +217,13 @@ class Attempt:
             try:
                 return await self.repository.update(self.task.id, apply, self.task if edits else None)
             except StoreError:
-                if time.time() > (self.task.lease or 0.0):
+                if monotonic() > self._lease_ends:
                     self._lapsed()
                 raise
 
         task = await patiently(update)
+        if renewed is not None:
+            self._lease_ends = renewed + self.policy.lease
         self.task, self._erased = task or self.task, task is None
         self.held = task is not None and self._holds(task)
 

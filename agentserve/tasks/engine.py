@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
-import time
 from contextlib import AsyncExitStack
 
 from agentserve.core.background import Background
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.ports import Service
 from agentserve.storage.contract import Store, StoreError
-from agentserve.tasks import lifecycle
 from agentserve.tasks.idempotency import Idempotency
 from agentserve.tasks.operations import TaskOperations
 from agentserve.tasks.record import Policy, Task
@@ -20,12 +17,7 @@ from agentserve.tasks.repository import TaskRepository, refusing_outages
 from agentserve.tasks.running.delivery import Delivery, PollingDelivery
 from agentserve.tasks.running.worker import TaskWorker
 from agentserve.tasks.submissions import Submissions
-
-log = logging.getLogger("agentserve")
-
-_SWEEP_SECONDS = 0.25
-_TIDY_SECONDS = 30.0
-_SWEEP_BATCH = 256
+from agentserve.tasks.timers import Timers
 
 
 class TaskEngine(Service):
@@ -33,6 +25,7 @@ class TaskEngine(Service):
         self.store = store
         self.policy = policy
         self.repository = TaskRepository(store, dispatcher.resources.clock)
+        self.repository.clock.source = store.clock
         self.view = self.repository.view
         self.operations = TaskOperations(dispatcher, self.repository, policy)
         self._submissions = Submissions(self.repository, policy)
@@ -40,11 +33,14 @@ class TaskEngine(Service):
         self.preparers = self._submissions.preparers
         self.enclosures = self._submissions.enclosures
         self.delivery: Delivery = PollingDelivery(self.repository, policy.max_queued_tasks)
+        self.timers = Timers(self.repository, policy, self.worker.attempts.__contains__)
         self._sweeping = Background()
         self.repository.observers.append(self._offer)
         dispatcher.submit = self._submissions.submit
-        keys = Idempotency(self.repository, policy, self._submissions.submit, dispatcher.limits.max_depth)
-        dispatcher.stages.append(keys.stage)
+        self._keys = Idempotency(
+            self.repository, policy, self._submissions.submit, dispatcher.limits.max_depth
+        )
+        dispatcher.stages.append(self._keys.stage)
 
     async def open(self, stack: AsyncExitStack) -> None:
         await self.store.open()
@@ -54,7 +50,8 @@ class TaskEngine(Service):
         with contextlib.suppress(StoreError):
             await self._submissions.recount()
         await self.delivery.start(self.worker)
-        self._sweeping.start(self._sweep_for_ever())
+        self._sweeping.start(self.timers.run())
+        self._sweeping.start(self._recount_for_ever())
 
     async def stop_accepting(self) -> None:
         self._submissions.stopping = True
@@ -65,6 +62,7 @@ class TaskEngine(Service):
     async def close(self) -> None:
         await self._sweeping.stop()
         await self.worker.close()
+        await self._keys.settling.stop()
         await self.delivery.stop()
 
     def trouble(self) -> str | None:
@@ -84,38 +82,9 @@ class TaskEngine(Service):
         if task.runnable:
             self.delivery.offer(task)
 
-    async def _sweep_for_ever(self) -> None:
-        tidied = time.monotonic()
-        hold_off = 0.0
+    async def _recount_for_ever(self) -> None:
         while True:
-            try:
-                if self.repository.failing or time.monotonic() > tidied + _TIDY_SECONDS:
-                    if self.repository.failing:  # nobody could renew a lease, so holders get time to catch up
-                        hold_off = time.monotonic() + self.policy.lease / 2
-                    await self.repository.checked(self.store.tidy())
-                    tidied = time.monotonic()
+            with contextlib.suppress(StoreError):
                 await self._submissions.recount()
                 await self.worker.advertise()
-                while time.monotonic() >= hold_off and await self.sweep():
-                    pass
-            except StoreError:
-                hold_off = time.monotonic() + self.policy.lease / 2
-                with contextlib.suppress(StoreError):
-                    await self.repository.checked(self.store.tidy())
-            except Exception:
-                log.exception("Looking after the task store failed.")
-            await asyncio.sleep(min(_SWEEP_SECONDS, self.policy.lease / 4))
-
-    async def sweep(self) -> bool:
-        """Act on the times that have run out. Returns whether there may be more to do."""
-        due = await self.repository.due("timer", self.repository.clock.now(), _SWEEP_BATCH)
-        others = [task_id for task_id in due if task_id not in self.worker.attempts]
-        for outcome in await asyncio.gather(*map(self._time_out, others), return_exceptions=True):
-            if isinstance(outcome, Exception):
-                raise outcome
-        return len(others) == _SWEEP_BATCH
-
-    async def _time_out(self, task_id: str) -> None:
-        task = await self.repository.update(task_id, lambda change: lifecycle.time_out(change, self.policy))
-        if task is None or (task.keep_until is not None and task.keep_until <= self.repository.clock.now()):
-            await self.repository.erase(task_id)
+            await asyncio.sleep(0.25)

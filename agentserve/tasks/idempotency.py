@@ -8,17 +8,17 @@ import hashlib
 import json
 import os
 import re
-import time
 from typing import Any, NamedTuple
 
 from agentserve.core import meta
+from agentserve.core.background import Background
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.dispatch.failures import error_event
 from agentserve.core.principals import owner_of
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
-from agentserve.storage.contract import VALUE, Logged, Record, StoreError, Write, new_revision
+from agentserve.storage.contract import VALUE, Logged, Record, Store, StoreError, Write, new_revision
 from agentserve.tasks.attempt import patiently
 from agentserve.tasks.record import Policy
 from agentserve.tasks.repository import TaskRepository, refusing_outages
@@ -66,6 +66,7 @@ class Idempotency:
         self._repository = repository
         self._policy = policy
         self._submit = submit
+        self.settling = Background()  # outcomes that wait for the store
         self._max_depth = max_depth
 
     def stage(self, skill: CompiledSkill, inner: Handler) -> Handler:
@@ -81,7 +82,12 @@ class Idempotency:
             detail = "An input stream cannot be compared with a repeat. Drop the Idempotency-Key, or give"
             raise Problem.of("malformed", f"{detail} {skill.signature.input_name!r} as a list.")
         hold = _Hold(
-            self._repository, self._policy, Key.of(call), skill.idempotent or skill.resume, self._max_depth
+            self._repository,
+            self._policy,
+            Key.of(call),
+            skill.idempotent or skill.resume,
+            self._max_depth,
+            self.settling,
         )
         with refusing_outages():
             record = await hold.acquire()
@@ -89,13 +95,14 @@ class Idempotency:
             return await hold.run(inner, call, emit)
         if "task" in hold.key.read(record):
             return await self._submit(call, emit)
-        return await replay(hold.key, record, call, emit)
+        with refusing_outages():
+            return await replay(self._repository.store, hold.key, record, call, emit)
 
 
-async def replay(key: Key, record: bytes, call: Call, emit: Emit) -> Event:
+async def replay(store: Store, key: Key, record: bytes, call: Call, emit: Emit) -> Event:
     """The outcome of the direct call that first used the key."""
     facts = key.read(record)
-    if "until" in facts and facts["until"] > time.time():
+    if "until" in facts and await _is_held(store, facts):
         raise Problem.of(
             "conflict", "The first call with that Idempotency-Key is still running.", retry_after=1
         )
@@ -120,23 +127,32 @@ class _Hold:
     """A direct call's lease on its key."""
 
     def __init__(
-        self, repository: TaskRepository, policy: Policy, key: Key, may_rerun: bool, max_depth: int
+        self,
+        repository: TaskRepository,
+        policy: Policy,
+        key: Key,
+        may_rerun: bool,
+        max_depth: int,
+        settling: Background,
     ) -> None:
         self.key = key
         self._repository = repository
         self._policy = policy
         self._may_rerun = may_rerun
         self._max_depth = max_depth
+        self._settling = settling
         self._holder = os.urandom(8).hex()
         self._lines = bytearray()
 
     async def acquire(self) -> bytes | None:
         """None once the key is ours, or else the record that is in the way."""
+        store = self._repository.store
+        await store.presence.start(self._policy.lease)
         while True:
-            found = await self._repository.store.get(VALUE, self.key.name)
+            found = await store.get(VALUE, self.key.name)
             if found is not None:
-                abandoned = self.key.read(found.body).get("until", float("inf")) <= time.time()
-                if not (abandoned and self._may_rerun):
+                facts = self.key.read(found.body)
+                if "until" not in facts or not self._may_rerun or await _is_held(store, facts):
                     return found.body
             try:
                 if await self._swap(found.revision if found else None, self._lease()):
@@ -168,7 +184,7 @@ class _Hold:
         finally:
             renewing.cancel()
             # A caller that leaves now must not undo the record of work that is done.
-            await asyncio.shield(asyncio.ensure_future(self._settle(record)))
+            await self._settle(record)
 
     def _frees_key(self, call: Call, problem: Problem) -> bool:
         """A skill may raise any code after its work is done, so the code alone proves nothing."""
@@ -183,7 +199,9 @@ class _Hold:
         )
 
     def _lease(self) -> bytes:
-        return self.key.record(holder=self._holder, until=time.time() + self._policy.lease)
+        store = self._repository.store
+        until = store.clock() + self._policy.lease
+        return self.key.record(holder=self._holder, until=until, process=store.presence.name)
 
     async def _renew(self) -> None:
         while True:
@@ -192,11 +210,14 @@ class _Hold:
                 await self._replace(self._lease())
 
     async def _settle(self, record: bytes | None, unconfirmed: bool = False) -> None:
-        with contextlib.suppress(TimeoutError):  # the lease then runs out, which reads as cut off
-            async with asyncio.timeout(_RECORDING_SECONDS):
-                if unconfirmed:  # a write that changes nothing returns after the one in doubt
-                    await patiently(lambda: self._swap(new_revision(), None))
-                await patiently(lambda: self._replace(record))
+        """It goes on after the call, since the key reads as in use for as long as this process runs."""
+
+        async def settle() -> None:
+            if unconfirmed:  # a write that changes nothing returns after the one in doubt
+                await patiently(lambda: self._swap(new_revision(), None))
+            await patiently(lambda: self._replace(record))
+
+        await asyncio.wait([self._settling.start(settle())], timeout=_RECORDING_SECONDS)
 
     async def _replace(self, record: bytes | None) -> None:
         while (current := await self._repository.store.get(VALUE, self.key.name)) is not None:
@@ -208,9 +229,17 @@ class _Hold:
         kept = self._policy.idempotency_retention + (
             self._policy.lease if b'"until":' in (record or b"")[:160] else 0
         )
-        value = Record.value(self.key.name, record or b"", time.time() + kept)
+        value = Record.value(self.key.name, record or b"", self._repository.store.clock() + kept)
         write = Write(value, expected, delete=record is None)
         return bool(await self._repository.checked(self._repository.store.write(write)))
+
+
+async def _is_held(store: Store, facts: dict[str, Any]) -> bool:
+    """A process that holds the GIL cannot renew its lease, and is waited for."""
+    if facts["until"] > store.clock():
+        return True
+    process = facts.get("process")
+    return process is not None and await store.presence.is_running(process)
 
 
 def _has_bad_input(call: Call, max_depth: int) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from datetime import UTC, datetime
 from typing import Any
 
@@ -39,11 +38,11 @@ def enqueue(change: Change) -> None:
         _enter(change, "queued")
 
 
-def claim(change: Change, policy: Policy) -> None:
+def claim(change: Change, holder: str, until: float) -> None:
     task = change.task
     task.attempt += 1
     task.written = 0
-    task.lease = time.time() + policy.lease
+    task.lease, task.holder = until, holder
     if not task.ready:
         _enter(change, "running")
     task.ready = task.idle = task.crashed = False
@@ -115,11 +114,11 @@ def close_question(change: Change, answer: bytes | None) -> None:
         _enter(change, "running")
 
 
-def time_out(change: Change, policy: Policy) -> bool:
-    """Act on a lease, or a parked task's wait, that has run out. False if none has."""
+def end_wait(change: Change) -> bool:
+    """Wake a parked task whose time has come. False if it has not."""
     task = change.task
     if task.lease is not None:
-        return task.lease <= time.time() and _lose_attempt(change, policy)
+        return False
     if task.question is not None and task.question.expires <= change.now:
         close_question(change, EXPIRED)
     elif task.wake is not None and task.wake <= change.now:
@@ -129,7 +128,8 @@ def time_out(change: Change, policy: Policy) -> bool:
     return True
 
 
-def _lose_attempt(change: Change, policy: Policy) -> bool:
+def lose_attempt(change: Change, policy: Policy) -> None:
+    """The process that held the task has died."""
     task = change.task
     task.losses += not task.idle
     task.crashed = True
@@ -140,7 +140,6 @@ def _lose_attempt(change: Change, policy: Policy) -> bool:
         finish(change, Event.error(Problem.of("interrupted", detail)), policy)
     else:
         enqueue(change)
-    return True
 
 
 def interrupted(cause: str) -> Event:

@@ -19,8 +19,8 @@ FINISHED = frozenset({"succeeded", "failed", "cancelled"})
 STATUSES = ("queued", "running", "input-required", *sorted(FINISHED))
 
 # Each is an index of task ids by time. See `Task.indexes`.
-Index: TypeAlias = Literal["queued", "timer", "webhook"]
-INDEXES: tuple[Index, ...] = ("queued", "timer", "webhook")
+Index: TypeAlias = Literal["queued", "leased", "timer", "webhook"]
+INDEXES: tuple[Index, ...] = ("queued", "leased", "timer", "webhook")
 
 KIND = "task"
 TASK_ID = re.compile(r"[0-9a-f]{46}")
@@ -94,7 +94,8 @@ class Task:
     written: int = 0  # the attempt's count of its writes, so that one in doubt is not made twice
     unstarted: int = 0  # claims that were given back before the skill began
     losses: int = 0  # attempts that ended with their process
-    lease: float | None = None  # a process holds the task until then
+    lease: float | None = None  # a process holds the task until then, by the store's clock
+    holder: str | None = None  # that process, which keeps the task for longer while it is seen to run
     idle: bool = False  # its attempt only waits, so it cannot be what kills the process
     crashed: bool = False  # its last attempt ended with its process
     wake: float | None = None  # it is parked, and runs again then
@@ -117,14 +118,16 @@ class Task:
     def indexes(self) -> dict[str, float]:
         """The task's time in each of `INDEXES` that lists it, and its owner's.
 
-        `queued` waits for a worker. `timer` is the end of its lease, of its wait while it is parked, or of
-        its retention. `webhook` has an event to deliver.
+        `queued` waits for a worker. `leased` is the end of its lease, and `timer` that of its wait while it
+        is parked, or of its retention. `webhook` has an event to deliver.
         """
         waits = filter(None, [self.question.expires if self.question else None, self.wake])
         found = {} if self.owner == ANONYMOUS else {owner_index(self.owner): 0.0}
         if self.runnable:
             found["queued"] = self.created
-        if (timer := self.lease or min(waits, default=self.keep_until)) is not None:
+        if self.lease is not None:
+            found["leased"] = self.lease
+        elif (timer := min(waits, default=self.keep_until)) is not None:
             found["timer"] = timer
         if unsent := [hook.retry_at for hook in self.webhooks if hook.cursor < self.seq]:
             found["webhook"] = min(unsent)
@@ -165,7 +168,7 @@ class Change:
     events: list[Logged] = field(default_factory=list)
     entries: dict[str, bytes] = field(default_factory=dict)  # parameters, steps and answers; these overwrite
     others: list[Write] = field(default_factory=list)  # such as its idempotency key
-    # On the clock of waits and timeouts; leases go by the real one.
+    # On the clock of waits and timeouts; a test may have moved it ahead of the store's.
     now: float = field(default_factory=time.time)
 
     def writes(self) -> list[Write]:

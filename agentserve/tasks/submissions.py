@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -50,7 +49,7 @@ class Submissions:
                 if key is None or (record := await self._repository.store.get(VALUE, key.name)) is None:
                     task = await self._create(call, key)
                 elif "task" not in (facts := key.read(record.body)):
-                    return await idempotency.replay(key, record.body, call, emit)
+                    return await idempotency.replay(self._repository.store, key, record.body, call, emit)
                 elif (task := await self._repository.load(facts["task"])) is None:
                     raise Problem.of("gone", "The task that this Idempotency-Key started has been erased.")
             accepted = await self._repository.view(task)
@@ -61,7 +60,7 @@ class Submissions:
 
     async def _create(self, call: Call, key: idempotency.Key | None) -> Task | None:
         """None if another call took the key first."""
-        skill, now = call.target, time.time()
+        skill, now = call.target, self._repository.store.clock()
         assert skill is not None
         task = Task(new_task_id(), skill.agent.key, skill.agent.definition.version, skill.id, now, now)
         task.owner, task.transport = owner_of(call.principal), call.transport

@@ -74,8 +74,7 @@ class Host:
             gap = max(await self._until_next(runtime, length), 0)
             runtime.dispatcher.skip(min(gap, length))
             length = length - gap if gap <= length else -1
-            while await runtime.tasks.sweep():
-                pass
+            await runtime.tasks.timers.sweep()
 
     async def _until_next(self, runtime: Runtime, length: float) -> float:
         clock, tasks = runtime.tasks.repository.clock, runtime.tasks.repository

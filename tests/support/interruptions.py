@@ -192,8 +192,7 @@ class Bench:
             vars(task).update(vars(stored), revision=task.revision)
             change.events, change.entries = [], {}
         if dies := dies and task.lease is not None:
-            task.lease = 1.0
-            lifecycle.time_out(change, self.tasks.policy)
+            lifecycle.lose_attempt(change, self.tasks.policy)
         if written := await self._write(change):
             records = (
                 StepRecord.decode(*each) for each in change.entries.items() if each[0].startswith(PREFIX)

@@ -40,11 +40,11 @@ async def test_what_is_written_is_read_back_elsewhere_until_erased(open_reposito
     assert await reader.load(task.id) == task
     assert await reader.events(task.id, 0, 10) == change.events
     assert [await reader.entry(task.id, name) for name in ("params", "other")] == [b"\xff{}", None]
-    assert [await reader.due(index, 1000, 10) for index in INDEXES] == [[task.id]] * 3
+    assert [await reader.due(index, 1000, 10) for index in INDEXES] == [[task.id], [], [task.id], [task.id]]
     await writer.erase(task.id)
     assert (await reader.load(task.id), await reader.entry(task.id, "params")) == (None, None)
     assert await reader.events(task.id, 0, 10) == await reader.owned("ann", None, 10) == []
-    assert [await reader.count(index) for index in INDEXES] == [0, 0, 0]
+    assert [await reader.count(index) for index in INDEXES] == [0, 0, 0, 0]
     assert not await writer.write(Change(task))
 
 

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import inspect
 import json
-import time
 from collections.abc import Awaitable
 from typing import NamedTuple
 from urllib.parse import quote
@@ -248,6 +247,6 @@ class Picking:
                     f"pick_skill returns (skill id, parameters) or None, not {type(other).__name__}."
                 )
         # A model may pick otherwise for a resent message, which would then run again. The first pick holds.
-        until = time.time() + self._engine.policy.idempotency_retention
+        until = self._engine.store.clock() + self._engine.policy.idempotency_retention
         skill_id, params = json.loads(await self._engine.setdefault(name, picked.decode(), until))
         return skill_id, params

@@ -1,7 +1,8 @@
 """The keys of a store, and the scripts that change several of them as one.
 
 A record is the hash `agentserve:KIND:ID`, with `record`, `revision`, `indexes`, `expires`, `event:SEQ` and
-`entry:NAME`. An index is the sorted set `agentserve:index:KIND:NAME`.
+`entry:NAME`. An index is the sorted set `agentserve:index:KIND:NAME`, and the names in a group of
+indexes are the set `agentserve:group:KIND:GROUP`.
 """
 
 from __future__ import annotations
@@ -21,6 +22,10 @@ def index_key(kind: str, index: str) -> str:
     return f"{PREFIX}index:{kind}:{index}"
 
 
+def group_key(kind: str, group: str) -> str:
+    return f"{PREFIX}group:{kind}:{group}"
+
+
 # Every script that writes takes the format's key and number first. A replica that is still running
 # when a newer one migrates the store must not write the old format into it.
 # Redis itself drops a record that expires, so `expiring` remembers when it does and where it is listed.
@@ -35,10 +40,17 @@ local times, listings = '{PREFIX}expiring:times', '{PREFIX}expiring:indexes'
 local function list(key, before, after, expires)
   local kind, id = key:match('^{PREFIX}([^:]*):(.*)$')
   local prefix, wanted = '{PREFIX}index:' .. kind .. ':', cjson.decode(after)
-  for name in pairs(cjson.decode(before)) do
-    if not wanted[name] then redis.call('ZREM', prefix .. name, id) end
+  local function regroup(name)
+    local group = name:match('^([^/]*)/')
+    if group then
+      local listed = redis.call('EXISTS', prefix .. name) == 1
+      redis.call(listed and 'SADD' or 'SREM', '{PREFIX}group:' .. kind .. ':' .. group, name)
+    end
   end
-  for name, at in pairs(wanted) do redis.call('ZADD', prefix .. name, at, id) end
+  for name in pairs(cjson.decode(before)) do
+    if not wanted[name] then redis.call('ZREM', prefix .. name, id); regroup(name) end
+  end
+  for name, at in pairs(wanted) do redis.call('ZADD', prefix .. name, at, id); regroup(name) end
   if expires and next(wanted) then
     redis.call('ZADD', times, expires, key)
     redis.call('HSET', listings, key, after)
@@ -87,6 +99,16 @@ local now = redis.call('TIME')[1] * 1000
 local expired = redis.call('ZRANGEBYSCORE', times, '-inf', now - 1, 'LIMIT', 0, ARGV[2])
 for _, key in ipairs(expired) do list(key, redis.call('HGET', listings, key), '{{}}') end
 return #expired
+"""
+
+# The key is a group's, and the argument what the keys of its indexes begin with.
+SIZES = """
+local sizes = {}
+for _, name in ipairs(redis.call('SMEMBERS', KEYS[1])) do
+  local size = redis.call('ZCARD', ARGV[1] .. name)
+  if size > 0 then sizes[name] = size end
+end
+return cjson.encode(sizes)
 """
 
 # Arguments: the last number already read, how many more at most, and the bytes to stop at.

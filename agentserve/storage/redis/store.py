@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import math
 import os
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from agentserve.storage.redis import layout
 from agentserve.storage.redis.connection import PATIENCE, Location, connect
 from agentserve.storage.redis.counters import RedisCounters
 from agentserve.storage.redis.layout import index_key, record_key
+from agentserve.storage.redis.presence import HeartbeatPresence
 from agentserve.storage.redis.startup import prepare
 
 FAILURES = (RedisError, OSError)
@@ -37,14 +39,22 @@ class RedisStore(Store):
         self.closing = contextlib.AsyncExitStack()  # unwound by `close`
         self._name = os.urandom(8).hex()
         self._redis = connect(self.location.url(), _CONNECTIONS)
-        self._write, self._unlist, self._log = map(
-            self._redis.register_script, (layout.WRITE, layout.UNLIST_EXPIRED, layout.LOG)
+        self._write, self._unlist, self._log, self._sizes = map(
+            self._redis.register_script, (layout.WRITE, layout.UNLIST_EXPIRED, layout.LOG, layout.SIZES)
+        )
+        self._offset = time.time() - time.monotonic()  # of Redis's clock from the monotonic one
+        self.presence = HeartbeatPresence(
+            self.location.url(protocol=2, socket_timeout=PATIENCE, socket_connect_timeout=PATIENCE),
+            lambda key: self._ask(self._redis.exists(key)),
         )
 
     async def open(self) -> None:
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self._redis.aclose)
             await prepare(self._redis, self.location)
+            with contextlib.suppress(StoreError):
+                await self.now()
+            stack.push_async_callback(self.presence.stop)
             stack.push_async_callback((listening := Background()).stop)
             listening.start(self._listen())
             self.closing = stack.pop_all()
@@ -86,6 +96,10 @@ class RedisStore(Store):
     async def count(self, kind: str, index: str) -> int:
         return int(await self._ask(self._redis.zcard(index_key(kind, index))))
 
+    async def sizes(self, kind: str, group: str) -> dict[str, int]:
+        found = await self._ask(self._sizes([layout.group_key(kind, group)], [index_key(kind, "")]))
+        return orjson.loads(found)  # type: ignore[no-any-return]
+
     async def log(self, kind: str, id: str, after: int, limit: int) -> list[Logged]:
         found = await self._ask(self._log([record_key(kind, id)], [after, limit, LOG_BYTES_READ]))
         return [
@@ -113,8 +127,15 @@ class RedisStore(Store):
                 yield record
 
     async def now(self) -> float:
+        asked = time.monotonic()
         seconds, microseconds = await self._ask(self._redis.time())
-        return float(seconds + microseconds / 1e6)
+        now = float(seconds + microseconds / 1e6)
+        # Moved only as far as this answer proves it wrong, so a slow one does not shake the clock.
+        self._offset = min(max(self._offset, now - time.monotonic()), now - asked)
+        return now
+
+    def clock(self) -> float:
+        return time.monotonic() + self._offset
 
     async def tidy(self) -> None:
         while await self._ask(self._unlist([layout.FORMAT_KEY], [FORMAT, _PAGE])) == _PAGE:

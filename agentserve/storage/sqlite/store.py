@@ -19,6 +19,7 @@ from agentserve.storage.sqlite import schema
 from agentserve.storage.sqlite.counters import SqliteCounters
 from agentserve.storage.sqlite.files import connect
 from agentserve.storage.sqlite.group_commit import GroupCommit
+from agentserve.storage.sqlite.presence import LockPresence
 
 _POLL_SECONDS = 0.02
 _CHANGES_KEPT = 2000
@@ -38,6 +39,7 @@ class SqliteStore(Store):
     def __init__(self, path: Path, old_catalogue: Path | None = None) -> None:
         super().__init__()
         self.path = path.absolute()
+        self.presence = LockPresence(self.path)
         self._old_catalogue = old_catalogue and old_catalogue.absolute()
         self._name = os.urandom(8)  # marks this process's rows in `changes`
         self._written: set[tuple[str, str]] = set()  # in the transaction that is open
@@ -51,6 +53,7 @@ class SqliteStore(Store):
         self._following.start(self._follow(latest))
 
     async def close(self) -> None:
+        await self.presence.stop()
         await self._following.stop()
         self._reader.close()
         await self._writer.close()
@@ -81,6 +84,10 @@ class SqliteStore(Store):
 
     async def count(self, kind: str, index: str) -> int:
         return int(self._read("SELECT count(*) FROM listings WHERE kind = ? AND name = ?", kind, index)[0][0])
+
+    async def sizes(self, kind: str, group: str) -> dict[str, int]:
+        query = "SELECT name, count(*) FROM listings WHERE kind = ? AND name > ? AND name < ? GROUP BY name"
+        return dict(self._read(query, kind, group + "/", group + "0"))  # the character after the slash
 
     async def log(self, kind: str, id: str, after: int, limit: int) -> list[Logged]:
         query = f"SELECT seq, item, data, at FROM logs {_ONE} AND seq > ? AND seq <= ? ORDER BY seq"

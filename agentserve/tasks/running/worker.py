@@ -171,6 +171,8 @@ class TaskWorker:
     async def _claim(
         self, skill: CompiledSkill, task_id: str, known: Task | None, submitted: Call | None
     ) -> Attempt | None:
+        store = self._repository.store
+        await store.presence.start(self._policy.lease)
         task = known or await self._repository.load(task_id)
         payload = (
             submitted.payload if submitted else await self._repository.entry(task_id, lifecycle.PARAMETERS)
@@ -180,7 +182,7 @@ class TaskWorker:
             task.resumable = skill.resume or skill.idempotent
             refusal = None if submitted else self._misfit(task, skill, payload)
             if refusal is None:
-                lifecycle.claim(change, self._policy)
+                lifecycle.claim(change, store.presence.name, store.clock() + self._policy.lease)
             else:
                 lifecycle.finish(change, refusal, self._policy)
             if await self._repository.write(change):

@@ -10,7 +10,6 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -78,6 +77,7 @@ class Sender:
         self._deliver = deliver
         self._retries = retries
         self._timeout = timeout
+        self._now = repository.store.clock
         self._turns: dict[str, asyncio.Task[None]] = {}
         self._wake = asyncio.Event()
         self._closing = False
@@ -102,7 +102,7 @@ class Sender:
         while not self._closing:
             self._wake.clear()
             with contextlib.suppress(StoreError):  # the engine reports it
-                for task_id in await self._repository.due("webhook", time.time(), 2 * _TASKS_AT_ONCE):
+                for task_id in await self._repository.due("webhook", self._now(), 2 * _TASKS_AT_ONCE):
                     if task_id not in self._turns and len(self._turns) < _TASKS_AT_ONCE and not self._closing:
                         self._turns[task_id] = asyncio.create_task(self._serve(task_id))
             with contextlib.suppress(TimeoutError):
@@ -126,7 +126,7 @@ class Sender:
             del self._turns[task_id]
 
     def _claim(self, claimed: list[Webhook], change: Change) -> bool:
-        task, now = change.task, time.time()
+        task, now = change.task, self._now()
         claimed.clear()  # this runs again if the write loses a race
         for hook in task.webhooks:
             if hook.cursor < task.seq and hook.retry_at <= now:
@@ -141,7 +141,7 @@ class Sender:
             for event in await self._repository.events(
                 task.id, cursor, min(_EVENTS_PER_TURN, task.seq - cursor)
             ):
-                if cursor > claim.cursor and (self._closing or time.time() > last_start):
+                if cursor > claim.cursor and (self._closing or self._now() > last_start):
                     break
                 if failure := await self._deliver(task, claim, event):
                     break
@@ -157,7 +157,7 @@ class Sender:
             # One that differs was removed, replaced, or taken over after this claim ran out.
             hook = next((hook for hook in change.task.webhooks if hook == claim), None)
             gave_up = hook is not None and self._retries.settle(
-                change.task, hook, cursor, failure, time.time()
+                change.task, hook, cursor, failure, self._now()
             )
             return hook is not None
 

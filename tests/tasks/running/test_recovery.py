@@ -75,6 +75,7 @@ class Node:
 
         store = self.engine.store
         store.write = store.tidy = refuse
+        await store.presence.stop()
         await self.engine.delivery.stop()
 
     def reconnect(self):

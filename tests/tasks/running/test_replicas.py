@@ -176,6 +176,7 @@ async def test_a_replica_that_cannot_write_does_not_hold_back_its_task(replica, 
     with monkeypatch.context() as patched:  # Docket has connections of its own, which go on working
         for method in ("write", "get"):
             patched.setattr(first.server.runtime.services["tasks"].store, method, refuse)
+        await first.server.runtime.store.presence.stop()
         second = await replica(redis_store_url, lease=1)
         second.release.set()
         assert (await reaches(second, task_id, "succeeded"))["result"] == "released"

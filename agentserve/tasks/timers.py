@@ -1,0 +1,123 @@
+"""Acts on the times that run out: a dead worker's leases, a parked task's wait, and retention."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from time import monotonic
+
+from agentserve.storage.contract import StoreError
+from agentserve.tasks import lifecycle
+from agentserve.tasks.record import Change, Index, Policy
+from agentserve.tasks.repository import TaskRepository
+
+log = logging.getLogger("agentserve")
+
+_SWEEP_SECONDS = 0.25
+_TIDY_SECONDS = 30.0
+_BATCH = 256
+_MOST_LEASES = 1_000_000
+
+
+class Timers:
+    """`is_here` tells whether this process is running a task."""
+
+    def __init__(self, repository: TaskRepository, policy: Policy, is_here: Callable[[str], bool]) -> None:
+        self._repository = repository
+        self._store = repository.store
+        self._policy = policy
+        self._is_here = is_here
+        self._trusted_from = 0.0  # until then, leases that have run out are left alone
+        self._tidied = monotonic()
+        self._misdated_checked = -math.inf
+
+    async def run(self) -> None:
+        offset = None
+        while True:
+            try:
+                await self._store.now()
+                before, offset = offset, self._store.clock() - monotonic()
+                if before is not None and abs(offset - before) > self._policy.lease / 4:
+                    self._distrust_leases()  # the clock has stepped
+                await self._tidy()
+                await self.sweep()
+            except StoreError:
+                self._distrust_leases()
+                self._tidied = -math.inf
+                await self._tidy()
+            except Exception:
+                log.exception("Looking after the task store failed.")
+            await asyncio.sleep(min(_SWEEP_SECONDS, self._policy.lease / 4))
+
+    async def sweep(self) -> None:
+        """Raises StoreError only if the store cannot be read, so that a full one still erases."""
+        await self._each_due("timer", self._repository.clock.now(), self._time_out)
+        if monotonic() >= self._trusted_from:
+            await self._each_due("leased", self._store.clock(), self._time_out)
+            if monotonic() > self._misdated_checked + min(_TIDY_SECONDS, 2 * self._policy.lease):
+                await self._end_misdated_leases()
+
+    def _distrust_leases(self) -> None:
+        """Nobody could renew in time, so holders get a while to catch up."""
+        self._trusted_from = monotonic() + self._policy.lease / 2
+
+    async def _tidy(self) -> None:
+        if self._repository.failing:
+            self._distrust_leases()
+        if self._repository.failing or monotonic() > self._tidied + _TIDY_SECONDS:
+            with contextlib.suppress(StoreError):
+                await self._repository.checked(self._store.tidy())
+                self._tidied = monotonic()
+
+    async def _each_due(self, index: Index, until: float, act: Callable[[str], Awaitable[None]]) -> None:
+        """Those that stay listed, as when a full store cannot take their change, are passed over."""
+        seen: set[str] = set()
+        stuck = 0
+        while due := await self._repository.due(index, until, stuck + _BATCH):
+            new = [task_id for task_id in due if task_id not in seen]
+            seen.update(new)
+            for outcome in await asyncio.gather(*map(act, new), return_exceptions=True):
+                if isinstance(outcome, Exception) and not isinstance(outcome, StoreError):
+                    raise outcome
+            if len(due) < stuck + _BATCH:
+                return
+            stuck = len(due) - len(new)
+
+    async def _end_misdated_leases(self) -> None:
+        """After the clock has stepped back, a dead worker's leases would last for the length of the step."""
+        self._misdated_checked = monotonic()
+        if held := await self._repository.due("leased", math.inf, _MOST_LEASES):
+            latest = self._store.clock() + 2 * self._policy.lease
+            for task_id in set(held).difference(await self._repository.due("leased", latest, _MOST_LEASES)):
+                await self._time_out(task_id, misdated_after=latest)
+
+    async def _time_out(self, task_id: str, misdated_after: float = math.inf) -> None:
+        if self._is_here(task_id):
+            return
+        repository, presence = self._repository, self._store.presence
+        task = await repository.load(task_id)
+        if task is not None and task.lease is None:
+            task = await repository.update(task_id, lifecycle.end_wait, task)
+        elif task is not None and (lease := task.lease) is not None:
+            misdated = task.holder is not None and lease > misdated_after
+            if self._store.clock() < lease and not misdated:
+                return
+            running = task.holder not in (None, presence.name) and await presence.is_running(
+                task.holder or ""
+            )
+
+            def judge(change: Change) -> bool:
+                if change.task.lease != lease or (running and misdated):
+                    return False
+                if running:  # it is too busy to renew
+                    change.task.lease = self._store.clock() + self._policy.lease / 4
+                else:
+                    lifecycle.lose_attempt(change, self._policy)
+                return True
+
+            task = await repository.update(task_id, judge, task)
+        if task is None or (task.keep_until is not None and task.keep_until <= repository.clock.now()):
+            await repository.erase(task_id)
