@@ -24,6 +24,7 @@ log = logging.getLogger("agentserve")
 
 FORMAT = 1  # on each line, since servers of two versions may share a file
 BACKLOG = 50_000
+_BATCH = 1000  # a full disk is tried often, so each try is kept cheap
 _TEXT_LIMIT = 256
 _FILE = re.compile(r"audit-(\d{4}-\d\d-\d\d)\.jsonl")
 _REFUSALS = (401, 403, 429)
@@ -121,10 +122,11 @@ class AuditLog(Service):
         self._closing = True
         self._wake.set()
         await writer
-        if self._backlog:
-            await self._flush()
-        if self._backlog:
-            log.error("%d audit records were never written.", len(self._backlog) + self._lost)
+        for _ in range(2):  # the first may make room for the count of those that were lost
+            if self._backlog or self._lost:
+                await self._flush()
+        if never := sum(record.get("count", 1) for record in self._backlog) + self._lost:
+            log.error("%d audit records were never written.", never)
 
     async def _write(self) -> None:
         while not self._closing:
@@ -137,20 +139,25 @@ class AuditLog(Service):
                 await asyncio.sleep(0.02)  # a busy server's records share one write
 
     async def _flush(self) -> None:
-        records, lost = self._backlog[:], self._lost
-        gap = [{"format": FORMAT, "time": _now(), "op": "audit.lost", "count": lost}] if lost else []
+        if self._lost and len(self._backlog) <= BACKLOG:  # so at most one is beyond the bound
+            self._backlog.append({"format": FORMAT, "time": _now(), "op": "audit.lost", "count": self._lost})
+            self._lost = 0
+        unwritten = self._backlog[:]
+        count = len(unwritten)
         try:
-            await asyncio.to_thread(self._append, records + gap)
+            await asyncio.to_thread(self._append, unwritten)
         except OSError as error:
             if not self._failing:
                 log.error("The audit log in %s cannot be written (%s).", self._folder, error.strerror)
             self._failing = True
         else:
-            del self._backlog[: len(records)]
-            self._lost -= lost
             self._failing = False
+        del self._backlog[: count - len(unwritten)]
+        if self._lost and not self._failing:
+            self._wake.set()
 
     def _append(self, records: list[dict[str, Any]]) -> None:
+        """Takes from `records` those that reach the file, even if it then raises OSError."""
         today = datetime.now(UTC).date()
         if self._swept != str(today):
             oldest = str(today - timedelta(self._days))
@@ -158,11 +165,30 @@ class AuditLog(Service):
                 if (dated := _FILE.fullmatch(path.name)) and dated[1] < oldest:
                     path.unlink(missing_ok=True)
             self._swept = str(today)
-        # ASCII only: nothing that a caller wrote can end a line or steer a terminal.
-        text = "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records).encode()
         flags = os.O_RDWR | os.O_APPEND | os.O_CREAT
-        with open(os.open(self._folder / f"audit-{today}.jsonl", flags, 0o600), "ab") as file:
+        with open(os.open(self._folder / f"audit-{today}.jsonl", flags, 0o600), "ab", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_EX)  # against the other workers
-            size = os.fstat(file.fileno()).st_size
-            torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"  # by a crash or a full disk
-            file.write(b"\n" + text if torn else text)
+            while records:
+                _write_some(file.fileno(), records)
+
+
+def _write_some(descriptor: int, records: list[dict[str, Any]]) -> None:
+    """Takes the first records from the list as far as they are written, and leaves no part of another."""
+    size = os.fstat(descriptor).st_size
+    if size and os.pread(descriptor, 1, size - 1) != b"\n":  # torn by a crash
+        size += os.write(descriptor, b"\n")
+    # ASCII only: nothing that a caller wrote can end a line or steer a terminal.
+    text = "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records[:_BATCH]).encode()
+    done = 0
+    try:
+        while done < len(text):
+            done += os.write(descriptor, text[done:])
+    except OSError:
+        if (whole := text.rfind(b"\n", 0, done) + 1) < done:
+            try:
+                os.ftruncate(descriptor, size + whole)
+            except OSError:  # as for a file that may only be appended to
+                done += 1  # the next write ends the line, which makes a record that lacks only that whole
+        raise
+    finally:
+        del records[: text.count(b"\n", 0, done)]

@@ -1,9 +1,14 @@
 import hashlib
 import json
+import resource
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 
+import psutil
+import pytest
+
 from agentserve import Agent, Principal
+from agentserve.security import audit
 from tests.support.waiting import until
 from tests.support.wires.http import http_client
 
@@ -98,3 +103,47 @@ async def test_workers_share_the_file_and_lose_no_record(run, tmp_path):
     assert server.stop() == 0
     lines = [line for path in (tmp_path / "audit").iterdir() for line in path.read_text().splitlines()]
     assert [json.loads(line)["skill"] for line in lines] == ["pid"] * served.total()
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+async def test_a_full_disk_neither_repeats_nor_tears_a_record(run, tmp_path, workers):
+    (tmp_path / "app.py").write_text("from agentserve import skill\n@skill\nasync def hi() -> None: ...\n")
+    server = run("app", "--workers", workers, "--no-tls", "--audit-dir", tmp_path / "audit").ready()
+    processes = psutil.Process(server.process.pid).children() if workers > 1 else []
+    (file,) = (tmp_path / "audit").iterdir()
+    padding = b"{}\n" * 500_000  # so that the limit is above every other file
+    file.write_bytes(padding)
+
+    def allow(size):
+        for process in processes or [server.process]:
+            resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+    def requests():
+        return [json.loads(line)["request"] for line in file.read_bytes()[len(padding) :].splitlines()]
+
+    allow(len(padding) + 1)
+    async with http_client(server) as web:
+        for _ in range(40):
+            assert (await web.post("/app/hi", headers={"connection": "close"})).is_success
+        server.wait_for("cannot be written")
+    for room in (1000, 2000):  # each ends in the middle of the records that wait
+        allow(len(padding) + room)
+        await until(lambda room=room: file.stat().st_size > len(padding) + room - 500)
+    allow(resource.RLIM_INFINITY)
+    assert server.stop() == 0
+    assert len(requests()) == len(set(requests())) == 40
+
+
+async def test_records_beyond_the_backlog_are_counted_once(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(audit, "BACKLOG", 3)
+    folder = tmp_path / "audit"
+    server = await serve(Agent("sample", skills=[echo]), audit_dir=folder)
+    folder.rename(tmp_path / "away")
+    async with http_client(server) as web:
+        for _ in range(20):
+            await web.post("/sample/echo", json={"text": "hi"})
+    folder.mkdir()
+    await server.__aexit__(None, None, None)
+    records = [json.loads(line) for path in folder.iterdir() for line in path.read_text().splitlines()]
+    assert [record["op"] for record in records].count("call") == 3
+    assert sum(record.get("count", 0) for record in records) == 17
