@@ -14,6 +14,7 @@ from agentserve.server.process.main import serve_until_signalled
 from agentserve.server.server import Server
 from agentserve.server.settings.environment import load_env_file
 from agentserve.server.targets import load_agents
+from agentserve.server.telemetry import stderr
 
 if TYPE_CHECKING:
     from agentserve.bridges.mcp.bridge import McpBridge
@@ -36,6 +37,7 @@ def command(
     except ImportError as error:
         raise MissingExtra("MCP", "mcp", error) from None
 
+    stderr.install()
     streams = Streams()
     if env_file is not None:
         load_env_file(env_file)

@@ -18,6 +18,7 @@ from agentserve.server.process.supervisor import Supervisor
 from agentserve.server.server import Server
 from agentserve.server.settings.environment import load_env_file
 from agentserve.server.targets import load_agents
+from agentserve.server.telemetry import stderr
 from agentserve.server.telemetry.logs import begin_json_logs, configure_logging, tell_operator
 
 
@@ -30,6 +31,7 @@ def command(target: Target, env_file: EnvFile = None, **settings: Any) -> None:
 def serve(target: str, env_file: Path | None, settings: dict[str, Any]) -> None:
     # A container's first process ignores a signal that it has no handler for, and an import can be slow.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
+    stderr.install()
     try:
         if env_file is not None:
             load_env_file(env_file)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 import uvloop
 
 from agentserve.server.server import Server
+from agentserve.server.telemetry import stderr
 from agentserve.server.telemetry.logs import configure_logging, tell_operator
 
 _YOUNG_OBJECTS = 20_000
@@ -51,6 +52,7 @@ async def _serve(server: Server, on_ready: Callable[[], None], signals: Sequence
             signalled = True
             loop.call_soon_threadsafe(begin_stopping)
         elif number == signal.SIGINT:
+            stderr.drain(0.5)
             os._exit(128 + number)
 
     def begin_stopping() -> None:

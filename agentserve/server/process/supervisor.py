@@ -24,6 +24,7 @@ from agentserve.core.problems import SetupError
 from agentserve.server.listeners import mqtt, unix
 from agentserve.server.server import Server
 from agentserve.server.shared import Shared, claim_port
+from agentserve.server.telemetry import stderr
 from agentserve.transports.sockets import BACKLOG, bind_tcp
 
 log = logging.getLogger("agentserve")
@@ -118,6 +119,7 @@ class Supervisor:
     def _on_signal(self, number: int) -> None:
         if self._running.cancel_called and number == signal.SIGINT:
             self._signal_all(signal.SIGKILL)
+            stderr.drain(0.5)
             os._exit(128 + number)
         self._running.cancel()
 

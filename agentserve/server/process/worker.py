@@ -14,6 +14,7 @@ from agentserve.server.process.main import serve_until_signalled, stop_when_orph
 from agentserve.server.server import Server
 from agentserve.server.shared import Shared
 from agentserve.server.targets import load_agents
+from agentserve.server.telemetry import stderr
 from agentserve.server.telemetry.logs import begin_json_logs
 from agentserve.server.tracebacks import print_users_traceback
 
@@ -21,6 +22,7 @@ from agentserve.server.tracebacks import print_users_traceback
 def main(descriptor: int) -> int:
     # A terminal sends Ctrl-C to every process, and the supervisor decides what it means.
     signal.signal(signal.SIGINT, lambda number, frame: None)
+    stderr.install()
     control = socket.socket(fileno=descriptor)
     control.setblocking(True)
     with control.makefile("rb") as lines:

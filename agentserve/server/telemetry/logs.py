@@ -17,6 +17,7 @@ from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.problems import quoted
 from agentserve.server.settings.environment import read_environment
+from agentserve.server.telemetry import stderr
 
 call_log = logging.getLogger("agentserve.calls")
 
@@ -31,6 +32,8 @@ def configure_logging(log_format: str, level: str) -> None:
     handler = logging.StreamHandler(real_stderr())
     text = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s", "%H:%M:%S")
     handler.setFormatter(JsonFormatter() if log_format == "json" else text)
+    if writer := stderr.writer():
+        writer.notice = lambda text: handler.format(_record("agentserve", "WARNING", text))
     logging.basicConfig(handlers=[handler], level=level.upper(), force=log_format == "json")
     logging.captureWarnings(log_format == "json")
     if log_format == "json":
@@ -58,7 +61,11 @@ def tell_operator(log_format: str, text: str) -> None:
 
 
 def _json_line(logger: str, level: str, text: str) -> str:
-    return JsonFormatter().format(logging.makeLogRecord({"name": logger, "levelname": level, "msg": text}))
+    return JsonFormatter().format(_record(logger, level, text))
+
+
+def _record(logger: str, level: str, text: str) -> logging.LogRecord:
+    return logging.makeLogRecord({"name": logger, "levelname": level, "msg": text})
 
 
 def _log_uncaught(error: BaseException | None) -> None:

@@ -18,6 +18,7 @@ from agentserve.core.calls import Call, Event
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.ports import Service
 from agentserve.core.problems import STATUSES
+from agentserve.server.telemetry import stderr
 from agentserve.server.telemetry.shared_counters import Labels, SharedCounters
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ Gauges = dict[str, tuple[str, Callable[[], Awaitable[float | None]]]]
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_DROPPED_LINES = ("dropped log lines",)  # the one row that is not of calls
 _MOST_CODES = 100
 _GAUGE_SECONDS = 0.25
 _STALE_SECONDS = 10
@@ -64,6 +66,9 @@ class Metrics(Service):
         row[-1] += seconds
 
     async def start(self) -> None:
+        if writer := stderr.writer():
+            row = self._counters.row(_DROPPED_LINES)
+            row[0], writer.dropped = writer.dropped[0], row
         if self._in_flight_file is not None:
             self._publishing.start(self._publish_in_flight(self._in_flight_file))
 
@@ -85,7 +90,7 @@ class Metrics(Service):
             "Calls that are running now.",
             in_flight + self._others_in_flight(),
         )
-        families = [*self._call_families(hidden)]
+        families = [*self._counted_families(hidden)]
         families += [
             GaugeMetricFamily(name, text, value)
             for name, (text, value) in levels.items()
@@ -96,12 +101,16 @@ class Metrics(Service):
         # The process's own metrics, and the user's, would jump about if each scrape met another worker.
         return generate_latest(registry) + (b"" if self._in_flight_file else generate_latest(REGISTRY))
 
-    def _call_families(self, hidden: Collection[str]) -> Iterator[Metric]:
+    def _counted_families(self, hidden: Collection[str]) -> Iterator[Metric]:
         from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 
         totals: dict[Labels, float] = defaultdict(float)
         timings: dict[Labels, list[float]] = defaultdict(lambda: [0.0] * (len(_BUCKETS) + 2))
+        dropped = 0.0
         for labels, row in self._counters.of_all_workers():
+            if labels == _DROPPED_LINES:
+                dropped += row[0]
+                continue
             labels = ("(private)", "", *labels[2:]) if labels[0] in hidden else labels
             totals[labels] += sum(row[:-1])
             timings[labels[:3]] = [sum(pair) for pair in zip(timings[labels[:3]], row, strict=True)]
@@ -116,6 +125,7 @@ class Metrics(Service):
         for labels, row in sorted(timings.items()):
             durations.add_metric(labels, list(zip(bounds, accumulate(row[:-1]), strict=True)), row[-1])
         yield from (calls, durations)
+        yield CounterMetricFamily("agentserve_log_lines_dropped", "Lines that stderr did not take.", dropped)
 
     def _bounded(self, code: str) -> str:
         """A skill may make its codes from callers' text."""
