@@ -116,6 +116,7 @@ class Call:
     # The dispatcher's own.
     stopped: Problem | None = None
     finished: bool = False
+    counted_apart: bool = False  # so not against `max_calls`
     started: float = 0.0
     timeout: float = math.inf
     expires: float = math.inf

@@ -4,9 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from agentserve.core.problems import Problem
+
+# Which of a worker's limits a request counts against. Each is counted apart, so none can crowd out another.
+# A `control` is brief, and may be what frees a place: reading, answering, cancelling or deleting a task.
+CountsAs: TypeAlias = Literal["call", "watcher", "control"]
+
+# The controls that a connection may have under way beyond `max_connection_calls`.
+SPARE_CONTROLS = 256
+_LEAST_ROOM = 10_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,11 +24,30 @@ class Limits:
     max_depth: int = 128
     max_connection_calls: int = 256
     max_calls: int = 10_000
+    max_watchers: int | None = None
     timeout: float = 300.0
     stall_timeout: float = 60.0
     heartbeat: float = 15.0
     threads: int = 40
     input_queue: int = 64
+
+    @property
+    def watchers(self) -> int:
+        """`max_watchers`, which follows `max_calls` unless it is given."""
+        return self.max_watchers or self.max_calls
+
+    def room_for(self, kind: CountsAs) -> int:
+        """How many a worker holds at once. For watchers, that includes those whose caller is not yet known."""
+        if kind == "watcher":
+            return self.watchers + _LEAST_ROOM
+        return self.max_calls if kind == "call" else max(self.max_calls, _LEAST_ROOM)
+
+    def full(self, kind: CountsAs) -> Problem:
+        """The 503 for one too many."""
+        setting = "max_watchers" if kind == "watcher" else "max_calls"
+        limit = self.watchers if kind == "watcher" else self.room_for(kind)
+        what = "operations on tasks" if kind == "control" else f"{kind}s"
+        return at_capacity(f"The server is at its limit of {limit} {what} ({setting}).", setting, limit)
 
 
 class Quota(NamedTuple):

@@ -39,6 +39,15 @@ def asks_for_task(meta: Mapping[str, str]) -> bool:
     return "prefer" in meta and "respond-async" in preferences(meta)
 
 
+def wait(meta: Mapping[str, str]) -> float:
+    """The seconds of `Prefer: wait`. Zero without one, or for one that is not understood."""
+    try:
+        value = float(preferences(meta).get("wait", 0)) if "prefer" in meta else 0.0
+    except ValueError:
+        return 0.0
+    return value if 0 < value < math.inf else 0.0
+
+
 def baggage(meta: Mapping[str, str]) -> dict[str, str]:
     """W3C Baggage, decoded. Broken entries are skipped, as that standard asks."""
     text = meta.get("baggage", "")

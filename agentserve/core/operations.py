@@ -9,8 +9,10 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
+from agentserve.core import meta
 from agentserve.core.calls import Call, Handler
 from agentserve.core.definition.catalog import Catalog
+from agentserve.core.limits import CountsAs
 
 # Starts the path of a route that is served under every agent's base, and under each of its versions.
 AGENT_BASE = "{base}"
@@ -64,8 +66,14 @@ class Operation:
     timing: Literal["unary", "stream", "endless"] = "unary"
     read_only: bool = False  # so a repeat is run again, not answered from memory
     during_drain: bool = False  # otherwise a drain refuses it, and ends it at once if it is endless
+    counts_as: CountsAs = "call"
+    may_wait: bool = False  # it honours `Prefer: wait`, and then counts as a watcher
     # "discovery" is counted by origin, under --discovery-rate-limit unless it has a limit of its own.
     rate_class: Literal["discovery", "caller"] = "discovery"
     rate_limit: str | None = None  # unless --operation-rate-limit gives another
     summary: str | None = None  # with one, it is a row of every agent's OpenAPI document
     returns: str | None = None  # for that row, the name of one of the document's own schemas
+
+    def counted_as(self, given: Mapping[str, str]) -> CountsAs:
+        """For a request with that meta."""
+        return "watcher" if self.may_wait and meta.wait(given) else self.counts_as

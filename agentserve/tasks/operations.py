@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import math
+import functools
 from time import monotonic
 from typing import Any
 
@@ -110,13 +110,31 @@ class TaskOperations:
             read_only=True,
             returns="TaskPage",
         )
-        declare("task.watch", self.watch, "Follow a task", operands=_Watch, read_only=True, timing="endless")
-        declare("task.delete", self.delete, "Erase a task")
+        declare(
+            "task.watch",
+            self.watch,
+            "Follow a task",
+            operands=_Watch,
+            read_only=True,
+            timing="endless",
+            counts_as="watcher",
+        )
+        control = functools.partial(declare, counts_as="control")
+        control("task.delete", self.delete, "Erase a task")
         # A task that a drain is waiting for may itself be waiting for one of these three.
-        declare("task.answer", self.answer, "Answer its question", operands=_Answer, during_drain=True)
-        declare("task.cancel", self.cancel, "Cancel a task", during_drain=True)
+        control("task.answer", self.answer, "Answer its question", operands=_Answer, during_drain=True)
+        control("task.cancel", self.cancel, "Cancel a task", during_drain=True)
         routes = [ROUTES["task.get"], Route("HEAD", ROUTES["task.watch"].path)]  # a stream would never end
-        declare("task.get", self.get, "Read a task", routes=routes, read_only=True, during_drain=True)
+        # A control too, since it tells which question to answer.
+        control(
+            "task.get",
+            self.get,
+            "Read a task",
+            routes=routes,
+            read_only=True,
+            during_drain=True,
+            may_wait=True,
+        )
         dispatcher.operation_stages.append(_refusing_outages)
 
     async def get(self, call: Call, emit: Emit) -> Event:
@@ -202,11 +220,8 @@ class TaskOperations:
 
 def patience(call: Call) -> float:
     """The seconds of `Prefer: wait`, cut so that the wait ends before the call's own time does."""
-    try:
-        seconds = float(meta.preferences(call.meta).get("wait", 0)) if "prefer" in call.meta else 0.0
-    except ValueError:
-        return 0.0  # a preference that is not understood is ignored
-    return min(seconds, 0.9 * (call.expires - monotonic())) if 0 < seconds < math.inf else 0.0
+    seconds = meta.wait(call.meta)
+    return min(seconds, 0.9 * (call.expires - monotonic())) if seconds else 0.0
 
 
 def needs_caller(task: Task) -> bool:

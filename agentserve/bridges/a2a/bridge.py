@@ -12,11 +12,11 @@ from agentserve.bridges.a2a.callers import OPERATIONS, A2aCaller
 from agentserve.bridges.a2a.listing import list_tasks
 from agentserve.bridges.a2a.push import Push
 from agentserve.bridges.a2a.sending import Sending, Started
-from agentserve.bridges.a2a.tasks import Publish, Tasks
+from agentserve.bridges.a2a.tasks import Publish, Tasks, lacks_room
 from agentserve.client.foreign.a2a_errors import refusal
 from agentserve.client.foreign.a2a_parts import Json
 from agentserve.core.dispatch.dispatcher import Dispatcher
-from agentserve.core.problems import Problem, quoted, suggestion
+from agentserve.core.problems import Problem, quoted, suggestion, unavailable
 from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.webhooks.service import Webhooks
 
@@ -65,12 +65,18 @@ class A2aBridge:
             return
         request = requests.read(requests.Send, params)
         reply, history = await self._sending.send(caller, request), request.configuration.history_length
-        if isinstance(reply, Started):
+        if not isinstance(reply, Started):
+            await publish({"message": reply})
+            return
+        try:
             await self.tasks.follow(
                 caller, reply.task, publish, since=reply.since, history=history, turn=True
             )
-        else:
-            await publish({"message": reply})
+        except Problem as problem:
+            if not lacks_room(problem):
+                raise
+            detail = f"{problem.detail} The message was taken: subscribe to the task {reply.task}."
+            raise unavailable(detail, task=reply.task) from None
 
     async def _send(self, caller: A2aCaller, request: requests.Send) -> Json:
         reply, configuration = await self._sending.send(caller, request), request.configuration

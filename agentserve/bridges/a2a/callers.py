@@ -115,6 +115,10 @@ async def _perform(call: Call, emit: Emit) -> Event:
 # The bridge's own operations. As calls, they are limited, timed, drained and recorded like any other.
 _own = functools.partial(Operation, handler=_perform, access=_BridgeOnly(), rate_class="caller")
 OPERATIONS = [
-    *(_own(f"task.a2a.{name}") for name in ("pick", "read", "wait", "push")),
-    _own("task.a2a.follow", timing="endless", during_drain=True),  # it sees out a task that is running here
+    _own("task.a2a.pick"),
+    _own("task.a2a.push"),
+    _own("task.a2a.read", counts_as="control"),  # a cancel and an answer each begin with one
+    _own("task.a2a.wait", counts_as="watcher"),
+    # It sees out a task that is running here.
+    _own("task.a2a.follow", timing="endless", during_drain=True, counts_as="watcher"),
 ]

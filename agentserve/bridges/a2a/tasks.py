@@ -42,6 +42,11 @@ def stored(message: A2aMessage) -> bytes:
     return jsontext.dumps(spelled(message.as_json())[0])
 
 
+def lacks_room(problem: Problem) -> bool:
+    """Whether it is the 503 for too many watchers."""
+    return any(quota["policy"] == "max_watchers" for quota in problem.extensions.get("limits", ()))
+
+
 class _Update(Event):
     """Carries a response through the dispatcher's pacing without writing it as JSON first."""
 
@@ -81,7 +86,7 @@ class Tasks(Service):
         return await caller.work("task.a2a.read", work)
 
     async def wait(self, caller: A2aCaller, task_id: str, history: int | None) -> Json:
-        """The task once it has ended or asks; or as it is, just before the call's time runs out."""
+        """The task once it has ended or asks; or as it is, if time or room for watchers runs out."""
 
         async def work(call: Call, emit: Emit) -> Json:
             latest = await self.repository.wait_until(
@@ -94,7 +99,12 @@ class Tasks(Service):
                 raise task_not_found()
             return await self.snapshot(latest, history)
 
-        return await caller.work("task.a2a.wait", work)
+        try:
+            return await caller.work("task.a2a.wait", work)
+        except Problem as problem:
+            if not lacks_room(problem):
+                raise
+        return await self.get(caller, task_id, history)  # the message was taken, so a 503 would be untrue
 
     async def follow(
         self,

@@ -9,11 +9,14 @@ from mcp.shared.inbound import InboundLadderRejection
 from mcp_types import INVALID_REQUEST, PARSE_ERROR
 
 from agentserve.bridges.mcp.request import McpRequest, Message
+from agentserve.core.limits import SPARE_CONTROLS
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import jsontext
 
 # JSON-RPC leaves this code to the server. The problem itself is the error's data.
 _REFUSED = -32000
+# These pass a client that is at its limit, as the operations that they stand for do.
+_CONTROLS = ("tasks/get", "tasks/update", "tasks/cancel")
 
 
 def read_message(text: bytes) -> Message:
@@ -57,7 +60,7 @@ class RequestsInFlight(dict[str | int, McpRequest]):
     def add(self, exchange: McpRequest, limit: int) -> None:
         if exchange.request_id in self:
             raise MCPError(INVALID_REQUEST, f"The id {quoted(exchange.request_id)} is still in use.")
-        if len(self) >= limit:
+        if len(self) >= limit + (SPARE_CONTROLS if exchange.method in _CONTROLS else 0):
             raise MCPError(_REFUSED, f"This client is at its limit of {limit} calls (max_connection_calls).")
         self[exchange.request_id] = exchange
 

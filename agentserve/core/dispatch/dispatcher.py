@@ -25,7 +25,7 @@ from agentserve.core.dispatch.runner import Runner
 from agentserve.core.dispatch.versions import lifecycle_stage, may_ask_for_version, select_agent
 from agentserve.core.dispatch.watchdog import Watchdog, paced
 from agentserve.core.gate import Gate
-from agentserve.core.limits import Limits, at_capacity
+from agentserve.core.limits import CountsAs, Limits
 from agentserve.core.operations import Operation
 from agentserve.core.problems import Problem, quoted, suggestion, too_large, unavailable
 from agentserve.core.values.conversion import reader_for
@@ -64,8 +64,9 @@ class Dispatcher:
         self._admitted: dict[CompiledSkill, Handler] = {}
         self._attempts: dict[CompiledSkill, Handler] = {}
         self._staged: dict[str, Handler] | None = None  # the operations, once running
-        self._flight = InFlight()
+        self._flight = InFlight(limits)
         self.keep = self._flight.keep
+        self.identified = self._flight.identified  # a stage that stands in for `check_and_run` must call it
         self._live = self._flight.live
         self._watchdog = Watchdog(self._live, limits.stall_timeout)
 
@@ -148,6 +149,8 @@ class Dispatcher:
             call.finished = True
             call.runner = None
             self._live.discard(call)
+            if call.counted_apart:
+                self._flight.release(call)
             if self.draining:
                 self._flight.shrank.set()
         if self.observers:
@@ -186,7 +189,13 @@ class Dispatcher:
             )
         if access.reads_operands:
             call.subject = await access.admit(call, self.catalog)
+        self.identified(call)
         return await operation.handler(call, emit)
+
+    def counts_as(self, op: object, given: Mapping[str, str]) -> CountsAs:
+        """The limit for a request with that op and meta. For transports that have limits of their own."""
+        operation = self.operations.get(op) if type(op) is str else None
+        return operation.counted_as(given) if operation else "call"
 
     async def is_same_caller(self, call: Call, credentials: Mapping[str, str]) -> bool:
         """Whether a follow-up that came by a shared channel is from whoever made the call."""
@@ -223,18 +232,40 @@ class Dispatcher:
         if call.stopped is not None:
             raise call.stopped
         limits = self.limits
-        if call.task_id is None:
+        if call.task_id is not None:
+            self._flight.count_apart(call, None)  # the task worker bounds its attempts
+        else:
             # A call made by a skill is part of work that a drain is waiting for.
             if self.draining and call.parent is None:
                 operation = self.operations.get(call.op)
                 if operation is None or not operation.during_drain:
                     raise unavailable("The server is shutting down.", started=False)
-            if len(self._live) + len(self._flight.lingering) >= limits.max_calls:
-                detail = f"The server is at its limit of {limits.max_calls} calls (max_calls)."
-                raise at_capacity(detail, "max_calls", limits.max_calls)
             if len(call.payload) > limits.max_message:
                 raise too_large("The input", limits.max_message)
+            if call.parent is not None and self._is_for_child_task(call):
+                self._flight.count_apart(call, None)  # or a busy server would fail or deadlock the parent
+            elif call.op != "call" and (kind := self.counts_as(call.op, call.meta)) != "call":
+                self._flight.count_apart(call, kind)
+            elif (
+                len(self._live) + len(self._flight.lingering) >= limits.max_calls  # cheap, and seldom so
+                and self._flight.calls >= limits.max_calls
+            ):
+                raise limits.full("call")
         self._live.add(call)
+
+    def _is_for_child_task(self, call: Call) -> bool:
+        """Whether it is a submit or an operation that a running task makes, perhaps through other skills."""
+        parent = call.parent
+        while parent is not None and parent.task_id is None:
+            parent = parent.parent
+        if parent is None:
+            return False
+        if call.op != "call" or meta.asks_for_task(call.meta):
+            return True
+        try:
+            return select_agent(self.catalog, call).find(call.skill).task
+        except Problem:
+            return False  # routing says why
 
     def _route(self, call: Call) -> CompiledSkill:
         skill = call.target = skill_of(call) or self.catalog.find(call.agent).find(call.skill)

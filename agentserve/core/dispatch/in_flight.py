@@ -5,9 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+from collections import Counter
 from typing import Any
 
 from agentserve.core.calls import Call, Emit, Event, Handler
+from agentserve.core.dispatch.watchers import Watchers
+from agentserve.core.limits import CountsAs, Limits
 from agentserve.core.problems import Problem
 
 log = logging.getLogger("agentserve")
@@ -19,13 +22,42 @@ _CLEAN_UP_SECONDS = 2.0
 class InFlight:
     """The dispatcher adds to `live` and takes from it directly, which spares a plain call two methods."""
 
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits) -> None:
         self.live: set[Call] = set()
         self.lingering: set[asyncio.Task[Any]] = set()  # answered, but still on a thread or cleaning up
         self.shrank = asyncio.Event()
+        self._limits = limits
+        self._apart: dict[Call, CountsAs | None] = {}  # the live calls that `max_calls` does not count
+        self._counts: Counter[CountsAs | None] = Counter()  # of those
+        self._lingering_calls: set[asyncio.Task[Any]] = set()  # the lingering that it does count
+        self._watchers = Watchers(limits)
 
     def __len__(self) -> int:
         return len(self.live) + len(self.lingering)
+
+    @property
+    def calls(self) -> int:
+        """How many count against `max_calls`."""
+        return len(self.live) - len(self._apart) + len(self._lingering_calls)
+
+    def count_apart(self, call: Call, kind: CountsAs | None) -> None:
+        """Count a call against another limit than `max_calls`, or against none. Raises 503 at that limit."""
+        if kind is not None and self._counts[kind] >= self._limits.room_for(kind):
+            raise self._limits.full(kind)
+        call.counted_apart = True
+        self._apart[call] = kind
+        self._counts[kind] += 1
+
+    def identified(self, call: Call) -> None:
+        """A watcher takes its place only once its caller is known and let in. Raises 503 if there is none."""
+        if self._apart.get(call) == "watcher":
+            self._watchers.add(call)
+
+    def release(self, call: Call) -> None:
+        """Undoes `count_apart`."""
+        if call in self._apart:
+            self._counts[self._apart.pop(call)] -= 1
+            self._watchers.discard(call)
 
     def detached(self, handler: Handler) -> Handler:
         """Lets the caller be answered at once on a cancel, while a thread keeps all that it holds."""
@@ -38,6 +70,8 @@ class InFlight:
                 if not work.done() and (call.cleaning_up or work.cancel()):
                     call.unwinding = work
                     self.keep(work)
+                    if not call.counted_apart:
+                        self._lingering_calls.add(work)
                 raise
             if isinstance(outcome, Event):
                 return outcome
@@ -67,6 +101,7 @@ class InFlight:
 
     def _forget(self, work: asyncio.Task[Any]) -> None:
         self.lingering.discard(work)
+        self._lingering_calls.discard(work)
         self.shrank.set()
         if not work.cancelled() and not isinstance(outcome := work.result(), Event | Problem | None):
             log.error("A cancelled call failed while cleaning up.", exc_info=outcome)

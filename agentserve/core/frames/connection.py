@@ -13,7 +13,7 @@ from agentserve.core.calls import Call
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.frames.encoding import CallId, Frame, decode_frame
 from agentserve.core.frames.live_call import LiveCall, Send
-from agentserve.core.limits import at_capacity
+from agentserve.core.limits import SPARE_CONTROLS, at_capacity
 from agentserve.core.principals import NO_PEER, Peer
 from agentserve.core.problems import Problem, quoted
 
@@ -58,6 +58,7 @@ class Connection:
         self._prepare = prepare
         self._live: dict[CallId, LiveCall] = {}
         self._tasks: set[asyncio.Task[None]] = set()  # a call's task outlives its id, to send its last event
+        self._spare: set[asyncio.Task[None]] = set()  # those that run controls beyond the limit
         self._closed = False
         self._loop = asyncio.get_running_loop()
 
@@ -95,9 +96,13 @@ class Connection:
                     "conflict", f"The id {quoted(call_id)} belongs to a call that is still running."
                 )
             elif not self._closed:
-                if len(self._tasks) >= self._limits.max_connection_calls:
+                if len(self._tasks) < self._limits.max_connection_calls:
+                    self._start(call_id, op, frame)
+                elif self._dispatcher.counts_as(op, self._meta_of(frame)) == "control":
+                    await self._start_spare(call_id, op, frame)
+                else:
                     await self._make_room()
-                self._start(call_id, op, frame)
+                    self._start(call_id, op, frame)
         except Problem as problem:
             if live is None:
                 await self.refuse(call_id, problem)
@@ -136,10 +141,24 @@ class Connection:
             finishing = self._tasks - {live.task for live in self._live.values()}
             await asyncio.wait(finishing, return_when=asyncio.FIRST_COMPLETED)
         if len(self._tasks) >= limit:
-            detail = f"This connection is at its limit of {limit} calls (max_connection_calls)."
-            raise at_capacity(detail, "max_connection_calls", limit)
+            raise self._full()
 
-    def _start(self, call_id: CallId, op: str, frame: Frame) -> None:
+    async def _start_spare(self, call_id: CallId, op: str, frame: Frame) -> None:
+        """A control passes a full connection. Since each is brief, a flood of them only pauses reading."""
+        while len(self._spare) >= SPARE_CONTROLS:
+            if self._brokered:  # a pause would hold up other callers
+                raise self._full()
+            await asyncio.wait(self._spare, return_when=asyncio.FIRST_COMPLETED)
+        if not self._closed:
+            self._spare.add(task := self._start(call_id, op, frame))
+            task.add_done_callback(self._spare.discard)
+
+    def _full(self) -> Problem:
+        limit = self._limits.max_connection_calls
+        detail = f"This connection is at its limit of {limit} calls (max_connection_calls)."
+        return at_capacity(detail, "max_connection_calls", limit)
+
+    def _start(self, call_id: CallId, op: str, frame: Frame) -> asyncio.Task[None]:
         agent, skill = frame.get("agent"), frame.get("skill")
         if (agent is not None and type(agent) is not str) or (skill is not None and type(skill) is not str):
             raise Problem.of("malformed", "A frame's agent and skill are strings.")
@@ -160,6 +179,7 @@ class Connection:
         self._live[call_id] = live
         live.task = self._loop.create_task(self._run(live))
         self._tasks.add(live.task)
+        return live.task
 
     async def _run(self, live: LiveCall) -> None:
         call = live.call

@@ -16,6 +16,7 @@ from agentserve.client.messages import Update, bad_reply
 from agentserve.client.resolution import origin_of
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition.catalog import Catalog
+from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.operations import AccessRule, Operation
 from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem, quoted, suggestion
@@ -123,7 +124,7 @@ class Gateway(AccessRule):
             await emit(Event("opened"))  # a stream without a chunk is still a stream
         return _event(last if last.kind == "error" else last._replace(kind="result"), callee)
 
-    def forwarding(self, operation: Operation, own: Handler) -> Handler:
+    def forwarding(self, dispatcher: Dispatcher, operation: Operation, own: Handler) -> Handler:
         """The stage by which the task operations also know the gateway's tasks."""
         op = operation.name
 
@@ -137,6 +138,7 @@ class Gateway(AccessRule):
             callee = await self._admit(call, entry_id)
             if origin_of(callee.route.get("url", "")) != place:
                 raise Problem.of("gone", f"The agent {quoted(entry_id)} has moved since it took this task.")
+            dispatcher.identified(call)
             kept = {name: operands[name] for name in ("after", "question", "data") if name in operands}
             updates = self._upstreams[callee.route["kind"]].operate(callee, op, kept | {"task": task})
             try:

@@ -114,7 +114,7 @@ class RegistryService(Service):
             Operation("agents.delete", publishing.delete, access=publishers),
             Operation("agents.invoke", gateway.invoke, access=gateway, timing="stream", rate_limit=limit),
         )
-        runtime.dispatcher.operation_stages.append(gateway.forwarding)
+        runtime.dispatcher.operation_stages.append(functools.partial(gateway.forwarding, runtime.dispatcher))
 
     async def start(self) -> None:
         self._runtime.dispatcher.resources.states[self._agent] = self._search_for_skill

@@ -60,6 +60,9 @@ class LimitSettings(BaseModel):
         _DEFAULT.max_connection_calls, description="Calls at once on a connection."
     )
     max_calls: Count = Field(_DEFAULT.max_calls, description="Calls at once in a worker; more get 503.")
+    max_watchers: int | None = Field(
+        None, gt=0, description="Watches of tasks at once in a worker; more get 503. Default: --max-calls."
+    )
     timeout: Seconds = Field(
         _DEFAULT.timeout, description="Seconds for a call, or between a stream's events."
     )

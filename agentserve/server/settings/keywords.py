@@ -99,6 +99,7 @@ class ServerSettings(TypedDict, total=False):
     max_depth: int
     max_connection_calls: int
     max_calls: int
+    max_watchers: int | None
     timeout: float
     stall_timeout: float
     heartbeat: float

@@ -13,7 +13,7 @@ from agentserve.core.calls import FINAL_EVENTS, Call, Event
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.frames.connection import Connection
 from agentserve.core.frames.encoding import CallId
-from agentserve.core.limits import at_capacity
+from agentserve.core.limits import SPARE_CONTROLS, CountsAs, at_capacity
 from agentserve.core.problems import Problem, quoted
 from agentserve.transports.mqtt import topics
 from agentserve.transports.mqtt.outbox import MqttOutbox
@@ -35,6 +35,7 @@ class Calls:
         self._instance = instance
         self._live: dict[Hashable, list[BrokeredCall]] = {}  # several, if their callers differ
         self._per_topic: Counter[str] = Counter()
+        self._held: Counter[CountsAs] = Counter()  # the unanswered, and the replays
         self._running: set[bytes] = set()  # fingerprints
         self._unanswered: set[BrokeredCall] = set()  # includes those whose last event waits for the outbox
         self._waiting: dict[Hashable, deque[MqttRequest]] = {}
@@ -90,6 +91,7 @@ class Calls:
     def answered(self, live: BrokeredCall) -> None:
         """The outbox has taken that event."""
         self._unanswered.discard(live)
+        self._held[live.kind] -= 1
 
     async def _queue(self, request: MqttRequest) -> None:
         """Checking a caller can be slow. It keeps one call's frames in order, and holds up no other call."""
@@ -139,8 +141,7 @@ class Calls:
             await self._start(request)
 
     async def _callers_own(self, request: MqttRequest, candidates: list[BrokeredCall]) -> BrokeredCall | None:
-        given = request.meta_given()
-        meta = {name: str(value) for name, value in given.items()} if type(given) is dict else {}
+        meta = request.meta_texts()
         for live in candidates:
             if (call := live.call) and await self.dispatcher.is_same_caller(call, meta) and not call.finished:
                 return live
@@ -150,24 +151,27 @@ class Calls:
         operation = self.dispatcher.operations.get(op) if type(op := request.frame.get("op")) is str else None
         # Asked again, an operation that only reads should tell the present.
         fingerprint = None if operation and operation.read_only else request.fingerprint()
-        if self._lacks_room(request):
+        kind = self.dispatcher.counts_as(op, request.meta_texts()) if operation else "call"
+        if self._lacks_room(request, kind):
             await asyncio.sleep(0)  # a burst is read before any of its calls has run
         try:
             self._check_agent(request)
-            if full := self._lacks_room(request):
+            if full := self._lacks_room(request, kind):
                 raise full
         except Problem as problem:
             await self._refuse(request, problem)
             return
         if fingerprint is not None and (record := self.records.find(fingerprint)) is not None:
-            self._tasks.spawn(self._replay(request, record))
+            self._held[kind] += 1
+            self._tasks.spawn(self._replay(request, record, kind))
             return
-        live = BrokeredCall(self, request, self._replies(request), fingerprint)
+        live = BrokeredCall(self, request, self._replies(request), fingerprint, kind)
         await live.connection.receive(request.frame)
         if live.call is not None:
             self._live.setdefault(live.key, []).append(live)
             self._per_topic[request.reply_to] += 1
             self._unanswered.add(live)
+            self._held[kind] += 1
             if fingerprint is not None:
                 self._running.add(fingerprint)
 
@@ -180,20 +184,23 @@ class Calls:
                 "malformed", f"The frame names another agent than its topic. Send it to {topic}."
             )
 
-    def _lacks_room(self, request: MqttRequest) -> Problem | None:
+    def _lacks_room(self, request: MqttRequest, kind: CountsAs) -> Problem | None:
         limits = self.dispatcher.limits
-        if len(self._unanswered) + len(self._tasks) - len(self._waiting) >= limits.max_calls:
-            detail = f"The server is at its limit of {limits.max_calls} calls (max_calls)."
-            return at_capacity(detail, "max_calls", limits.max_calls)
-        if self._per_topic[request.reply_to] >= (most := limits.max_connection_calls):
+        if self._held[kind] >= limits.room_for(kind):
+            return limits.full(kind)
+        most = limits.max_connection_calls
+        if self._per_topic[request.reply_to] >= most + (SPARE_CONTROLS if kind == "control" else 0):
             detail = f"This Response Topic is at its limit of {most} calls (max_connection_calls)."
             return at_capacity(detail, "max_connection_calls", most)
         return None
 
-    async def _replay(self, request: MqttRequest, record: CachedReply) -> None:
+    async def _replay(self, request: MqttRequest, record: CachedReply, kind: CountsAs) -> None:
         replies = self._replies(request)
-        for event in record.events:
-            await replies.send(request.frame["id"], event)
+        try:
+            for event in record.events:
+                await replies.send(request.frame["id"], event)
+        finally:
+            self._held[kind] -= 1
 
     async def _refuse(self, request: MqttRequest, problem: Problem) -> None:
         call_id = request.frame["id"]
@@ -217,10 +224,11 @@ class BrokeredCall:
     task: asyncio.Task[Any] | None = None  # set while the last event waits for the outbox
 
     def __init__(
-        self, owner: Calls, request: MqttRequest, replies: Replies, fingerprint: bytes | None
+        self, owner: Calls, request: MqttRequest, replies: Replies, fingerprint: bytes | None, kind: CountsAs
     ) -> None:
         self.id: CallId = request.frame["id"]
         self.key = request.key
+        self.kind = kind
         self.fingerprint = fingerprint
         self.record = None if fingerprint is None else CachedReply()
         self._owner = owner

@@ -56,6 +56,11 @@ class MqttRequest:
         own = self.frame.get("meta") or {}
         return self.meta | {name.lower(): value for name, value in own.items()} if type(own) is dict else own
 
+    def meta_texts(self) -> dict[str, str]:
+        """`meta_given`, as a call would have it."""
+        given = self.meta_given()
+        return {name: str(value) for name, value in given.items()} if type(given) is dict else {}
+
     def fingerprint(self) -> bytes | None:
         """Equal for the copies of one QoS 1 message. It covers the credentials, and so the caller.
 
