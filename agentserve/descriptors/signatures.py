@@ -11,6 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from agentserve.core import open_files
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition.catalog import CompiledAgent
 from agentserve.core.dispatch.access import AgentVisible, Public
@@ -59,6 +60,8 @@ class Signatures:
             except SetupError as error:
                 if self._signer is None:
                     raise
+                if open_files.ran_out(error):
+                    return self._signer  # and the next request tries again
                 log.error("%s The keys that were read before stay in use.", error)
             else:
                 if self._signer is None or signer.ring.public_keys() != self._signer.ring.public_keys():

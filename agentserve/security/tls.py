@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from agentserve.core import open_files
 from agentserve.core.problems import SetupError
 from agentserve.storage.files import version_of
 
@@ -83,10 +84,15 @@ class Renewal(Generic[T]):
         """Whether `current` has changed."""
         if (versions := list(map(version_of, self._paths))) == self._seen:
             return False
-        self._seen = versions
+        previous, self._seen = self._seen, versions
         try:
-            self.current = self._load()
+            with open_files.reserve.lent():
+                self.current = self._load()
         except (SetupError, OSError) as error:
+            if open_files.ran_out(error):
+                open_files.report("reading the certificate")
+                self._seen = previous  # so the next handshake tries again
+                return False
             log.warning("%s keeps its previous certificate: %s", self._listener, error)
             return False
         return True

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.net.guard import Guard
 from agentserve.client.net.trust import client_context
+from agentserve.core import open_files
 from agentserve.core.calls import Call
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.ports import Child
@@ -45,7 +46,8 @@ class Egress:
 
     @cached_property
     def calls(self) -> ServerCalls:
-        from agentserve.client.outbound import ServerCalls
+        with open_files.reserve.lent():  # or a task would fail for want of a descriptor that it never needed
+            from agentserve.client.outbound import ServerCalls
 
         settings = self._settings
         broker = settings.mqtt or ""  # its login goes to that broker alone

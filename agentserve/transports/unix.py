@@ -15,12 +15,17 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
+from agentserve.core import open_files
+from agentserve.core.calls import Call
 from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.frames.encoding import encode_event
 from agentserve.core.ports import Service
 from agentserve.core.principals import Peer
 from agentserve.core.problems import SetupError
+from agentserve.core.values import jsontext
 from agentserve.descriptors.addresses import Site
 from agentserve.storage.files import locked
+from agentserve.transports.accepting import Acceptor
 from agentserve.transports.lines import FLUSH_SECONDS, LineSession, LineSessions
 from agentserve.transports.sockets import BACKLOG, StallMeter
 
@@ -75,7 +80,7 @@ class UnixListener(Service):
         self._dispatcher = dispatcher
         self._site = site
         self._socket = listening
-        self._server: asyncio.Server | None = None
+        self._acceptor: Acceptor | None = None
         self._sweeper: asyncio.Task[None] | None = None
         self._sessions = LineSessions()
         self._callers: dict[asyncio.Task[Any], _Caller] = {}
@@ -84,18 +89,19 @@ class UnixListener(Service):
         self._site.announce(unix=self._socket.getsockname())
 
     async def start(self) -> None:
-        # Given a plain socket, unlike create_unix_server, this never removes a file that workers share.
-        self._server = await asyncio.start_server(
-            self._serve, sock=self._socket, limit=_READ_SIZE, backlog=BACKLOG
-        )
+        def protocol() -> asyncio.StreamReaderProtocol:
+            return asyncio.StreamReaderProtocol(asyncio.StreamReader(_READ_SIZE), self._serve)
+
+        self._acceptor = Acceptor(self._socket, protocol, self._refusal)
         self._sweeper = asyncio.create_task(self._sweep())
 
     async def stop_accepting(self) -> None:
-        if self._server is not None:
-            self._server.close()
+        if self._acceptor is not None:
+            self._acceptor.stop()
 
     async def close(self) -> None:
-        await self.stop_accepting()
+        if self._acceptor is not None:
+            await self._acceptor.close()
         await self._sessions.flush()
         for caller in self._callers.values():
             caller.writer.close()
@@ -126,6 +132,13 @@ class UnixListener(Service):
         finally:
             caller.drop()
             del self._callers[task]
+
+    def _refusal(self, frames: bytes) -> bytes:
+        """An error for the first frame, if that has an id, and then one without an id for all the others."""
+        problem = open_files.shortage("accepting a connection", started=False)
+        event = self._dispatcher.refuse(Call(None, None, b"", {}, "unix"), problem)
+        first = (jsontext.object_in(frames.partition(b"\n")[0]) or {}).get("id")
+        return (encode_event(first, event) if type(first) in (int, str) else b"") + encode_event(None, event)
 
     async def _sweep(self) -> None:
         """Nothing reports a hang-up once the caller has shut its writing side, or while reading is paused."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 
-from agentserve.core import meta
+from agentserve.core import meta, open_files
 from agentserve.core.calls import Call, Event
 from agentserve.core.problems import Problem, quoted
 
@@ -33,9 +33,12 @@ def _problem(call: Call, error: BaseException) -> Problem:
     if isinstance(error, BaseExceptionGroup) and error.split(Problem)[1] is None:
         return _problem(call, error.exceptions[0])  # raised inside the skill's own task group
     if not isinstance(error, Problem):
+        what = f"Skill {call.target}" if call.target and call.op == "call" else f"Operation {quoted(call.op)}"
+        if open_files.ran_out(error):
+            return open_files.shortage(f"{what} failed")
         log.error(
             "%s failed (request %s)",
-            f"Skill {call.target}" if call.target and call.op == "call" else f"Operation {quoted(call.op)}",
+            what,
             call.request_id,
             exc_info=error,
             extra={"request_id": call.request_id, "trace_id": meta.trace_id(call.meta)},

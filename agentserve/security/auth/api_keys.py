@@ -16,6 +16,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, field_validator
 
+from agentserve.core import open_files
 from agentserve.core.principals import Credentials, Mechanism, Principal, Unrecognised, bearer_token
 from agentserve.core.problems import DefinitionError, Problem, SetupError, suggestion, unavailable
 from agentserve.core.values.saved import read_settings
@@ -163,7 +164,11 @@ class APIKeys(Mechanism):
             try:
                 self._reload(self._file)
             except SetupError as error:
-                log.error("%s No API key is accepted until that is mended.", error)
+                if open_files.ran_out(error):
+                    open_files.report("reading the API key file")
+                    self._version, self._check_at = None, 0.0  # the file is not at fault, so try again
+                else:
+                    log.error("%s No API key is accepted until that is mended.", error)
         if self._holders is None:  # the edit that broke the file may have been meant to revoke a key
             if _is_jwt(credentials, key):
                 raise Unrecognised("The API key is not known.")  # a later authenticator judges it
@@ -181,6 +186,8 @@ class APIKeys(Mechanism):
         if (version := version_of(path)) == self._version:
             return
         self._version, self._holders = version, None
+        with open_files.reserve.lent():
+            entries = read_entries(path)
         self._holders = {
             entry.sha256: (
                 Principal(
@@ -188,7 +195,7 @@ class APIKeys(Mechanism):
                 ),
                 entry.expires.timestamp() if entry.expires else math.inf,
             )
-            for entry in read_entries(path)
+            for entry in entries
         }
 
 

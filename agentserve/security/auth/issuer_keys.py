@@ -118,8 +118,9 @@ class IssuerKeys:
             return self._loading
 
     def _run(self, loading: Future[None]) -> None:
-        loop = asyncio.new_event_loop()  # asyncio.run would wait for a name look-up that hangs
+        loop = None
         try:
+            loop = asyncio.new_event_loop()  # asyncio.run would wait for a name look-up that hangs
             self.keys = loop.run_until_complete(self._read())
             self.fresh_until = monotonic() + (FILE_FRESH_FOR if self._file else URL_FRESH_FOR)
             self._failing = False
@@ -129,8 +130,9 @@ class IssuerKeys:
             log.warning("The keys of the issuer %s cannot be loaded: %s", self._issuer, cause)
         finally:
             loading.set_result(None)
-            loop.run_until_complete(loop.shutdown_asyncgens())
-            loop.close()
+            if loop is not None:  # making it takes descriptors
+                loop.run_until_complete(loop.shutdown_asyncgens())
+                loop.close()
 
     async def _read(self) -> list[Key]:
         if self._file is not None:

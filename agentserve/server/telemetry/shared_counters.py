@@ -12,6 +12,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from agentserve.core import open_files
+
 Labels = tuple[str, ...]
 
 MOST_ROWS = 20_000
@@ -40,7 +42,7 @@ class SharedCounters:
             labels = ("other",) * len(labels)
         if labels not in self.rows:
             if self._folder is not None:
-                with self._names.open("a") as file:
+                with open_files.reserve.lent(), self._names.open("a") as file:
                     print(json.dumps(labels), file=file)
             start = len(self.rows) * self._width
             self.rows[labels] = self._cells[start : start + self._width]

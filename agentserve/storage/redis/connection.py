@@ -11,10 +11,13 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 from redis.asyncio import BlockingConnectionPool, ConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
+from redis.exceptions import RedisError
 
+from agentserve.core import open_files
 from agentserve.core.problems import SetupError
 
 PATIENCE = 5
+_POLL_SECONDS = 0.002
 _NOT_A_URL = (
     "--store should look like redis://:PASSWORD@HOST:6379/0, or rediss:// for TLS. "
     "Percent-encode any of / ? # @ [ ] in the password."
@@ -67,7 +70,7 @@ class Location:
 
 def connect(url: str, connections: int = 16) -> Redis:
     """Dials nothing yet. Options in the URL win over those here."""
-    pool = BlockingConnectionPool.from_url(
+    pool = _Pool.from_url(
         url,
         protocol=2,
         max_connections=connections,
@@ -79,6 +82,37 @@ def connect(url: str, connections: int = 16) -> Redis:
     )
     pool.connection_class = _cancellable(pool.connection_class)
     return Redis.from_pool(pool)
+
+
+class _Pool(BlockingConnectionPool):
+    """Shares the connections that it has while there is no descriptor for another.
+
+    redis-py would hand out the one that has just failed to connect, again and again, ahead of those that work.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._turn = asyncio.Lock()
+
+    async def get_connection(self, *arguments: Any, **options: Any) -> Any:
+        if (connection := await self._unless_out_of_descriptors()) is not None:
+            return connection
+        async with asyncio.timeout(PATIENCE), self._turn:  # so only one polls
+            while True:
+                idle = self._available_connections
+                idle.sort(key=lambda connection: connection.is_connected)  # the last is handed out first
+                if (connection := await self._unless_out_of_descriptors()) is not None:
+                    return connection
+                await asyncio.sleep(_POLL_SECONDS)
+
+    async def _unless_out_of_descriptors(self) -> Any:
+        try:
+            return await super().get_connection()  # type: ignore[no-untyped-call]
+        except (RedisError, OSError) as error:
+            if not open_files.ran_out(error):
+                raise
+        open_files.report("connecting to Redis")
+        return None
 
 
 def _cancellable(connection_class: Any) -> Any:

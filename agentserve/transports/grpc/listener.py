@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import grpc
 
+from agentserve.core import open_files
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.limits import Limits
 from agentserve.core.ports import Service
@@ -81,7 +82,9 @@ class GrpcListener(Service, grpc.GenericRpcHandler):
         self._site.announce(grpc=f"{'grpcs' if self._tls else 'grpc'}://{self._address}")
 
     async def start(self) -> None:
-        server = grpc.aio.server(handlers=[self], options=self._options)
+        # gRPC accepts for itself, and leaves callers waiting when it cannot. Past this, it turns them away.
+        room = ("grpc.max_allowed_incoming_connections", open_files.room_for_connections())
+        server = grpc.aio.server(handlers=[self], options=[*self._options, room])
         if self._claim is not None:
             with contextlib.suppress(OSError):
                 self._claim.shutdown(socket.SHUT_RDWR)  # a child that a lifespan forked has a copy
@@ -119,10 +122,11 @@ class GrpcListener(Service, grpc.GenericRpcHandler):
     def _loaded_routes(self) -> GrpcRoutes:
         """Protobuf takes megabytes and tens of milliseconds to import, which a server that gets no RPC is spared."""
         if self._routes is None:
-            from agentserve.transports.grpc.routes import GrpcRoutes
+            with open_files.reserve.lent():
+                from agentserve.transports.grpc.routes import GrpcRoutes
 
-            certified = bool(self._tls and self._tls.client_ca)
-            self._routes = GrpcRoutes(self._dispatcher, self._site, certified, self._ready)
+                certified = bool(self._tls and self._tls.client_ca)
+                self._routes = GrpcRoutes(self._dispatcher, self._site, certified, self._ready)
             if self._stopping is not None:
                 self._routes.health.drain()
         return self._routes

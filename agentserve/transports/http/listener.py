@@ -14,14 +14,23 @@ from weakref import WeakKeyDictionary
 from uvicorn.config import Config
 from uvicorn.server import ServerState
 
+from agentserve.core import open_files
+from agentserve.core.calls import Call
 from agentserve.core.ports import Service
 from agentserve.descriptors.addresses import Site
 from agentserve.security.hosts import authority
+from agentserve.transports.accepting import Acceptor
 from agentserve.transports.http.app import HttpApp
 from agentserve.transports.http.protocols import HttpProtocol, WebSocketProtocol
 from agentserve.transports.http.requests import READ_SECONDS
 from agentserve.transports.lines import FLUSH_SECONDS, LineSessions
-from agentserve.transports.sockets import BACKLOG, StallMeter
+from agentserve.transports.sockets import StallMeter
+
+_LAST_RESPONSE = (
+    b"HTTP/1.1 %b\r\ncache-control: no-store\r\nconnection: close\r\ncontent-length: %d\r\n\r\n%b"
+)
+_ALIVE = b"200 OK\r\ncontent-type: application/json"
+_UNAVAILABLE = b"503 Service Unavailable\r\ncontent-type: application/problem+json\r\nretry-after: 1"
 
 
 class HttpListener(Service):
@@ -40,7 +49,7 @@ class HttpListener(Service):
         self._socket = listening
         self._tls = tls
         self._state = ServerState()
-        self._server: asyncio.Server | None = None
+        self._acceptor: Acceptor | None = None
         self._sweeper: asyncio.Task[None] | None = None
         self._config = Config(
             app,
@@ -71,19 +80,18 @@ class HttpListener(Service):
 
         self._config.load()
         self._sweeper = asyncio.create_task(self._sweep())
-        timers: dict[str, Any] = {"ssl_handshake_timeout": READ_SECONDS} if self._tls else {}
-        self._server = await loop.create_server(
-            protocol, sock=self._socket, ssl=self._tls, backlog=BACKLOG, **timers
-        )
+        self._acceptor = Acceptor(self._socket, protocol, self._refusal, self._tls, READ_SECONDS)
 
     async def stop_accepting(self) -> None:
-        if self._server is not None:
-            self._server.close()
+        if self._acceptor is not None:
+            self._acceptor.stop()
         for connection in list(self._state.connections):
             connection.retire(within=0)
 
     async def close(self) -> None:
         await self.stop_accepting()
+        if self._acceptor is not None:
+            await self._acceptor.close()
         await self._websockets.flush()
         for connection in list(self._state.connections):
             connection.shutdown()
@@ -99,6 +107,17 @@ class HttpListener(Service):
             task.cancel()
         if owned:
             await asyncio.wait(owned, timeout=FLUSH_SECONDS)
+
+    def _refusal(self, request: bytes) -> bytes:
+        if request.startswith(b"GET /healthz "):  # a busy server must not be taken for a dead one
+            head, body = _ALIVE, b'{"status":"ok"}'
+        else:
+            problem = open_files.shortage("accepting a connection", started=False)
+            head, body = (
+                _UNAVAILABLE,
+                self._dispatcher.refuse(Call(None, None, b"", {}, "http"), problem).data,
+            )
+        return _LAST_RESPONSE % (head, len(body), body)
 
     async def _sweep(self) -> None:
         """One pass over the connections at intervals, in place of several timers for each request."""
