@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.waiting import until
+from tests.support.waiting import LONG, expire_calls, until
 
 pytestmark = pytest.mark.two_way
 
@@ -97,10 +97,14 @@ async def test_chunks_flow_by_credit_and_block_no_other_call(wire, probe):
 
 @pytest.mark.raw_frames
 async def test_a_caller_that_never_gives_credit_gets_an_explicit_error(wire_to, sample, probe):
-    wire = await wire_to(sample, stall_timeout=0.5)
-    frames = await (await wire.open("flood", meta={"window": "2"})).rest()
-    assert [frame["event"] for frame in frames] == ["chunk", "chunk", "error"]
-    assert "stall_timeout" in frames[-1]["detail"]
+    wire = await wire_to(sample, stall_timeout=LONG)  # a short one could also cut off a gRPC write
+    call = await wire.open("flood", meta={"window": "2"})
+    assert [(await call.next())["event"] for _ in range(2)] == ["chunk", "chunk"]
+    (running,) = wire.server.runtime.dispatcher.skills_running()
+    await until(lambda: probe.produced == 3 and running.stalled_since)
+    running.stalled_since -= LONG
+    expire_calls(wire.server, 0)
+    assert f"{LONG} s (stall_timeout)" in (await call.next())["detail"]
     assert probe.log == ["cleaned up"]
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from agentserve import Agent, Context, Event, Problem
 from tests.support.sample import sample_agent
-from tests.support.waiting import until
+from tests.support.waiting import LONG, expire_calls, until
 
 TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
 
@@ -34,9 +34,13 @@ async def test_the_context(wire, probe):
 
 async def test_timeouts(wire, probe):
     assert (await wire.problem("hasty"))["code"] == "timeout"
-    problem = await wire.problem("wait", meta={"timeout": "0.3"})
-    assert (problem["status"], problem["code"]) == (504, "timeout")
+    call = await wire.open("wait", meta={"timeout": str(LONG)})
+    await until(lambda: probe.log)
+    expire_calls(wire.server)
+    assert (await call.last())["code"] == "timeout"
     await until(lambda: probe.log == ["waiting", "cleaned up"])
+    problem = await wire.problem("wait", meta={"timeout": "0.05"})
+    assert (problem["status"], problem["code"]) == (504, "timeout")
 
 
 @pytest.mark.raw_frames
@@ -47,9 +51,11 @@ async def test_a_timeout_that_is_no_number(wire):
 
 
 async def test_a_silent_stream_times_out(wire_to, sample):
-    wire = await wire_to(sample, timeout=0.5)
-    frames = await (await wire.open("trickle")).rest()
-    assert [frame.get("data", frame.get("code")) for frame in frames] == ["first", "timeout"]
+    wire = await wire_to(sample, timeout=LONG)
+    call = await wire.open("trickle")
+    assert (await call.next())["data"] == "first"
+    expire_calls(wire.server)
+    assert (await call.next())["code"] == "timeout"
 
 
 @pytest.mark.only_on("http", "websocket", "unix", "grpc")  # on MQTT only follow-ups renew it
@@ -73,8 +79,11 @@ async def test_a_blocked_thread_delays_no_other_call(wire, probe):
 
 async def test_a_timed_out_thread_keeps_its_slot_and_its_dependencies(wire_to, sample, probe):
     wire = await wire_to(sample, max_calls=1)
-    assert (await wire.problem("block", meta={"timeout": "1"}))["code"] == "timeout"
     dispatcher = wire.server.runtime.dispatcher
+    call = await wire.open("block", meta={"timeout": str(LONG)})
+    await until(lambda: "blocking" in probe.log)
+    expire_calls(wire.server)
+    assert (await call.last())["code"] == "timeout"
     assert (dispatcher.in_flight, probe.log) == (1, ["opened", "blocking"])
     probe.release_thread.set()
     await until(lambda: dispatcher.in_flight == 0)

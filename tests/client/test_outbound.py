@@ -10,7 +10,7 @@ from agentserve import Agent, Context, Principal, Problem, SetupError, SyncConte
 from agentserve.client.net.guard import LOOPBACK
 from tests.support.fixtures.client import address_of
 from tests.support.sample import sample_agent
-from tests.support.waiting import until
+from tests.support.waiting import LONG, expire_calls, until
 
 TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
 
@@ -56,7 +56,9 @@ def pair(request, serve, make_client):
         else:
             back = server = await serve([front_agent(**options), sample])  # loopback is not allowed here
         behind = "sample" if request.param == "short form" else address_of(back)
-        return await make_client(server), address_of(server, "front"), behind
+        client = await make_client(server)
+        client.server = server
+        return client, address_of(server, "front"), behind
 
     start.transport = "http" if request.param == "another server" else "inprocess"
     return start
@@ -78,8 +80,11 @@ async def test_cancellation_and_timeouts_reach_the_other_agent(pair, sample, pro
     await until(lambda: probe.log)
     call.cancel()
     await until(lambda: probe.log == ["waiting", "cleaned up"])
+    call = asyncio.create_task(client.call(f"{front}/relay", {"uri": f"{back}/wait"}, timeout=LONG))
+    await until(lambda: probe.log.count("waiting") == 2)
+    expire_calls(client.server)
     with pytest.raises(Problem, match="504 timeout"):
-        await client.call(f"{front}/relay", {"uri": f"{back}/wait"}, timeout=0.5)
+        await call
     await until(lambda: probe.log.count("cleaned up") == 2)
 
 

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import json
 
 import pytest
 
 from agentserve import Agent, Context, Problem
 from tests.bridges.mcp.app import make_agent
-from tests.support.mcp_clients import FORMS, TASKS, accept, begin_session, last_message, post, request, send
-from tests.support.waiting import until
+from tests.support.mcp_clients import FORMS, TASKS, accept, begin_session, post, request, send
+from tests.support.waiting import LONG, until
 
 
 def answering(asked, value, name="review", **params):
@@ -39,12 +40,13 @@ async def test_a_state_is_good_once_and_never_starts_the_call_again(web):
     assert agent.counts["reviews"] == 1
 
 
-async def test_waiting_calls_have_a_cap_and_expire(web):
-    http = await web(make_agent(), mcp=True, mcp_max_waiting=1, mcp_question_timeout=1)
+async def test_waiting_calls_have_a_cap_and_expire(web, expire_timers):
+    http = await web(make_agent(), mcp=True, mcp_max_waiting=1, mcp_question_timeout=LONG)
     review = {"name": "review"}
     first, second = await asyncio.gather(send(http, "tools/call", review), send(http, "tools/call", review))
     first, second = (first, second) if "requestState" in first else (second, first)
     assert code_of(second) == "unavailable"
+    expire_timers()
 
     async def room():
         return "requestState" in await send(http, "tools/call", review)
@@ -53,32 +55,36 @@ async def test_waiting_calls_have_a_cap_and_expire(web):
     assert (await send(http, "tools/call", answering(first, "formal")))["code"] == -32602
 
 
-async def test_a_late_answer_learns_of_the_timeout(web):
+async def test_a_late_answer_learns_of_the_timeout(web, expire_timers):
     http = await web(make_agent(), mcp=True)
-    arguments = {"timeout": 0.2}
+    arguments = {"timeout": LONG}
     asked = await send(http, "tools/call", {"name": "review", "arguments": arguments})
+    expire_timers()
     await until(lambda: not http.server.runtime.dispatcher.in_flight)
     assert (
         code_of(await send(http, "tools/call", answering(asked, "formal", arguments=arguments))) == "timeout"
     )
     call = request("tools/call", {"name": "review", "arguments": arguments})
-    response = await http.post("/mcp", json=call, headers=await begin_session(http))
-    assert (
-        "notifications/cancelled" in response.text and code_of(last_message(response)["result"]) == "timeout"
-    )
+    async with http.stream("POST", "/mcp", json=call, headers=await begin_session(http)) as response:
+        sent = (json.loads(line[5:]) async for line in response.aiter_lines() if line.startswith("data:"))
+        assert (await anext(sent))["method"] == "elicitation/create"
+        expire_timers()
+        withdrawal, last = [message async for message in sent]
+    assert (withdrawal["method"], code_of(last["result"])) == ("notifications/cancelled", "timeout")
 
 
-async def test_a_late_answer_is_not_taken_for_the_next_question(web):
+async def test_a_late_answer_is_not_taken_for_the_next_question(web, expire_timers):
     moved_on = asyncio.Event()
 
     async def review(ctx: Context) -> bool:
         with contextlib.suppress(Problem):
-            await ctx.ask("Save it?", bool, timeout=0.2)
+            await ctx.ask("Save it?", bool, timeout=LONG)
         moved_on.set()
         return await ctx.ask("Delete it?", bool)
 
     http = await web(Agent("a", skills=[review]), mcp=True)
     asked = await send(http, "tools/call", {"name": "review"})
+    expire_timers()
     await moved_on.wait()
     asked = await send(http, "tools/call", answering(asked, True))
     assert asked["inputRequests"]["answer"]["params"]["message"] == "Delete it?"

@@ -2,14 +2,16 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import AsyncIterator, Iterator
 
 import pytest
 
 from agentserve import Agent, Context, Problem, SyncContext, skill
+from agentserve.client.calls import following, invocation
 from agentserve.testing import TestClient
 from tests.support.fixtures.client import address_of
-from tests.support.waiting import until
+from tests.support.waiting import LONG, until
 
 
 @pytest.fixture
@@ -84,10 +86,15 @@ async def test_a_parent_that_waits_leaves_room_for_its_child(host, children):
     assert await asyncio.gather(*(served.client.call("parent") for _ in range(3))) == ["done"] * 3
 
 
-async def test_a_call_that_is_given_up_cancels_its_child_and_a_result_does_not(host, children):
+async def test_a_call_that_is_given_up_cancels_its_child_and_a_result_does_not(
+    host, children, expire_timers, monkeypatch
+):
+    submitted_ids = []  # either child may begin first
+
     def parent(ctx: SyncContext) -> list:
         submitted, codes = ctx.submit("child"), []
-        for wait in (lambda: submitted.result(timeout=0.2), lambda: ctx.call("child", timeout=1)):
+        submitted_ids.append(submitted.id)
+        for wait in (lambda: submitted.result(timeout=0.2), lambda: ctx.call("child", timeout=LONG)):
             with pytest.raises(Problem) as raised:
                 wait()
             codes.append(raised.value.code)
@@ -95,10 +102,15 @@ async def test_a_call_that_is_given_up_cancels_its_child_and_a_result_does_not(h
         submitted.cancel()
         return codes
 
-    served = await host(parent, children)
+    served = await host(parent, children, park_after=600)
     task = await served.client.submit("parent")
+    await until(lambda: len(children.ids) == 2)
+    for module in (invocation, following):  # which keep the call's deadline
+        monkeypatch.setattr(module, "monotonic", lambda: time.monotonic() + LONG)
+    expire_timers()
     await served.asked(task)
-    assert [await status_of(served, each) for each in children.ids] == ["running", "cancelled"]
+    in_order = submitted_ids + [each for each in children.ids if each not in submitted_ids]
+    assert [await status_of(served, each) for each in in_order] == ["running", "cancelled"]
     await served.client.restart()
     await task.answer("")
     assert await task.result() == ["timeout", "timeout"]

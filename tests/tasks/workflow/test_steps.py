@@ -20,8 +20,9 @@ import pytest
 from sqlmodel import Field, Session, SQLModel, StaticPool, create_engine, select
 
 from agentserve import Context, Problem, Step, SyncContext, skill
+from agentserve.tasks.workflow import order
 from agentserve.testing import TestClient
-from tests.support.waiting import until
+from tests.support.waiting import LONG, until
 from tests.support.workflows import Basket
 
 
@@ -494,7 +495,8 @@ async def test_a_step_that_ended_after_the_skill_stopped_waiting_is_late_again(h
     assert sent == ["fallback"]
 
 
-async def test_a_step_that_was_cut_off_does_not_wait_out_another_branch_s_sleeps(host):
+async def test_a_step_that_was_cut_off_does_not_wait_out_another_branch_s_sleeps(host, monkeypatch):
+    monkeypatch.setattr(order, "_SLACK_SECONDS", LONG)  # so that a pause of this process is no missed step
     runs, begun = [], asyncio.Event()
 
     async def beat(ctx: Context) -> bool:

@@ -70,6 +70,7 @@ async def test_a_reader_that_stalls_and_resumes_misses_nothing(web, sample, prob
 
 async def test_a_reader_that_stalls_for_good_is_dropped(web, sample, probe):
     http = await web(sample, stall_timeout=0.3)
-    async with http.stream("POST", "/sample/flood", json={"size": 100_000}):
+    # The first chunk alone overfills the socket's buffers, however early the timeout comes.
+    async with http.stream("POST", "/sample/flood", json={"size": 12_000_000}):
         await until(lambda: probe.log == ["cleaned up"])
         await until(lambda: not http.server.runtime.services["http"]._state.connections)

@@ -20,7 +20,7 @@ from agentserve.transports.grpc import agent_pb2 as pb
 from agentserve.transports.grpc.agent_pb2_grpc import AgentServiceStub
 from tests.support.grpc_calls import bare_failure, call, failure, result
 from tests.support.varied import Node, Record, varied_agent
-from tests.support.waiting import until
+from tests.support.waiting import LONG, expire_calls, until
 
 KEY = "k" * 40
 WITH_KEY = [("x-api-key", KEY)]
@@ -182,10 +182,11 @@ async def test_an_integer_beyond_int64_is_refused_and_never_wrapped(typed):
 
 
 async def test_metadata_deadlines_and_trailers(typed):
-    ended = []
+    begun, ended = [], []
 
     @skill(rate_limit="100/minute")
     async def look(ctx: Context, hang: bool = False) -> str:
+        begun.append(hang)
         try:
             await (asyncio.Event().wait() if hang else asyncio.sleep(0))
         finally:
@@ -196,7 +197,10 @@ async def test_metadata_deadlines_and_trailers(typed):
     rpc = client.Look(t.LookRequest(), metadata=[("x-note", "hi")], timeout=60)
     assert (await rpc).result == "grpc hi True"
     assert "ratelimit" in await rpc.trailing_metadata()
-    assert await bare_failure(client.Look(t.LookRequest(hang=True), timeout=1)) == "DEADLINE_EXCEEDED"
+    rpc = client.Look(t.LookRequest(hang=True), timeout=LONG)
+    await until(lambda: begun == [False, True])
+    expire_calls(client.server, LONG + 10)  # gRPC rounds a timeout up
+    assert await bare_failure(rpc) == "DEADLINE_EXCEEDED"
     await until(lambda: ended == [False, True])
 
 
