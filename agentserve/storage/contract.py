@@ -34,6 +34,10 @@ class StoreError(Exception):
     """The store cannot be used just now. A write that raised this may or may not have happened."""
 
 
+class StoreFull(StoreError):
+    """There is no room for a write, which did not happen. Deleting still works, and so may a small change."""
+
+
 class Record(NamedTuple):
     """What is read and written whole. What grows belongs in its log or its entries."""
 
@@ -76,6 +80,18 @@ class Write(NamedTuple):
     trim: int = 0  # drop the log up to this number, which is not beyond its last
     cut_after: int | None = None  # and beyond this one, before appending
     delete: bool = False  # remove the record instead, with its log and entries
+
+    @property
+    def creates(self) -> bool:
+        return self.expected is None and not self.delete
+
+    def added_bytes(self) -> int:
+        """Roughly. A body that replaces another adds nothing."""
+        if self.delete:
+            return 0
+        body = len(self.record.body) if self.expected in (None, ANY) else 0
+        entries = sum(len(name) + len(value or b"") for name, value in self.entries.items())
+        return body + entries + sum(len(item.data) for item in self.append)
 
 
 class Store(ABC):
@@ -150,7 +166,10 @@ class Store(ABC):
 
     @abstractmethod
     async def tidy(self) -> None:
-        """Called now and then, to free what has expired. It writes, so it also shows that writing works."""
+        """Called now and then, to free what has expired, even in a full store. It also shows that writing works.
+
+        Raises StoreFull until there is room for a new record like those that were refused, up to 1 MiB.
+        """
 
     @abstractmethod
     def counters(self, folder: Callable[[], Path]) -> Counters:

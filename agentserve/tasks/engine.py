@@ -66,7 +66,9 @@ class TaskEngine(Service):
         await self.delivery.stop()
 
     def trouble(self) -> str | None:
-        return "the task store cannot be written" if self.repository.failing else None
+        if self.repository.failing:
+            return "the task store cannot be written"
+        return "the task store is full" if self.repository.full else None
 
     async def queue_depth(self) -> int | None:
         with contextlib.suppress(StoreError):

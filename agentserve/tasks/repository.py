@@ -5,19 +5,22 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from time import monotonic
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
 from agentserve.core.clock import Clock
 from agentserve.core.problems import Problem, unavailable
-from agentserve.storage.contract import ANY, Logged, Record, Store, StoreError, Write
+from agentserve.storage.contract import ANY, Logged, Record, Store, StoreError, StoreFull, Write
 from agentserve.tasks import lifecycle
 from agentserve.tasks.record import INDEXES, KIND, Change, Index, Task, owner_index
 
 log = logging.getLogger("agentserve")
 
 _EVENTS_PER_READ = 256
+_WARN_EVERY_SECONDS = 60.0
 
 # Returns False to write nothing. It may run more than once, each time on the latest record.
 Edit: TypeAlias = Callable[[Change], object]
@@ -29,7 +32,10 @@ class TaskRepository:
         self.store = store
         self.clock = clock or Clock()
         self.observers: list[Callable[[Task], None]] = []  # told of each write that this process makes
-        self.failing = False  # the last write did not go through
+        self.failing = False  # the last write did not go through, for a reason other than room
+        self.full = False  # it refuses new tasks, though deletions and small changes go through
+        self._tidying = asyncio.Lock()
+        self._warned = -math.inf
         self._listeners: dict[str, set[Callable[[], None]]] = {}
         self._telling: Task | None = None  # what this process wrote, while its listeners are told
         # One process's edits of a task go in order, or a chatty skill could starve a cancel.
@@ -119,15 +125,56 @@ class TaskRepository:
         """Make a write, and log the beginning and the end of an outage once each."""
         try:
             outcome = await write
-        except StoreError as error:
-            if not self.failing:
-                log.error("The task store cannot be written (%s). Tasks wait, and new ones get 503.", error)
-            self.failing = True
+        except StoreFull as error:
+            await self._refused(error)
             raise
-        if self.failing and outcome is not False:
-            log.warning("The task store works again.")
-            self.failing = False
+        except StoreError as error:
+            self._set_failing(error)
+            raise
+        if outcome is not False:
+            self._set_failing(None)
         return outcome
+
+    async def tidy(self) -> None:
+        """Free what has expired. This alone decides whether the store is full, since a write may be of any size."""
+        async with self._tidying:
+            await self._tidy()
+
+    async def _tidy(self) -> None:
+        try:
+            await self.store.tidy()
+        except StoreFull as error:
+            if not self.full:
+                log.error(
+                    "The task store is full (%s). New tasks get 503 until some are deleted or expire "
+                    "(--task-retention), or it is given more room.",
+                    error,
+                )
+            self.full, self.failing = True, False
+        except StoreError as error:
+            self._set_failing(error)
+        else:
+            if self.full:
+                log.warning("The task store has room again.")
+            self.full = False
+            self._set_failing(None)
+
+    async def _refused(self, error: StoreFull) -> None:
+        if self.full:
+            return
+        async with self._tidying:
+            if not self.full:
+                await self._tidy()
+        if not self.full and monotonic() > self._warned + _WARN_EVERY_SECONDS:
+            self._warned = monotonic()
+            log.warning("The task store had no room for a write (%s), but takes ordinary ones.", error)
+
+    def _set_failing(self, error: StoreError | None) -> None:
+        if error is not None and not self.failing:
+            log.error("The task store cannot be written (%s). Tasks wait, and new ones get 503.", error)
+        elif error is None and self.failing:
+            log.warning("The task store works again.")
+        self.failing = error is not None
 
     def changed(self, task_id: str | None) -> None:
         groups = self._listeners.values() if task_id is None else [self._listeners.get(task_id, set())]

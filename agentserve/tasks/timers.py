@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import logging
 import math
 from collections.abc import Awaitable, Callable
@@ -67,10 +66,9 @@ class Timers:
     async def _tidy(self) -> None:
         if self._repository.failing:
             self._distrust_leases()
-        if self._repository.failing or monotonic() > self._tidied + _TIDY_SECONDS:
-            with contextlib.suppress(StoreError):
-                await self._repository.checked(self._store.tidy())
-                self._tidied = monotonic()
+        if self._repository.failing or self._repository.full or monotonic() > self._tidied + _TIDY_SECONDS:
+            await self._repository.tidy()
+            self._tidied = monotonic()
 
     async def _each_due(self, index: Index, until: float, act: Callable[[str], Awaitable[None]]) -> None:
         """Those that stay listed, as when a full store cannot take their change, are passed over."""

@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
+import errno
+import os
 import sqlite3
 
 import pytest
 
 from agentserve import Agent, skill
 from agentserve.core.problems import SetupError
-from agentserve.storage.contract import ANY, Record, Write
+from agentserve.storage.contract import ANY, Record, StoreFull, Write
 from agentserve.storage.sqlite.store import SqliteStore
 from tests.support.waiting import until
 from tests.support.wires.http import http_client
@@ -115,3 +117,23 @@ async def test_no_write_or_lookup_walks_an_index(stack, tmp_path):
     assert [record.id for record in await store.find("note", "ann", "6001", 2)] == ["600", "60"]
     await store.tidy()
     assert len(hundreds) < 50
+
+
+async def test_room_to_erase_is_claimed_before_a_write_is_taken(stack, tmp_path, monkeypatch):
+    await (store := SqliteStore(tmp_path / "tasks.db")).open()
+    stack.push_async_callback(store.close)
+    first, second = (Write(Record("note", id, 1, bytes(3_000_000)), None) for id in "ab")
+    assert await store.write(first)
+    assert (tmp_path / "tasks.db-spare").stat().st_blocks * 512 > 3_000_000
+
+    def full_disk(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "posix_fallocate", full_disk)
+    with pytest.raises(StoreFull, match="No space left"):
+        await store.write(second)
+    with pytest.raises(StoreFull):
+        await store.tidy()
+    assert await store.write(first._replace(expected=ANY, delete=True))
+    await store.tidy()
+    assert await store.write(Write(Record("note", "c", 1, bytes(1_000_000)), None))

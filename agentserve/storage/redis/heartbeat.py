@@ -12,6 +12,7 @@ import sys
 from redis import Redis, RedisError
 
 from agentserve.storage.presence import is_stopped
+from agentserve.storage.redis.memory import EVEN_IF_FULL
 
 
 def beat(url: str, key: str, lease: float, parent: int) -> None:
@@ -19,9 +20,8 @@ def beat(url: str, key: str, lease: float, parent: int) -> None:
 
     def renew() -> None:
         with contextlib.suppress(RedisError, OSError):
-            # A full Redis still extends a key.
             if not is_stopped(parent) and not redis.pexpire(key, lasting):
-                redis.set(key, b"", px=lasting)
+                redis.eval(EVEN_IF_FULL + "redis.call('SET', KEYS[1], '', 'PX', ARGV[1])", 1, key, lasting)
 
     renew()
     os.close(sys.stdout.fileno())  # which tells the parent to go on

@@ -15,11 +15,22 @@ import orjson
 from redis.exceptions import RedisError
 
 from agentserve.core.background import Background
-from agentserve.storage.contract import ANY, FORMAT, LOG_BYTES_READ, Logged, Record, Store, StoreError, Write
+from agentserve.storage.contract import (
+    ANY,
+    FORMAT,
+    LOG_BYTES_READ,
+    Logged,
+    Record,
+    Store,
+    StoreError,
+    StoreFull,
+    Write,
+)
 from agentserve.storage.redis import layout
 from agentserve.storage.redis.connection import PATIENCE, Location, connect
 from agentserve.storage.redis.counters import RedisCounters
 from agentserve.storage.redis.layout import index_key, record_key
+from agentserve.storage.redis.memory import EVEN_IF_FULL, RESERVE, is_out_of_memory, require_room
 from agentserve.storage.redis.presence import HeartbeatPresence
 from agentserve.storage.redis.startup import prepare
 
@@ -27,6 +38,7 @@ FAILURES = (RedisError, OSError)
 
 _CONNECTIONS = 32
 _PAGE = 1000
+_MARGIN = 64 * 1024  # beyond what was refused, since the memory that Redis uses wavers
 _RESUBSCRIBE_AFTER = 0.25
 
 
@@ -42,6 +54,9 @@ class RedisStore(Store):
         self._write, self._unlist, self._log, self._sizes = map(
             self._redis.register_script, (layout.WRITE, layout.UNLIST_EXPIRED, layout.LOG, layout.SIZES)
         )
+        self._write_anyway = self._redis.register_script(EVEN_IF_FULL + layout.WRITE)
+        # Since `tidy` last found room: the bytes of the largest write refused, and of all that were made anyway.
+        self._refused = self._overdrawn = 0
         self._offset = time.time() - time.monotonic()  # of Redis's clock from the monotonic one
         self.presence = HeartbeatPresence(
             self.location.url(protocol=2, socket_timeout=PATIENCE, socket_connect_timeout=PATIENCE),
@@ -65,8 +80,18 @@ class RedisStore(Store):
 
     async def write(self, *writes: Write) -> bool:
         keys = [layout.FORMAT_KEY, *(record_key(*write.record[:2]) for write in writes)]
-        arguments = [argument for write in writes for argument in _arguments(write)]
-        return bool(await self._ask(self._write(keys, [FORMAT, self._name, *arguments])))
+        arguments: list[Any] = [FORMAT, self._name, *(part for write in writes for part in _arguments(write))]
+        size = sum(write.added_bytes() for write in writes)
+        try:
+            if size > (_MARGIN if self._refused else RESERVE):
+                await self._ask(require_room(self._redis, size))
+            return bool(await self._ask(self._write(keys, arguments)))
+        except StoreFull:
+            if any(write.creates for write in writes) or self._overdrawn + size > RESERVE:
+                self._refused = max(self._refused, size)
+                raise
+        self._overdrawn += size
+        return bool(await self._ask(self._write_anyway(keys, arguments)))
 
     async def get(self, kind: str, id: str) -> Record | None:
         return _record(kind, id, await self._ask(self._redis.hmget(record_key(kind, id), layout.FIELDS)))
@@ -140,7 +165,12 @@ class RedisStore(Store):
     async def tidy(self) -> None:
         while await self._ask(self._unlist([layout.FORMAT_KEY], [FORMAT, _PAGE])) == _PAGE:
             pass
-        await self.write(Write(Record.value("probe", b"", expires=1), ANY))
+        if self._refused:
+            await self._ask(require_room(self._redis, min(self._refused, RESERVE) + _MARGIN))
+        probe = Write(Record.value("probe", b"", expires=1), ANY)
+        keys = [layout.FORMAT_KEY, record_key(*probe.record[:2])]
+        await self._ask(self._write(keys, [FORMAT, self._name, *_arguments(probe)]))
+        self._refused = self._overdrawn = 0
 
     def counters(self, folder: Callable[[], Path]) -> RedisCounters:
         return RedisCounters(self.location.url())
@@ -149,6 +179,8 @@ class RedisStore(Store):
         try:
             return await command
         except FAILURES as error:
+            if is_out_of_memory(error):
+                raise StoreFull(f"Redis at {self.location} has reached its `maxmemory`") from None
             raise StoreError(f"Redis at {self.location}: {error}") from None
 
     async def _listen(self) -> None:

@@ -16,6 +16,7 @@ from agentserve.storage.formats import newer_format
 
 log = logging.getLogger("agentserve")
 
+WAL_BYTES_KEPT = 16 * 1024 * 1024
 _BUSY_SECONDS = 5.0
 
 
@@ -24,7 +25,7 @@ def connect(path: Path) -> sqlite3.Connection:
     db.execute("PRAGMA synchronous = FULL")
     db.execute("PRAGMA fullfsync = ON")  # on macOS, a plain fsync stops at the drive's cache
     db.execute("PRAGMA secure_delete = ON")  # what is erased must not linger in free pages
-    db.execute("PRAGMA journal_size_limit = 16777216")
+    db.execute(f"PRAGMA journal_size_limit = {WAL_BYTES_KEPT}")
     return db
 
 

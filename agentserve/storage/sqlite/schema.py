@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import sqlite3
 from pathlib import Path
 
 from agentserve.storage.sqlite.files import connect, prepare_file, setting_up
+from agentserve.storage.sqlite.space import make_room_to_open
 
 _REMEDY = "Choose another with --store or --state-dir."
 
@@ -78,7 +80,11 @@ _IMPORT_CATALOGUE = """
 def prepare(path: Path, catalogue: Path | None) -> None:
     """Raises SetupError. If it is cut off, the next start completes it."""
     with setting_up(path, "The store", _REMEDY):
-        prepare_file(path, b"agsv", MIGRATIONS, "The store")
+        try:
+            prepare_file(path, b"agsv", MIGRATIONS, "The store")
+        except sqlite3.OperationalError:
+            make_room_to_open(path)
+            prepare_file(path, b"agsv", MIGRATIONS, "The store")
     if catalogue is None:
         return
     with setting_up(catalogue, "The catalogue", _REMEDY):

@@ -7,23 +7,36 @@ import contextlib
 import os
 import sqlite3
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import orjson
 
 from agentserve.core.background import Background
-from agentserve.storage.contract import ANY, LOG_BYTES_READ, VALUE, Logged, Record, Store, StoreError, Write
+from agentserve.storage.contract import (
+    ANY,
+    LOG_BYTES_READ,
+    VALUE,
+    Logged,
+    Record,
+    Store,
+    StoreError,
+    StoreFull,
+    Write,
+)
 from agentserve.storage.sqlite import schema
 from agentserve.storage.sqlite.counters import SqliteCounters
 from agentserve.storage.sqlite.files import connect
-from agentserve.storage.sqlite.group_commit import GroupCommit
+from agentserve.storage.sqlite.group_commit import Effect, GroupCommit
 from agentserve.storage.sqlite.presence import LockPresence
+from agentserve.storage.sqlite.space import Space
 
 _POLL_SECONDS = 0.02
 _CHANGES_KEPT = 2000
 _PAGE = 500
+_EXPIRED_AT_ONCE = 50_000
+_MARGIN = 64 * 1024  # beyond what was refused, for its indexes, so that the next like it does fit
 _RECORDS = "SELECT kind, id, revision, body, indexes, expires FROM"
 _ONE = "WHERE kind = ? AND id = ?"
 _LIVE = "coalesce(expires > ?, true)"
@@ -41,13 +54,15 @@ class SqliteStore(Store):
         self.path = path.absolute()
         self.presence = LockPresence(self.path)
         self._old_catalogue = old_catalogue and old_catalogue.absolute()
+        self._refused = 0  # the bytes of the largest write that has found no room since `tidy` found some
         self._name = os.urandom(8)  # marks this process's rows in `changes`
         self._written: set[tuple[str, str]] = set()  # in the transaction that is open
 
     async def open(self) -> None:
         await asyncio.to_thread(schema.prepare, self.path, self._old_catalogue)
         self._reader = connect(self.path)
-        self._writer = GroupCommit(connect(self.path), schema.MIGRATIONS, self._announce)
+        self._space = Space(self.path, db := connect(self.path))
+        self._writer = GroupCommit(db, schema.MIGRATIONS, self._announce, self._space)
         [(latest,)] = self._read("SELECT coalesce(max(number), 0) FROM changes")
         self._following = Background()
         self._following.start(self._follow(latest))
@@ -66,7 +81,11 @@ class SqliteStore(Store):
             self._written.update(write.record[:2] for write in writes if write.record.kind != VALUE)
             return True
 
-        return await self._writer.write(apply)
+        try:
+            return await self._writer.write(apply, _effect(writes))
+        except StoreFull:
+            self._refused = max(self._refused, sum(write.added_bytes() for write in writes))
+            raise
 
     async def get(self, kind: str, id: str) -> Record | None:
         found = self._records(f"records {_ONE} AND {_LIVE}", kind, id, time.time())
@@ -122,15 +141,31 @@ class SqliteStore(Store):
         return time.time()
 
     async def tidy(self) -> None:
-        def apply(db: sqlite3.Connection) -> None:
-            expired = "SELECT rowid FROM records WHERE expires <= ? LIMIT 50000"
-            db.execute(f"DELETE FROM records WHERE rowid IN ({expired})", (time.time(),))
+        batch = _EXPIRED_AT_ONCE
+
+        def erase(db: sqlite3.Connection) -> int:
+            expired = "SELECT rowid FROM records WHERE expires <= ? LIMIT ?"
+            erased = db.execute(f"DELETE FROM records WHERE rowid IN ({expired})", (time.time(), batch))
             db.execute(
                 f"DELETE FROM changes WHERE number < (SELECT max(number) FROM changes) - {_CHANGES_KEPT}"
             )
-            db.execute("INSERT INTO changes (writer, records) VALUES (?, '[]')", (self._name,))
+            return erased.rowcount
 
-        await self._writer.write(apply)
+        def probe(db: sqlite3.Connection) -> None:
+            size = min(self._refused, self._space.reserve) + _MARGIN
+            added = db.execute("INSERT INTO changes (writer, records) VALUES (zeroblob(?), '[]')", (size,))
+            self._space.check(new_records=True)
+            db.execute("UPDATE changes SET writer = ? WHERE number = ?", (self._name, added.lastrowid))
+
+        while True:
+            try:
+                if await self._writer.write(erase, "erases") < batch:
+                    break
+            except StoreFull:  # the zeros for that many do not fit in the WAL
+                if not (batch := batch // 32):
+                    raise
+        await self._writer.write(probe)
+        self._refused = 0
 
     def counters(self, folder: Callable[[], Path]) -> SqliteCounters:
         return SqliteCounters(folder() / "rate-limits.db")
@@ -162,6 +197,12 @@ class SqliteStore(Store):
                     seen = number
                     for kind, id in orjson.loads(records) if writer != self._name else ():
                         self._changed(kind, id)
+
+
+def _effect(writes: Sequence[Write]) -> Effect:
+    if any(write.creates for write in writes):
+        return "creates"
+    return "erases" if all(write.delete for write in writes) else "changes"
 
 
 def _holds(db: sqlite3.Connection, write: Write) -> bool:
