@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from agentserve.core import media
-from agentserve.core.limits import Limits
+from agentserve.core.context import Resources
 from agentserve.core.problems import Problem, quoted
 from agentserve.transports.http.app import Endpoint, HttpApp
 from agentserve.transports.http.requests import HttpRequest
@@ -15,8 +15,8 @@ def mount(app: HttpApp, base: str, endpoint: Endpoint) -> None:
         app.route(path, endpoint, ("GET", "POST", "DELETE"))
 
 
-async def json_body(request: HttpRequest, limits: Limits) -> bytes:
-    body, headers = await request.body(limits.max_message), request.headers
+async def json_body(request: HttpRequest, resources: Resources, weight: int = 1) -> bytes:
+    body, headers = await request.body(resources, weight=weight), request.headers
     declared = headers.get("content-type", media.JSON).partition(";")[0].strip().lower()
     if body and not media.is_json(declared):
         detail = f"Send the body as {media.JSON}; this one is {quoted(declared)}."

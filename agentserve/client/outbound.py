@@ -27,6 +27,8 @@ from agentserve.core import meta as meta_entries
 from agentserve.core.calls import Call, Journal
 from agentserve.core.definition.catalog import CompiledSkill, skill_of
 from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.memory import SMALL
+from agentserve.core.meta import CHAIN
 from agentserve.core.outbound.children import label_of
 from agentserve.core.ports import Activity, Child, Entry
 from agentserve.core.problems import Problem
@@ -38,8 +40,6 @@ if TYPE_CHECKING:
     from agentserve.client.remote import RemoteLocator
 
 TRANSPORT = "inprocess"
-# A mark for each call that led to this one, so that a loop is seen even across servers.
-CHAIN = "agent-call-chain"
 MOST_HOPS = 16
 _MOST_CARRIED = 8192
 _CANCEL_SECONDS = 10.0
@@ -52,6 +52,7 @@ class ServerCalls:
     def __init__(self, dispatcher: Dispatcher, site: Site, dialling: Callable[[], Dialling]) -> None:
         self.in_process = InProcessLocator(InProcessConnector(dispatcher, TRANSPORT))
         self._limit = dispatcher.limits.max_message
+        self._memory = dispatcher.resources.memory
         self._site = site
         self._dialling = dialling
 
@@ -140,6 +141,8 @@ class ServerCalls:
 
     def _begin(self, parent: Call, uri: str, params: Any, options: Mapping[str, Any]) -> SkillCall:
         given, locator = _options_for(parent, options), _FromCall(self, parent)
+        if len(parent.payload) > SMALL:  # the call may come back to this worker, by another name
+            self._memory.parents[(given["meta"] or {})[CHAIN].rpartition(",")[2]] = parent
         if parent.journal is None:
             return SkillCall(locator, uri, params, given, self._limit)
         return RecordedCall(parent.journal, locator, uri, params, given, self._limit)

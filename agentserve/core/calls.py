@@ -101,6 +101,8 @@ class Call:
     base_url: str | None = None  # where the caller reached us, for documents that hold addresses
     resource: str | None = None  # the path under base_url that an HTTP caller asked for
     stand_in: Principal | None = None  # owns what a caller without credentials stores
+    screened: Call | None = None  # stood for the same request while its body was still unread
+    verdicts: dict[Any, Principal | Problem | None] | None = None  # on that call: by set of authenticators
 
     # Set from inside the server.
     operands: Any = None  # an operation's, as its model has read them

@@ -7,7 +7,7 @@ import functools
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from agentserve.core.calls import Call
 from agentserve.core.principals import Auth, Authenticator, Credentials, Mechanism, Principal, Unrecognised
@@ -105,7 +105,12 @@ class Gate:
         strict = not probing or self._reads_any_meta
         spend = functools.partial(_spend, self.used_tokens, call) if self.used_tokens is not None else None
         try:
-            principal = await self._ask_in_order(Credentials(meta, call.peer, call.transport, spend))
+            credentials, verdicts = Credentials(meta, call.peer, call.transport, spend), None
+            if meta is call.meta:
+                verdicts = (call.screened or call).verdicts
+            principal = await (
+                self._ask_in_order(credentials) if verdicts is None else self._ask_once(credentials, verdicts)
+            )
         except Problem as problem:
             counts = strict or not isinstance(problem, Unrecognised) or problem.guessable
             if logins is not None and counts and problem.status in (401, 403):
@@ -119,6 +124,20 @@ class Gate:
 
     def _could_be_guess(self, meta: Mapping[str, str]) -> bool:
         return any(not isinstance(one, Mechanism) or one.guessable(meta) for one in self.authenticators)
+
+    async def _ask_once(
+        self, credentials: Credentials, verdicts: dict[Any, Principal | Problem | None]
+    ) -> Principal | None:
+        """A request that was screened comes to a gate twice, and an authenticator may be slow or keep count."""
+        key = tuple(map(id, self.authenticators))
+        if key not in verdicts:
+            try:
+                verdicts[key] = await self._ask_in_order(credentials)
+            except Problem as problem:
+                verdicts[key] = problem
+        if isinstance(verdict := verdicts[key], Problem):
+            raise verdict
+        return verdict
 
     async def _ask_in_order(self, credentials: Credentials) -> Principal | None:
         doubts: dict[str, bool] = {}

@@ -9,6 +9,9 @@ from urllib.parse import unquote
 
 from agentserve.core.problems import Problem, quoted
 
+# A mark for each call that led to this one, so that a loop is seen even across servers.
+CHAIN = "agent-call-chain"
+
 _TRACEPARENT = re.compile(
     r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}(-.*)?"
 )

@@ -46,6 +46,10 @@ class AccessRule(ABC):
     async def identify(self, call: Call) -> None:  # noqa: B027 - few rules need it
         """Runs before the rate limits. Set the call's principal here to have them count it, not its origin."""
 
+    async def screen(self, call: Call, catalog: Catalog) -> None:
+        """Runs before a large body is read. Raise for a caller whom no operands could get admitted."""
+        await self.identify(call)
+
     @abstractmethod
     async def admit(self, call: Call, catalog: Catalog) -> Any:
         """Raises the refusal, or returns what it has looked up, which the handler finds in `call.subject`."""

@@ -46,6 +46,10 @@ class Publishers(AccessRule):
     async def identify(self, call: Call) -> None:
         await self._readers.identify(call)
 
+    async def screen(self, call: Call, catalog: Catalog) -> None:
+        await self.identify(call)
+        await self.admit(call, catalog)
+
     async def admit(self, call: Call, catalog: Catalog) -> Principal | None:
         await self._readers.require(call, WRITE_SCOPE)
         return call.principal

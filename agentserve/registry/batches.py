@@ -85,7 +85,7 @@ def _item_call(batch: Call, position: int, item: Any) -> BatchItem:
         meta["idempotency-key"] = meta["idempotency-key"].strip('"') + f"/{position}"
     call = BatchItem(None, None, jsontext.dumps(item), meta, batch.transport, batch.peer)
     call.base_url, call.resource, call.query = batch.base_url, batch.resource, batch.query
-    call.principal = batch.principal
+    call.principal, call.screened = batch.principal, batch.screened
     call.deadline = batch.expires - 0.1  # so that a slow item fails alone, and the others are reported
     call.request_id = batch.request_id  # one request, for a token that is good for one
     return call

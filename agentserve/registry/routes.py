@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from agentserve.core.calls import Call, Event, Handler, discard
+from agentserve.core.dispatch.screening import screen_agent
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.descriptors.publisher import Publisher
@@ -50,20 +51,22 @@ class RegistryRoutes:
             await self._invoke(request, entry_id)
         elif rest == "search" and (method == "POST" or rest not in self._own):
             _require(method, "POST")
-            await self._operate(request, "agents.search", await self._body(request, {}))
+            await self._operate(request, "agents.search", await self._body(request, "agents.search", {}))
         elif not rest or (rest == "public" and rest not in self._own):
             _require(method, "GET", *(("POST", "DELETE") if writes and not rest else ()))
             if method == "GET":
                 await self._operate(request, "agents.list", _listing(request.query) | {"public": bool(rest)})
             elif method == "POST":
-                await self._operate(request, "agents.put", {"content": await self._body(request)})
+                await self._operate(
+                    request, "agents.put", {"content": await self._body(request, "agents.put")}
+                )
             else:
                 await self._operate(request, "agents.delete", {"url": dict(request.query).get("url")})
         else:
             _require(method, "GET", *(("PUT", "PATCH", "DELETE") if writes else ()))
             operands: dict[str, Any] = {"entry": rest}
             if method in ("PUT", "PATCH"):
-                operands |= {"content": await self._body(request), "merge": method == "PATCH"}
+                operands |= {"content": await self._body(request, "agents.put"), "merge": method == "PATCH"}
             op = {"GET": "agents.get", "DELETE": "agents.delete"}.get(method, "agents.put")
             await self._operate(request, op, operands)
 
@@ -72,8 +75,11 @@ class RegistryRoutes:
         """An agent may well be called `search`."""
         return self._app.dispatcher.catalog.agents
 
-    async def _body(self, request: HttpRequest, empty: Any = None) -> Any:
-        call = await request.invocation(None, None, self._limits)
+    async def _body(self, request: HttpRequest, op: str, empty: Any = None) -> Any:
+        dispatcher = self._app.dispatcher
+        if request.is_upload:
+            await request.screen(request.operation(op), dispatcher.screen, self._limits)
+        call = await request.invocation(None, None, dispatcher.resources)
         if call.content_type is not None or call.input_only or len(call.query) > len(request.query):
             raise Problem.of("unsupported-media-type", "Send application/json.")
         return self._parsed(call.payload) if call.payload.strip() else empty
@@ -89,7 +95,15 @@ class RegistryRoutes:
         await self._reply(request, call, await self._app.dispatch(request, call, discard))
 
     async def _invoke(self, request: HttpRequest, entry_id: str) -> None:
-        call = await request.invocation(None, None, self._limits)
+        dispatcher = self._app.dispatcher
+        if request.is_upload and "agents.invoke" in dispatcher.operations:
+            await request.screen(
+                request.operation("agents.invoke", entry_id), dispatcher.screen, self._limits
+            )
+        elif request.is_upload:  # the body may name the skill
+            check = partial(screen_agent, dispatcher.catalog)
+            await request.screen(request.call(entry_id, None), check, self._limits)
+        call = await request.invocation(None, None, dispatcher.resources)
         operation = dict(request.query).get("operation") or None
         call.query = [pair for pair in call.query if pair[0] != "operation" or pair not in request.query]
         if call.content_type is None and call.payload[:4096].lstrip(b" \t\r\n\xef\xbb\xbf")[:1] == b"[":

@@ -106,8 +106,8 @@ class FailedLogins:
         await self._limiter.enforce(self._rules, origin_of(call), self._tenant, spend=False)
 
     async def failed(self, call: Call) -> None:
-        if call not in self._counted:
-            self._counted.add(call)
+        if (first := call.screened or call) not in self._counted:
+            self._counted.add(first)
             await self._limiter.enforce(self._rules, origin_of(call), self._tenant)
 
 

@@ -8,9 +8,15 @@ import sys
 
 import uvloop
 
-from benchmarks.steadiness import abuse, kills, overload, soak
+from benchmarks.steadiness import abuse, kills, overload, soak, uploads
 
-RUNS = {"abuse": abuse.run, "overload": overload.run, "kills": kills.run, "soak": soak.run}
+RUNS = {
+    "abuse": abuse.run,
+    "overload": overload.run,
+    "uploads": uploads.run,
+    "kills": kills.run,
+    "soak": soak.run,
+}
 
 
 async def run(names: list[str], minutes: float) -> bool:

@@ -56,3 +56,14 @@ async def live_blocks() -> int:
     """Resident memory wanders with the allocator; this shows a leak of even one object a call."""
     gc.collect()
     return sys.getallocatedblocks()
+
+
+@agent.skill
+async def measure(data: str | list[dict[str, int]]) -> int:
+    await asyncio.sleep(0.05)  # or no two would hold their inputs at once
+    return len(data)
+
+
+@agent.skill(task=True)
+async def measure_later(data: str) -> int:
+    return await measure(data)

@@ -49,6 +49,7 @@ class A2aCaller:
     reply_meta: dict[str, str] = field(default_factory=dict)
     # A call that was let in to the request's task. Later ones go on its word, also in a drain.
     admitted: Call | None = None
+    screened: Call | None = None
     # One for all its calls, so that a single-use token is spent once.
     request_id: str = field(default_factory=lambda: os.urandom(12).hex())
 
@@ -58,6 +59,8 @@ class A2aCaller:
         )
         call.op, call.base_url, call.resource, call.deadline = op, self.base_url, self.resource, self.deadline
         call.request_id, call.version = self.request_id, self.version
+        if self.screened is not None:
+            call.screened = self.screened
         if self.admitted is not None:
             call.parent, call.principal = self.admitted, self.admitted.principal
         return call

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from agentserve.core.calls import Call
 from agentserve.core.definition.catalog import Catalog, CompiledAgent
 from agentserve.core.dispatch.identity import Identity
+from agentserve.core.dispatch.screening import screen_gates
 from agentserve.core.dispatch.versions import select_agent, signal_lifecycle
 from agentserve.core.gate import Gate, presents_credentials
 from agentserve.core.operations import AccessRule
@@ -25,6 +26,10 @@ class Public(AccessRule):
 
 class AgentVisible(AccessRule):
     """Whoever may read about the agent that the call names. The subject is that agent."""
+
+    async def screen(self, call: Call, catalog: Catalog) -> None:
+        if all(agent.private for agent in catalog.every_version):
+            await screen_gates(call, (agent.gate for agent in catalog.every_version))
 
     async def admit(self, call: Call, catalog: Catalog) -> CompiledAgent | None:
         return await self.check(call, select_agent(catalog, call))
@@ -46,6 +51,9 @@ class Scopes(AccessRule):
 
     def __init__(self, *scopes: str) -> None:
         self._scopes = frozenset(scopes)
+
+    async def screen(self, call: Call, catalog: Catalog) -> None:
+        await self.admit(call, catalog)
 
     async def admit(self, call: Call, catalog: Catalog) -> None:
         _never_cache(call)
@@ -87,6 +95,9 @@ class _Personal(AccessRule):
     """A caller without credentials is tried again as the call's `stand_in`, which proves only ownership."""
 
     reads_operands = True
+
+    async def screen(self, call: Call, catalog: Catalog) -> None:
+        await screen_gates(call, (skill.gate for skill in catalog.skills()))
 
     async def admit(self, call: Call, catalog: Catalog) -> Any:
         _never_cache(call)

@@ -22,6 +22,7 @@ from agentserve.core.dispatch.identity import Identity
 from agentserve.core.dispatch.in_flight import InFlight
 from agentserve.core.dispatch.request_rules import PLAIN_ACCEPTS, fit_request
 from agentserve.core.dispatch.runner import Runner
+from agentserve.core.dispatch.screening import screen_skill
 from agentserve.core.dispatch.versions import lifecycle_stage, may_ask_for_version, select_agent
 from agentserve.core.dispatch.watchdog import Watchdog, paced
 from agentserve.core.gate import Gate
@@ -172,6 +173,13 @@ class Dispatcher:
             return self.refuse(call, error)
         return self.refuse(call, problem)
 
+    async def screen(self, call: Call) -> None:
+        """Raises the refusal that a call is bound to get, whatever its payload, which is yet to be read."""
+        if call.op == "call":
+            await screen_skill(self.catalog, call)
+        else:
+            await self._operation(call).access.screen(call, self.catalog)
+
     async def perform(self, call: Call, emit: Emit) -> Event:
         """Run an operation as part of a call that is already admitted and timed. Raises its problem."""
         assert self._staged is not None
@@ -205,6 +213,7 @@ class Dispatcher:
     async def drain(self, grace: float) -> None:
         """Refuse new calls, give those in flight `grace` seconds, then cancel the rest."""
         self.draining = True
+        self.resources.memory.refuse_waiting(unavailable("The server is shutting down.", started=False))
         for call in list(self._live):
             operation = self.operations.get(call.op)
             if operation and operation.timing == "endless" and not operation.during_drain:
@@ -285,12 +294,16 @@ class Dispatcher:
         if expires < self._watchdog.due:
             self._watchdog.wake_by(expires)
 
-    async def _operate(self, call: Call, emit: Emit) -> Event:
+    def _operation(self, call: Call) -> Operation:
         operation = self.operations.get(call.op)
         if operation is None:
             raise Problem.of(
                 "malformed", f"There is no op {quoted(call.op)}." + suggestion(call.op, self.operations)
             )
+        return operation
+
+    async def _operate(self, call: Call, emit: Emit) -> Event:
+        operation = self._operation(call)
         timing = "unary" if call.brokered else operation.timing
         self._start_clock(call, math.inf if timing == "endless" else self.limits.timeout)
         return await self.perform(call, paced(call, emit, self._watchdog, renews=timing == "stream"))

@@ -33,6 +33,7 @@ class FollowUps:
         meta = {name: text for name, text in first.meta.items() if name not in _NOT_PASSED_ON}
         call = Call(None, None, jsontext.dumps(operands), meta, first.transport, first.peer)
         call.op, call.principal, call.request_id = op, first.principal, first.request_id
+        call.screened = first.screened
         call.base_url, call.resource, call.deadline = first.base_url, first.resource, first.deadline
         return call
 

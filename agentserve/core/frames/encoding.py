@@ -76,6 +76,11 @@ class LineSplitter:
         self._partial = bytearray()
         self._skipping = False
 
+    @property
+    def pending(self) -> int:
+        """The size so far of the line that has not ended."""
+        return len(self._partial)
+
     def feed(self, data: bytes) -> Iterator[bytes | Problem]:
         *lines, rest = data.split(b"\n")
         for line in lines:

@@ -22,6 +22,7 @@ _LINE_BREAKS = [(char.encode(), b"\\u%04x" % ord(char)) for char in "\u2028\u202
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _EMPTY_PAIR = b"\x01\xff"
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_NOT_SEPARATORS = bytes(set(range(256)) - set(b'[{,:"'))
 
 
 def dumps(value: Any) -> bytes:
@@ -81,15 +82,24 @@ def deeper_than(text: bytes, limit: int) -> bool:
     """Whether JSON text nests beyond `limit`, found without parsing it."""
     if len(text) <= 2 * limit:
         return False
-    if b"\\" in text:
-        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = text.translate(_DEPTH_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
-    if b'"' in marks:
-        marks = b"".join(marks.split(b'"')[::2])
+    marks = _outside_strings(text, _NOT_STRUCTURE).translate(_DEPTH_STEPS)
     # Dropping the innermost pairs takes off one level at most, and twice leaves little of a list of records.
     if marks.replace(_EMPTY_PAIR, b"").replace(_EMPTY_PAIR, b"").count(1) + 2 <= limit:
         return False
     return max(accumulate(memoryview(marks).cast("b")), default=0) > limit
+
+
+def count_values(text: bytes) -> int:
+    """About how many keys and values JSON text holds, found without parsing it."""
+    return len(_outside_strings(text, _NOT_SEPARATORS))
+
+
+def _outside_strings(text: bytes, unwanted: bytes) -> bytes:
+    """What is left of the text without its strings and the `unwanted` bytes, which include no quote."""
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = text.translate(None, unwanted).replace(b'""', b"")
+    return b"".join(marks.split(b'"')[::2]) if b'"' in marks else marks
 
 
 def is_wide(text: bytes) -> bool:

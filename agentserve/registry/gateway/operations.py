@@ -87,6 +87,11 @@ class Gateway(AccessRule):
     async def identify(self, call: Call) -> None:
         await self._readers.identify(call)
 
+    async def screen(self, call: Call, catalog: Catalog) -> None:
+        await self.identify(call)
+        if self._readers.knows_callers:
+            await self._readers.require(call)
+
     async def admit(self, call: Call, catalog: Catalog) -> Callee:
         call.operands = checked(_Invocation, call.params, "The invocation")
         call.agent = call.operands.entry[:500]  # for the logs

@@ -10,8 +10,9 @@ from typing import Any, Protocol
 
 from agentserve.client.errors import ResolutionError
 from agentserve.client.messages import Unreachable, Update
-from agentserve.client.outbound import CHAIN, MOST_HOPS
+from agentserve.client.outbound import MOST_HOPS
 from agentserve.core.calls import Call
+from agentserve.core.meta import CHAIN
 from agentserve.core.problems import Problem, quoted
 from agentserve.registry.catalogue.entries import CatalogueEntry
 from agentserve.registry.catalogue.records import Record

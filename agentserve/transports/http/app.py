@@ -14,6 +14,8 @@ from agentserve.core import operations
 from agentserve.core.calls import Call, Emit, Event, discard
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.dispatch.request_rules import PLAIN_ACCEPTS
+from agentserve.core.dispatch.screening import screen_agent
+from agentserve.core.media import NDJSON_TYPES
 from agentserve.core.problems import Problem
 from agentserve.transports.http.operations import ByMethod, by_path, call_of
 from agentserve.transports.http.origins import OriginPolicy
@@ -110,7 +112,7 @@ class HttpApp:
 
     async def _run(self, request: HttpRequest, op: str, route: operations.Route) -> None:
         operation = self.dispatcher.operations.get(op)  # the dispatcher refuses one that it does not know
-        call = await call_of(request, op, route, operation.operands if operation else None, self._limits)
+        call = await call_of(request, op, route, operation.operands if operation else None, self.dispatcher)
         if operation is None or operation.timing == "unary":
             await self.answer(request, call, route.status)
         else:
@@ -128,6 +130,8 @@ class HttpApp:
     def dispatch(self, request: HttpRequest, call: Call, emit: Emit) -> Awaitable[Event]:
         """Run a call that is cancelled if its caller goes away."""
         link = request.link
+        if request.claim is not None:
+            request.claim.calls.append(call)
         if link is None:
             return self._dispatch_watching(request, call, emit)
         link.on_lost = call.cancel
@@ -173,10 +177,12 @@ class HttpApp:
         finally:
             if request.link is not None:
                 request.link.on_lost = None
+            if request.claim is not None or request.screened is not None:
+                request.release()
 
     async def _refuse(self, request: HttpRequest, problem: Problem) -> None:
         """Answer a request that never became a call, a WebSocket handshake included."""
-        call = request.call(None, None)
+        call = request.screened or request.call(None, None)
         await reply(request, call, self.dispatcher.refuse(call, problem))
 
     async def _unrouted(self, request: HttpRequest) -> None:
@@ -202,7 +208,10 @@ class HttpApp:
         if method != "POST" and method != "GET":
             detail = f"{method} never runs a skill. Use POST, or GET for one that is read_only."
             raise Problem.of("method-not-allowed", detail, headers={"allow": "GET, POST"})
-        call = await request.invocation(agent, skill, self._limits)
+        # An input stream is read only by the skill, which is past its gate.
+        if request.is_upload and method == "POST" and request.media_type not in NDJSON_TYPES:
+            await self._screen(request, agent, version, skill)
+        call = await request.invocation(agent, skill, self.dispatcher.resources)
         if version is not None:
             call.version = version
         if (call.query or "x-session-id" in call.meta) and self.adapt is not None:
@@ -211,6 +220,16 @@ class HttpApp:
             await self._stream(request, call)
         else:
             await reply(request, call, await self.dispatch(request, call, discard))
+
+    async def _screen(
+        self, request: HttpRequest, agent: str | None, version: str | None, skill: str | None
+    ) -> None:
+        call, catalog = request.operation("call", agent, version), self.dispatcher.catalog
+        call.skill = skill
+        check: Callable[[Call], Awaitable[None]] = self.dispatcher.screen
+        if request.is_form and len(catalog.find(agent).versions) > 1:  # one of its fields may be the version
+            check = partial(screen_agent, catalog)
+        await request.screen(call, check, self._limits)
 
     async def _stream(self, request: HttpRequest, call: Call, always: bool = False) -> None:
         stream = EventStream(request, call, self._limits, always)

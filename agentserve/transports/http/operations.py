@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from agentserve.core.calls import Call
-from agentserve.core.limits import Limits
+from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.operations import AGENT_BASE, Operation, Route
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
@@ -33,7 +33,7 @@ def by_path(operations: Iterable[Operation]) -> dict[str, ByMethod]:
 
 
 async def call_of(
-    request: HttpRequest, op: str, route: Route, model: type[BaseModel] | None, limits: Limits
+    request: HttpRequest, op: str, route: Route, model: type[BaseModel] | None, dispatcher: Dispatcher
 ) -> Call:
     call, names = request.operation(op), dict(request.scope["path_params"])
     if route.path.startswith(AGENT_BASE):
@@ -45,7 +45,10 @@ async def call_of(
         for key, operand in route.pairs.items():
             operands[operand] = dict(text.partition("=")[::2] for name, text in call.query if name == key)
     elif route == Route.default(op) or (model and model.model_fields.keys() - names):
-        body = await request.body(limits.max_message)
+        if request.is_upload:
+            await request.screen(call, dispatcher.screen, dispatcher.limits)
+            call = request.operation(op, call.agent, call.version)
+        body = await request.body(dispatcher.resources)
         needed = model and any(
             field.is_required() for name, field in model.model_fields.items() if name not in names
         )

@@ -14,6 +14,7 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 
 from agentserve.core.calls import Call
 from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.memory import SMALL
 from agentserve.core.principals import Peer
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
@@ -30,7 +31,29 @@ _NOWHERE: Any = deque(maxlen=0)
 _END_OF_MESSAGE = b"\x80\x80\x00\x00\x00\x00"
 
 
-class _UnchunkedCycle(RequestResponseCycle):
+class _UploadCycle(RequestResponseCycle):
+    """Its response may come before its body has ended.
+
+    Closing then would reset the connection, and a caller that is still sending would lose the response.
+    """
+
+    lingers = False  # the connection closes once the rest of the body has been discarded
+    discarded = 0
+
+    async def send(self, message: Any) -> None:
+        if message["type"] == "http.response.start":
+            if self.more_body and self.waiting_for_100_continue and message["status"] >= 400:
+                self.keep_alive = False  # the body may never come, and the next request would be taken for it
+        elif self.more_body and not self.keep_alive and not message.get("more_body"):
+            self.keep_alive = self.lingers = True
+        await super().send(message)
+        if self.lingers and not self.more_body:  # it ended while the response waited to be written
+            self.transport.close()
+        elif self.lingers and not self.transport.is_closing() and self.transport.can_write_eof():
+            self.transport.write_eof()
+
+
+class _UnchunkedCycle(_UploadCycle):
     """HTTP/1.0 has no chunks: a stream ends when its connection does."""
 
     async def send(self, message: Any) -> None:
@@ -55,7 +78,7 @@ class HttpProtocol(HttpToolsProtocol):
         super().connection_made(transport)
         tls = transport.get_extra_info("ssl_object")
         peer = Peer(self.client[0] if self.client else None, tls and tls.getpeercert(binary_form=True))
-        self.link = ConnectionInfo(peer, self.send_result)
+        self.link = ConnectionInfo(peer, self.send_result, self.flow.pause_reading)
         self.app_state = {CONNECTION_INFO: self.link}
         self._head_since = monotonic()
 
@@ -74,6 +97,8 @@ class HttpProtocol(HttpToolsProtocol):
             self._head_since = None
             self.link.whole_request = not cycle.more_body and not self.pipeline
             if cycle.more_body:  # httptools would buffer a trailer without end, too
+                if type(cycle) is RequestResponseCycle:
+                    cycle.__class__ = _UploadCycle
                 fresh = self._since_body is None or self.scope is not reading
                 self._since_body = 0 if fresh else (self._since_body or 0) + len(data)
                 if self._since_body > _LONGEST_HEAD:
@@ -100,10 +125,21 @@ class HttpProtocol(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         self._since_body = None
         super().on_body(body)
+        cycle = self.cycle
+        if cycle.response_complete and isinstance(cycle, _UploadCycle):
+            # A refused caller that keeps sending is given the time to reach the end, and read its answer.
+            steps, cycle.discarded = cycle.discarded // SMALL, cycle.discarded + len(body)
+            if cycle.discarded // SMALL > steps and cycle.discarded <= self.dispatcher.limits.max_message:
+                self._idle_since = monotonic()
 
     def on_message_complete(self) -> None:
         if not self._declined:
             super().on_message_complete()
+            cycle = self.cycle
+            if cycle is not None and cycle.response_complete and cycle.scope is self.scope:
+                cycle.more_body = False
+                if isinstance(cycle, _UploadCycle) and cycle.lingers:
+                    self.transport.close()
 
     def _feed(self, data: bytes) -> bytes | None:
         """Returns what must be parsed again."""

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator
+import io
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from urllib.parse import parse_qsl, quote
 
 from starlette.types import Receive, Scope, Send
 
 from agentserve.core.calls import Call
+from agentserve.core.context import Resources
+from agentserve.core.dispatch.failures import error_event
 from agentserve.core.frames.encoding import LineSplitter
 from agentserve.core.limits import Limits
 from agentserve.core.media import NDJSON_TYPES, is_json
+from agentserve.core.memory import SMALL, Claim, cost_of, problem_midway
 from agentserve.core.principals import Peer
 from agentserve.core.problems import Problem, too_large
 from agentserve.core.values import saved
@@ -20,6 +24,8 @@ from agentserve.core.values import saved
 # A request's head must arrive within this time, and its body must grow by the step below as often.
 READ_SECONDS = 10.0
 _BODY_STEP = 4096
+# What TLS may have read ahead on a connection that is paused.
+TLS_BUFFERS = 512 * 1024
 _FORM = "application/x-www-form-urlencoded"
 _MOST_FIELDS = 10_000
 # The key in a scope's `state`. It is absent when another server hosts the application.
@@ -31,10 +37,13 @@ TOO_LARGE = "agentserve.too_large"
 class ConnectionInfo:
     """What our own listener tells the application about a connection, beyond ASGI."""
 
-    __slots__ = ("lost", "on_lost", "peer", "send_result", "whole_request")
+    __slots__ = ("lost", "on_lost", "pause", "peer", "send_result", "whole_request")
 
-    def __init__(self, peer: Peer, send_result: Callable[[object, bytes], bool]) -> None:
+    def __init__(
+        self, peer: Peer, send_result: Callable[[object, bytes], bool], pause: Callable[[], None]
+    ) -> None:
         self.peer = peer
+        self.pause = pause  # stops reading until the next `receive`
         self.send_result = send_result  # given the request's own scope; False means use ASGI
         self.lost = False
         # Learning of a disconnect this way saves a watching task per call.
@@ -54,6 +63,7 @@ class HttpRequest:
     __slots__ = (
         "base_url",
         "body_read",
+        "claim",
         "headers",
         "link",
         "path",
@@ -62,6 +72,7 @@ class HttpRequest:
         "receive",
         "scheme",
         "scope",
+        "screened",
         "send",
     )
 
@@ -85,6 +96,16 @@ class HttpRequest:
         if scope.get("root_path"):
             self.prefix, self.path = quote(scope["root_path"].rstrip("/")), _under_root(scope)
         self.body_read: asyncio.Event | None = None  # only while the body feeds an input stream
+        self.screened: Call | None = None
+        self.claim: Claim | None = None  # only for a large body. The application releases it.
+
+    @property
+    def is_upload(self) -> bool:
+        """Whether a body is still to come that may be large, or that the caller asks leave to send."""
+        if self.link is not None and self.link.whole_request:
+            return False
+        length = self._declared_length()
+        return length is None or length > SMALL or "expect" in self.headers
 
     @property
     def query(self) -> list[tuple[str, str]]:
@@ -94,6 +115,8 @@ class HttpRequest:
         call = Call(agent, skill, payload, self.headers, "http", self.peer)
         call.base_url = self.base_url
         call.resource = self.path
+        if self.screened is not None:
+            call.screened, call.request_id = self.screened, self.screened.request_id
         return call
 
     def operation(self, op: str, agent: str | None = None, version: str | None = None) -> Call:
@@ -101,7 +124,30 @@ class HttpRequest:
         call.op, call.version, call.query, call.accept = op, version, self.query, self.headers.get("accept")
         return call
 
-    async def invocation(self, agent: str | None, skill: str | None, limits: Limits) -> Call:
+    async def screen(self, call: Call, check: Callable[[Call], Awaitable[None]], limits: Limits) -> None:
+        """Judge an upload by its headers. `call` stands for it, also in the record of a refusal."""
+        self.screened, call.verdicts = call, {}
+        timer = asyncio.timeout(limits.timeout)
+        try:
+            async with timer:
+                await check(call)
+        except Problem:
+            raise
+        except Exception as error:
+            late = Problem.of("timeout", f"Checking the caller took over {limits.timeout:g} s (timeout).")
+            problem = error_event(call, late if timer.expired() else error).problem
+            assert problem is not None
+            problem.instance = None  # which would say that it is on record already
+            raise problem from None
+
+    def release(self) -> None:
+        """The request is over."""
+        if self.screened is not None:
+            self.screened.verdicts = None  # a refusal's traceback would keep the body in a cycle
+        if self.claim is not None:
+            self.claim.release()
+
+    async def invocation(self, agent: str | None, skill: str | None, resources: Resources) -> Call:
         """The call that a GET or a POST makes."""
         call = self.call(agent, skill)
         call.accept = self.headers.get("accept", "*/*")
@@ -114,14 +160,14 @@ class HttpRequest:
         if "content-encoding" in self.headers and self.headers["content-encoding"].lower() != "identity":
             raise Problem.of("unsupported-media-type", "Send the body without a Content-Encoding.")
         if declared is None or declared == "application/json":
-            call.payload = await self.body(limits.max_message) or b"{}"
+            call.payload = await self.body(resources) or b"{}"
             return call
-        media_type = declared.partition(";")[0].strip().lower()
+        media_type = self.media_type
         if media_type in NDJSON_TYPES:
             self.body_read = asyncio.Event()
-            call.input, call.input_only = self._lines(limits.max_message, self.body_read), True
+            call.input, call.input_only = self._lines(resources, self.body_read), True
             return call
-        body = await self.body(limits.max_message)
+        body = await self.body(resources, parsed=media_type in (_FORM, "") or is_json(media_type))
         if media_type == _FORM and not _looks_like_json(body):
             call.query = [*call.query, *_pairs(body, "The form")]
         elif media_type in (_FORM, "") or is_json(media_type) or not body:
@@ -130,31 +176,28 @@ class HttpRequest:
             call.payload, call.content_type = body, declared
         return call
 
-    async def body(self, limit: int) -> bytes:
-        """Raises `too-large` as soon as that is known, and `cancelled` if the caller goes away."""
+    async def body(self, resources: Resources, parsed: bool = True, weight: int = 1) -> bytes:
+        """Raises `too-large` as soon as that is known, `unavailable` if there is no room for it, and
+        `cancelled` if the caller goes away. `weight` is for a route that makes more copies than a call does.
+        """
+        limit = resources.limits.max_message
         if self.link is not None and self.link.whole_request:
             body = _content(await self.receive())
             if len(body) > limit:
                 raise too_large("The body", limit)
-            return body
-        declared = self.headers.get("content-length", "")
-        if declared.isascii() and declared.isdigit() and (len(declared) > 18 or int(declared) > limit):
-            raise too_large("The body", limit)
-        parts: list[bytes] = []
-        size = renewed_at = 0
-        try:
-            async with asyncio.timeout(READ_SECONDS) as timer:
-                async for part in self._parts():
-                    parts.append(part)
-                    size += len(part)
-                    if size > limit:
-                        raise too_large("The body", limit)
-                    if size - renewed_at >= _BODY_STEP:
-                        renewed_at = size
-                        timer.reschedule(asyncio.get_running_loop().time() + READ_SECONDS)
-        except TimeoutError:
-            raise Problem(408, "The body arrived too slowly.", headers={"connection": "close"}) from None
-        return b"".join(parts)
+        else:
+            body = await self._read(resources)
+        if len(body) > SMALL:
+            await self._claim(resources).hold(len(body), weight * cost_of(body, parsed))
+        return body
+
+    @property
+    def media_type(self) -> str:
+        return self.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+    @property
+    def is_form(self) -> bool:
+        return self.media_type == _FORM
 
     @contextlib.contextmanager
     def watching(self, on_lost: Callable[[], None]) -> Iterator[None]:
@@ -179,25 +222,94 @@ class HttpRequest:
         finally:
             watcher.cancel()
 
-    async def _parts(self) -> AsyncIterator[bytes]:
-        while True:
-            message = await self.receive()
-            yield _content(message)
-            if not message.get("more_body"):
-                return
+    def _declared_length(self) -> int | None:
+        declared = self.headers.get("content-length", "")
+        return int(declared.lstrip("0")[:19] or 0) if declared.isascii() and declared.isdigit() else None
 
-    async def _lines(self, limit: int, done: asyncio.Event) -> AsyncIterator[bytes]:
-        splitter = LineSplitter(limit)
+    def _claim(self, resources: Resources) -> Claim:
+        if self.claim is None:
+            self.claim = resources.memory.claim(self.screened or self.call(None, None))
+        return self.claim
+
+    async def _read(self, resources: Resources) -> bytes:
+        limit, length = resources.limits.max_message, self._declared_length()
+        if length is not None and length > limit:
+            raise too_large("The body", limit)
+        clock = asyncio.get_running_loop().time
+        renewed_at, deadline = 0, clock() + READ_SECONDS
+        with io.BytesIO() as body:  # unlike a join of parts, it ends without a second copy
+            while True:
+                message = await self._receive_by(deadline)
+                body.write(_content(message))
+                if (size := body.tell()) > limit:
+                    raise too_large("The body", limit)
+                if not message.get("more_body"):
+                    return body.getvalue()
+                message = {}
+                # A declared length alone earns no room, or it would cost nothing to keep others waiting.
+                waited = size > SMALL and await self._make_room(resources, size, length)
+                if waited or size - renewed_at >= _BODY_STEP:
+                    renewed_at, deadline = size, clock() + READ_SECONDS
+
+    async def _make_room(self, resources: Resources, size: int, length: int | None) -> bool:
+        """Note that `size` bytes have come. True if it had to ask for more room."""
+        claim = self._claim(resources)
+        claim.received = size
+        if size <= claim.room:
+            return False
+        if self.link is not None:
+            self.link.pause()
+        await claim.reserve(length, resources.limits.max_message, TLS_BUFFERS * (self.scheme == "https"))
+        return True
+
+    async def _receive_by(self, deadline: float | None) -> Scope:
+        """The next message, unless the body is too slow: for the deadline, or for others who need its room."""
+        claim = self.claim
+        try:
+            async with asyncio.timeout_at(deadline) as timer:
+                if claim is not None:
+                    claim.check()
+                    claim.on_refusal = lambda: None if timer.expired() else timer.reschedule(0)
+                return await self.receive()
+        except TimeoutError:
+            if claim is not None:
+                claim.check()
+            raise Problem(408, "The body arrived too slowly.", headers={"connection": "close"}) from None
+        finally:
+            if claim is not None:
+                claim.on_refusal = None
+
+    async def _lines(self, resources: Resources, done: asyncio.Event) -> AsyncIterator[bytes]:
+        """A large line has room from when it is found to be large until the skill asks for the next."""
+        splitter = LineSplitter(resources.limits.max_message)
         more = True
         while more:
-            message = await self.receive()
+            with _midway():
+                if splitter.pending > SMALL:
+                    await self._make_room(resources, splitter.pending, None)
+                message = await (self._receive_by(None) if splitter.pending > SMALL else self.receive())
             more = message.get("more_body", False)
             if not more:
                 done.set()
             for line in splitter.feed(_content(message) + (b"" if more else b"\n")):
                 if isinstance(line, Problem):
                     raise line
+                if len(line) > SMALL:
+                    with _midway():
+                        await self._claim(resources).hold(len(line), cost_of(line))
                 yield line
+                if self.claim is not None:
+                    self.claim.release()
+            line = b""
+
+
+@contextlib.contextmanager
+def _midway() -> Iterator[None]:
+    """A refusal of part of an input stream must not say that the skill never started."""
+    try:
+        yield
+    except Problem as problem:
+        raise problem_midway(problem) from None
 
 
 def _under_root(scope: Scope) -> str:

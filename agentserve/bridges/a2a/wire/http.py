@@ -22,6 +22,8 @@ from agentserve.client.foreign import a2a_errors as errors
 from agentserve.client.foreign.a2a_parts import Json, whole
 from agentserve.core import media
 from agentserve.core.definition.option_rules import VERSION_SEGMENT
+from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.dispatch.screening import screen_agent
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import jsontext
 from agentserve.transports.http.app import HttpApp
@@ -31,6 +33,8 @@ from agentserve.transports.http.requests import HttpRequest
 from agentserve.transports.http.streams import StreamedResponse
 
 _A2A_JSON = "application/a2a+json"
+# A message is read as JSON, as a model and as parameters, and is kept with its task.
+_WEIGHT = 2
 _PUSH = r"tasks/(?P<taskId>[^/]+)/pushNotificationConfigs"
 # The path, its HTTP methods, and what 1.0 and 0.3 (under `v1/`) call the method.
 _ROUTES = [
@@ -54,17 +58,24 @@ _ROUTES = [
 class _A2aRequest:
     """One request and its reply, in the envelope of its binding."""
 
-    def __init__(self, request: HttpRequest, caller: A2aCaller, bridge: A2aBridge, jsonrpc: bool) -> None:
+    def __init__(
+        self, request: HttpRequest, caller: A2aCaller, dispatcher: Dispatcher, jsonrpc: bool
+    ) -> None:
         self.request = request
         self.caller = caller
         self.id: str | float | None = None
         self.events: StreamedResponse | None = None
-        self._limits = bridge.limits
+        self._dispatcher = dispatcher
+        self._limits = dispatcher.limits
         self._jsonrpc = jsonrpc
 
     async def read(self) -> Any:
         """The body's JSON, or None if it is empty."""
-        body = self.caller.body = await json_body(self.request, self._limits)
+        if self.request.is_upload:
+            call = self.caller.screened = self.caller.call("a2a")
+            check = functools.partial(screen_agent, self._dispatcher.catalog)
+            await self.request.screen(call, check, self._limits)
+        body = self.caller.body = await json_body(self.request, self._dispatcher.resources, _WEIGHT)
         try:
             return jsontext.loads(body, "The body") if body or self._jsonrpc else None
         except Problem as problem:
@@ -122,7 +133,7 @@ class HttpBindings:
             agent, b"", request.headers, request.peer, dispatch, request.base_url, request.path
         )
         caller.version = version
-        exchange = _A2aRequest(request, caller, self._bridge, jsonrpc=not path)
+        exchange = _A2aRequest(request, caller, self._app.dispatcher, jsonrpc=not path)
         try:
             try:
                 await (self._rest(exchange, path) if path else self._jsonrpc(exchange))

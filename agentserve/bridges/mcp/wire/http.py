@@ -41,6 +41,7 @@ from agentserve.bridges.mcp.worker_channel import Line
 from agentserve.core import media
 from agentserve.core.calls import Call
 from agentserve.core.limits import Limits
+from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.transports.http.replies import refusal_headers, respond
@@ -96,12 +97,18 @@ class StreamableHttp:
     async def __call__(self, request: HttpRequest) -> None:
         endpoint = self._bridge.endpoint(request.scope["path"].removeprefix("/mcp"))
         message: Message = {}
-        call = request.call(None, None)
-        call.transport = "mcp"
+        call = _call_of(request)
         try:
             if request.scope["method"] == "POST":
-                message = read_message(await json_body(request, self._limits))
-            caller = await self._identify(endpoint, call, endpoint.tool_named(message))
+                if request.is_upload:
+                    await request.screen(call, functools.partial(self._screen, endpoint), self._limits)
+                message = read_message(await json_body(request, self._bridge.dispatcher.resources))
+                if request.screened is not None:
+                    call = _call_of(request)
+                if request.claim is not None:
+                    request.claim.calls.append(call)
+            principal = await self._identify(endpoint, call, endpoint.tool_named(message))
+            caller = "" if principal is None else repr(principal.identity)
             if is_request(message):
                 await self._serve(request, endpoint, message, call, caller)
             else:
@@ -113,9 +120,14 @@ class StreamableHttp:
             status = ERROR_CODE_HTTP_STATUS.get(error.code, 429)
             await respond_json(request, status, endpoint.refuse(call, message.get("id"), error))
 
-    async def _identify(self, endpoint: McpEndpoint, call: Call, tool: Tool | None) -> str:
+    async def _screen(self, endpoint: McpEndpoint, call: Call) -> None:
+        """The newer revision names the tool in a header, so that its own challenge can be given."""
+        tool = endpoint.toolbox.tools.get(call.meta.get("mcp-name", ""))
+        call.principal = await self._identify(endpoint, call, tool)
+
+    async def _identify(self, endpoint: McpEndpoint, call: Call, tool: Tool | None) -> Principal | None:
         try:
-            principal = await endpoint.toolbox.identify(call, tool)
+            return await endpoint.toolbox.identify(call, tool)
         except Problem:
             # For the record of the refusal.
             if tool is None:
@@ -123,7 +135,6 @@ class StreamableHttp:
             else:
                 call.agent, call.skill = tool.skill.agent.key, tool.skill.id
             raise
-        return "" if principal is None else repr(principal.identity)
 
     async def _follow_up(self, request: HttpRequest, message: Message, caller: str) -> None:
         method, session = request.scope["method"], request.headers.get(_SESSION)
@@ -216,6 +227,12 @@ class StreamableHttp:
         if exchange.log_level is not None and exchange.log_level != level:
             await self._in_every_worker(session, exchange.caller, level=exchange.log_level)
         return response
+
+
+def _call_of(request: HttpRequest) -> Call:
+    call = request.call(None, None)
+    call.transport = "mcp"
+    return call
 
 
 def _revision(request: HttpRequest) -> str:
