@@ -62,6 +62,7 @@ class MemoryBudget:
         self._queue: list[Claim] = []  # those that are whole, then the rest by turn
         self._reading: dict[Claim, None] = {}  # oldest first
         self._children: dict[str, Claim] = {}  # for each parent, the one body that has passed the queue
+        self._overdue: Claim | None = None  # the one shared message that has passed a full budget
         self._turn = 0
         self._ticker: asyncio.TimerHandle | None = None
 
@@ -83,16 +84,20 @@ class MemoryBudget:
         if self._queue:
             self._admit()
 
-    def claim(self, call: Call) -> Claim:
-        """For a body from whoever makes `call`. It holds nothing yet."""
+    def claim(self, call: Call, shared: bool = False) -> Claim:
+        """For a body from whoever makes `call`. It holds nothing yet.
+
+        A `shared` message has other calls behind it, and only reading it tells whom to refuse. So once
+        it has waited its time it is read all the same, one such at a time, and then `hold` does not wait.
+        """
         caller = call.principal.identity if call.principal else call.peer.address or call.peer.uid
         marks = reversed(call.meta.get(meta.CHAIN, "").split(","))
         running = (mark for mark in marks if (parent := self.parents.get(mark)) and not parent.finished)
-        return Claim(self, caller, next(running, None))
+        return Claim(self, caller, next(running, None), shared)
 
     def refuse_waiting(self, problem: Problem) -> None:
-        while self._queue:
-            self._refuse(self._queue[-1], problem)
+        for claim in [claim for claim in self._queue if claim.refusable]:
+            self._refuse(claim, problem)
 
     def _enqueue(self, claim: Claim) -> None:
         """Callers take turns, and each one's bodies go in order."""
@@ -100,8 +105,11 @@ class MemoryBudget:
         claim.turn = -1 if claim.state == "whole" else max([self._turn, *own])
         bisect.insort(self._queue, claim, key=lambda one: one.turn)
         self._admit()
-        while len(self._queue) > 1 and self._held["waiting"] > max(self.size // 4, _LEAST_FOR_WAITING):
-            self._refuse(self._queue[-1], self._full("Too many large bodies are waiting"))
+        for last in self._queue[:0:-1]:
+            if self._held["waiting"] <= max(self.size // 4, _LEAST_FOR_WAITING):
+                break
+            if last.state == "waiting" and last.refusable:
+                self._refuse(last, self._full("Too many large bodies are waiting"))
         if self._queue and self._ticker is None:
             self._tick()
 
@@ -120,8 +128,9 @@ class MemoryBudget:
         if state == "running":
             return quiet or amount - claim.amount <= self.free
         reading = self._held["reading"]
-        if quiet and reading <= self.size // 4:
+        if quiet and reading <= self.size // 4 and all(other.slow for other in self._reading):
             return True
+        # Readers leave room for their copies, or each would wait for it with its text already held.
         return reading + amount <= self.size // 2 and _COPIES * amount - claim.amount <= self.free
 
     def _grant(self, claim: Claim) -> None:
@@ -144,7 +153,9 @@ class MemoryBudget:
         if state == "reading":
             self._reading[claim] = None
             claim.slow, claim.ticks, claim.judged_at = False, 0, claim.received
-        elif state == "idle" and claim.parent is not None and self._children.get(claim.parent) is claim:
+        elif claim is self._overdue and state in ("idle", "running"):
+            self._overdue = None
+        if state == "idle" and claim.parent is not None and self._children.get(claim.parent) is claim:
             del self._children[claim.parent]
 
     def _tick(self) -> None:
@@ -153,11 +164,17 @@ class MemoryBudget:
         for claim in list(self._reading):
             claim.judge_pace()
             slow += claim.amount if claim.slow else 0
-            if claim.slow and slow > self.size // 4 and self._queue:
+            if claim.slow and (slow > self.size // 4 or claim is self._overdue) and self._queue:
                 self._refuse(claim, self._full("The body arrived too slowly while others were waiting"))
                 self._admit()
-        for claim in [claim for claim in self._queue if claim.deadline <= loop.time()]:
-            self._refuse(claim, self._full(f"The body waited {WAIT_SECONDS:g} s"))
+        for claim in list(self._queue):
+            if claim.deadline > loop.time() and not any(call.stopped for call in claim.calls):
+                continue
+            if claim.refusable:
+                self._refuse(claim, self._full(f"The body waited {WAIT_SECONDS:g} s"))
+            elif self._overdue in (None, claim):
+                self._overdue = claim
+                self._grant(claim)
         self._admit()
         self._ticker = loop.call_later(1 / _TICKS_PER_SECOND, self._tick) if self._queue else None
 
@@ -169,7 +186,7 @@ class MemoryBudget:
 class Claim:
     """The room of one body at a time. Its owner must `release` it, and may then use it for the next."""
 
-    def __init__(self, budget: MemoryBudget, caller: Hashable, parent: str | None) -> None:
+    def __init__(self, budget: MemoryBudget, caller: Hashable, parent: str | None, shared: bool) -> None:
         self.received = 0  # of the body so far, which its reader keeps current
         self.refusal: Problem | None = None
         self.on_refusal: Callable[[], None] | None = None  # for one that comes while the body is being read
@@ -182,6 +199,7 @@ class Claim:
         self.wanted: tuple[_State, int] = ("idle", 0)
         self.deadline = 0.0
         self.slow = False
+        self._shared = shared
         self._budget = budget
         self._decided = asyncio.Event()
 
@@ -189,6 +207,10 @@ class Claim:
     def room(self) -> int:
         """How much of the body may be read before `reserve` is due."""
         return self.amount if self.state == "reading" else SMALL
+
+    @property
+    def refusable(self) -> bool:
+        return not self._shared or self.wanted[0] == "running"
 
     async def reserve(self, length: int | None, limit: int, buffers: int = 0) -> None:
         """Wait for room to read on, or raise `unavailable`. `buffers` is what the connection holds meanwhile."""
@@ -198,6 +220,7 @@ class Claim:
 
     async def hold(self, size: int, cost: int) -> None:
         """Wait for room to parse a body that is whole, or raise `unavailable`."""
+        self.on_refusal = None
         await self._wait("whole" if self.state == "reading" else "waiting", size, ("running", cost))
 
     def release(self) -> None:
@@ -239,7 +262,9 @@ class Claim:
     async def _wait(self, state: _State, amount: int, wanted: tuple[_State, int]) -> None:
         self.check()
         self._decided.clear()
-        self.wanted, self.deadline = wanted, asyncio.get_running_loop().time() + WAIT_SECONDS
+        self.wanted = wanted
+        if self is not self._budget._overdue:
+            self.deadline = asyncio.get_running_loop().time() + WAIT_SECONDS
         self._budget._move(self, state, amount)
         self._budget._enqueue(self)
         await self._decided.wait()

@@ -15,6 +15,8 @@ from agentserve.core.frames.outbox import Outbox
 
 # How long last events get to reach their callers once the server has drained.
 FLUSH_SECONDS = 2.0
+# This much of a message is read before it needs room, since many small frames may share one.
+UNCOUNTED = 256 * 1024
 
 
 class LineSession:
@@ -36,6 +38,13 @@ class LineSession:
     async def feed(self, data: bytes) -> None:
         for line in self._splitter.feed(data):
             await self.connection.receive_line(line)
+            if self.connection.claim is not None:
+                self.connection.release_claim()
+
+    @property
+    def pending(self) -> int:
+        """The size so far of the line that has not ended."""
+        return self._splitter.pending
 
     async def finish(self) -> None:
         """Wait for the calls in flight, and for their events to be written."""
@@ -73,6 +82,7 @@ class LineSessions:
         finally:
             self._open.discard(session)
             session.abandon()
+            session.connection.release_claim()
             await session.finish()
 
     async def flush(self) -> None:

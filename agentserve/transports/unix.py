@@ -21,12 +21,12 @@ from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.frames.encoding import encode_event
 from agentserve.core.ports import Service
 from agentserve.core.principals import Peer
-from agentserve.core.problems import SetupError
+from agentserve.core.problems import Problem, SetupError
 from agentserve.core.values import jsontext
 from agentserve.descriptors.addresses import Site
 from agentserve.storage.files import locked
 from agentserve.transports.accepting import Acceptor
-from agentserve.transports.lines import FLUSH_SECONDS, LineSession, LineSessions
+from agentserve.transports.lines import FLUSH_SECONDS, UNCOUNTED, LineSession, LineSessions
 from agentserve.transports.sockets import BACKLOG, StallMeter
 
 _READ_SIZE = 256 * 1024
@@ -119,10 +119,12 @@ class UnixListener(Service):
         assert task is not None
         caller = self._callers[task] = _Caller(self._dispatcher, writer)
         try:
-            with contextlib.suppress(OSError, asyncio.CancelledError):
+            with contextlib.suppress(OSError, Problem, asyncio.CancelledError):
                 async with self._sessions.holding(caller.session) as session:
                     while data := await reader.read(_READ_SIZE):
                         await session.feed(data)
+                        if session.pending > UNCOUNTED:
+                            await caller.make_room()
                     if not caller.hung_up():
                         await session.feed(b"\n")
                         session.connection.end_of_frames()
@@ -154,8 +156,21 @@ class _Caller:
     def __init__(self, dispatcher: Dispatcher, writer: asyncio.StreamWriter) -> None:
         self.writer = writer
         self.meter = StallMeter(dispatcher.limits.stall_timeout)
+        self._resources = dispatcher.resources
         self._socket = writer.get_extra_info("socket")
-        self.session = LineSession(dispatcher, self._write, "unix", peer=_peer(self._socket))
+        self._peer = _peer(self._socket)
+        self.session = LineSession(dispatcher, self._write, "unix", peer=self._peer)
+
+    async def make_room(self) -> None:
+        """Wait until more of a long line may be read. One too slow to keep its room ends the connection."""
+        connection, resources = self.session.connection, self._resources
+        if (claim := connection.claim) is None:
+            call = Call(None, None, b"", {}, "unix", self._peer)
+            claim = connection.claim = resources.memory.claim(call, shared=True)
+            claim.on_refusal = self.drop
+        claim.received = self.session.pending
+        if claim.received > claim.room:
+            await claim.reserve(None, resources.limits.max_message, 3 * _READ_SIZE)
 
     def hung_up(self) -> bool:
         if self.writer.is_closing():

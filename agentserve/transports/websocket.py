@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import logging
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from agentserve.core.calls import Call
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.problems import Problem, too_large
 from agentserve.transports.http.paths import split_skill
-from agentserve.transports.http.requests import TOO_LARGE, HttpRequest
+from agentserve.transports.http.requests import CLAIM, TOO_LARGE, HttpRequest
 from agentserve.transports.lines import LineSession, LineSessions
 
 if TYPE_CHECKING:
@@ -35,6 +36,9 @@ class WebSocketEndpoint:
             # A wrong path fails the handshake, where it is easiest to see.
             self._dispatcher.catalog.find(agent)
         subprotocol, meta = _negotiate(request.headers)
+        if request.link is not None:
+            memory = self._dispatcher.resources.memory
+            request.link.claim_room = partial(memory.claim, request.call(None, None), shared=True)
         await request.receive()
         await request.send({"type": "websocket.accept", "subprotocol": subprotocol})
 
@@ -61,17 +65,25 @@ class WebSocketEndpoint:
             request.link.on_lost = abandon  # reading may be paused
         async with self.sessions.holding(session), contextlib.AsyncExitStack() as stack:
             while (message := await request.receive())["type"] == "websocket.receive":
+                if CLAIM in message:
+                    session.connection.claim = message[CLAIM]
+                    continue
                 if TOO_LARGE in message:
                     await session.connection.refuse(
                         None, too_large("The message", self._dispatcher.limits.max_message)
                     )
                     continue
                 data = message.get("bytes") or (message.get("text") or "").encode()
+                del message  # an idle connection must not keep its last one
                 if rpc is None and self.json_rpc and (b'"jsonrpc"' in data or b'"capability"' in data):
                     rpc = self.json_rpc(self._dispatcher, write, "websocket", prepare=prepare, **options)
                     await stack.enter_async_context(self.sessions.holding(rpc))
                 if rpc is None or not await rpc.take(data):
-                    await session.feed(data if data.endswith(b"\n") else data + b"\n")
+                    data = data if data.endswith(b"\n") else data + b"\n"
+                    await session.feed(data)
+                del data
+                if session.connection.claim is not None:
+                    session.connection.release_claim()
 
 
 def _negotiate(headers: dict[str, str]) -> tuple[str | None, dict[str, str]]:

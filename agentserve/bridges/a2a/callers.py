@@ -24,6 +24,9 @@ from agentserve.tasks.record import Task
 
 T = TypeVar("T")
 
+# In the memory budget. A message is read as JSON, as a model and as parameters, and is kept with its task.
+WEIGHT = 2
+
 
 class BridgeCall(Call):
     work: Callable[[Call, Emit], Awaitable[Any]]  # what one of `OPERATIONS` does

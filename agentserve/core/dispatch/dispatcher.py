@@ -27,6 +27,7 @@ from agentserve.core.dispatch.versions import lifecycle_stage, may_ask_for_versi
 from agentserve.core.dispatch.watchdog import Watchdog, paced
 from agentserve.core.gate import Gate
 from agentserve.core.limits import CountsAs, Limits
+from agentserve.core.memory import Claim, cost_of
 from agentserve.core.operations import Operation
 from agentserve.core.problems import Problem, quoted, suggestion, too_large, unavailable
 from agentserve.core.values.conversion import reader_for
@@ -157,6 +158,21 @@ class Dispatcher:
         if self.observers:
             self._record(call, event)
         return event
+
+    async def dispatch_large(self, call: Call, emit: Emit, claim: Claim | None = None) -> Event:
+        """As `dispatch`, for a payload beyond `SMALL` that is not counted yet. It takes over `claim`."""
+        claim = claim or self.resources.memory.claim(call)
+        claim.calls.append(call)
+        try:
+            try:
+                if len(call.payload) <= self.limits.max_message:
+                    await claim.hold(len(call.payload), cost_of(call.payload))
+            except Problem as problem:
+                call.payload = b"{}"
+                call.cancel(problem)
+            return await self.dispatch(call, emit)
+        finally:
+            claim.release()
 
     def refuse(self, call: Call, error: BaseException) -> Event:
         """End a request that a transport or a bridge turns down itself, so that it is counted and audited."""

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any
 
 import orjson
 from pydantic_core import to_json
 
-from agentserve.core.calls import Call
+from agentserve.core.calls import Call, Handler
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.frames.encoding import CallId, Frame, decode_frame
 from agentserve.core.frames.live_call import LiveCall, Send
 from agentserve.core.limits import SPARE_CONTROLS, at_capacity
+from agentserve.core.memory import SMALL, Claim
 from agentserve.core.principals import NO_PEER, Peer
 from agentserve.core.problems import Problem, quoted
 
@@ -60,6 +62,7 @@ class Connection:
         self._tasks: set[asyncio.Task[None]] = set()  # a call's task outlives its id, to send its last event
         self._spare: set[asyncio.Task[None]] = set()  # those that run controls beyond the limit
         self._closed = False
+        self.claim: Claim | None = None  # that the next frame was read under; a large call takes it over
         self._loop = asyncio.get_running_loop()
 
     @property
@@ -116,6 +119,12 @@ class Connection:
         )
         event.kind = kind
         await self._send(call_id, event)
+
+    def release_claim(self) -> None:
+        """For when no call has taken it over."""
+        if self.claim is not None:
+            self.claim.release()
+            self.claim = None
 
     def end_of_frames(self) -> None:
         """The caller will send nothing more, but still reads."""
@@ -177,15 +186,18 @@ class Connection:
         if self._prepare is not None:
             self._prepare(call)
         self._live[call_id] = live
-        live.task = self._loop.create_task(self._run(live))
+        dispatch: Handler = self._dispatcher.dispatch
+        if len(payload) > SMALL:
+            dispatch, self.claim = partial(self._dispatcher.dispatch_large, claim=self.claim), None
+        live.task = self._loop.create_task(self._run(live, dispatch))
         self._tasks.add(live.task)
         return live.task
 
-    async def _run(self, live: LiveCall) -> None:
+    async def _run(self, live: LiveCall, dispatch: Handler) -> None:
         call = live.call
         try:
             try:
-                event = await self._dispatcher.dispatch(call, live.emit)
+                event = await dispatch(call, live.emit)
             finally:
                 del self._live[live.id]
                 call.input = call.respondent = None  # no cycle is left for the collector

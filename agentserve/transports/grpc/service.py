@@ -14,6 +14,7 @@ from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.dispatch.failures import error_event
 from agentserve.core.frames.encoding import CallId
 from agentserve.core.frames.live_call import LiveCall, Send
+from agentserve.core.memory import SMALL
 from agentserve.core.problems import Problem, stalled, too_large, unavailable
 from agentserve.core.values import jsontext
 from agentserve.descriptors.addresses import Site
@@ -141,7 +142,10 @@ class AgentService:
         except Problem as problem:
             conclude(rpc, event := self.dispatcher.refuse(self.new_call(rpc, None, None), problem))
             return event
-        event = await self.dispatcher.dispatch(call, emit)
+        dispatcher = self.dispatcher
+        event = await (dispatcher.dispatch if len(message) <= SMALL else dispatcher.dispatch_large)(
+            call, emit
+        )
         if event.kind == "error" or call.reply_meta:
             conclude(rpc, event, call.reply_meta)
         return event
@@ -180,6 +184,7 @@ class AgentService:
                     continue
                 for request in batch.requests:
                     await feed.receive(request, len(message))
+                message = batch = request = None  # an idle session must not keep its last one
         finally:
             feed.connection.end_of_frames()
             await _finish(feed, writer)

@@ -21,6 +21,21 @@ class MessageLimit:
         self._dropping_frame = False
         self._dropping_message = False
         self._size = 0  # of the current message
+        self._announced = 0  # the same, but kept until its last frame has ended
+
+    @property
+    def pending(self) -> int:
+        """How much has passed of a message that has not ended."""
+        return max(self._announced - self._remaining, 0) if self._size or self._remaining else 0
+
+    @property
+    def length(self) -> int | None:
+        """That message's whole size, once its last frame has begun."""
+        return None if self._size else self._announced
+
+    @property
+    def between_frames(self) -> bool:
+        return not self._remaining or self._dropping_frame
 
     def filter(self, data: bytes) -> Iterator[bytes | Skipped]:
         data, self._header = self._header + data, b""
@@ -38,6 +53,8 @@ class MessageLimit:
                 self._header = data[position:]
                 break
             first, length, self._remaining = header
+            if not self._size:
+                self._announced = 0
             was_dropping = self._dropping_message
             self._dropping_frame = not first & _CONTROL and self._count(first, length)
             if self._dropping_frame:
@@ -52,6 +69,7 @@ class MessageLimit:
         """Whether this data frame is dropped."""
         self._size += max(length, 1)  # empty fragments take room too
         drop = self._size > self._limit
+        self._announced = 0 if drop else self._size
         self._dropping_message = drop and not first & _FINAL
         if first & _FINAL:
             self._size = 0

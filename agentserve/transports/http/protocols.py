@@ -3,23 +3,34 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import math
 from collections import deque
+from socket import SO_RCVBUF, SOL_SOCKET
 from time import monotonic
 from typing import Any
 
 import httptools
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from agentserve.core.calls import Call
 from agentserve.core.dispatch.dispatcher import Dispatcher
-from agentserve.core.memory import SMALL
+from agentserve.core.memory import SMALL, Claim
 from agentserve.core.principals import Peer
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.transports.http.message_limit import MessageLimit
-from agentserve.transports.http.requests import CONNECTION_INFO, READ_SECONDS, TOO_LARGE, ConnectionInfo
+from agentserve.transports.http.requests import (
+    CLAIM,
+    CONNECTION_INFO,
+    READ_SECONDS,
+    TLS_BUFFERS,
+    TOO_LARGE,
+    ConnectionInfo,
+)
+from agentserve.transports.lines import UNCOUNTED
 
 # Longer than the usual minute of a load balancer, which would otherwise reuse a connection as we close it.
 IDLE_SECONDS = 75
@@ -29,6 +40,7 @@ _LONGEST_HEAD = 64 * 1024
 _NOWHERE: Any = deque(maxlen=0)
 # An empty, masked, final continuation frame.
 _END_OF_MESSAGE = b"\x80\x80\x00\x00\x00\x00"
+_PONG = b"\x8a\x80\x00\x00\x00\x00"
 
 
 class _UploadCycle(RequestResponseCycle):
@@ -44,6 +56,9 @@ class _UploadCycle(RequestResponseCycle):
         if message["type"] == "http.response.start":
             if self.more_body and self.waiting_for_100_continue and message["status"] >= 400:
                 self.keep_alive = False  # the body may never come, and the next request would be taken for it
+            if self.more_body and message["status"] == 503 and isinstance(self.flow, _TlsFlow):
+                self.keep_alive = False  # so that no later request has the small buffer
+                self.flow.read_little()
         elif self.more_body and not self.keep_alive and not message.get("more_body"):
             self.keep_alive = self.lingers = True
         await super().send(message)
@@ -66,6 +81,29 @@ class _UnchunkedCycle(_UploadCycle):
         await super().send(message)
 
 
+class _TlsFlow(FlowControl):
+    """A pause that reaches the socket. TLS would go on reading half a megabyte for each connection."""
+
+    _transport: Any
+
+    def pause_reading(self) -> None:
+        if not self.read_paused and not self._transport.is_closing():
+            self._transport.set_read_buffer_limits(0)
+        super().pause_reading()
+
+    def read_little(self) -> None:
+        """TLS keeps buffers the size of its largest read, which a server that is full cannot spare."""
+        if not self._transport.is_closing():
+            with contextlib.suppress(OSError):
+                self._transport.get_extra_info("socket").setsockopt(SOL_SOCKET, SO_RCVBUF, SMALL)
+
+    def resume_reading(self) -> None:
+        if self.read_paused:
+            if not self._transport.is_closing():
+                self._transport.set_read_buffer_limits()
+            super().resume_reading()
+
+
 class HttpProtocol(HttpToolsProtocol):
     dispatcher: Dispatcher
     _declined = False  # the head being parsed offers an upgrade to something other than WebSocket
@@ -77,8 +115,10 @@ class HttpProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         tls = transport.get_extra_info("ssl_object")
+        if tls is not None:
+            self.flow = _TlsFlow(transport)
         peer = Peer(self.client[0] if self.client else None, tls and tls.getpeercert(binary_form=True))
-        self.link = ConnectionInfo(peer, self.send_result, self.flow.pause_reading)
+        self.link = ConnectionInfo(peer, self.send_result, self.flow)
         self.app_state = {CONNECTION_INFO: self.link}
         self._head_since = monotonic()
 
@@ -224,6 +264,8 @@ class WebSocketProtocol(WebSocketsSansIOProtocol):
     """uvicorn closes the connection on an oversized message. This skips it, and the other calls go on."""
 
     _heard = False
+    _claim: Claim | None = None  # of the large message that is arriving
+    _reserving: asyncio.Task[None] | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -233,20 +275,76 @@ class WebSocketProtocol(WebSocketsSansIOProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self.link.lose()
+        if claim := self._take_claim():
+            claim.release()
+
+    def on_task_complete(self, task: asyncio.Task[None]) -> None:
+        super().on_task_complete(task)
+        self.link.claim_room = None
+        while not self.queue.empty():
+            if isinstance(claim := self.queue.get_nowait().get(CLAIM), Claim):
+                claim.release()
 
     def data_received(self, data: bytes) -> None:
         self._heard = True
         if not self.handshake_initiated:
             super().data_received(data)
             return
+        counted = self._claim is not None
         for piece in self._limit.filter(data):
             if isinstance(piece, bytes):
                 super().data_received(piece)
                 continue
+            if claim := self._take_claim():
+                claim.release()
             if piece.partly_passed:
                 self.frames, self.curr_msg_data_type = [], "bytes"
                 super().data_received(_END_OF_MESSAGE)
             self.queue.put_nowait({"type": "websocket.receive", TOO_LARGE: True})  # type: ignore[arg-type]
+        if self._limit.pending > UNCOUNTED:
+            self._make_room()
+        elif counted and self._limit.between_frames and not self.transport.is_closing():
+            super().data_received(_PONG)  # the parser keeps its last frame, however large, until the next
+
+    def send_receive_event_to_app(self) -> None:
+        if self._claim is not None and (claim := self._take_claim()):
+            if self.link.claim_room is None or claim.state != "reading":  # nobody to take it, or no room yet
+                claim.release()
+            else:
+                self.queue.put_nowait({"type": "websocket.receive", CLAIM: claim})  # type: ignore[arg-type]
+        super().send_receive_event_to_app()
+
+    def _make_room(self) -> None:
+        """Stop reading until the message has room. One that is too slow to keep it ends the connection."""
+        if self._claim is None:
+            if self.link.claim_room is None:
+                return
+            self._claim = self.link.claim_room()
+            self._claim.on_refusal = self.transport.abort
+        self._claim.received = self._limit.pending
+        if self._claim.received > self._claim.room:
+            self.read_paused = True
+            self.transport.pause_reading()
+            self._reserving = self._reserving or self.loop.create_task(self._reserve(self._claim))
+
+    async def _reserve(self, claim: Claim) -> None:
+        with contextlib.suppress(Problem):
+            await claim.reserve(
+                self._limit.length, self.config.ws_max_size, TLS_BUFFERS * (self.scheme == "wss")
+            )
+            self._reserving = None
+            if self.queue.empty() and not self.transport.is_closing():  # otherwise the application resumes
+                self.read_paused = False
+                self.transport.resume_reading()
+
+    def _take_claim(self) -> Claim | None:
+        claim, self._claim = self._claim, None
+        if claim is not None:
+            claim.on_refusal = None
+        if self._reserving is not None:
+            self._reserving.cancel()
+            self._reserving = None
+        return claim
 
     def send_keepalive_ping(self) -> None:
         self._heard = False

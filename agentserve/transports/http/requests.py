@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import io
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Protocol
 from urllib.parse import parse_qsl, quote
 
 from starlette.types import Receive, Scope, Send
@@ -32,19 +33,26 @@ _MOST_FIELDS = 10_000
 CONNECTION_INFO = "agentserve.link"
 # The key of an ASGI message that stands for a WebSocket message that was skipped.
 TOO_LARGE = "agentserve.too_large"
+# The key of an ASGI message that hands over the room that the next WebSocket message was read in.
+CLAIM = "agentserve.claim"
+
+
+class Flow(Protocol):
+    def pause_reading(self) -> None: ...
+
+    def resume_reading(self) -> None: ...
 
 
 class ConnectionInfo:
     """What our own listener tells the application about a connection, beyond ASGI."""
 
-    __slots__ = ("lost", "on_lost", "pause", "peer", "send_result", "whole_request")
+    __slots__ = ("claim_room", "flow", "lost", "on_lost", "peer", "send_result", "whole_request")
 
-    def __init__(
-        self, peer: Peer, send_result: Callable[[object, bytes], bool], pause: Callable[[], None]
-    ) -> None:
+    def __init__(self, peer: Peer, send_result: Callable[[object, bytes], bool], flow: Flow) -> None:
         self.peer = peer
-        self.pause = pause  # stops reading until the next `receive`
+        self.flow = flow
         self.send_result = send_result  # given the request's own scope; False means use ASGI
+        self.claim_room: Callable[[], Claim] | None = None  # for a large WebSocket message
         self.lost = False
         # Learning of a disconnect this way saves a watching task per call.
         self.on_lost: Callable[[], None] | None = None
@@ -188,6 +196,8 @@ class HttpRequest:
         else:
             body = await self._read(resources)
         if len(body) > SMALL:
+            if self.link is not None:
+                self.link.flow.resume_reading()  # or nothing would tell that the caller has gone
             await self._claim(resources).hold(len(body), weight * cost_of(body, parsed))
         return body
 
@@ -258,7 +268,7 @@ class HttpRequest:
         if size <= claim.room:
             return False
         if self.link is not None:
-            self.link.pause()
+            self.link.flow.pause_reading()  # until the next `receive`
         await claim.reserve(length, resources.limits.max_message, TLS_BUFFERS * (self.scheme == "https"))
         return True
 

@@ -16,11 +16,12 @@ from google.protobuf.message import DecodeError, Message
 from google.rpc import code_pb2, error_details_pb2, status_pb2
 
 from agentserve.bridges.a2a.bridge import A2aBridge
-from agentserve.bridges.a2a.callers import A2aCaller
+from agentserve.bridges.a2a.callers import WEIGHT, A2aCaller
 from agentserve.bridges.a2a.conversions import to_dict, to_proto
 from agentserve.bridges.a2a.wire import legacy
 from agentserve.client.foreign import a2a_errors as errors
 from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.memory import SMALL, cost_of
 from agentserve.core.problems import Problem, stalled
 from agentserve.descriptors.addresses import Site
 from agentserve.transports.grpc.callers import Rpc, base_url_for, conclude, deadline_of, meta_of, peer_of
@@ -77,12 +78,18 @@ class GrpcBindings:
                 except RPC_OVER:
                     raise Problem.of("cancelled", "The caller went away.") from None
 
+        claim = self._dispatcher.resources.memory.claim(caller.call("a2a")) if len(body) > SMALL else None
         try:
             caller.require_version(meta.get("a2a-version"))
+            if claim is not None:
+                await claim.hold(len(body), WEIGHT * cost_of(body, is_json=False))
             await self._run(method, caller, send)
             conclude(rpc, None, caller.reply_meta)
         except Exception as error:
             _fail(rpc, caller.problem(error, self._dispatcher))
+        finally:
+            if claim is not None:
+                claim.release()
         return None if method.server_streaming else reply
 
     async def _run(

@@ -14,7 +14,7 @@ from typing import Any
 from google.protobuf import json_format
 
 from agentserve.bridges.a2a.bridge import STREAMS, A2aBridge
-from agentserve.bridges.a2a.callers import A2aCaller
+from agentserve.bridges.a2a.callers import WEIGHT, A2aCaller
 from agentserve.bridges.a2a.card import CARD_OP, CARD_PATH
 from agentserve.bridges.a2a.wire import legacy
 from agentserve.bridges.framing import json_body, mount
@@ -33,8 +33,6 @@ from agentserve.transports.http.requests import HttpRequest
 from agentserve.transports.http.streams import StreamedResponse
 
 _A2A_JSON = "application/a2a+json"
-# A message is read as JSON, as a model and as parameters, and is kept with its task.
-_WEIGHT = 2
 _PUSH = r"tasks/(?P<taskId>[^/]+)/pushNotificationConfigs"
 # The path, its HTTP methods, and what 1.0 and 0.3 (under `v1/`) call the method.
 _ROUTES = [
@@ -75,7 +73,7 @@ class _A2aRequest:
             call = self.caller.screened = self.caller.call("a2a")
             check = functools.partial(screen_agent, self._dispatcher.catalog)
             await self.request.screen(call, check, self._limits)
-        body = self.caller.body = await json_body(self.request, self._dispatcher.resources, _WEIGHT)
+        body = self.caller.body = await json_body(self.request, self._dispatcher.resources, WEIGHT)
         try:
             return jsontext.loads(body, "The body") if body or self._jsonrpc else None
         except Problem as problem:

@@ -11,6 +11,7 @@ from typing import Any
 from agentserve.core.calls import Call, Event
 from agentserve.core.dispatch.failures import error_event
 from agentserve.core.dispatch.following import FollowedTask, FollowUps
+from agentserve.core.memory import SMALL
 from agentserve.core.problems import Problem, too_large
 from agentserve.core.values import jsontext
 from agentserve.descriptors.proto.model import ProtoMethod
@@ -89,7 +90,8 @@ class TypedCall:
             except Problem as problem:
                 call.target = skill
                 return await dispatcher.refuse_at(skill.gate, call, problem)
-            event = await dispatcher.dispatch(call, self._emit)
+            dispatch = dispatcher.dispatch if len(call.payload) <= SMALL else dispatcher.dispatch_large
+            event = await dispatch(call, self._emit)
             if event.kind != "accepted":
                 return event
             task = FollowedTask(FollowUps(dispatcher, call), event.value["id"])
