@@ -7,7 +7,7 @@ import os
 from agentserve import Agent, Context
 
 agent = Agent("sample")
-held = []
+held, leaking = [], []
 gate = asyncio.Event()
 
 
@@ -21,15 +21,24 @@ async def opens() -> None:
     os.close(os.open(os.devnull, os.O_RDONLY))
 
 
+async def keep_leaking():
+    """Also takes those that the server frees later."""
+    while True:
+        with contextlib.suppress(OSError):
+            while True:
+                held.append(os.open(os.devnull, os.O_RDONLY))
+        await asyncio.sleep(0.005)
+
+
 @agent.skill
 async def leak() -> None:
-    with contextlib.suppress(OSError):
-        while True:
-            held.append(os.open(os.devnull, os.O_RDONLY))
+    leaking.append(asyncio.create_task(keep_leaking()))
+    await asyncio.sleep(0)
 
 
 @agent.skill
 async def free() -> None:
+    leaking.pop().cancel()
     while held:
         os.close(held.pop())
 

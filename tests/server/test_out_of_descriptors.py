@@ -134,13 +134,12 @@ async def test_a_skill_uses_them_all(start, unix, store_url, tmp_path):
         return {task["status"] for task in found} == {status}
 
     async def none_left():
-        await own.result("leak")
-        return (await own.call("opens")).get("status") == 503
+        frame = await own.call("opens")
+        return frame if frame["event"] == "error" else None
 
     await until(lambda: all_are("running"))
-    await until(none_left)
     await own.result("leak")
-    problem = await own.problem("opens")
+    problem = await until(none_left)
     assert (problem["status"], problem["retry_after"], "started" in problem) == (503, 1, False)
     await refuses_new_connections(server, unix)
     # More at once than Redis's pool has connections for.
@@ -189,7 +188,6 @@ async def test_files_that_change_meanwhile_are_not_missed(start, unix, tmp_path)
         return (await own.call("add", meta={"x-api-key": old})).get("status") == 401
 
     await until(revoked)
-    await own.result("leak", meta={"x-api-key": new})
     assert (await post(server)).status_code == 503
     await own.result("free", meta={"x-api-key": new})
     await until(lambda: is_served(server, headers={"x-api-key": new}))

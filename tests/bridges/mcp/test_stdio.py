@@ -6,11 +6,11 @@ import subprocess
 
 import pytest
 
-from tests.support.mcp_clients import FORMS, OLD, request
+from tests.support.mcp_clients import FORMS, NEW, OLD, TASKS, request
 from tests.support.processes import COMMAND, ROOT
 
 NOISY = """
-import atexit, os, subprocess, sys
+import asyncio, atexit, os, subprocess, sys
 from agentserve import Agent, Context, Principal
 
 print("noise at import")
@@ -28,6 +28,10 @@ def shout() -> str:
 @agent.skill
 async def ask(ctx: Context) -> str:
     return await ctx.ask("Well?")
+
+@agent.skill
+async def hang() -> None:
+    await asyncio.Event().wait()
 """
 HELLO = request(
     "initialize",
@@ -59,6 +63,21 @@ def test_nothing_but_messages_reaches_the_output(tmp_path):
         -32600,
     ]
     assert done.stderr.count("noise") == 6
+
+
+def test_a_cancel_passes_a_client_that_is_at_its_limit(tmp_path):
+    meta = {
+        "io.modelcontextprotocol/protocolVersion": NEW,
+        "io.modelcontextprotocol/clientCapabilities": TASKS,
+    }
+    lines = [
+        *(request("tools/call", {"name": "hang", "_meta": meta}, name) for name in ("held", "refused")),
+        request("tasks/cancel", {"taskId": "absent", "_meta": meta}, "cancel"),
+    ]
+    done = converse(tmp_path, lines, "--token", "secret", "--max-connection-calls", "1", "--grace", "3")
+    errors = {message["id"]: message.get("error") for message in map(json.loads, done.stdout.splitlines())}
+    assert "max_connection_calls" in errors["refused"]["message"]
+    assert errors["cancel"]["data"]["code"] == "task-not-found"
 
 
 @pytest.mark.slow

@@ -436,6 +436,19 @@ async def test_a_record_copied_from_one_of_our_servers_works_whole(registry, web
     assert events(await http.get(f"{place}/events"))[-1]["code"] == "cancelled"
 
 
+async def test_a_forwarded_watch_counts_as_a_watcher(registry, web, worker):
+    worker.auth = None
+    direct, http = await web(worker, no_tls=True, no_grpc=True), await registry(max_watchers=1)
+    await http.post("/agents", json=(await direct.get("/agents/worker")).json(), headers=ADMIN)
+    place = (await http.post("/agents/worker/invoke", json={"operation": "review"})).headers["location"]
+    async with (
+        http.stream("GET", f"{place}/events") as first,
+        http.stream("GET", f"{place}/events") as second,
+    ):
+        assert (first.status_code, second.status_code) == (200, 503)
+        assert (await http.post(f"{place}/cancel")).is_success
+
+
 async def test_an_entry_that_leads_back_to_the_gateway_ends(plain, caplog):
     await plain.patch(
         "/agents/translator", json={"endpoint": f"{plain.base_url}{plain.invoke}"}, headers=ADMIN

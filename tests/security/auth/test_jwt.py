@@ -1,4 +1,5 @@
 import asyncio
+import errno
 import hashlib
 import hmac
 import itertools
@@ -198,6 +199,19 @@ async def test_a_key_file_is_read_however_it_was_saved_and_read_again(issuer, tm
     assert await check(checker, issuer.token()) == "alice"
     issuer.rotate("second")
     path.write_text(json.dumps(issuer.key.jwk))
+    assert await check(checker, issuer.token()) == "alice"
+
+
+async def test_keys_that_cannot_be_loaded_for_want_of_descriptors_are_loaded_later(
+    issuer, checker, wait, monkeypatch
+):
+    def no_loop():
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(asyncio, "new_event_loop", no_loop)
+        assert (await asyncio.wait_for(check(checker, issuer.token()), 30)).startswith("503")
+    wait(issuer_keys.RETRY_PAUSE)
     assert await check(checker, issuer.token()) == "alice"
 
 
