@@ -6,6 +6,7 @@ import io
 import json
 import os
 import re
+import resource
 import signal
 import socket
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 
 from tests.support.processes import COMMAND, ROOT
 from tests.support.waiting import until
+from tests.support.wires.http import http_client
 
 APP = """
 import logging, multiprocessing, os, warnings
@@ -174,3 +176,14 @@ async def test_the_last_lines_of_a_child_and_of_a_crash_appear_once(piped):
         await server.call("shout", count=20, crash=True)
     assert await server.exit_code() == 3
     assert (numbers(server.read()), server.read().count("from the child")) == ([*range(20)], 1)
+
+
+async def test_lines_that_a_full_disk_refuses_are_reported_later(run, tmp_path):
+    (tmp_path / "app.py").write_text(APP)
+    server = run("app", "--no-tls", "--no-grpc").ready()
+    async with http_client(server) as http:
+        for limit, count in ((1_000_000, 1200), (resource.RLIM_INFINITY, 1)):
+            resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+            assert (await http.post("/app/shout", json={"count": count})).is_success
+    (dropped,) = re.findall(r"^\S+ WARNING agentserve: (\d+) log lines were", server.stderr, re.MULTILINE)
+    assert numbers(server.stderr) == [*range(1200 - int(dropped)), 0]

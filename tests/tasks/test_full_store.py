@@ -116,7 +116,14 @@ async def test_deleting_makes_room_and_the_server_says_so_once(store):
 
 async def test_tasks_expire_and_make_room(store):
     await store.start("--task-retention", 10)
-    tasks = await store.fill(at_once=8)
+    if store.redis:  # the limit comes down on tasks that have finished
+        store.set_maxmemory(0)
+        tasks = [await store.submit(text=LARGE) for _ in range(32)]
+        await store.reaches(tasks[-1], "succeeded")
+        store.set_maxmemory("6mb")
+        await store.submit(text=LARGE)
+    else:
+        tasks = await store.fill(at_once=8)
 
     async def all_gone():
         await asyncio.sleep(0.2)

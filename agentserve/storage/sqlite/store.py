@@ -152,6 +152,7 @@ class SqliteStore(Store):
             return erased.rowcount
 
         def probe(db: sqlite3.Connection) -> None:
+            self._space.reclaim()  # another program may have taken the spare room, and left again
             size = min(self._refused, self._space.reserve) + _MARGIN
             added = db.execute("INSERT INTO changes (writer, records) VALUES (zeroblob(?), '[]')", (size,))
             self._space.check(new_records=True)
