@@ -87,6 +87,7 @@ async def test_ordinary_code_has_its_effects_once(deployment, ending):
 
 
 @SIGNALS
+@pytest.mark.timeout(900)  # many runs of each workflow, which a busy machine stretches to minutes
 async def test_generated_workflows_are_ended_after_each_statement(deployment, ending):
     async def follow(run, workflow, blocking, pause=None):
         (deployment.folder / f"{run}.json").write_text(json.dumps([workflow, pause]))

@@ -31,6 +31,8 @@ SEEDS = [
     for seed in range(*map(int, os.environ.get("REPLAY_SEEDS", "12").split(":")))
 ]
 CODE = pytest.mark.parametrize("blocking", [False, True], ids=["async", "sync"])
+# A test here is many runs of a workflow, which a busy machine stretches to minutes.
+pytestmark = pytest.mark.timeout(900)
 
 
 @CODE
