@@ -70,6 +70,9 @@ class Journal(Protocol):
     def step_key(self) -> str | None:
         """The stable key of the step that the current code is running in."""
 
+    async def begin(self) -> None:
+        """Call just before the skill's function. Until it returns, the task counts as not started."""
+
     def place(self, activity: Activity) -> None:
         """Note where in the skill the activity stands, from the thread or asyncio task that calls for it."""
 
@@ -111,6 +114,7 @@ class Call:
     parent: Call | None = None  # the call whose skill made this one
     task_id: str | None = None  # this is an attempt at a task, which was admitted when submitted
     journal: Journal | None = None
+    recursive: bool = False  # an attempt that descends from one of its own skill, and uses that one's place
     target: RoutedSkill | None = None
     reply_type: str | None = None  # the type that the result was negotiated to have, if not plain JSON
     reply_meta: Mapping[str, str] = {}  # what HTTP sends as response headers; replace it, never change it

@@ -21,6 +21,14 @@ _LEND_AFTER_SECONDS = 0.02
 _running = threading.local()
 
 
+class Places(Protocol):
+    """Bounds the functions that compute at once, as a semaphore does."""
+
+    async def acquire(self) -> object: ...
+
+    def release(self) -> None: ...
+
+
 class ThreadPool:
     """At most `size` functions compute at once. Threads that wait on the loop do not count.
 
@@ -28,19 +36,30 @@ class ThreadPool:
     """
 
     def __init__(self, size: int) -> None:
-        self._places = asyncio.Semaphore(size)
+        # A task sets its own, for all that it runs and calls, so that it takes none from direct calls.
+        self.places = contextvars.ContextVar[Places]("places", default=asyncio.Semaphore(size))  # noqa: B039
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._idle = threading.Semaphore(0)
 
-    async def run(self, function: Callable[[], T], *, urgent: bool = False) -> T:
+    async def run(
+        self,
+        function: Callable[[], T],
+        *,
+        urgent: bool = False,
+        before: Callable[[], Awaitable[None]] | None = None,
+    ) -> T:
         """A thread cannot be stopped, so a cancellation is raised only once the function has returned.
 
         `urgent` work takes no place: clean-up must not queue behind calls that wait for what it releases.
+        `before` is awaited once the function has its place.
         """
+        places = self.places.get()
         if not urgent:
-            await self._places.acquire()
-        job = _Job(function, self._places, has_place=not urgent)
+            await places.acquire()
+        job = _Job(function, places, has_place=not urgent)
         try:
+            if before is not None:
+                await before()
             if not self._idle.acquire(blocking=False):
                 threading.Thread(target=self._work, name="agentserve-skill", daemon=True).start()
             self._jobs.put(job)
@@ -90,7 +109,7 @@ class ThreadPool:
 
 
 class _Job:
-    def __init__(self, function: Callable[[], Any], places: asyncio.Semaphore, has_place: bool) -> None:
+    def __init__(self, function: Callable[[], Any], places: Places, has_place: bool) -> None:
         self.loop = asyncio.get_running_loop()
         self.done = asyncio.Event()
         self.result: Any = None

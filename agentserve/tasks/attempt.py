@@ -20,6 +20,8 @@ T = TypeVar("T")
 RETRY_SECONDS = 0.25
 # A change may come between the claim and the listening for changes. A short task ends before this look.
 _FIRST_LOOK_SECONDS = 0.02
+# A claim says that the function begins. One that has not by then is stored as not begun, at two writes' cost.
+_BEGINNING_SECONDS = 0.1
 _MOST_PENDING = 256
 _MOST_PENDING_BYTES = 1024 * 1024
 # A suspended skill gets a moment to end, but one that ignores the cancellation does not keep the task.
@@ -27,10 +29,7 @@ _UNWINDING_SECONDS = 1.0
 
 
 class Attempt:
-    """`keep` does all the writing, so a skill that is cancelled cannot leave a write half made.
-
-    `lapsed` is called when the lease has run out and cannot be renewed, so another process may take over.
-    """
+    """`keep` does all the writing, so a skill that is cancelled cannot leave a write half made."""
 
     def __init__(
         self,
@@ -38,7 +37,6 @@ class Attempt:
         policy: Policy,
         task: Task,
         call: Call,
-        lapsed: Callable[[], None],
         after_crash: bool,
     ) -> None:
         self.repository = repository
@@ -49,9 +47,11 @@ class Attempt:
         self.after_crash = after_crash
         self.cleans_up = task.finished  # it is made only so that the skill can unwind
         self.idle = False
+        self.begun = False  # its function has been called
         self.on_cancel: Callable[[], None] = lambda: None  # may be called more than once
+        self.on_progress: Callable[[], None] | None = None  # is called once
+        self.on_misfit: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)  # may release the task
         self.refreshed = asyncio.Event()
-        self._lapsed = lapsed
         self._clock = repository.store.clock
         # On the monotonic clock, so that a step of the other neither skips a renewal nor ends the lease.
         self._lease_ends = monotonic() + min(policy.lease, (task.lease or 0.0) - self._clock())
@@ -65,6 +65,9 @@ class Attempt:
         self._erased = False
         self._release: Edit | None = None  # how the task is let go of, once the attempt is suspended
         self._concluded = False
+        self._accompanied = False
+        self._delayed = False  # the store is to say that it has not begun
+        self._delay = asyncio.get_running_loop().call_later(_BEGINNING_SECONDS, self._note_delay)
 
     @property
     def cancelled(self) -> bool:
@@ -75,8 +78,12 @@ class Attempt:
     def suspended(self) -> bool:
         """Whether the skill was stopped so that another attempt can carry on, which makes it powerless."""
         stopped = self.call.stopped
-        cut_off = stopped is not None and stopped.code == "interrupted" and self.task.resumable
+        cut_off = stopped is not None and stopped.code == "interrupted" and self._may_run_again
         return cut_off or self._release is not None
+
+    @property
+    def _may_run_again(self) -> bool:
+        return self.task.resumable or not self.begun
 
     @property
     def stored(self) -> bool:
@@ -150,6 +157,30 @@ class Attempt:
         if len(self._edits) >= _MOST_PENDING or self._pending_bytes >= _MOST_PENDING_BYTES:
             await self._flushed()
 
+    async def begin(self) -> None:
+        """Call just before the skill's function, or anything that is recorded. Raises as `commit` does."""
+        if not self.begun:
+            self._delay.cancel()
+            self._delayed = False
+            if self._edits or self._writing or not self.task.begun or self.out_of_date:
+                await self.flush()
+            elif self.suspended:
+                raise asyncio.CancelledError
+            self.begun = True
+
+    def progress(self) -> None:
+        """The skill has got further than it had when it met a crash."""
+        if (tell := self.on_progress) is not None:
+            self.on_progress = None
+            self.post(lifecycle.note_progress)
+            self.set_accompanied(False)
+            tell()
+
+    def set_accompanied(self, accompanied: bool) -> None:
+        if accompanied != self._accompanied:
+            self._accompanied = accompanied
+            self.post(_nothing)
+
     def set_idle(self, idle: bool) -> None:
         self.idle = idle
         if self.task.resumable:
@@ -158,10 +189,10 @@ class Attempt:
     async def entry(self, name: str) -> bytes | None:
         return await patiently(lambda: self.repository.entry(self.task.id, name))
 
-    def release(self, why: str, edit: Edit = lifecycle.enqueue) -> None:
+    def release(self, why: str, edit: Edit | None = None) -> None:
         """Suspend the skill, and then let go of the task by `edit`. This uses up no attempt."""
         if self.may_release:
-            self._release = edit
+            self._release = edit or self._hand_back
             self.call.cancel(Problem.of("cancelled", why))
             asyncio.get_running_loop().call_later(_UNWINDING_SECONDS, self.conclude, None)
 
@@ -169,13 +200,26 @@ class Attempt:
         """Let go of the task. No outcome means that this process cut the attempt short."""
         if self._concluded:
             return
-        if (outcome is None or self.suspended) and self.task.resumable:
-            self._release = self._release or lifecycle.enqueue
+        if (outcome is None or self.suspended) and self._may_run_again:
+            self._release = self._release or self._hand_back
             self.post(self._release)
         else:
             last = outcome or lifecycle.interrupted("its server shut down")
             self.post(lambda change: lifecycle.finish(change, last, self.policy))
         self._concluded = True
+        self._delay.cancel()
+
+    def _hand_back(self, change: Change) -> None:
+        if self.begun:
+            lifecycle.enqueue(change)
+        else:
+            change.task.crashed = self.after_crash
+            lifecycle.unclaim(change)
+
+    def _note_delay(self) -> None:
+        if not self.task.resumable:
+            self._delayed = True
+            self.post(_nothing)
 
     def _lose(self) -> None:
         self._release = _nothing
@@ -207,21 +251,16 @@ class Attempt:
             if not self._holds(task) or task.written == self._writes or (not edits and self._until_renewal()):
                 return False
             task.written, task.idle = self._writes, self.idle and task.resumable
+            task.begun, task.accompanied = not self._delayed, self._accompanied
             renewed, task.lease = monotonic(), self._clock() + self.policy.lease
             for edit in edits:
                 if task.lease is not None:
                     edit(change)
             return True
 
-        async def update() -> Task | None:
-            try:
-                return await self.repository.update(self.task.id, apply, self.task if edits else None)
-            except StoreError:
-                if monotonic() > self._lease_ends:
-                    self._lapsed()
-                raise
-
-        task = await patiently(update)
+        task = await patiently(
+            lambda: self.repository.update(self.task.id, apply, self.task if edits else None)
+        )
         if renewed is not None:
             self._lease_ends = renewed + self.policy.lease
         self.task, self._erased = task or self.task, task is None

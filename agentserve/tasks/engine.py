@@ -1,4 +1,4 @@
-"""Joins a store, a delivery and the dispatcher, and acts on the times that run out."""
+"""Joins a store, a delivery and the dispatcher."""
 
 from __future__ import annotations
 
@@ -7,14 +7,18 @@ import contextlib
 from contextlib import AsyncExitStack
 
 from agentserve.core.background import Background
+from agentserve.core.calls import Call
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.ports import Service
 from agentserve.storage.contract import Store, StoreError
+from agentserve.tasks.attempt import patiently
+from agentserve.tasks.caps import QueueCaps
 from agentserve.tasks.idempotency import Idempotency
 from agentserve.tasks.operations import TaskOperations
 from agentserve.tasks.record import Policy, Task
 from agentserve.tasks.repository import TaskRepository, refusing_outages
-from agentserve.tasks.running.delivery import Delivery, PollingDelivery
+from agentserve.tasks.running.builds import Builds
+from agentserve.tasks.running.delivery import Delivery, LocalDelivery
 from agentserve.tasks.running.worker import TaskWorker
 from agentserve.tasks.submissions import Submissions
 from agentserve.tasks.timers import Timers
@@ -28,12 +32,17 @@ class TaskEngine(Service):
         self.repository.clock.source = store.clock
         self.view = self.repository.view
         self.operations = TaskOperations(dispatcher, self.repository, policy)
-        self._submissions = Submissions(self.repository, policy)
-        self.worker = TaskWorker(dispatcher, self.repository, policy, self._submissions.storing)
+        self._builds = Builds(dispatcher.catalog, store, policy.lease)
+        storing: dict[str, Call] = {}
+        self.worker = TaskWorker(dispatcher, self.repository, policy, self._builds, storing)
+        self.scheduler = self.worker.scheduler
+        caps = QueueCaps(policy, self.scheduler.backlog, self.scheduler.recount, dispatcher.catalog)
+        self._submissions = Submissions(self.repository, policy, caps, self._builds.own, storing)
         self.preparers = self._submissions.preparers
         self.enclosures = self._submissions.enclosures
-        self.delivery: Delivery = PollingDelivery(self.repository, policy.max_queued_tasks)
-        self.timers = Timers(self.repository, policy, self.worker.attempts.__contains__)
+        self.delivery: Delivery = LocalDelivery(self.scheduler)
+        self.timers = Timers(self.repository, policy, self.scheduler.places.__contains__)
+        self._serving = Background()
         self._sweeping = Background()
         self.repository.observers.append(self._offer)
         dispatcher.submit = self._submissions.submit
@@ -47,20 +56,22 @@ class TaskEngine(Service):
         stack.push_async_callback(self.store.close)
 
     async def start(self) -> None:
-        with contextlib.suppress(StoreError):
-            await self._submissions.recount()
-        await self.delivery.start(self.worker)
+        await self._builds.join()
+        self._serving.start(self._builds.stay())
+        self._sweeping.start(patiently(self.repository.list_in_queues))
+        await self.scheduler.start()
+        await self.delivery.start()
         self._sweeping.start(self.timers.run())
-        self._sweeping.start(self._recount_for_ever())
 
     async def stop_accepting(self) -> None:
         self._submissions.stopping = True
         self.repository.changed(None)  # callers that wait for a result get their 202 now
         self.worker.stop()
-        await self.delivery.stop()
+        await self._serving.stop()
+        await asyncio.gather(self._builds.leave(), self.delivery.stop())
 
     async def close(self) -> None:
-        await self._sweeping.stop()
+        await asyncio.gather(self._serving.stop(), self._sweeping.stop(), self.scheduler.stop())
         await self.worker.close()
         await self._keys.settling.stop()
         await self.delivery.stop()
@@ -72,7 +83,7 @@ class TaskEngine(Service):
 
     async def queue_depth(self) -> int | None:
         with contextlib.suppress(StoreError):
-            return await self.repository.count("queued")
+            return sum((await self.repository.queues()).values())
         return None
 
     async def setdefault(self, key: str, value: str, expires: float | None = None) -> str:
@@ -83,10 +94,3 @@ class TaskEngine(Service):
     def _offer(self, task: Task) -> None:
         if task.runnable:
             self.delivery.offer(task)
-
-    async def _recount_for_ever(self) -> None:
-        while True:
-            with contextlib.suppress(StoreError):
-                await self._submissions.recount()
-                await self.worker.advertise()
-            await asyncio.sleep(0.25)

@@ -16,6 +16,7 @@ from agentserve.tasks.record import Change, OpenQuestion, Policy, Status, Task
 PARAMETERS = "params"
 # The entry of a question that got no answer in time. No JSON text is empty.
 EXPIRED = b""
+_MOST_FORGIVEN = 10
 
 
 def answer_entry(question_id: str) -> str:
@@ -45,7 +46,31 @@ def claim(change: Change, holder: str, until: float) -> None:
     task.lease, task.holder = until, holder
     if not task.ready:
         _enter(change, "running")
-    task.ready = task.idle = task.crashed = False
+    task.begun = True
+    task.ready = task.idle = task.crashed = task.accompanied = False
+
+
+def unclaim(change: Change) -> None:
+    """Give back a task whose function was never called in this attempt."""
+    task = change.task
+    task.unstarted += 1
+    if task.finished and task.attempt == task.unstarted:  # it has nothing to clean up
+        task.lease = None
+    else:
+        enqueue(change)
+
+
+def decline(change: Change, build: str) -> None:
+    """Leave a task to servers with other code."""
+    change.task.declined = sorted({*change.task.declined, build})
+    if change.task.lease is not None:
+        enqueue(change)
+
+
+def note_progress(change: Change) -> None:
+    """The crashes so far were not the task's end. One whose steps differ on each run must still come to one."""
+    if change.task.crashes < _MOST_FORGIVEN:
+        change.task.losses = 0
 
 
 def restart(change: Change) -> None:
@@ -132,14 +157,15 @@ def lose_attempt(change: Change, policy: Policy) -> None:
     """The process that held the task has died."""
     task = change.task
     task.losses += not task.idle
+    task.crashes += not task.idle
     task.crashed = True
-    if not task.resumable:
+    if task.begun and not task.resumable:
         finish(change, interrupted("its server stopped"), policy)
-    elif task.losses >= policy.task_attempts:
+    elif not task.idle and task.losses >= policy.task_attempts + task.accompanied:
         detail = f"The task's server stopped during each of {task.losses} attempts (task_attempts)."
         finish(change, Event.error(Problem.of("interrupted", detail)), policy)
     else:
-        enqueue(change)
+        (enqueue if task.begun else unclaim)(change)
 
 
 def interrupted(cause: str) -> Event:

@@ -13,14 +13,15 @@ from pydantic_core import from_json, to_json
 
 from agentserve.core.principals import ANONYMOUS
 from agentserve.storage.contract import Logged, Record, StoreError, Write
+from agentserve.tasks.queues import Account, Demand, Queue, digest, memory_for, skill_key
 
 Status: TypeAlias = Literal["queued", "running", "input-required", "succeeded", "failed", "cancelled"]
 FINISHED = frozenset({"succeeded", "failed", "cancelled"})
 STATUSES = ("queued", "running", "input-required", *sorted(FINISHED))
 
 # Each is an index of task ids by time. See `Task.indexes`.
-Index: TypeAlias = Literal["queued", "leased", "timer", "webhook"]
-INDEXES: tuple[Index, ...] = ("queued", "leased", "timer", "webhook")
+Index: TypeAlias = Literal["leased", "timer", "webhook"]
+INDEXES: tuple[Index, ...] = ("leased", "timer", "webhook")
 
 KIND = "task"
 TASK_ID = re.compile(r"[0-9a-f]{46}")
@@ -33,11 +34,17 @@ class Policy:
     task_attempts: int = 3
     task_concurrency: int = 256
     max_queued_tasks: int = 10_000
+    max_queued_per_caller: int | None = None
+    max_queued_per_tenant: int | None = None
     max_task_log: int = 16 * 1024 * 1024
     task_retention: float = 7 * _DAY
     question_timeout: float = _DAY
     park_after: float = 60.0
     idempotency_retention: float = _DAY
+
+    def is_last_attempt(self, losses: int) -> bool:
+        """Whether a task that has met that many crashes would fail at the next."""
+        return losses >= max(1, self.task_attempts - 1)
 
 
 @dataclass
@@ -83,6 +90,11 @@ class Task:
     reply_type: str | None = None
     labels: dict[str, str] = field(default_factory=dict)
     resumable: bool = False
+    size: int = 0  # of its parameters
+    ancestors: list[str] = field(default_factory=list)  # the `skill_key` of each task that it descends from
+    inherited: list[str] | None = None  # the account of the first of them
+    build: str = ""  # of the server that accepted it or last ran it, as is `version`
+    declined: list[str] = field(default_factory=list)  # builds that cannot run it
     status: Status = "queued"
     progress: dict[str, Any] | None = None
     question: OpenQuestion | None = None
@@ -93,7 +105,10 @@ class Task:
     attempt: int = 0  # rises with each claim, and fences off the writes of earlier ones
     written: int = 0  # the attempt's count of its writes, so that one in doubt is not made twice
     unstarted: int = 0  # claims that were given back before the skill began
-    losses: int = 0  # attempts that ended with their process
+    begun: bool = True  # False while its attempt is known to wait for its function to be called
+    losses: int = 0  # attempts that ended with their process, since it last got further
+    crashes: int = 0  # the same in all
+    accompanied: bool = False  # other tasks run beside its last attempt, so a crash may be theirs
     lease: float | None = None  # a process holds the task until then, by the store's clock
     holder: str | None = None  # that process, which keeps the task for longer while it is seen to run
     idle: bool = False  # its attempt only waits, so it cannot be what kills the process
@@ -115,16 +130,30 @@ class Task:
     def runnable(self) -> bool:
         return self.status == "queued" or self.ready
 
-    def indexes(self) -> dict[str, float]:
-        """The task's time in each of `INDEXES` that lists it, and its owner's.
+    @property
+    def account(self) -> Account:
+        """Whose turn it takes."""
+        if self.inherited is not None:
+            return Account(*self.inherited)
+        tenant = (self.principal or {}).get("tenant") or self.agent.rpartition("/")[0]
+        return Account(digest(tenant), digest(self.owner))
 
-        `queued` waits for a worker. `leased` is the end of its lease, and `timer` that of its wait while it
+    def queue(self) -> Queue:
+        skill, depth, memory = skill_key(self.agent, self.skill), len(self.ancestors), memory_for(self.size)
+        recursive, declined = skill in self.ancestors, tuple(self.declined)
+        demand = Demand(skill, self.version, self.build, declined, depth, recursive, self.losses, memory)
+        return Queue(self.account, demand)
+
+    def indexes(self) -> dict[str, float]:
+        """The task's time in each of `INDEXES` that lists it, in its owner's, and in its queue's.
+
+        `leased` is the end of its lease, and `timer` that of its wait while it
         is parked, or of its retention. `webhook` has an event to deliver.
         """
         waits = filter(None, [self.question.expires if self.question else None, self.wake])
         found = {} if self.owner == ANONYMOUS else {owner_index(self.owner): 0.0}
         if self.runnable:
-            found["queued"] = self.created
+            found[self.queue().name] = self.created
         if self.lease is not None:
             found["leased"] = self.lease
         elif (timer := min(waits, default=self.keep_until)) is not None:

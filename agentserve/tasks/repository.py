@@ -15,6 +15,7 @@ from agentserve.core.clock import Clock
 from agentserve.core.problems import Problem, unavailable
 from agentserve.storage.contract import ANY, Logged, Record, Store, StoreError, StoreFull, Write
 from agentserve.tasks import lifecycle
+from agentserve.tasks.queues import GROUP, Queue
 from agentserve.tasks.record import INDEXES, KIND, Change, Index, Task, owner_index
 
 log = logging.getLogger("agentserve")
@@ -36,6 +37,7 @@ class TaskRepository:
         self.full = False  # it refuses new tasks, though deletions and small changes go through
         self._tidying = asyncio.Lock()
         self._warned = -math.inf
+        self.changes = 0  # rises whenever any process may have written a task
         self._listeners: dict[str, set[Callable[[], None]]] = {}
         self._telling: Task | None = None  # what this process wrote, while its listeners are told
         # One process's edits of a task go in order, or a chatty skill could starve a cancel.
@@ -77,6 +79,24 @@ class TaskRepository:
     async def count(self, index: Index) -> int:
         return await self.store.count(KIND, index)
 
+    async def queues(self) -> dict[str, int]:
+        """The size of each by its name."""
+        return await self.store.sizes(KIND, GROUP)
+
+    async def queued(self, queue: Queue, limit: int) -> list[str]:
+        """The oldest first."""
+        return await self.store.due(KIND, queue.name, math.inf, limit)
+
+    async def list_in_queues(self) -> None:
+        """Format 1 had one index for all queued tasks. Writing a task lists it anew."""
+        while ids := await self.store.due(KIND, GROUP, math.inf, _EVENTS_PER_READ):
+            await asyncio.gather(*map(self._list_anew, ids))
+
+    async def _list_anew(self, task_id: str) -> None:
+        size = len(await self.entry(task_id, lifecycle.PARAMETERS) or b"")
+        if await self.update(task_id, lambda change: setattr(change.task, "size", size)) is None:
+            await self.erase(task_id, GROUP)
+
     def change(self, task: Task) -> Change:
         return Change(task, now=self.clock.now())
 
@@ -107,8 +127,8 @@ class TaskRepository:
                     break
             return task
 
-    async def erase(self, task_id: str) -> None:
-        listed = Record(KIND, task_id, 0, b"", dict.fromkeys(INDEXES, 0))  # even if the record has been lost
+    async def erase(self, task_id: str, *indexes: str) -> None:
+        listed = Record(KIND, task_id, 0, b"", dict.fromkeys((*INDEXES, *indexes), 0))  # should it be lost
         await self.checked(self.store.write(Write(listed, ANY, delete=True)))
         self.changed(task_id)
 
@@ -177,6 +197,7 @@ class TaskRepository:
         self.failing = error is not None
 
     def changed(self, task_id: str | None) -> None:
+        self.changes += 1
         groups = self._listeners.values() if task_id is None else [self._listeners.get(task_id, set())]
         for listener in [listener for group in groups for listener in group]:
             listener()

@@ -11,14 +11,16 @@ from pydantic_core import to_jsonable_python
 
 from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event
-from agentserve.core.limits import at_capacity
 from agentserve.core.principals import Principal, bearer_token, owner_of
 from agentserve.core.problems import Problem
 from agentserve.storage.contract import VALUE, Record, StoreError, Write
 from agentserve.tasks import idempotency, lifecycle
+from agentserve.tasks.caps import QueueCaps
 from agentserve.tasks.operations import needs_caller, patience
+from agentserve.tasks.queues import skill_key
 from agentserve.tasks.record import Change, Policy, Task, new_task_id
 from agentserve.tasks.repository import TaskRepository, refusing_outages
+from agentserve.tasks.workflow.journal import attempt_behind
 
 # Any other entry could be a credential.
 _KEPT_META = ("traceparent", "tracestate", "baggage", "accept-language", "x-request-id", "x-session-id")
@@ -27,19 +29,25 @@ _EVENTS_PER_READ = 256
 
 
 class Submissions:
-    def __init__(self, repository: TaskRepository, policy: Policy) -> None:
+    def __init__(
+        self,
+        repository: TaskRepository,
+        policy: Policy,
+        caps: QueueCaps,
+        build: str,
+        storing: dict[str, Call],
+    ) -> None:
+        """`storing` has each call by its task's id, until the task has been written and offered."""
         # Each may add to a task, such as labels or a webhook, or refuse it, before it is stored.
         self.preparers: list[Callable[[Call, Task], Awaitable[None]]] = []
         # Each gives entries to store in the same write as a new task, such as the message that began it.
         self.enclosures: list[Callable[[Call], Mapping[str, bytes]]] = []
         self.stopping = False
-        self.storing: dict[str, Call] = {}  # by task id, until the task has been written and offered
+        self._storing = storing
         self._repository = repository
         self._policy = policy
-        self._queued = 0  # at the last count, plus those stored since
-
-    async def recount(self) -> None:
-        self._queued = await self._repository.count("queued")
+        self._caps = caps
+        self._build = build
 
     async def submit(self, call: Call, emit: Emit) -> Event:
         key = idempotency.Key.of(call) if idempotency.HEADER in call.meta else None
@@ -64,6 +72,10 @@ class Submissions:
         assert skill is not None
         task = Task(new_task_id(), skill.agent.key, skill.agent.definition.version, skill.id, now, now)
         task.owner, task.transport = owner_of(call.principal), call.transport
+        task.build, task.size = self._build, len(call.payload)
+        if call.parent is not None and (parent := attempt_behind(call.parent)) is not None:
+            task.ancestors = [*parent.task.ancestors, skill_key(parent.task.agent, parent.task.skill)]
+            task.inherited = [*parent.task.account]
         task.content_type, task.reply_type = call.content_type, call.reply_type
         task.principal = _snapshot(call.principal, call.meta) if call.principal else None
         task.meta = {name: call.meta[name][:_LONGEST_META] for name in _KEPT_META if name in call.meta}
@@ -78,19 +90,12 @@ class Submissions:
         if key is not None:
             expires = now + self._policy.idempotency_retention
             change.others.append(Write(Record.value(key.name, key.record(task=task.id), expires), None))
-        limit = self._policy.max_queued_tasks
-        if self._queued + len(self.storing) >= limit:
-            await self.recount()
-        if self._queued + len(self.storing) >= limit:
-            raise at_capacity(
-                f"{limit} tasks are waiting already (max_queued_tasks).", "max_queued_tasks", limit
-            )
-        self.storing[task.id] = call
-        try:
-            return task if await self._repository.write(change) else None
-        finally:
-            del self.storing[task.id]
-            self._queued += 1
+        async with self._caps.admitting(task):
+            self._storing[task.id] = call
+            try:
+                return task if await self._repository.write(change) else None
+            finally:
+                del self._storing[task.id]
 
     async def _wait(self, task: Task, call: Call, emit: Emit, seconds: float) -> Event | None:
         """The outcome if it comes in time, or else the task as it is then."""

@@ -19,6 +19,7 @@ from agentserve.core.values import jsontext
 from agentserve.core.values.conversion import ValueEncoder
 
 _END = object()
+_UNLIMITED = contextlib.nullcontext()
 
 
 class BadOutput(Exception):
@@ -32,7 +33,7 @@ class Runner:
         self._resources = resources
         self._limits = resources.limits
         concurrency = skill.options.get("concurrency")
-        self._slots = asyncio.Semaphore(concurrency) if concurrency else contextlib.nullcontext()
+        self._slots = asyncio.Semaphore(concurrency) if concurrency else _UNLIMITED
         # With a context or a dependency, even an async skill may start a thread.
         self.may_use_thread = not signature.is_async or bool(signature.needs)
         self.sends_events = signature.streams or signature.input is not None or bool(signature.needs)
@@ -45,6 +46,8 @@ class Runner:
         """The same as `_run_fully` for a skill that uses none of its features."""
         signature = self._signature
         arguments = signature.parameters.read(call.payload, self._limits.max_depth)
+        if call.journal is not None:
+            await call.journal.begin()
         token = CURRENT.set((self._late_context, call, emit))
         try:
             return Event("result", self._encode(await signature.invoke(**arguments)))
@@ -57,8 +60,8 @@ class Runner:
         arguments = signature.parameters.read(call.payload, self._limits.max_depth)
         if items is not None and call.brokered:
             await emit(Event("opened"))
-        data = None
-        async with self._slots, AsyncExitStack() as stack:
+        data, begin = None, None if call.journal is None else call.journal.begin
+        async with _UNLIMITED if call.recursive else self._slots, AsyncExitStack() as stack:
             stack.callback(setattr, call, "cleaning_up", False)
             context = self._context(call, emit if self.sends_events else resources.pace(call, emit))
             stack.callback(CURRENT.reset, CURRENT.set(context))
@@ -71,10 +74,12 @@ class Runner:
                 if items is not None:
                     stack.push_async_callback(items.aclose)
                 if signature.is_async:
+                    if begin is not None:
+                        await begin()
                     data = await self._invoke_async(arguments | injected(), items, emit)
                 else:
                     data = await resources.pool.run(
-                        lambda: self._invoke_sync(arguments | injected(), items, emit)
+                        lambda: self._invoke_sync(arguments | injected(), items, emit), before=begin
                     )
             finally:
                 call.cleaning_up = True

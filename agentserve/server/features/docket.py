@@ -13,4 +13,4 @@ except ImportError as error:
 
 def install(runtime: Runtime) -> None:
     engine = runtime.tasks
-    engine.delivery = DocketDelivery(engine.repository, engine.policy.lease, engine.policy.task_concurrency)
+    engine.delivery = DocketDelivery(engine.repository, engine.scheduler, engine.policy.lease)

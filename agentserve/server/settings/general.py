@@ -72,7 +72,9 @@ class LimitSettings(BaseModel):
     heartbeat: Seconds = Field(
         _DEFAULT.heartbeat, description="Longest silence on an open stream, in seconds."
     )
-    threads: Count = Field(_DEFAULT.threads, description="Sync skills that run at once.")
+    threads: Count = Field(
+        _DEFAULT.threads, description="Sync skills that run at once, and as many more in tasks."
+    )
     input_queue: Count = Field(_DEFAULT.input_queue, description="Input items that a call may have waiting.")
 
     @property

@@ -35,6 +35,8 @@ class ServerSettings(TypedDict, total=False):
     task_attempts: int
     task_concurrency: int
     max_queued_tasks: int
+    max_queued_per_caller: int | None
+    max_queued_per_tenant: int | None
     max_task_log: int
     task_retention: float
     question_timeout: float

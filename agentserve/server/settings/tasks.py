@@ -18,12 +18,20 @@ class TaskSettings(BaseModel):
     )
     lease: Seconds = Field(_DEFAULT.lease, description="Seconds before a dead worker's tasks are taken over.")
     task_attempts: Count = Field(
-        _DEFAULT.task_attempts, description="Crashes that a resumable task may meet."
+        _DEFAULT.task_attempts, description="Crashes that a resumable task may meet at one point."
     )
     task_concurrency: Count = Field(
         _DEFAULT.task_concurrency, description="Tasks that a worker runs at once."
     )
-    max_queued_tasks: Count = Field(_DEFAULT.max_queued_tasks, description="Waiting tasks; more get 503.")
+    max_queued_tasks: Count = Field(
+        _DEFAULT.max_queued_tasks, description="Queued tasks, not counting children; more get 503."
+    )
+    max_queued_per_caller: Count | None = Field(
+        None, description="Queued tasks of one caller. Default: three times the room that is left."
+    )
+    max_queued_per_tenant: Count | None = Field(
+        None, description="Queued tasks of one tenant. Default: nine times the room that is left."
+    )
     max_task_log: Count = Field(_DEFAULT.max_task_log, description="Bytes of events logged for one task.")
     task_retention: Seconds = Field(_DEFAULT.task_retention, description="Seconds a finished task is kept.")
     question_timeout: Seconds = Field(

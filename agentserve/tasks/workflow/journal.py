@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from agentserve.core import steps
-from agentserve.core.calls import Emit, Event, discard
+from agentserve.core.calls import Call, Emit, Event, discard
 from agentserve.core.outbound.children import Outbound
 from agentserve.core.ports import Activity, Child
 from agentserve.core.problems import Problem, quoted
@@ -169,6 +169,9 @@ class TaskJournal:
         inside = (entry for entry in (entry.lineage() if entry else ()) if entry.activity.kind == "step")
         return next((entry.step_key for entry in inside), None)
 
+    async def begin(self) -> None:
+        await self.attempt.begin()
+
     def place(self, activity: Activity) -> None:
         here = self._where()
         activity.place = here = here._replace(place=self._matcher.place(activity, here.place))
@@ -299,6 +302,8 @@ class TaskJournal:
             outcome = outcomes.read(record, activity)
         except Problem as problem:
             entry.recorded = False
+            await self.attempt.on_misfit()
+            self._refuse_if_suspended()
             await self.ending.fail(problem)
         taken_before = record.order is not None and record.order <= self._seen_before
         while True:
@@ -377,6 +382,7 @@ class TaskJournal:
             outcome = outcomes.write(record, activity, outcome)
             record.ended = self._clock.now()
             self.post(entry)
+            self.attempt.progress()
             self.output.move_on()
             self._leave_turns(entry)
             entry.turns.append(self.order.add())
@@ -468,6 +474,8 @@ class TaskJournal:
 
     async def _admit(self, entry: JournalEntry | None) -> JournalEntry | None:
         """The open entry that code belongs to. What a failed step or a cancelled skill left running is stopped."""
+        if not self.attempt.begun and not self.attempt.suspended:  # a dependency has an effect
+            await self.attempt.begin()
         self.ending.notice()
         while entry is not None and entry.state is None and entry.succeeded:
             entry = entry.parent
@@ -517,3 +525,10 @@ class TaskJournal:
                 entry.suspended or entry.state is State.WAITING or entry.record.abandoned is not None
             )
         )
+
+
+def attempt_behind(call: Call | None) -> Attempt | None:
+    """The attempt that the call is, or that made it, perhaps by way of direct calls."""
+    while call is not None and not isinstance(call.journal, TaskJournal):
+        call = call.parent
+    return call.journal.attempt if call is not None and isinstance(call.journal, TaskJournal) else None

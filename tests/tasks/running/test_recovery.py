@@ -76,7 +76,7 @@ class Node:
         store = self.engine.store
         store.write = store.tidy = refuse
         await store.presence.stop()
-        await self.engine.delivery.stop()
+        await self.engine.scheduler.stop()
 
     def reconnect(self):
         for name in ("write", "tidy"):
@@ -301,7 +301,7 @@ async def test_the_queue_is_capped_and_unstarted_work_outlives_the_server(node):
     [("removed", "gone"), ("major", "gone"), ("changed", "conflict"), ("unsafe", "interrupted")],
 )
 async def test_a_deploy_that_breaks_a_task_fails_it_clearly(node, deploy, code, monkeypatch):
-    monkeypatch.setattr("agentserve.tasks.running.worker._STRANGER_SECONDS", 0.05)
+    monkeypatch.setattr("agentserve.tasks.running.builds._STARTING_SECONDS", 0.05)
     started = []
     old = await node(hanging(started, resume=True), lease=0.5)
     task = await old.submit("hang", n=1)

@@ -1,0 +1,143 @@
+"""What one process knows of the store's queues: how long each is, and whose turn it is."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from agentserve.tasks.queues import Account, Demand, Queue
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+# The most ids that are kept in memory for one queue.
+HEAD = 64
+
+
+@dataclass(eq=False, slots=True)
+class Line:
+    """One queue, as this process sees it."""
+
+    queue: Queue
+    size: int = 0  # at the last count, and as this process has changed it since
+    head: dict[str, None] = field(default_factory=dict)  # its first ids; empty until they are read
+
+
+class Turns(OrderedDict[K, V], Generic[K, V]):
+    """Those who wait, from the one who was served longest ago."""
+
+    def join(self, key: K, value: V) -> V:
+        """A newcomer goes ahead of the last only, so that coming and going gains nobody a turn."""
+        last = next(reversed(self), None)
+        self[key] = value
+        if last is not None:
+            self.move_to_end(last)
+        return value
+
+    def in_turn(self, running: Mapping[K, int]) -> Iterator[V]:
+        """Those with the fewest tasks running come first."""
+        busy = []
+        for key, value in self.items():
+            if key in running:
+                busy.append(key)
+            else:
+                yield value
+        yield from (self[key] for key in sorted(busy, key=running.__getitem__))
+
+
+class Backlog:
+    """Tenants take turns, and within a tenant its callers do."""
+
+    def __init__(self) -> None:
+        self.demands: Counter[Demand] = Counter()  # how many lines have each
+        # Top-level tasks only, which are what the caps count.
+        self.total = 0
+        self.of_tenant: Counter[str] = Counter()
+        self.of_account: Counter[Account] = Counter()
+        self._lines: dict[str, Line] = {}
+        self._tenants: Turns[str, Turns[Account, dict[Demand, Line]]] = Turns()
+
+    def recount(self, sizes: Mapping[str, int]) -> None:
+        for name in sizes.keys() - self._lines.keys():
+            self._open(Queue.parse(name))
+        for name, line in list(self._lines.items()):
+            if (size := sizes.get(name, 0)) < len(line.head):  # some were taken elsewhere, or cancelled
+                line.head.clear()
+            self._resize(line, size)
+
+    def add(self, queue: Queue, task_id: str) -> None:
+        line = self._lines.get(queue.name) or self._open(queue)
+        if task_id not in line.head:
+            if line.size == len(line.head) < HEAD:  # or it would pass those that are not read yet
+                line.head[task_id] = None
+            self._resize(line, line.size + 1)
+
+    def fill(self, line: Line, ids: list[str]) -> None:
+        """Give a line the first ids that the store lists in it."""
+        if self._lines.get(line.queue.name) is line:
+            line.head = dict.fromkeys(ids) | line.head
+            self._resize(line, max(line.size if len(ids) >= HEAD else 0, len(line.head)))
+
+    def next(
+        self,
+        tenants: Mapping[str, int],
+        accounts: Mapping[Account, int],
+        may_start: Callable[[Demand], bool],
+        has_share: Callable[[Queue], bool],
+    ) -> Line | None:
+        """The line to take from, or to `fill` first. `tenants` and `accounts` count the tasks that are running.
+
+        A caller's children go before its other tasks, which keeps few parents waiting. Then the oldest does.
+        """
+        if startable := set(filter(may_start, self.demands)):
+            for callers in self._tenants.in_turn(tenants):
+                for lines in callers.in_turn(accounts):
+                    ready = [lines[each] for each in lines.keys() & startable if has_share(lines[each].queue)]
+                    if ready:
+                        return min(
+                            ready, key=lambda line: (-line.queue.demand.depth, next(iter(line.head), ""))
+                        )
+        return None
+
+    def take(self, line: Line) -> str:
+        """Uses up its caller's turn."""
+        account, task_id = line.queue.account, next(iter(line.head))
+        self._tenants.move_to_end(account.tenant)
+        self._tenants[account.tenant].move_to_end(account)
+        del line.head[task_id]
+        self._resize(line, line.size - 1)
+        return task_id
+
+    def _open(self, queue: Queue) -> Line:
+        account = queue.account
+        callers = self._tenants.get(account.tenant) or self._tenants.join(account.tenant, Turns())
+        lines = callers.get(account) or callers.join(account, {})
+        lines[queue.demand] = self._lines[queue.name] = line = Line(queue)
+        tally(self.demands, queue.demand, 1)
+        return line
+
+    def _resize(self, line: Line, size: int) -> None:
+        account, demand = line.queue
+        if (more := size - line.size) and not demand.depth:
+            self.total += more
+            tally(self.of_tenant, account.tenant, more)
+            tally(self.of_account, account, more)
+        line.size = size
+        if not size:
+            callers = self._tenants[account.tenant]
+            del self._lines[line.queue.name], callers[account][demand]
+            tally(self.demands, demand, -1)
+            if not callers[account]:
+                del callers[account]
+            if not callers:
+                del self._tenants[account.tenant]
+
+
+def tally(counts: Counter[K], key: K, more: int) -> None:
+    """Keeps no key whose count is 0."""
+    if count := counts.get(key, 0) + more:
+        counts[key] = count
+    else:
+        counts.pop(key, None)

@@ -1,0 +1,154 @@
+"""Decides which queued task a worker starts next, and when."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Callable
+from time import monotonic
+
+from agentserve.core.background import Background
+from agentserve.core.context import Resources
+from agentserve.storage.contract import StoreError
+from agentserve.tasks.backlog import HEAD, Backlog, Line
+from agentserve.tasks.queues import Demand
+from agentserve.tasks.record import Policy, Task
+from agentserve.tasks.repository import TaskRepository
+from agentserve.tasks.running.builds import Builds
+from agentserve.tasks.running.capacity import Capacity, Place
+
+log = logging.getLogger("agentserve")
+
+_COUNT_SECONDS = 0.1
+# With no word of a change, the queues are counted this often all the same.
+_QUIET_SECONDS = 5.0
+# Counting takes at most about this part of the time, however long the queues are.
+_COUNTING_SHARE = 0.05
+_LONGEST_PAUSE = 1.0
+_RETRY_SECONDS = 0.25
+
+# Is given the task's id and its place, which it must `leave`, and the task itself if that was just written.
+Start = Callable[[str, Place, Task | None], None]
+
+
+class Scheduler:
+    """The store's queues are the truth. A task that is repeated, stale or missed here does no harm."""
+
+    def __init__(
+        self, repository: TaskRepository, policy: Policy, resources: Resources, builds: Builds, start: Start
+    ) -> None:
+        self.backlog = Backlog()
+        self.capacity = Capacity(policy, resources.limits.threads, resources.memory, self._advance_soon)
+        self.places: dict[str, Place] = {}  # by task id
+        self.claiming: set[str] = set()  # started, though the store may still list them
+        self.stopped = True
+        self.observers: list[Callable[[], None]] = []  # told after attempts have started, waited or ended
+        self._repository = repository
+        self._builds = builds
+        self._start = start
+        self._work = Background()
+        self._counting = asyncio.Lock()
+        self._counted = (-1, -math.inf)  # the repository's count of changes then, and the time
+        self._filling = False
+        self._paused_until = 0.0
+        self._soon: asyncio.Handle | None = None
+
+    async def start(self) -> None:
+        self.stopped = False
+        with contextlib.suppress(StoreError):
+            await self.recount()
+        self._work.start(self._keep_counting())
+
+    async def stop(self) -> None:
+        self.stopped = True
+        await self._work.stop()
+
+    def note(self, task: Task) -> None:
+        """Count a task that has been queued, ahead of the next count of all."""
+        if task.runnable and task.id not in self.places:
+            self.backlog.add(task.queue(), task.id)
+
+    def take(self, task: Task) -> None:
+        """As `note`, and start whichever tasks' turn it is."""
+        self.note(task)
+        self._advance(task)
+
+    def leave(self, task_id: str) -> None:
+        self.claiming.discard(task_id)
+        self.capacity.leave(self.places.pop(task_id))
+
+    def pause(self) -> None:
+        """The store has failed. What could not be claimed is still queued."""
+        self._paused_until = monotonic() + _RETRY_SECONDS
+        self._counted = (-1, -math.inf)
+
+    async def recount(self) -> None:
+        """Does nothing if no task has changed since the last time."""
+        async with self._counting:
+            changes, counted = self._counted
+            if (
+                changes != self._repository.changes
+                or monotonic() > counted + _QUIET_SECONDS
+                or self._builds.mixed
+            ):
+                changes = self._repository.changes
+                self.backlog.recount(await self._repository.queues())
+                await self._builds.look(self.backlog.demands)
+                self._counted = changes, monotonic()
+
+    async def _keep_counting(self) -> None:
+        while True:
+            began = monotonic()
+            try:
+                with contextlib.suppress(StoreError):
+                    await self.recount()
+                took = monotonic() - began
+                self._advance()
+            except Exception:
+                took = _LONGEST_PAUSE
+                log.exception("Looking for queued tasks failed.")
+            await asyncio.sleep(min(max(_COUNT_SECONDS, took / _COUNTING_SHARE), _LONGEST_PAUSE))
+
+    def _advance_soon(self) -> None:
+        if self._soon is None:
+            self._soon = asyncio.get_running_loop().call_soon(self._advance)
+
+    def _advance(self, newest: Task | None = None) -> None:
+        self._soon, capacity = None, self.capacity
+        while self.backlog.demands and self._may_claim():
+            line = self.backlog.next(capacity.tenants, capacity.accounts, self._may_start, capacity.has_share)
+            if line is None:
+                break
+            if not line.head:  # the turn waits for it, or a line that is in memory would always win
+                self._filling = True
+                self._work.start(self._fill(line))
+            elif (task_id := self.backlog.take(line)) not in self.places:
+                self.places[task_id] = place = capacity.enter(
+                    line.queue, self._builds.skill(line.queue.demand)
+                )
+                self.claiming.add(task_id)
+                self._start(task_id, place, newest if newest and newest.id == task_id else None)
+        for observer in self.observers:
+            observer()
+
+    def _may_claim(self) -> bool:
+        if self.stopped or self._filling or self.capacity.full or monotonic() < self._paused_until:
+            return False
+        return not (self._repository.failing and self.claiming)  # one at a time shows whether it works again
+
+    def _may_start(self, demand: Demand) -> bool:
+        skill = self._builds.skill(demand)
+        return self._builds.may_take(demand, skill) and self.capacity.may_start(demand, skill)
+
+    async def _fill(self, line: Line) -> None:
+        try:
+            passed = set(self.claiming)
+            ids = await self._repository.queued(line.queue, HEAD + len(passed))
+            self.backlog.fill(line, [each for each in ids if each not in passed and each not in self.places])
+        except StoreError:
+            self.pause()
+        finally:
+            self._filling = False
+        self._advance()
