@@ -32,12 +32,12 @@ class TaskEngine(Service):
         self.repository.clock.source = store.clock
         self.view = self.repository.view
         self.operations = TaskOperations(dispatcher, self.repository, policy)
-        self._builds = Builds(dispatcher.catalog, store, policy.lease)
+        self.builds = Builds(dispatcher.catalog, store, policy.lease)
         storing: dict[str, Call] = {}
-        self.worker = TaskWorker(dispatcher, self.repository, policy, self._builds, storing)
+        self.worker = TaskWorker(dispatcher, self.repository, policy, self.builds, storing)
         self.scheduler = self.worker.scheduler
         caps = QueueCaps(policy, self.scheduler.backlog, self.scheduler.recount, dispatcher.catalog)
-        self._submissions = Submissions(self.repository, policy, caps, self._builds.own, storing)
+        self._submissions = Submissions(self.repository, policy, caps, self.builds.own, storing)
         self.preparers = self._submissions.preparers
         self.enclosures = self._submissions.enclosures
         self.delivery: Delivery = LocalDelivery(self.scheduler)
@@ -56,8 +56,8 @@ class TaskEngine(Service):
         stack.push_async_callback(self.store.close)
 
     async def start(self) -> None:
-        await self._builds.join()
-        self._serving.start(self._builds.stay())
+        await self.builds.join()
+        self._serving.start(self.builds.stay())
         self._sweeping.start(patiently(self.repository.list_in_queues))
         await self.scheduler.start()
         await self.delivery.start()
@@ -68,7 +68,7 @@ class TaskEngine(Service):
         self.repository.changed(None)  # callers that wait for a result get their 202 now
         self.worker.stop()
         await self._serving.stop()
-        await asyncio.gather(self._builds.leave(), self.delivery.stop())
+        await asyncio.gather(self.builds.leave(), self.delivery.stop())
 
     async def close(self) -> None:
         await asyncio.gather(self._serving.stop(), self._sweeping.stop(), self.scheduler.stop())

@@ -1,4 +1,4 @@
-"""What only the Redis store has: its checks at start-up, its format, and Docket's delivery."""
+"""What only the Redis store has: its checks at start-up and its format."""
 
 import asyncio
 import logging
@@ -13,7 +13,6 @@ from agentserve.storage.open import choose_store
 from agentserve.storage.redis import startup
 from agentserve.tasks.record import Change, Task, new_task_id
 from agentserve.tasks.repository import TaskRepository
-from agentserve.tasks.running.docket import DocketDelivery
 from tests.support.waiting import until
 
 PASSWORD = "hunter2-of-redis"
@@ -21,11 +20,11 @@ PASSWORD = "hunter2-of-redis"
 
 @pytest.fixture
 def opened(stack):
-    async def open_store(url, lease=0.5):
+    async def open_store(url):
         tasks = TaskRepository(choose_store(url, None))
         await tasks.store.open()
         stack.push_async_callback(tasks.store.close)
-        return tasks, DocketDelivery(tasks, lease, concurrency=4)
+        return tasks
 
     return open_store
 
@@ -55,7 +54,7 @@ async def test_a_redis_that_could_lose_tasks_is_refused(opened, start_redis, opt
     message = await refusal(opened, server.url)
     assert remedy in message and "durability=unchecked" in message
     assert contents(server) == {}
-    tasks, _ = await opened(server.url + "?durability=unchecked")
+    tasks = await opened(server.url + "?durability=unchecked")
     assert await tasks.write(Change(queued()))
 
 
@@ -77,7 +76,7 @@ async def test_no_message_holds_the_password(opened, start_redis, caplog):
     assert "refused the login" in await refusal(opened, f"redis://:{PASSWORD}x@{place}")
     assert "refused the login" in await refusal(opened, server.url)
     for url in (f"redis://:{PASSWORD}@{place}/0", f"redis://{place}/0?password={PASSWORD}"):
-        tasks, _ = await opened(url)
+        tasks = await opened(url)
         server.kill()
         with pytest.raises(StoreError, match=place) as caught:
             await tasks.store.tidy()
@@ -114,7 +113,7 @@ def test_a_broken_url_is_refused_without_being_repeated(url):
 async def test_a_format_that_is_not_ours_is_left_untouched(
     opened, shared_redis, redis_store_url, found, words
 ):
-    running, _ = await opened(redis_store_url)
+    running = await opened(redis_store_url)
     task = queued()
     await running.write(Change(task))
     with shared_redis.client() as client:
@@ -128,7 +127,7 @@ async def test_a_format_that_is_not_ours_is_left_untouched(
 
 
 async def test_a_url_that_asks_for_text_replies_still_gives_bytes(opened, redis_store_url):
-    tasks, _ = await opened(redis_store_url + "?decode_responses=True")
+    tasks = await opened(redis_store_url + "?decode_responses=True")
     assert await tasks.store.setdefault("key", b"\xff") == (await tasks.store.get(VALUE, "key")).body
 
 
@@ -150,7 +149,7 @@ async def test_migrations_run_once_and_in_order(opened, shared_redis, redis_stor
 
 
 async def test_a_full_redis_takes_no_part_of_a_write_and_can_still_be_emptied(opened, redis_server):
-    tasks, _ = await opened(redis_server.url)
+    tasks = await opened(redis_server.url)
     await tasks.write(Change(old := queued()))
     before = contents(redis_server)
     with redis_server.client() as client:
@@ -168,20 +167,9 @@ async def test_a_full_redis_takes_no_part_of_a_write_and_can_still_be_emptied(op
     assert list(contents(redis_server)) == [b"agentserve:format"]
 
 
-async def test_erasing_a_task_that_redis_has_lost_takes_it_out_of_the_queue(
-    opened, shared_redis, redis_store_url
-):
-    tasks, _ = await opened(redis_store_url)
-    await tasks.write(Change(task := queued()))
-    with shared_redis.client() as client:
-        assert client.delete(f"agentserve:task:{task.id}")
-    await tasks.erase(task.id)
-    assert await tasks.count("queued") == 0
-
-
 async def test_other_processes_hear_of_writes_also_after_an_outage(opened, redis_server, stack):
     heard = []
-    writer, _ = await opened(redis_server.url)
+    writer = await opened(redis_server.url)
     await (reader := choose_store(redis_server.url, None)).open()
     reader.watchers["task"] = heard.append
     stack.push_async_callback(reader.close)
@@ -195,55 +183,3 @@ async def test_other_processes_hear_of_writes_also_after_an_outage(opened, redis
 
     await until(heard_of_a_write)
     assert heard.count(None) >= 2
-
-
-class Holder:
-    """A worker that takes each task out of the queue and keeps it running."""
-
-    def __init__(self, tasks):
-        self.tasks, self.held = tasks, []
-
-    def knows(self, task_id):
-        return task_id in self.held
-
-    async def attend(self, task_id):
-        task = await self.tasks.load(task_id)
-        if task.status == "queued":
-            task.status = "running"
-            await self.tasks.write(Change(task))
-            self.held.append(task_id)
-            await asyncio.Event().wait()
-
-
-async def test_a_task_that_was_stored_but_never_enqueued_is_delivered(opened, redis_store_url):
-    tasks, delivery = await opened(redis_store_url)
-    await delivery.start(worker := Holder(tasks))
-    await tasks.write(Change(task := queued()))
-    assert await until(lambda: worker.held) == [task.id]
-
-
-async def test_a_busy_worker_takes_new_tasks_after_an_outage_up_to_its_room(opened, redis_server):
-    tasks, delivery = await opened(redis_server.url)
-    await delivery.start(worker := Holder(tasks))
-    await tasks.write(Change(queued()))
-    await until(lambda: worker.held)
-    redis_server.kill()
-    await asyncio.to_thread(redis_server.start)
-    for _ in range(5):
-        await tasks.write(Change(queued()))
-    await until(lambda: len(worker.held) >= 4)
-    other_tasks, other = await opened(redis_server.url)
-    await other.start(second := Holder(other_tasks))
-    await until(lambda: len(worker.held) + len(second.held) == 6)
-    assert (len(worker.held), len(second.held)) == (4, 2)
-
-
-async def test_workers_that_left_long_ago_are_forgotten(opened, shared_redis, redis_store_url):
-    queue = "agentserve:docket:stream", "docket-workers"
-    with shared_redis.client() as client:
-        client.xgroup_create(*queue, mkstream=True)
-        client.xgroup_createconsumer(*queue, "departed")
-        await until(lambda: client.xinfo_consumers(*queue)[0]["idle"] > 500)
-        tasks, delivery = await opened(redis_store_url, lease=0.05)
-        await delivery.start(Holder(tasks))
-        await until(lambda: b"departed" not in [reader["name"] for reader in client.xinfo_consumers(*queue)])

@@ -71,7 +71,7 @@ async def test_a_full_disk_refuses_tasks_serves_calls_and_recovers(serve):
         await allow_pages(1)
         refused = await client.post("/sample/review", json=big)
         assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
-        assert await engine.repository.count("queued") == await engine.repository.count("timer") == 0
+        assert not await engine.repository.queues() and await engine.repository.count("timer") == 0
         assert (await client.post("/sample/size", json={"text": "abc"})).json() == 3
         await allow_pages(10**6)
         await until(lambda: not server.runtime.troubles())

@@ -40,11 +40,12 @@ async def test_what_is_written_is_read_back_elsewhere_until_erased(open_reposito
     assert await reader.load(task.id) == task
     assert await reader.events(task.id, 0, 10) == change.events
     assert [await reader.entry(task.id, name) for name in ("params", "other")] == [b"\xff{}", None]
-    assert [await reader.due(index, 1000, 10) for index in INDEXES] == [[task.id], [], [task.id], [task.id]]
+    assert [await reader.due(index, 1000, 10) for index in INDEXES] == [[], [task.id], [task.id]]
+    assert await reader.queued(task.queue(), 10) == [task.id]
     await writer.erase(task.id)
     assert (await reader.load(task.id), await reader.entry(task.id, "params")) == (None, None)
     assert await reader.events(task.id, 0, 10) == await reader.owned("ann", None, 10) == []
-    assert [await reader.count(index) for index in INDEXES] == [0, 0, 0, 0]
+    assert [await reader.count(index) for index in INDEXES] == [0, 0, 0] and not await reader.queues()
     assert not await writer.write(Change(task))
 
 
@@ -75,7 +76,7 @@ async def test_a_task_and_its_key_are_stored_together(open_repository):
     written = await asyncio.gather(*(tasks.write(creation(key=b"%d" % n)) for n, tasks in enumerate(rivals)))
     assert sorted(written) == [False, True]
     assert (await rivals[0].store.get(VALUE, "key")).body == b"%d" % written.index(True)
-    assert await rivals[0].count("queued") == 1
+    assert [*(await rivals[0].queues()).values()] == [1]
 
 
 async def test_indexes_are_ordered_and_bounded(open_repository):
@@ -84,8 +85,9 @@ async def test_indexes_are_ordered_and_bounded(open_repository):
     for change in changes:
         await store.write(change)
     ids = [change.task.id for change in changes]
-    assert await store.due("queued", 2, 10) == ids[1:]
-    assert await store.due("queued", 9, 1) == [ids[1]]
+    anns, others = changes[0].task.queue(), changes[2].task.queue()
+    assert await store.queues() == {anns.name: 2, others.name: 1}
+    assert [await store.queued(anns, limit) for limit in (10, 1)] == [[ids[1], ids[0]], [ids[1]]]
     older, newer = sorted(ids[:2])
     assert [task.id for task in await store.owned("ann", None, 10)] == [newer, older]
     assert [task.id for task in await store.owned("ann", newer, 10)] == [older]

@@ -39,14 +39,14 @@ class Builds:
         self._store = store
         self._lease = lease
         self._joined = 0.0
-        self._waited = False
+        self.is_settled = False  # it has been up for long enough to know the others
         self._looked_for: Collection[str] = ()  # the builds of the tasks that were queued at the last look
         self._live: set[str] = set()
         self._expected: set[str] = set()  # also those that have just left, and may be restarting
 
     async def join(self) -> None:
         self._joined = self._store.clock()
-        asyncio.get_running_loop().call_later(_STARTING_SECONDS, setattr, self, "_waited", True)
+        asyncio.get_running_loop().call_later(_STARTING_SECONDS, setattr, self, "is_settled", True)
         await self._announce(self._lease)
 
     async def stay(self) -> None:
@@ -110,7 +110,7 @@ class Builds:
         return self._expected - {self.own, *declined}
 
     def is_last(self, declined: Collection[str]) -> bool:
-        return self._waited and not self.others(declined)
+        return self.is_settled and not self.others(declined)
 
     async def _announce(self, lasting: float) -> None:
         until = self._store.clock() + lasting

@@ -98,19 +98,54 @@ async def test_a_replica_that_shuts_down_hands_over_without_waiting_for_the_leas
     assert (await reaches(second, task_id, "succeeded"))["result"] == "released"
 
 
-async def test_a_job_that_reached_a_replica_as_it_left_goes_to_another(replica, redis_store_url):
-    first = await replica(redis_store_url, lease=600, task_concurrency=1)
-    await submit(first, "hold")
-    await until(lambda: first.ran)
-    task_id = await submit(first, "hold")
-    async with connect(redis_store_url) as redis:
-        stream, group = "agentserve:docket:stream", "docket-workers"
-        (reader,) = await redis.xinfo_consumers(stream, group)
-        await until(lambda: redis.xreadgroup(group, reader["name"], {stream: ">"}), "the second job")
-    await first.server.__aexit__(None, None, None)
-    second = await replica(redis_store_url, lease=600)
-    second.release.set()
-    assert (await reaches(second, task_id, "succeeded"))["result"] == "released"
+async def test_docket_brings_tasks_to_another_replica_also_after_an_outage(
+    replica, redis_server, monkeypatch
+):
+    monkeypatch.setattr("agentserve.tasks.running.scheduler._COUNT_SECONDS", 3600)
+    monkeypatch.setattr("agentserve.tasks.running.scheduler._LONGEST_PAUSE", 3600)
+    front, back = await replica(redis_server.url), await replica(redis_server.url)
+    front.server.runtime.tasks.scheduler.stopped = True
+    await front.server.runtime.tasks.delivery.stop()
+    await submit(front, "hold")
+    await until(lambda: back.ran)
+    redis_server.kill()
+    await asyncio.to_thread(redis_server.start)
+
+    async def another_runs():
+        await front.post("/work/hold")
+        return len(back.ran) > 1
+
+    await until(another_runs)
+
+
+async def test_a_task_that_docket_never_brings_is_found_all_the_same(replica, redis_store_url):
+    http = await replica(redis_store_url)
+    http.server.runtime.tasks.delivery.offer = lambda task: None
+    await reaches(http, await submit(http, "greet"), "input-required")
+
+
+async def test_a_task_that_redis_has_lost_is_taken_out_of_its_queue(replica, shared_redis, redis_store_url):
+    http = await replica(redis_store_url)
+    engine = http.server.runtime.tasks
+    engine.scheduler.stopped = True
+    with shared_redis.client() as client:
+        assert client.delete(f"agentserve:task:{await submit(http, 'hold')}")
+    engine.scheduler.stopped = False
+
+    async def emptied():
+        return await engine.queue_depth() == 0
+
+    await until(emptied)
+
+
+async def test_docket_workers_that_left_long_ago_are_forgotten(replica, shared_redis, redis_store_url):
+    queue = "agentserve:docket:stream", "docket-workers"
+    with shared_redis.client() as client:
+        client.xgroup_create(*queue, mkstream=True)
+        client.xgroup_createconsumer(*queue, "departed")
+        await until(lambda: client.xinfo_consumers(*queue)[0]["idle"] > 500)
+        await replica(redis_store_url, lease=0.05)
+        await until(lambda: b"departed" not in [reader["name"] for reader in client.xinfo_consumers(*queue)])
 
 
 @pytest.mark.parametrize("outage", ["killed", "frozen"])
@@ -173,7 +208,7 @@ async def test_a_replica_that_cannot_write_does_not_hold_back_its_task(replica, 
     async def refuse(*arguments):
         raise StoreError("refused")
 
-    with monkeypatch.context() as patched:  # Docket has connections of its own, which go on working
+    with monkeypatch.context() as patched:
         for method in ("write", "get"):
             patched.setattr(first.server.runtime.services["tasks"].store, method, refuse)
         await first.server.runtime.store.presence.stop()

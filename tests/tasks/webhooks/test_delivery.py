@@ -217,7 +217,7 @@ async def test_a_refusal_names_the_flag_and_stores_nothing(start, options, words
     server = await start(**options)
     problem = await server.submit()
     assert problem["status"] == 403 and words in problem["detail"]
-    assert await server.repository.count("timer") == await server.repository.count("queued") == 0
+    assert not await server.repository.queues() and await server.repository.count("timer") == 0
 
 
 @pytest.mark.parametrize("withdrawn", [{"allow_networks": ()}, {"webhook_origins": "https://hooks.example"}])

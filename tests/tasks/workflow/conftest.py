@@ -46,7 +46,7 @@ class Host:
         """Calls `act` once the drain has begun."""
         worker = (await self._tasks()).worker
         restart = asyncio.ensure_future(self.client.restart())
-        await until(lambda: worker._stopped)
+        await until(lambda: worker.scheduler.stopped)
         act()
         await restart
 
