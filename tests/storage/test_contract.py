@@ -50,6 +50,30 @@ async def test_what_is_written_is_read_and_heard_elsewhere_until_deleted(open_st
     assert await reader.count("note", "next") == await reader.count("note", "mine") == 0
 
 
+async def test_the_indexes_of_a_group_are_listed_with_their_sizes(open_store):
+    store = await open_store()
+    names = {"a": "line/1", "b": "line/1", "c": "line/2/x", "d": "line", "e": "lines/1", "f": "line0/1"}
+    await store.write(*(Write(note(id, **{name: 1}), None) for id, name in names.items()))
+    assert await store.sizes("note", "line") == {"line/1": 2, "line/2/x": 1}
+    await store.write(Write(note("a", 2, **{"line/3": 1}), 1), Write(note("c"), 1, delete=True))
+    assert await store.sizes("note", "line") == {"line/1": 1, "line/3": 1}
+    assert await store.sizes("note", "none") == await store.sizes("other", "line") == {}
+
+
+async def test_a_process_is_seen_to_run_from_its_start_until_its_end(open_store):
+    one, other = (await open_store()).presence, (await open_store()).presence
+    assert not await other.is_running(one.name)
+    await one.start(lease=2)
+    await other.start(lease=2)
+    await until(lambda: other.is_running(one.name))
+    await one.stop()
+
+    async def gone():
+        return not await other.is_running(one.name)
+
+    await until(gone)
+
+
 async def test_writes_are_made_all_or_none(open_store):
     store = await open_store()
     await store.write(Write(note("old"), None))

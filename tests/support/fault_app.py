@@ -7,7 +7,9 @@ import time
 from agentserve import Agent, Context
 
 STEPS = 3
-agent = Agent("faults")
+CHILDREN = 2
+MINOR = int(os.environ.get("FAULTS_MINOR", "0"))
+agent = Agent("faults", version=f"1.{MINOR}.0")
 
 
 def note(*words):
@@ -30,6 +32,27 @@ async def resumable(number: int, pause: float, ctx: Context) -> int:
         note("finished", number, step, "-")
         await ctx.progress(step + 1, STEPS)
     return total
+
+
+for minor in range(1, MINOR + 1):  # each version adds a skill
+    agent.skill(id=f"since_{minor}", task=True, resume=True)(resumable)
+
+
+def children_of(number):
+    return [-(CHILDREN * number + child) for child in range(1, CHILDREN + 1)]
+
+
+@agent.skill(task=True, resume=True)
+async def parent(number: int, pause: float, ctx: Context) -> int:
+    calls = [ctx.call("resumable", {"number": child, "pause": pause}) for child in children_of(number)]
+    return sum(await asyncio.gather(*calls))
+
+
+@agent.skill(task=True, resume=True)
+async def poison(number: int, pause: float) -> None:
+    note("poison", number, 0, "-")
+    await asyncio.sleep(pause)
+    os._exit(1)
 
 
 @agent.skill(task=True)

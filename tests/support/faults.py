@@ -1,4 +1,4 @@
-"""Real servers under kill -9. The tests run short forms of this, and benchmarks/faults.py the full ones."""
+"""Real servers under kill -9, deploys and poison tasks. benchmarks/faults.py has the full runs."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import httpx2
 
-from tests.support.fault_app import STEPS
+from tests.support.fault_app import STEPS, children_of
 from tests.support.processes import FREE_PORTS, ServerProcess
 from tests.support.redis_server import RedisServer
 from tests.support.waiting import until
@@ -25,14 +25,21 @@ class Fleet:
     """Servers that share a store: Redis at `store`, or else SQLite in one state folder."""
 
     def __init__(
-        self, folder: Path, size: int, store: str | None = None, lease: float = 1.0, concurrency: int = 8
+        self,
+        folder: Path,
+        size: int,
+        store: str | None = None,
+        lease: float = 1.0,
+        concurrency: int = 8,
+        attempts: int = 100,
     ):
         self.folder, self.size, self.lease = Path(folder), size, lease
         self.flags = ["--no-tls", "--no-unix", "--no-grpc", "--mqtt", "off", "--lease", lease]
-        # A task may be under every one of the kills; the cap on attempts has tests of its own.
-        self.flags += ["--task-concurrency", concurrency, "--task-attempts", 100]
+        # By default a task may be under every one of the kills.
+        self.flags += ["--task-concurrency", concurrency, "--task-attempts", attempts]
         self.flags += ["--store", store] if store else []
         self.live, self.started = [], []
+        self.minor = 0  # of the version that new servers run
         self.http = httpx2.AsyncClient(trust_env=False, timeout=30)
 
     async def __aenter__(self):
@@ -51,9 +58,20 @@ class Fleet:
         await self.http.aclose()
 
     async def add(self):
-        server = ServerProcess(["run", "fault_app", *FREE_PORTS, *self.flags], self.folder)
+        server = ServerProcess(
+            ["run", "fault_app", *FREE_PORTS, *self.flags], self.folder, {"FAULTS_MINOR": str(self.minor)}
+        )
         self.started.append(server)
         self.live.append(await asyncio.to_thread(server.ready))
+        return server
+
+    async def revive(self):
+        """Replace each server that dies, until cancelled."""
+        while True:
+            for server in [server for server in self.live if server.process.poll() is not None]:
+                await self.add()
+                self.kill(server)
+            await asyncio.sleep(0.02)
 
     def kill(self, server):
         if server in self.live:
@@ -67,23 +85,23 @@ class Fleet:
             Note(int(pid), float(at), what, int(n), int(step), key) for pid, at, what, n, step, key in rows
         ]
 
-    async def request(self, method, path, **options):
+    async def request(self, method, path, server=None, **options):
         """As a caller behind a load balancer: any live server, and again if it is cut off or told to wait."""
 
         async def attempt():
             with contextlib.suppress(httpx2.TransportError):
-                url = random.choice(self.live).addresses.http + path
+                url = (server or random.choice(self.live)).addresses.http + path
                 if (response := await self.http.request(method, url, **options)).status_code != 503:
                     return response
             await asyncio.sleep(0.05)
 
         return await until(attempt, f"an answer to {method} {path}", timeout=90)
 
-    async def submit(self, skill, number, **params):
+    async def submit(self, skill, number, server=None, **params):
         """With a key, so that sending it again after a cut makes no second task."""
         headers = {"idempotency-key": f"fault-run-{skill}-{number:016}"}
         response = await self.request(
-            "POST", f"/faults/{skill}", json={"number": number, **params}, headers=headers
+            "POST", f"/faults/{skill}", server, json={"number": number, **params}, headers=headers
         )
         assert response.status_code == 202, response.text
         return response.json()["id"]
@@ -111,28 +129,47 @@ async def storm(
     fleet: Fleet,
     *,
     tasks: int,
-    kills: int,
+    waves: int,
     seed: int,
+    fault: str = "kill",
     pause: float = 0.05,
     redis: RedisServer | None = None,
     patience: float = 60,
 ) -> Report:
-    """Submit `tasks` resumable tasks and a fifth as many that are not, while `kills` servers are killed.
+    """Submit `tasks` resumable tasks, and a fifth as many each of parents and of tasks that are not resumable.
 
-    With `redis`, a RedisServer, that is what is killed and restarted.
+    Each wave of them meets a `fault`: a server is killed, `redis` has an outage, the oldest server is replaced
+    in a rolling deploy, or a poison task is submitted.
     """
     chance = random.Random(seed)
-    skills = ["resumable"] * tasks + ["once"] * (tasks // 5)
+    skills = ["resumable"] * tasks + ["once", "parent"] * (tasks // 5)
     chance.shuffle(skills)
-    ids = {}
+    planned, ids = len(skills), {}
 
     async def submit(numbers):
         for number in numbers:
             ids[number] = await fleet.submit(skills[number], number, pause=pause)
 
-    # One wave of work for each kill, so that every kill lands on running tasks and on submits.
-    for wave in range(kills):
-        numbers = range(wave, len(skills), kills)
+    async def submit_another(skill, server=None):
+        skills.append(skill)
+        number = len(skills) - 1
+        ids[number] = await fleet.submit(skill, number, server, pause=pause)
+
+    async def deploy(wave):
+        oldest = fleet.live[0]
+        fleet.minor = 1 + wave // fleet.size
+        new = await fleet.add()
+        async with asyncio.TaskGroup() as callers:
+            for _ in range(max(2, tasks // waves // 2)):
+                callers.create_task(submit_another(f"since_{fleet.minor}", new))
+            await asyncio.sleep(chance.uniform(pause, 3 * pause))
+            fleet.live.remove(oldest)
+            assert await asyncio.to_thread(oldest.stop) == 0
+
+    reviving = asyncio.create_task(fleet.revive() if fault == "poison" else asyncio.sleep(0))
+    # One wave of work for each fault, so that every one lands on running tasks and on submits.
+    for wave in range(waves):
+        numbers = range(wave, planned, waves)
         victim, delay = chance.choice(fleet.live), chance.uniform(0, 2 * pause)
 
         def busy(pid=victim.process.pid, numbers=numbers):
@@ -144,10 +181,14 @@ async def storm(
                 callers.create_task(submit(numbers[caller::4]))
             await until(busy, "the wave to begin", timeout=patience)
             await asyncio.sleep(delay)
-            if redis:
+            if fault == "outage":
                 redis.kill()
                 await asyncio.sleep(chance.uniform(0.2, 1.5) * fleet.lease)
                 await asyncio.to_thread(redis.start)
+            elif fault == "deploy":
+                await deploy(wave)
+            elif fault == "poison":
+                await submit_another("poison")
             else:
                 fleet.kill(victim)
                 await fleet.add()
@@ -158,18 +199,28 @@ async def storm(
         task = await fleet.outcome(task_id, deadline)
         events = await fleet.events(task_id) if task and task["status"] in FINISHED else []
         judge_task(report, skills[number], number, task, events)
+    reviving.cancel()
     judge_runs(report, fleet.notes())
+    if fault == "deploy":  # a drain cuts nothing off
+        for count in {"interrupted", "unfinished steps run again"} & report.counts.keys():
+            report.faults[count].append(report.counts[count])
     return report
 
 
+def result_of(skill, number):
+    if skill == "parent":
+        return sum(result_of("resumable", child) for child in children_of(number))
+    return number if skill == "once" else sum(number + step for step in range(STEPS))
+
+
 def judge_task(report, skill, number, task, events):
-    report.counts[skill] += 1
+    report.counts["of a new skill" if skill.startswith("since") else skill] += 1
     if task is None or task["status"] not in FINISHED:
         report.faults["stuck" if task else "lost"].append(number)
         return
-    if skill == "once" and (task["error"] or {}).get("code") == "interrupted":
-        report.counts["interrupted"] += 1
-    elif task["result"] != (number if skill == "once" else sum(number + step for step in range(STEPS))):
+    if skill in ("once", "poison") and (task["error"] or {}).get("code") == "interrupted":
+        report.counts["interrupted"] += skill == "once"
+    elif task["result"] != result_of(skill, number):
         report.faults["wrong outcome"].append((number, task))
     kinds = [event["event"] for event in events]
     endings = [place for place, kind in enumerate(kinds, 1) if kind in ("result", "error")]
@@ -179,11 +230,14 @@ def judge_task(report, skill, number, task, events):
 
 
 def judge_runs(report, notes):
+    """A child that is made twice shows as its steps do: they run again, under other keys."""
     finished, keys, ran = set(), {}, set()
     for note in notes:
         step = note.number, note.step
         if note.what == "finished":
             finished.add(step)
+        elif note.what == "poison":
+            report.counts["servers killed by poison"] += 1
         elif note.what == "once":
             if note.number in ran:
                 report.faults["ran twice though not resumable"].append(note.number)

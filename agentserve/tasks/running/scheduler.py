@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from time import monotonic
 
-from agentserve.core.background import Background
+from agentserve.core.background import Background, TaskSet, cancel_and_wait
 from agentserve.core.context import Resources
 from agentserve.storage.contract import StoreError
 from agentserve.tasks.backlog import HEAD, Backlog, Line
@@ -51,7 +51,7 @@ class Scheduler:
         self._work = Background()
         self._counting = asyncio.Lock()
         self._counted = (-1, -math.inf)  # the repository's count of changes then, and the time
-        self._filling = False
+        self._filling = TaskSet()
         self._paused_until = 0.0
         self._soon: asyncio.Handle | None = None
 
@@ -64,6 +64,7 @@ class Scheduler:
     async def stop(self) -> None:
         self.stopped = True
         await self._work.stop()
+        await cancel_and_wait(self._filling)
 
     def note(self, task: Task) -> None:
         """Count a task that has been queued, ahead of the next count of all."""
@@ -122,8 +123,7 @@ class Scheduler:
             if line is None:
                 break
             if not line.head:  # the turn waits for it, or a line that is in memory would always win
-                self._filling = True
-                self._work.start(self._fill(line))
+                self._filling.spawn(self._fill(line)).add_done_callback(lambda _: self._advance())
             elif (task_id := self.backlog.take(line)) not in self.places:
                 self.places[task_id] = place = capacity.enter(
                     line.queue, self._builds.skill(line.queue.demand)
@@ -149,6 +149,3 @@ class Scheduler:
             self.backlog.fill(line, [each for each in ids if each not in passed and each not in self.places])
         except StoreError:
             self.pause()
-        finally:
-            self._filling = False
-        self._advance()

@@ -5,15 +5,29 @@ from tests.support.faults import Fleet, Note, Report, judge_runs, judge_task, st
 
 async def test_kills_lose_nothing_and_repeat_nothing(tmp_path, store_url):
     async with Fleet(tmp_path, 2, store_url) as fleet:
-        report = await storm(fleet, tasks=40, kills=2, seed=7)
+        report = await storm(fleet, tasks=40, waves=2, seed=7)
     assert not report.faults
-    assert (report.counts["resumable"], report.counts["once"]) == (40, 8)
+    assert [report.counts[skill] for skill in ("resumable", "once", "parent")] == [40, 8, 8]
     assert report.counts["restarts"], "no kill cut off a task"
+
+
+async def test_a_rolling_deploy_fails_nothing_and_cuts_nothing_off(tmp_path, store_url):
+    async with Fleet(tmp_path, 2, store_url, lease=15) as fleet:
+        report = await storm(fleet, tasks=20, waves=2, seed=7, fault="deploy")
+    assert not report.faults
+    assert report.counts["of a new skill"] == 10
+
+
+async def test_a_poison_task_fails_alone(tmp_path, store_url):
+    async with Fleet(tmp_path, 2, store_url, attempts=2) as fleet:
+        report = await storm(fleet, tasks=20, waves=1, seed=7, fault="poison", patience=120)
+    assert not report.faults
+    assert report.counts["servers killed by poison"] in (2, 3)
 
 
 async def test_three_replicas_outlive_a_restart_of_redis_and_the_loss_of_one(tmp_path, redis_server):
     async with Fleet(tmp_path, 3, redis_server.url) as fleet:
-        report = await storm(fleet, tasks=30, kills=1, seed=7, redis=redis_server)
+        report = await storm(fleet, tasks=30, waves=1, seed=7, fault="outage", redis=redis_server)
         assert not report.faults
         assert report.counts["resumable"] == 30
         (tmp_path / "runs.log").write_text("")
