@@ -28,13 +28,19 @@ class Line:
 class Turns(OrderedDict[K, V], Generic[K, V]):
     """Those who wait, from the one who was served longest ago."""
 
+    _served: K | None = None
+
     def join(self, key: K, value: V) -> V:
-        """A newcomer goes ahead of the last only, so that coming and going gains nobody a turn."""
-        last = next(reversed(self), None)
+        """A newcomer goes ahead only of the one just served, so that coming and going gains nobody a turn."""
         self[key] = value
-        if last is not None:
-            self.move_to_end(last)
+        if self._served in self:
+            self.move_to_end(self._served)
         return value
+
+    def serve(self, key: K) -> V:
+        self._served = key
+        self.move_to_end(key)
+        return self[key]
 
     def in_turn(self, running: Mapping[K, int]) -> Iterator[V]:
         """Those with the fewest tasks running come first."""
@@ -104,8 +110,7 @@ class Backlog:
     def take(self, line: Line) -> str:
         """Uses up its caller's turn."""
         account, task_id = line.queue.account, next(iter(line.head))
-        self._tenants.move_to_end(account.tenant)
-        self._tenants[account.tenant].move_to_end(account)
+        self._tenants.serve(account.tenant).serve(account)
         del line.head[task_id]
         self._resize(line, line.size - 1)
         return task_id

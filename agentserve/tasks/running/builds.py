@@ -38,6 +38,7 @@ class Builds:
         }
         self._store = store
         self._lease = lease
+        self._revision: int | None = None
         self._joined = 0.0
         self.is_settled = False  # it has been up for long enough to know the others
         self._looked_for: Collection[str] = ()  # the builds of the tasks that were queued at the last look
@@ -118,7 +119,10 @@ class Builds:
         expires = until + (_KEPT_SECONDS if lasting else self._lease)
         record = Record(_KIND, self._store.presence.name, new_revision(), body, {_ALL: 0}, expires)
         with contextlib.suppress(StoreError):
-            await self._store.write(Write(record, ANY))
+            # A full store takes a replacement sooner than a new record.
+            if not await self._store.write(Write(record, self._revision)):
+                await self._store.write(Write(record, ANY))
+            self._revision = record.revision
 
 
 def _build_of(catalog: Catalog) -> str:

@@ -15,7 +15,7 @@ class Node:
         self.stack = contextlib.AsyncExitStack()
         self.server = server
 
-    async def send(self, name, meta=None, events=None, **members):
+    async def send(self, name, /, meta=None, events=None, **members):
         is_op = name.startswith("task.")
         call = self.call = Call(None, None if is_op else name, jsontext.dumps(members), meta or {}, "test")
         call.op = name if is_op else "call"
@@ -25,7 +25,7 @@ class Node:
 
         return (await self.dispatcher.dispatch(call, emit)).value
 
-    async def submit(self, name, meta=None, **params):
+    async def submit(self, name, /, meta=None, **params):
         return (await self.send(name, meta, **params))["id"]
 
     async def settled(self, task, meta=None):

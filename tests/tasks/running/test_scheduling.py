@@ -225,12 +225,12 @@ def test_callers_who_come_and_go_do_not_starve_one_who_stays():
     backlog, demand = Backlog(), Demand("s", "1.0.0", "", (), 0, False, 0, 1)
     for number in range(10):
         backlog.add(Queue(Account("", "stays"), demand), f"stays{number}")
-    served = []
+    served = [backlog.take(backlog.next({}, {}, bool, bool))]
     for number in range(12):
         backlog.add(Queue(Account("", f"new{number}"), demand), f"new{number}")
         served.append(backlog.take(backlog.next({}, {}, bool, bool)))
-    assert served[0] == "new0"
-    assert sum(task.startswith("stays") for task in served) >= 3
+    assert served[:3] == ["stays0", "new0", "stays1"]
+    assert sum(task.startswith("stays") for task in served) >= 4
 
 
 async def submit_until_refused(node, caller):
