@@ -33,7 +33,7 @@ class Turns(OrderedDict[K, V], Generic[K, V]):
     def join(self, key: K, value: V) -> V:
         """A newcomer goes ahead only of the one just served, so that coming and going gains nobody a turn."""
         self[key] = value
-        if self._served in self:
+        if self._served is not None and self._served in self:
             self.move_to_end(self._served)
         return value
 

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable
 from time import monotonic
 
@@ -50,6 +51,7 @@ class Scheduler:
         self._start = start
         self._work = Background()
         self._counting = asyncio.Lock()
+        self._noted: list[str] = []  # the queues of tasks that came during a count
         self._counted = (-1, -math.inf)  # the repository's count of changes then, and the time
         self._filling = TaskSet()
         self._paused_until = 0.0
@@ -69,7 +71,9 @@ class Scheduler:
     def note(self, task: Task) -> None:
         """Count a task that has been queued, ahead of the next count of all."""
         if task.runnable and task.id not in self.places:
-            self.backlog.add(task.queue(), task.id)
+            self.backlog.add(queue := task.queue(), task.id)
+            if self._counting.locked():
+                self._noted.append(queue.name)
 
     def take(self, task: Task) -> None:
         """As `note`, and start whichever tasks' turn it is."""
@@ -95,7 +99,10 @@ class Scheduler:
                 or self._builds.mixed
             ):
                 changes = self._repository.changes
-                self.backlog.recount(await self._repository.queues())
+                self._noted.clear()
+                sizes = Counter(await self._repository.queues())
+                sizes.update(self._noted)  # the count may have missed them, and a cap must not
+                self.backlog.recount(sizes)
                 await self._builds.look(self.backlog.demands)
                 self._counted = changes, monotonic()
 

@@ -85,6 +85,8 @@ async def test_a_poison_task_uses_up_its_own_attempts_only(site):
         await asyncio.to_thread(server.process.wait, 60)
         server = await site.start("--lease", 1)
     site.touch(f"open-{server.process.pid}")
+    await until(lambda: f"poison-{server.process.pid}" in site.notes())
+    await site.reached(tasks[5], lambda task: not task.accompanied)
     site.touch(f"kill-{server.process.pid}")
     await asyncio.to_thread(server.process.wait, 60)
     server = await site.start("--lease", 1)
@@ -104,6 +106,8 @@ async def test_a_new_poison_task_does_not_end_another_at_its_last_attempt(site):
     poison = await site.submit("poison")
     await site.reached(innocent, lambda task: task.accompanied)
     for _ in range(2):
+        await until(lambda pid=server.process.pid: f"poison-{pid}" in site.notes())
+        await site.reached(poison, lambda task: not task.accompanied)
         site.touch(f"kill-{server.process.pid}")
         await asyncio.to_thread(server.process.wait, 60)
         server = await site.start(*flags)
