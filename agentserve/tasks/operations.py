@@ -21,10 +21,12 @@ from agentserve.core.problems import Problem
 from agentserve.core.values.conversion import to_json
 from agentserve.storage.contract import StoreError
 from agentserve.tasks import lifecycle
+from agentserve.tasks.attempt import patiently
 from agentserve.tasks.record import TASK_ID, Policy, Status, Task
 from agentserve.tasks.repository import TaskRepository, refusing_outages, task_not_found
 from agentserve.tasks.routes import ROUTES
 from agentserve.tasks.workflow import questions
+from agentserve.tasks.workflow.journal import attempt_behind
 
 _MOST_SCANNED = 1000
 _UNWINDING_SECONDS = 5.0
@@ -234,6 +236,8 @@ def _page(views: list[bytes], cursor: str | None) -> Event:
 
 def _refusing_outages(operation: Operation, handler: Handler) -> Handler:
     async def refusing(call: Call, emit: Emit) -> Event:
+        if attempt_behind(call.parent):  # its task waits out an outage, and may repeat any of these
+            return await patiently(lambda: handler(call, emit))
         with refusing_outages():
             return await handler(call, emit)
 

@@ -15,6 +15,7 @@ from agentserve.core.principals import Principal, bearer_token, owner_of
 from agentserve.core.problems import Problem
 from agentserve.storage.contract import VALUE, Record, StoreError, Write
 from agentserve.tasks import idempotency, lifecycle
+from agentserve.tasks.attempt import patiently
 from agentserve.tasks.caps import QueueCaps
 from agentserve.tasks.operations import needs_caller, patience
 from agentserve.tasks.queues import skill_key
@@ -51,20 +52,32 @@ class Submissions:
 
     async def submit(self, call: Call, emit: Emit) -> Event:
         key = idempotency.Key.of(call) if idempotency.HEADER in call.meta else None
-        task = None
         with refusing_outages():
-            while task is None:
-                if key is None or (record := await self._repository.store.get(VALUE, key.name)) is None:
-                    task = await self._create(call, key)
-                elif "task" not in (facts := key.read(record.body)):
-                    return await idempotency.replay(self._repository.store, key, record.body, call, emit)
-                elif (task := await self._repository.load(facts["task"])) is None:
-                    raise Problem.of("gone", "The task that this Idempotency-Key started has been erased.")
-            accepted = await self._repository.view(task)
+            if key is not None and call.parent is not None and attempt_behind(call.parent):
+                call.expires = call.deadline  # a child waits out an outage, as its parent does
+                stored = await patiently(lambda: self._find_or_create(call, key))
+            else:
+                stored = await self._find_or_create(call, key)
+            if isinstance(stored, Record):
+                assert key is not None
+                return await idempotency.replay(self._repository.store, key, stored.body, call, emit)
+        task, accepted = stored
         with contextlib.suppress(StoreError):  # it is stored, so a 503 would be untrue
             if seconds := patience(call):
                 return await self._wait(task, call, emit, seconds) or Event("accepted", accepted)
         return Event("accepted", accepted)
+
+    async def _find_or_create(self, call: Call, key: idempotency.Key | None) -> tuple[Task, bytes] | Record:
+        """The task and its view, or the record of a direct call that used the key."""
+        task = None
+        while task is None:
+            if key is None or (record := await self._repository.store.get(VALUE, key.name)) is None:
+                task = await self._create(call, key)
+            elif "task" not in (facts := key.read(record.body)):
+                return record
+            elif (task := await self._repository.load(facts["task"])) is None:
+                raise Problem.of("gone", "The task that this Idempotency-Key started has been erased.")
+        return task, await self._repository.view(task)
 
     async def _create(self, call: Call, key: idempotency.Key | None) -> Task | None:
         """None if another call took the key first."""

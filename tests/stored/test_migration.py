@@ -50,6 +50,12 @@ for left, folder in enumerate(map(Path, sys.argv[1:])):
 """
 
 
+def listings(task):
+    """A task stays in the indexes of format 1 until it is next written."""
+    before = {task.queue().name: "queued", "leased": "timer"}
+    return {before.get(name, name): at for name, at in task.indexes().items()}
+
+
 async def contents(url, folder=None):
     """All that a store holds once it has been opened. An expiry may differ by the migration's length."""
     store = choose_store(url, lambda: folder, registry=True)
@@ -61,11 +67,11 @@ async def contents(url, folder=None):
                 parts = await store.log(kind, record.id, 0, 99), await store.entries(kind, record.id, "")
                 found[kind, record.id] = record._replace(expires=bool(record.expires)), *parts
         tasks = [Task.decode(record.body) for record, *_ in found.values() if record.kind == "task"]
-        for index in {*INDEXES, *(owner_index(task.owner) for task in tasks)}:
-            listed = sorted((task.indexes()[index], task.id) for task in tasks if index in task.indexes())
+        for index in {"queued", *INDEXES, *(owner_index(task.owner) for task in tasks)}:
+            listed = sorted((listings(task)[index], task.id) for task in tasks if index in listings(task))
             assert await store.due("task", index, 1e300, 99) == [id for _, id in listed]
         for task in tasks:
-            assert found["task", task.id][0].indexes == pytest.approx(task.indexes(), abs=1e-3)
+            assert found["task", task.id][0].indexes == pytest.approx(listings(task), abs=1e-3)
         assert len(tasks) == 7 and (VALUE, "registry-secret") in found
         assert found["registry", "entry:ledger"][0].body.endswith(b"}\n" + VECTORS)
         return found

@@ -355,3 +355,29 @@ async def test_a_change_that_cannot_be_stored_fails_the_task_at_once(node, caplo
     one = await node(confirm, lease=600)
     assert (await one.send("confirm", {"prefer": "respond-async, wait=20"}))["code"] == "internal"
     assert "surrogates not allowed" in caplog.text
+
+
+async def test_a_parent_waits_out_an_outage_to_start_its_child(node):
+    gate, refused = asyncio.Event(), []
+
+    @skill(task=True)
+    async def child() -> str:
+        return "done"
+
+    @skill(task=True)
+    async def parent(ctx: Context) -> str:
+        await gate.wait()
+        return await ctx.call("child")
+
+    one = await node(parent, child, timeout=1)
+    task, write = await one.submit("parent"), one.engine.store.write
+
+    async def fail_for_new_tasks(*writes):
+        if len(writes) > 1 and len(refused) < 8:  # for longer than the timeout, and than a client retries
+            refused.append(writes)
+            raise StoreError("down")
+        return await write(*writes)
+
+    one.engine.store.write = fail_for_new_tasks
+    gate.set()
+    assert (await one.settled(task))["result"] == "done" and len(refused) == 8
