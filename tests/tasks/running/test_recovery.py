@@ -13,6 +13,7 @@ import pytest
 from pydantic import AfterValidator, BaseModel
 
 from agentserve import Context, Principal, Problem, SyncContext, skill
+from agentserve.storage.contract import StoreError
 from agentserve.tasks import lifecycle
 from tests.support.waiting import until
 
