@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import bisect
+import functools
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Literal, TypeAlias
@@ -29,6 +30,7 @@ _FIRST_ROOM = 1024 * 1024
 _LEAST_FOR_WAITING = 16 * 1024 * 1024
 # Pace is judged over turns of the loop as well as time, so that a busy worker does not blame its callers.
 _TICKS_PER_SECOND = 20
+_TICKS_PER_TRIM = 5
 
 _State: TypeAlias = Literal["idle", "waiting", "reading", "whole", "running"]
 
@@ -44,6 +46,17 @@ def cost_of(body: bytes, is_json: bool = True) -> int:
 def problem_midway(problem: Problem) -> Problem:
     """A copy of a refusal, for a call that has begun: it must not say that a retry is safe."""
     return Problem.from_dict({name: value for name, value in problem.to_dict().items() if name != "started"})
+
+
+@functools.cache
+def _trim() -> Callable[[int], object]:
+    """glibc keeps memory that is freed, such as refused connections' buffers, until it is told not to."""
+    try:
+        import ctypes
+
+        return ctypes.CDLL(None).malloc_trim
+    except (ImportError, OSError, AttributeError):
+        return lambda pad: None
 
 
 class MemoryBudget:
@@ -63,7 +76,7 @@ class MemoryBudget:
         self._reading: dict[Claim, None] = {}  # oldest first
         self._children: dict[str, Claim] = {}  # for each parent, the one body that has passed the queue
         self._overdue: Claim | None = None  # the one shared message that has passed a full budget
-        self._turn = 0
+        self._turn = self._ticks = 0
         self._ticker: asyncio.TimerHandle | None = None
 
     @property
@@ -176,6 +189,9 @@ class MemoryBudget:
                 self._overdue = claim
                 self._grant(claim)
         self._admit()
+        self._ticks += 1
+        if self._ticks % _TICKS_PER_TRIM == 0:
+            _trim()(0)
         self._ticker = loop.call_later(1 / _TICKS_PER_SECOND, self._tick) if self._queue else None
 
     def _full(self, what: str) -> Problem:

@@ -15,6 +15,7 @@ from tests.support.a2a_calls import data, message
 from tests.support.mcp_clients import request
 from tests.support.uploads import begin
 from tests.support.waiting import until
+from tests.support.wires.http import http_client
 
 TEXT = "x" * 1_500_000
 NDJSON = {"content-type": "application/x-ndjson"}
@@ -172,6 +173,16 @@ async def test_half_read_bodies_do_not_wait_for_each_other(tight, no_tls):
         upload.send()
     assert [await upload.reply() for upload in uploads] == [200] * 6
     await server.emptied()
+
+
+@pytest.mark.parametrize("no_tls", [True, False])
+async def test_a_caller_that_reads_only_after_sending_gets_its_503(tight, no_tls, monkeypatch):
+    monkeypatch.setattr(memory, "WAIT_SECONDS", 0.05)
+    server = await tight(no_tls=no_tls)
+    await server.fill()
+    async with http_client(server.server) as http:
+        response = await http.post("/sample/size", json={"text": TEXT * 10})
+    assert is_refusal(response.json())
 
 
 async def test_callers_take_turns_and_each_goes_in_order(tight, agent):

@@ -6,12 +6,10 @@ import asyncio
 import contextlib
 import math
 from collections import deque
-from socket import SO_RCVBUF, SOL_SOCKET
 from time import monotonic
 from typing import Any
 
 import httptools
-from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
@@ -30,6 +28,7 @@ from agentserve.transports.http.requests import (
     TOO_LARGE,
     ConnectionInfo,
 )
+from agentserve.transports.http.uploads import TlsFlow, UploadCycle, discard_input
 from agentserve.transports.lines import UNCOUNTED
 
 # Longer than the usual minute of a load balancer, which would otherwise reuse a connection as we close it.
@@ -43,32 +42,7 @@ _END_OF_MESSAGE = b"\x80\x80\x00\x00\x00\x00"
 _PONG = b"\x8a\x80\x00\x00\x00\x00"
 
 
-class _UploadCycle(RequestResponseCycle):
-    """Its response may come before its body has ended.
-
-    Closing then would reset the connection, and a caller that is still sending would lose the response.
-    """
-
-    lingers = False  # the connection closes once the rest of the body has been discarded
-    discarded = 0
-
-    async def send(self, message: Any) -> None:
-        if message["type"] == "http.response.start":
-            if self.more_body and self.waiting_for_100_continue and message["status"] >= 400:
-                self.keep_alive = False  # the body may never come, and the next request would be taken for it
-            if self.more_body and message["status"] == 503 and isinstance(self.flow, _TlsFlow):
-                self.keep_alive = False  # so that no later request has the small buffer
-                self.flow.read_little()
-        elif self.more_body and not self.keep_alive and not message.get("more_body"):
-            self.keep_alive = self.lingers = True
-        await super().send(message)
-        if self.lingers and not self.more_body:  # it ended while the response waited to be written
-            self.transport.close()
-        elif self.lingers and not self.transport.is_closing() and self.transport.can_write_eof():
-            self.transport.write_eof()
-
-
-class _UnchunkedCycle(_UploadCycle):
+class _UnchunkedCycle(UploadCycle):
     """HTTP/1.0 has no chunks: a stream ends when its connection does."""
 
     async def send(self, message: Any) -> None:
@@ -79,29 +53,6 @@ class _UnchunkedCycle(_UploadCycle):
         elif self._unsized:
             self.expected_content_length = len(message.get("body", b""))
         await super().send(message)
-
-
-class _TlsFlow(FlowControl):
-    """A pause that reaches the socket. TLS would go on reading half a megabyte for each connection."""
-
-    _transport: Any
-
-    def pause_reading(self) -> None:
-        if not self.read_paused and not self._transport.is_closing():
-            self._transport.set_read_buffer_limits(0)
-        super().pause_reading()
-
-    def read_little(self) -> None:
-        """TLS keeps buffers the size of its largest read, which a server that is full cannot spare."""
-        if not self._transport.is_closing():
-            with contextlib.suppress(OSError):
-                self._transport.get_extra_info("socket").setsockopt(SOL_SOCKET, SO_RCVBUF, SMALL)
-
-    def resume_reading(self) -> None:
-        if self.read_paused:
-            if not self._transport.is_closing():
-                self._transport.set_read_buffer_limits()
-            super().resume_reading()
 
 
 class HttpProtocol(HttpToolsProtocol):
@@ -116,7 +67,7 @@ class HttpProtocol(HttpToolsProtocol):
         super().connection_made(transport)
         tls = transport.get_extra_info("ssl_object")
         if tls is not None:
-            self.flow = _TlsFlow(transport)
+            self.flow = TlsFlow(transport)
         peer = Peer(self.client[0] if self.client else None, tls and tls.getpeercert(binary_form=True))
         self.link = ConnectionInfo(peer, self.send_result, self.flow)
         self.app_state = {CONNECTION_INFO: self.link}
@@ -138,7 +89,7 @@ class HttpProtocol(HttpToolsProtocol):
             self.link.whole_request = not cycle.more_body and not self.pipeline
             if cycle.more_body:  # httptools would buffer a trailer without end, too
                 if type(cycle) is RequestResponseCycle:
-                    cycle.__class__ = _UploadCycle
+                    cycle.__class__ = UploadCycle
                 fresh = self._since_body is None or self.scope is not reading
                 self._since_body = 0 if fresh else (self._since_body or 0) + len(data)
                 if self._since_body > _LONGEST_HEAD:
@@ -166,7 +117,7 @@ class HttpProtocol(HttpToolsProtocol):
         self._since_body = None
         super().on_body(body)
         cycle = self.cycle
-        if cycle.response_complete and isinstance(cycle, _UploadCycle):
+        if cycle.response_complete and isinstance(cycle, UploadCycle):
             # A refused caller that keeps sending is given the time to reach the end, and read its answer.
             steps, cycle.discarded = cycle.discarded // SMALL, cycle.discarded + len(body)
             if cycle.discarded // SMALL > steps and cycle.discarded <= self.dispatcher.limits.max_message:
@@ -178,7 +129,7 @@ class HttpProtocol(HttpToolsProtocol):
             cycle = self.cycle
             if cycle is not None and cycle.response_complete and cycle.scope is self.scope:
                 cycle.more_body = False
-                if isinstance(cycle, _UploadCycle) and cycle.lingers:
+                if isinstance(cycle, UploadCycle) and cycle.lingers:
                     self.transport.close()
 
     def _feed(self, data: bytes) -> bytes | None:
@@ -222,6 +173,14 @@ class HttpProtocol(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         if self.pipeline:
             super().on_response_complete()
+        elif self.scheme == "https" and getattr(self.cycle, "drops_tls", False):
+            self.flow.pause_reading()
+            self._idle_since = monotonic()
+            task = self.loop.create_task(
+                discard_input(self.transport, 2 * self.dispatcher.limits.max_message)
+            )
+            task.add_done_callback(self.tasks.discard)
+            self.tasks.add(task)
         elif not self.transport.is_closing():  # `check_pace` ends idle connections, so no timer is set
             self.flow.resume_reading()
             self._idle_since = monotonic()
