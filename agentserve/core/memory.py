@@ -144,7 +144,7 @@ class MemoryBudget:
         if quiet and reading <= self.size // 4 and all(other.slow for other in self._reading):
             return True
         # Readers leave room for their copies, or each would wait for it with its text already held.
-        return reading + amount <= self.size // 2 and _COPIES * amount - claim.amount <= self.free
+        return reading + amount <= self.size * 3 // 8 and _COPIES * amount - claim.amount <= self.free
 
     def _grant(self, claim: Claim) -> None:
         self._move(claim, *claim.wanted)

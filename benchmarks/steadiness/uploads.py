@@ -15,13 +15,14 @@ from urllib.parse import urlsplit
 from agentserve.core.limits import Limits
 from agentserve.security.auth.api_keys import digest
 from benchmarks.harness import expect
-from benchmarks.steadiness.rig import Finding, megabytes, serving
+from benchmarks.steadiness.rig import Finding, connected, megabytes, serving
 from tests.support.processes import ServerProcess
 from tests.support.redis_server import RedisServer
 
 _SIZE = 15_000_000
 _CALLERS = 200
 _STRANGERS = 30
+_FRAME_CALLERS = 60
 _MARGIN = 50  # MB
 _PIECE = 256 * 1024
 _BUDGETS = (Limits().max_memory, 100_000_000)
@@ -39,6 +40,27 @@ async def run(minutes: float) -> AsyncIterator[Finding]:
             yield await _crowd("to a task on Redis", "measure_later", text, budget, "--no-tls", *store)
     records = json.dumps({"data": [{"id": 1000, "count": 1000, "rank": 1000}] * (_SIZE // 43)}).encode()
     yield await _crowd("of small records", "measure", records, _BUDGETS[0], "--no-tls")
+    for transport in ("websocket", "unix"):
+        yield await _frames(transport, text, _BUDGETS[0])
+
+
+async def _frames(transport: str, params: bytes, budget: int) -> Finding:
+    """Fewer callers, since each of these clients keeps its own copies."""
+    with serving("--max-memory", budget, "--no-tls") as server:
+
+        async def call() -> int:
+            async with connected(server, transport) as wire:
+                status: int = (await wire.call("measure", params)).get("status", 200)
+                return status
+
+        before = megabytes(server)
+        statuses = Counter(await asyncio.gather(*(call() for _ in range(_FRAME_CALLERS))))
+        growth = megabytes(server, "VmHWM") - before
+    return Finding(
+        f"{_FRAME_CALLERS} calls of 15 MB over {transport}, with a budget of {budget / 1e6:.0f} MB",
+        f"Grew by {growth:.0f} MB; {statuses[200]} served and {statuses[503]} given 503",
+        growth <= budget / 1e6 + _MARGIN and statuses[200] + statuses[503] == _FRAME_CALLERS,
+    )
 
 
 async def _crowd(what: str, skill: str, body: bytes, budget: int, *flags: str) -> Finding:

@@ -293,24 +293,28 @@ class HttpRequest:
         """A large line has room from when it is found to be large until the skill asks for the next."""
         splitter = LineSplitter(resources.limits.max_message)
         more = True
-        while more:
-            with _midway():
-                if splitter.pending > SMALL:
-                    await self._make_room(resources, splitter.pending, None)
-                message = await (self._receive_by(None) if splitter.pending > SMALL else self.receive())
-            more = message.get("more_body", False)
-            if not more:
-                done.set()
-            for line in splitter.feed(_content(message) + (b"" if more else b"\n")):
-                if isinstance(line, Problem):
-                    raise line
-                if len(line) > SMALL:
-                    with _midway():
-                        await self._claim(resources).hold(len(line), cost_of(line))
-                yield line
-                if self.claim is not None:
-                    self.claim.release()
-            line = b""
+        try:
+            while more:
+                with _midway():
+                    if splitter.pending > SMALL:
+                        await self._make_room(resources, splitter.pending, None)
+                    message = await (self._receive_by(None) if splitter.pending > SMALL else self.receive())
+                more = message.get("more_body", False)
+                if not more:
+                    done.set()
+                for line in splitter.feed(_content(message) + (b"" if more else b"\n")):
+                    if isinstance(line, Problem):
+                        raise line
+                    if len(line) > SMALL:
+                        with _midway():
+                            await self._claim(resources).hold(len(line), cost_of(line))
+                    yield line
+                    if self.claim is not None:
+                        self.claim.release()
+                line = b""
+        finally:  # a skill may read on after its request is over
+            if self.claim is not None:
+                self.claim.release()
 
 
 @contextlib.contextmanager

@@ -66,6 +66,7 @@ async def discard_input(transport: asyncio.Transport, most: int) -> None:
         return
     with contextlib.suppress(OSError), transport.get_extra_info("socket").dup() as kept:
         transport.abort()
+        del transport  # or its buffers would stay
         deadline = loop.time() + READ_SECONDS
         while most > 0:
             async with asyncio.timeout_at(deadline):  # its error is an OSError
