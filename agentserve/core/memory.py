@@ -19,7 +19,7 @@ from agentserve.core.values import jsontext
 # Anything up to this size passes a full budget, so that uploads cannot keep ordinary work out.
 SMALL = 64 * 1024
 WAIT_SECONDS = 30.0
-# While others wait, a body is slow if it fills less than this part of its room in a second.
+# While others wait, a body is slow if it has filled less than this part of its room for each second.
 PACE = 1 / 16
 
 # Measured: the text, its values, and either a result as large or the copies of a write to the store.
@@ -31,6 +31,8 @@ _LEAST_FOR_WAITING = 16 * 1024 * 1024
 # Pace is judged over turns of the loop as well as time, so that a busy worker does not blame its callers.
 _TICKS_PER_SECOND = 20
 _TICKS_PER_TRIM = 5
+_GRACE_SECONDS = 1
+_SHARED_GRACE_SECONDS = 10  # a shared message that is refused takes its connection with it
 
 _State: TypeAlias = Literal["idle", "waiting", "reading", "whole", "running"]
 
@@ -165,7 +167,7 @@ class MemoryBudget:
         claim.state, claim.amount = state, amount
         if state == "reading":
             self._reading[claim] = None
-            claim.slow, claim.ticks, claim.judged_at = False, 0, claim.received
+            claim.slow, claim.ticks, claim.granted_at = False, 0, claim.received
         elif claim is self._overdue and state in ("idle", "running"):
             self._overdue = None
         if state == "idle" and claim.parent is not None and self._children.get(claim.parent) is claim:
@@ -211,7 +213,7 @@ class Claim:
         self.caller = caller
         self.parent = parent
         self.state: _State = "idle"
-        self.amount = self.turn = self.ticks = self.judged_at = 0
+        self.amount = self.turn = self.ticks = self.granted_at = 0
         self.wanted: tuple[_State, int] = ("idle", 0)
         self.deadline = 0.0
         self.slow = False
@@ -255,9 +257,9 @@ class Claim:
 
     def judge_pace(self) -> None:
         self.ticks += 1
-        if self.ticks % _TICKS_PER_SECOND == 0:
-            self.slow = self.received - self.judged_at < self.amount * PACE
-            self.judged_at = self.received
+        seconds = self.ticks / _TICKS_PER_SECOND
+        if seconds >= (_SHARED_GRACE_SECONDS if self._shared else _GRACE_SECONDS):
+            self.slow = self.received - self.granted_at < self.amount * PACE * seconds
 
     def wake(self) -> None:
         self._decided.set()

@@ -245,7 +245,11 @@ async def test_a_line_that_trickles_gives_way(tight, stack, monkeypatch):
     writer.write(b" " * 300_000)
     await until(lambda: server.budget.used)
     monkeypatch.setattr(memory, "PACE", 1 / 16)
-    assert await (await server.queue()).reply() == 200
+    monkeypatch.setattr(memory, "_SHARED_GRACE_SECONDS", 1)
+    other = await server.queue(body={"text": TEXT[:900_000]})
+    await until(lambda: not server.budget.waiting)
+    monkeypatch.setattr(memory, "PACE", 0)
+    assert await other.reply() == 200
     assert await reader.read() == b""
 
 
