@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import bisect
-import functools
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Literal, TypeAlias
 from weakref import WeakValueDictionary
 
-from agentserve.core import meta
+from agentserve.core import allocator, meta
 from agentserve.core.calls import Call
 from agentserve.core.limits import at_capacity
 from agentserve.core.problems import Problem
@@ -48,17 +47,6 @@ def cost_of(body: bytes, is_json: bool = True) -> int:
 def problem_midway(problem: Problem) -> Problem:
     """A copy of a refusal, for a call that has begun: it must not say that a retry is safe."""
     return Problem.from_dict({name: value for name, value in problem.to_dict().items() if name != "started"})
-
-
-@functools.cache
-def _trim() -> Callable[[int], object]:
-    """glibc keeps memory that is freed, such as refused connections' buffers, until it is told not to."""
-    try:
-        import ctypes
-
-        return ctypes.CDLL(None).malloc_trim
-    except (ImportError, OSError, AttributeError):
-        return lambda pad: None
 
 
 class MemoryBudget:
@@ -126,6 +114,7 @@ class MemoryBudget:
             if last.state == "waiting" and last.refusable:
                 self._refuse(last, self._full("Too many large bodies are waiting"))
         if self._queue and self._ticker is None:
+            allocator.keep_little(True)
             self._tick()
 
     def _admit(self) -> None:
@@ -193,8 +182,10 @@ class MemoryBudget:
         self._admit()
         self._ticks += 1
         if self._ticks % _TICKS_PER_TRIM == 0:
-            _trim()(0)
+            allocator.trim()
         self._ticker = loop.call_later(1 / _TICKS_PER_SECOND, self._tick) if self._queue else None
+        if self._ticker is None:
+            allocator.keep_little(False)
 
     def _full(self, what: str) -> Problem:
         detail = f"{what} for room in the server's {self.size} bytes of memory (max_memory)."
