@@ -320,6 +320,15 @@ async def test_a_skill_can_pass_its_large_input_to_its_own_server(tight, stack):
     await server.emptied()
 
 
+async def test_a_task_that_has_ended_holds_no_input(tight, store_url):
+    server, attempts = await tight(store=store_url), []
+    server.server.runtime.dispatcher.observers.append(lambda call, _: call.task_id and attempts.append(call))
+    assert await (await server.begin(headers={"prefer": "respond-async"})).send().reply() == 202
+    await until(lambda: attempts)
+    assert attempts[0].params == {}
+    await server.emptied()
+
+
 def test_many_small_values_cost_more_than_text():
     text = json.dumps('[{"a":1},' * 10_000).encode()
     assert memory.cost_of(text) == 4 * len(text)

@@ -153,6 +153,8 @@ class Dispatcher:
             self._live.discard(call)
             if call.counted_apart:
                 self._flight.release(call)
+                if call.task_id is not None:  # its journal refers back to it, so it lasts until a collection
+                    call.payload = b"{}"
             if self.draining:
                 self._flight.shrank.set()
         if self.observers:
