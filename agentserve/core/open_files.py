@@ -11,7 +11,6 @@ import logging
 import math
 import os
 import resource
-import socket
 import threading
 from collections.abc import Iterator
 from time import monotonic
@@ -128,7 +127,7 @@ reserve = Reserve()
 def _hides_its_cause(error: BaseException) -> bool:
     """Looking up a name, loading an extension and opening a database all fail without the errno."""
     return (
-        isinstance(error, socket.gaierror)
+        type(error).__name__ == "gaierror"  # the core imports no network library
         or type(error) is ImportError
         or getattr(error, "sqlite_errorname", None) == "SQLITE_CANTOPEN"
     )

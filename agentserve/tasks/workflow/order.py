@@ -147,8 +147,16 @@ class Order:
             head.reached.set()
         elif head.record and not head.claimed and self._waiting and self._overdue is None:
             patience = min(1.5 * head.record.lead + _SLACK_SECONDS, _LONGEST_WAIT)
-            delay = _BRIEF_SECONDS if self._missed else patience
-            self._overdue = head, asyncio.get_running_loop().call_later(delay, self._skip, head.record)
+            self._wait_for(head, head.record, _BRIEF_SECONDS if self._missed else patience)
+
+    def _wait_for(self, turn: Turn, record: StepRecord, seconds: float) -> None:
+        """A little at a time, so that a step which holds the GIL does not use up the skill's time."""
+        if seconds <= 0:
+            self._skip(record)
+        else:
+            part = min(seconds, _STALL_SECONDS)
+            timer = asyncio.get_running_loop().call_later(part, self._wait_for, turn, record, seconds - part)
+            self._overdue = turn, timer
 
     def _skip(self, record: StepRecord) -> None:
         if not self._missed:

@@ -381,4 +381,37 @@ async def test_a_parent_waits_out_an_outage_to_start_its_child(node):
 
     one.engine.store.write = fail_for_new_tasks
     gate.set()
-    assert (await one.settled(task))["result"] == "done" and len(refused) == 8
+    assert await one.send("task.watch", task=task) == "done" and len(refused) == 8
+
+
+async def test_a_rerun_keeps_its_order_though_the_loop_is_held_up(node, caplog):
+    attempts = []
+
+    @skill(task=True, resume=True)
+    async def race(ctx: Context) -> list[str]:
+        attempts.append(order := [])
+
+        async def first():
+            if len(attempts) > 1:
+                await asyncio.sleep(0.01)
+                time.sleep(1.5)  # noqa: ASYNC251 - as another task's step would, by holding the GIL
+            await asyncio.sleep(0.01)
+            order.append(await ctx.step("first", str, "first"))
+            done.set()
+
+        async def second():
+            if len(attempts) == 1:
+                await done.wait()
+            order.append(await ctx.step("second", str, "second"))
+
+        done = asyncio.Event()
+        await asyncio.gather(first(), second())
+        await ctx.ask("Go on?")
+        return order
+
+    one = await node(race, park_after=0.01)
+    task = await one.submit("race")
+    await until(lambda: one.parked(task))
+    await one.send("task.answer", task=task, question="q1", data="yes")
+    assert (await one.settled(task))["result"] == ["first", "second"]
+    assert "has not come to" not in caplog.text

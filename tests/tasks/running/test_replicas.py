@@ -150,7 +150,7 @@ async def test_docket_workers_that_left_long_ago_are_forgotten(replica, shared_r
 
 @pytest.mark.parametrize("outage", ["killed", "frozen"])
 async def test_without_redis_submits_get_503_and_the_server_recovers(redis_server, replica, outage):
-    http = await replica(redis_server.url + ("?socket_timeout=0.5" if outage == "frozen" else ""), lease=1)
+    http = await replica(redis_server.url + ("?socket_timeout=2" if outage == "frozen" else ""), lease=1)
     held = await submit(http, "hold")
     await until(lambda: http.ran)
 
