@@ -209,7 +209,8 @@ class HttpApp:
             detail = f"{method} never runs a skill. Use POST, or GET for one that is read_only."
             raise Problem.of("method-not-allowed", detail, headers={"allow": "GET, POST"})
         # An input stream is read only by the skill, which is past its gate.
-        if request.is_upload and method == "POST" and request.media_type not in NDJSON_TYPES:
+        arrived = request.link is not None and request.link.whole_request  # spares a plain call the rest
+        if not arrived and method == "POST" and request.is_upload and request.media_type not in NDJSON_TYPES:
             await self._screen(request, agent, version, skill)
         call = await request.invocation(agent, skill, self.dispatcher.resources)
         if version is not None:
