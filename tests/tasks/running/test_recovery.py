@@ -394,7 +394,7 @@ async def test_a_rerun_keeps_its_order_though_the_loop_is_held_up(node, caplog):
         async def first():
             if len(attempts) > 1:
                 await asyncio.sleep(0.01)
-                time.sleep(1.5)  # noqa: ASYNC251 - as another task's step would, by holding the GIL
+                time.sleep(1.5)  # as another task's step would, by holding the GIL
             await asyncio.sleep(0.01)
             order.append(await ctx.step("first", str, "first"))
             done.set()
