@@ -114,7 +114,7 @@ class Call:
     parent: Call | None = None  # the call whose skill made this one
     task_id: str | None = None  # this is an attempt at a task, which was admitted when submitted
     journal: Journal | None = None
-    recursive: bool = False  # an attempt that descends from one of its own skill, and uses that one's place
+    borrows: bool = False  # an attempt that runs on the `concurrency` of an ancestor which waits for it
     target: RoutedSkill | None = None
     reply_type: str | None = None  # the type that the result was negotiated to have, if not plain JSON
     reply_meta: Mapping[str, str] = {}  # what HTTP sends as response headers; replace it, never change it

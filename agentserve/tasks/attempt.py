@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
 from time import monotonic
 from typing import TypeVar
 
@@ -50,6 +51,7 @@ class Attempt:
         self.begun = False  # its function has been called
         self.on_cancel: Callable[[], None] = lambda: None  # may be called more than once
         self.on_progress: Callable[[], None] | None = None  # is called once
+        self.on_wait: Callable[[int], None] = lambda more: None  # is given 1, and later -1
         self.on_misfit: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)  # may release the task
         self.refreshed = asyncio.Event()
         self._clock = repository.store.clock
@@ -168,12 +170,27 @@ class Attempt:
                 raise asyncio.CancelledError
             self.begun = True
 
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """For a wait that the journal does not see. The task holds no slot meanwhile."""
+        self.on_wait(1)
+        try:
+            yield
+        finally:
+            self.on_wait(-1)
+
+    async def patiently(self, use_store: Callable[[], Awaitable[T]]) -> T:
+        """For what the skill asks of the store, such as a child."""
+        with contextlib.suppress(StoreError):
+            return await use_store()
+        with self.waiting():
+            return await patiently(use_store)
+
     def progress(self) -> None:
-        """The skill has got further than it had when it met a crash."""
-        if (tell := self.on_progress) is not None:
+        """The skill has got further than it had. One that does so before each crash must still come to an end."""
+        if (tell := self.on_progress) is not None and self.task.crashes < self.policy.task_attempts:
             self.on_progress = None
-            self.post(lifecycle.note_progress)
-            self.set_accompanied(False)
+            self.post(lambda change: setattr(change.task, "losses", 0))
             tell()
 
     def set_accompanied(self, accompanied: bool) -> None:

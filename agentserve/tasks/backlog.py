@@ -14,15 +14,23 @@ V = TypeVar("V")
 
 # The most ids that are kept in memory for one queue.
 HEAD = 64
+# One in this many of a caller's turns goes to its oldest task, or a chain of children would keep that out.
+_OLDEST_EVERY = 8
 
 
 @dataclass(eq=False, slots=True)
-class Line:
+class QueueView:
     """One queue, as this process sees it."""
 
     queue: Queue
     size: int = 0  # at the last count, and as this process has changed it since
     head: dict[str, None] = field(default_factory=dict)  # its first ids; empty until they are read
+
+
+class _CallersViews(dict[Demand, QueueView]):
+    """One caller's."""
+
+    turns = 0
 
 
 class Turns(OrderedDict[K, V], Generic[K, V]):
@@ -57,34 +65,34 @@ class Backlog:
     """Tenants take turns, and within a tenant its callers do."""
 
     def __init__(self) -> None:
-        self.demands: Counter[Demand] = Counter()  # how many lines have each
+        self.demands: Counter[Demand] = Counter()  # how many queues have each
         # Top-level tasks only, which are what the caps count.
         self.total = 0
         self.of_tenant: Counter[str] = Counter()
         self.of_account: Counter[Account] = Counter()
-        self._lines: dict[str, Line] = {}
-        self._tenants: Turns[str, Turns[Account, dict[Demand, Line]]] = Turns()
+        self._views: dict[str, QueueView] = {}
+        self._tenants: Turns[str, Turns[Account, _CallersViews]] = Turns()
 
     def recount(self, sizes: Mapping[str, int]) -> None:
-        for name in sizes.keys() - self._lines.keys():
+        for name in sizes.keys() - self._views.keys():
             self._open(Queue.parse(name))
-        for name, line in list(self._lines.items()):
-            if (size := sizes.get(name, 0)) < len(line.head):  # some were taken elsewhere, or cancelled
-                line.head.clear()
-            self._resize(line, size)
+        for name, view in list(self._views.items()):
+            if (size := sizes.get(name, 0)) < len(view.head):  # some were taken elsewhere, or cancelled
+                view.head.clear()
+            self._resize(view, size)
 
     def add(self, queue: Queue, task_id: str) -> None:
-        line = self._lines.get(queue.name) or self._open(queue)
-        if task_id not in line.head:
-            if line.size == len(line.head) < HEAD:  # or it would pass those that are not read yet
-                line.head[task_id] = None
-            self._resize(line, line.size + 1)
+        view = self._views.get(queue.name) or self._open(queue)
+        if task_id not in view.head:
+            if view.size == len(view.head) < HEAD:  # or it would pass those that are not read yet
+                view.head[task_id] = None
+            self._resize(view, view.size + 1)
 
-    def fill(self, line: Line, ids: list[str]) -> None:
-        """Give a line the first ids that the store lists in it."""
-        if self._lines.get(line.queue.name) is line:
-            line.head = dict.fromkeys(ids) | line.head
-            self._resize(line, max(line.size if len(ids) >= HEAD else 0, len(line.head)))
+    def fill(self, view: QueueView, ids: list[str]) -> None:
+        """Give a queue the first ids that the store lists in it."""
+        if self._views.get(view.queue.name) is view:
+            view.head = dict.fromkeys(ids) | view.head
+            self._resize(view, max(view.size if len(ids) >= HEAD else 0, len(view.head)))
 
     def next(
         self,
@@ -92,47 +100,49 @@ class Backlog:
         accounts: Mapping[Account, int],
         may_start: Callable[[Demand], bool],
         has_share: Callable[[Queue], bool],
-    ) -> Line | None:
-        """The line to take from, or to `fill` first. `tenants` and `accounts` count the tasks that are running.
+    ) -> QueueView | None:
+        """The queue to take from, or to `fill` first. `tenants` and `accounts` count the tasks that are running.
 
         A caller's children go before its other tasks, which keeps few parents waiting. Then the oldest does.
         """
         if startable := set(filter(may_start, self.demands)):
             for callers in self._tenants.in_turn(tenants):
-                for lines in callers.in_turn(accounts):
-                    ready = [lines[each] for each in lines.keys() & startable if has_share(lines[each].queue)]
+                for views in callers.in_turn(accounts):
+                    ready = [views[each] for each in views.keys() & startable if has_share(views[each].queue)]
                     if ready:
+                        deep = views.turns % _OLDEST_EVERY != _OLDEST_EVERY - 1
                         return min(
-                            ready, key=lambda line: (-line.queue.demand.depth, next(iter(line.head), ""))
+                            ready,
+                            key=lambda view: (-deep * view.queue.demand.depth, next(iter(view.head), "")),
                         )
         return None
 
-    def take(self, line: Line) -> str:
+    def take(self, view: QueueView) -> str:
         """Uses up its caller's turn."""
-        account, task_id = line.queue.account, next(iter(line.head))
-        self._tenants.serve(account.tenant).serve(account)
-        del line.head[task_id]
-        self._resize(line, line.size - 1)
+        account, task_id = view.queue.account, next(iter(view.head))
+        self._tenants.serve(account.tenant).serve(account).turns += 1
+        del view.head[task_id]
+        self._resize(view, view.size - 1)
         return task_id
 
-    def _open(self, queue: Queue) -> Line:
+    def _open(self, queue: Queue) -> QueueView:
         account = queue.account
         callers = self._tenants.get(account.tenant) or self._tenants.join(account.tenant, Turns())
-        lines = callers.get(account) or callers.join(account, {})
-        lines[queue.demand] = self._lines[queue.name] = line = Line(queue)
+        views = callers.get(account) or callers.join(account, _CallersViews())
+        views[queue.demand] = self._views[queue.name] = view = QueueView(queue)
         tally(self.demands, queue.demand, 1)
-        return line
+        return view
 
-    def _resize(self, line: Line, size: int) -> None:
-        account, demand = line.queue
-        if (more := size - line.size) and not demand.depth:
+    def _resize(self, view: QueueView, size: int) -> None:
+        account, demand = view.queue
+        if (more := size - view.size) and not demand.depth:
             self.total += more
             tally(self.of_tenant, account.tenant, more)
             tally(self.of_account, account, more)
-        line.size = size
+        view.size = size
         if not size:
             callers = self._tenants[account.tenant]
-            del self._lines[line.queue.name], callers[account][demand]
+            del self._views[view.queue.name], callers[account][demand]
             tally(self.demands, demand, -1)
             if not callers[account]:
                 del callers[account]

@@ -38,7 +38,7 @@ class QueueCaps:
     async def admitting(self, task: Task) -> AsyncIterator[None]:
         """Holds the task's room while it is stored. Raises `unavailable` if there is none."""
         account = task.account
-        keys = () if task.ancestors else (account, account.tenant, None)
+        keys = () if task.depth else (account, account.tenant, None)
         if keys and self._refusal(account) is not None:
             await self._recount()
             if (refusal := self._refusal(account)) is not None:

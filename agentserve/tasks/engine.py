@@ -41,7 +41,7 @@ class TaskEngine(Service):
         self.preparers = self._submissions.preparers
         self.enclosures = self._submissions.enclosures
         self.delivery: Delivery = LocalDelivery(self.scheduler)
-        self.timers = Timers(self.repository, policy, self.scheduler.places.__contains__)
+        self.timers = Timers(self.repository, policy, self.scheduler.allocations.__contains__)
         self._serving = Background()
         self._sweeping = Background()
         self.repository.observers.append(self._offer)

@@ -16,7 +16,6 @@ from agentserve.tasks.record import Change, OpenQuestion, Policy, Status, Task
 PARAMETERS = "params"
 # The entry of a question that got no answer in time. No JSON text is empty.
 EXPIRED = b""
-_MOST_FORGIVEN = 10
 
 
 def answer_entry(question_id: str) -> str:
@@ -65,12 +64,6 @@ def decline(change: Change, build: str) -> None:
     change.task.declined = sorted({*change.task.declined, build})
     if change.task.lease is not None:
         enqueue(change)
-
-
-def note_progress(change: Change) -> None:
-    """The crashes so far were not the task's end. One whose steps differ on each run must still come to one."""
-    if change.task.crashes < _MOST_FORGIVEN:
-        change.task.losses = 0
 
 
 def restart(change: Change) -> None:

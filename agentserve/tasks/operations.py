@@ -21,7 +21,6 @@ from agentserve.core.problems import Problem
 from agentserve.core.values.conversion import to_json
 from agentserve.storage.contract import StoreError
 from agentserve.tasks import lifecycle
-from agentserve.tasks.attempt import patiently
 from agentserve.tasks.record import TASK_ID, Policy, Status, Task
 from agentserve.tasks.repository import TaskRepository, refusing_outages, task_not_found
 from agentserve.tasks.routes import ROUTES
@@ -236,8 +235,11 @@ def _page(views: list[bytes], cursor: str | None) -> Event:
 
 def _refusing_outages(operation: Operation, handler: Handler) -> Handler:
     async def refusing(call: Call, emit: Emit) -> Event:
-        if attempt_behind(call.parent):  # its task waits out an outage, and may repeat any of these
-            return await patiently(lambda: handler(call, emit))
+        if call.parent is not None and (parent := attempt_behind(call.parent)) is not None:
+            # Its journal sees a task wait for its own child, but not for that of a skill which it calls.
+            unseen = operation.counts_as == "watcher" and call.parent is not parent.call
+            with parent.waiting() if unseen else contextlib.nullcontext():
+                return await parent.patiently(lambda: handler(call, emit))  # each of these may be repeated
         with refusing_outages():
             return await handler(call, emit)
 

@@ -9,9 +9,11 @@ import functools
 import hashlib
 from typing import NamedTuple
 
+from agentserve.core.memory import cost_of
+
 GROUP = "queued"
 # The least that a task counts for in a worker's memory.
-_LEAST_BYTES = 8 * 1024
+LEAST_MEMORY = 8 * 1024
 
 
 class Account(NamedTuple):
@@ -62,6 +64,6 @@ def skill_key(agent: str, skill: str) -> str:
     return digest(f"{agent} {skill}")
 
 
-def memory_for(size: int) -> int:
-    """An input is held as text and as values. Rounded up to a power of two, so that there are few queues."""
-    return max(_LEAST_BYTES, 1 << (2 * size - 1).bit_length())
+def memory_for(parameters: bytes) -> int:
+    """Rounded up to a power of two, so that there are few queues."""
+    return max(LEAST_MEMORY, 1 << (cost_of(parameters) - 1).bit_length())

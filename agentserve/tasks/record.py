@@ -13,7 +13,7 @@ from pydantic_core import from_json, to_json
 
 from agentserve.core.principals import ANONYMOUS
 from agentserve.storage.contract import Logged, Record, StoreError, Write
-from agentserve.tasks.queues import Account, Demand, Queue, digest, memory_for, skill_key
+from agentserve.tasks.queues import LEAST_MEMORY, Account, Demand, Queue, digest, skill_key
 
 Status: TypeAlias = Literal["queued", "running", "input-required", "succeeded", "failed", "cancelled"]
 FINISHED = frozenset({"succeeded", "failed", "cancelled"})
@@ -90,8 +90,9 @@ class Task:
     reply_type: str | None = None
     labels: dict[str, str] = field(default_factory=dict)
     resumable: bool = False
-    size: int = 0  # of its parameters
-    ancestors: list[str] = field(default_factory=list)  # the `skill_key` of each task that it descends from
+    memory: int = LEAST_MEMORY  # what its parameters count for in a worker's budget
+    depth: int = 0  # how many tasks it descends from
+    ancestors: list[str] = field(default_factory=list)  # the `skill_key` of each, once
     inherited: list[str] | None = None  # the account of the first of them
     build: str = ""  # of the server that accepted it or last ran it, as is `version`
     declined: list[str] = field(default_factory=list)  # builds that cannot run it
@@ -139,9 +140,11 @@ class Task:
         return Account(digest(tenant), digest(self.owner))
 
     def queue(self) -> Queue:
-        skill, depth, memory = skill_key(self.agent, self.skill), len(self.ancestors), memory_for(self.size)
-        recursive, declined = skill in self.ancestors, tuple(self.declined)
-        demand = Demand(skill, self.version, self.build, declined, depth, recursive, self.losses, memory)
+        skill, declined = skill_key(self.agent, self.skill), tuple(self.declined)
+        recursive = skill in self.ancestors
+        demand = Demand(
+            skill, self.version, self.build, declined, self.depth, recursive, self.losses, self.memory
+        )
         return Queue(self.account, demand)
 
     def indexes(self) -> dict[str, float]:

@@ -15,7 +15,7 @@ from agentserve.core.clock import Clock
 from agentserve.core.problems import Problem, unavailable
 from agentserve.storage.contract import ANY, Logged, Record, Store, StoreError, StoreFull, Write
 from agentserve.tasks import lifecycle
-from agentserve.tasks.queues import GROUP, Queue
+from agentserve.tasks.queues import GROUP, Queue, memory_for
 from agentserve.tasks.record import INDEXES, KIND, Change, Index, Task, owner_index
 
 log = logging.getLogger("agentserve")
@@ -93,8 +93,8 @@ class TaskRepository:
             await asyncio.gather(*map(self._list_anew, ids))
 
     async def _list_anew(self, task_id: str) -> None:
-        size = len(await self.entry(task_id, lifecycle.PARAMETERS) or b"")
-        if await self.update(task_id, lambda change: setattr(change.task, "size", size)) is None:
+        memory = memory_for(await self.entry(task_id, lifecycle.PARAMETERS) or b"")
+        if await self.update(task_id, lambda change: setattr(change.task, "memory", memory)) is None:
             await self.erase(task_id, GROUP)
 
     def change(self, task: Task) -> Change:

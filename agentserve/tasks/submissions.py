@@ -15,10 +15,9 @@ from agentserve.core.principals import Principal, bearer_token, owner_of
 from agentserve.core.problems import Problem
 from agentserve.storage.contract import VALUE, Record, StoreError, Write
 from agentserve.tasks import idempotency, lifecycle
-from agentserve.tasks.attempt import patiently
 from agentserve.tasks.caps import QueueCaps
 from agentserve.tasks.operations import needs_caller, patience
-from agentserve.tasks.queues import skill_key
+from agentserve.tasks.queues import memory_for, skill_key
 from agentserve.tasks.record import Change, Policy, Task, new_task_id
 from agentserve.tasks.repository import TaskRepository, refusing_outages
 from agentserve.tasks.workflow.journal import attempt_behind
@@ -53,9 +52,9 @@ class Submissions:
     async def submit(self, call: Call, emit: Emit) -> Event:
         key = idempotency.Key.of(call) if idempotency.HEADER in call.meta else None
         with refusing_outages():
-            if key is not None and call.parent is not None and attempt_behind(call.parent):
+            if key is not None and (parent := attempt_behind(call.parent)) is not None:
                 call.expires = call.deadline  # a child waits out an outage, as its parent does
-                stored = await patiently(lambda: self._find_or_create(call, key))
+                stored = await parent.patiently(lambda: self._find_or_create(call, key))
             else:
                 stored = await self._find_or_create(call, key)
             if isinstance(stored, Record):
@@ -85,10 +84,10 @@ class Submissions:
         assert skill is not None
         task = Task(new_task_id(), skill.agent.key, skill.agent.definition.version, skill.id, now, now)
         task.owner, task.transport = owner_of(call.principal), call.transport
-        task.build, task.size = self._build, len(call.payload)
-        if call.parent is not None and (parent := attempt_behind(call.parent)) is not None:
-            task.ancestors = [*parent.task.ancestors, skill_key(parent.task.agent, parent.task.skill)]
-            task.inherited = [*parent.task.account]
+        task.build, task.memory = self._build, memory_for(call.payload)
+        if (parent := attempt_behind(call.parent)) is not None:
+            task.ancestors = sorted({*parent.task.ancestors, skill_key(parent.task.agent, parent.task.skill)})
+            task.depth, task.inherited = parent.task.depth + 1, [*parent.task.account]
         task.content_type, task.reply_type = call.content_type, call.reply_type
         task.principal = _snapshot(call.principal, call.meta) if call.principal else None
         task.meta = {name: call.meta[name][:_LONGEST_META] for name in _KEPT_META if name in call.meta}

@@ -183,3 +183,16 @@ async def test_other_processes_hear_of_writes_also_after_an_outage(opened, redis
 
     await until(heard_of_a_write)
     assert heard.count(None) >= 2
+
+
+async def test_a_busy_store_serves_commands_in_order_and_is_no_outage(opened, redis_store_url, monkeypatch):
+    monkeypatch.setattr("agentserve.storage.redis.store._CONNECTIONS", 2)
+    store, served = (await opened(redis_store_url)).store, []
+
+    async def reader(number):
+        for _ in range(5):
+            await store.get(VALUE, "any")
+            served.append(number)
+
+    await asyncio.gather(*map(reader, range(4)))
+    assert served == [0, 1, 2, 3] * 5

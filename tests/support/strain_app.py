@@ -84,6 +84,15 @@ async def poison(ctx: Context) -> None:
     await ctx.step("kill", kill)
 
 
+@agent.skill(task=True, resume=True)
+async def leak(ctx: Context) -> None:
+    """Finishes a new step in each attempt, and then kills its process."""
+    await ctx.step("grow", str, os.getpid())
+    note(f"leak-{os.getpid()}")
+    await gate(f"kill-{os.getpid()}")
+    os._exit(1)
+
+
 def hold_gil(seconds):
     note("begin")
     if is_first("held"):

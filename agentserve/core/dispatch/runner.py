@@ -61,7 +61,7 @@ class Runner:
         if items is not None and call.brokered:
             await emit(Event("opened"))
         data, begin = None, None if call.journal is None else call.journal.begin
-        async with _UNLIMITED if call.recursive else self._slots, AsyncExitStack() as stack:
+        async with _UNLIMITED if call.borrows else self._slots, AsyncExitStack() as stack:
             stack.callback(setattr, call, "cleaning_up", False)
             context = self._context(call, emit if self.sends_events else resources.pace(call, emit))
             stack.callback(CURRENT.reset, CURRENT.set(context))

@@ -7,12 +7,12 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import orjson
-from redis.exceptions import RedisError
+from redis.exceptions import RedisError, ResponseError
 
 from agentserve.core.background import Background
 from agentserve.storage.contract import (
@@ -51,6 +51,9 @@ class RedisStore(Store):
         self.closing = contextlib.AsyncExitStack()  # unwound by `close`
         self._name = os.urandom(8).hex()
         self._redis = connect(self.location.url(), _CONNECTIONS)
+        # One is for the subscription.
+        self._connections = asyncio.Semaphore(max(1, self._redis.connection_pool.max_connections - 1))
+        self._failure: list[str] = []  # replaced, with its cause, whenever Redis is not reached
         self._write, self._unlist, self._log, self._sizes = map(
             self._redis.register_script, (layout.WRITE, layout.UNLIST_EXPIRED, layout.LOG, layout.SIZES)
         )
@@ -175,13 +178,22 @@ class RedisStore(Store):
     def counters(self, folder: Callable[[], Path]) -> RedisCounters:
         return RedisCounters(self.location.url())
 
-    async def _ask(self, command: Awaitable[Any]) -> Any:
-        try:
-            return await command
-        except FAILURES as error:
-            if is_out_of_memory(error):
-                raise StoreFull(f"Redis at {self.location} has reached its `maxmemory`") from None
-            raise StoreError(f"Redis at {self.location}: {error}") from None
+    async def _ask(self, command: Any) -> Any:
+        """Commands wait in order. redis-py's pool lets newcomers pass, until those that wait time out."""
+        before = self._failure
+        with contextlib.closing(command):
+            async with self._connections:
+                if self._failure is not before:  # or each would wait out a silent Redis in its turn
+                    raise StoreError(*self._failure)
+                try:
+                    return await command
+                except FAILURES as error:
+                    if is_out_of_memory(error):
+                        raise StoreFull(f"Redis at {self.location} has reached its `maxmemory`") from None
+                    cause = f"Redis at {self.location}: {error}"
+                    if not isinstance(error, ResponseError):
+                        self._failure = [cause]
+                    raise StoreError(cause) from None
 
     async def _listen(self) -> None:
         while True:

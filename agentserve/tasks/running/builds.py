@@ -7,8 +7,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
+import hashlib
 import inspect
+import sys
 from collections.abc import Collection
+from pathlib import Path
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import orjson
@@ -18,7 +23,7 @@ from agentserve.core.definition.option_rules import version_order
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.storage.contract import ANY, Record, Store, StoreError, Write, new_revision
-from agentserve.tasks.queues import Demand, digest, skill_key
+from agentserve.tasks.queues import Demand, skill_key
 
 _KIND, _ALL = "worker", "all"
 _MOST_WORKERS = 10_000
@@ -27,11 +32,12 @@ _KEPT_SECONDS = 3600.0
 # Servers that start together get this long to make themselves known, before one fails the other's task.
 _STARTING_SECONDS = 1.5
 _LEAVING_SECONDS = 1.0
+_NAMED = (FunctionType, MethodType, functools.partial, type)
 
 
 class Builds:
     def __init__(self, catalog: Catalog, store: Store, lease: float) -> None:
-        self.own = _build_of(catalog)
+        self.own = build_of(catalog)
         self._catalog = catalog
         self._names = {
             skill_key(each.agent.key, each.id): (each.agent.key, each.id) for each in catalog.skills()
@@ -125,7 +131,7 @@ class Builds:
             self._revision = record.revision
 
 
-def _build_of(catalog: Catalog) -> str:
+def build_of(catalog: Catalog) -> str:
     """It covers the skills' own code too, since many deploys raise no version."""
     facts: list[Any] = []
     for agent in catalog.every_version:
@@ -134,7 +140,51 @@ def _build_of(catalog: Catalog) -> str:
             schema = _without_defaults(skill.signature.parameters.schema)
             rules = [skill.resume, skill.idempotent, sorted(skill.gate.scopes)]
             facts.append([str(skill), agent.definition.version, schema, rules, code and code.co_code.hex()])
-    return digest.__wrapped__(jsontext.dumps(sorted(facts, key=lambda fact: fact[:2])).decode())
+    functions = [offered.function for agent in catalog.every_version for offered in agent.definition.offered]
+    text = jsontext.dumps([sorted(facts, key=lambda fact: fact[:2]), sorted(_sources(functions))])
+    return hashlib.blake2b(text, digest_size=8).hexdigest()
+
+
+def _sources(functions: Collection[object]) -> set[str]:
+    """Digests of the functions' modules, and of all that those import from their packages or their folders."""
+    pending = set(filter(None, map(_module_of, functions)))
+    packages = {name.partition(".")[0] for name in pending}
+    folders = {Path(file).parent for name in pending if (file := _members(name).get("__file__"))}
+    found, seen = set(), set()
+    while pending:
+        seen.add(name := pending.pop())
+        members = _members(name)
+        file = members.get("__file__")
+        if file and (name.partition(".")[0] in packages or _is_beside(Path(file), name, folders)):
+            found.add(_digest_of(file))
+            pending |= set(filter(None, map(_module_of, [*members.values()]))) - seen
+    return found
+
+
+def _is_beside(file: Path, name: str, folders: Collection[Path]) -> bool:
+    """Whether the module was imported from one of the folders, and not from an environment inside it."""
+    depth = name.count(".") + (file.stem == "__init__")
+    return depth < len(file.parents) and file.parents[depth] in folders
+
+
+def _members(module: str) -> dict[str, Any]:
+    return getattr(sys.modules.get(module), "__dict__", {})
+
+
+def _module_of(value: Any) -> str | None:
+    """Other objects are asked nothing, since a lazy proxy would act on it."""
+    if issubclass(type(value), ModuleType):
+        return str(value.__name__)
+    name = getattr(value if issubclass(type(value), _NAMED) else type(value), "__module__", None)
+    return name if isinstance(name, str) else None
+
+
+@functools.cache
+def _digest_of(file: str) -> str:
+    try:
+        return hashlib.sha256(Path(file).read_bytes()).hexdigest()
+    except OSError:  # such as one in a zip file
+        return ""
 
 
 def _without_defaults(schema: Any) -> Any:

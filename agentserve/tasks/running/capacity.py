@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import TypedDict, Unpack
 
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.memory import SMALL, MemoryBudget
@@ -17,30 +17,42 @@ from agentserve.tasks.record import Policy
 _SHARE = 3
 
 
-class Place:
+class _Changes(TypedDict, total=False):
+    idle: bool
+    waits: int
+    threads: int
+    threads_wanted: int
+    starting: bool
+    suspect: bool
+    left: bool
+
+
+class Allocation:
     """One attempt's part of a worker. To the thread pool, it is where the attempt gets its threads."""
 
     def __init__(self, capacity: Capacity, queue: Queue, skill: CompiledSkill | None) -> None:
         self.queue = queue
         self.skill = skill  # None if this server lacks it
         self.idle = False  # it only waits, for a child, an answer or a time
-        self.following = 0  # children that its direct calls wait for
+        self.waits = 0  # that its journal does not see
         self.threads = 0
         self.threads_wanted = 0
         self.starting = skill is not None and not skill.signature.is_async  # it is yet to ask for its thread
-        self.suspect = queue.demand.losses > 0  # it has got no further since it last met a crash
+        self.suspect = queue.demand.losses > 0  # it may be what killed its last process
+        self.borrows = False  # it runs beyond its skill's `concurrency`, for a task that waits for it
+        self.overdraws = False  # likewise beyond the memory budget
         self.left = False
         self._capacity = capacity
 
     @property
     def active(self) -> bool:
-        return not (self.idle or self.following)
+        return not (self.idle or self.waits)
 
     @property
     def lacks_thread(self) -> bool:
         return bool(self.threads_wanted) and not self.threads
 
-    def update(self, **changes: Any) -> None:
+    def update(self, **changes: Unpack[_Changes]) -> None:
         self._capacity.count(self, -1)
         vars(self).update(changes)
         self._capacity.count(self, 1)
@@ -77,16 +89,16 @@ class Capacity:
         self.changed = changed
         self.threads = asyncio.Semaphore(threads)
         self.free_threads = threads
-        self.slots: set[Place] = set()  # those that hold one
-        self.suspects: set[Place] = set()  # that are active
+        self.slots: set[Allocation] = set()  # those that hold one
+        self.suspects: set[Allocation] = set()  # that are active
         self.tenants: Counter[str] = Counter()  # active attempts, which decide whose turn it is
         self.accounts: Counter[Account] = Counter()
         self._policy = policy
         self._budget = memory
-        # Large inputs are reckoned apart from small ones, so that neither kind keeps the other out.
-        self._memory: Counter[bool] = Counter()
+        self._memory: Counter[bool] = Counter()  # by whether the inputs are large
         self._memory_of: Counter[tuple[bool, Account]] = Counter()
-        self._depths: Counter[tuple[Account, int]] = Counter()
+        self._overdrawn: Counter[tuple[Account, int, bool]] = Counter()  # by depth and size
+        self._borrowed: Counter[tuple[CompiledSkill | None, int]] = Counter()  # by depth
         self._of_skill: Counter[CompiledSkill | None] = Counter()
         self._active_of_skill: Counter[CompiledSkill | None] = Counter()
         self._lacking_threads: Counter[tuple[Account, str]] = Counter()
@@ -97,26 +109,34 @@ class Capacity:
     def full(self) -> bool:
         return len(self.slots) >= self._policy.task_concurrency
 
-    def enter(self, queue: Queue, skill: CompiledSkill | None) -> Place:
-        self._hold(place := Place(self, queue, skill), 1)
-        self.count(place, 1)
-        return place
+    def enter(self, queue: Queue, skill: CompiledSkill | None) -> Allocation:
+        allocation = Allocation(self, queue, skill)
+        allocation.borrows, allocation.overdraws = (
+            self._is_at_limit(self._of_skill, skill),
+            not self._fits(queue.demand),
+        )
+        self._hold(allocation, 1)
+        self.count(allocation, 1)
+        return allocation
 
-    def leave(self, place: Place) -> None:
-        self._hold(place, -1)
-        place.update(left=True)
+    def leave(self, allocation: Allocation) -> None:
+        self._hold(allocation, -1)
+        allocation.update(left=True)
 
     def may_start(self, demand: Demand, skill: CompiledSkill | None) -> bool:
         # A task's last attempt runs apart from all that met a crash, so that the next crash names its cause.
         if demand.losses and self.suspects:
-            suspects = (demand, *(place.queue.demand for place in self.suspects))
+            suspects = (demand, *(allocation.queue.demand for allocation in self.suspects))
             if any(self._policy.is_last_attempt(each.losses) for each in suspects):
                 return False
         if skill is None:
             return True
-        # A skill at its limit must still reach the descendants that its own tasks wait for.
-        running = self._active_of_skill if demand.recursive else self._of_skill
-        if (limit := skill.options.get("concurrency")) and running[skill] >= limit:
+        # A skill at its limit must still reach the descendants that its tasks wait for, one at each depth.
+        if self._is_at_limit(self._of_skill, skill) and (
+            not demand.recursive
+            or self._is_at_limit(self._active_of_skill, skill)
+            or (skill, demand.depth) in self._borrowed
+        ):
             return False
         if skill.signature.is_async or self.free_threads > self._starting:
             return True
@@ -128,36 +148,51 @@ class Capacity:
         if (account, demand.skill) in self._lacking_threads:  # more would only wait too
             return False
         large = demand.memory > SMALL
-        room = self._budget.size // 2 - self._memory[large]
-        fits = demand.memory <= (min(room, self._budget.free) if large else room)
         if not demand.depth:
-            return large not in self._memory or (fits and self._memory_of[large, account] < _SHARE * room)
+            within_share = self._memory_of[large, account] < _SHARE * self._room(large)
+            return large not in self._memory or (self._fits(demand) and within_share)
         # Parents keep their memory until their children end, so one child at each depth goes beyond it.
-        return fits or (account, demand.depth) not in self._depths
+        return self._fits(demand) or (account, demand.depth, large) not in self._overdrawn
 
-    def count(self, place: Place, more: int) -> None:
-        """Add the place as it is now to the figures, or take it out of them."""
-        if place.left or not place.active:
+    def count(self, allocation: Allocation, more: int) -> None:
+        """Add the allocation as it is now to the figures, or take it out of them."""
+        if allocation.left or not allocation.active:
             return
-        account, demand = place.queue
+        account, demand = allocation.queue
         tally(self.tenants, account.tenant, more)
         tally(self.accounts, account, more)
-        tally(self._active_of_skill, place.skill, more)
-        self._starting += more * place.starting
-        if place.suspect:
-            (self.suspects.add if more > 0 else self.suspects.remove)(place)
-        if place.lacks_thread:
+        tally(self._active_of_skill, allocation.skill, more)
+        self._starting += more * allocation.starting
+        if allocation.suspect:
+            (self.suspects.add if more > 0 else self.suspects.remove)(allocation)
+        if allocation.lacks_thread:
             tally(self._lacking_threads, (account, demand.skill), more)
             self._sync_lacking_threads += more * (
-                place.skill is not None and not place.skill.signature.is_async
+                allocation.skill is not None and not allocation.skill.signature.is_async
             )
         else:
-            (self.slots.add if more > 0 else self.slots.remove)(place)
+            (self.slots.add if more > 0 else self.slots.remove)(allocation)
 
-    def _hold(self, place: Place, more: int) -> None:
-        account, demand = place.queue
+    def _is_at_limit(self, running: Counter[CompiledSkill | None], skill: CompiledSkill | None) -> bool:
+        limit = skill.options.get("concurrency") if skill else None
+        return bool(limit and running[skill] >= limit)
+
+    def _room(self, large: bool) -> int:
+        """Tasks have half of the budget. Large inputs leave a quarter of that to the small ones."""
+        half, of_small, of_large = self._budget.size // 2, self._memory[False], self._memory[True]
+        if large:
+            return half - max(half // 4, of_small) - of_large
+        return max(half // 4, half - of_large) - of_small
+
+    def _fits(self, demand: Demand) -> bool:
+        large = demand.memory > SMALL
+        return demand.memory <= self._room(large) and not (large and demand.memory > self._budget.free)
+
+    def _hold(self, allocation: Allocation, more: int) -> None:
+        account, demand = allocation.queue
         (self._budget.take if more > 0 else self._budget.release)(demand.memory)
         tally(self._memory, large := demand.memory > SMALL, more * demand.memory)
         tally(self._memory_of, (large, account), more * demand.memory)
-        tally(self._depths, (account, demand.depth), more)
-        tally(self._of_skill, place.skill, more)
+        tally(self._overdrawn, (account, demand.depth, large), more * allocation.overdraws)
+        tally(self._borrowed, (allocation.skill, demand.depth), more * allocation.borrows)
+        tally(self._of_skill, allocation.skill, more)

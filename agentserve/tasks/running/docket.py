@@ -130,7 +130,7 @@ class DocketDelivery:
 
     async def _job(self, execution: Execution = _EXECUTION) -> None:
         with contextlib.suppress(StoreError):
-            if execution.key not in self._scheduler.places and (
+            if execution.key not in self._scheduler.allocations and (
                 task := await self._repository.load(execution.key)
             ):
                 self._scheduler.take(task)

@@ -13,12 +13,12 @@ from time import monotonic
 from agentserve.core.background import Background, TaskSet, cancel_and_wait
 from agentserve.core.context import Resources
 from agentserve.storage.contract import StoreError
-from agentserve.tasks.backlog import HEAD, Backlog, Line
+from agentserve.tasks.backlog import HEAD, Backlog, QueueView
 from agentserve.tasks.queues import Demand
 from agentserve.tasks.record import Policy, Task
 from agentserve.tasks.repository import TaskRepository
 from agentserve.tasks.running.builds import Builds
-from agentserve.tasks.running.capacity import Capacity, Place
+from agentserve.tasks.running.capacity import Allocation, Capacity
 
 log = logging.getLogger("agentserve")
 
@@ -30,8 +30,8 @@ _COUNTING_SHARE = 0.05
 _LONGEST_PAUSE = 1.0
 _RETRY_SECONDS = 0.25
 
-# Is given the task's id and its place, which it must `leave`, and the task itself if that was just written.
-Start = Callable[[str, Place, Task | None], None]
+# Is given the task's id and its allocation, which it must `leave`, and the task itself if that was just written.
+Start = Callable[[str, Allocation, Task | None], None]
 
 
 class Scheduler:
@@ -42,7 +42,7 @@ class Scheduler:
     ) -> None:
         self.backlog = Backlog()
         self.capacity = Capacity(policy, resources.limits.threads, resources.memory, self._advance_soon)
-        self.places: dict[str, Place] = {}  # by task id
+        self.allocations: dict[str, Allocation] = {}  # by task id
         self.claiming: set[str] = set()  # started, though the store may still list them
         self.stopped = True
         self.observers: list[Callable[[], None]] = []  # told after attempts have started, waited or ended
@@ -70,7 +70,7 @@ class Scheduler:
 
     def note(self, task: Task) -> None:
         """Count a task that has been queued, ahead of the next count of all."""
-        if task.runnable and task.id not in self.places:
+        if task.runnable and task.id not in self.allocations:
             self.backlog.add(queue := task.queue(), task.id)
             if self._counting.locked():
                 self._noted.append(queue.name)
@@ -82,7 +82,7 @@ class Scheduler:
 
     def leave(self, task_id: str) -> None:
         self.claiming.discard(task_id)
-        self.capacity.leave(self.places.pop(task_id))
+        self.capacity.leave(self.allocations.pop(task_id))
 
     def pause(self) -> None:
         """The store has failed. What could not be claimed is still queued."""
@@ -126,17 +126,17 @@ class Scheduler:
     def _advance(self, newest: Task | None = None) -> None:
         self._soon, capacity = None, self.capacity
         while self.backlog.demands and self._may_claim():
-            line = self.backlog.next(capacity.tenants, capacity.accounts, self._may_start, capacity.has_share)
-            if line is None:
+            view = self.backlog.next(capacity.tenants, capacity.accounts, self._may_start, capacity.has_share)
+            if view is None:
                 break
-            if not line.head:  # the turn waits for it, or a line that is in memory would always win
-                self._filling.spawn(self._fill(line)).add_done_callback(lambda _: self._advance())
-            elif (task_id := self.backlog.take(line)) not in self.places:
-                self.places[task_id] = place = capacity.enter(
-                    line.queue, self._builds.skill(line.queue.demand)
+            if not view.head:  # the turn waits for it, or a queue that is in memory would always win
+                self._filling.spawn(self._fill(view)).add_done_callback(lambda _: self._advance())
+            elif (task_id := self.backlog.take(view)) not in self.allocations:
+                self.allocations[task_id] = allocation = capacity.enter(
+                    view.queue, self._builds.skill(view.queue.demand)
                 )
                 self.claiming.add(task_id)
-                self._start(task_id, place, newest if newest and newest.id == task_id else None)
+                self._start(task_id, allocation, newest if newest and newest.id == task_id else None)
         for observer in self.observers:
             observer()
 
@@ -149,10 +149,12 @@ class Scheduler:
         skill = self._builds.skill(demand)
         return self._builds.may_take(demand, skill) and self.capacity.may_start(demand, skill)
 
-    async def _fill(self, line: Line) -> None:
+    async def _fill(self, view: QueueView) -> None:
         try:
             passed = set(self.claiming)
-            ids = await self._repository.queued(line.queue, HEAD + len(passed))
-            self.backlog.fill(line, [each for each in ids if each not in passed and each not in self.places])
+            ids = await self._repository.queued(view.queue, HEAD + len(passed))
+            self.backlog.fill(
+                view, [each for each in ids if each not in passed and each not in self.allocations]
+            )
         except StoreError:
             self.pause()

@@ -9,22 +9,21 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
 from agentserve.core.background import TaskSet
-from agentserve.core.calls import Call, Emit, Event, Handler
+from agentserve.core.calls import Call, Event
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.dispatch.dispatcher import Dispatcher
-from agentserve.core.operations import Operation
 from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem
 from agentserve.storage.contract import StoreError
 from agentserve.tasks import lifecycle
 from agentserve.tasks.attempt import Attempt, patiently
-from agentserve.tasks.record import Policy, Task
+from agentserve.tasks.record import Change, Policy, Task
 from agentserve.tasks.repository import TaskRepository
 from agentserve.tasks.running.builds import Builds
-from agentserve.tasks.running.capacity import Place
+from agentserve.tasks.running.capacity import Allocation
 from agentserve.tasks.running.scheduler import Scheduler
 from agentserve.tasks.workflow import records
-from agentserve.tasks.workflow.journal import TaskJournal, attempt_behind
+from agentserve.tasks.workflow.journal import TaskJournal
 from agentserve.tasks.workflow.output import Output
 from agentserve.tasks.workflow.questions import Questions
 
@@ -52,7 +51,7 @@ class TaskWorker:
         self.scheduler = Scheduler(repository, policy, dispatcher.resources, builds, self._start)
         self.scheduler.observers.append(self._note_company)
         self._journals: dict[Attempt, TaskJournal] = {}
-        self._last_attempts: dict[Attempt, Place] = {}
+        self._last_attempts: dict[Attempt, Allocation] = {}
         self._dispatcher = dispatcher
         self._repository = repository
         self._policy = policy
@@ -60,7 +59,6 @@ class TaskWorker:
         self._submitted = submitted  # a task that starts at once need not be read back and checked again
         self._tasks = TaskSet()
         self._context = contextvars.copy_context()  # an attempt inherits nothing from its submitter
-        dispatcher.operation_stages.append(self._freeing_slots)
 
     @property
     def resting(self) -> bool:
@@ -88,24 +86,26 @@ class TaskWorker:
             for task in stuck:
                 task.cancel()
 
-    def _start(self, task_id: str, place: Place, known: Task | None) -> None:
+    def _start(self, task_id: str, allocation: Allocation, known: Task | None) -> None:
         submitted = self._submitted.get(task_id) if known else None
         self._spawn(
-            self._serve(task_id, place, known and known.copy(), submitted.payload if submitted else None)
+            self._serve(task_id, allocation, known and known.copy(), submitted.payload if submitted else None)
         )
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         return self._tasks.spawn(work, self._context.copy())
 
-    async def _serve(self, task_id: str, place: Place, known: Task | None, checked: bytes | None) -> None:
+    async def _serve(
+        self, task_id: str, allocation: Allocation, known: Task | None, checked: bytes | None
+    ) -> None:
         attempt = probation = None
         try:
-            if attempt := await self._claim(task_id, place, known, checked):
+            if attempt := await self._claim(task_id, allocation, known, checked):
                 self.scheduler.claiming.discard(task_id)
                 self.attempts[task_id] = attempt
-                if place.suspect:
-                    probation = self._put_on_probation(attempt, place)
-                running = self._spawn(self._run(attempt, place))
+                if allocation.suspect:
+                    probation = self._put_on_probation(attempt, allocation)
+                running = self._spawn(self._run(attempt, allocation))
                 await attempt.keep()
                 await running
         except StoreError:
@@ -123,15 +123,18 @@ class TaskWorker:
                 probation.cancel()
 
     async def _claim(
-        self, task_id: str, place: Place, task: Task | None, checked: bytes | None
+        self, task_id: str, allocation: Allocation, task: Task | None, checked: bytes | None
     ) -> Attempt | None:
         """`checked` is the parameters, if this process has just admitted them."""
-        repository, skill, payload = self._repository, place.skill, checked
+        repository, skill, payload = self._repository, allocation.skill, checked
         await repository.store.presence.start(self._policy.lease)
         if (task := task or await repository.load(task_id)) is None:
-            await repository.erase(task_id, place.queue.name)  # a Redis that evicts leaves its listing
+            await repository.erase(task_id, allocation.queue.name)  # a Redis that evicts leaves its listing
         while (
-            task is not None and task.runnable and task.queue() == place.queue and not self.scheduler.stopped
+            task is not None
+            and task.runnable
+            and task.queue() == allocation.queue
+            and not self.scheduler.stopped
         ):
             if payload is None and (payload := await repository.entry(task_id, lifecycle.PARAMETERS)) is None:
                 break
@@ -146,16 +149,34 @@ class TaskWorker:
                 lifecycle.finish(change, refusal, self._policy)
             else:
                 lifecycle.decline(change, self._builds.own)
-            if await repository.write(change):
+            if await self._write_claim(change):
                 if refusal is not None:
                     break
                 call = Call(task.agent, task.skill, payload, task.meta, task.transport)
-                call.task_id, call.target, call.recursive = task.id, skill, place.queue.demand.recursive
+                call.task_id, call.target, call.borrows = task.id, skill, allocation.borrows
                 call.content_type, call.reply_type = task.content_type, task.reply_type
                 call.principal = Principal(**task.principal) if task.principal else None
                 return Attempt(repository, self._policy, task, call, after_crash)
             task = await repository.load(task_id)
         return None
+
+    async def _write_claim(self, change: Change) -> bool:
+        """One that is in doubt is taken back, or the task would count as started."""
+        claimed = change.task
+
+        def take_back(now: Change) -> bool:
+            task = now.task
+            if task.lease is None or (task.attempt, task.holder) != (claimed.attempt, claimed.holder):
+                return False
+            lifecycle.unclaim(now)
+            return True
+
+        try:
+            return await self._repository.write(change)
+        except StoreError:
+            self.scheduler.pause()
+            await patiently(lambda: self._repository.update(claimed.id, take_back))
+            raise
 
     async def _is_last(self, task: Task) -> bool:
         await self._builds.read()
@@ -181,40 +202,33 @@ class TaskWorker:
             return None
         return None
 
-    def _put_on_probation(self, attempt: Attempt, place: Place) -> asyncio.TimerHandle:
+    def _put_on_probation(self, attempt: Attempt, allocation: Allocation) -> asyncio.TimerHandle:
+        """Others' last attempts keep apart from it for a time, since it may go on to kill at a later step."""
+
         def passed() -> None:
             self._last_attempts.pop(attempt, None)
-            place.update(suspect=False)
+            attempt.set_accompanied(False)
+            allocation.update(suspect=False)
 
-        attempt.on_progress = passed
+        def lasted() -> None:
+            attempt.progress()
+            allocation.update(suspect=False)
+
+        attempt.on_progress = lambda: None
         if self._policy.is_last_attempt(attempt.task.losses):
-            self._last_attempts[attempt] = place
+            attempt.on_progress = passed  # it is past the step where it met each crash
+            self._last_attempts[attempt] = allocation
             self._note_company()
-        return asyncio.get_running_loop().call_later(_PROBATION_LEASES * self._policy.lease, attempt.progress)
+        return asyncio.get_running_loop().call_later(_PROBATION_LEASES * self._policy.lease, lasted)
 
     def _note_company(self) -> None:
         slots = self.scheduler.capacity.slots
-        for attempt, place in self._last_attempts.items():
-            attempt.set_accompanied(len(slots) > (place in slots))
+        for attempt, allocation in self._last_attempts.items():
+            attempt.set_accompanied(len(slots) > (allocation in slots))
 
-    def _freeing_slots(self, operation: Operation, handler: Handler) -> Handler:
-        """A journal sees its task wait for a child, but not for one that a skill which it calls has started."""
-
-        async def watch(call: Call, emit: Emit) -> Event:
-            attempt = attempt_behind(call.parent) if call.parent and call.parent.journal is None else None
-            if attempt is None or (place := self.scheduler.places.get(attempt.task.id)) is None:
-                return await handler(call, emit)
-            place.update(following=place.following + 1)
-            try:
-                return await handler(call, emit)
-            finally:
-                place.update(following=place.following - 1)
-
-        return watch if operation.name == "task.watch" else handler
-
-    async def _run(self, attempt: Attempt, place: Place) -> None:
+    async def _run(self, attempt: Attempt, allocation: Allocation) -> None:
         task_id, call = attempt.task.id, attempt.call
-        self._dispatcher.resources.pool.places.set(place)
+        self._dispatcher.resources.pool.places.set(allocation)
         output, stored = Output(attempt), {}
         if attempt.task.attempt - attempt.task.unstarted > 1:
             await output.load()
@@ -226,10 +240,15 @@ class TaskWorker:
             attempt.conclude(Event("result"))  # it has no steps to take, and would only run again
             return
         journal = self._journals[attempt] = TaskJournal(
-            attempt, stored, output, self._dispatcher.resources.outbound, lambda idle: place.update(idle=idle)
+            attempt,
+            stored,
+            output,
+            self._dispatcher.resources.outbound,
+            lambda idle: allocation.update(idle=idle),
         )
         call.journal, call.respondent = journal, Questions(attempt, journal)
         attempt.on_cancel = journal.ending.cancel
+        attempt.on_wait = lambda more: allocation.update(waits=allocation.waits + more)
         attempt.on_misfit = lambda: self._leave_to_another_build(attempt)
         if attempt.cancelled:
             journal.ending.cancel()
@@ -244,7 +263,7 @@ class TaskWorker:
                     outcome = lifecycle.interrupted("its server shut down")
                 last = outcome
                 attempt.post(lambda change: lifecycle.finish(change, last, self._policy, cleanup=True))
-                place.update(idle=True)
+                allocation.update(idle=True)
                 self._dispatcher.keep(cleaning := asyncio.create_task(journal.clean_up()))
                 await asyncio.wait([cleaning])
                 outcome = None if cleaning.cancelled() else outcome

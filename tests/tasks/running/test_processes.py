@@ -115,6 +115,23 @@ async def test_a_new_poison_task_does_not_end_another_at_its_last_attempt(site):
     assert [await site.outcome(task) for task in (innocent, poison)] == [7, "interrupted"]
 
 
+async def test_a_task_that_finishes_a_step_before_each_crash_fails_no_other_and_comes_to_an_end(site):
+    server = await site.start("--lease", 1)
+    leak, innocent = await site.submit("leak"), await site.submit("innocent", number=7)
+    for crash in range(5):
+        pid = server.process.pid
+        await until(lambda pid=pid: f"leak-{pid}" in site.notes())
+        if crash < 2:
+            await until(lambda pid=pid: f"innocent-{pid}" in site.notes())
+        site.touch(f"kill-{pid}")
+        await asyncio.to_thread(server.process.wait, 60)
+        await site.reached(leak, lambda task: task.lease < site.tasks.store.clock())
+        server = await site.start("--lease", 1)
+        if crash:
+            site.touch(f"open-{server.process.pid}")
+    assert [await site.outcome(task) for task in (leak, innocent)] == ["interrupted", 7]
+
+
 async def test_a_step_that_holds_the_gil_neither_runs_twice_nor_fails_its_neighbour(site):
     await site.start("--lease", 1)
     neighbour = await site.submit("waiting", number=1)

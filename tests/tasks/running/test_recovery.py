@@ -13,7 +13,7 @@ import pytest
 from pydantic import AfterValidator, BaseModel
 
 from agentserve import Context, Principal, Problem, SyncContext, skill
-from agentserve.storage.contract import StoreError
+from agentserve.storage.contract import StoreError, StoreFull
 from agentserve.tasks import lifecycle
 from tests.support.waiting import until
 
@@ -415,3 +415,52 @@ async def test_a_rerun_keeps_its_order_though_the_loop_is_held_up(node, caplog):
     await one.send("task.answer", task=task, question="q1", data="yes")
     assert (await one.settled(task))["result"] == ["first", "second"]
     assert "has not come to" not in caplog.text
+
+
+async def test_a_parent_holds_no_slot_while_a_full_store_refuses_its_child(node):
+    gate = asyncio.Event()
+
+    @skill(task=True)
+    async def child() -> str:
+        return "done"
+
+    @skill(task=True)
+    async def parent(ctx: Context) -> str:
+        await gate.wait()
+        return await ctx.call("child")
+
+    one = await node(parent, child, task_concurrency=1)
+    waiting, accepted, write = await one.submit("parent"), await one.submit("child"), one.engine.store.write
+
+    async def refuse_new_tasks(*writes):
+        if len(writes) > 1:
+            raise StoreFull("full")
+        return await write(*writes)
+
+    one.engine.store.write = refuse_new_tasks
+    gate.set()
+    assert (await one.settled(accepted))["result"] == "done"
+    one.reconnect()
+    assert (await one.settled(waiting))["result"] == "done"
+
+
+async def test_a_claim_that_is_stored_but_not_confirmed_starts_nothing(node):
+    ran = []
+
+    @skill(task=True)
+    async def once() -> None:
+        ran.append(1)
+
+    one = await node(once, lease=600)
+    write = one.engine.store.write
+
+    async def lose_the_reply(*writes):
+        written = await write(*writes)
+        if "leased" in writes[0].record.indexes:
+            one.reconnect()
+            raise StoreError("no reply")
+        return written
+
+    one.engine.store.write = lose_the_reply
+    assert (await one.settled(await one.submit("once")))["status"] == "succeeded"
+    assert ran == [1] and "write" not in vars(one.engine.store)

@@ -285,8 +285,8 @@ async def test_submits_at_once_keep_to_a_cap(node):
 
 
 async def test_large_inputs_wait_for_memory_and_keep_nobody_else_out(node):
-    gate, padding = Gate(), "x" * 500_000  # each counts for 1 MiB
-    one = await node(gate.skill, quick, auth=by_name, max_memory=8 * 2**20)
+    gate, padding = Gate(), "x" * 250_000  # each counts for 1 MiB
+    one = await node(gate.skill, quick, auth=by_name, max_memory=32 * 2**20 // 3 + 8)
     tasks = [await one.submit("wait", as_("a"), who="a", padding=padding) for _ in range(8)]
     await until(lambda: len(gate.began) == 3)
     assert await results(one, [await one.submit("quick", as_("a"))], as_("a")) == ["done"]
@@ -308,3 +308,59 @@ async def test_a_parent_and_child_that_are_each_beyond_the_budget_run(node):
         await results(one, [await one.submit("parent", padding="x" * 200_000) for _ in range(3)])
         == ["done"] * 3
     )
+
+
+async def test_an_input_of_many_values_counts_for_more_than_its_text(node):
+    @skill(task=True)
+    async def rows(rows: list[dict], ctx: Context) -> str:
+        return await ctx.ask("Well?")
+
+    one = await node(rows)
+    await one.settled(await one.submit("rows", rows=[{"a": 1}] * 10_000))  # 80 kB
+    assert one.dispatcher.resources.memory.used >= 2**21
+
+
+async def test_a_child_that_waits_keeps_no_large_child_from_going_beyond_the_budget(node):
+    @skill(task=True)
+    async def ask(ctx: Context) -> str:
+        return await ctx.ask("Well?")
+
+    @skill(task=True)
+    async def parent(ctx: Context, padding: str = "") -> str:
+        await one.settled((await ctx.submit("ask")).id)
+        return await ctx.call("quick", {"padding": padding})
+
+    one = await node(parent, ask, quick, max_memory=2**20)
+    assert await results(one, [await one.submit("parent", padding="x" * 200_000)]) == ["done"]
+
+
+async def test_siblings_keep_to_their_skills_concurrency(node):
+    inside, most = set(), []
+
+    @skill(task=True, concurrency=1)
+    async def crawl(page: int, ctx: Context) -> str:
+        if not page:
+            return "".join(await asyncio.gather(*(ctx.call("crawl", {"page": n}) for n in range(1, 5))))
+        inside.add(page)
+        most.append(len(inside))
+        await ctx.call("quick")
+        inside.remove(page)
+        return str(page)
+
+    one = await node(crawl, quick)
+    assert await results(one, [await one.submit("crawl", page=0)]) == ["1234"]
+    assert most == [1] * 4
+
+
+async def test_a_task_that_always_submits_its_successor_keeps_no_other_out(node):
+    @skill(task=True)
+    async def poll(n: int, ctx: Context) -> None:
+        await ctx.submit("poll", {"n": n + 1})
+        polled.append(ctx.task_id)
+
+    polled = []
+    one = await node(poll, quick, task_concurrency=1)
+    await one.submit("poll", n=0)
+    await until(lambda: len(polled) > 3)
+    assert await results(one, [await one.submit("quick")]) == ["done"]
+    assert len((await one.engine.repository.load(polled[-1])).ancestors) == 1

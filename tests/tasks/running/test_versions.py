@@ -1,6 +1,8 @@
 """Servers with different code on one store, as during a rolling deploy. Runs on every store."""
 
 import asyncio
+import subprocess
+import sys
 
 import pytest
 from pydantic import BaseModel
@@ -159,3 +161,17 @@ async def test_a_task_whose_records_do_not_fit_the_new_code_goes_back_to_the_old
     old.engine.scheduler.stopped = False
     assert await outcomes(new, [task]) == ["5 yes"]
     assert ran == ["number", "model", "number"]
+
+
+def test_a_build_follows_the_apps_own_files_and_nothing_else(tmp_path):
+    app = "import rules\nfrom agentserve import Agent\ndef f(tags: set[str] = {'a', 'b', 'c'}) -> int: return rules.N"
+    show = "from agentserve.core.definition.catalog import Catalog; import app; from agentserve.tasks.running.builds"
+    show += " import build_of; print(build_of(Catalog(app.Agent('a', skills=[app.f]))))"
+
+    def build(name, rules):
+        (folder := tmp_path / name).mkdir()
+        (folder / "app.py").write_text(app)
+        (folder / "rules.py").write_text(rules)
+        return subprocess.check_output([sys.executable, "-c", show], cwd=folder)
+
+    assert build("one", "N = 1") == build("elsewhere", "N = 1") != build("changed", "N = 2")
