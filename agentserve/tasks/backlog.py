@@ -88,6 +88,11 @@ class Backlog:
                 view.head[task_id] = None
             self._resize(view, view.size + 1)
 
+    def include(self, queue: Queue, task_id: str) -> None:
+        """As `add`, for a task that may have been counted already."""
+        if (view := self._views.get(queue.name)) is None or view.size == len(view.head) < HEAD:
+            self.add(queue, task_id)
+
     def fill(self, view: QueueView, ids: list[str]) -> None:
         """Give a queue the first ids that the store lists in it."""
         if self._views.get(view.queue.name) is view:

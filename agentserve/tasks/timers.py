@@ -10,13 +10,14 @@ from time import monotonic
 
 from agentserve.storage.contract import StoreError
 from agentserve.tasks import lifecycle
-from agentserve.tasks.record import Change, Index, Policy
+from agentserve.tasks.record import Change, Index, Policy, Task
 from agentserve.tasks.repository import TaskRepository
 
 log = logging.getLogger("agentserve")
 
 _SWEEP_SECONDS = 0.25
 _TIDY_SECONDS = 30.0
+_WARN_EVERY_SECONDS = 60.0
 _BATCH = 256
 _MOST_LEASES = 1_000_000
 
@@ -31,7 +32,7 @@ class Timers:
         self._is_here = is_here
         self._trusted_from = 0.0  # until then, leases that have run out are left alone
         self._tidied = monotonic()
-        self._misdated_checked = -math.inf
+        self._misdated_checked = self._warned = -math.inf
 
     async def run(self) -> None:
         offset = None
@@ -116,6 +117,37 @@ class Timers:
                     lifecycle.lose_attempt(change, self._policy)
                 return True
 
-            task = await repository.update(task_id, judge, task)
+            before, task = task, await repository.update(task_id, judge, task)
+            if task is not None and task.crashes > before.crashes:
+                self._log_crash(task)
+            elif running and not misdated and monotonic() > self._warned + _WARN_EVERY_SECONDS:
+                self._warned = monotonic()
+                log.warning(
+                    "Process %s runs but does not renew the lease of task %s, which stays there. A step may be "
+                    "holding the GIL or blocking the loop. If it hangs, kill that process.",
+                    (before.holder or "").partition("-")[0],
+                    task_id,
+                )
         if task is None or (task.keep_until is not None and task.keep_until <= repository.clock.now()):
             await repository.erase(task_id)
+
+    def _log_crash(self, task: Task) -> None:
+        """A warning names only those that may be the cause, since one crash cuts off hundreds."""
+        if task.finished:
+            fate, suspected = "It has ended", task.resumable
+        elif suspected := self._policy.is_last_attempt(task.losses):
+            fate = "Its last attempt waits to run apart from others"
+        else:
+            fate = "It runs again"
+        log.log(
+            logging.WARNING if suspected else logging.INFO,
+            "Task %s (%s/%s, of %s) was running when its process died, in crash %d of its life. %s.",
+            *(
+                task.id,
+                task.agent,
+                task.skill,
+                ascii(task.owner or "an anonymous caller"),
+                task.crashes,
+                fate,
+            ),
+        )

@@ -93,6 +93,7 @@ class Capacity:
         self.suspects: set[Allocation] = set()  # that are active
         self.tenants: Counter[str] = Counter()  # active attempts, which decide whose turn it is
         self.accounts: Counter[Account] = Counter()
+        self.short_of_memory: set[bool] = set()  # whether the inputs are large that have had to wait
         self._policy = policy
         self._budget = memory
         self._memory: Counter[bool] = Counter()  # by whether the inputs are large
@@ -150,9 +151,12 @@ class Capacity:
         large = demand.memory > SMALL
         if not demand.depth:
             within_share = self._memory_of[large, account] < _SHARE * self._room(large)
-            return large not in self._memory or (self._fits(demand) and within_share)
-        # Parents keep their memory until their children end, so one child at each depth goes beyond it.
-        return self._fits(demand) or (account, demand.depth, large) not in self._overdrawn
+            fits = large not in self._memory or (self._fits(demand) and within_share)
+        else:  # parents keep their memory until their children end, so one child at each depth goes beyond it
+            fits = self._fits(demand) or (account, demand.depth, large) not in self._overdrawn
+        if not fits:
+            self.short_of_memory.add(large)
+        return fits
 
     def count(self, allocation: Allocation, more: int) -> None:
         """Add the allocation as it is now to the figures, or take it out of them."""

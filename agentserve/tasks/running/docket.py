@@ -133,7 +133,7 @@ class DocketDelivery:
             if execution.key not in self._scheduler.allocations and (
                 task := await self._repository.load(execution.key)
             ):
-                self._scheduler.take(task)
+                self._scheduler.hear_of(task)
 
     async def _forget_departed(self) -> None:
         """Redis keeps the name of every worker that ever read the queue."""

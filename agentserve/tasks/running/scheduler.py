@@ -29,6 +29,7 @@ _QUIET_SECONDS = 5.0
 _COUNTING_SHARE = 0.05
 _LONGEST_PAUSE = 1.0
 _RETRY_SECONDS = 0.25
+_NEVER = (-1, -math.inf)
 
 # Is given the task's id and its allocation, which it must `leave`, and the task itself if that was just written.
 Start = Callable[[str, Allocation, Task | None], None]
@@ -52,7 +53,7 @@ class Scheduler:
         self._work = Background()
         self._counting = asyncio.Lock()
         self._noted: list[str] = []  # the queues of tasks that came during a count
-        self._counted = (-1, -math.inf)  # the repository's count of changes then, and the time
+        self._counted = _NEVER  # the repository's count of changes then, and the time
         self._filling = TaskSet()
         self._paused_until = 0.0
         self._soon: asyncio.Handle | None = None
@@ -80,6 +81,13 @@ class Scheduler:
         self.note(task)
         self._advance(task)
 
+    def hear_of(self, task: Task) -> None:
+        """As `take`, for word that comes late, or twice."""
+        if task.runnable and task.id not in self.allocations:
+            self.backlog.include(task.queue(), task.id)
+            self._counted = _NEVER
+            self._advance(task)
+
     def leave(self, task_id: str) -> None:
         self.claiming.discard(task_id)
         self.capacity.leave(self.allocations.pop(task_id))
@@ -87,7 +95,7 @@ class Scheduler:
     def pause(self) -> None:
         """The store has failed. What could not be claimed is still queued."""
         self._paused_until = monotonic() + _RETRY_SECONDS
-        self._counted = (-1, -math.inf)
+        self._counted = _NEVER
 
     async def recount(self) -> None:
         """Does nothing if no task has changed since the last time."""

@@ -6,12 +6,14 @@ import asyncio
 import contextvars
 import logging
 from collections.abc import Callable, Coroutine, Mapping
+from time import monotonic
 from typing import Any
 
 from agentserve.core.background import TaskSet
 from agentserve.core.calls import Call, Event
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.memory import SMALL
 from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem
 from agentserve.storage.contract import StoreError
@@ -32,6 +34,7 @@ log = logging.getLogger("agentserve")
 _LAST_WRITES_SECONDS = 3.0
 # An attempt that has run for this many leases since a crash is taken to have got further.
 _PROBATION_LEASES = 20
+_PARKING_SECONDS = 0.25  # between looks for tasks to park early, since each look is at all
 
 # For tests. One is shown each attempt as it starts, and then its outcome, to which False means: run it again.
 Inspector = Callable[[TaskJournal], Callable[[Event], bool]]
@@ -49,7 +52,7 @@ class TaskWorker:
         self.attempts: dict[str, Attempt] = {}
         self.inspectors: list[Inspector] = []
         self.scheduler = Scheduler(repository, policy, dispatcher.resources, builds, self._start)
-        self.scheduler.observers.append(self._note_company)
+        self.scheduler.observers.extend([self._note_company, self._park_for_memory])
         self._journals: dict[Attempt, TaskJournal] = {}
         self._last_attempts: dict[Attempt, Allocation] = {}
         self._dispatcher = dispatcher
@@ -57,6 +60,7 @@ class TaskWorker:
         self._policy = policy
         self._builds = builds
         self._submitted = submitted  # a task that starts at once need not be read back and checked again
+        self._parked_early = 0.0
         self._tasks = TaskSet()
         self._context = contextvars.copy_context()  # an attempt inherits nothing from its submitter
 
@@ -151,6 +155,11 @@ class TaskWorker:
                 lifecycle.decline(change, self._builds.own)
             if await self._write_claim(change):
                 if refusal is not None:
+                    if not task.runnable:
+                        problem = refusal.problem
+                        log.warning(
+                            "Task %s cannot run, nor clean up: %r", task.id, problem and problem.detail
+                        )
                     break
                 call = Call(task.agent, task.skill, payload, task.meta, task.transport)
                 call.task_id, call.target, call.borrows = task.id, skill, allocation.borrows
@@ -226,6 +235,16 @@ class TaskWorker:
         for attempt, allocation in self._last_attempts.items():
             attempt.set_accompanied(len(slots) > (allocation in slots))
 
+    def _park_for_memory(self) -> None:
+        """A task that only waits gives its memory to one that is queued for it."""
+        short = self.scheduler.capacity.short_of_memory
+        if short and monotonic() > self._parked_early + _PARKING_SECONDS:
+            self._parked_early = monotonic()
+            for attempt, journal in self._journals.items():
+                if (attempt.task.memory > SMALL) in short:
+                    journal.waits.park_early()
+            short.clear()
+
     async def _run(self, attempt: Attempt, allocation: Allocation) -> None:
         task_id, call = attempt.task.id, attempt.call
         self._dispatcher.resources.pool.places.set(allocation)
@@ -257,6 +276,12 @@ class TaskWorker:
         try:
             outcome = await self._dispatcher.dispatch(call, output.emit)
             if attempt.suspended:
+                if attempt.begun and call.stopped is not None and call.stopped.code == "interrupted":
+                    log.warning(
+                        "Task %s (%s) outlasted --grace, so its running steps run again.",
+                        task_id,
+                        call.target,
+                    )
                 return
             if call.stopped is not None:
                 if call.stopped.code == "interrupted":

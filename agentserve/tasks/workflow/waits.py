@@ -74,6 +74,11 @@ class Waits:
                 await self._closed.wait()
         raise asyncio.CancelledError
 
+    def park_early(self) -> None:
+        """Does nothing unless the task would be parked in time."""
+        if self._parking is not None:
+            self._park()
+
     def close(self) -> None:
         self._closed.set()
         self._set_parking(False)

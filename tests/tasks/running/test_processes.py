@@ -93,6 +93,7 @@ async def test_a_poison_task_uses_up_its_own_attempts_only(site):
     site.touch(f"open-{server.process.pid}")
     assert [await site.outcome(task) for task in tasks] == [*range(5), "interrupted", *range(5, 10)]
     assert sum(note.startswith("poison") for note in site.notes()) == 3
+    assert [tasks[5] in line for line in server.stderr.splitlines() if "It has ended" in line] == [True]
 
 
 async def test_a_new_poison_task_does_not_end_another_at_its_last_attempt(site):
@@ -136,13 +137,14 @@ async def test_a_step_that_holds_the_gil_neither_runs_twice_nor_fails_its_neighb
     await site.start("--lease", 1)
     neighbour = await site.submit("waiting", number=1)
     await until(site.notes)
-    first, _ = site.server, await site.start("--lease", 1)
+    first, second = site.server, await site.start("--lease", 1)
     site.server = first
     greedy = await site.submit("greedy", seconds=4)
     assert await site.outcome(greedy) == 4
     site.touch("open")
     assert await site.outcome(neighbour) == 1
     assert site.notes() == ["1", "begin", "end"]
+    assert f"Process {first.process.pid} runs but does not renew" in second.stderr
 
 
 async def test_a_call_that_holds_the_gil_keeps_its_idempotency_key(site):

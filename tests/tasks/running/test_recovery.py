@@ -42,7 +42,7 @@ def hanging(started, **options):
     return hang
 
 
-async def test_steps_come_back_typed_after_a_hand_back_that_costs_no_attempt(node):
+async def test_steps_come_back_typed_after_a_hand_back_that_costs_no_attempt(node, caplog):
     ran, keys = [], []
 
     async def draft(number):
@@ -82,6 +82,7 @@ async def test_steps_come_back_typed_after_a_hand_back_that_costs_no_attempt(nod
     assert (await second.settled(task))["status"] == "succeeded"
     assert ran == [0, 1, 2, "tick", "tick", "flaky", "flaky"]
     assert keys[0] == keys[1] is not None
+    assert f"Task {task} (sample/review) outlasted --grace" in caplog.text
     assert await second.kinds(task) == ["chunk", "result"]
 
 
@@ -233,7 +234,7 @@ async def test_the_queue_is_capped_and_unstarted_work_outlives_the_server(node):
     ("deploy", "code"),
     [("removed", "gone"), ("major", "gone"), ("changed", "conflict"), ("unsafe", "interrupted")],
 )
-async def test_a_deploy_that_breaks_a_task_fails_it_clearly(node, deploy, code, monkeypatch):
+async def test_a_deploy_that_breaks_a_task_fails_it_clearly(node, deploy, code, monkeypatch, caplog):
     monkeypatch.setattr("agentserve.tasks.running.builds._STARTING_SECONDS", 0.05)
     started = []
     old = await node(hanging(started, resume=True), lease=0.5)
@@ -246,6 +247,7 @@ async def test_a_deploy_that_breaks_a_task_fails_it_clearly(node, deploy, code, 
 
     new = await node(changed, version="2.0.0" if deploy == "major" else "1.1.0")
     assert (await new.settled(task))["error"]["code"] == code
+    await until(lambda: f"Task {task} cannot run, nor clean up" in caplog.text)
 
 
 async def test_the_log_is_capped_and_finished_tasks_expire(node):

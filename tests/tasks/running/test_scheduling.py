@@ -286,7 +286,7 @@ async def test_submits_at_once_keep_to_a_cap(node):
 
 async def test_large_inputs_wait_for_memory_and_keep_nobody_else_out(node):
     gate, padding = Gate(), "x" * 250_000  # each counts for 1 MiB
-    one = await node(gate.skill, quick, auth=by_name, max_memory=32 * 2**20 // 3 + 8)
+    one = await node(gate.skill, quick, auth=by_name, max_memory=32 * 2**20 // 3)
     tasks = [await one.submit("wait", as_("a"), who="a", padding=padding) for _ in range(8)]
     await until(lambda: len(gate.began) == 3)
     assert await results(one, [await one.submit("quick", as_("a"))], as_("a")) == ["done"]
@@ -364,3 +364,15 @@ async def test_a_task_that_always_submits_its_successor_keeps_no_other_out(node)
     await until(lambda: len(polled) > 3)
     assert await results(one, [await one.submit("quick")]) == ["done"]
     assert len((await one.engine.repository.load(polled[-1])).ancestors) == 1
+
+
+async def test_tasks_that_wait_for_answers_are_parked_to_make_room(node):
+    @skill(task=True, resume=True)
+    async def ask(padding: str, ctx: Context) -> str:
+        return await ctx.ask("Well?")
+
+    one = await node(ask, max_memory=4 * 2**20, park_after=3600)
+    tasks = [await one.submit("ask", padding="x" * 200_000) for _ in range(4)]
+    assert await results(one, tasks) == ["input-required"] * 4
+    await one.send("task.answer", task=tasks[0], question="q1", data="yes")
+    assert await results(one, tasks[:1]) == ["yes"]
