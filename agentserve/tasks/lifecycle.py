@@ -154,7 +154,7 @@ def lose_attempt(change: Change, policy: Policy) -> None:
     task.crashed = True
     if task.begun and not task.resumable:
         finish(change, interrupted("its server stopped"), policy)
-    elif not task.idle and task.losses >= policy.task_attempts + task.accompanied:
+    elif not task.idle and task.losses >= policy.task_attempts + (task.accompanied or not task.begun):
         detail = f"The task's server stopped during each of {task.losses} attempts (task_attempts)."
         finish(change, Event.error(Problem.of("interrupted", detail)), policy)
     else:

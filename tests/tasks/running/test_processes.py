@@ -61,7 +61,7 @@ async def site(tmp_path, run, store_url, open_store):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 async def test_a_task_whose_function_never_began_runs_after_a_restart(site, number):
-    flags = ["--threads", 2, "--task-concurrency", 4, "--grace", 1, "--lease", 1]
+    flags = ["--threads", 2, "--task-concurrency", 4, "--grace", 1, "--lease", 1, "--task-attempts", 1]
     server = await site.start(*flags)
     tasks = [await site.submit("blocking", number=n) for n in range(8)]
     tasks.append(await site.submit("dependent", number=8))

@@ -360,9 +360,7 @@ async def test_a_change_that_cannot_be_stored_fails_the_task_at_once(node, caplo
     assert "surrogates not allowed" in caplog.text
 
 
-async def test_a_parent_waits_out_an_outage_to_start_its_child(node):
-    gate, refused = asyncio.Event(), []
-
+def family(gate):
     @skill(task=True)
     async def child() -> str:
         return "done"
@@ -372,7 +370,12 @@ async def test_a_parent_waits_out_an_outage_to_start_its_child(node):
         await gate.wait()
         return await ctx.call("child")
 
-    one = await node(parent, child, timeout=1)
+    return parent, child
+
+
+async def test_a_parent_waits_out_an_outage_to_start_its_child(node):
+    gate, refused = asyncio.Event(), []
+    one = await node(*family(gate), timeout=1)
     task, write = await one.submit("parent"), one.engine.store.write
 
     async def fail_for_new_tasks(*writes):
@@ -421,17 +424,7 @@ async def test_a_rerun_keeps_its_order_though_the_loop_is_held_up(node, caplog):
 
 async def test_a_parent_holds_no_slot_while_a_full_store_refuses_its_child(node):
     gate = asyncio.Event()
-
-    @skill(task=True)
-    async def child() -> str:
-        return "done"
-
-    @skill(task=True)
-    async def parent(ctx: Context) -> str:
-        await gate.wait()
-        return await ctx.call("child")
-
-    one = await node(parent, child, task_concurrency=1)
+    one = await node(*family(gate), task_concurrency=1)
     waiting, accepted, write = await one.submit("parent"), await one.submit("child"), one.engine.store.write
 
     async def refuse_new_tasks(*writes):
