@@ -26,11 +26,11 @@ class TaskSettings(BaseModel):
     max_queued_tasks: Count = Field(
         _DEFAULT.max_queued_tasks, description="Queued tasks, not counting children; more get 503."
     )
-    max_queued_per_caller: Count | None = Field(
-        None, description="Queued tasks of one caller. Default: three times the room that is left."
+    max_queued_per_caller: int | None = Field(
+        None, gt=0, description="Queued tasks of one caller. Default: three times the room that is left."
     )
-    max_queued_per_tenant: Count | None = Field(
-        None, description="Queued tasks of one tenant. Default: nine times the room that is left."
+    max_queued_per_tenant: int | None = Field(
+        None, gt=0, description="Queued tasks of one tenant. Default: nine times the room that is left."
     )
     max_task_log: Count = Field(_DEFAULT.max_task_log, description="Bytes of events logged for one task.")
     task_retention: Seconds = Field(_DEFAULT.task_retention, description="Seconds a finished task is kept.")

@@ -104,6 +104,7 @@ class Capacity:
         self._active_of_skill: Counter[CompiledSkill | None] = Counter()
         self._lacking_threads: Counter[tuple[Account, str]] = Counter()
         self._starting = 0
+        self._threads_wanted = 0
         self._sync_lacking_threads = 0
 
     @property
@@ -142,7 +143,7 @@ class Capacity:
         if skill.signature.is_async or self.free_threads > self._starting:
             return True
         # Steps that wait for threads would take each as it is freed, so one task joins them.
-        return bool(self._lacking_threads) and not (self._starting or self._sync_lacking_threads)
+        return bool(self._threads_wanted) and not (self._starting or self._sync_lacking_threads)
 
     def has_share(self, queue: Queue) -> bool:
         account, demand = queue
@@ -166,6 +167,7 @@ class Capacity:
         tally(self.tenants, account.tenant, more)
         tally(self.accounts, account, more)
         tally(self._active_of_skill, allocation.skill, more)
+        self._threads_wanted += more * allocation.threads_wanted
         self._starting += more * allocation.starting
         if allocation.suspect:
             (self.suspects.add if more > 0 else self.suspects.remove)(allocation)

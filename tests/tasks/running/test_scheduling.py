@@ -148,29 +148,25 @@ async def test_tasks_that_wait_for_threads_hold_no_slot_and_take_none_from_direc
     assert await results(one, tasks) == ["done"] * 6
 
 
-async def test_a_sync_task_gets_a_thread_though_anothers_steps_always_wait_for_one(node, blocker):
+async def test_a_sync_task_waits_its_turn_for_a_thread_when_anothers_steps_wait_for_one(node, blocker):
+    def wait(number):
+        blocker.wait()
+
     @skill(task=True)
     async def busy(ctx: Context) -> None:
-        async def branch(number):
-            while not blocker.is_set():
-                await ctx.step("nap", lambda number: blocker.wait(0.05), number)
-
-        await asyncio.gather(*map(branch, range(8)))
-
-    @skill(task=True)
-    async def also_busy(ctx: Context) -> None:
-        await busy(ctx)
+        await asyncio.gather(*(ctx.step("wait", wait, number) for number in range(2)))
 
     @skill(task=True)
     def sync() -> str:
         return "done"
 
-    one = await node(busy, also_busy, sync, threads=1)
+    one = await node(busy, sync, threads=1)
     await one.submit("busy")
-    await until(lambda: one.engine.scheduler.capacity.threads.locked())
-    assert await results(one, [await one.submit("sync")]) == ["done"]
-    await one.submit("also_busy")
-    assert await results(one, [await one.submit("sync")]) == ["done"]
+    await until(lambda: any(each.threads_wanted for each in one.engine.scheduler.allocations.values()))
+    task = await one.submit("sync")
+    await until(lambda: task in one.engine.worker.attempts, "it to join those that wait")
+    blocker.set()
+    assert await results(one, [task]) == ["done"]
 
 
 @pytest.mark.parametrize("elsewhere", [False, True])
