@@ -99,7 +99,7 @@ class Capacity:
         self._memory: Counter[bool] = Counter()  # by whether the inputs are large
         self._memory_of: Counter[tuple[bool, Account]] = Counter()
         self._overdrawn: Counter[tuple[Account, int, bool]] = Counter()  # by depth and size
-        self._borrowed: Counter[tuple[CompiledSkill | None, int]] = Counter()  # by depth
+        self._of_skill_at: Counter[tuple[CompiledSkill | None, int]] = Counter()  # by depth
         self._of_skill: Counter[CompiledSkill | None] = Counter()
         self._active_of_skill: Counter[CompiledSkill | None] = Counter()
         self._lacking_threads: Counter[tuple[Account, str]] = Counter()
@@ -137,7 +137,7 @@ class Capacity:
         if self._is_at_limit(self._of_skill, skill) and (
             not demand.recursive
             or self._is_at_limit(self._active_of_skill, skill)
-            or (skill, demand.depth) in self._borrowed
+            or (skill, demand.depth) in self._of_skill_at
         ):
             return False
         if skill.signature.is_async or self.free_threads > self._starting:
@@ -200,5 +200,5 @@ class Capacity:
         tally(self._memory, large := demand.memory > SMALL, more * demand.memory)
         tally(self._memory_of, (large, account), more * demand.memory)
         tally(self._overdrawn, (account, demand.depth, large), more * allocation.overdraws)
-        tally(self._borrowed, (allocation.skill, demand.depth), more * allocation.borrows)
+        tally(self._of_skill_at, (allocation.skill, demand.depth), more)
         tally(self._of_skill, allocation.skill, more)

@@ -330,13 +330,15 @@ async def test_a_child_that_waits_keeps_no_large_child_from_going_beyond_the_bud
     assert await results(one, [await one.submit("parent", padding="x" * 200_000)]) == ["done"]
 
 
-async def test_siblings_keep_to_their_skills_concurrency(node):
+@pytest.mark.parametrize("way", ["call", "submit"])
+async def test_siblings_keep_to_their_skills_concurrency(node, way):
     inside, most = set(), []
 
     @skill(task=True, concurrency=1)
     async def crawl(page: int, ctx: Context) -> str:
         if not page:
-            return "".join(await asyncio.gather(*(ctx.call("crawl", {"page": n}) for n in range(1, 5))))
+            await asyncio.gather(*(getattr(ctx, way)("crawl", {"page": n}) for n in range(1, 5)))
+            return "root"
         inside.add(page)
         most.append(len(inside))
         await ctx.call("quick")
@@ -344,7 +346,8 @@ async def test_siblings_keep_to_their_skills_concurrency(node):
         return str(page)
 
     one = await node(crawl, quick)
-    assert await results(one, [await one.submit("crawl", page=0)]) == ["1234"]
+    assert await results(one, [await one.submit("crawl", page=0)]) == ["root"]
+    await until(lambda: len(most) == 4)
     assert most == [1] * 4
 
 
