@@ -138,8 +138,9 @@ async def test_lines_are_dropped_counted_and_reported(piped, log_format, env):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-async def test_a_server_starts_serves_and_stops_though_nothing_is_ever_read(piped, workers):
-    server = await piped("--workers", workers, "--log-calls", "--log-level", "debug", full=True)
+async def test_a_server_starts_serves_and_stops_though_nothing_is_ever_read(piped, workers, store_url):
+    flags = ["--store", store_url, "--workers", workers, "--log-calls", "--log-level", "debug"]
+    server = await piped(*flags, full=True)
     await server.call("shout", count=5000)
     await server.call("warn")
     assert await server.call("fork") == 0
