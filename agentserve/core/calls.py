@@ -199,3 +199,10 @@ def wrap(handler: Handler, middleware: Sequence[Middleware]) -> Handler:
     for layer in reversed(middleware):
         handler = layer(handler)
     return handler
+
+
+def enclosing_attempt(call: Call | None) -> Call | None:
+    """The attempt at a task that the call is, or that made it, perhaps by way of direct calls."""
+    while call is not None and call.task_id is None:
+        call = call.parent
+    return call

@@ -13,7 +13,7 @@ from typing import Any, Required, TypedDict, Unpack
 from urllib.parse import quote_plus, urlencode
 from weakref import WeakValueDictionary
 
-from agentserve.core.calls import Call
+from agentserve.core.calls import Call, enclosing_attempt
 from agentserve.core.outbound.options import Http, TokenSource
 from agentserve.core.principals import bearer_token
 from agentserve.core.problems import DefinitionError, Problem
@@ -135,7 +135,7 @@ class TokenExchange(_Grant):
         self._actor = actor
 
     async def token(self, http: Http, parent: Call | None) -> str:
-        if _is_in_task(parent):
+        if enclosing_attempt(parent) is not None:
             raise Problem.of(
                 "forbidden", "A task never holds its caller's token to exchange. Use ClientCredentials."
             )
@@ -152,10 +152,6 @@ class TokenExchange(_Grant):
         if self._actor is not None:
             grant |= {"actor_token": await self._actor.token(http, parent), "actor_token_type": _ACCESS_TOKEN}
         return await self._obtain(http, grant, _seconds(parent.principal.claims.get("exp"), math.inf))
-
-
-def _is_in_task(call: Call | None) -> bool:
-    return call is not None and (call.task_id is not None or _is_in_task(call.parent))
 
 
 def _seconds(value: Any, otherwise: float) -> float:

@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Any
 
 from agentserve.core import meta
-from agentserve.core.calls import Call, Emit, Event, Handler, Middleware, wrap
+from agentserve.core.calls import Call, Emit, Event, Handler, Middleware, enclosing_attempt, wrap
 from agentserve.core.clock import Clock
 from agentserve.core.context import Resources
 from agentserve.core.definition.catalog import Catalog, CompiledSkill, skill_of
@@ -282,10 +282,7 @@ class Dispatcher:
 
     def _is_for_child_task(self, call: Call) -> bool:
         """Whether it is a submit or an operation that a running task makes, perhaps through other skills."""
-        parent = call.parent
-        while parent is not None and parent.task_id is None:
-            parent = parent.parent
-        if parent is None:
+        if enclosing_attempt(call.parent) is None:
             return False
         if call.op != "call" or meta.asks_for_task(call.meta):
             return True

@@ -13,6 +13,7 @@ from time import monotonic
 from agentserve.core.background import Background, TaskSet, cancel_and_wait
 from agentserve.core.context import Resources
 from agentserve.storage.contract import StoreError
+from agentserve.tasks.attempt import RETRY_SECONDS
 from agentserve.tasks.backlog import HEAD, Backlog, QueueView
 from agentserve.tasks.queues import Demand
 from agentserve.tasks.record import Policy, Task
@@ -28,7 +29,6 @@ _QUIET_SECONDS = 5.0
 # Counting takes at most about this part of the time, however long the queues are.
 _COUNTING_SHARE = 0.05
 _LONGEST_PAUSE = 1.0
-_RETRY_SECONDS = 0.25
 _NEVER = (-1, -math.inf)
 
 # Is given the task's id and its allocation, which it must `leave`, and the task itself if that was just written.
@@ -94,7 +94,7 @@ class Scheduler:
 
     def pause(self) -> None:
         """The store has failed. What could not be claimed is still queued."""
-        self._paused_until = monotonic() + _RETRY_SECONDS
+        self._paused_until = monotonic() + RETRY_SECONDS
         self._counted = _NEVER
 
     async def recount(self) -> None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from agentserve.core import steps
-from agentserve.core.calls import Call, Emit, Event, discard
+from agentserve.core.calls import Call, Emit, Event, discard, enclosing_attempt
 from agentserve.core.outbound.children import Outbound
 from agentserve.core.ports import Activity, Child
 from agentserve.core.problems import Problem, quoted
@@ -528,7 +528,6 @@ class TaskJournal:
 
 
 def attempt_behind(call: Call | None) -> Attempt | None:
-    """The attempt that the call is, or that made it, perhaps by way of direct calls."""
-    while call is not None and not isinstance(call.journal, TaskJournal):
-        call = call.parent
-    return call.journal.attempt if call is not None and isinstance(call.journal, TaskJournal) else None
+    """The worker's hold on the task of `enclosing_attempt`."""
+    journal = enclosing.journal if (enclosing := enclosing_attempt(call)) else None
+    return journal.attempt if isinstance(journal, TaskJournal) else None
