@@ -13,7 +13,7 @@ from agentserve.core.ports import Activity, Respondent
 from agentserve.core.principals import NO_PEER, Peer, Principal
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
-from agentserve.core.values.conversion import to_json
+from agentserve.core.values.encoder import to_json
 from agentserve.core.values.parameters import as_object
 
 FINAL_EVENTS = frozenset({"result", "accepted", "error"})

@@ -29,7 +29,7 @@ from agentserve.core.problems import Problem
 from agentserve.core.steps import Step, run_unrecorded
 from agentserve.core.sync_steps import SyncStep, Waiter
 from agentserve.core.threads import ThreadPool
-from agentserve.core.values.conversion import reader_for
+from agentserve.core.values.decoder import reader_for
 
 T = TypeVar("T")
 P = ParamSpec("P")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from agentserve.core.steps import Step
-from agentserve.core.values.conversion import ValueDecoder
+from agentserve.core.values.decoder import ValueDecoder
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from agentserve.core.definition.catalog import CompiledAgent
 from agentserve.core.problems import DefinitionError
-from agentserve.core.values.conversion import to_plain
+from agentserve.core.values.encoder import to_plain
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.authentication import mechanisms
 from agentserve.descriptors.descriptor import agent_url, without_empty

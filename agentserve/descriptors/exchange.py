@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from agentserve.core.definition.catalog import CompiledAgent
 from agentserve.core.values import jsontext
-from agentserve.core.values.conversion import to_json
+from agentserve.core.values.encoder import to_json
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.agentcard import catalogue_facts
 from agentserve.descriptors.authentication import mechanisms

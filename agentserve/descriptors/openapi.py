@@ -12,7 +12,7 @@ from agentserve.core.definition.catalog import CompiledAgent, CompiledSkill
 from agentserve.core.dispatch.access import Public
 from agentserve.core.gate import Gate
 from agentserve.core.operations import AGENT_BASE, Operation, Route
-from agentserve.core.values.conversion import reader_for
+from agentserve.core.values.decoder import reader_for
 from agentserve.core.values.schemas import Schema, admitted_types, item_schema
 from agentserve.descriptors import openapi_parts as parts
 from agentserve.descriptors.addresses import Addresses

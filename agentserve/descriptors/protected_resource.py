@@ -10,7 +10,7 @@ from agentserve.core.definition.catalog import Catalog, CompiledAgent
 from agentserve.core.gate import Gate
 from agentserve.core.principals import Mechanism
 from agentserve.core.problems import Problem, quoted
-from agentserve.core.values.conversion import to_json
+from agentserve.core.values.encoder import to_json
 from agentserve.descriptors.addresses import Site
 from agentserve.descriptors.descriptor import without_empty
 from agentserve.descriptors.publisher import Document

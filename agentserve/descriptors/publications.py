@@ -14,7 +14,7 @@ from agentserve.core.dispatch.access import AgentVisible, Public
 from agentserve.core.dispatch.versions import select_agent
 from agentserve.core.operations import AGENT_BASE, Operation, Route
 from agentserve.core.problems import Problem
-from agentserve.core.values.conversion import to_json
+from agentserve.core.values.encoder import to_json
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.descriptor import agent_url
 from agentserve.descriptors.publisher import MAX_AGE, VARIANTS, Document, Publisher

@@ -16,7 +16,7 @@ from agentserve.core.dispatch.access import AgentVisible, Public
 from agentserve.core.dispatch.identity import Identity
 from agentserve.core.operations import AGENT_BASE, Operation, Route
 from agentserve.core.problems import Problem, quoted
-from agentserve.core.values.conversion import to_json
+from agentserve.core.values.encoder import to_json
 from agentserve.descriptors.addresses import Addresses, Site
 from agentserve.descriptors.descriptor import MEDIA_TYPE, agent_url, descriptor, media_type
 

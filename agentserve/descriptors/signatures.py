@@ -17,7 +17,7 @@ from agentserve.core.definition.catalog import CompiledAgent
 from agentserve.core.dispatch.access import AgentVisible, Public
 from agentserve.core.operations import AGENT_BASE, Operation, Route
 from agentserve.core.problems import Problem, SetupError, unavailable
-from agentserve.core.values.conversion import to_json
+from agentserve.core.values.encoder import to_json
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.publisher import Document, Publisher
 from agentserve.security.signing.replica_keys import ReplicaKeys

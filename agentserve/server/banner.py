@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from agentserve.core.definition.catalog import CompiledSkill
-from agentserve.core.values.conversion import to_json
+from agentserve.core.values.encoder import to_json
 from agentserve.security.hosts import authority, is_wildcard
 from agentserve.server.runtime import Runtime
 

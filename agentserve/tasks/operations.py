@@ -18,7 +18,7 @@ from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.operations import Operation, Route
 from agentserve.core.principals import owner_of
 from agentserve.core.problems import Problem
-from agentserve.core.values.conversion import to_json
+from agentserve.core.values.encoder import to_json
 from agentserve.storage.contract import StoreError
 from agentserve.tasks import lifecycle
 from agentserve.tasks.record import TASK_ID, Policy, Status, Task

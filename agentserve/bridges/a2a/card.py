@@ -9,7 +9,7 @@ from agentserve.bridges.a2a.inputs import Inputs
 from agentserve.bridges.a2a.outputs import Outputs
 from agentserve.core.definition.catalog import CompiledAgent, CompiledSkill
 from agentserve.core.gate import Gate
-from agentserve.core.values.conversion import to_json
+from agentserve.core.values.encoder import to_json
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.authentication import mechanisms
 from agentserve.descriptors.descriptor import provider_of, without_empty

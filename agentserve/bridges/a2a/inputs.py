@@ -14,8 +14,8 @@ from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import jsontext, saved
 from agentserve.core.values.attachments import is_attachment
+from agentserve.core.values.input_rules import from_base64
 from agentserve.core.values.schemas import Schema, admitted_types, item_schema
-from agentserve.core.values.wire_types import from_base64
 
 
 class Inputs:

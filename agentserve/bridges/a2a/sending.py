@@ -29,7 +29,7 @@ from agentserve.core.dispatch.versions import select_agent, signal_lifecycle
 from agentserve.core.principals import owner_of
 from agentserve.core.problems import DefinitionError, Problem, too_large
 from agentserve.core.values import jsontext
-from agentserve.core.values.conversion import to_json
+from agentserve.core.values.encoder import to_json
 from agentserve.storage.contract import StoreError
 from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.record import Task

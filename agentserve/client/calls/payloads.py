@@ -10,7 +10,8 @@ from typing import Any
 from agentserve.client.calls.routes import CallTarget
 from agentserve.core.problems import Problem, too_large
 from agentserve.core.values import jsontext
-from agentserve.core.values.conversion import reader_for, to_json
+from agentserve.core.values.decoder import reader_for
+from agentserve.core.values.encoder import to_json
 from agentserve.core.values.parameters import as_object, values_from_text
 
 Inputs = Iterable[Any] | AsyncIterable[Any]

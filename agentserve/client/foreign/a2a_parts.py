@@ -11,7 +11,7 @@ from typing import Any
 
 from agentserve.core import media
 from agentserve.core.problems import Problem, quoted
-from agentserve.core.values.conversion import json_pointer
+from agentserve.core.values.jsontext import json_pointer
 from agentserve.core.values.schemas import Schema, admitted_types
 
 # In the metadata of an artifact, or of a message's part: it was emitted on the way, and is not the result.

@@ -12,7 +12,7 @@ from typing import Any, get_args
 
 from agentserve.core.definition.skills import Status
 from agentserve.core.problems import DefinitionError
-from agentserve.core.values.conversion import to_plain
+from agentserve.core.values.encoder import to_plain
 
 _SCOPE = re.compile(r"[!#-\[\]-~]+")  # RFC 6749, section 3.3
 _LANGUAGE = re.compile(r"[A-Za-z]{2,8}(-[A-Za-z0-9]{1,8})*")

@@ -18,7 +18,8 @@ from typing_extensions import TypedDict
 from agentserve.core.definition import callables
 from agentserve.core.definition.dependencies import Needs, Overrides
 from agentserve.core.problems import DefinitionError
-from agentserve.core.values.conversion import ValueDecoder, ValueEncoder, to_plain
+from agentserve.core.values.decoder import ValueDecoder
+from agentserve.core.values.encoder import ValueEncoder, to_plain
 from agentserve.core.values.parameters import Parameters
 
 T = TypeVar("T")

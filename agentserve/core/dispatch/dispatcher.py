@@ -30,7 +30,7 @@ from agentserve.core.limits import CountsAs, Limits
 from agentserve.core.memory import Claim, cost_of
 from agentserve.core.operations import Operation
 from agentserve.core.problems import Problem, quoted, suggestion, too_large, unavailable
-from agentserve.core.values.conversion import reader_for
+from agentserve.core.values.decoder import reader_for
 
 log = logging.getLogger("agentserve")
 

@@ -16,7 +16,7 @@ from agentserve.core.definition.dependencies import Injection
 from agentserve.core.problems import Problem, too_large
 from agentserve.core.threads import portal
 from agentserve.core.values import jsontext
-from agentserve.core.values.conversion import ValueEncoder
+from agentserve.core.values.encoder import ValueEncoder
 
 _END = object()
 _UNLIMITED = contextlib.nullcontext()

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from agentserve.core.problems import Problem, quoted, suggestion
-from agentserve.core.values.conversion import json_pointer
+from agentserve.core.values.jsontext import json_pointer
 
 M = TypeVar("M", bound=BaseModel)
 

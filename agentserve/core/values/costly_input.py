@@ -11,8 +11,8 @@ from typing import Any
 from pydantic_core import SchemaValidator, core_schema
 
 from agentserve.core.problems import Problem
+from agentserve.core.values.input_rules import EXACT
 from agentserve.core.values.nodes import Node, nodes_in
-from agentserve.core.values.wire_types import EXACT
 
 _HASHED = {"set": "items_schema", "frozenset": "items_schema", "dict": "keys_schema"}
 _MOST_ALIKE = 64

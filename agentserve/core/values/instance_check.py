@@ -13,8 +13,14 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-from agentserve.core.values.nodes import WRAPPERS, Node, has_users_serialiser, nodes_in, runs_users_code
-from agentserve.core.values.wire_types import rewrite
+from agentserve.core.values.nodes import (
+    WRAPPERS,
+    Node,
+    has_users_serialiser,
+    nodes_in,
+    rewrite,
+    runs_users_code,
+)
 
 _ANY: Node = {"type": "any"}
 _BOUNDS = ("gt", "ge", "lt", "le", "multiple_of")

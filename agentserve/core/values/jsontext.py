@@ -7,6 +7,7 @@ writes only our own objects around them, since it can take JSON text as a member
 from __future__ import annotations
 
 import codecs
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any
 
@@ -105,3 +106,7 @@ def _outside_strings(text: bytes, unwanted: bytes) -> bytes:
 def is_wide(text: bytes) -> bool:
     """Whether it begins as UTF-16 or UTF-32 does. It only serves to name the cause in a refusal."""
     return text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or 0 in text[:2]
+
+
+def json_pointer(path: Iterable[str | int]) -> str:
+    return "".join("/" + str(step)[:200].replace("~", "~0").replace("/", "~1") for step in path)

@@ -1,9 +1,11 @@
-"""Reading Pydantic's core schemas."""
+"""Reading and rewriting Pydantic's core schemas."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from pydantic import EncodedBytes, EncodedStr
 
 Node = dict[str, Any]
 
@@ -40,3 +42,42 @@ def has_users_serialiser(node: Node) -> bool:
     if runs_users_code(node.get("serialization", {})):
         return True
     return node["type"] in WRAPPERS and has_users_serialiser(node.get("schema", {"type": "any"}))
+
+
+def rewrite(
+    node: Any, change: Callable[[Node], Node], encoded: Callable[[Node], Node] = lambda node: node
+) -> Any:
+    """A copy of a core schema, with `change` applied to each node from the inside out.
+
+    A model's configuration cannot be overridden from outside, so the wire's rules are written into such a copy.
+    A type with an encoding of its own, such as Base64Bytes, is left whole to `encoded`.
+    """
+    if type(node) in (list, tuple):
+        return type(node)(rewrite(item, change, encoded) for item in node)
+    if not isinstance(node, dict):
+        return node
+    if not isinstance(node.get("type"), str):  # a mapping of field names or union tags
+        return {key: rewrite(value, change, encoded) for key, value in node.items()}
+    if _has_own_encoding(node):
+        return encoded(node)
+    return change(
+        {
+            key: value if key in OPAQUE or key == "serialization" else rewrite(value, change, encoded)
+            for key, value in node.items()
+        }
+    )
+
+
+def _has_own_encoding(node: Node) -> bool:
+    function = node["function"].get("function") if isinstance(node.get("function"), dict) else None
+    return isinstance(getattr(function, "__self__", None), EncodedBytes | EncodedStr)
+
+
+def declare_extras(node: Node, change: Callable[[Node], Node]) -> None:
+    """Members that a model allows without naming them follow the rules too."""
+    behaviour = node.get("extra_behavior") or node.get("config", {}).get("extra_fields_behavior")
+    if behaviour == "allow" and node["type"] in ("model", "typed-dict"):
+        while node["type"] not in ("model-fields", "typed-dict") and "schema" in node:
+            node = node["schema"]  # past the model's own validators
+        if node["type"] in ("model-fields", "typed-dict"):
+            node.setdefault("extras_schema", change({"type": "any"}))

@@ -9,7 +9,8 @@ from pydantic_core import from_json
 
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import jsontext
-from agentserve.core.values.conversion import ValueDecoder, json_pointer
+from agentserve.core.values.decoder import ValueDecoder
+from agentserve.core.values.jsontext import json_pointer
 from agentserve.core.values.schemas import JSON_TYPES, Schema, admitted_types, item_schema
 
 WHAT = "The input"

@@ -17,7 +17,7 @@ from rfc3986_validator import validate_rfc3986
 
 from agentserve.core.problems import Problem
 from agentserve.core.values import saved
-from agentserve.core.values.conversion import json_pointer
+from agentserve.core.values.jsontext import json_pointer
 from agentserve.descriptors.reading.recognition import TITLES, Kind, kind_of, unwrapped
 from agentserve.descriptors.reading.schemas import SCHEMAS, Schema
 

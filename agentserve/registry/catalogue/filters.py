@@ -9,7 +9,7 @@ from typing import Any
 
 from agentserve.core.values import jsontext
 from agentserve.core.values.checking import invalid
-from agentserve.core.values.conversion import json_pointer
+from agentserve.core.values.jsontext import json_pointer
 from agentserve.registry.catalogue.records import Record
 
 _SPELLINGS = {

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validat
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import jsontext
 from agentserve.core.values.checking import checked, invalid
-from agentserve.core.values.conversion import json_pointer
+from agentserve.core.values.jsontext import json_pointer
 from agentserve.descriptors.reading.profiles import member
 
 Record: TypeAlias = dict[str, Any]

@@ -12,7 +12,7 @@ from agentserve.core.ports import Activity, PendingQuestion
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.steps import Step
 from agentserve.core.values import jsontext
-from agentserve.core.values.conversion import json_pointer
+from agentserve.core.values.jsontext import json_pointer
 from agentserve.tasks import lifecycle
 from agentserve.tasks.attempt import Attempt
 from agentserve.tasks.record import Change, OpenQuestion, Task

@@ -7,7 +7,7 @@ from time import monotonic
 
 from paho.mqtt.client import MQTTMessage
 
-from agentserve.core.values.conversion import to_json
+from agentserve.core.values.encoder import to_json
 from agentserve.descriptors.publisher import Publisher
 from agentserve.transports.mqtt import messages, topics
 from agentserve.transports.mqtt.messages import MqttMessage, Refusal

@@ -16,7 +16,7 @@ from agentserve.client.foreign.a2a import call_agent
 from agentserve.client.foreign.a2a_parts import refuse_rounded, spelled, unspelled, whole
 from agentserve.core.values import jsontext
 from agentserve.core.values.attachments import File
-from agentserve.core.values.conversion import ValueDecoder
+from agentserve.core.values.decoder import ValueDecoder
 from tests.support import a2a_app
 from tests.support.a2a_calls import data, message, rpc, send, texts
 

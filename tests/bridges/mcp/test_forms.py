@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from agentserve import ModelReply, Root, Roots
 from agentserve.bridges.mcp.asking.questions import Inquiry
 from agentserve.core.values import jsontext
-from agentserve.core.values.conversion import ValueDecoder
+from agentserve.core.values.decoder import ValueDecoder
 
 
 class Level(enum.IntEnum):

@@ -31,7 +31,8 @@ from pydantic import (
     model_serializer,
 )
 
-from agentserve.core.values.conversion import ValueDecoder, ValueEncoder
+from agentserve.core.values.decoder import ValueDecoder
+from agentserve.core.values.encoder import ValueEncoder
 
 MASK = "**********"
 LONG, SHORT = Field(min_length=12), Field(max_length=3)

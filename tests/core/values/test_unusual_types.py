@@ -26,7 +26,8 @@ from typing_extensions import TypeAliasType, TypedDict
 
 from agentserve import Depends, Problem
 from agentserve.core.definition.signatures import Signature
-from agentserve.core.values.conversion import ValueDecoder, ValueEncoder
+from agentserve.core.values.decoder import ValueDecoder
+from agentserve.core.values.encoder import ValueEncoder
 
 T = TypeVar("T")
 

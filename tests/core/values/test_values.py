@@ -16,7 +16,8 @@ from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, JsonValue, compu
 
 from agentserve import Problem
 from agentserve.core.values import jsontext, saved
-from agentserve.core.values.conversion import ValueDecoder, ValueEncoder, to_json, to_plain
+from agentserve.core.values.decoder import ValueDecoder
+from agentserve.core.values.encoder import ValueEncoder, to_json, to_plain
 from agentserve.core.values.parameters import values_from_text
 
 finite = st.floats(allow_nan=False, allow_infinity=False)

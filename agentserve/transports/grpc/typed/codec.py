@@ -12,7 +12,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import jsontext
-from agentserve.core.values.conversion import json_pointer
+from agentserve.core.values.jsontext import json_pointer
 from agentserve.descriptors.proto.model import Enum, Field, ProtoMessage, ProtoService
 from agentserve.descriptors.proto.names import file_of
 

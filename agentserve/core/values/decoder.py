@@ -1,27 +1,23 @@
-"""Compiled conversions between JSON text and typed Python values."""
+"""Turns callers' JSON text into typed Python values."""
 
 from __future__ import annotations
 
 import codecs
-from collections.abc import Callable, Iterable
-from functools import cache, cached_property, lru_cache
+from collections.abc import Callable
+from functools import cached_property, lru_cache
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-from pydantic_core import ErrorDetails, from_json
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
 from agentserve.core.problems import Problem, quoted, suggestion
 from agentserve.core.values import jsontext
+from agentserve.core.values.adapters import adapter_for
 from agentserve.core.values.costly_input import guarded_validator
-from agentserve.core.values.instance_check import instance_check, with_checked_returns
+from agentserve.core.values.encoder import to_plain
+from agentserve.core.values.input_rules import COERCED, EXACT, input_schema
+from agentserve.core.values.jsontext import json_pointer
 from agentserve.core.values.schemas import Schema, json_schema
-from agentserve.core.values.wire_types import (
-    COERCED,
-    EXACT,
-    input_schema,
-    output_serializer,
-    output_validator,
-)
 
 _MOST_ERRORS = 20
 _LONG_TEXT = 16 * 1024
@@ -32,7 +28,7 @@ class ValueDecoder:
     """Turns a caller's JSON into a value of one type."""
 
     def __init__(self, annotation: Any) -> None:
-        adapter = _adapter(annotation)
+        adapter = adapter_for(annotation)
         self.schema: Schema = json_schema(adapter, "validation", to_plain)
         self._adapter = adapter
         self._validate = guarded_validator(input_schema(adapter), long=False)
@@ -78,30 +74,6 @@ class ValueDecoder:
         return fault["msg"].removeprefix("Value error, ")[:300].rstrip(".") + "."
 
 
-class ValueEncoder:
-    """Turns a value into JSON that satisfies the published schema of one type."""
-
-    def __init__(self, annotation: Any) -> None:
-        adapter = _adapter(annotation)
-        self.schema: Schema = json_schema(adapter, "serialization", to_plain)
-        self._validate = output_validator(adapter).validate_python
-        self._check = instance_check(adapter)
-        self._serialize = output_serializer(with_checked_returns(adapter.core_schema)).to_json
-
-    def write(self, value: Any) -> bytes:
-        """Raises ValueError for a value of the wrong shape, or one that JSON cannot hold."""
-        value = self._validate(value, by_name=True)
-        text = self._serialize(value, by_alias=True, warnings="error")
-        if self._check is not None:
-            self._check(value, text)
-        if text.rfind(b"NaN") >= 0 or text.rfind(b"Infinity") >= 0:  # twice as fast as find
-            try:
-                from_json(text, allow_inf_nan=False)
-            except ValueError:
-                raise ValueError("JSON cannot hold NaN or infinity") from None
-        return text if text.isascii() else jsontext.one_line(text)
-
-
 def reader_for(annotation: Any) -> ValueDecoder:
     """A shared reader, for a type that is only known once a call is running."""
     try:
@@ -112,34 +84,9 @@ def reader_for(annotation: Any) -> ValueDecoder:
     return _cached_reader(annotation, repr(annotation))
 
 
-def to_json(value: Any) -> bytes:
-    """JSON text for a value of undeclared type, by the wire's rules. Raises ValueError."""
-    return _any_writer().write(value)
-
-
-def to_plain(value: Any) -> Any:
-    """The value as a caller would see it after parsing."""
-    return from_json(to_json(value))
-
-
-def json_pointer(path: Iterable[str | int]) -> str:
-    return "".join("/" + str(step)[:200].replace("~", "~0").replace("/", "~1") for step in path)
-
-
 @lru_cache(maxsize=512)
 def _cached_reader(annotation: Any, _spelling: str) -> ValueDecoder:
     return ValueDecoder(annotation)
-
-
-@cache
-def _any_writer() -> ValueEncoder:
-    return ValueEncoder(Any)
-
-
-def _adapter(annotation: Any) -> TypeAdapter[Any]:
-    adapter = TypeAdapter[Any](annotation)
-    adapter.rebuild(raise_errors=True)  # an undefined name must fail now, not on the first call
-    return adapter
 
 
 def _pointer(fault: ErrorDetails, document: Any) -> str:
