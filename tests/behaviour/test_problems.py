@@ -62,7 +62,7 @@ async def test_bad_input_names_its_cause_and_spares_other_calls(wire_to, sample,
     bystander = await wire.open("wait")
     await until(lambda: probe.log)
     if wire.transport in ("grpc", "matrix") and cause == "UTF-8":
-        params, cause = rb'{"a": "\ud800"}', "not valid JSON"  # protobuf strings cannot hold anything else
+        params, cause = rb'{"a": "\x80"}', "not valid JSON"  # protobuf strings cannot hold anything else
     call = await wire.open("add", params)
     await until(lambda: call.queue.qsize() or wire.strays.queue.qsize())
     problem = await (call if call.queue.qsize() else wire.strays).next()

@@ -46,6 +46,8 @@ class ValueDecoder:
         except ValidationError as error:
             if text.startswith(codecs.BOM_UTF8):
                 return self.read(text.lstrip(codecs.BOM_UTF8), what, max_depth)
+            if mended := jsontext.without_lone_surrogates(text):
+                return self.read(mended, what, max_depth)
             if error.error_count() > _MOST_FAULTS_READ:
                 errors = [{"pointer": "", "detail": "It has too many unknown or faulty members to list."}]
                 detail = f"{what} is not valid. {errors[0]['detail']}"

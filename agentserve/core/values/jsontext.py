@@ -7,12 +7,13 @@ writes only our own objects around them, since it can take JSON text as a member
 from __future__ import annotations
 
 import codecs
+import re
 from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any
 
 import orjson
-from pydantic_core import from_json, to_json
+from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
 
 from agentserve.core.problems import Problem
 
@@ -24,11 +25,51 @@ _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _EMPTY_PAIR = b"\x01\xff"
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _NOT_SEPARATORS = bytes(set(range(256)) - set(b'[{,:"'))
+_LONE_SURROGATE = re.compile(
+    rb"\\u[dD](?:[89abAB][0-9a-fA-F]{2}(?!\\u[dD][c-fC-F])"
+    rb"|[c-fC-F][0-9a-fA-F]{2}(?<!\\u[dD][89abAB]..\\u....))"
+)
 
 
 def dumps(value: Any) -> bytes:
-    """Compact JSON that is one line for any line splitter."""
-    return one_line(to_json(value))
+    """Compact JSON that is one line for any line splitter. A lone surrogate is written as U+FFFD."""
+    try:
+        return one_line(to_json(value))
+    except PydanticSerializationError as error:
+        if "surrogates not allowed" not in str(error):
+            raise
+    return one_line(to_json(_all_well_formed(value)))
+
+
+def well_formed(text: str) -> str:
+    """The text with U+FFFD for each lone surrogate, which UTF-8 cannot hold. Adjacent halves are joined."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def _all_well_formed(value: Any) -> Any:
+    if not isinstance(value, dict | list | tuple):
+        value = to_jsonable_python(value)
+    if isinstance(value, dict):
+        return {
+            well_formed(key) if isinstance(key, str) else key: _all_well_formed(item)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_all_well_formed(item) for item in value]
+    return well_formed(value) if isinstance(value, str) else value
+
+
+def without_lone_surrogates(text: bytes) -> bytes | None:
+    """JSON text with the escape of U+FFFD for that of each lone surrogate, or None if it has none.
+
+    JavaScript writes one for a string that was cut inside an emoji. Call this only once a parse has failed.
+    """
+    if b"\xff" in text:  # never in UTF-8, so below it can stand for an escaped backslash
+        return None
+    mended, count = _LONE_SURROGATE.subn(rb"\\ufffd", text.replace(b"\\\\", b"\xff"))
+    return mended.replace(b"\xff", b"\\\\") if count else None
 
 
 def fragment(value: Any) -> orjson.Fragment:
@@ -44,23 +85,26 @@ def one_line(text: bytes) -> bytes:
     return text
 
 
-def loads(text: bytes, what: str = "The message") -> Any:
+def loads(text: bytes, what: str = "The message", *, exact: bool = False) -> Any:
     """Parse JSON from the wire, or raise `malformed`.
 
-    NaN gets through here so that validation can refuse it by its pointer.
+    NaN gets through here so that validation can refuse it by its pointer. A lone surrogate is read as U+FFFD,
+    unless `exact`: under a signature, two different texts must not become one value.
     """
     try:
         return from_json(text)
     except ValueError as error:
         if text.startswith(codecs.BOM_UTF8):
-            return loads(text[3:].lstrip(codecs.BOM_UTF8), what)
+            return loads(text[3:].lstrip(codecs.BOM_UTF8), what, exact=exact)
+        if not exact and (mended := without_lone_surrogates(text)):
+            return loads(mended, what, exact=True)
         raise unreadable(text, what, str(error)) from None
 
 
-def object_in(text: bytes) -> dict[str, Any] | None:
+def object_in(text: bytes, *, exact: bool = False) -> dict[str, Any] | None:
     """None if the text is anything but a JSON object."""
     try:
-        document = loads(text)
+        document = loads(text, exact=exact)
     except Problem:
         return None
     return document if isinstance(document, dict) else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -91,6 +92,9 @@ def _scalar(text: str, types: frozenset[str]) -> Any:
 
 def _parse(text: str) -> Any:
     try:
-        return from_json(text, allow_inf_nan=False)
+        return from_json(jsontext.well_formed(text), allow_inf_nan=False)
     except ValueError:
+        mended = jsontext.without_lone_surrogates(jsontext.well_formed(text).encode())
+        with contextlib.suppress(ValueError):
+            return from_json(mended or b"", allow_inf_nan=False)
         return text

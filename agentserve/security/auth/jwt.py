@@ -148,7 +148,7 @@ class JWT(Mechanism):
             raise Unrecognised(f"The token is longer than {LONGEST_TOKEN} characters.")
         try:
             signed = jws.extract_compact(token.encode("ascii"), registry=self._registry)
-            claims = jsontext.object_in(signed.payload)
+            claims = jsontext.object_in(signed.payload, exact=True)
         except (JoseError, ValueError, TypeError, AttributeError, RecursionError):
             claims = None
         if claims is None or not isinstance(signed.protected, dict):

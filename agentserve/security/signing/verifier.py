@@ -130,7 +130,7 @@ def _verification(key_id: str, found: FoundKey) -> Verification:
 
 def _parsed(body: bytes) -> Any:
     try:
-        return jsontext.loads(body, "The signed document")
+        return jsontext.loads(body, "The signed document", exact=True)
     except Problem as problem:
         raise SignatureError("malformed", problem.detail) from None
 
