@@ -14,7 +14,9 @@ from pydantic.fields import FieldInfo
 from agentserve.cli.groups import Command, declared, parameters_of
 from agentserve.server.settings.model import Settings, flag_of
 
-Target = Annotated[str, typer.Argument(help="app:agents, app or path/app.py", show_default=False)]
+Target = Annotated[
+    str, typer.Argument(help="app:agents, shop.app, path/app.py or a package's folder", show_default=False)
+]
 EnvFile = Annotated[Path | None, typer.Option(help="A file of NAME=value lines, read before the target.")]
 
 

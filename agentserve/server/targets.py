@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import functools
 import importlib
-import importlib.util
 import inspect
 import os
-import sys
 from pathlib import Path
 from types import ModuleType
 
@@ -17,13 +15,15 @@ from agentserve.core.definition.catalog import as_agents
 from agentserve.core.definition.option_rules import agent_name_from
 from agentserve.core.definition.skills import marked_members, options_of
 from agentserve.core.problems import SetupError, suggestion
+from agentserve.server.importing import INIT, SOURCE_FOLDER, import_file, load_once, search_first, search_last
 
 
 def load_agents(target: str) -> list[Agent]:
-    """`app:name`, `app` or `path/app.py`. A SetupError's cause, if any, is the user's own exception."""
+    """A module, a file or a package's folder, and perhaps `:name`. A SetupError's cause is the user's own."""
     source, _, attribute = target.partition(":")
     module = _import(source)
-    name = agent_name_from(Path(source).stem if source.endswith(".py") else source)
+    folder = _folder_of(source)
+    name = agent_name_from(folder.name if folder else Path(source).stem if source.endswith(".py") else source)
     if not attribute:
         return _find_agents(module, name)
     try:
@@ -79,42 +79,62 @@ def _agents_in(found: object, name: str) -> list[Agent]:
 
 def _import(source: str) -> ModuleType:
     is_path = source.endswith(".py") or os.sep in source
-    path = Path(source if source.endswith(".py") else f"{source.rstrip(os.sep)}.py").absolute()
-    if is_path and not path.is_file():
+    path, folder = _file_of(source), _folder_of(source)
+    if folder is not None and not (folder / INIT).is_file():
+        raise SetupError(f"{folder} has no {INIT}. Name the file that has the agents, as in path/app.py.")
+    if is_path and folder is None and not path.is_file():
         raise SetupError(f"There is no file {path}.")
     if not source or (not is_path and source.startswith(".")):
         raise SetupError(f"{source!r} names no module. Give one as app, app:agents or path/app.py.")
-    sys.path[:0] = [folder for folder in {str(path.parent): 0, os.getcwd(): 0} if folder not in sys.path[:2]]
     try:
-        return (
-            _import_file(path)
-            if is_path or (path.is_file() and "." not in source)
-            else importlib.import_module(source)
-        )
+        if folder is not None:
+            return import_file(folder / INIT, as_package=True)
+        if is_path or (path.is_file() and "." not in source):
+            return import_file(path)
+        return _import_module(source)
     except SetupError:
         raise
     except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
+        if _is_missing(source, error):
             nearby = suggestion(source, (file.stem for file in Path.cwd().glob("*.py")))
             raise SetupError(
-                f"There is no module {source!r} in {os.getcwd()} or on the Python path.{nearby}"
+                f"There is no module {source!r} in {os.getcwd()}, in its {SOURCE_FOLDER} folder "
+                f"or on the Python path.{nearby}"
             ) from None
         raise SetupError(f"Importing {source} failed: {error!r}") from error
 
 
-def _import_file(path: Path) -> ModuleType:
-    """Under its own name, so that its neighbours can import it, unless a loaded module has that name."""
-    name = path.stem
-    while name in sys.modules:
-        if getattr(sys.modules[name], "__file__", None) == str(path):
-            return sys.modules[name]
-        name += "_"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+def _file_of(source: str) -> Path:
+    return Path(source if source.endswith(".py") else f"{source.rstrip(os.sep)}.py").absolute()
+
+
+def _folder_of(source: str) -> Path | None:
+    """The folder that a path names. `path/app` is `path/app.py`, if there is one."""
+    is_folder = os.sep in source and os.path.isdir(source) and not _file_of(source).is_file()
+    return Path(os.path.abspath(source)) if is_folder else None
+
+
+def _import_module(name: str) -> ModuleType:
+    """From the Python path, or else from the project's own folders."""
+    here, parts = Path.cwd(), name.split(".")
+    search_first(here)
+    if parts[0] == SOURCE_FOLDER:  # `src.shop.app` may call its package `shop`
+        search_last(here / SOURCE_FOLDER)
+        load_once(here / SOURCE_FOLDER)
+    found = (
+        (file, root / parts[0])
+        for root in (here, here / SOURCE_FOLDER)
+        for file in (root.joinpath(*parts, INIT), root.joinpath(*parts[:-1], f"{parts[-1]}.py"))
+        if file.is_file()
+    )
     try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[name]
-        raise
-    return module
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not _is_missing(name, error) or (own := next(found, None)) is None:
+            raise
+    file, top = own
+    return import_file(file, top if file.is_relative_to(top) else None)
+
+
+def _is_missing(name: str, error: Exception) -> bool:
+    return isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")

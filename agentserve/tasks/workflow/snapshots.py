@@ -743,7 +743,14 @@ def _loaded(module: str, name: str) -> Any:
 def _imported(module: str, name: str) -> Any:
     with suppress(ImportError):
         importlib.import_module(_MOVED.get((module, name), (module, name))[0])
-    return _loaded(module, name)
+    found = _loaded(module, name)
+    return _loaded(_present_name(module), name) if found is None else found
+
+
+def _present_name(module: str) -> str:
+    """A file that was served as the script `app` may now be `shop.app`, or `app.app`."""
+    inner = (name for name in [*sys.modules] if name.startswith(f"{module}.") and name.endswith(f".{module}"))
+    return next(inner, None) or getattr(sys.modules.get(module), "__name__", module)
 
 
 # The base of each class that had to be searched for. The class itself may be defined anew at any time.
@@ -768,6 +775,9 @@ def _find_class(module: str, name: str) -> Any:
             _bases[path] = (kind.__bases__[0].__module__, kind.__bases__[0].__qualname__)
             return kind
         unvisited += type.__subclasses__(kind)
+    if (present := _present_name(module)).count(".") > module.count("."):
+        with suppress(LookupError):
+            return _find_class(present, name)
     raise LookupError(f"the type {name} no longer exists in {module}")
 
 
