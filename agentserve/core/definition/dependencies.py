@@ -10,11 +10,11 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, Asyn
 from dataclasses import dataclass, field
 from typing import Any
 
-from agentserve.core.context import Context, SyncContext, blocking_context
+from agentserve.core.context import CURRENT, Context, SyncContext, blocking_context
 from agentserve.core.definition import callables
 from agentserve.core.definition.agents import Agent
 from agentserve.core.problems import DefinitionError, SetupError
-from agentserve.core.threads import ThreadPool
+from agentserve.core.threads import ReservedThread, ThreadPool
 
 Overrides = Mapping[Callable[..., Any], Callable[..., Any]]
 
@@ -44,6 +44,12 @@ class Needs:
 
     def __bool__(self) -> bool:
         return bool(self.contexts or self.providers)
+
+    def context_arguments(self, context: Context, is_async: bool) -> dict[str, Any]:
+        """Call it on the thread that will use them."""
+        if not self.contexts:
+            return {}
+        return dict.fromkeys(self.contexts, context if is_async else blocking_context(context))
 
     def take(
         self, parameter: inspect.Parameter, is_async: bool, overrides: Overrides, chain: tuple[Any, ...] = ()
@@ -102,7 +108,7 @@ class Resource:
         self,
         arguments: Callable[[], dict[str, Any]],
         stack: AsyncExitStack,
-        pool: ThreadPool,
+        thread: ReservedThread,
         *,
         enter: bool = False,
     ) -> Any:
@@ -111,38 +117,31 @@ class Resource:
             made = self._function(**arguments())
             made = await made if inspect.isawaitable(made) else made
         else:
-            made = await pool.run(lambda: self._function(**arguments()))
+            made = await thread.run(lambda: self._function(**arguments()))
         if inspect.isasyncgen(made):
             return await stack.enter_async_context(contextlib.asynccontextmanager(lambda: made)())
         if inspect.isgenerator(made):
-            return await _enter_on_thread(contextlib.contextmanager(lambda: made)(), stack, pool)
+            return await thread.enter(contextlib.contextmanager(lambda: made)(), stack)
         if (enter or self._yields) and isinstance(made, AbstractAsyncContextManager):
             return await stack.enter_async_context(made)
         if (enter or self._yields) and isinstance(made, AbstractContextManager):
-            return await _enter_on_thread(made, stack, pool)
+            return await thread.enter(made, stack)
         return made
 
 
 class Injection:
-    """The dependencies of one call."""
+    """The dependencies of one call. The sync ones are made and cleaned up on `thread`."""
 
     def __init__(self, context: Context, stack: AsyncExitStack, pool: ThreadPool) -> None:
         self._context = context
         self._stack = stack
-        self._pool = pool
         self._made: dict[int, Any] = {}
+        self.thread = ReservedThread(pool)
+        stack.callback(self.thread.close)
 
-    async def fill(self, needs: Needs, is_async: bool) -> Callable[[], dict[str, Any]]:
-        """A function that gives the arguments. Call it on the thread that will use them."""
-        provided = {name: await self._provide(provider) for name, provider in needs.providers.items()}
-
-        def arguments() -> dict[str, Any]:
-            if not needs.contexts:
-                return provided
-            context = self._context if is_async else blocking_context(self._context)
-            return provided | dict.fromkeys(needs.contexts, context)
-
-        return arguments
+    async def fill(self, needs: Needs) -> dict[str, Any]:
+        """The values of the parameters that providers fill."""
+        return {name: await self._provide(provider) for name, provider in needs.providers.items()}
 
     async def _provide(self, provider: Provider) -> Any:
         function = provider.function
@@ -150,25 +149,15 @@ class Injection:
             hash(function) if inspect.ismethod(function) else id(function)
         )  # methods are bound anew each time
         if key not in self._made:
-            arguments = await self.fill(provider.needs, provider.resource.is_async)
-            self._made[key] = await provider.resource.open(arguments, self._stack, self._pool)
+            needs, resource, context = provider.needs, provider.resource, self._context
+            provided = await self.fill(needs)
+            self._made[key] = await resource.open(
+                lambda: provided | needs.context_arguments(context, resource.is_async),
+                self._stack,
+                self.thread,
+            )
+            CURRENT.set(context)  # the thread's own must not reach other threads by way of the loop
         return self._made[key]
-
-
-async def _enter_on_thread(
-    manager: AbstractContextManager[Any], stack: AsyncExitStack, pool: ThreadPool
-) -> Any:
-    entered: list[Any] = []
-
-    async def leave(*failure: Any) -> bool:
-        if not entered:
-            return False
-        return await pool.run(lambda: bool(manager.__exit__(*failure)), urgent=True)
-
-    # Registered first: a call that is cancelled while the thread enters must still clean up.
-    stack.push_async_exit(leave)
-    await pool.run(lambda: entered.append(manager.__enter__()))
-    return entered[0]
 
 
 async def open_lifespan(agent: Agent, stack: AsyncExitStack, pool: ThreadPool) -> Any:
@@ -186,9 +175,13 @@ async def open_lifespan(agent: Agent, stack: AsyncExitStack, pool: ThreadPool) -
     stack.push_async_callback(
         own.aclose
     )  # so it is never thrown another's error, which would skip its teardown
+    thread = ReservedThread(pool)
+    own.callback(thread.close)
     try:
-        return await Resource(lifespan).open(dict, own, pool, enter=True)
+        state = await Resource(lifespan).open(dict, own, thread, enter=True)
     except SetupError:
         raise
     except (Exception, SystemExit) as error:
         raise SetupError(f"The lifespan of agent {agent.name!r} failed: {error!r}") from error
+    thread.finish()
+    return state

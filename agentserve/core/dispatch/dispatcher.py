@@ -14,7 +14,7 @@ from typing import Any
 from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event, Handler, Middleware, enclosing_attempt, wrap
 from agentserve.core.clock import Clock
-from agentserve.core.context import Resources
+from agentserve.core.context import CURRENT, Resources
 from agentserve.core.definition.catalog import Catalog, CompiledSkill, skill_of
 from agentserve.core.definition.dependencies import open_lifespan
 from agentserve.core.dispatch.failures import error_event
@@ -25,6 +25,7 @@ from agentserve.core.dispatch.runner import Runner
 from agentserve.core.dispatch.screening import screen_skill
 from agentserve.core.dispatch.versions import lifecycle_stage, may_ask_for_version, select_agent
 from agentserve.core.dispatch.watchdog import Watchdog, paced
+from agentserve.core.exits import containing_exits, must_propagate
 from agentserve.core.gate import Gate
 from agentserve.core.limits import CountsAs, Limits
 from agentserve.core.memory import Claim, cost_of
@@ -96,6 +97,7 @@ class Dispatcher:
         if self.around:
             self.dispatch = wrap(self.dispatch, self.around)  # type: ignore[method-assign, assignment]
         async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(containing_exits(self.resources.loop, lambda: CURRENT.get(None)))
             stack.callback(self.resources.pool.close)
             stack.callback(self._watchdog.stop)
             for agent in self.catalog.every_version:
@@ -136,9 +138,9 @@ class Dispatcher:
                 event = await self._admitted[skill](call, emit)
             if call.stopped is not None:
                 event = error_event(call, call.stopped)
-        except (KeyboardInterrupt, GeneratorExit):
-            raise
         except BaseException as error:  # SystemExit and an extension's panic too: every call gets an answer
+            if must_propagate(error, task):
+                raise
             if isinstance(error, asyncio.CancelledError) and task.cancelling() > call.interrupted:
                 call.stopped = call.stopped or Problem.of("cancelled", "The caller went away.")
                 self._record(call, error_event(call, call.stopped))

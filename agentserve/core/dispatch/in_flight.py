@@ -10,6 +10,7 @@ from typing import Any
 
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.dispatch.watchers import Watchers
+from agentserve.core.exits import must_propagate
 from agentserve.core.limits import CountsAs, Limits
 from agentserve.core.problems import Problem
 
@@ -116,9 +117,10 @@ class InFlight:
 
 async def _outcome(handler: Handler, call: Call, emit: Emit) -> Event | BaseException:
     """SystemExit must not escape a task, or it stops the whole loop."""
+    task = asyncio.current_task()
     try:
         return await handler(call, emit)
-    except (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
-        raise
     except BaseException as error:
+        if isinstance(error, asyncio.CancelledError) or must_propagate(error, task):
+            raise
         return error

@@ -68,18 +68,22 @@ class Runner:
             if call.journal is not None:
                 call.journal.flow = asyncio.current_task()
             try:
-                injected = await Injection(context, stack, resources.pool).fill(
-                    signature.needs, signature.is_async
-                )
+                needs, thread = signature.needs, None
+                if needs.providers:
+                    injection = Injection(context, stack, resources.pool)
+                    arguments |= await injection.fill(needs)
+                    thread = injection.thread
                 if items is not None:
                     stack.push_async_callback(items.aclose)
                 if signature.is_async:
+                    if thread is not None:
+                        thread.finish()
                     if begin is not None:
                         await begin()
-                    data = await self._invoke_async(arguments | injected(), items, emit)
+                    data = await self._invoke_async(arguments, context, items, emit)
                 else:
-                    data = await resources.pool.run(
-                        lambda: self._invoke_sync(arguments | injected(), items, emit), before=begin
+                    data = await (thread or resources.pool).run(
+                        lambda: self._invoke_sync(arguments, context, items, emit), before=begin
                     )
             finally:
                 call.cleaning_up = True
@@ -95,9 +99,10 @@ class Runner:
         return kind(call, state, emit, self._resources, self._encode_chunk)
 
     async def _invoke_async(
-        self, arguments: dict[str, Any], items: AsyncIterator[Any] | None, emit: Emit
+        self, arguments: dict[str, Any], context: Context, items: AsyncIterator[Any] | None, emit: Emit
     ) -> bytes:
         signature = self._signature
+        arguments |= signature.needs.context_arguments(context, is_async=True)
         if signature.input_name:
             arguments[signature.input_name] = items
         value = signature.invoke(**arguments)
@@ -112,12 +117,19 @@ class Runner:
                 await emit(Event("chunk", self._encode(chunk)))
         finally:
             if hasattr(value, "aclose"):
-                await value.aclose()
+                # A task group around the `yield` wraps the GeneratorExit, which `aclose` then takes for a failure.
+                try:
+                    await value.aclose()
+                except* GeneratorExit:
+                    pass
         return b"null"
 
-    def _invoke_sync(self, arguments: dict[str, Any], items: AsyncIterator[Any] | None, emit: Emit) -> bytes:
+    def _invoke_sync(
+        self, arguments: dict[str, Any], context: Context, items: AsyncIterator[Any] | None, emit: Emit
+    ) -> bytes:
         """A generator stays on one thread from start to end, as thread-bound resources need."""
         signature = self._signature
+        arguments |= signature.needs.context_arguments(context, is_async=False)
         wait: Callable[[Callable[[], Any]], Any] = portal(self._resources.loop)
         if signature.input_name and items is not None:
             arguments[signature.input_name] = _blocking(items, wait)

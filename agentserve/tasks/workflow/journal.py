@@ -16,6 +16,7 @@ from weakref import WeakSet
 
 from agentserve.core import steps
 from agentserve.core.calls import Call, Emit, Event, discard, enclosing_attempt
+from agentserve.core.exits import must_propagate
 from agentserve.core.outbound.children import Outbound
 from agentserve.core.ports import Activity, Child
 from agentserve.core.problems import Problem, quoted
@@ -365,9 +366,9 @@ class TaskJournal:
             if activity.step.timeout is not None:
                 work = steps.within_timeout(activity.step, work, expiry)
             outcome: Outcome = await work, None
-        except (GeneratorExit, KeyboardInterrupt):
-            raise
         except BaseException as error:
+            if must_propagate(error, task):
+                raise
             stopping = task.cancelling() > cancels or (self._call.stopped is not None and not entry.cleans_up)
             if stopping and isinstance(error, asyncio.CancelledError):
                 raise
