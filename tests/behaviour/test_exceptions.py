@@ -60,7 +60,7 @@ async def test_any_exception_fails_its_own_task(serve, store_url, quiet):
             await task.result()
         return failed.value.code
 
-    async with Client(ca=server.ca) as client:
+    async with Client(ca=server.ca, allow_networks=["127.0.0.1"]) as client:
         codes = await asyncio.gather(*(outcome(*request) for request in raising_app.requests()))
     assert set(codes) == {"internal"}
 
