@@ -114,6 +114,9 @@ class Call:
     parent: Call | None = None  # the call whose skill made this one
     task_id: str | None = None  # this is an attempt at a task, which was admitted when submitted
     journal: Journal | None = None
+    # Is given the `Change` that stores the call as a task, to add to or refuse; and again if that is not written.
+    amend: Callable[[Any], Awaitable[None]] | None = None
+    role: str | None = None  # what admitted the caller to another's task: "operator", or a scope
     borrows: bool = False  # an attempt that runs on the `concurrency` of an ancestor which waits for it
     target: RoutedSkill | None = None
     reply_type: str | None = None  # the type that the result was negotiated to have, if not plain JSON

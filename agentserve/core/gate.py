@@ -10,7 +10,15 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from agentserve.core.calls import Call
-from agentserve.core.principals import Auth, Authenticator, Credentials, Mechanism, Principal, Unrecognised
+from agentserve.core.principals import (
+    RESERVED_ISSUER,
+    Auth,
+    Authenticator,
+    Credentials,
+    Mechanism,
+    Principal,
+    Unrecognised,
+)
 from agentserve.core.problems import DefinitionError, Problem
 
 # RFC 6750 has no escapes in a challenge's values, only a set of allowed characters.
@@ -156,6 +164,8 @@ class Gate:
                 doubts[doubt.detail] = doubt.guessable or doubts.get(doubt.detail, False)
                 continue
             if isinstance(principal, Principal):
+                if principal.issuer == RESERVED_ISSUER:
+                    raise Problem.of("unauthenticated", "The credentials name an issuer that is reserved.")
                 return principal
             if principal is not None:
                 raise TypeError(f"An authenticator returns a Principal or None, not {type(principal)}.")

@@ -55,6 +55,11 @@ class Principal:
 
 
 ANONYMOUS = ""
+# The issuer of the principals that the server makes itself. No authenticator may give it.
+RESERVED_ISSUER = "agentserve:reserved"
+OPERATE, OPERATE_ALL = "agentserve:operate", "agentserve:operate:all"
+# Every caller of an operation on stored things, on a development server that only this machine reaches.
+LOCAL_USER = Principal("local", [OPERATE_ALL], issuer=RESERVED_ISSUER)
 
 
 def owner_of(principal: Principal | None) -> str:

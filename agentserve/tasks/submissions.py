@@ -102,6 +102,8 @@ class Submissions:
         if key is not None:
             expires = now + self._policy.idempotency_retention
             change.others.append(Write(Record.value(key.name, key.record(task=task.id), expires), None))
+        if call.amend is not None:
+            await call.amend(change)
         async with self._caps.admitting(task):
             self._storing[task.id] = call
             try:

@@ -14,6 +14,7 @@ from agentserve.core.definition import callables, option_rules
 from agentserve.core.definition.agents import Agent
 from agentserve.core.definition.dependencies import Overrides
 from agentserve.core.definition.option_rules import check_options
+from agentserve.core.definition.signals import compile_signals
 from agentserve.core.definition.signatures import Signature
 from agentserve.core.definition.skills import Skill
 from agentserve.core.gate import Gate
@@ -41,6 +42,7 @@ class CompiledSkill:
         self.destructive = options.get("destructive", False)
         self.task = options.get("task", False)
         self.resume = options.get("resume", False)
+        self.signals = compile_signals(options.get("signals") or {})
         self.sunset = option_rules.sunset_time(options.get("sunset"))
         # None leaves it to the server's limit.
         self.timeout = (options["timeout"] or math.inf) if "timeout" in options else None

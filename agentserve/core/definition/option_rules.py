@@ -162,6 +162,11 @@ _RULES: dict[str, tuple[Callable[[Any], object], str]] = {
     "sunset": (sunset_time, 'a date such as "2030-01-31"'),
     "tags": (_listed(_is_text), 'a list of strings, such as ["search"]'),
     "scopes": (_listed(_SCOPE.fullmatch), 'a list of scopes without spaces or quotes, such as ["read"]'),
+    "scope": (_SCOPE.fullmatch, 'one scope without spaces or quotes, such as "refunds:approve"'),
+    "signals": (
+        lambda value: isinstance(value, Mapping),
+        'a mapping from names to types, such as {"paid": Payment}',
+    ),
     "timeout": (lambda value: value > 0, "a positive number of seconds, or None for no limit"),
     "concurrency": (lambda value: isinstance(value, int) and value > 0, "a positive integer"),
     "depends": (_listed(_is_dependency), 'a list of agent:// URIs, or of objects with a "uri"'),

@@ -34,6 +34,7 @@ class SkillOptions(TypedDict, total=False):
     task: bool
     resume: bool
     chunks: Any
+    signals: Mapping[str, Any]
     default: bool
     timeout: float | None
     scopes: Sequence[str]

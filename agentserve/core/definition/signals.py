@@ -1,0 +1,48 @@
+"""The signals that a skill declares."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+from agentserve.core.definition.option_rules import check_name, check_options
+from agentserve.core.problems import DefinitionError, quoted, suggestion
+from agentserve.core.values.decoder import ValueDecoder
+
+
+@dataclass(frozen=True, slots=True)
+class Signal:
+    """The type of a signal's data, and the scope of those who alone may send it."""
+
+    type: Any = Any
+    _: KW_ONLY
+    scope: str | None = None
+
+
+class CompiledSignal(NamedTuple):
+    reader: ValueDecoder
+    scope: str | None
+
+
+def compile_signals(declared: Mapping[str, Any]) -> dict[str, CompiledSignal]:
+    """Raises DefinitionError."""
+    compiled = {}
+    for name, given in declared.items():
+        check_name("a signal's name", name)
+        signal = given if isinstance(given, Signal) else Signal(given)
+        check_options({"scope": signal.scope})
+        try:
+            compiled[name] = CompiledSignal(ValueDecoder(signal.type), signal.scope)
+        except Exception as error:
+            reason = str(error).partition("\n")[0]
+            raise DefinitionError(
+                f"the signal {name!r} needs a type that JSON can hold, not {signal.type!r}: {reason}"
+            ) from None
+    return compiled
+
+
+def undeclared(name: object, skill: object, declared: Mapping[str, CompiledSignal]) -> str:
+    """What to say of a signal that the skill does not declare."""
+    hint = suggestion(str(name), declared) or f" It declares {', '.join(declared) or 'none'} (signals=)."
+    return f"The skill {skill} declares no signal {quoted(name)}.{hint}"
