@@ -13,11 +13,15 @@ import typer
 
 from agentserve.cli import commands
 from agentserve.core.problems import SetupError
+from agentserve.server.process.exiting import watchdog
 from agentserve.server.tracebacks import print_users_traceback
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    """Without `arguments` it is the whole program, and sees to it that the process ends."""
+    if arguments is None:
+        with watchdog.program():
+            return main(sys.argv[1:])
     try:
         application(arguments[0] if arguments else None)(list(arguments), prog_name="agentserve")
     except SetupError as error:

@@ -13,8 +13,6 @@ import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
 from typing import Any, Self, TypeVar, Unpack, overload
 
-import uvloop
-
 from agentserve.client.caller import Caller, Uri
 from agentserve.client.calls.handles import TaskHandle
 from agentserve.client.client import Arguments, Client
@@ -22,6 +20,7 @@ from agentserve.client.messages import Update
 from agentserve.client.options import Options
 from agentserve.client.resolution import Resolution
 from agentserve.client.search import Hits, SearchOptions
+from agentserve.core.loops import LoopName, new_loop, run_until_done
 
 T = TypeVar("T")
 _CALLBACKS = ("on_progress", "on_ask", "on_task", "on_restart", "on_result", "token", "api_key")
@@ -37,10 +36,10 @@ class ClientPortal:
     anyio's portal cancels at every await, so a call that is given up could not cancel its task.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, loop: LoopName = "uvloop") -> None:
         self.closed = False
         self._process = os.getpid()
-        self._loop = uvloop.new_event_loop()
+        self._loop = new_loop(loop)
         self._stop = asyncio.Event()
         self._thread = threading.Thread(target=self._serve, name="agentserve-client", daemon=True)
         self._thread.start()
@@ -85,8 +84,8 @@ class ClientPortal:
             self._thread.join()
 
     def _serve(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._stop.wait())
+        with asyncio.Runner(loop_factory=lambda: self._loop):
+            run_until_done(self._loop, self._loop.create_task(self._stop.wait()))
 
 
 def _on_callers_thread(callback: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import fcntl
 import hashlib
 import json
 import logging
@@ -19,6 +18,7 @@ from agentserve.core import meta
 from agentserve.core.calls import Call, Event
 from agentserve.core.ports import Service
 from agentserve.core.problems import Problem, SetupError
+from agentserve.storage.files import exclusive
 
 log = logging.getLogger("agentserve")
 
@@ -166,8 +166,8 @@ class AuditLog(Service):
                     path.unlink(missing_ok=True)
             self._swept = str(today)
         flags = os.O_RDWR | os.O_APPEND | os.O_CREAT
-        with open(os.open(self._folder / f"audit-{today}.jsonl", flags, 0o600), "ab", buffering=0) as file:
-            fcntl.flock(file, fcntl.LOCK_EX)  # against the other workers
+        descriptor = os.open(self._folder / f"audit-{today}.jsonl", flags, 0o600)
+        with open(descriptor, "ab", buffering=0) as file, exclusive(descriptor):  # against the other workers
             while records:
                 _write_some(file.fileno(), records)
 

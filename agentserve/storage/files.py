@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from agentserve.core import forks
 from agentserve.core.problems import SetupError
 
 
@@ -76,9 +77,19 @@ def write_private(path: Path, content: bytes, mode: int = 0o600) -> None:
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keep other processes out while a file in the folder is made for the first time."""
-    with _opened(folder) as descriptor:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    with _opened(folder) as descriptor, exclusive(descriptor):
         yield
+
+
+@contextlib.contextmanager
+def exclusive(descriptor: int) -> Iterator[None]:
+    """Lock an open file. Closing it would not be enough to unlock it, had another thread forked meanwhile."""
+    with forks.withheld(lambda: [descriptor]):
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 @contextlib.contextmanager

@@ -35,6 +35,7 @@ from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.server.server import Server
 from agentserve.server.settings.keywords import ServerSettings
+from agentserve.server.settings.model import Settings, load_settings
 from agentserve.server.targets import load_agents
 from agentserve.testing.host import Host
 from agentserve.testing.replay import check_replay
@@ -83,7 +84,8 @@ class TestClient:
         await self._stack.aclose()
 
     def __enter__(self) -> SyncTestCaller:
-        self._portal = ClientPortal()
+        settings = {name: value for name, value in self._settings.items() if name in Settings.model_fields}
+        self._portal = ClientPortal(load_settings(settings).loop)
         try:
             caller = self._portal.run(lambda: self._start(relayed(self._defaults)))
         except BaseException:

@@ -54,6 +54,8 @@ class Acceptor:
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(reserve.kept(self._most_refused))
         listening.setblocking(False)
+        if listening.family != socket.AF_UNIX:  # connections inherit it; the standard loop would not set it
+            listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._resume()
 
     def stop(self) -> None:

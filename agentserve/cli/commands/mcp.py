@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import signal
+import stat
 from typing import TYPE_CHECKING, Annotated, Any, Self, cast
 
 import typer
 
 from agentserve.cli.flags import EnvFile, Target, with_server_flags
+from agentserve.core import forks
 from agentserve.core.problems import MissingExtra, Problem, SetupError
 from agentserve.server.process.main import serve_until_signalled
 from agentserve.server.server import Server
@@ -38,6 +40,7 @@ def command(
         raise MissingExtra("MCP", "mcp", error) from None
 
     stderr.install()
+    _withhold_client_streams()
     streams = Streams()
     if env_file is not None:
         load_env_file(env_file)
@@ -47,6 +50,13 @@ def command(
     credentials = {"authorization": f"Bearer {token}"} if token else {}
     server.attach(Stdio(streams, server.settings.limits, credentials), agent)
     serve_until_signalled(server, lambda: None)
+
+
+def _withhold_client_streams() -> None:
+    """The client waits for the end of our output, which a forked child's copy would put off."""
+    streams = [os.fstat(0), os.fstat(1)]
+    pipes = [file for file in streams if stat.S_ISFIFO(file.st_mode) or stat.S_ISSOCK(file.st_mode)]
+    forks.withhold(forks.copies_of(*pipes))
 
 
 class _StdioServer(Server):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
 import logging
 import signal
@@ -13,6 +12,7 @@ from typing import Any
 from agentserve.cli.flags import EnvFile, Target, with_server_flags
 from agentserve.core.problems import SetupError
 from agentserve.server.banner import banner
+from agentserve.server.process import children, grpc_forks
 from agentserve.server.process.main import serve_until_signalled
 from agentserve.server.process.supervisor import Supervisor
 from agentserve.server.server import Server
@@ -30,7 +30,7 @@ def command(target: Target, env_file: EnvFile = None, **settings: Any) -> None:
 
 def serve(target: str, env_file: Path | None, settings: dict[str, Any]) -> None:
     # A container's first process ignores a signal that it has no handler for, and an import can be slow.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
+    children.handle_signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
     stderr.install()
     try:
         if env_file is not None:
@@ -45,10 +45,11 @@ def serve(target: str, env_file: Path | None, settings: dict[str, Any]) -> None:
 
 
 def _load_and_serve(target: str, settings: dict[str, Any]) -> None:
+    grpc_forks.turn_off(settings)
     server = Server(load_agents(target), **settings)
     announce = functools.partial(tell_operator, server.settings.log_format)
     if server.settings.workers == 1:
         serve_until_signalled(server, lambda: announce(banner(server.runtime)))
     else:
         configure_logging(server.settings.log_format, server.settings.log_level)
-        asyncio.run(Supervisor(server, target, settings).run(announce))
+        Supervisor(server, target, settings).run(announce)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from agentserve.core import meta, open_files
 from agentserve.core.calls import Call, Event
+from agentserve.core.loops import nesting_advice
 from agentserve.core.problems import Problem, quoted
 
 log = logging.getLogger("agentserve")
@@ -37,9 +38,10 @@ def _problem(call: Call, error: BaseException) -> Problem:
         if open_files.ran_out(error):
             return open_files.shortage(f"{what} failed")
         log.error(
-            "%s failed (request %s)",
+            "%s failed (request %s)%s",
             what,
             call.request_id,
+            (advice := nesting_advice(error)) and f". {advice}",
             exc_info=error,
             extra={"request_id": call.request_id, "trace_id": meta.trace_id(call.meta)},
         )

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Any
+
+from agentserve.core import forks
 from agentserve.core.problems import MissingExtra
 from agentserve.server.runtime import Runtime
 
 try:
+    from agentserve.storage.redis.connection import descriptors_of
     from agentserve.tasks.running.docket import DocketDelivery
 except ImportError as error:
     raise MissingExtra("A Redis store", "redis", error) from None
@@ -13,4 +18,11 @@ except ImportError as error:
 
 def install(runtime: Runtime) -> None:
     engine = runtime.tasks
-    engine.delivery = DocketDelivery(engine.repository, engine.scheduler, engine.policy.lease)
+    engine.delivery = delivery = DocketDelivery(engine.repository, engine.scheduler, engine.policy.lease)
+    runtime.stack.enter_context(forks.withheld(lambda: descriptors_of(_pools(delivery._docket))))
+
+
+def _pools(docket: Any) -> Iterator[Any]:
+    """Docket makes its own, and has no public way to them."""
+    for owner in (docket, docket.strike_list):
+        yield from filter(None, [owner._redis._connection_pool, owner._redis._pubsub_pool])

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import logging
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
+from pathlib import Path
 
 from agentserve.client.resolving.local import RunningServer, listed
+from agentserve.core import forks
 from agentserve.core.ports import Service
 from agentserve.core.problems import SetupError
 from agentserve.core.values import jsontext
 from agentserve.server.runtime import Runtime
+from agentserve.storage.files import runtime_folder
 
 log = logging.getLogger("agentserve")
 
@@ -18,6 +22,13 @@ log = logging.getLogger("agentserve")
 def install(runtime: Runtime) -> None:
     """Comes after the listeners, whose addresses it needs."""
     runtime.services["directory"] = _LocalListing(runtime)
+
+
+def _open_notes(folder: Path) -> Iterator[int]:
+    """A note stands for as long as it is locked, so a forked child would keep a dead server listed."""
+    for note in folder.glob("server-*.json"):
+        with suppress(OSError):
+            yield from forks.copies_of(note.stat())()
 
 
 class _LocalListing(Service):
@@ -42,6 +53,8 @@ class _LocalListing(Service):
         server = RunningServer(asdict(runtime.site.bound), agents, str(ca) if ca else None)
         try:
             self._note.enter_context(listed(server))
+            folder = runtime_folder()
+            self._note.enter_context(forks.withheld(lambda: _open_notes(folder)))
         except (OSError, SetupError) as error:  # a read-only container serves well without it
             log.warning("This server is not listed for agent+unix:// and agent+local://: %s", error)
 

@@ -11,7 +11,7 @@ from agentserve.transports.http.app import HttpApp
 from agentserve.transports.http.listener import HttpListener
 from agentserve.transports.http.replies import respond
 from agentserve.transports.http.requests import HttpRequest
-from agentserve.transports.sockets import bind_tcp
+from agentserve.transports.sockets import bind_tcp, withheld_at
 from agentserve.transports.websocket import WebSocketEndpoint
 
 _HEALTH_HEADERS = {"content-type": "application/json", "cache-control": "no-store"}
@@ -27,6 +27,7 @@ def install(runtime: Runtime) -> None:
             listening = bind_tcp(settings.host, settings.port, "--port")
         else:
             listening = socket.socket(fileno=runtime.shared.http_descriptor)
+        runtime.stack.enter_context(withheld_at(listening.getsockname()))
         runtime.stack.enter_context(listening)
         runtime.services["http"] = HttpListener(app, websocket.sessions, runtime.site, listening, tls)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from agentserve.core.definition.catalog import Catalog
 from agentserve.server.runtime import Runtime
 from agentserve.storage.files import runtime_folder
+from agentserve.transports.sockets import withheld_at
 from agentserve.transports.unix import SocketFile, SocketInUse, UnixListener
 
 
@@ -19,6 +20,7 @@ def install(runtime: Runtime) -> None:
         listening = file.socket
     else:
         listening = runtime.stack.enter_context(socket.socket(fileno=runtime.shared.unix_descriptor))
+    runtime.stack.enter_context(withheld_at(listening.getsockname()))
     runtime.services["unix"] = UnixListener(runtime.dispatcher, runtime.site, listening)
 
 

@@ -4,78 +4,106 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import gc
 import os
 import signal
 import threading
 from collections.abc import Callable, Sequence
 
-import uvloop
-
+from agentserve.core import forks
+from agentserve.core.loops import nesting_advice, new_loop, run_until_done
+from agentserve.core.problems import SetupError
+from agentserve.server.process import children, grpc_forks
+from agentserve.server.process.exiting import kill_children, watchdog
 from agentserve.server.server import Server
 from agentserve.server.telemetry import stderr
 from agentserve.server.telemetry.logs import configure_logging, tell_operator
 
 _YOUNG_OBJECTS = 20_000
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def serve_until_signalled(
-    server: Server, on_ready: Callable[[], None], signals: Sequence[int] = _SIGNALS
+    server: Server, on_ready: Callable[[], None], signals: Sequence[int] = SIGNALS
 ) -> None:
     """The first signal drains. Ctrl-C after that exits at once."""
-    configure_logging(server.settings.log_format, server.settings.log_level)
-    loop = uvloop.new_event_loop()
-    try:
-        # Not asyncio.run, which would wait without end for a skill that ignores its cancellation.
-        loop.run_until_complete(_serve(server, on_ready, signals))
-    finally:
-        leftovers = asyncio.all_tasks(loop)
-        for task in leftovers:
-            task.cancel()
-        if leftovers:
-            loop.run_until_complete(asyncio.wait(leftovers, timeout=1))
-        loop.run_until_complete(asyncio.wait([loop.create_task(loop.shutdown_asyncgens())], timeout=1))
-        loop.close()
-
-
-async def _serve(server: Server, on_ready: Callable[[], None], signals: Sequence[int]) -> None:
-    loop = asyncio.get_running_loop()
-    main = asyncio.current_task()
-    stop = asyncio.Event()
-    ready = signalled = False
+    settings = server.settings
+    configure_logging(settings.log_format, settings.log_level)
+    loop = new_loop(settings.loop)
+    ready, stop = asyncio.Event(), asyncio.Event()
+    main = loop.create_task(_serve(server, on_ready, ready, stop))
+    signalled = False
 
     def on_signal(number: int, frame: object) -> None:
-        # A plain handler, not the loop's, so that the second press works while a skill blocks the loop.
         nonlocal signalled
-        if not signalled:
+        if not signalled and not main.done():
             signalled = True
             loop.call_soon_threadsafe(begin_stopping)
         elif number == signal.SIGINT:
+            kill_children()
             stderr.drain(0.5)
             os._exit(128 + number)
 
     def begin_stopping() -> None:
+        watchdog.begin_drain(settings.grace, functools.partial(tell_operator, settings.log_format))
         stop.set()
-        if not ready and main is not None:
+        if not ready.is_set():
             main.cancel()
             # A lifespan on a thread cannot be stopped; the second cancel gives up waiting for it.
-            loop.call_later(server.settings.grace, main.cancel)
+            loop.call_later(settings.grace, main.cancel)
 
+    handle_signals(loop, signals, on_signal)
+    children.begin_serving()
+    try:
+        # Not asyncio.run, which would wait without end for a skill that ignores its cancellation.
+        with contextlib.suppress(asyncio.CancelledError):
+            run_until_done(loop, main)
+    except SetupError as error:
+        if advice := nesting_advice(error):
+            raise SetupError(f"{str(error).rstrip('.')}. {advice}") from error.__cause__
+        raise
+    finally:
+        run_until_done(loop, loop.create_task(_cancel_leftovers()))
+        loop.close()
+        for number in signals:  # closing the standard loop has reset them
+            children.handle_signal(number, on_signal)
+
+
+def handle_signals(
+    loop: asyncio.AbstractEventLoop, signals: Sequence[int], handler: children.Handler
+) -> None:
+    """Plain handlers, not the loop's, so that a second Ctrl-C works while a skill blocks the loop."""
     for number in signals:
-        signal.signal(number, on_signal)
-    with contextlib.suppress(asyncio.CancelledError):
-        async with server:
-            ready = True
-            _spare_the_collector()
-            on_ready()
-            await stop.wait()
-            if busy := server.runtime.dispatcher.in_flight:
-                grace = server.settings.grace
-                tell_operator(
-                    server.settings.log_format,
-                    f"Waiting up to {grace:g} s for {busy} running call(s). Ctrl-C exits now.",
-                )
+        if isinstance(loop, asyncio.BaseEventLoop):  # or it would sleep through one that reaches a thread
+            loop.add_signal_handler(number, lambda: None)
+        children.handle_signal(number, handler)
+
+
+async def _serve(
+    server: Server, on_ready: Callable[[], None], ready: asyncio.Event, stop: asyncio.Event
+) -> None:
+    async with server:
+        ready.set()
+        grpc_forks.restore_environment()
+        _spare_the_collector()
+        on_ready()
+        await stop.wait()
+        if busy := server.runtime.dispatcher.in_flight:
+            grace = server.settings.grace
+            tell_operator(
+                server.settings.log_format,
+                f"Waiting up to {grace:g} s for {busy} running call(s). Ctrl-C exits now.",
+            )
+
+
+async def _cancel_leftovers() -> None:
+    leftovers = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in leftovers:
+        task.cancel()
+    if leftovers:
+        await asyncio.wait(leftovers, timeout=1)
+    await asyncio.wait([asyncio.create_task(asyncio.get_running_loop().shutdown_asyncgens())], timeout=1)
 
 
 def _spare_the_collector() -> None:
@@ -93,6 +121,7 @@ def stop_when_orphaned(descriptor: int) -> None:
     A server whose parent was killed would otherwise keep its ports.
     """
     os.set_inheritable(descriptor, False)
+    forks.withhold(forks.copies_of(os.fstat(descriptor)))
 
     def watch() -> None:
         try:

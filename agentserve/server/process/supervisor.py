@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import os
@@ -19,13 +20,18 @@ from typing import Any
 
 import anyio
 
+from agentserve.core import forks
 from agentserve.core.backoff import Backoff
 from agentserve.core.problems import SetupError
 from agentserve.server.listeners import mqtt, unix
+from agentserve.server.process import children, grpc_forks
+from agentserve.server.process.exiting import kill_children, watchdog
+from agentserve.server.process.main import SIGNALS, handle_signals
 from agentserve.server.server import Server
 from agentserve.server.shared import Shared, claim_port
 from agentserve.server.telemetry import stderr
-from agentserve.transports.sockets import BACKLOG, bind_tcp
+from agentserve.server.telemetry.logs import tell_operator
+from agentserve.transports.sockets import BACKLOG, bind_tcp, withheld_at
 
 log = logging.getLogger("agentserve")
 
@@ -53,6 +59,7 @@ class BoundListeners:
             file = unix.claim_socket(settings.unix, server.catalog)
             stack.callback(file.close)
             self._unix = file.socket
+            stack.enter_context(withheld_at(self._unix.getsockname()))
         self.broker = mqtt.resolve_broker(settings, stack)
 
     def for_worker(self, index: int) -> Shared:
@@ -76,6 +83,7 @@ def _share(claimed: socket.socket, count: int, stack: ExitStack) -> list[socket.
         if family == socket.AF_INET6:
             each.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, only_v6)
         each.bind(address)
+    stack.enter_context(withheld_at(address))
     return shared
 
 
@@ -89,13 +97,24 @@ class Supervisor:
         self._banners: dict[int, str] = {}  # of the workers that have been ready
         self._all_ready = asyncio.Event()
         self._failure: str | None = None
+        self._signalled = False
 
-    async def run(self, on_ready: Callable[[str], None]) -> None:
+    def run(self, on_ready: Callable[[str], None]) -> None:
         """Until a signal. Raises SetupError if a worker cannot start the first time."""
+        grpc_forks.restore_environment()
+        try:
+            with asyncio.Runner() as runner:
+                runner.run(self._run(on_ready))
+        finally:
+            self._signalled = True
+            for number in SIGNALS:  # closing the loop has reset them
+                children.handle_signal(number, self._on_signal)
+
+    async def _run(self, on_ready: Callable[[str], None]) -> None:
         group = anyio.create_task_group()
         self._running = group.cancel_scope
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        self._loop = asyncio.get_running_loop()
+        handle_signals(self._loop, SIGNALS, self._on_signal)
         with ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="agentserve-workers-"))
             bound = BoundListeners(self._server, folder, stack)
@@ -116,11 +135,19 @@ class Supervisor:
         if self._failure is not None:
             raise SetupError(self._failure)
 
-    def _on_signal(self, number: int) -> None:
-        if self._running.cancel_called and number == signal.SIGINT:
+    def _on_signal(self, number: int, frame: object) -> None:
+        if not self._signalled:
+            self._signalled = True
+            self._loop.call_soon_threadsafe(self._begin_stopping)
+        elif number == signal.SIGINT:
             self._signal_all(signal.SIGKILL)
+            kill_children()
             stderr.drain(0.5)
             os._exit(128 + number)
+
+    def _begin_stopping(self) -> None:
+        settings = self._server.settings
+        watchdog.begin_drain(settings.grace, functools.partial(tell_operator, settings.log_format))
         self._running.cancel()
 
     async def _keep(self, bound: BoundListeners, index: int) -> None:
@@ -154,7 +181,8 @@ class Supervisor:
         self._processes[index] = process
         reader, writer = await asyncio.open_connection(sock=ours, limit=2**24)
         report: dict[str, str] = {}
-        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+        private = forks.withheld(forks.copies_of(os.fstat(ours.fileno())))
+        with private, contextlib.closing(writer), contextlib.suppress(ConnectionError):
             overrides = {"mqtt": bound.broker.url or "off"}  # in place of the operator's own settings
             # Not on the command line, which other users can read: settings hold passwords.
             orders = self._orders | {"overrides": overrides, "shared": dataclasses.asdict(shared)}

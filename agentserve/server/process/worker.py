@@ -8,8 +8,11 @@ import signal
 import socket
 import sys
 
+from agentserve.core import forks
 from agentserve.core.problems import SetupError
 from agentserve.server.banner import banner
+from agentserve.server.process import children, grpc_forks
+from agentserve.server.process.exiting import watchdog
 from agentserve.server.process.main import serve_until_signalled, stop_when_orphaned
 from agentserve.server.server import Server
 from agentserve.server.shared import Shared
@@ -21,7 +24,7 @@ from agentserve.server.tracebacks import print_users_traceback
 
 def main(descriptor: int) -> int:
     # A terminal sends Ctrl-C to every process, and the supervisor decides what it means.
-    signal.signal(signal.SIGINT, lambda number, frame: None)
+    children.handle_signal(signal.SIGINT, lambda number, frame: None)
     stderr.install()
     control = socket.socket(fileno=descriptor)
     control.setblocking(True)
@@ -30,6 +33,7 @@ def main(descriptor: int) -> int:
     shared = Shared(**orders["shared"])
     for inherited in filter(None, [descriptor, shared.http_descriptor, shared.unix_descriptor]):
         os.set_inheritable(inherited, False)  # or a skill's subprocess would keep the ports open
+        forks.withhold(forks.copies_of(os.fstat(inherited)))
     stop_when_orphaned(os.dup(descriptor))  # a copy, since `control` closes its own on return
 
     def report(**message: str) -> None:
@@ -37,6 +41,7 @@ def main(descriptor: int) -> int:
 
     try:
         begin_json_logs(orders["flags"])
+        grpc_forks.turn_off(orders["flags"])
         server = Server(load_agents(orders["target"]), **(orders["flags"] | orders["overrides"]))
         server.shared = shared
         serve_until_signalled(server, lambda: report(banner=banner(server.runtime)), signals=[signal.SIGTERM])
@@ -49,4 +54,5 @@ def main(descriptor: int) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1])))
+    with watchdog.program():
+        sys.exit(main(int(sys.argv[1])))

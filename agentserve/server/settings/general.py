@@ -9,6 +9,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, Field, model_validator
 
 from agentserve.core.limits import Limits
+from agentserve.core.loops import LoopName
 from agentserve.core.values.jsontext import DEPTH_CEILING
 from agentserve.server.settings.types import Count, Seconds, published_url
 
@@ -44,6 +45,7 @@ class ProcessSettings(BaseModel):
     state_dir: Path = Field(Path(".agentserve"), description="Folder for tasks, keys and the development CA.")
     workers: Count = Field(1, description="Processes that share the listeners and the store.")
     grace: float = Field(25, ge=0, description="Seconds that running calls get to finish at shutdown.")
+    loop: LoopName = Field("uvloop", description="uvloop, or asyncio for code that needs the standard loop.")
 
 
 class LimitSettings(BaseModel):

@@ -30,6 +30,7 @@ class ServerSettings(TypedDict, total=False):
     state_dir: _File
     workers: int
     grace: float
+    loop: Literal["uvloop", "asyncio"]
     store: str | None
     lease: float
     task_attempts: int

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
+from weakref import WeakSet
 
 from redis.asyncio import BlockingConnectionPool, ConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
-from agentserve.core import open_files
+from agentserve.core import forks, open_files
 from agentserve.core.problems import SetupError
 
 PATIENCE = 5
@@ -81,7 +83,20 @@ def connect(url: str, connections: int = 16) -> Redis:
         retry=Retry(NoBackoff(), 0),
     )
     pool.connection_class = _cancellable(pool.connection_class)
+    _pools.add(pool)
     return Redis.from_pool(pool)
+
+
+def descriptors_of(pools: Iterable[Any]) -> Iterator[int]:
+    """Those of the pools' open connections."""
+    for pool in pools:
+        for connection in (*pool._available_connections, *pool._in_use_connections):
+            if connection._writer is not None and not connection._writer.is_closing():
+                yield connection._writer.get_extra_info("socket").fileno()
+
+
+_pools: WeakSet[ConnectionPool] = WeakSet()
+forks.withhold(lambda: descriptors_of(_pools))
 
 
 class _Pool(BlockingConnectionPool):

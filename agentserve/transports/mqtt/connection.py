@@ -16,6 +16,7 @@ import ssl
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import aiomqtt
 import anyio
@@ -26,6 +27,7 @@ from paho.mqtt.properties import MalformedPacket, Properties  # type: ignore[att
 from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
+from agentserve.core import forks
 from agentserve.transports.brokered import BrokerError
 from agentserve.transports.mqtt.brokers import Broker
 from agentserve.transports.mqtt.messages import MqttMessage, Refusal
@@ -47,6 +49,11 @@ _BAD_CREDENTIALS = (0x86, 0x87)
 _LACKS = {0x84: "MQTT 5", 0x9A: "retained messages", 0x9B: "QoS 1"}
 _NO_SUBSCRIBERS = 0x10
 _TOO_LARGE = 0x95
+
+
+# A forked child's copy of a connection would keep the broker from publishing the Will of a server that died.
+_clients: WeakSet[Client] = WeakSet()
+forks.withhold(lambda: [opened.fileno() for client in _clients if (opened := client.socket())])
 
 
 class _ImmediateLoop:
@@ -121,6 +128,7 @@ class BrokerConnection(aiomqtt.Client):
         client._ssl_wrap_socket = self._shake_hands
         # Until `connect` is back from its thread, so that only the loop's own thread ever runs a hook.
         client.on_socket_open = client.on_socket_close = client.on_socket_register_write = None
+        _clients.add(client)
 
     async def connect(self, opened: socket.socket | None = None) -> None:
         """`opened` is a connection to the broker that has been dialled already."""
