@@ -17,8 +17,11 @@ from pathlib import Path
 from agentserve import Agent, Context
 
 FORK = multiprocessing.get_context("fork")
-STATE = "import os, signal; print(len(os.listdir('/dev/fd')), signal.getsignal(15), signal.getsignal(2).__name__)"
-kept = []
+STATE = """
+import psutil, signal
+bound = [each for each in psutil.Process().net_connections("all") if each.laddr]
+print(bound, signal.getsignal(15).name, signal.getsignal(2).__name__, signal.pthread_sigmask(0, []))
+"""
 
 
 def note(text):
@@ -163,7 +166,9 @@ def own_descriptors(port: int) -> str:
 
 @agent.skill
 async def programs() -> list[str]:
-    command = [sys.executable, "-S", "-c", STATE]
+    command = [sys.executable, "-c", STATE]
     child = await asyncio.create_subprocess_exec(*command, stdout=subprocess.PIPE)
     outputs = [(await child.communicate())[0], subprocess.check_output(command, close_fds=False)]
-    return [output.decode().strip() for output in outputs] + [json.dumps(os.getenv("GRPC_ENABLE_FORK_SUPPORT"))]
+    return [output.decode().strip() for output in outputs] + [
+        json.dumps(os.getenv("GRPC_ENABLE_FORK_SUPPORT"))
+    ]

@@ -50,7 +50,9 @@ def start(kind):
         case "brief-child":
             multiprocessing.Process(target=finish_when_released, name="encoder").start()
         case "daemon" | "child":
-            multiprocessing.Process(target=time.sleep, args=(600,), daemon=kind == "daemon", name=kind).start()
+            multiprocessing.Process(
+                target=time.sleep, args=(600,), daemon=kind == "daemon", name=kind
+            ).start()
         case "stubborn":
             ready = multiprocessing.Event()
             multiprocessing.Process(target=ignore_sigterm, args=(ready,), daemon=True, name=kind).start()

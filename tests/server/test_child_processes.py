@@ -4,20 +4,17 @@ import asyncio
 import contextlib
 import fcntl
 import json
-import multiprocessing
 import os
 import shutil
 import signal
 import socket
 import subprocess
-import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
 import pytest
 
-from agentserve import Agent, Server
 from agentserve.storage.files import exclusive
 from tests.support import wires
 from tests.support.processes import COMMAND, FREE_PORTS, ROOT, ServerProcess
@@ -56,8 +53,7 @@ async def test_a_child_has_none_of_the_server_s_signal_handling(run, stack, flag
     assert await wire.result("signalled", {"number": signal.SIGTERM}) == -15
     assert await wire.result("signalled", {"number": signal.SIGINT}) == 7
     assert await wire.result("at_once") == await wire.result("at_once_sync") == [-15] * 10
-    # Three standard descriptors, and the one that lists them.
-    assert await wire.result("programs") == ["4 0 default_int_handler"] * 2 + ["null"]
+    assert await wire.result("programs") == ["[] SIG_DFL default_int_handler set()"] * 2 + ["null"]
     assert (server.stop(), after_banner(server)) == (0, "")
 
 
@@ -94,8 +90,6 @@ async def test_a_child_that_outlives_a_killed_server_holds_nothing_of_it(
     http, grpc = port_of(server.addresses.http), port_of(server.addresses.grpc)
     addresses = [("127.0.0.1", http), ("127.0.0.1", grpc), server.addresses.unix]
     await until(lambda: all(map(refuses, addresses)), "the listeners to close")
-    if workers > 1:  # a worker closes its listeners a moment before it gives up their addresses
-        await until(lambda: (tmp_path / "notes.txt").exists() and (tmp_path / "notes.txt").read_text().count("atexit") == 2)
     successor = run(APP, *flags, "--port", http, "--grpc-port", grpc).ready()
     assert await (await dial(stack, successor, "grpc")).result("pools", {"method": "fork"}) == [9, 16]
     assert child.status() != psutil.STATUS_ZOMBIE
@@ -151,7 +145,9 @@ def test_an_mcp_client_sees_the_end_of_the_output_while_a_child_lives(tmp_path):
     ]
     pipe = subprocess.PIPE
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(ROOT)}, "start_new_session": True}
-    with subprocess.Popen([*COMMAND, "mcp", APP, "--grace", "90"], stdin=pipe, stdout=pipe, **options) as server:
+    with subprocess.Popen(
+        [*COMMAND, "mcp", APP, "--grace", "90"], stdin=pipe, stdout=pipe, **options
+    ) as server:
         try:
             output, _ = server.communicate("\n".join(lines).encode(), timeout=120)
             results = {reply["id"]: reply["result"] for reply in map(json.loads, output.splitlines())}
@@ -188,9 +184,12 @@ asyncio.run(main())
 
 
 def test_a_file_s_lock_ends_although_a_child_has_a_copy_of_its_descriptor(tmp_path):
-    with open(tmp_path / "log", "w") as file, open(tmp_path / "log") as other:
-        with subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[file.fileno()]):
-            with exclusive(file.fileno()), pytest.raises(BlockingIOError):
-                fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            file.close()
+    with (
+        open(tmp_path / "log", "w") as file,
+        open(tmp_path / "log") as other,
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[file.fileno()]),
+    ):
+        with exclusive(file.fileno()), pytest.raises(BlockingIOError):
             fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        file.close()
+        fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)

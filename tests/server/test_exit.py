@@ -146,14 +146,18 @@ def test_a_failed_start_exits_with_1_without_the_grace(run, env, workers):
 
 
 async def test_export_ends(command, notes):
-    exporting = command("export", APP, "site", "--public-url", "https://example.com", AT_IMPORT="thread child")
+    exporting = command(
+        "export", APP, "site", "--public-url", "https://example.com", AT_IMPORT="thread child"
+    )
     assert exporting.process.wait(90) == 0
     assert "the thread 'poller'" in exporting.stderr and notes()[-1] == "atexit on MainThread"
 
 
 def test_mcp_ends_with_its_input(notes, tmp_path):
     env = os.environ | {"PYTHONPATH": str(ROOT), "IN_LIFESPAN": "child aiosqlite"}
-    done = subprocess.run([*COMMAND, "mcp", APP, "--grace", "1"], input=b"", cwd=tmp_path, env=env, timeout=90)
+    done = subprocess.run(
+        [*COMMAND, "mcp", APP, "--grace", "1"], input=b"", cwd=tmp_path, env=env, timeout=90
+    )
     assert (done.returncode, notes()) == (0, ORDERLY)
 
 

@@ -12,12 +12,11 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn
 
 from agentserve.core import forks
-from agentserve.server.settings.environment import PREFIX
 from agentserve.server.telemetry import stderr
 
 Handler = Callable[[int, FrameType | None], object]
@@ -71,6 +70,8 @@ def _unblock_signals() -> None:
 
 
 def _in_child() -> None:
+    global _serving
+    serving, _serving = _serving, False
     try:
         signal.set_wakeup_fd(-1)
         for number, handler in _handlers.items():
@@ -78,7 +79,7 @@ def _in_child() -> None:
                 signal.signal(number, _DEFAULTS[number])
         frame = sys._getframe().f_back
         # multiprocessing and its forks exit from `_launch`, and are spared the cost of tracing.
-        if _serving and frame and frame.f_code.co_name != "_launch" and not forks.will_exec(frame):
+        if serving and frame and frame.f_code.co_name != "_launch" and not forks.will_exec(frame):
             _exit_on_return(frame)
     finally:
         _unblock_signals()
