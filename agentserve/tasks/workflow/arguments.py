@@ -9,16 +9,23 @@ from __future__ import annotations
 import array
 import hashlib
 import inspect
+import re
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
+from datetime import date, tzinfo
+from enum import Enum
+from functools import lru_cache
+from pathlib import PurePath
 from types import NoneType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from pydantic import SecretBytes, SecretStr
 from pydantic_core import to_jsonable_python
 
+from agentserve.tasks.workflow.classes import attributes_of
+from agentserve.tasks.workflow.forms import FORMS, layout_of
 from agentserve.tasks.workflow.snapshots import fields_of
 
 Reference = Callable[[], Any]
@@ -28,6 +35,7 @@ _DEEPEST_ARGUMENT = 24
 # An object with more values than this in it is more likely a service than data, and would hold up the loop.
 _MOST_VALUES = 20_000
 _BYTES_PER_VALUE = 256
+_LANGCHAIN_ID = re.compile("'id':'lc_[0-9a-f-]{36}'")
 
 
 class Contents(NamedTuple):
@@ -45,7 +53,15 @@ class _Opaque(Exception):
 
 def digest(value: Any, unseen: list[Any] | None = None) -> str:
     """Equal for equal data. Anything else counts only as its type, and is added to `unseen`."""
-    return hash_of(_Describer(([] if unseen is None else unseen).append).describe(value, _DEEPEST_ARGUMENT))
+    describer = _Describer(([] if unseen is None else unseen).append, random_ids=True)
+    return hash_of(describer.describe(value, _DEEPEST_ARGUMENT))
+
+
+def identity_of(value: Any, unseen: list[Any], recorded: Container[str]) -> str:
+    """`digest`, less the random ids that LangChain gives to messages, unless an older record has them."""
+    describer = _Describer(unseen.append)
+    identity = hash_of(describer.describe(value, _DEEPEST_ARGUMENT))
+    return exact if describer.dropped_ids and (exact := digest(value)) in recorded else identity
 
 
 class ContentReader:
@@ -75,7 +91,14 @@ class ContentReader:
 class _Describer:
     """`unseen` is told of each value whose description leaves something out."""
 
-    def __init__(self, unseen: Callable[[Any], object], spend: Callable[[Any], object] | None = None) -> None:
+    def __init__(
+        self,
+        unseen: Callable[[Any], object],
+        spend: Callable[[Any], object] | None = None,
+        random_ids: bool = False,
+    ) -> None:
+        self.dropped_ids = 0
+        self._random_ids = random_ids
         self._unseen = unseen
         self._spend = spend
 
@@ -92,7 +115,11 @@ class _Describer:
             pairs = (
                 f"{describe(key, depth - 1)}:{describe(item, depth - 1)}" for key, item in members.items()
             )
-            return "{" + ",".join(sorted(pairs)) + "}"
+            text = "{" + ",".join(sorted(pairs)) + "}"
+            if members is not value and not self._random_ids and _is_langchain(value.__class__):
+                text, dropped = _LANGCHAIN_ID.subn("'id':None", text)
+                self.dropped_ids += dropped
+            return text
         if isinstance(value, list | tuple | set | frozenset | deque):
             items = [describe(item, depth - 1) for item in value]
             return "[" + ",".join(sorted(items) if isinstance(value, set | frozenset) else items) + "]"
@@ -104,11 +131,21 @@ class _Describer:
             return self._type_of(value)
         if isinstance(value, SecretStr | SecretBytes):
             self._unseen(value)
-        return ascii(to_jsonable_python(value, fallback=self._type_of))
+        try:
+            return ascii(to_jsonable_python(value, fallback=self._type_of))
+        except (TypeError, ValueError):  # as for pandas's NaT, or a path that holds a lone surrogate
+            if isinstance(value, str | PurePath | Enum | date):
+                return ascii(str(value))
+            return self._type_of(value)
 
     def _type_of(self, value: Any) -> str:
         self._unseen(value)
         return type(value).__qualname__
+
+
+@lru_cache(maxsize=1024)
+def _is_langchain(kind: Any) -> bool:
+    return any(each.__module__.startswith("langchain_core.") for each in kind.__mro__)
 
 
 def bound_object(function: Any) -> Any:
@@ -153,10 +190,8 @@ def _is_array(value: Any) -> bool:
 
 
 def _array_state(value: Any, budget: int) -> Any:
-    if hasattr(value, "columns"):
-        return [value.columns, *(column for _, column in value.items())]
     if hasattr(value, "to_numpy"):
-        return [value.name, str(value.dtype), getattr(value, "index", None), value.to_numpy()]
+        return _taken_apart(value, budget)
     if isinstance(value, array.array):
         value = memoryview(value)
     if value.nbytes // _BYTES_PER_VALUE > budget:
@@ -167,6 +202,23 @@ def _array_state(value: Any, budget: int) -> Any:
     return [str(value.dtype), value.shape, items]
 
 
+def _taken_apart(value: Any, budget: int) -> Any:
+    """A library's value as a record has it, so that it is the same argument once it has been replayed."""
+    kind: Any = type(value)
+    if kind in _PLAIN:
+        return value
+    if kind in (list, tuple):
+        return [_taken_apart(item, budget) for item in value]
+    if kind is dict:
+        return {key: _taken_apart(item, budget) for key, item in value.items()}
+    tag = layout_of(kind).tag
+    if tag and FORMS[tag].library:
+        return [tag, _taken_apart(FORMS[tag].dump(value), budget)]
+    if tag in ("numpy.ndarray", "numpy.generic"):
+        return _taken_apart(_array_state(value, budget), budget)
+    return str(value) if isinstance(value, tzinfo) else value
+
+
 def _object_state(value: Any) -> Any:
     if isinstance(value, SimpleNamespace):
         return vars(value)
@@ -175,6 +227,14 @@ def _object_state(value: Any) -> Any:
     if (fields := fields_of(value)) is not None:
         return fields
     kind: Any = type(value)
+    layout = layout_of(kind)
+    if layout.tag and FORMS[layout.tag].library:
+        return _taken_apart(value, _MOST_VALUES)
+    if layout.fields is not None:  # of an attrs class, or a row, whose expired columns must not be loaded
+        held = attributes_of(value, layout.slots, ["_sa_instance_state", "_attrs_cached_hash"])
+        if not held:
+            raise _Opaque
+        return held
     if kind.__reduce_ex__ is not object.__reduce_ex__ or kind.__reduce__ is not object.__reduce__:
         raise _Opaque  # its own way of being copied may have effects
     _, _, state, items, pairs = value.__reduce_ex__(2)  # raises for state that is kept outside Python

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 from pydantic_core import PydanticCustomError, ValidationError
 
-from agentserve.tasks.workflow import snapshots
+from agentserve.tasks.workflow import classes, snapshots
+from agentserve.tasks.workflow.libraries import responses
 
 
 class _Limits(NamedTuple):
@@ -129,6 +130,9 @@ class _Writer(snapshots.SnapshotWriter):
             return ["stand-in", value._record]
         if issubclass(kind, BaseException) and depth > 0:
             return ["error", self.error(value, depth - 1)]
+        if response := _attempt(responses.dump_response, value):
+            request = self._part(_attempt(getattr, value, "request"), message, 0)
+            return ["response", ["list", [request, *(self._part(part, message, 0) for part in response)]]]
         frozen: list[Any] | None = _attempt(self._whole, value)
         if frozen:
             return frozen
@@ -176,18 +180,18 @@ def _message(error: BaseException) -> str:
 
 def _path(error: BaseException) -> list[Any]:
     kind = type(error)
-    return snapshots.path_of(kind.__bases__[0] if _MESSAGE in vars(kind) else kind)
+    return classes.path_of(kind.__bases__[0] if _MESSAGE in vars(kind) else kind)
 
 
 def _importable_bases(kind: type) -> list[Any]:
     """Those of a class that has no path of its own, as one that a library makes at run time; or else none."""
-    if snapshots.is_importable(kind) or _MESSAGE in vars(kind):
+    if classes.is_importable(kind) or _MESSAGE in vars(kind):
         return []
-    return [snapshots.path_of(base) for base in kind.__mro__ if snapshots.is_importable(base)]
+    return [classes.path_of(base) for base in kind.__mro__ if classes.is_importable(base)]
 
 
 def _slots(kind: type) -> dict[str, Any]:
-    slots = snapshots.slots_of(kind, BaseExceptionGroup)
+    slots = classes.slots_of(kind, BaseExceptionGroup)
     if issubclass(kind, AttributeError):
         slots.pop("obj", None)  # any object at all, which the skill never chose to put there
     if issubclass(kind, OSError):
@@ -196,7 +200,7 @@ def _slots(kind: type) -> dict[str, Any]:
 
 
 def _attributes(error: BaseException) -> dict[str, Any]:
-    return snapshots.attributes_of(error, _slots(type(error)), [_MESSAGE])
+    return classes.attributes_of(error, _slots(type(error)), [_MESSAGE])
 
 
 def _members(group: BaseExceptionGroup[Any], most: int, depth: int) -> list[BaseException]:
@@ -245,7 +249,7 @@ class _Reader(snapshots.SnapshotReader):
                 with suppress(AttributeError, TypeError):  # a slot may be read-only
                     # An empty slot of OSError reads as None, but one that holds None shows in the message.
                     if item is not None or name not in slots or not _holds_none(error, slots[name]):
-                        snapshots.set_attributes(error, slots, {name: item})
+                        classes.set_attributes(error, slots, {name: item})
             if cause is not None:
                 _CAUSE.__set__(error, cause)
             return error
@@ -280,9 +284,9 @@ class _Reader(snapshots.SnapshotReader):
 
         def create(kind: Any) -> Any:
             try:
-                return snapshots.new(kind)
+                return classes.new(kind)
             except TypeError:
-                return snapshots.new(kind, *args)
+                return classes.new(kind, *args)
 
         return create
 
@@ -296,6 +300,8 @@ class _Reader(snapshots.SnapshotReader):
         try:
             if tag in _CONTAINERS:
                 return _CONTAINERS[tag](map(self._part, content))
+            if tag == "response":
+                return responses.load_response(*self._part(content))
             return self.error(content) if tag == "error" else self.thaw(content)
         except Exception:  # its class is gone, which need not matter to whoever catches the exception
             return StandIn({"type": "object", "scalars": {}}, {})

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from agentserve.core.definition import callables
 from agentserve.core.ports import Activity
 from agentserve.core.problems import Problem, quoted
-from agentserve.tasks.workflow.arguments import ContentReader, Contents, bound_object, digest, hash_of
+from agentserve.tasks.workflow.arguments import ContentReader, Contents, bound_object, hash_of, identity_of
 from agentserve.tasks.workflow.records import PREFIX, StepRecord
 
 Flow = asyncio.Task[Any] | threading.Thread
@@ -73,6 +73,7 @@ class Matcher:
 
     def __init__(self, records: Collection[StepRecord], caught_up: Callable[[], Awaitable[None]]) -> None:
         self._caught_up = caught_up
+        self._identities = {record.name.rpartition(PREFIX)[2].partition(":")[0] for record in records}
         self._groups: defaultdict[str, _Group] = defaultdict(_Group)
         self._changing: set[tuple[str, ...]] = set()  # types of objects whose content was seen to change
         # Format 1 kept no contents, so a group that it began is matched by counting alone.
@@ -96,6 +97,7 @@ class Matcher:
     def place(self, activity: Activity, previous: Place) -> Place:
         """Safe on any thread."""
         step, unseen = activity.step, list[Any]()
+        digest = functools.partial(identity_of, recorded=self._identities)
         if step.key is not None:
             identity = digest([activity.kind, step.name, step.key], unseen)
         elif activity.function is None:

@@ -1,7 +1,7 @@
 """Steps' values as JSON that keeps their types.
 
-Unlike pickle, reading one calls nothing that the record chooses. It builds only models, dataclasses,
-enumerations, Pydantic's value types, and the types in `_FORMS` with their subclasses.
+Unlike pickle, reading one calls nothing that the record chooses. It builds only models, dataclasses, attrs
+classes, rows, enumerations, Pydantic's value types, and the types in `forms.FORMS` with their subclasses.
 
 Anything but a JSON scalar is a list that starts with a tag. Records outlive deploys, so a tag keeps its meaning.
 """
@@ -10,25 +10,33 @@ from __future__ import annotations
 
 import base64
 import dataclasses
-import importlib
 import json
 import re
-import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from datetime import UTC, datetime, time, timedelta, timezone
-from decimal import Decimal
+from datetime import UTC, datetime, time, timezone
 from enum import Enum
 from functools import cached_property, lru_cache
-from operator import attrgetter
-from types import BuiltinFunctionType, MemberDescriptorType, NoneType
-from typing import Any, NamedTuple
+from types import NoneType
+from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
+from pydantic_core import PydanticUndefined
 
 from agentserve.core.problems import quoted
-from agentserve.tasks.workflow import third_party
+from agentserve.tasks.workflow import classes
+from agentserve.tasks.workflow.classes import (
+    attributes_of,
+    imported,
+    loaded,
+    native_bases,
+    new,
+    path_of,
+    set_attributes,
+)
+from agentserve.tasks.workflow.forms import ARRAY, FORMS, SECRET, Form, Layout, dataclass_fields, layout_of
+from agentserve.tasks.workflow.libraries import rows
 
 _PLAIN = frozenset({NoneType, bool, float})
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
@@ -36,19 +44,19 @@ _PLAIN_SEQUENCES = frozenset({list, tuple, set, frozenset})
 _MAPPINGS: dict[str, Any] = {"OrderedDict": OrderedDict, "Counter": lambda pairs: Counter(dict(pairs))}
 # JSON would join these two code points into one.
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
+_CACHED_HASH = "_attrs_cached_hash"  # which is another in each process
 _LONGEST_INT = 2000  # bits; Python may refuse to write or read more as decimal digits
 _REMEDY = "Return plain data, a dataclass or a Pydantic model instead."
 _REMEDIES = {
     "numpy": "Return a plain array, as from numpy.asarray(), with one of NumPy's own dtypes instead.",
-    "pandas": "Return plain data instead, as from to_dict(), to_list() or to_pydatetime().",
+    "pandas": "Return a plain DataFrame or Series instead, with pandas's own dtypes.",
+    "sqlalchemy": "Return rows instead, as from all(), one() or scalars().all().",
+    "PIL": "Return image.copy() instead, with only plain data in its info, or the file's bytes.",
+    **dict.fromkeys(
+        ("openai", "anthropic"), "Return its content instead, as from parse(), read() or list()."
+    ),
+    **dict.fromkeys(("dateutil", "pytz"), "Use zoneinfo.ZoneInfo(name) or datetime.timezone instead."),
 }
-# Our classes that users are handed but do not import: the path that records have for each, and where it is now.
-_MOVED = {
-    ("agentserve.client.formats", "Translated"): ("agentserve.client.resolving.documents", "Translated"),
-    ("agentserve.client.resolution", "Step"): ("agentserve.client.errors", "ResolveStep"),
-    ("agentserve.core.extras", "MissingExtra"): ("agentserve.core.problems", "MissingExtra"),
-}
-_RECORDED_AS = {now: recorded for recorded, now in _MOVED.items()}
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -81,130 +89,6 @@ def thaw(text: bytes) -> Any:
         raise
     except Exception as error:
         raise ValueError(f"{type(error).__name__}: {error}") from error
-
-
-# Types that are kept as their content
-
-
-def _construct(base: Any, kind: Any, *content: Any) -> Any:
-    return base.__new__(kind, *content)
-
-
-def _initialise(base: Any, kind: Any, *content: Any) -> Any:
-    built = base.__new__(kind)
-    base.__init__(built, *content)
-    return built
-
-
-def _load_mapping(base: Any, kind: Any, items: dict[Any, Any], factory: Any = None) -> Any:
-    built = _initialise(base, kind, *([factory] if base is defaultdict else []))
-    for key, item in items.items():
-        base.__setitem__(built, key, item)
-    return built
-
-
-def _load_clock(base: Any, kind: Any, fold: int, *content: Any) -> Any:
-    return base.__new__(kind, *content, fold=fold)
-
-
-def _load_timezone(base: Any, kind: Any, *content: Any) -> Any:
-    return timezone(*content) if content else UTC
-
-
-class _Form(NamedTuple):
-    """How a type is taken apart and put together, without the methods that a subclass may have replaced."""
-
-    dump: Callable[[Any], tuple[Any, ...]] = lambda value: ()
-    load: Callable[..., Any] = _construct  # takes the type, the subclass, and what `dump` gave
-    covered: tuple[str, ...] = ()  # attributes that `load` sets
-
-
-_DAY = ("year", "month", "day")
-_CLOCK = ("hour", "minute", "second", "microsecond", "tzinfo")
-_TEXT = _Form(lambda value: (str.__str__(value),))
-_BYTES = _Form(lambda value: (bytes(memoryview(value)),))
-_SECRET = _Form(lambda value: (value.get_secret_value(),), _initialise, ("_secret_value",))
-_ARRAY = _Form(third_party.dump_array, third_party.load_array, ("real", "imag"))
-# Listed by name, so that none is imported before it is needed. The name is also the tag.
-_FORMS = {
-    "builtins.int": _Form(lambda value: (hex(int.__int__(value)), 16)),
-    "builtins.float": _Form(lambda value: (float.__float__(value),)),
-    "builtins.complex": _Form(attrgetter("real", "imag")),
-    "builtins.str": _TEXT,
-    "builtins.bytes": _BYTES,
-    "builtins.bytearray": _Form(_BYTES.dump, _initialise),
-    "builtins.range": _Form(attrgetter("start", "stop", "step")),
-    "builtins.tuple": _Form(lambda value: (list(tuple.__iter__(value)),)),
-    "builtins.list": _Form(lambda value: (list.copy(value),), _initialise),
-    "builtins.set": _Form(lambda value: (list(set.__iter__(value)),), _initialise),
-    "builtins.frozenset": _Form(lambda value: (list(frozenset.__iter__(value)),)),
-    "builtins.dict": _Form(lambda value: (dict(dict.items(value)),), _load_mapping),
-    "collections.OrderedDict": _Form(lambda value: (dict(OrderedDict.items(value)),), _load_mapping),
-    "collections.defaultdict": _Form(
-        lambda value: (dict(dict.items(value)), value.default_factory), _load_mapping
-    ),
-    "collections.deque": _Form(lambda value: (list(deque.__iter__(value)), value.maxlen), _initialise),
-    "collections.ChainMap": _Form(),
-    "collections.UserDict": _Form(),
-    "collections.UserList": _Form(),
-    "collections.UserString": _Form(),
-    "types.SimpleNamespace": _Form(),
-    "array.array": _Form(lambda value: (value.typecode, value.tolist())),
-    "re.Pattern": _Form(attrgetter("pattern", "flags"), lambda base, kind, *content: re.compile(*content)),
-    "decimal.Decimal": _Form(lambda value: (Decimal.__str__(value),)),
-    "fractions.Fraction": _Form(attrgetter("numerator", "denominator")),
-    "uuid.UUID": _Form(lambda value: (value.hex,), _initialise),
-    "datetime.datetime": _Form(attrgetter("fold", *_DAY, *_CLOCK), _load_clock),
-    "datetime.time": _Form(attrgetter("fold", *_CLOCK), _load_clock),
-    "datetime.date": _Form(attrgetter(*_DAY)),
-    "datetime.timedelta": _Form(
-        lambda value: tuple(
-            vars(timedelta)[unit].__get__(value) for unit in ("days", "seconds", "microseconds")
-        )
-    ),
-    "datetime.timezone": _Form(lambda value: () if value is UTC else value.__getinitargs__(), _load_timezone),
-    "zoneinfo.ZoneInfo": _Form(lambda value: (str.__str__(value.key),)),
-    "pydantic_core.TzInfo": _Form(lambda value: (value.utcoffset(None).total_seconds(),)),
-    "dateutil.tz.tzutc": _Form(load=lambda base, kind: base()),
-    "dateutil.tz.tzoffset": _Form(
-        lambda value: (value.tzname(None), value.utcoffset(None)), _initialise, ("_name", "_offset")
-    ),
-    "pydantic.Secret": _SECRET,
-    "pydantic.SecretStr": _SECRET,
-    "pydantic.SecretBytes": _SECRET,
-    "numpy.ndarray": _ARRAY,
-    "numpy.generic": _ARRAY,
-    "numpy.str_": _TEXT,
-    "numpy.bytes_": _BYTES,
-}
-
-
-class _Layout(NamedTuple):
-    """What there is to record in a class's instances."""
-
-    tag: str | None  # of the nearest base in `_FORMS`
-    base: Any
-    fields: dict[str, Any] | None  # of a model, a dataclass or a named tuple
-    slots: dict[str, Any]
-    table: bool
-
-
-@lru_cache(maxsize=1024)
-def _layout(kind: Any) -> _Layout:
-    loaded = {_loaded(*tag.rsplit(".", 1)): tag for tag in _FORMS}
-    base = next((each for each in kind.__mro__ if each in loaded), object)
-    fields: dict[str, Any] | None = None
-    if issubclass(kind, BaseModel):
-        base, fields = BaseModel, kind.model_fields
-    elif base is object and dataclasses.is_dataclass(kind):
-        fields = _dataclass_fields(kind)
-    elif base is tuple and hasattr(kind, "_asdict") and hasattr(kind, "_fields"):
-        fields = dict.fromkeys(kind._fields)
-    return _Layout(loaded.get(base), base, fields, slots_of(kind, base), third_party.is_table(kind))
-
-
-def _dataclass_fields(kind: Any) -> dict[str, Any]:
-    return {field.name: field for field in dataclasses.fields(kind)}
 
 
 # Writing
@@ -268,12 +152,12 @@ class SnapshotWriter:
                 raise _too_deep(value)
             self._open.add(identity)
             try:
-                layout = _layout(kind)
+                layout = layout_of(kind)
                 if issubclass(kind, Enum):
                     return self._member(value)
                 if layout.fields is not None:
                     return self._fields(value, layout, layout.fields)
-                return self._formed(value, layout, _FORMS[layout.tag]) if layout.tag else self._adapted(value)
+                return self._formed(value, layout, FORMS[layout.tag]) if layout.tag else self._adapted(value)
             finally:
                 self._open.remove(identity)
         except (_Refusal, RecursionError, KeyboardInterrupt):
@@ -284,7 +168,7 @@ class SnapshotWriter:
     def _path(self, kind: type) -> list[Any]:
         if (path := self._paths.get(kind)) is None:
             path = path_of(kind)
-            named = _loaded(*path[:2])
+            named = loaded(*path[:2])
             if path in self._paths.values() or (
                 len(path) == 2 and isinstance(named, type) and named is not kind
             ):
@@ -311,25 +195,31 @@ class SnapshotWriter:
             return ["member", value._name_, self._path(kind)]
         return ["value", self.freeze(value._value_), self._path(kind)]
 
-    def _fields(self, value: Any, layout: _Layout, declared: dict[str, Any]) -> Any:
+    def _fields(self, value: Any, layout: Layout, declared: dict[str, Any]) -> Any:
         """By name, so that a later deploy may add a field that has a default."""
         kind: Any = type(value)
         details = {}
         if layout.table:
-            row = self._row(value)
+            row = self._row(value, tolerant=layout.base is BaseModel or dataclasses.is_dataclass(kind))
             state, details["row"] = row.values, self.freeze((row.identity, row.changed))
         else:
             state = attributes_of(value, layout.slots)
+        if _CACHED_HASH in state:
+            state[_CACHED_HASH] = None
         given, fields = [], state
         if layout.base is BaseModel:
             given = sorted(value.__pydantic_fields_set__)
             if (extra := value.__pydantic_extra__) or (extra is None) == _allows_extra(kind):
                 details["extra"] = self.freeze(extra)
+            if (generic := classes.type_arguments(kind)) is not None:
+                details["generic"] = generic
+            if kind.__private_attributes__:
+                self._warn_of_private(value)
         elif layout.base is tuple:
             fields = dict(zip(declared, tuple.__iter__(value), strict=True))
         elif not layout.table:
             fields = {name: getattr(value, name) for name in declared if _is_set(value, name)}
-            if (native := _native_bases(kind)[0]) is not object:
+            if (native := native_bases(kind)[0]) is not object:
                 self.warnings.append(
                     f"An instance of {kind.__qualname__} comes back without what its base {native.__name__} holds. "
                     "Return a dataclass that has no such base."
@@ -363,15 +253,36 @@ class SnapshotWriter:
             self._optional = False
         return frozen
 
-    def _row(self, value: Any) -> third_party.Row:
+    def _warn_of_private(self, model: Any) -> None:
+        """Of those that nothing sets again, such as the client in a page of an SDK's results."""
+        kind, held = type(model), getattr(model, "__pydantic_private__", None) or {}
+        if model.model_post_init.__name__ != "init_private_attributes":
+            return
+        for name, private in kind.__private_attributes__.items():
+            if name in held and private.default is PydanticUndefined and private.default_factory is None:
+                remedy = "list(page) or page.data" if hasattr(kind, "has_next_page") else "it in a field"
+                self.warnings.append(
+                    f"An instance of {kind.__qualname__} comes back without private attributes such as {name!r}. "
+                    f"Return {remedy}."
+                )
+                return
+
+    def _row(self, value: Any, tolerant: bool) -> rows.Row:
+        """Only the kinds of row that tasks already depend on may lose their relationships."""
         try:
-            row = third_party.read_row(value)
+            row = rows.read_row(value)
         except Exception as error:
             raise _Refusal(
                 value,
                 f"is a row whose fields have expired and cannot be loaded ({type(error).__name__})",
                 "Call session.refresh(row) after the commit, or open the session with expire_on_commit=False.",
             ) from None
+        if row.relationships and not tolerant:
+            raise _Refusal(
+                value,
+                f"is a row whose loaded relationship {row.relationships[0]!r} would not come back",
+                f"Return the related rows beside it, after session.expire(row, {row.relationships}).",
+            )
         self.warnings += [
             f"A row of {type(value).__qualname__} comes back without its loaded relationship {name!r}. "
             "Return the related rows beside it, or add it to a session to load them again."
@@ -379,7 +290,7 @@ class SnapshotWriter:
         ]
         return row
 
-    def _formed(self, value: Any, layout: _Layout, form: _Form) -> Any:
+    def _formed(self, value: Any, layout: Layout, form: Form) -> Any:
         content, warned = form.dump(value), len(self.warnings)
         if layout.base is datetime or layout.base is time:
             content = (*content[:-1], self._zone(value))
@@ -391,17 +302,27 @@ class SnapshotWriter:
                 return self._as_plain(value)
             if hasattr(type(value), "__get_pydantic_core_schema__"):
                 return self._adapted(value)
-            if form is _ARRAY:  # such as a masked array, whose attributes would tell its user nothing
+            if form is ARRAY:  # such as a masked array, whose attributes would tell its user nothing
                 raise _Refusal(value) from None
             raise
         if layout.base is defaultdict:
             return [layout.tag, [self.freeze(content[0]), self._factory(content[1])], *own]
         return [layout.tag, list(map(self.freeze, content)), *own]
 
-    def _own(self, value: Any, layout: _Layout, form: _Form, content: tuple[Any, ...]) -> list[Any]:
+    def _own(self, value: Any, layout: Layout, form: Form, content: tuple[Any, ...]) -> list[Any]:
         """The class and the attributes, unless the form says it all."""
         kind = type(value)
         attributes = attributes_of(value, layout.slots, form.covered)
+        if form.library:
+            rebuilt = form.load(layout.base, layout.base, *content)
+            if type(rebuilt) is not kind:
+                raise _Refusal(value)
+            added = {
+                name: item
+                for name, item in attributes.items()
+                if name[0] != "_" and not hasattr(rebuilt, name)
+            }
+            return [None, self._named(added)] if added else []
         if kind is layout.base and not attributes:
             return []
         try:  # a subclass that is written in C holds more than its base can see
@@ -415,7 +336,7 @@ class SnapshotWriter:
             return [self._path(kind), None]
         return [
             self._path(kind),
-            self._others(kind, attributes) if form is _SECRET else self._named(attributes),
+            self._others(kind, attributes) if form is SECRET else self._named(attributes),
         ]
 
     def _as_plain(self, value: Any) -> Any:
@@ -431,7 +352,7 @@ class SnapshotWriter:
     def _zone(self, value: Any) -> Any:
         zone = value.tzinfo
         kind: Any = type(zone)
-        if zone is None or zone is UTC or (_layout(kind).base is kind and getattr(zone, "key", True)):
+        if zone is None or zone is UTC or (layout_of(kind).base is kind and getattr(zone, "key", True)):
             return zone
         self.warnings.append(
             f"A time zone of type {kind.__qualname__} comes back as a fixed offset, without daylight saving. "
@@ -448,7 +369,7 @@ class SnapshotWriter:
         if isinstance(factory, type):
             return ["class", self._path(factory)]
         path = [getattr(factory, "__module__", None) or "", getattr(factory, "__qualname__", "")]
-        if _loaded(*path) == factory:
+        if loaded(*path) == factory:
             return ["function", path]
         self.warnings.append(
             "A defaultdict comes back without its factory, which has no name to be found by. "
@@ -481,7 +402,7 @@ class SnapshotWriter:
 def _is_same(value: Any, back: Any) -> bool:
     """Many classes have no `__eq__`, and an `__eq__` may overlook public attributes."""
     kind: Any = type(value)
-    before, after = (attributes_of(each, _layout(kind).slots) for each in (value, back))
+    before, after = (attributes_of(each, layout_of(kind).slots) for each in (value, back))
     if kind.__eq__ is object.__eq__:
         return before == after
     public = [name for name in before if name[0] != "_" and not hasattr(kind, name)]
@@ -517,7 +438,7 @@ class SnapshotReader:
         tag, content, *rest = frozen
         if tag in _SEQUENCES:
             return _SEQUENCES[tag](map(self.thaw, content))
-        if tag in _FORMS:
+        if tag in FORMS:
             return self._formed(tag, content, *rest)
         match tag:
             case "dict":
@@ -537,7 +458,7 @@ class SnapshotReader:
             case "class":
                 return self.find_class(content)
             case "function":
-                if not callable(found := _imported(*content)):
+                if not callable(found := imported(*content)):
                     raise LookupError(f"the function {content[1]} no longer exists in {content[0]}")
                 return found
         raise ValueError(f"the tag {tag!r} is unknown")
@@ -550,7 +471,15 @@ class SnapshotReader:
             if generic and issubclass(origin := self.find_class(generic[0]), BaseModel):
                 self._classes[key] = origin[tuple(map(self.find_class, generic[1:]))]
             else:
-                self._classes[key] = _find_class(module, name)
+                self._classes[key] = _find_class_or_origin(module, name)
+        return self._classes[key]
+
+    def _generic(self, described: list[Any], path: list[Any]) -> Any:
+        if (key := repr([described, path])) not in self._classes:
+            try:
+                self._classes[key] = classes.make_type(described)
+            except Exception:
+                self._classes[key] = self.find_class(path)
         return self._classes[key]
 
     def _named(self, members: dict[str, Any]) -> dict[str, Any]:
@@ -561,28 +490,29 @@ class SnapshotReader:
         kind = self.find_class(path) if path else base
         if not issubclass(kind, base):
             raise TypeError(f"{kind.__name__} is no longer a {base.__name__}")
-        built = _FORMS[tag].load(base, kind, *map(self.thaw, content))
+        built = FORMS[tag].load(base, kind, *map(self.thaw, content))
         if attributes:
-            set_attributes(built, _layout(kind).slots, self._named(attributes))
+            set_attributes(built, layout_of(kind).slots, self._named(attributes))
         elif path and attributes is None:
             object.__setattr__(built, "__dict__", built)
         return built
 
     def _fields(self, content: dict[str, Any], path: list[Any], given: list[str], details: Any = None) -> Any:
         """Validators and `__post_init__` have had their turn, and a second one might change the value."""
-        kind, details = self.find_class(path), details or {}
-        layout, recorded = _layout(kind), self._named(content)
+        details = details or {}
+        kind = self._generic(details["generic"], path) if "generic" in details else self.find_class(path)
+        layout, recorded = layout_of(kind), self._named(content)
         # Older records have this tag for any dataclass, and for any tuple with `_asdict`.
         if layout.fields is None and layout.base is tuple and hasattr(kind, "_asdict"):
             return kind(**recorded)
-        declared = _dataclass_fields(kind) if layout.fields is None else layout.fields
+        declared = dataclass_fields(kind) if layout.fields is None else layout.fields
         fields, unknown = _fit(kind, declared, recorded, details.get("unset", ()))
         if layout.base is tuple:
             if unknown:
                 raise TypeError(f"{kind.__name__} no longer has the field {min(unknown)!r}")
             built = tuple.__new__(kind, [fields[name] for name in declared])
         else:
-            built = third_party.new_row(kind) if layout.table else new(kind)
+            built = rows.new_row(kind) if layout.table else new(kind)
         if layout.base is BaseModel:
             extra = unknown if _allows_extra(kind) else None
             _fill_model(built, fields, given, self.thaw(details["extra"]) if "extra" in details else extra)
@@ -596,7 +526,7 @@ class SnapshotReader:
         if "attributes" in details:
             set_attributes(built, layout.slots, self._named(details["attributes"]))
         if layout.table:
-            third_party.attach_row(built, self.thaw(details.get("row")))
+            rows.attach_row(built, self.thaw(details.get("row")))
         return built
 
     def _set_private(self, model: Any, content: dict[str, Any], given: list[str]) -> None:
@@ -610,6 +540,16 @@ class SnapshotReader:
                 if SnapshotWriter().freeze(vars(model)[name]) == content[name]:
                     continue
             vars(model)[name] = self.thaw(content[name])
+
+
+def _find_class_or_origin(module: str, name: str) -> Any:
+    """A generic model that cannot be made again gives way to its origin, whose instances are equal to its own."""
+    try:
+        return classes.find_class(module, name)
+    except LookupError:
+        if "[" not in name:
+            raise
+    return classes.find_class(module, name.partition("[")[0])
 
 
 def _fill_model(model: Any, fields: dict[str, Any], given: list[str], extra: dict[str, Any] | None) -> None:
@@ -651,9 +591,6 @@ def _fit(
     return fields, unknown
 
 
-# Instances and their classes
-
-
 def fields_of(value: Any) -> dict[str, Any] | None:
     """The fields of a model, a dataclass or a named tuple. Stored step identities depend on the result."""
     if isinstance(value, BaseModel):
@@ -663,122 +600,6 @@ def fields_of(value: Any) -> dict[str, Any] | None:
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return dict(value._asdict())
     return None
-
-
-def slots_of(kind: type, base: type) -> dict[str, Any]:
-    """The descriptors of what a class stores outside `__dict__`, beyond what `base` does."""
-    return {
-        name: member
-        for each in reversed(kind.__mro__)
-        if each not in base.__mro__
-        for name, member in vars(each).items()
-        if isinstance(member, MemberDescriptorType) and name not in ("__dict__", "__weakref__")
-    }
-
-
-def attributes_of(value: Any, slots: dict[str, Any], without: Iterable[str] = ()) -> dict[str, Any]:
-    """What an instance stores in `__dict__` and in these slots."""
-    attributes = dict(getattr(value, "__dict__", ())) if type(value).__dictoffset__ else {}
-    for name, slot in slots.items():
-        with suppress(AttributeError):
-            attributes[name] = slot.__get__(value)
-    for name in ("__orig_class__", *without):  # `typing` leaves the first on instances of generic classes
-        attributes.pop(name, None)
-    return attributes
-
-
-def set_attributes(value: Any, slots: dict[str, Any], attributes: dict[str, Any]) -> None:
-    """The reverse of `attributes_of`, which passes by `__setattr__` and properties."""
-    for name, item in attributes.items():
-        if name in slots:
-            slots[name].__set__(value, item)
-        else:
-            vars(value)[name] = item
-
-
-def new(kind: type, *args: Any) -> Any:
-    """An instance, made without any `__new__` or `__init__` that is written in Python."""
-    for base in _native_bases(kind):
-        with suppress(TypeError):  # of several bases, Python lets only one make the instance
-            return base.__new__(kind, *args)
-    raise TypeError(f"{kind.__name__} cannot be rebuilt")
-
-
-@lru_cache(maxsize=1024)
-def _native_bases(kind: Any) -> list[Any]:
-    return [each for each in kind.__mro__ if isinstance(vars(each).get("__new__"), BuiltinFunctionType)]
-
-
-def path_of(kind: type) -> list[Any]:
-    """A class's module and name. A generic model's parts follow, since a new process may not have made it."""
-    now = (_home_of(kind), kind.__qualname__)
-    path = list(_RECORDED_AS.get(now, now))
-    generic = getattr(kind, "__pydantic_generic_metadata__", None)
-    if generic and generic["origin"] and all(isinstance(each, type) for each in generic["args"]):
-        return [*path, *map(path_of, (generic["origin"], *generic["args"]))]
-    return path
-
-
-def is_importable(kind: type) -> bool:
-    """Whether a new process can find the class by its module and name."""
-    return _loaded(*path_of(kind)[:2]) is kind
-
-
-def _home_of(kind: type) -> str:
-    """Our package or a standard one, if it exports the class: the module inside it changes between versions."""
-    package = kind.__module__.partition(".")[0]
-    lasting = package == "agentserve" or package in sys.stdlib_module_names
-    exported = lasting and getattr(sys.modules.get(package), kind.__qualname__, None) is kind
-    return package if exported else kind.__module__
-
-
-def _loaded(module: str, name: str) -> Any:
-    module, name = _MOVED.get((module, name), (module, name))
-    found: Any = sys.modules.get(module)
-    for part in name.split("."):
-        found = getattr(found, part, None)
-    return found
-
-
-def _imported(module: str, name: str) -> Any:
-    with suppress(ImportError):
-        importlib.import_module(_MOVED.get((module, name), (module, name))[0])
-    found = _loaded(module, name)
-    return _loaded(_present_name(module), name) if found is None else found
-
-
-def _present_name(module: str) -> str:
-    """A file that was served as the script `app` may now be `shop.app`, or `app.app`."""
-    inner = (name for name in [*sys.modules] if name.startswith(f"{module}.") and name.endswith(f".{module}"))
-    return next(inner, None) or getattr(sys.modules.get(module), "__name__", module)
-
-
-# The base of each class that had to be searched for. The class itself may be defined anew at any time.
-_bases: dict[tuple[str, str], tuple[str, str]] = {}
-
-
-def _find_class(module: str, name: str) -> Any:
-    if isinstance(found := _imported(module, name), type):
-        return found
-    # One that was defined in a function, or made from a generic model, has no path.
-    path = (module, name)
-    if base := _bases.pop(path, None):
-        with suppress(LookupError):
-            for kind in reversed(type.__subclasses__(_find_class(*base))):
-                if kind.__qualname__ == name and kind.__module__ == module:
-                    _bases[path] = base
-                    return kind
-    unvisited: list[type] = [object]
-    while unvisited:
-        kind = unvisited.pop()  # subclasses are listed oldest first
-        if kind.__qualname__ == name and kind.__module__ == module:
-            _bases[path] = (kind.__bases__[0].__module__, kind.__bases__[0].__qualname__)
-            return kind
-        unvisited += type.__subclasses__(kind)
-    if (present := _present_name(module)).count(".") > module.count("."):
-        with suppress(LookupError):
-            return _find_class(present, name)
-    raise LookupError(f"the type {name} no longer exists in {module}")
 
 
 @lru_cache(maxsize=256)

@@ -150,7 +150,7 @@ def test_a_message_that_cannot_be_computed_again_takes_a_subclass():
         assert str(back) == "db, port 5432" and back.connection.host == "db"
 
 
-def test_a_failed_http_call_keeps_its_status_and_no_headers():
+def test_a_failed_http_call_keeps_its_response_and_no_credentials():
     request = httpx.Request("POST", "https://example.com/a", headers={"X-Key": "hush"}, content="hush")
     response = httpx.Response(404, request=request, headers={"Set-Cookie": "hush"}, text="No such thing")
     error = raised(response.raise_for_status)
@@ -164,9 +164,9 @@ def test_a_failed_http_call_keeps_its_status_and_no_headers():
     assert back.response.is_client_error
     assert b"hush" not in freeze(error) and b"aHVzaA" not in freeze(error)
     with pytest.raises(
-        AttributeError, match=r"Response .* no 'headers'\. Catch the exception inside the step"
+        AttributeError, match=r"Request .* no 'headers'\. Catch the exception inside the step"
     ):
-        _ = back.response.headers
+        _ = back.request.headers
 
 
 def test_recording_does_not_read_a_stream():

@@ -18,7 +18,6 @@ from uuid import uuid4
 from zoneinfo import ZoneInfo
 
 import numpy as np
-import pandas as pd
 import pytest
 import sqlalchemy
 import sqlmodel
@@ -287,8 +286,6 @@ def circular():
     [
         (lambda: {"a": [0, Box(Opaque())]}, "at result['a'][1].content, of type Opaque,"),
         (lambda: subclassed([], lock=threading.Lock()), "at result.lock, of type lock,"),
-        (lambda: pd.DataFrame({"x": [1]}), "to_dict()"),
-        (lambda: pd.Timestamp(1), "to_pydatetime()"),
         (lambda: np.ma.array([1], mask=[True]), "MaskedArray"),
         (lambda: time.gmtime(0), "struct_time"),
         (lambda: [Hostile()], "at result[0], of type Hostile, raised SystemExit"),
