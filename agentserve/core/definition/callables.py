@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import inspect
 import sys
@@ -11,6 +12,8 @@ from types import NoneType, SimpleNamespace, UnionType
 from typing import Annotated, Any
 
 from agentserve.core.problems import DefinitionError
+
+UNRESOLVED = "Define or import that name at the top level of the module, outside `if TYPE_CHECKING`."
 
 
 def layers(function: Any) -> Iterator[Any]:
@@ -56,8 +59,11 @@ def is_generator(function: Any) -> bool:
     )
 
 
-def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    """The signature, with annotations resolved in the module that wrote them. A missing one is Any."""
+def signature_of(function: Callable[..., Any], *, with_result: bool = False) -> inspect.Signature:
+    """The signature, with annotations resolved in the module that wrote them. A missing one is Any.
+
+    The result's is resolved only `with_result`, and that of a `Depends` parameter only if it can be.
+    """
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError) as error:
@@ -69,10 +75,12 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     namespace = getattr(written, "__globals__", None) or getattr(module, "__dict__", {})
     fixed = fixed_arguments(function)
     parameters = [
-        parameter.replace(annotation=_resolve(parameter.annotation, namespace, f"parameter {name!r}"))
+        parameter.replace(annotation=_parameter_type(parameter, namespace))
         for name, parameter in signature.parameters.items()
         if name not in fixed
     ]
+    if not with_result:
+        return signature.replace(parameters=parameters)
     returned = function if inspect.isclass(function) else signature.return_annotation
     return signature.replace(
         parameters=parameters, return_annotation=_resolve(returned, namespace, "the result")
@@ -103,6 +111,31 @@ def without_none(annotation: Any) -> Any:
     return annotation
 
 
+def _parameter_type(parameter: inspect.Parameter, namespace: dict[str, Any]) -> Any:
+    try:
+        return _resolve(parameter.annotation, namespace, f"parameter {parameter.name!r}")
+    except DefinitionError:
+        # Nothing reads the type of what `Depends` provides, so it may be imported under TYPE_CHECKING.
+        for mark in (*_marks_alone(parameter.annotation, namespace), parameter.default):
+            if callable(getattr(mark, "provider", None)):
+                return Annotated[Any, mark]
+        raise
+
+
+def _marks_alone(annotation: Any, namespace: dict[str, Any]) -> tuple[Any, ...]:
+    """What `Annotated` adds to a type that cannot be resolved."""
+    try:
+        while isinstance(annotation, str):  # twice for a quoted annotation that is also postponed
+            tree = ast.parse(annotation, mode="eval")
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Subscript) and ast.unparse(node.value).endswith("Annotated"):
+                    node.slice.elts[0] = ast.Name("object")  # type: ignore[attr-defined]
+            annotation = eval(ast.unparse(tree), namespace)
+    except Exception:
+        return ()
+    return split_annotated(without_none(annotation))[1]
+
+
 def _resolve(annotation: Any, namespace: dict[str, Any], where: str) -> Any:
     if annotation is inspect.Signature.empty:
         return Any
@@ -110,7 +143,4 @@ def _resolve(annotation: Any, namespace: dict[str, Any], where: str) -> Any:
         holder = SimpleNamespace(__annotations__={"value": annotation})
         return typing.get_type_hints(holder, namespace, include_extras=True)["value"]
     except Exception as error:
-        raise DefinitionError(
-            f"the type of {where} cannot be resolved ({error}). Define or import that name at the top "
-            "level of the module, outside `if TYPE_CHECKING`."
-        ) from None
+        raise DefinitionError(f"the type of {where} cannot be resolved ({error}). {UNRESOLVED}") from None

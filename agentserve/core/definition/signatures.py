@@ -11,19 +11,22 @@ from collections.abc import Callable
 from typing import Annotated, Any, Never, NoReturn, NotRequired, TypeVar
 
 import docstring_parser
-from pydantic import ConfigDict, PydanticUserError, with_config
+from pydantic import ConfigDict, with_config
 from pydantic.fields import FieldInfo
-from typing_extensions import TypedDict
+from typing_extensions import NoExtraItems, TypedDict, Unpack
 
 from agentserve.core.definition import callables
 from agentserve.core.definition.dependencies import Needs, Overrides
 from agentserve.core.problems import DefinitionError
+from agentserve.core.values.adapters import keys_of
 from agentserve.core.values.decoder import ValueDecoder
 from agentserve.core.values.encoder import ValueEncoder, to_plain
 from agentserve.core.values.parameters import Parameters
+from agentserve.core.values.unsupported import UnsupportedType
 
 T = TypeVar("T")
 
+_PARAMETERS = "Parameters"
 _ASYNC_STREAMS = (abc.AsyncIterator, abc.AsyncIterable, abc.AsyncGenerator)
 _SYNC_STREAMS = (abc.Iterator, abc.Generator)
 _AWAITED = (abc.Awaitable, abc.Coroutine)
@@ -37,7 +40,7 @@ class Signature:
     """Everything about a skill that follows from its function. Raises DefinitionError."""
 
     def __init__(self, function: Callable[..., Any], overrides: Overrides, chunks: Any = None) -> None:
-        signature = callables.signature_of(function)
+        signature = callables.signature_of(function, with_result=True)
         docstring = docstring_parser.parse(callables.docstring_of(function))
         self.description = (docstring.description or "").strip()
         returned = signature.return_annotation
@@ -121,8 +124,11 @@ def _compile(build: Callable[[Any], T], annotation: Any, where: str) -> T:
         return build(annotation)
     except Exception as error:
         remedy = "Use a type that Pydantic can write as JSON Schema, or fill a parameter with Depends."
-        if isinstance(error, PydanticUserError) and error.code == "typed-dict-version":
-            remedy = "Import TypedDict from typing_extensions."
+        if isinstance(error, UnsupportedType):
+            remedy = error.remedy
+            error.path = [step for step in error.path if not step.startswith(f"{_PARAMETERS}.")]
+        elif isinstance(error, NameError):
+            remedy = callables.UNRESOLVED
         reason = re.split(r"\.\s|\n", str(error))[0].rstrip(".")
         raise DefinitionError(f"{where} has a type that cannot be published ({reason}). {remedy}") from None
 
@@ -144,15 +150,18 @@ def _reader_of(published: list[inspect.Parameter]) -> ValueDecoder:
         annotation, default = parameter.annotation, parameter.default
         if parameter.kind is parameter.VAR_POSITIONAL:
             raise TypeError("parameters travel by name, so *args needs to become a list")
-        if typing.get_origin(annotation) is typing.Unpack:
-            raise TypeError("its keys need to become parameters, or the TypedDict one parameter")
-        if parameter.kind is parameter.VAR_KEYWORD:
+        if typing.get_origin(annotation) in (typing.Unpack, Unpack):
+            (keys,) = typing.get_args(annotation)
+            fields |= keys_of(keys)
+            if getattr(keys, "__extra_items__", NoExtraItems) is not NoExtraItems:
+                others["extra_items"] = keys.__extra_items__
+        elif parameter.kind is parameter.VAR_KEYWORD:
             others["extra_items"] = annotation
         elif isinstance(default, FieldInfo):
             fields[parameter.name] = Annotated[annotation, default]
         else:
             fields[parameter.name] = annotation if default is parameter.empty else NotRequired[annotation]
-    shape = TypedDict("Parameters", fields, **others)  # type: ignore[misc]
+    shape = TypedDict(_PARAMETERS, fields, **others)  # type: ignore[misc]
     return ValueDecoder(shape if others else with_config(ConfigDict(extra="forbid"))(shape))
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import PydanticCustomError
 
 from agentserve.core.problems import Problem, quoted, suggestion
 from agentserve.core.values.jsontext import json_pointer
@@ -33,6 +34,12 @@ def invalid(what: str, faults: Mapping[str, str]) -> Problem:
     summary = " ".join(f"{quoted(at)[1:-1]}: {text}".removeprefix(": ") for at, text in faults.items())
     errors = [{"pointer": pointer, "detail": detail} for pointer, detail in faults.items()]
     return Problem.of("invalid-input", f"{what} is not valid. {summary[:600]}", errors=errors)
+
+
+def fault_at(path: Iterable[str | int], message: str | None) -> ValidationError:
+    """What a validator raises for a fault inside its value. With no message, that part is missing."""
+    kind = "missing" if message is None else PydanticCustomError("value_error", "{it}", {"it": message})
+    return ValidationError.from_exception_data("input", [{"type": kind, "loc": tuple(path), "input": None}])
 
 
 def _pointer(location: tuple[int | str, ...], document: Any, missing: bool) -> str:

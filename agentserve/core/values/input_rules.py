@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic_core import core_schema
 
+from agentserve.core.values.model_init import with_validated_init
 from agentserve.core.values.nodes import (
     Node,
     declare_extras,
@@ -33,8 +34,10 @@ def _for_input(node: Node) -> Node:
     if kind == "generator":  # or its items would be checked only as the skill reads them
         return node | {"type": "list"}
     declare_extras(node, _for_input)
+    if kind == "tagged-union" and callable(node["discriminator"]):
+        return _with_guarded_discriminator(node)
     if kind not in ("int", "float", "bytes", "any"):
-        return node
+        return with_validated_init(node)
     ref = node.pop("ref", None)
     checked: Any
     if kind == "bytes":
@@ -44,6 +47,24 @@ def _for_input(node: Node) -> Node:
     else:
         checked = _number(node)
     return {**checked, "ref": ref} if ref else dict(checked)
+
+
+def _with_guarded_discriminator(node: Node) -> Node:
+    """A function that picks a union's branch sees unchecked input, so its failure is the caller's fault."""
+    pick = node["discriminator"]
+
+    def tag_of(value: Any) -> Any:
+        try:
+            return pick(value)
+        except (TypeError, LookupError, AttributeError, ValueError):
+            return None
+
+    tag_of.__name__ = getattr(pick, "__name__", "discriminator")
+    if "custom_error_type" not in node:
+        tags = ", ".join(map(repr, node["choices"]))
+        message = f"Input should say which type it is, out of {tags}"
+        node = node | {"custom_error_type": "unknown_tag", "custom_error_message": message}
+    return node | {"discriminator": tag_of}
 
 
 def _number(node: Node) -> Any:

@@ -11,6 +11,7 @@ from pydantic.json_schema import DefsRef, GenerateJsonSchema, JsonSchemaMode, Js
 from pydantic_core import core_schema
 
 from agentserve.core.values.nodes import Node, has_users_serialiser, runs_users_code
+from agentserve.core.values.unsupported import UnsupportedType
 
 Schema = dict[str, Any]
 
@@ -36,7 +37,11 @@ class _WireSchema(GenerateJsonSchema):
         writing = self.mode == "serialization"
         if writing and has_users_serialiser(schema):
             schema = _unbounded(schema)
-        published = super().generate_inner(schema)
+        try:
+            published = super().generate_inner(schema)
+        except UnsupportedType as error:
+            error.passes(schema)
+            raise
         if writing and schema.get("serialization", {}).get("type") == "any" and self._is_closed(published):
             return {"type": "object"}  # under SerializeAsAny, a subclass adds members of its own
         forms = [published, *published.get("anyOf", ())]
@@ -45,6 +50,12 @@ class _WireSchema(GenerateJsonSchema):
         if any(_is_base64(form) for form in forms):
             return _without(published, _LENGTHS)
         return published
+
+    def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> JsonSchemaValue:
+        kinds = {"is-instance": schema.get("cls"), "is-subclass": type, "callable": Callable}
+        if kind := kinds.get(schema["type"]):
+            raise UnsupportedType(kind)
+        return super().handle_invalid_for_json_schema(schema, error_info)
 
     def ser_schema(self, schema: Any) -> JsonSchemaValue | None:
         if getattr(schema.get("function"), "__name__", None) == "_serialize_secret":
