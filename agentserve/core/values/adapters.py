@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Generic, NotRequired, Required
 
 import typing_extensions
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 from pydantic._internal._config import ConfigWrapper
 from pydantic._internal._generate_schema import GenerateSchema
 from pydantic._internal._generics import get_standard_typevars_map, replace_types
@@ -21,6 +21,7 @@ from pydantic_core import SchemaSerializer, SchemaValidator, core_schema
 
 from agentserve.core.values.array_types import array_type_schema
 from agentserve.core.values.attrs_types import attrs_schema
+from agentserve.core.values.nodes import Node, nodes_in, rewrite
 from agentserve.core.values.unsupported import UnsupportedType, is_mapped
 
 # These SDKs pass on keys that their TypedDicts do not name, and compatible providers rely on that.
@@ -31,7 +32,10 @@ _QUALIFIERS = (Annotated, NotRequired, typing_extensions.ReadOnly)
 def adapter_for(annotation: Any) -> TypeAdapter[Any]:
     """Raises UnsupportedType, or Pydantic's own errors, as for a name that is not defined."""
     generator = _Generator()
-    schema = generator.clean_schema(generator.generate_schema(annotation))
+    schema = generator.generate_schema(annotation)
+    if "numpy" in sys.modules:
+        generator.redo_array_fields()
+    schema = generator.clean_schema(schema)
     built = {
         "__pydantic_core_schema__": schema,
         "__pydantic_validator__": SchemaValidator(schema),
@@ -62,6 +66,32 @@ with warnings.catch_warnings(action="ignore"):
         def __init__(self) -> None:
             super().__init__(ConfigWrapper(None))
             self._backports: dict[type, Any] = {}
+
+        def redo_array_fields(self) -> None:
+            """A model's schema was made with its class, where `arbitrary_types_allowed` left arrays opaque."""
+            definitions = self.defs._definitions
+            for ref, definition in list(definitions.items()):
+                if any(map(_is_opaque_array, nodes_in(definition))):
+                    definitions[ref] = rewrite(definition, self._with_array_fields)
+
+        def _with_array_fields(self, node: Node) -> Node:
+            if node["type"] != "model":
+                return node
+            cls = node["cls"]
+            body = next((part for part in nodes_in(node) if part["type"] == "model-fields"), {})
+            config = ConfigWrapper(cls.model_config | {"arbitrary_types_allowed": False}, check=False)
+            with (
+                self.model_type_stack.push(cls),
+                self._ns_resolver.push(cls),
+                self._config_wrapper_stack.push(config),
+            ):
+                for name, field in body.get("fields", {}).items():
+                    parts = list(nodes_in(field["schema"]))
+                    if any(map(_is_opaque_array, parts)) and not any(map(_has_own_json_form, parts)):
+                        body["fields"][name] = self._generate_md_field_schema(
+                            name, cls.model_fields[name], cls.__pydantic_decorators__
+                        )
+            return node
 
         def _unknown_type_schema(self, obj: Any) -> Any:
             cls = typing.get_origin(obj) or obj
@@ -115,8 +145,23 @@ with warnings.catch_warnings(action="ignore"):
             try:
                 yield
             except UnsupportedType as error:
-                error.path.insert(0, f"{getattr(self.model_type_stack.get(), '__name__', '')}.{field}")
+                owner = self.model_type_stack.get()
+                if is_mapped(owner) and not issubclass(owner, BaseModel):  # type: ignore[arg-type]
+                    raise UnsupportedType(owner) from None  # a dataclass of `Mapped` fields
+                error.path.insert(0, f"{getattr(owner, '__name__', '')}.{field}")
                 raise
+
+
+def _is_opaque_array(node: Node) -> bool:
+    return node["type"] == "is-instance" and array_type_schema(node["cls"]) is not None
+
+
+def _has_own_json_form(node: Node) -> bool:
+    """Then the model's author has chosen how the value travels. Another model is redone in its own right."""
+    published = (
+        "pydantic_js_annotation_functions" in node.get("metadata", {}) or "json_schema_input_schema" in node
+    )
+    return published or node["type"] in ("union", "json-or-python", "model")
 
 
 def _backport(cls: Any) -> Any:

@@ -8,6 +8,7 @@ import re
 import sys
 import typing
 from collections.abc import Callable
+from datetime import timezone
 from functools import partial
 from typing import Any
 
@@ -211,7 +212,8 @@ def _timestamp_schema(pd: Any) -> Any:
     def read(value: Any, validate: Callable[[Any], Any]) -> Any:
         if isinstance(value, pd.Timestamp):
             return value
-        moment = pd.Timestamp(validate(value))
+        valid = validate(value)
+        moment = pd.Timestamp(valid.replace(tzinfo=valid.tzinfo and timezone(valid.utcoffset())))
         # A datetime has no nanoseconds.
         digits = re.search(r":\d\d[.,]\d{6}(\d{1,3})", value) if isinstance(value, str) else None
         return moment + pd.Timedelta(nanoseconds=int(digits[1].ljust(3, "0"))) if digits else moment

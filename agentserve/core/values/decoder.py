@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 from collections.abc import Callable
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import Any
 
 from pydantic import ValidationError
@@ -15,9 +16,11 @@ from agentserve.core.values import jsontext
 from agentserve.core.values.adapters import adapter_for
 from agentserve.core.values.costly_input import guarded_validator
 from agentserve.core.values.encoder import to_plain
-from agentserve.core.values.input_rules import COERCED, EXACT, input_schema
+from agentserve.core.values.input_rules import EXACT, input_schema
 from agentserve.core.values.jsontext import json_pointer
 from agentserve.core.values.schemas import Schema, json_schema
+
+Location = tuple[str | int, ...]
 
 _MOST_ERRORS = 20
 _LONG_TEXT = 16 * 1024
@@ -57,9 +60,7 @@ class ValueDecoder:
 
     def _refusal(self, faults: list[ErrorDetails], document: Any, what: str) -> Problem:
         errors: list[dict[str, str]] = []
-        for fault in faults:
-            if EXACT in fault["loc"]:
-                continue
+        for fault in _of_likely_branches([fault for fault in faults if EXACT not in fault["loc"]], document):
             error = {"pointer": _pointer(fault, document), "detail": self._explain(fault)}
             if error not in errors:
                 errors.append(error)
@@ -91,15 +92,42 @@ def _cached_reader(annotation: Any, _spelling: str) -> ValueDecoder:
     return ValueDecoder(annotation)
 
 
+def _of_likely_branches(faults: list[ErrorDetails], document: Any) -> list[ErrorDetails]:
+    """Without the faults of a union's branches that a Literal, such as a message's `role`, has ruled out."""
+    branches = {
+        fault["loc"][:-1] for fault in faults if fault["type"] == "literal_error" and len(fault["loc"]) > 1
+    }
+    ruled_out = {branch for branch in branches if _path(branch, document) == _path(branch[:-1], document)}
+
+    def starts(fault: ErrorDetails) -> list[Location]:
+        return [fault["loc"][:length] for length in range(len(fault["loc"]) + 1)]
+
+    if not ruled_out:
+        return faults
+    # A union that has no branch left keeps all its faults.
+    unions = {branch[:-1] for branch in ruled_out}
+    undecided = {
+        union
+        for fault in faults
+        for union, branch in pairwise(starts(fault))
+        if union in unions and branch not in ruled_out and fault["loc"] != branch
+    }
+    dropped = {branch for branch in ruled_out if branch[:-1] in undecided}
+    return [fault for fault in faults if dropped.isdisjoint(starts(fault))]
+
+
 def _pointer(fault: ErrorDetails, document: Any) -> str:
+    if fault["type"] == "missing" and fault["loc"]:
+        return json_pointer([*_path(fault["loc"][:-1], document), fault["loc"][-1]])
+    return json_pointer(_path(fault["loc"], document))
+
+
+def _path(location: Location, document: Any) -> list[str | int]:
     """Follow the location through the caller's own document, which drops the names of union branches."""
     path: list[str | int] = []
-    location = [step for step in fault["loc"] if step != COERCED]
-    for position, step in enumerate(location, 1):
+    for step in location:
         in_list = isinstance(document, list) and isinstance(step, int) and step < len(document)
         if in_list or (isinstance(document, dict) and step in document):
             document = document[step]
             path.append(step)
-        elif position == len(location) and fault["type"] == "missing":
-            path.append(step)
-    return json_pointer(path)
+    return path

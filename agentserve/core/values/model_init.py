@@ -6,6 +6,7 @@ the wire's rules, and one that does not, such as an SQLModel table, is not valid
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import sys
 from collections.abc import Callable
@@ -15,7 +16,8 @@ from pydantic import ValidationError
 from pydantic_core import core_schema
 
 from agentserve.core.values.checking import fault_at
-from agentserve.core.values.nodes import Node, rewrite
+from agentserve.core.values.nodes import Node, nodes_in, rewrite
+from agentserve.core.values.unsupported import is_mapped
 
 Validate = Callable[[Any], Any]
 
@@ -27,6 +29,15 @@ def with_validated_init(node: Node) -> Node:
         fields |= {"cls": _Fields, "custom_init": False, "schema": rewrite(node["schema"], _for_python)}
         build = _Builder(node["cls"])
         return dict(core_schema.with_info_wrap_validator_function(build, fields, ref=node.get("ref")))
+    if node["type"] == "dataclass" and is_mapped(node["cls"]):  # Pydantic would skip SQLAlchemy's `__init__`
+        fields = {key: value for key, value in node.items() if key != "ref"} | {"post_init": False}
+        for part in nodes_in(fields["schema"]):
+            if part["type"] == "dataclass-args":
+                part["collect_init_only"] = False
+                break
+        return dict(
+            core_schema.no_info_after_validator_function(dataclasses.replace, fields, ref=node.get("ref"))
+        )
     if node["type"] == "function-after" and node["schema"]["type"] == "function-wrap":
         build = node["schema"]["function"]["function"]
         if isinstance(build, _Builder) and build.take(node["function"]):
@@ -89,7 +100,7 @@ class _Builder:
             raise
 
     def _empty(self) -> Any:
-        if not hasattr(self.cls, "_sa_class_manager"):
+        if not is_mapped(self.cls):
             return object.__new__(self.cls)
         with sys.modules["sqlmodel._compat"].partial_init():  # as SQLModel's own `model_validate` does
             return self.cls()
@@ -117,7 +128,7 @@ class _Builder:
     def finish(self, instance: Any, fields: _Fields, info: Any, post_init: bool = True) -> Any:
         """Give the instance its fields, and then run what the model does after validation."""
         for name, value in vars(fields).items():
-            if hasattr(self.cls, "_sa_class_manager"):
+            if is_mapped(self.cls):
                 object.__setattr__(instance, name, value)  # so that SQLAlchemy sees it
             else:
                 vars(instance)[name] = value

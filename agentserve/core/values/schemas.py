@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import DefsRef, GenerateJsonSchema, JsonSchemaMode, JsonSchemaValue
 from pydantic_core import core_schema
 
+from agentserve.core.values.array_types import array_type_schema
 from agentserve.core.values.nodes import Node, has_users_serialiser, runs_users_code
 from agentserve.core.values.unsupported import UnsupportedType
 
@@ -54,7 +55,8 @@ class _WireSchema(GenerateJsonSchema):
     def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> JsonSchemaValue:
         kinds = {"is-instance": schema.get("cls"), "is-subclass": type, "callable": Callable}
         if kind := kinds.get(schema["type"]):
-            raise UnsupportedType(kind)
+            opaque = array_type_schema(kind) is not None
+            raise UnsupportedType(kind, "Turn off arbitrary_types_allowed there." if opaque else None)
         return super().handle_invalid_for_json_schema(schema, error_info)
 
     def ser_schema(self, schema: Any) -> JsonSchemaValue | None:

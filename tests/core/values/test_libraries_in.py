@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from openai.types import CompletionUsage
 from openai.types.chat import ChatCompletionMessageParam
 from pydantic import BaseModel, ConfigDict, field_validator, model_validator
-from sqlalchemy import orm
+from sqlalchemy import Column, Date, Integer, Table, orm
 from sqlmodel import Field, Relationship, Session, SQLModel, create_engine, select
 
 from agentserve import Agent, Depends, Image, Problem, skill
@@ -85,10 +85,17 @@ class User(Base):
     id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
 
 
-class Note(orm.MappedAsDataclass, Base):
-    __tablename__ = "notes"
+class Memo(orm.MappedAsDataclass, Base):
+    __tablename__ = "memos"
     id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
-    on: orm.Mapped[date] = orm.mapped_column(default=DAY)
+
+
+@Base.registry.mapped
+@dataclass
+class Note:
+    __table__ = Table("notes", Base.metadata, Column("id", Integer, primary_key=True), Column("on", Date))
+    id: int
+    on: date = DAY
 
 
 @attrs.define
@@ -201,6 +208,7 @@ PARAMETERS = [
     (Post, {"title": "A", "on": TEXT, "data": "/w=="}, Post("a", on=DAY, data=b"\xff")),
     (Post, {"on": "soon"}, at("/given/on")),
     (User, {}, NO_ROW),
+    (Memo, {}, Refused("Memo has no JSON form", "from_attributes=True")),
     (Note, {"id": "1"}, Note(1)),
     (Point, {"x": "1"}, Point(1)),
     (Point, {"x": 0}, at("/given/x", says="'x' must be > 0")),
@@ -266,7 +274,7 @@ PARAMETERS = [
 ]
 # The declared type, what the skill returns, and what a caller gets. Words of a 500 are in the log.
 RESULTS = [
-    (Hero, Hero(id=1, name="a", born=DAY), {"id": 1, "name": "a", "age": 0, "born": TEXT, "team_id": None}),
+    (Hero, Hero(id=1, name="a"), {"id": 1, "name": "a", "age": 0, "born": None, "team_id": None}),
     (User, User(), NO_ROW),
     (Note, Note(1), {"id": 1, "on": TEXT}),
     (Point | Chain[int] | None, Chain(1, Chain(2)), {"item": 1, "rest": {"item": 2, "rest": None}}),

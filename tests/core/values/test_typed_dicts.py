@@ -128,7 +128,7 @@ async def test_it_is_a_parameter_a_result_a_chunk_an_item_and_an_answer():
 
     async with TestClient(Agent("app", skills=[later, relay, ask]), answers=[{"on": TEXT}]) as client:
         assert await client.call("later", {"row": {"on": TEXT}}, returns=Row) == {"on": date(2021, 1, 2)}
-        assert [row async for row in client.stream("relay", input=[{"on": TEXT}])] == [{"on": "2021-01-02"}]
+        assert [row async for row in client.stream("relay", inputs=[{"on": TEXT}])] == [{"on": "2021-01-02"}]
         assert await client.call("ask") == {"on": "2021-01-02"}
         assert await pointers(client.call("later", {"row": {"x": 1}})) == ["/row/on", "/row/x"]
 
