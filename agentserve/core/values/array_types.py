@@ -133,7 +133,7 @@ def _array_schema(np: Any, shape: Any, of: Any = Any) -> Any:
         kinds = None if dtype is None else {"f": "fiu", "i": "iu", "u": "iu"}.get(dtype.kind, dtype.kind)
         if kinds and array.size and array.dtype.kind not in kinds:
             raise ValueError(f"The array holds {array.dtype}, not {dtype}. Convert it with astype")
-        return array
+        return array.tolist() if array.dtype.kind in _ITEMS else array
 
     return core_schema.no_info_plain_validator_function(
         read,
