@@ -128,7 +128,7 @@ def _compile(build: Callable[[Any], T], annotation: Any, where: str) -> T:
             remedy = error.remedy
             error.path = [step for step in error.path if not step.startswith(f"{_PARAMETERS}.")]
         elif isinstance(error, NameError):
-            remedy = callables.UNRESOLVED
+            remedy = f"{callables.UNRESOLVED} Make an alias that names itself with TypeAliasType."
         reason = re.split(r"\.\s|\n", str(error))[0].rstrip(".")
         raise DefinitionError(f"{where} has a type that cannot be published ({reason}). {remedy}") from None
 

@@ -161,6 +161,8 @@ def _array(np: Any, dtype: Any, ndim: int | None, value: Any, nested: bool = Tru
     if dtype is None:
         first = type(items[0]) if items else float
         dtype = np.dtype(first if first in (bool, str) else "int64" if found == {int} else "float64")
+    if found == {str} and len(items) * max(lengths := list(map(len, items))) > _room_for(sum(lengths)):
+        raise ValueError("The strings differ too much in length for an array, which pads each to the longest")
     if found <= _ITEMS[dtype.kind][1]:
         array, doubtful = _cast(np, dtype, items, found)
     else:
@@ -169,6 +171,11 @@ def _array(np: Any, dtype: Any, ndim: int | None, value: Any, nested: bool = Tru
         if fault := _loss(np, dtype, items[index]):
             raise fault_at(map(int, np.unravel_index(index, cells.shape)) if nested else [], fault)
     return (np.array(items, dtype) if array is None else array).reshape(cells.shape)
+
+
+def _room_for(sent: int) -> int:
+    """How many cells input of that size may fill. With padding, n of them could otherwise take n * n."""
+    return 100_000 + 20 * sent
 
 
 def _cast(np: Any, dtype: Any, items: list[Any], found: set[type]) -> tuple[Any, Any]:
@@ -263,7 +270,7 @@ def _cells(series: Any) -> list[Any]:
 
 def _frame(pd: Any, rows: list[dict[str, Any]]) -> Any:
     names = dict.fromkeys(name for row in rows for name in row)
-    if len(names) * len(rows) > 10_000 + 100 * sum(map(len, rows)):  # n rows could ask for n * n cells
+    if len(names) * len(rows) > _room_for(sum(map(len, rows))):
         raise ValueError("The rows have too few keys in common to be a table")
     columns = {name: _series(pd, [row.get(name) for row in rows]) for name in names}
     return pd.DataFrame(columns, index=pd.RangeIndex(len(rows)))

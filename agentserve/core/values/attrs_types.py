@@ -7,7 +7,7 @@ import inspect
 import traceback
 import typing
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Optional
 
 from pydantic_core import PydanticSerializationUnexpectedValue, core_schema
 
@@ -26,7 +26,8 @@ def attrs_schema(
     taken, written = {}, {}
     for field in fields:
         declared = hints.get(field.name, field.type) or Any
-        written[field.alias] = core_schema.typed_dict_field(schema_of(field.name, declared))
+        held = Optional[declared] if field.default is None else declared  # noqa: UP045
+        written[field.alias] = core_schema.typed_dict_field(schema_of(field.name, held))
         if field.init:
             taken[field.alias] = _argument(field, schema_of(field.name, _taken_type(field, declared)))
 

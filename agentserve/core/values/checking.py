@@ -36,9 +36,9 @@ def invalid(what: str, faults: Mapping[str, str]) -> Problem:
     return Problem.of("invalid-input", f"{what} is not valid. {summary[:600]}", errors=errors)
 
 
-def fault_at(path: Iterable[str | int], message: str | None) -> ValidationError:
-    """What a validator raises for a fault inside its value. With no message, that part is missing."""
-    kind = "missing" if message is None else PydanticCustomError("value_error", "{it}", {"it": message})
+def fault_at(path: Iterable[str | int], message: str) -> ValidationError:
+    """What a validator raises for a fault inside its value."""
+    kind = PydanticCustomError("value_error", "{it}", {"it": message})
     return ValidationError.from_exception_data("input", [{"type": kind, "loc": tuple(path), "input": None}])
 
 

@@ -21,12 +21,19 @@ from agentserve.core.values.unsupported import is_mapped
 
 Validate = Callable[[Any], Any]
 
+# How code fails on input of the wrong shape.
+_UNCHECKED = (TypeError, LookupError, AttributeError)
+
 
 def with_validated_init(node: Node) -> Node:
     """To be applied to each node of a schema, from the inside out."""
     if node["type"] == "model" and node.get("custom_init") and not node.get("root_model"):
         fields = {key: value for key, value in node.items() if key not in ("ref", "post_init")}
-        fields |= {"cls": _Fields, "custom_init": False, "schema": rewrite(node["schema"], _for_python)}
+        fields |= {
+            "cls": _Fields,
+            "custom_init": False,
+            "schema": _guarded(rewrite(node["schema"], _for_python)),
+        }
         build = _Builder(node["cls"])
         return dict(core_schema.with_info_wrap_validator_function(build, fields, ref=node.get("ref")))
     if node["type"] == "dataclass" and is_mapped(node["cls"]):  # Pydantic would skip SQLAlchemy's `__init__`
@@ -50,6 +57,27 @@ def _for_python(node: Node) -> Node:
     if node["type"] != "json-or-python":
         return node
     return node | {"json_schema": node["python_schema"]}
+
+
+def _guarded(node: Node) -> Node:
+    """If a model's `before` validator fails on faulty input, as LangChain's do, the faults are reported."""
+    if node["type"] != "function-before":
+        return node
+    before = node["function"]
+
+    def guarded(given: Any, validate: Validate, info: Any) -> Any:
+        try:
+            changed = _call(before, given, info)
+        except _UNCHECKED:
+            validate(given)
+            raise
+        return validate(changed)
+
+    return dict(core_schema.with_info_wrap_validator_function(guarded, _guarded(node["schema"])))
+
+
+def _call(validator: Node, value: Any, info: Any) -> Any:
+    return validator["function"](value, *([info] if validator["type"] == "with-info" else []))
 
 
 class _Fields:
@@ -95,7 +123,7 @@ class _Builder:
             return self.finish(self._empty(), fields, info)
         try:
             return self._by_init(given, validate, info)
-        except (TypeError, KeyError, AttributeError):
+        except _UNCHECKED:
             self._blame_input(given, validate)
             raise
 
@@ -139,17 +167,12 @@ class _Builder:
             if self.cls.__pydantic_post_init__:
                 instance.model_post_init(None)
         for after in self._after:
-            instance = after["function"](instance, *([info] if after["type"] == "with-info" else []))
+            instance = _call(after, instance, info)
         return instance
 
     def _blame_input(self, given: dict[str, Any], validate: Validate) -> None:
         """The model's own code has failed on unchecked input. Raises the input's faults, if it has any."""
-        try:
-            validate(given)
-        except (TypeError, KeyError, AttributeError):
-            for name, field in self.cls.model_fields.items():
-                if field.is_required() and name not in given and self._keys[name] not in given:
-                    raise fault_at([self._keys[name]], None) from None
+        validate(given)
         try:
             inspect.signature(self.cls.__init__).bind(None, **given)
         except TypeError as error:

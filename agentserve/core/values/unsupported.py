@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import typing
 from typing import Any
 
@@ -22,7 +23,7 @@ _OTHER = (
 )
 _BY_PACKAGE = {
     "PIL": _IMAGE,
-    "numpy": "Use booleans, integers, floats of up to 64 bits or strings, or a Python type such as datetime.",
+    "numpy": "Use an ndarray or a scalar of one dtype that is bool, integer, float or str, or else a Python type.",
     "pandas": "Use a DataFrame, a Series or a Timestamp, or a Python type such as list or timedelta.",
 }
 
@@ -31,12 +32,14 @@ class UnsupportedType(PydanticSchemaGenerationError, PydanticInvalidForJsonSchem
     """It is both of Pydantic's errors because `PlainValidator` and unions recover from those."""
 
     def __init__(self, kind: Any, remedy: str | None = None) -> None:
-        named = isinstance(kind, type) and kind.__module__ != "builtins"
-        self.name = f"{kind.__module__}.{kind.__qualname__}" if named else getattr(kind, "__name__", kind)
+        name = f"{kind.__module__}.{kind.__qualname__}" if isinstance(kind, type) else str(kind)
         self.remedy = remedy or _remedy(typing.get_origin(kind) or kind)
         self.path: list[str] = []  # each step is `Class.field`, outermost first
         self._field: Any = None
-        self.code, self.message = "schema-for-unknown-type", f"{self.name} has no JSON form"
+        self.code, self.message = (
+            "schema-for-unknown-type",
+            f"{name.removeprefix('builtins.')} has no JSON form",
+        )
 
     def passes(self, node: Any) -> None:
         """Called with each node of a core schema around the type, from the inside out, to learn the path."""
@@ -65,6 +68,8 @@ def _remedy(kind: Any) -> str:
     if is_mapped(kind):
         return _ROW
     packages = [str(base.__module__).partition(".")[0] for base in getattr(kind, "__mro__", ())]
+    if isinstance(kind, type) and issubclass(kind, io.IOBase | typing.IO):
+        return "Declare agentserve.File or bytes, or fill the parameter with Depends."
     if known := next((_BY_PACKAGE[name] for name in packages if name in _BY_PACKAGE), None):
         return known
     return _PROVIDED if hasattr(kind, "__enter__") or hasattr(kind, "__aenter__") else _OTHER

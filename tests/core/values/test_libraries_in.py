@@ -27,6 +27,7 @@ from sqlmodel import Field, Relationship, Session, SQLModel, create_engine, sele
 from agentserve import Agent, Depends, Image, Problem, skill
 from agentserve.core.problems import DefinitionError
 from agentserve.testing import TestClient
+from tests.support import mcp_clients
 
 T = TypeVar("T")
 DAY, TEXT = date(2020, 1, 2), "2020-01-02"
@@ -228,11 +229,12 @@ PARAMETERS = [
     (np.float32, 1e39, at("/given", says="range of float32")),
     (np.bool_, True, np.True_),
     (dict[np.uint8, np.str_], {"1": "a"}, {np.uint8(1): np.str_("a")}),
-    (np.complex64, 1, Refused("numpy.complex64 has no JSON form", "floats")),
+    (np.complex64, 1, Refused("numpy.complex64 has no JSON form", "a Python type")),
     (np.ndarray, [[1, BIG]], np.array([[1, BIG]])),
     (np.ndarray, [1, 0.5], np.array([1, 0.5])),
     (np.ndarray, [], np.array([])),
     (np.ndarray, ["a", "bc"], np.array(["a", "bc"])),
+    (np.ndarray, ["a" * 5000, *[""] * 5000], at("/given", says="pads")),
     (np.ndarray, [0.5, BIG], at("/given/1", says="exactly")),
     (np.ndarray, [1, "a"], at("/given/1")),
     (np.ndarray, [1, None], at("/given/1")),
@@ -268,6 +270,7 @@ PARAMETERS = [
     (list[AnyMessage], [TOOL], [ToolMessage("x", tool_call_id="1")]),
     (list[AnyMessage], [{"type": "tool", "content": "x"}], at("/given/0/tool_call_id")),
     (list[AnyMessage], [{"content": "x"}], at("/given/0", says="which type it is")),
+    (list[AnyMessage], [{"type": "ai", "content": "", "tool_calls": [5]}], at("/given/0/tool_calls/0")),
     (BaseMessage, TOOL, BaseMessage(**TOOL)),
     (Document, {"page_content": "a", "metadata": {"n": 1}}, Document("a", metadata={"n": 1})),
     (Document, {}, at("/given/page_content")),
@@ -420,3 +423,30 @@ async def test_the_remedies_work(engine):
         assert await client.call("save", {"user": {"id": 7}}) == {"id": 7}
         turned = await client.call("turn", {"image": png(PIL.Image.new("L", (2, 1)))}, returns=Image)
     assert PIL.Image.open(io.BytesIO(turned.data)).size == (1, 2)
+
+
+async def test_every_document_and_bridge_takes_these_types(web, compile_proto):
+    def chat(messages: list[ChatCompletionMessageParam]) -> list[ChatCompletionMessageParam]:
+        return messages
+
+    def turns(messages: list[MessageParam]) -> list[MessageParam]:
+        return messages
+
+    def chain(messages: list[AnyMessage], base: BaseMessage, document: Document) -> list[AnyMessage]: ...
+
+    def rows(hero: Hero, route: Route, chain: Chain[int], frame: pd.DataFrame, on: pd.Timestamp) -> Route: ...
+
+    def arrays(sample: Sample, matrix: Matrix, anything: np.ndarray, series: pd.Series) -> Embedding: ...
+
+    agent = Agent("app", skills=[chat, turns, chain, rows, arrays])
+    http = await web(agent, mcp=True, a2a=True)
+    assert len((await http.get("/app/agent.json")).json()["skills"]) == 5
+    assert (await http.get("/app/openapi.json")).json()["paths"].keys() >= {"/app/chat", "/app/arrays"}
+    assert len(compile_proto((await http.get("/app/agent.proto")).text).service[0].method) == 5
+    assert len((await mcp_clients.send(http, "tools/list"))["tools"]) == 5
+    for name, messages in {"chat": CHAT, "turns": TURNS}.items():
+        assert (await http.post(f"/app/{name}", json={"messages": messages})).json() == messages
+        result = await mcp_clients.send(
+            http, "tools/call", {"name": name, "arguments": {"messages": messages}}
+        )
+        assert result["structuredContent"] == {"result": messages}
