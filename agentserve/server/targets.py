@@ -15,11 +15,13 @@ from agentserve.core.definition.catalog import as_agents
 from agentserve.core.definition.option_rules import agent_name_from
 from agentserve.core.definition.skills import marked_members, options_of
 from agentserve.core.problems import SetupError, suggestion
+from agentserve.server.imported_files import report_imports
 from agentserve.server.importing import INIT, SOURCE_FOLDER, import_file, load_once, search_first, search_last
 
 
 def load_agents(target: str) -> list[Agent]:
     """A module, a file or a package's folder, and perhaps `:name`. A SetupError's cause is the user's own."""
+    report_imports()
     source, _, attribute = target.partition(":")
     module = _import(source)
     folder = _folder_of(source)

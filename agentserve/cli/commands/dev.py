@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from agentserve.cli.flags import EnvFile, Target, with_server_flags
 from agentserve.core.problems import SetupError
 from agentserve.security.hosts import is_loopback
+from agentserve.server.imported_files import VARIABLE, version_of
 from agentserve.server.settings.environment import PREFIX, read_env_file
 from agentserve.server.settings.model import load_settings
 
 _STOP_SECONDS = 5
 _POLL_MILLISECONDS = 200
+# An editor may save in several steps.
+_SAVING_SECONDS = 0.05
 
 
 @with_server_flags
@@ -28,8 +34,9 @@ def command(target: Target, env_file: EnvFile = None, **settings: Any) -> None:
 
     load_settings(settings)  # a bad flag is no mistake that an edit could mend
     arguments = ["run", target, *(["--env-file", str(env_file)] if env_file else [])]
+    folders = _folders(Path(target.partition(":")[0]))
     changes = watchfiles.watch(
-        *_folders(Path(target.partition(":")[0])),
+        *folders,
         watch_filter=None,  # with one, it would not yield for as long as other files keep changing
         yield_on_timeout=True,
         rust_timeout=_POLL_MILLISECONDS,
@@ -41,9 +48,13 @@ def command(target: Target, env_file: EnvFile = None, **settings: Any) -> None:
     with contextlib.suppress(KeyboardInterrupt):
         next(sources)  # watching begins here, so no edit is missed while the server starts
         while True:
-            edits = _edits(sources, env_file, _content(env_file))
-            with _serving(arguments, _environment(settings, env_file)) as server:
-                changed = _wait_for_change(edits, server)
+            with tempfile.NamedTemporaryFile(prefix="agentserve-dev-") as report:
+                used = _UsedFiles(report, folders, env_file)
+                with _serving(
+                    arguments, _environment(settings, env_file) | {VARIABLE: report.name}
+                ) as server:
+                    changed = _wait_for_change(used, sources, server)
+            time.sleep(_SAVING_SECONDS)
             _say(f"\n{os.path.relpath(changed)} changed; reloading.")
 
 
@@ -71,12 +82,36 @@ def _folders(target: Path) -> set[Path]:
     return {here, target.resolve().parent} if elsewhere else {here}
 
 
-def _edits(
-    sources: Iterator[list[str]], env_file: Path | None, content: bytes | None
-) -> Iterator[str | None]:
-    """A changed file, or None every so often. The env file is polled: its folder may be all of home."""
-    for changed in sources:
-        yield (str(env_file) if _content(env_file) != content else min(changed, default=None))
+class _UsedFiles:
+    """The files that one run of the server has read. They are polled, since they may be anywhere."""
+
+    def __init__(self, report: IO[bytes], folders: set[Path], env_file: Path | None) -> None:
+        self._report = report
+        self._folders = folders
+        self._env_file, self._env_content = env_file, _content(env_file)
+        self._unread = b""
+        self._imported: dict[str, list[int]] = {}
+        self._missing: set[str] = set()
+
+    def changed(self) -> str | None:
+        *lines, self._unread = (self._unread + self._report.read()).split(b"\n")
+        for path, version in map(json.loads, lines):
+            if version is None:
+                self._missing.add(path)
+            else:
+                self._imported.setdefault(path, version)
+        if _content(self._env_file) != self._env_content:
+            return str(self._env_file)
+        for path, version in self._imported.items():
+            now = version_of(path)
+            # One that vanishes outside the project was most likely a temporary file.
+            if now != version and (now or any(map(Path(path).is_relative_to, self._folders))):
+                return path
+        return None
+
+    def appeared(self) -> str | None:
+        """A file that an import looked for in vain."""
+        return next(filter(os.path.exists, self._missing), None)
 
 
 def _content(file: Path | None) -> bytes | None:
@@ -86,20 +121,23 @@ def _content(file: Path | None) -> bytes | None:
         return None
 
 
-def _wait_for_change(edits: Iterator[str | None], server: subprocess.Popen[bytes]) -> str:
-    told = False
-    while not (changed := next(edits)):
-        if server.poll() is not None and not told:
+def _wait_for_change(used: _UsedFiles, sources: Iterator[list[str]], server: subprocess.Popen[bytes]) -> str:
+    """A server that runs is restarted only for a file that it uses. Any Python file may mend one that failed."""
+    told, other = False, None
+    while True:
+        other = min(next(sources), default=other)
+        stopped = server.poll() is not None
+        if changed := used.changed() or (stopped and (used.appeared() or other)):
+            return changed
+        if stopped and not told:
             told = True
             _say("The server is not running. Waiting for a change.")
-    return changed
 
 
 @contextlib.contextmanager
 def _serving(arguments: list[str], env: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
     watched, held = os.pipe()  # `held` closes when this process dies, even by SIGKILL
-    # Without -B, two edits of the same length within a second would share a cached compilation.
-    program = [sys.executable, "-B", "-m", "agentserve.cli.dev_child", str(watched), *arguments]
+    program = [sys.executable, "-m", "agentserve.cli.dev_child", str(watched), *arguments]
     server = subprocess.Popen(program, env=os.environ | env, pass_fds=[watched])
     os.close(watched)
     try:
