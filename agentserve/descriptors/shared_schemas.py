@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 from agentserve.core.values.schemas import Schema
 
-_LOCAL = "#/$defs/"
+LOCAL = "#/$defs/"
 # Any other keyword holds data, such as a default, in which a member named `$ref` means nothing.
-_BY_NAME = frozenset({"properties", "patternProperties", "dependentSchemas"})
-_NESTED = frozenset(
+BY_NAME = frozenset({"properties", "patternProperties", "dependentSchemas"})
+NESTED = frozenset(
     {"additionalProperties", "allOf", "anyOf", "contains", "contentSchema", "else", "if", "items", "not"}
     | {"oneOf", "prefixItems", "propertyNames", "then", "unevaluatedItems", "unevaluatedProperties"}
 )
@@ -49,7 +49,7 @@ class SharedSchemas:
             return self._prefix + self._names[identity]
 
         def link(name: str) -> str:
-            return shared(name, local[name]) if name in local else _LOCAL + name
+            return shared(name, local[name]) if name in local else LOCAL + name
 
         if isinstance(root.get("title"), str) and ("properties" in root or "enum" in root):
             name = next((name for name, definition in local.items() if definition == root), root["title"])
@@ -75,8 +75,8 @@ def _reachable(schema: Schema, local: dict[str, Schema]) -> dict[str, Schema]:
 
 def _relinked(schema: Any, link: Callable[[str], str], copy_of: Callable[[Schema], Schema] = dict) -> Any:
     def target(reference: Any) -> Any:
-        is_local = isinstance(reference, str) and reference.startswith(_LOCAL)
-        return link(reference.removeprefix(_LOCAL)) if is_local else reference
+        is_local = isinstance(reference, str) and reference.startswith(LOCAL)
+        return link(reference.removeprefix(LOCAL)) if is_local else reference
 
     if isinstance(schema, list):
         return [_relinked(part, link, copy_of) for part in schema]
@@ -86,9 +86,9 @@ def _relinked(schema: Any, link: Callable[[str], str], copy_of: Callable[[Schema
     for keyword, value in list(copy.items()):
         if keyword == "$ref":
             copy[keyword] = target(value)
-        elif keyword in _NESTED:
+        elif keyword in NESTED:
             copy[keyword] = _relinked(value, link, copy_of)
-        elif keyword in _BY_NAME:
+        elif keyword in BY_NAME:
             copy[keyword] = {name: _relinked(part, link, copy_of) for name, part in value.items()}
         elif keyword == "discriminator" and "mapping" in value:
             # A nested union is mapped to a schema, where OpenAPI allows only a reference.

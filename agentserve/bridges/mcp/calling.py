@@ -19,7 +19,6 @@ from agentserve.bridges.mcp.tools import Tool
 from agentserve.bridges.mcp.worker_channel import Line, WorkerChannel
 from agentserve.core.calls import Call, Event
 from agentserve.core.dispatch.dispatcher import Dispatcher
-from agentserve.core.values import jsontext
 
 
 class ToolCalls:
@@ -63,7 +62,7 @@ class ToolCalls:
     async def _begin(self, exchange: McpRequest, relay: Relay) -> Event | Result:
         call, skill = exchange.call, relay.tool.skill
         call.agent, call.skill = skill.agent.key, skill.id
-        call.payload = jsontext.dumps(exchange.arguments)
+        call.payload = relay.tool.payload(exchange.arguments)
         if len(skill.agent.versions) > 1:
             call.version = skill.agent.definition.version  # the one whose schemas the client was given
         if skill.task:  # not stopped half-way, or a task might be stored whose id nobody has

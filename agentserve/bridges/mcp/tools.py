@@ -11,11 +11,14 @@ from typing import Any
 
 from mcp.shared.inbound import find_invalid_x_mcp_header
 
+from agentserve.bridges.mcp.nulls import remove_unset
+from agentserve.bridges.mcp.schemas import for_hosts, prefixed
 from agentserve.core.calls import Call
 from agentserve.core.definition.catalog import CompiledAgent, CompiledSkill
 from agentserve.core.dispatch.identity import Identity, is_in_view
 from agentserve.core.principals import Principal
 from agentserve.core.problems import DefinitionError
+from agentserve.core.values import jsontext
 from agentserve.core.values.attachments import MARK, holds_attachments
 from agentserve.core.values.schemas import JSON_TYPES, Schema, admitted_types
 
@@ -35,16 +38,26 @@ class Tool:
         kinds = admitted_types(self.result_schema, self.result_schema)
         self._untyped = kinds == JSON_TYPES
         self._wraps = kinds != {"object"}
-        self.input_schema = _input_schema(skill)
+        self._declared = _input_schema(skill)
+        self.input_schema = for_hosts(self._declared)
         self.has_headers = "x-mcp-header" in str(self.input_schema)
         self.definition: dict[str, Any] = {
             "name": name,
             "title": skill.name,
             "description": skill.description,
             "inputSchema": self.input_schema,
-            "outputSchema": self._output_schema(),
+            "outputSchema": for_hosts(self._output_schema()),
             "annotations": _hints(skill),
         }
+
+    def payload(self, arguments: Any) -> bytes:
+        """The arguments as a call's parameters."""
+        text = jsontext.dumps(arguments)
+        if b"null" not in text:
+            return text
+        copied = jsontext.loads(text)  # a request that resumes the call is compared with the original
+        remove_unset(copied, self._declared)
+        return jsontext.dumps(copied)
 
     def structured(self, value: Any) -> Any:
         bare = isinstance(value, dict) if self._untyped else not self._wraps
@@ -79,7 +92,7 @@ def name_tools(skills: Sequence[CompiledSkill], qualified: bool) -> dict[str, To
 
 def check_headers(skill: CompiledSkill) -> None:
     """Clients drop a tool whose `x-mcp-header` is wrong, and tell nobody."""
-    if reason := find_invalid_x_mcp_header(_input_schema(skill)):
+    if reason := find_invalid_x_mcp_header(for_hosts(_input_schema(skill))):
         raise DefinitionError(
             f"Skill {skill.id!r} of agent {skill.agent.name!r}: {reason}. Correct it, or remove it."
         )
@@ -98,7 +111,7 @@ def _input_schema(skill: CompiledSkill) -> Schema:
     if signature.input is None:
         return schema
     # The stream's own definitions get a prefix, since a parameter's may have the same name.
-    items, shared = _apart(_prefixed(_list_of(signature.input.schema), "Input"))
+    items, shared = _apart(prefixed(_list_of(signature.input.schema), "Input."))
     definitions = schema.get("$defs", {}) | shared.get("$defs", {})
     return schema | {
         "properties": schema["properties"] | {signature.input_name: items},
@@ -119,18 +132,6 @@ def _apart(schema: Schema) -> tuple[Schema, Schema]:
     """A schema that is about to be nested, and the definitions that must stay at the root."""
     inner = {key: value for key, value in schema.items() if key != "$defs"}
     return inner, {"$defs": schema["$defs"]} if "$defs" in schema else {}
-
-
-def _prefixed(schema: Schema, prefix: str) -> Schema:
-    def renamed(node: Any) -> Any:
-        if isinstance(node, dict):
-            return {key: renamed(value) for key, value in node.items()}
-        if isinstance(node, list):
-            return [renamed(item) for item in node]
-        return node.replace("#/$defs/", f"#/$defs/{prefix}.") if isinstance(node, str) else node
-
-    inner, shared = _apart(renamed(schema))
-    return inner | {"$defs": {f"{prefix}.{name}": part for name, part in shared.get("$defs", {}).items()}}
 
 
 class Toolbox:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from agentserve.bridges.mcp.nulls import remove_unset
+from agentserve.bridges.mcp.schemas import for_hosts, inlined
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.core.values.schemas import Schema, admitted_types
@@ -25,6 +27,8 @@ class Form:
     """It checks nothing: the question's own reader does, also for what a form cannot say."""
 
     def __init__(self, answer: Schema) -> None:
+        self._answer = answer
+        answer = inlined(answer)
         self._whole = not answer.get("properties")
         parts = {ONLY_FIELD: answer} if self._whole else answer["properties"]
         required = [ONLY_FIELD] if self._whole else answer.get("required", [])
@@ -39,7 +43,9 @@ class Form:
     def read(self, content: Mapping[str, Any]) -> Any:
         fields = self._fields
         filled = {name: fields[name].read(value) for name, value in content.items() if name in fields}
-        return filled.get(ONLY_FIELD) if self._whole else self._nulls | filled
+        value = filled.get(ONLY_FIELD) if self._whole else self._nulls | filled
+        remove_unset(value, self._answer)
+        return value
 
 
 class _Field:
@@ -65,7 +71,7 @@ class _Field:
             if part.get("format") in _FORMATS:
                 self.schema["format"] = part["format"]
         else:
-            shape = _text(declared | _kept(root, "$defs"))
+            shape = _text(for_hosts(declared | _kept(root, "$defs")))
             hint = f"{part.get('description', '')} Write JSON that fits this schema: {shape}"
             part = part | {"description": hint.strip()}
             self.schema = {"type": "string"}
