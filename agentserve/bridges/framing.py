@@ -21,6 +21,4 @@ async def json_body(request: HttpRequest, resources: Resources, weight: int = 1)
     if body and not media.is_json(declared):
         detail = f"Send the body as {media.JSON}; this one is {quoted(declared)}."
         raise Problem.of("unsupported-media-type", detail)
-    if body and headers.get("content-encoding", "identity").lower() != "identity":
-        raise Problem.of("unsupported-media-type", "Send the body without a Content-Encoding.")
     return body

@@ -209,8 +209,9 @@ class HttpApp:
             detail = f"{method} never runs a skill. Use POST, or GET for one that is read_only."
             raise Problem.of("method-not-allowed", detail, headers={"allow": "GET, POST"})
         # An input stream is read only by the skill, which is past its gate.
-        arrived = request.link is not None and request.link.whole_request  # spares a plain call the rest
-        if not arrived and method == "POST" and request.is_upload and request.media_type not in NDJSON_TYPES:
+        link = request.link  # the first test spares a plain call the rest
+        plain = link is not None and link.whole_request and "content-encoding" not in request.headers
+        if not plain and method == "POST" and request.is_upload and request.media_type not in NDJSON_TYPES:
             await self._screen(request, agent, version, skill)
         call = await request.invocation(agent, skill, self.dispatcher.resources)
         if version is not None:

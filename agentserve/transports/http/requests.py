@@ -21,6 +21,7 @@ from agentserve.core.memory import SMALL, Claim, cost_of, problem_midway
 from agentserve.core.principals import Peer
 from agentserve.core.problems import Problem, too_large
 from agentserve.core.values import saved
+from agentserve.transports.http.content_coding import Inflater, codings_in, most_sent
 
 # A request's head must arrive within this time, and its body must grow by the step below as often.
 READ_SECONDS = 10.0
@@ -110,10 +111,16 @@ class HttpRequest:
     @property
     def is_upload(self) -> bool:
         """Whether a body is still to come that may be large, or that the caller asks leave to send."""
+        if self.is_compressed:  # however small it is as sent
+            return True
         if self.link is not None and self.link.whole_request:
             return False
         length = self._declared_length()
         return length is None or length > SMALL or "expect" in self.headers
+
+    @property
+    def is_compressed(self) -> bool:
+        return bool(self._codings())
 
     @property
     def query(self) -> list[tuple[str, str]]:
@@ -165,15 +172,13 @@ class HttpRequest:
             call.fetch = True
             return call
         declared = self.headers.get("content-type")
-        if "content-encoding" in self.headers and self.headers["content-encoding"].lower() != "identity":
-            raise Problem.of("unsupported-media-type", "Send the body without a Content-Encoding.")
         if declared is None or declared == "application/json":
             call.payload = await self.body(resources) or b"{}"
             return call
         media_type = self.media_type
         if media_type in NDJSON_TYPES:
             self.body_read = asyncio.Event()
-            call.input, call.input_only = self._lines(resources, self.body_read), True
+            call.input, call.input_only = self._lines(resources, self.body_read, self._inflater(None)), True
             return call
         body = await self.body(resources, parsed=media_type in (_FORM, "") or is_json(media_type))
         if media_type == _FORM and not _looks_like_json(body):
@@ -185,11 +190,13 @@ class HttpRequest:
         return call
 
     async def body(self, resources: Resources, parsed: bool = True, weight: int = 1) -> bytes:
-        """Raises `too-large` as soon as that is known, `unavailable` if there is no room for it, and
-        `cancelled` if the caller goes away. `weight` is for a route that makes more copies than a call does.
+        """The body without its Content-Encoding. `weight` is for a route that makes more copies than a call does.
+
+        Raises `too-large` as soon as that is known, `unavailable` if there is no room for it, and
+        `cancelled` if the caller goes away.
         """
         limit = resources.limits.max_message
-        if self.link is not None and self.link.whole_request:
+        if self.link is not None and self.link.whole_request and "content-encoding" not in self.headers:
             body = _content(await self.receive())
             if len(body) > limit:
                 raise too_large("The body", limit)
@@ -236,6 +243,13 @@ class HttpRequest:
         declared = self.headers.get("content-length", "")
         return int(declared.lstrip("0")[:19] or 0) if declared.isascii() and declared.isdigit() else None
 
+    def _codings(self) -> list[str]:
+        header = self.headers.get("content-encoding")
+        return codings_in(header) if header and self._declared_length() != 0 else []
+
+    def _inflater(self, limit: int | None) -> Inflater | None:
+        return Inflater(codings, self.receive, limit) if (codings := self._codings()) else None
+
     def _claim(self, resources: Resources) -> Claim:
         if self.claim is None:
             self.claim = resources.memory.claim(self.screened or self.call(None, None))
@@ -243,36 +257,49 @@ class HttpRequest:
 
     async def _read(self, resources: Resources) -> bytes:
         limit, length = resources.limits.max_message, self._declared_length()
-        if length is not None and length > limit:
+        inflater = self._inflater(limit)
+        if length is not None and length > (most_sent(limit) if inflater else limit):
             raise too_large("The body", limit)
+        if inflater is not None:
+            length = None
         clock = asyncio.get_running_loop().time
         renewed_at, deadline = 0, clock() + READ_SECONDS
         with io.BytesIO() as body:  # unlike a join of parts, it ends without a second copy
             while True:
-                message = await self._receive_by(deadline)
+                # One byte past its room or its limit is all that a compressed body is inflated to.
+                room = min(self.claim.room if self.claim else SMALL, limit)
+                message = await self._receive_by(deadline, inflater, room + 1 - body.tell())
                 body.write(_content(message))
                 if (size := body.tell()) > limit:
-                    raise too_large("The body", limit)
+                    raise too_large("The inflated body" if inflater else "The body", limit)
                 if not message.get("more_body"):
                     return body.getvalue()
                 message = {}
                 # A declared length alone earns no room, or it would cost nothing to keep others waiting.
-                waited = size > SMALL and await self._make_room(resources, size, length)
+                waited = size > SMALL and await self._make_room(resources, size, length, inflater)
                 if waited or size - renewed_at >= _BODY_STEP:
                     renewed_at, deadline = size, clock() + READ_SECONDS
 
-    async def _make_room(self, resources: Resources, size: int, length: int | None) -> bool:
+    async def _make_room(
+        self, resources: Resources, size: int, length: int | None, inflater: Inflater | None
+    ) -> bool:
         """Note that `size` bytes have come. True if it had to ask for more room."""
         claim = self._claim(resources)
         claim.received = size
         if size <= claim.room:
             return False
-        if self.link is not None:
+        if self.link is not None and not (inflater and inflater.arrived):
             self.link.flow.pause_reading()  # until the next `receive`
-        await claim.reserve(length, resources.limits.max_message, TLS_BUFFERS * (self.scheme == "https"))
+        buffers = TLS_BUFFERS * (self.scheme == "https") + (inflater.held if inflater else 0)
+        await claim.reserve(length, resources.limits.max_message, buffers)
         return True
 
-    async def _receive_by(self, deadline: float | None) -> Scope:
+    def _receive(self, inflater: Inflater | None, most: int = SMALL) -> Awaitable[Scope]:
+        return self.receive() if inflater is None else inflater.receive(max(most, 1))
+
+    async def _receive_by(
+        self, deadline: float | None, inflater: Inflater | None, most: int = SMALL
+    ) -> Scope:
         """The next message, unless the body is too slow: for the deadline, or for others who need its room."""
         claim = self.claim
         try:
@@ -280,7 +307,7 @@ class HttpRequest:
                 if claim is not None:
                     claim.check()
                     claim.on_refusal = lambda: None if timer.expired() else timer.reschedule(0)
-                return await self.receive()
+                return await self._receive(inflater, most)
         except TimeoutError:
             if claim is not None:
                 claim.check()
@@ -289,29 +316,37 @@ class HttpRequest:
             if claim is not None:
                 claim.on_refusal = None
 
-    async def _lines(self, resources: Resources, done: asyncio.Event) -> AsyncIterator[bytes]:
+    async def _lines(
+        self, resources: Resources, done: asyncio.Event, inflater: Inflater | None
+    ) -> AsyncIterator[bytes]:
         """A large line has room from when it is found to be large until the skill asks for the next."""
         splitter = LineSplitter(resources.limits.max_message)
-        more = True
+        more, since_line = True, 0
         try:
             while more:
                 with _midway():
                     if splitter.pending > SMALL:
-                        await self._make_room(resources, splitter.pending, None)
-                    message = await (self._receive_by(None) if splitter.pending > SMALL else self.receive())
+                        await self._make_room(resources, splitter.pending, None, inflater)
+                        message = await self._receive_by(None, inflater)
+                    else:
+                        message = await self._receive(inflater)
                 more = message.get("more_body", False)
-                if not more:
+                if not more or (inflater and inflater.arrived):
                     done.set()
+                since_line += len(message.get("body", b""))
                 for line in splitter.feed(_content(message) + (b"" if more else b"\n")):
                     if isinstance(line, Problem):
                         raise line
                     if len(line) > SMALL:
                         with _midway():
                             await self._claim(resources).hold(len(line), cost_of(line))
+                    since_line = 0
                     yield line
                     if self.claim is not None:
                         self.claim.release()
                 line = b""
+                if inflater is not None and since_line - splitter.pending > resources.limits.max_message:
+                    raise too_large("A run of blank lines", resources.limits.max_message)
         finally:  # a skill may read on after its request is over
             if self.claim is not None:
                 self.claim.release()

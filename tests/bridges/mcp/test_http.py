@@ -173,7 +173,7 @@ async def test_a_client_that_takes_only_json_is_sent_no_stream(web):
     for name, text in [("words", "one two"), ("review", "input-required")]:
         response = await http.post("/mcp", json=request("tools/call", {"name": name}), headers=session)
         assert text in response.json()["result"]["content"][0]["text"]
-    packed = await http.post("/mcp", json=request("ping"), headers=session | {"content-encoding": "gzip"})
+    packed = await http.post("/mcp", json=request("ping"), headers=session | {"content-encoding": "br"})
     assert packed.status_code == 415 and "Content-Encoding" in packed.text
 
 

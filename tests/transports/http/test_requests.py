@@ -40,7 +40,7 @@ async def test_bodies_that_are_refused(http):
         (b"a=%ff", {"content-type": "application/x-www-form-urlencoded"}, 400, "UTF-8"),
         (b"1", {"content-type": "text/plain"}, 415, "application/json"),
         (b"1\n", {"content-type": "application/x-ndjson"}, 415, "reads no stream"),
-        (b"{}", {"content-encoding": "gzip"}, 415, "Content-Encoding"),
+        (b"{}", {"content-encoding": "br"}, 415, "Content-Encoding"),
     ]:
         response = await http.post("/sample/add", content=body, headers=headers)
         assert (response.status_code, cause in response.json()["detail"]) == (status, True), response.text

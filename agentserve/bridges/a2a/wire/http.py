@@ -66,6 +66,7 @@ class _A2aRequest:
         self._dispatcher = dispatcher
         self._limits = dispatcher.limits
         self._jsonrpc = jsonrpc
+        self._inflating = False
 
     async def read(self) -> Any:
         """The body's JSON, or None if it is empty."""
@@ -73,7 +74,9 @@ class _A2aRequest:
             call = self.caller.screened = self.caller.call("a2a")
             check = functools.partial(screen_agent, self._dispatcher.catalog)
             await self.request.screen(call, check, self._limits)
+        self._inflating = self.request.is_compressed
         body = self.caller.body = await json_body(self.request, self._dispatcher.resources, WEIGHT)
+        self._inflating = False
         try:
             return jsontext.loads(body, "The body") if body or self._jsonrpc else None
         except Problem as problem:
@@ -98,6 +101,8 @@ class _A2aRequest:
             if self._jsonrpc
             else errors.as_rest(problem, self.caller.legacy)
         )
+        if self._inflating:  # a fault of HTTP's own, which JSON-RPC must not hide in a 200
+            status = problem.status
         if self.events and self.events.begun:
             await self.events.send(document, "" if self._jsonrpc else "error")
             return
