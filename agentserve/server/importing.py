@@ -53,9 +53,13 @@ def import_file(path: Path, top: Path | None = None, as_package: bool = False) -
     try:
         package = _import_package(top, path.parent, f"{top.name}_" if rival else top.name)
     except Exception as error:
-        if in_package or path.name == INIT:
+        if named or path.name == INIT:
             raise
-        module = _execute(script_name, path)
+        search_first(path.parent, Path.cwd())
+        try:
+            module = _execute(script_name, path)  # its relative imports may have a fallback
+        except ImportError:
+            raise error from None
         log.warning("%s is served without its package, whose import failed: %r", path, error)
         return module
     module = package if path.name == INIT else _import_member(package, path)
@@ -239,7 +243,7 @@ class _OnceFinder:
         if spec and spec.origin and spec.origin.startswith(self._folders) and target is None:
             file = _place(spec.origin)
             first = self.names.get(file, name)
-            if first != name and getattr(sys.modules.get(first), "__file__", None):
+            if first != name and _place(getattr(sys.modules.get(first), "__file__", None) or "") == file:
                 return ModuleSpec(name, _AliasLoader(sys.modules[first]), origin=spec.origin)
             self.names[file] = name
         return spec

@@ -65,6 +65,8 @@ CASES = {
     "a neighbour imports it": (shop(BESIDE + "import back", back="from app import hi"), APP, "app shop.app"),
     "the package imports it": (shop(RELATIVE, __init__="from .app import hi"), APP, "app shop.app"),
     "the package is broken": (shop(BESIDE, __init__="import a_missing_library"), APP, "app app"),
+    "a fallback": (shop(EITHER, __init__="import a_missing_library"), APP, "app app"),
+    "a folder that imports it": (shop(RELATIVE, __init__="from .app import hi"), "src/shop", "shop shop.app"),
     "by name": (shop(RELATIVE), "shop.app", "app shop.app"),
     "by name and member": (shop(ABSOLUTE), "shop.app:hi", "app shop.app"),
     "by name through src": (shop(ABSOLUTE), "src.shop.app", "app src.shop.app"),
