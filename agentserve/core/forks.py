@@ -6,6 +6,7 @@ A child's copy would hold a port, a connection or a lock after the server had cl
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -34,17 +35,20 @@ def withheld(find: Finder) -> Iterator[None]:
         del _finders[key]
 
 
-def descriptors() -> Iterator[tuple[int, os.stat_result]]:
-    """Those that are open, beyond the standard three."""
+@functools.cache
+def descriptors() -> list[tuple[int, os.stat_result]]:
+    """For finders: those that are open, beyond the standard three. They are listed once for each fork."""
     numbers: Iterable[int]
     try:
         numbers = map(int, os.listdir("/dev/fd"))
     except OSError:  # none is free to list them with
         numbers = range(min(open_files.limit(), 2**20))
+    found = []
     for number in numbers:
         if number > 2:
             with contextlib.suppress(OSError):
-                yield number, os.fstat(number)
+                found.append((number, os.fstat(number)))
+    return found
 
 
 def copies_of(*files: os.stat_result) -> Finder:
@@ -61,6 +65,7 @@ def will_exec(forking: FrameType | None) -> bool:
 def _release_in_child() -> None:
     if not _finders or will_exec(sys._getframe().f_back):
         return
+    descriptors.cache_clear()
     found: set[int] = set()
     for find in _finders.values():
         with contextlib.suppress(Exception):  # another thread was halfway through closing what it looks at

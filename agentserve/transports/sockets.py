@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import errno
 import socket
 import stat
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from time import monotonic
 from typing import Any
 
@@ -14,7 +15,11 @@ from agentserve.core import forks
 from agentserve.core.problems import SetupError
 from agentserve.security.hosts import authority, is_wildcard
 
+Address = str | tuple[Any, ...]
+
 BACKLOG = 2048
+
+_withheld: list[Address] = []
 
 
 def bind_tcp(host: str, port: int, flag: str) -> socket.socket:
@@ -37,39 +42,50 @@ def bind_tcp(host: str, port: int, flag: str) -> socket.socket:
         raise SetupError(f"Cannot listen on {authority(host, port)} ({error}). Check --host.") from None
 
 
-def withheld_at(address: str | tuple[Any, ...]) -> AbstractContextManager[None]:
+@contextlib.contextmanager
+def withheld_at(address: Address) -> Iterator[None]:
     """Keeps a listener and its callers' connections out of forked children, while the block runs.
 
     They are known by their local address, which also finds those that gRPC makes in C.
     """
-
-    def find() -> list[int]:
-        timeout = socket.getdefaulttimeout()
-        socket.setdefaulttimeout(None)  # with one, a look at a socket would make it non-blocking
-        try:
-            sockets = (number for number, file in forks.descriptors() if stat.S_ISSOCK(file.st_mode))
-            return [number for number in sockets if _is_at(number, address)]
-        finally:
-            socket.setdefaulttimeout(timeout)
-
-    return forks.withheld(find)
-
-
-def _is_at(descriptor: int, address: str | tuple[Any, ...]) -> bool:
+    _withheld.append(address)
     try:
-        found = socket.socket(fileno=descriptor)
-    except OSError:
-        return False
-    try:
-        local = found.getsockname() if found.type == socket.SOCK_STREAM else None
-    except OSError:
-        return False
+        yield
     finally:
-        found.detach()
-    if isinstance(address, str) or not isinstance(local, tuple):
-        return local == address
-    host, port = address[:2]
+        _withheld.remove(address)
+
+
+def _find_withheld() -> list[int]:
+    if not _withheld:
+        return []
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(None)  # with one, a look at a socket would make it non-blocking
+    try:
+        bound = {n: _local_address(n) for n, file in forks.descriptors() if stat.S_ISSOCK(file.st_mode)}
+    finally:
+        socket.setdefaulttimeout(timeout)
+    ours = {local for local in set(bound.values()) if any(_covers(each, local) for each in _withheld)}
+    return [number for number, local in bound.items() if local in ours]
+
+
+def _local_address(descriptor: int) -> Address | None:
+    with contextlib.suppress(OSError):
+        found = socket.SocketType(fileno=descriptor)
+        try:
+            return found.getsockname() if found.type == socket.SOCK_STREAM else None
+        finally:
+            found.detach()
+    return None
+
+
+def _covers(listener: Address, local: Address | None) -> bool:
+    if isinstance(listener, str) or not isinstance(local, tuple):
+        return local == listener
+    host, port = listener[:2]
     return local[1] == port and (is_wildcard(host) or local[0] in (host, f"::ffff:{host}"))
+
+
+forks.withhold(_find_withheld)
 
 
 class StallMeter:

@@ -56,6 +56,9 @@ async def lifespan():
     note("torn down")
 
 
+if os.getenv("USES_GRPC"):
+    import grpc  # noqa: F401
+
 early = {}
 if multiprocessing.current_process().name == "MainProcess":
     early["import"] = terminated()
@@ -136,6 +139,20 @@ async def linger() -> int:
         os._exit(0)
     ours.recv()
     return pid
+
+
+def check_health(port):
+    import grpc
+
+    with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+        return channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=60).hex()
+
+
+@agent.skill
+def rpc_from_child(port: int) -> str:
+    with ProcessPoolExecutor(1, FORK) as executor:
+        checking = executor.submit(check_health, port)
+        return str(checking.exception() or checking.result())
 
 
 @agent.skill

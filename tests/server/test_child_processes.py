@@ -109,6 +109,18 @@ async def test_a_caller_sees_its_connection_close_while_a_child_lives(run, stack
     assert server.stop() == 0 and refuses(("127.0.0.1", port))
 
 
+@pytest.mark.parametrize(("uses_grpc", "outcome"), [("1", "0801"), ("", "Start the child by `spawn`")])
+async def test_a_forked_child_makes_rpcs_if_the_module_imports_grpc(run, stack, uses_grpc, outcome):
+    server = run(APP, "--no-tls", env={"USES_GRPC": uses_grpc}).ready()
+    wire = await dial(stack, server)
+    port = port_of(run(APP, "--no-tls").ready().addresses.grpc)
+    assert outcome in await wire.result("rpc_from_child", {"port": port})
+    await wire.result("linger")
+    assert await (await dial(stack, server, "grpc")).result("at_start")
+    assert (server.stop(), after_banner(server)) == (0, "")
+    assert refuses(("127.0.0.1", port_of(server.addresses.grpc)))
+
+
 @pytest.mark.parametrize(
     ("command", "arguments"),
     [

@@ -45,7 +45,7 @@ def command(
     if env_file is not None:
         load_env_file(env_file)
     token = token or os.environ.get("AGENTSERVE_TOKEN")  # after the file, which may set it
-    settings["mcp"] = True
+    settings["mcp"] = settings["no_grpc"] = True
     server = _StdioServer(load_agents(target), **settings)
     credentials = {"authorization": f"Bearer {token}"} if token else {}
     server.attach(Stdio(streams, server.settings.limits, credentials), agent)

@@ -12,7 +12,7 @@ from typing import Any
 from agentserve.cli.flags import EnvFile, Target, with_server_flags
 from agentserve.core.problems import SetupError
 from agentserve.server.banner import banner
-from agentserve.server.process import children, grpc_forks
+from agentserve.server.process import children
 from agentserve.server.process.main import serve_until_signalled
 from agentserve.server.process.supervisor import Supervisor
 from agentserve.server.server import Server
@@ -45,7 +45,6 @@ def serve(target: str, env_file: Path | None, settings: dict[str, Any]) -> None:
 
 
 def _load_and_serve(target: str, settings: dict[str, Any]) -> None:
-    grpc_forks.turn_off(settings)
     server = Server(load_agents(target), **settings)
     announce = functools.partial(tell_operator, server.settings.log_format)
     if server.settings.workers == 1:

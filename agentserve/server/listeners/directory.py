@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -24,11 +24,13 @@ def install(runtime: Runtime) -> None:
     runtime.services["directory"] = _LocalListing(runtime)
 
 
-def _open_notes(folder: Path) -> Iterator[int]:
+def _open_notes(folder: Path) -> Iterable[int]:
     """A note stands for as long as it is locked, so a forked child would keep a dead server listed."""
+    notes = []
     for note in folder.glob("server-*.json"):
         with suppress(OSError):
-            yield from forks.copies_of(note.stat())()
+            notes.append(note.stat())
+    return forks.copies_of(*notes)()
 
 
 class _LocalListing(Service):

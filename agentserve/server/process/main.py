@@ -83,9 +83,11 @@ def handle_signals(
 async def _serve(
     server: Server, on_ready: Callable[[], None], ready: asyncio.Event, stop: asyncio.Event
 ) -> None:
+    restore_environment = None if server.settings.no_grpc else grpc_forks.configure()
     async with server:
         ready.set()
-        grpc_forks.restore_environment()
+        if restore_environment is not None:
+            restore_environment()
         _spare_the_collector()
         on_ready()
         await stop.wait()

@@ -24,7 +24,7 @@ from agentserve.core import forks
 from agentserve.core.backoff import Backoff
 from agentserve.core.problems import SetupError
 from agentserve.server.listeners import mqtt, unix
-from agentserve.server.process import children, grpc_forks
+from agentserve.server.process import children
 from agentserve.server.process.exiting import kill_children, watchdog
 from agentserve.server.process.main import SIGNALS, handle_signals
 from agentserve.server.server import Server
@@ -101,7 +101,6 @@ class Supervisor:
 
     def run(self, on_ready: Callable[[str], None]) -> None:
         """Until a signal. Raises SetupError if a worker cannot start the first time."""
-        grpc_forks.restore_environment()
         try:
             with asyncio.Runner() as runner:
                 runner.run(self._run(on_ready))

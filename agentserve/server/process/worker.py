@@ -11,7 +11,7 @@ import sys
 from agentserve.core import forks
 from agentserve.core.problems import SetupError
 from agentserve.server.banner import banner
-from agentserve.server.process import children, grpc_forks
+from agentserve.server.process import children
 from agentserve.server.process.exiting import watchdog
 from agentserve.server.process.main import serve_until_signalled, stop_when_orphaned
 from agentserve.server.server import Server
@@ -41,7 +41,6 @@ def main(descriptor: int) -> int:
 
     try:
         begin_json_logs(orders["flags"])
-        grpc_forks.turn_off(orders["flags"])
         server = Server(load_agents(orders["target"]), **(orders["flags"] | orders["overrides"]))
         server.shared = shared
         serve_until_signalled(server, lambda: report(banner=banner(server.runtime)), signals=[signal.SIGTERM])
