@@ -78,12 +78,13 @@ async def escape(way: str, interrupt: bool = False) -> str:
         leave()
 
     loop = asyncio.get_running_loop()
+    # A task that is made directly passes by the factory that would contain its exit.
     match way:
         case "awaited":
-            await asyncio.wait([task := asyncio.create_task(tool())])
+            await asyncio.wait([task := asyncio.Task(tool())])
             return type(task.exception()).__name__
         case "forgotten":
-            asyncio.create_task(tool())  # noqa: RUF006
+            asyncio.Task(tool())
         case "callback":
             loop.call_soon(leave)
         case "timer":
