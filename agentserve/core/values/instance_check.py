@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pydantic import TypeAdapter
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from agentserve.core.values.nodes import (
@@ -40,12 +39,11 @@ _LEAVES = {
 }
 
 
-def instance_check(adapter: TypeAdapter[Any]) -> Callable[[Any, bytes], None] | None:
+def instance_check(schema: Any) -> Callable[[Any, bytes], None] | None:
     """A function of a value and its JSON that raises ValidationError, or None if the type needs no check."""
-    schema: Any = adapter.core_schema
     if not any(map(_is_taken_on_trust, nodes_in(schema))):
         return None
-    promised = _promised(schema, {})
+    promised = promised_by(schema)
     validate = SchemaValidator(promised).validate_python
     constrained = any(key in node for node in nodes_in(promised) for key in _CONSTRAINTS)
 
@@ -57,23 +55,25 @@ def instance_check(adapter: TypeAdapter[Any]) -> Callable[[Any, bytes], None] | 
     return check
 
 
-def with_checked_returns(schema: Any) -> Any:
-    """For the serialiser, which alone sees what users' serialisers and computed fields return."""
+def promised_by(schema: Any) -> Any:
+    """A core schema that checks an instance against what `schema` publishes, and runs none of users' code."""
+    return _promised(schema, {})
+
+
+def with_checked_returns(schema: Any, checking: Callable[[Node, Node], Any] | None = None) -> Any:
+    """For the serialiser, which alone sees what users' serialisers and computed fields return.
+
+    `checking` makes the node that checks such a value and writes it, from its promise and its own node.
+    """
 
     def checked(returned: Node) -> Any:
         if returned["type"] == "any" and "serialization" not in returned:
             return returned
+        alone = {"type": "definitions", "schema": returned, "definitions": schema.get("definitions", [])}
         try:
-            validate = _validator(returned, schema, {})
+            return (checking or _checking)(_promised(alone, {}), returned)
         except SchemaError:  # a pattern from a model that chose the other engine
-            validate = _validator(returned, schema, {"regex_engine": "python-re"})
-
-        def check(value: Any) -> Any:
-            validate(value)
-            return value
-
-        passing = core_schema.plain_serializer_function_ser_schema(check, return_schema=returned)
-        return core_schema.any_schema(serialization=passing)
+            return (checking or _checking)(_promised(alone, {"regex_engine": "python-re"}), returned)
 
     def change(node: Node) -> Node:
         if node["type"] == "computed-field":
@@ -88,9 +88,15 @@ def with_checked_returns(schema: Any) -> Any:
     return rewrite(schema, change)
 
 
-def _validator(part: Node, whole: Node, config: Node) -> Callable[[Any], Any]:
-    alone = {"type": "definitions", "schema": part, "definitions": whole.get("definitions", [])}
-    return SchemaValidator(_promised(alone, config)).validate_python
+def _checking(promised: Node, returned: Node) -> Any:
+    validate = SchemaValidator(promised).validate_python
+
+    def check(value: Any) -> Any:
+        validate(value)
+        return value
+
+    passing = core_schema.plain_serializer_function_ser_schema(check, return_schema=returned)
+    return core_schema.any_schema(serialization=passing)
 
 
 def _is_taken_on_trust(node: Node) -> bool:

@@ -81,3 +81,17 @@ def declare_extras(node: Node, change: Callable[[Node], Node]) -> None:
             node = node["schema"]  # past the model's own validators
         if node["type"] in ("model-fields", "typed-dict"):
             node.setdefault("extras_schema", change({"type": "any"}))
+
+
+def in_place_of(node: Node, wrap: Callable[[Any], Any]) -> Node:
+    """What `wrap` makes of the node, under the name by which others refer to the node."""
+    inner = {key: value for key, value in node.items() if key != "ref"}
+    return {**wrap(inner), **{key: node[key] for key in ["ref"] if key in node}}
+
+
+def fields_node(model: Node) -> Node | None:
+    """The node with a model's fields, past the model's own validators. None for a root model."""
+    node = model["schema"]
+    while node["type"] in WRAPPERS:
+        node = node["schema"]
+    return node if node["type"] == "model-fields" else None

@@ -1,103 +1,175 @@
-"""Holds output of any Pydantic type to the wire's rules, and writes values whose type is not declared."""
+"""Holds output of any Pydantic type to the wire's rules.
+
+The serialiser made here is the quick one. It fails on whatever needs more care, which is then left to `repair`.
+"""
 
 from __future__ import annotations
 
-import base64
-import dataclasses
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Set, ValuesView
-from enum import Enum
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
+from operator import itemgetter
 from typing import Any
 
-from pydantic import BaseModel, PydanticSchemaGenerationError, TypeAdapter
-from pydantic_core import SchemaSerializer, SchemaValidator, core_schema
+from pydantic import PydanticUserError, TypeAdapter
+from pydantic_core import SchemaSerializer, core_schema
 
 from agentserve.core.values.nodes import (
     Node,
     declare_extras,
+    fields_node,
+    has_users_serialiser,
+    in_place_of,
     rewrite,
     runs_users_code,
 )
+from agentserve.core.values.sdk_models import as_constructed
+from agentserve.core.values.undeclared import (
+    drain,
+    key_text,
+    plain_with,
+    to_base64,
+    with_keys,
+    with_plain_keys,
+)
 
-_PLAIN = frozenset({str, int, bool, float, type(None)})
-
-
-def output_validator(adapter: TypeAdapter[Any]) -> SchemaValidator:
-    """Types such as Base64Bytes decode as they validate, but what a skill returns is decoded already."""
-    return SchemaValidator(rewrite(adapter.core_schema, lambda node: node, _already_decoded))
+Change = Callable[[Node], Node]
 
 
 def output_serializer(schema: Any) -> SchemaSerializer:
-    schema = rewrite(schema, _for_output)
+    """The quick serialiser for a core schema."""
+    return serializer_with(schema, _plain, _failing_early)
+
+
+def serializer_with(schema: Any, plain: Callable[[Any], Any], finish: Change) -> SchemaSerializer:
+    """`plain` converts values of undeclared type, and `finish` is the last change to each node."""
+
+    def change(node: Node) -> Node:
+        if node.get("serialization"):
+            node["serialization"] = _rewrite_serialization(node["serialization"], plain, change)
+        if "config" in node:
+            node["config"] = node["config"] | {"ser_json_inf_nan": "constants"}
+        declare_extras(node, change)
+        if "serialization" in node:
+            return finish(node)
+        if node["type"] in ("bytes", "any"):
+            node["serialization"] = serialized_by(to_base64 if node["type"] == "bytes" else plain)
+        if node["type"] == "generator":
+            return converted_by(drain, finish(node | {"type": "list"}))
+        if (
+            node.get("keys_schema", {}).get("serialization", {}).get("function") is plain
+            and node["type"] == "dict"
+        ):
+            del node["keys_schema"]  # `keys_converter` takes them all at once
+        return finish(node)
+
     # Written as constants, NaN and infinity can be found afterwards; the default hides them as null.
-    return SchemaSerializer(schema, {"ser_json_inf_nan": "constants"}, _use_prebuilt=False)
+    return SchemaSerializer(rewrite(schema, change), {"ser_json_inf_nan": "constants"}, _use_prebuilt=False)
 
 
-def _rewrite_serialization(serialization: Node) -> Node:
+def serialized_by(function: Callable[[Any], Any], then: Any = None) -> Node:
+    """A node's `serialization`. What the function returns is written by the node `then`, if one is given."""
+    return dict(core_schema.plain_serializer_function_ser_schema(function, return_schema=then))
+
+
+def converted_by(function: Callable[[Any], Any], node: Node) -> Node:
+    """A node that passes each value through the function before `node` writes it."""
+    return in_place_of(node, lambda inner: {"type": "any", "serialization": serialized_by(function, inner)})
+
+
+@lru_cache(maxsize=1024)
+def schema_of(kind: type) -> Any:
+    """The core schema of a model or a dataclass, or None if Pydantic cannot make one."""
+    try:
+        adapter = TypeAdapter[Any](kind)
+        adapter.rebuild(raise_errors=False)  # for a model with `defer_build`
+    except PydanticUserError:
+        return None
+    return as_constructed(adapter.core_schema) if adapter.pydantic_complete else None
+
+
+def written_fields(model: Node) -> dict[str, Node]:
+    """The fields that are written of a model's node."""
+    fields = (fields_node(model) or {}).get("fields", {})
+    return {name: field for name, field in fields.items() if not field.get("serialization_exclude")}
+
+
+def admits_subclass_fields(model: Node) -> bool:
+    """Whether the published schema of a model's node allows any further member."""
+    if model.get("config", {}).get("extra_fields_behavior") != "allow" or has_users_serialiser(model):
+        return False
+    body = fields_node(model)
+    return body is not None and _is_undeclared(body.get("extras_schema", {"type": "any"}))
+
+
+def keys_converter(node: Node) -> Callable[[Any], Any] | None:
+    """For a dict whose keys, being of several types, may be written alike. The function raises Unsendable."""
+    if node["type"] != "dict" or "serialization" in node:
+        return None
+    if "keys_schema" not in node:
+        return _undeclared_keys
+    return _declared_keys if node["keys_schema"]["type"] in ("union", "nullable") else None
+
+
+def _is_undeclared(node: Node) -> bool:
+    return node["type"] == "any" and "return_schema" not in node.get("serialization", {})
+
+
+def _rewrite_serialization(serialization: Node, plain: Callable[[Any], Any], change: Change) -> Node:
     if serialization["type"] == "any":
-        return _serialized_by(_plain)
+        return serialized_by(plain)
     if not serialization["type"].startswith("function-"):
-        return rewrite(serialization, _for_output)  # type: ignore[no-any-return]
+        return rewrite(serialization, change)  # type: ignore[no-any-return]
     if "schema" in serialization and not runs_users_code(serialization):
         # PlainValidator declares the value's type for what has been written already, which fails as a mismatch.
         serialization = {key: value for key, value in serialization.items() if key != "return_schema"}
     inner = {key: serialization[key] for key in ("schema", "return_schema") if key in serialization}
-    return serialization | {key: rewrite(value, _for_output) for key, value in inner.items()}
+    return serialization | {key: rewrite(value, change) for key, value in inner.items()}
 
 
-def _already_decoded(node: Node) -> Node:
-    return node["schema"] | {key: node[key] for key in ["ref"] if key in node}  # type: ignore[no-any-return]
+def _undeclared_keys(value: Any) -> Any:
+    return with_plain_keys(value) if isinstance(value, dict) else value
 
 
-def _for_output(node: Node) -> Node:
-    kind = node["type"]
-    if node.get("serialization"):
-        node["serialization"] = _rewrite_serialization(node["serialization"])
-    if "config" in node:
-        node["config"] = node["config"] | {"ser_json_inf_nan": "constants"}
-    declare_extras(node, _for_output)
-    if kind in ("bytes", "any") and "serialization" not in node:
-        node["serialization"] = _serialized_by(_to_base64 if kind == "bytes" else _plain)
+def _declared_keys(value: Any) -> Any:
+    if not isinstance(value, dict) or len(set(map(type, value))) < 2:
+        return value
+    with_keys(value, key_text)
+    return {key: value[key] for key in {key_text(key): key for key in value}.values()}
+
+
+def _failing_early(node: Node) -> Node:
+    convert = keys_converter(node)
+    return _failing_if_incomplete(node) if convert is None else converted_by(convert, node)
+
+
+def _failing_if_incomplete(node: Node) -> Node:
+    """Pydantic writes what is in a model's `__dict__` and is declared, and says nothing of the rest.
+
+    A computed field that is always left out is the cheapest way to have a look at each instance.
+    """
+    if node["type"] != "model" or (body := fields_node(node)) is None:
+        return node
+    checks: dict[str, Callable[[Any], bool]] = {}
+    if names := written_fields(node):
+        read = itemgetter(*names)
+        checks["__dict__"] = lambda held: read(held) is not held  # raises KeyError
+    if admits_subclass_fields(node):
+        checks["__class__"] = frozenset([node["cls"]]).__contains__
+    body["computed_fields"] = [
+        *body.get("computed_fields", ()),
+        *(
+            core_schema.computed_field(name, core_schema.none_schema(), serialization_exclude_if=passes)
+            for name, passes in checks.items()
+        ),
+    ]
     return node
 
 
-def _serialized_by(function: Callable[[Any], Any]) -> Node:
-    return dict(core_schema.plain_serializer_function_ser_schema(function))
-
-
-def _to_base64(value: bytes) -> str:
-    return base64.b64encode(value).decode()
-
-
-def _plain(value: Any) -> Any:
-    """An undeclared value, with the same rules applied to whatever it turns out to hold."""
-    if type(value) in _PLAIN:
-        return value
-    if isinstance(value, Mapping):
-        return {_plain_key(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | Set | deque | range | ValuesView | Iterator):
-        return [_plain(item) for item in value]
-    if isinstance(value, bytes | bytearray):
-        return _to_base64(bytes(value))
-    if isinstance(value, Enum):
-        return _plain(value.value)
-    if isinstance(value, BaseModel) or dataclasses.is_dataclass(value):
-        kind: type = type(value)
-        if serializer := _serializer_of(kind):
-            return serializer.to_python(value, mode="json", by_alias=True, warnings="error")
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    return value
-
-
-def _plain_key(key: Any) -> Any:
-    return _to_base64(key) if isinstance(key, bytes) else key
-
-
 @lru_cache(maxsize=1024)
-def _serializer_of(kind: type) -> SchemaSerializer | None:
-    try:
-        adapter = TypeAdapter[Any](kind)
-    except PydanticSchemaGenerationError:
+def _writer_of(kind: type) -> Callable[[Any], Any] | None:
+    if (schema := schema_of(kind)) is None:
         return None
-    return output_serializer(adapter.core_schema) if adapter.pydantic_complete else None
+    return partial(output_serializer(schema).to_python, mode="json", by_alias=True, warnings="error")
+
+
+_plain = plain_with(_writer_of)

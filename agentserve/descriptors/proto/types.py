@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from agentserve.core.definition.catalog import CompiledAgent, CompiledSkill
 from agentserve.core.problems import Problem
 from agentserve.core.values.schemas import Schema
+from agentserve.core.values.sdk_models import KNOWN_VALUES
 from agentserve.descriptors.proto import names
 from agentserve.descriptors.proto.model import (
     Enum,
@@ -128,7 +129,8 @@ class _Builder:
         kind = schema.get("type")
         if kind is None and "anyOf" in schema:
             return self._union(schema["anyOf"], hint)
-        values = schema.get("enum", [schema["const"]] if "const" in schema else [])
+        values = [schema["const"]] if "const" in schema else schema.get(KNOWN_VALUES, [])
+        values = schema.get("enum", values)
         if texts := [value for value in values if isinstance(value, str)]:
             if all(value is None or isinstance(value, str) for value in values):
                 return _Shape(self._enum(hint, texts, schema), nullable=None in values)

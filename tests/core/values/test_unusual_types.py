@@ -116,7 +116,7 @@ def changed(**fields):
     ],
 )
 def test_an_instance_that_breaks_the_published_schema_is_not_written(annotation, value):
-    with pytest.raises(ValueError, match="validation error"):
+    with pytest.raises(ValueError, match=r"^at /"):
         ValueEncoder(annotation).write(value)
 
 

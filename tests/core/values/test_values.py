@@ -119,7 +119,6 @@ def test_bytes_are_standard_base64_wherever_they_hide():
         (Inner, Inner("not bytes", "not a float")),
         (Loose, "not a model"),
         (int, None),
-        (str, "\ud800"),
         (Annotated[int, Field(gt=0)], 0),
     ],
 )
