@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import SchemaValidator, core_schema
 
-from agentserve.core.values import foreign
+from agentserve.core.values import foreign, rows
 from agentserve.core.values.jsontext import well_formed
 from agentserve.core.values.nodes import Node, in_place_of, nodes_in, rewrite, runs_users_code
 from agentserve.core.values.refusals import Unsendable
@@ -82,6 +82,8 @@ def _has_effects(node: Node) -> bool:
 
 
 def _coercing(node: Node) -> Node:
+    if node["type"] == "model" and node.get("config", {}).get("from_attributes"):
+        return _loading_rows(node)
     if (convert := converter_for(node)) is None:
         return node
     if node["type"] == "generator":  # read now, so that a fault has a path
@@ -94,6 +96,22 @@ def _coercing(node: Node) -> Node:
     if node.get("keys_schema", {}).get("type", "any") != "any":
         node = in_place_of(node, lambda inner: core_schema.no_info_wrap_validator_function(_whole, inner))
     return in_place_of(node, lambda inner: core_schema.chain_schema([first, inner]))
+
+
+def _loading_rows(model: Node) -> Node:
+    """Pydantic would load a row's attributes too, but would flush its session first."""
+    fields = model["schema"].get("fields", {})  # none if a validator sees the row before they are read
+    names = [name for name, field in fields.items() if field.get("validation_alias", name) == name]
+
+    def load(value: Any) -> Any:
+        if rows.is_row(value) and not isinstance(value, model["cls"]):
+            mapped = {*rows.columns(value), *rows.relationships(value)}
+            for name in names:
+                if name in mapped and name not in vars(value):
+                    foreign.attribute(value, name)
+        return value
+
+    return in_place_of(model, lambda inner: core_schema.no_info_before_validator_function(load, inner))
 
 
 def _is_sequence(node: Node) -> bool:

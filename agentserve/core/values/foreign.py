@@ -47,7 +47,7 @@ def members(value: Any) -> dict[str, Any] | None:
     if isinstance(value, SimpleNamespace):
         return dict(vars(value))
     if (fields := getattr(type(value), "__attrs_attrs__", None)) is not None:
-        return {field.name: attribute(value, field.name) for field in fields}
+        return {getattr(field, "alias", field.name): attribute(value, field.name) for field in fields}
     return None
 
 

@@ -25,7 +25,10 @@ def relationships(row: Any) -> list[str]:
 
 def load(row: Any, name: str) -> Any:
     """An attribute, fetched if it is expired or deferred. Raises whatever SQLAlchemy does if it cannot be."""
-    session = vars(row)[_STATE].session
+    state = vars(row)[_STATE]
+    session = state.session
+    if state.persistent and name in state.unloaded and name in state.mapper.columns and state.async_session:
+        raise RuntimeError("An async session loads only when awaited.")  # trying would drop a coroutine
     # Reading a row must not write its session's pending changes.
     with session.no_autoflush if session is not None else nullcontext():
         return getattr(row, name)

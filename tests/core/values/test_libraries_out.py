@@ -4,7 +4,6 @@ import array
 import asyncio
 import dataclasses
 import fractions
-import gc
 import json
 import uuid
 from collections import namedtuple
@@ -34,7 +33,7 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlmodel import Field, SQLModel
 
 from agentserve import Agent, Context, Event, Image, Problem
-from agentserve.core.values.encoder import ValueEncoder, to_plain
+from agentserve.core.values.encoder import ValueEncoder
 from agentserve.testing import TestClient
 
 
@@ -494,7 +493,6 @@ def test_a_task_sends_a_committed_row():
         assert client.call("save") == KNIGHT
 
 
-@pytest.mark.filterwarnings("ignore:coroutine 'Connection.cursor'")  # SQLAlchemy drops it as it fails
 @pytest.mark.parametrize("declared", [Knight, KnightPublic, Any])
 async def test_a_row_of_an_async_session_is_sent_once_it_is_refreshed(declared):
     engine = create_async_engine("sqlite+aiosqlite://")
@@ -510,11 +508,11 @@ async def test_a_row_of_an_async_session_is_sent_once_it_is_refreshed(declared):
             assert json.loads(ValueEncoder(declared).write(row))["name"] == "a"
     finally:
         await engine.dispose()
-        gc.collect()
 
 
-def test_sending_a_row_flushes_nothing():
+@pytest.mark.parametrize("declared", [Knight, KnightPublic, Any])
+def test_sending_a_row_flushes_nothing(declared):
     row = knight()
     orm.object_session(row).add(pending := Knight(name="b"))
-    assert to_plain(row) == KNIGHT
+    assert json.loads(ValueEncoder(declared).write(row))["name"] == "a"
     assert sa.inspect(pending).pending
