@@ -8,8 +8,6 @@ import pytest
 from agentserve import Agent, Context
 from tests.support import a2a_calls, mcp_clients
 
-pytestmark = pytest.mark.raw_frames
-
 SENT = {"k\udc00": ["a\ud83d", "\\ud83d", "😀"]}
 # As the skill sees it, so that nothing on the way back can mend it.
 SEEN = ascii({"k\ufffd": ["a\ufffd", "\\ud83d", "😀"]})

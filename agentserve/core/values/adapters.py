@@ -105,12 +105,6 @@ with warnings.catch_warnings(action="ignore"):
             with self._at(name):
                 return super()._common_field_schema(name, *arguments)
 
-        def _iterable_schema(self, type_: Any) -> Any:
-            if typing_extensions.is_typeddict(self.model_type_stack.get()):
-                # An iterator would be used up by the first branch of a union that tried to write it.
-                return core_schema.list_schema(self.generate_schema(self._get_first_arg_or_any(type_)))
-            return super()._iterable_schema(type_)
-
         def _typed_dict_schema(self, typed_dict_cls: Any, origin: Any) -> Any:
             cls = origin or typed_dict_cls
             if sys.version_info < (3, 12) and typing.is_typeddict(cls):

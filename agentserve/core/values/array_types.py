@@ -125,15 +125,18 @@ def _array_schema(np: Any, shape: Any, of: Any = Any) -> Any:
         published = {"type": "array", "items": published}
 
     def read(value: Any) -> Any:
-        return value if isinstance(value, np.ndarray) else _array(np, dtype, ndim, value)
+        return checked(value) if isinstance(value, np.ndarray) else _array(np, dtype, ndim, value)
 
-    def write(array: Any) -> Any:
+    def checked(array: Any) -> Any:
         if array.ndim != (ndim or array.ndim or 1):
             raise ValueError(f"The array has {array.ndim} dimensions, not {ndim or 'one or more'}")
         kinds = None if dtype is None else {"f": "fiu", "i": "iu", "u": "iu"}.get(dtype.kind, dtype.kind)
         if kinds and array.size and array.dtype.kind not in kinds:
             raise ValueError(f"The array holds {array.dtype}, not {dtype}. Convert it with astype")
-        return array.tolist() if array.dtype.kind in _ITEMS else array
+        return array
+
+    def write(array: Any) -> Any:  # a dataclass's field has not been through `read`
+        return checked(array).tolist() if array.dtype.kind in _ITEMS else array
 
     return core_schema.no_info_plain_validator_function(
         read,
@@ -242,9 +245,10 @@ def _series(pd: Any, given: list[Any] | dict[str, Any]) -> Any:
 def _series_values(series: Any) -> Any:
     if _is_numbered(series.index):
         return _cells(series)
-    if not series.index.is_unique:
+    labelled = dict(zip(map(str, series.index), _cells(series), strict=True))
+    if len(labelled) < len(series):
         raise ValueError("The Series has a label twice. Call reset_index(drop=True) on it")
-    return dict(zip(map(str, series.index), _cells(series), strict=True))
+    return labelled
 
 
 def _frame_rows(frame: Any) -> list[dict[str, Any]]:

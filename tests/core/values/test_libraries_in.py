@@ -295,7 +295,7 @@ RESULTS = [
     (np.ndarray, np.array([[1, BIG]]), [[1, BIG]]),
     (np.ndarray, np.array([math.inf]), Refused("infinity")),
     (NDArray[np.float32], np.array([0.5], "float32"), [0.5]),
-    (Matrix, np.array([[0.5]]), Refused("float64, not uint8", "astype")),
+    (list[Matrix], [np.array([[0.5]])], Refused("at /0", "float64, not uint8", "astype")),
     (Sample, Sample(np.ones(1, "float32"), np.int64(1)), {"vector": [1.0], "count": 1}),
     (Embedding, Embedding(vector=np.ones(1, "float32")), {"vector": [1.0]}),
     (
@@ -311,6 +311,7 @@ RESULTS = [
     (pd.DataFrame, pd.DataFrame([[1, 2]], columns=["a", "a"]), Refused("a name twice")),
     (pd.Series, pd.Series([1, None], dtype="Int64"), [1, None]),
     (pd.Series, pd.Series(["a", "a"]).value_counts(), {"a": 2}),
+    (pd.Series, pd.Series([1, 2], [1, "1"]), Refused("a label twice")),
     (pd.Timestamp, pd.Timestamp(MOMENT), MOMENT),
     (PIL.Image.Image, None, NO_IMAGE),
     (
