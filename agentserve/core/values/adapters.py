@@ -17,7 +17,7 @@ from pydantic._internal._generate_schema import GenerateSchema
 from pydantic._internal._generics import get_standard_typevars_map, replace_types
 from pydantic._internal._type_refs import class_type_ref
 from pydantic._internal._typing_extra import get_cls_type_hints
-from pydantic_core import SchemaSerializer, SchemaValidator, core_schema
+from pydantic_core import SchemaSerializer, SchemaValidator
 
 from agentserve.core.values.array_types import array_type_schema
 from agentserve.core.values.attrs_types import attrs_schema
