@@ -87,7 +87,8 @@ def _coercing(node: Node) -> Node:
     if (convert := converter_for(node)) is None:
         return node
     if node["type"] == "generator":  # read now, so that a fault has a path
-        node = node | {"type": "list"}
+        listed = node | {"type": "list"}
+        return in_place_of(listed, lambda inner: core_schema.no_info_before_validator_function(_items, inner))
     fit = _WELL_FORMED if node["type"] == "str" else _BUILT_IN
     converting = core_schema.no_info_plain_validator_function(convert)
     first = core_schema.union_schema([fit, converting], mode="left_to_right")
@@ -143,6 +144,11 @@ def _as_list(value: Any) -> Any:
     if getattr(type(value), "__iter__", None) is BaseModel.__iter__:
         raise Unsendable(value, "A list is declared. Put the model in one, or change the declaration.")
     return value.tolist() if foreign.is_instance(value, "pandas", "Series") else foreign.native(value)
+
+
+def _items(value: Any) -> Any:
+    value = _as_list(value)
+    return list(value) if isinstance(value, str | bytes | bytearray | Mapping) else value
 
 
 def _as_mapping(value: Any) -> Any:

@@ -59,7 +59,9 @@ class ValueEncoder:
                 from_json(text, allow_inf_nan=False)
             if text.isascii():
                 return text
-            return self._repaired(value) if _GARBLED in text else jsontext.one_line(text)
+            return (
+                self._repaired(value) if _GARBLED[0] in text and _GARBLED in text else jsontext.one_line(text)
+            )
         except Unsendable:
             raise
         except ValueError:

@@ -91,7 +91,7 @@ def with_nanoseconds(value: datetime | timedelta) -> Any:
 def _from_numpy(value: Any) -> Any:
     dtype = value.dtype
     # For these, `tolist` drops the names, gives a bare count of nanoseconds, or converts nothing.
-    if not (dtype.names or dtype.kind in "mM" or dtype.char == "g"):
+    if not (dtype.names or dtype.kind in "mM" or dtype.char in "gG"):
         converted = value.tolist()
         return native(converted) if dtype.kind == "O" and not value.ndim else converted
     if value.ndim:
@@ -102,9 +102,10 @@ def _from_numpy(value: Any) -> Any:
         return None
     if dtype.kind in "mM":
         return _from_time(value)
-    if float(value) != value and value == value:
+    number = complex(value) if dtype.kind == "c" else float(value)
+    if number != value and value == value:
         raise Unsendable(value, "It has more digits than a float. Send float(value) or str(value).")
-    return float(value)
+    return number
 
 
 def _from_time(value: Any) -> Any:

@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any
 
-from pydantic import PydanticUserError, TypeAdapter
+from pydantic import BaseModel, PydanticUserError, TypeAdapter
 from pydantic_core import SchemaSerializer, core_schema
 
 from agentserve.core.values.nodes import (
@@ -24,6 +24,7 @@ from agentserve.core.values.nodes import (
 )
 from agentserve.core.values.sdk_models import as_constructed
 from agentserve.core.values.undeclared import (
+    SCALARS,
     drain,
     key_text,
     plain_with,
@@ -123,7 +124,22 @@ def _rewrite_serialization(serialization: Node, plain: Callable[[Any], Any], cha
         # PlainValidator declares the value's type for what has been written already, which fails as a mismatch.
         serialization = {key: value for key, value in serialization.items() if key != "return_schema"}
     inner = {key: serialization[key] for key in ("schema", "return_schema") if key in serialization}
-    return serialization | {key: rewrite(value, change) for key, value in inner.items()}
+    rewritten = serialization | {key: rewrite(value, change) for key, value in inner.items()}
+    if serialization["type"] == "function-plain" and runs_users_code(serialization):
+        untyped = {"type": "any", "serialization": serialized_by(partial(_with_plain_models, plain))}
+        rewritten.setdefault("return_schema", untyped)
+    return rewritten
+
+
+def _with_plain_models(plain: Callable[[Any], Any], value: Any) -> Any:
+    """What a serialiser with no return type gives is left to Pydantic, but for models, which may lack fields."""
+    if type(value) in SCALARS:
+        return value
+    if type(value) is dict:
+        return {key: _with_plain_models(plain, item) for key, item in value.items()}
+    if type(value) is list:
+        return [_with_plain_models(plain, item) for item in value]
+    return plain(value) if isinstance(value, BaseModel) else value
 
 
 def _undeclared_keys(value: Any) -> Any:

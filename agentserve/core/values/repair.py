@@ -25,6 +25,7 @@ from agentserve.core.values.jsontext import well_formed
 from agentserve.core.values.nodes import Node, in_place_of
 from agentserve.core.values.output_rules import (
     admits_subclass_fields,
+    converted_by,
     keys_converter,
     schema_of,
     serializer_with,
@@ -38,7 +39,7 @@ _REFUSED = f"refused {os.urandom(16).hex()}"
 # The check reads every collection as a list and every enum as its members, which strict mode takes amiss.
 _NOT_FAULTS = ("list_type", "tuple_type", "dict_type", "is_instance_of")
 # What each kind of node writes, for a value that has been converted to a plain list or dict.
-_LISTS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
+_LISTS: dict[str, type] = {"set": set, "frozenset": frozenset, "deque": deque}
 _MAPPINGS: dict[str, type] = {"dict": dict, "ordered-dict": OrderedDict, "counter": Counter}
 
 
@@ -181,9 +182,14 @@ def _finished(data: Any, refusal: Unsendable | None) -> Any:
 def _mending(node: Node) -> Node:
     write: Callable[[Any, Callable[[Any], Any]], Any]
     if node["type"] == "model":
-        write = partial(_model, node, admits_subclass_fields(node))
+        is_plain = node.get("serialization", {}).get("type") == "function-plain"  # so it reads what it likes
+        write = partial(
+            _model, node["cls"], {} if is_plain else written_fields(node), admits_subclass_fields(node)
+        )
     elif node["type"] == "dataclass":
         write = partial(_dataclass, node)
+    elif node["type"] == "tuple" and "serialization" not in node:
+        return converted_by(_as_tuple, node)  # `_written_by` would make a list of one that is a key
     elif "serialization" not in node and (convert := converter_for(node)):
         write = partial(_converted, node["type"], convert, keys_converter(node))
     else:
@@ -212,6 +218,11 @@ def _converted(
     return write(convert_keys(converted) if convert_keys else converted)
 
 
+def _as_tuple(value: Any) -> Any:
+    converted = foreign.native(value)
+    return tuple(converted) if converted is not value and type(converted) is list else value
+
+
 def _dataclass(node: Node, value: Any, write: Callable[[Any], Any]) -> Any:
     if isinstance(value, node["cls"]):
         for name in node["fields"]:
@@ -219,12 +230,14 @@ def _dataclass(node: Node, value: Any, write: Callable[[Any], Any]) -> Any:
     return write(value)
 
 
-def _model(node: Node, is_open: bool, value: Any, write: Callable[[Any], Any]) -> Any:
-    declared = node["cls"]
-    if not isinstance(value, declared):
+def _model(
+    declared: Any, fields: dict[str, Node], is_open: bool, value: Any, write: Callable[[Any], Any]
+) -> Any:
+    kind: Any = type(value)
+    if not issubclass(kind, declared):
         return write(value)
-    if node.get("serialization", {}).get("type") != "function-plain":
-        _complete(node, value)
+    if not fields.keys() <= vars(value).keys():
+        _complete(value, fields)
     if value.model_extra and any(
         well_formed(key) != key for key in value.model_extra if isinstance(key, str)
     ):
@@ -233,16 +246,15 @@ def _model(node: Node, is_open: bool, value: Any, write: Callable[[Any], Any]) -
     data = write(value)
     if not is_open or _progress.get().refusal is not None:
         return data
-    kind: type = type(value)
-    added = _names(kind) - _names(declared)
+    added = _added_fields(kind, declared)
     writer = _writer_of(kind) if added else None
     more = writer(value, added) if writer else None
     return data | {key: item for key, item in more.items() if key not in data} if type(more) is dict else data
 
 
-def _complete(node: Node, model: Any) -> None:
+def _complete(model: Any, fields: dict[str, Node]) -> None:
     """Loads what a row lacks. Raises Unsendable if that fails, or if another model lacks a required field."""
-    for name, declared in written_fields(node).items():
+    for name, declared in fields.items():
         if name in vars(model):
             continue
         if rows.is_row(model) and name in rows.columns(model):
@@ -251,5 +263,7 @@ def _complete(node: Node, model: Any) -> None:
             raise missing(model).under(declared.get("serialization_alias", name))
 
 
-def _names(model: Any) -> set[str]:
-    return {*model.model_fields, *model.model_computed_fields}
+@lru_cache(maxsize=1024)
+def _added_fields(subclass: Any, declared: Any) -> set[str]:
+    own, inherited = ({*kind.model_fields, *kind.model_computed_fields} for kind in (subclass, declared))
+    return own - inherited

@@ -27,7 +27,7 @@ def load(row: Any, name: str) -> Any:
     """An attribute, fetched if it is expired or deferred. Raises whatever SQLAlchemy does if it cannot be."""
     state = vars(row)[_STATE]
     session = state.session
-    if state.persistent and name in state.unloaded and name in state.mapper.columns and state.async_session:
+    if state.async_session and state.persistent and name in state.unloaded and name in state.mapper.columns:
         raise RuntimeError("An async session loads only when awaited.")  # trying would drop a coroutine
     # Reading a row must not write its session's pending changes.
     with session.no_autoflush if session is not None else nullcontext():

@@ -18,6 +18,7 @@ KNOWN_VALUES = "x-extensible-enum"
 @lru_cache(maxsize=1024)
 def is_sdk_model(kind: type) -> bool:
     """Not so for a user's own subclass, whose instances are validated."""
+    kind = getattr(kind, "__pydantic_generic_metadata__", {}).get("origin") or kind
     construct = getattr(kind, "model_construct", None)
     return getattr(construct, "__module__", None) == kind.__module__.partition(".")[0] + "._models"
 

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from datetime import date, datetime, timedelta
 from pathlib import Path, PurePosixPath
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import anthropic.types
 import attrs
@@ -26,14 +26,17 @@ from anthropic._models import construct_type
 from langchain_core.documents import Document
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolMessage
 from openai.types import CompletionUsage
-from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.chat import ChatCompletion, ChatCompletionChunk, ParsedChatCompletion
 from pydantic import BaseModel
 from sqlalchemy import orm
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlmodel import Field, SQLModel
 
-from agentserve import Agent, Context, Event, Image, Problem
+from agentserve import Agent, Context, Depends, Event, Image, Problem
+from agentserve.core.definition.catalog import Catalog
 from agentserve.core.values.encoder import ValueEncoder
+from agentserve.descriptors.addresses import Addresses
+from agentserve.descriptors.proto.text import proto
 from agentserve.testing import TestClient
 
 
@@ -239,6 +242,7 @@ CASES = {
     "numpy complex": Case(
         float, lambda: np.complex64(1 + 2j), Refused("", "numpy.complex64", "declar"), "1+2j"
     ),
+    "numpy clongdouble": Case(complex, lambda: np.clongdouble(1j), "1j"),
     "numpy str": Case(str, lambda: np.str_("a"), "a"),
     "numpy bytes": Case(bytes, lambda: np.bytes_(b"\xff"), "/w=="),
     "numpy NaN": Case(list[float], lambda: np.array([1, np.nan]), Refused("/1", "float", "Send None")),
@@ -360,6 +364,10 @@ CASES = {
         CompletionUsage, {"prompt_tokens": 1, "completion_tokens": 2, "total_tokens": 3}
     ),
     "openai completion": from_provider(ChatCompletion, COMPLETION),
+    "openai parsed": from_provider(ParsedChatCompletion[PlayerOut], COMPLETION),
+    "openai parsed as its base": from_provider(ParsedChatCompletion[PlayerOut], COMPLETION)._replace(
+        declared=ChatCompletion
+    ),
     "openai chunk": from_provider(ChatCompletionChunk, DELTA),
     "openai wrong type": from_provider(CompletionUsage, {"total_tokens": "3"})._replace(
         sent=Refused("/total_tokens", "str", "declar"),
@@ -482,15 +490,29 @@ def test_events_and_a_clients_parameters_follow_the_same_rules():
             client.call("echo", {"value": [pd.DataFrame()]})
 
 
-def test_a_task_sends_a_committed_row():
+@pytest.mark.parametrize("task", [False, True])
+def test_a_row_is_loaded_before_the_dependency_closes_its_session(task):
     agent = Agent("a")
 
-    @agent.skill(task=True)
-    def save() -> Knight:
-        return knight()
+    def database():
+        with session() as db:
+            yield db
+
+    @agent.skill(task=task)
+    def save(db: Annotated[orm.Session, Depends(database)]) -> Knight:
+        db.add(row := Knight(name="a"))
+        db.commit()
+        return row
 
     with TestClient(agent) as client:
         assert client.call("save") == KNIGHT
+
+
+def test_a_providers_enum_is_still_one_in_protobuf():
+    def complete() -> ChatCompletion: ...
+
+    text = proto(Catalog(Agent("a", skills=[complete])).every_version[0], Addresses())
+    assert "enum ChoiceFinishReason" in text
 
 
 @pytest.mark.parametrize("declared", [Knight, KnightPublic, Any])

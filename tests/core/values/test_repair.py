@@ -137,6 +137,8 @@ def refusal(annotation, value):
         (OrderedDict[str, str], OrderedDict({HALF: HALF}), {MENDED: MENDED}),
         (defaultdict[str, str], defaultdict(str, {HALF: HALF}), {MENDED: MENDED}),
         (tuple[set[str], deque[str], bytes], ({HALF}, deque([HALF]), b"\xff"), [[MENDED], [MENDED], "/w=="]),
+        (dict[tuple[int, int], str], {(1, 2): HALF}, {"1,2": MENDED}),
+        (Iterable[str], [HALF], [MENDED]),
         (Sequence[str], (HALF,), [MENDED]),
         (Pair, Pair(HALF), [MENDED]),
         (Entry, {"text": HALF}, {"text": MENDED}),
@@ -163,6 +165,11 @@ def test_so_is_one_that_a_serialiser_returns():
     )
 
 
+def test_a_model_that_a_serialiser_returns_is_whole():
+    annotation = Annotated[int, PlainSerializer(lambda _: {"users": [User.model_construct()]})]
+    assert refusal(annotation, 1).startswith("at /users/0/name ")
+
+
 def test_a_stream_goes_on_after_half_a_character():
     async def words() -> AsyncIterator[str]:
         for word in ("a", "\ud83d", "b"):
@@ -179,6 +186,10 @@ def test_a_second_try_loses_nothing_of_an_iterator(annotation):
         "numbers": [1, 2],
         "text": MENDED,
     }
+
+
+def test_any_iterable_may_stand_for_a_declared_one():
+    assert sent(Iterable[str], {"a": 1}) == ["a"]
 
 
 def test_an_iterator_that_fails_is_not_sent_in_part():
