@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from agentserve.core.context import current_context as current_context
     from agentserve.core.definition.agents import Agent as Agent
     from agentserve.core.definition.dependencies import Depends as Depends
+    from agentserve.core.definition.schedules import Schedule as Schedule
     from agentserve.core.definition.signals import Signal as Signal
     from agentserve.core.definition.skills import skill as skill
     from agentserve.core.outbound.children import ChildTask as ChildTask
@@ -102,6 +103,7 @@ _HOMES = {
     "core.definition.dependencies": ["Depends"],
     "core.principals": ["Credentials", "Peer", "Principal"],
     "core.problems": ["DefinitionError", "Problem", "SetupError"],
+    "core.definition.schedules": ["Schedule"],
     "core.definition.signals": ["Signal"],
     "core.definition.skills": ["skill"],
     "core.steps": ["Step"],

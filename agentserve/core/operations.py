@@ -76,7 +76,8 @@ class Operation:
     rate_class: Literal["discovery", "caller"] = "discovery"
     rate_limit: str | None = None  # unless --operation-rate-limit gives another
     summary: str | None = None  # with one, it is a row of every agent's OpenAPI document
-    returns: str | None = None  # for that row, the name of one of the document's own schemas
+    # For that row: a model, or the name of one of the document's own schemas.
+    returns: type[BaseModel] | str | None = None
 
     def counted_as(self, given: Mapping[str, str]) -> CountsAs:
         """For a request with that meta."""

@@ -103,7 +103,10 @@ def _declared(operation: Operation, route: Route, schemas: SharedSchemas) -> dic
     elif route.status == 204:
         success = {"description": "It is done."}
     else:
-        result = parts.ours(operation.returns) if operation.returns else {}
+        if isinstance(returns := operation.returns, str):
+            result = parts.ours(returns)
+        else:
+            result = schemas.add(reader_for(returns).schema, "Output") if returns else {}
         success = {"description": "The result.", "content": parts.as_json(result)}
     responses = {str(route.status): success} | parts.problems("401", "403", "404", "409")
     return row | {"parameters": [*parameters, *headers], "responses": responses}

@@ -89,7 +89,7 @@ class Submissions:
             task.ancestors = sorted({*parent.task.ancestors, skill_key(parent.task.agent, parent.task.skill)})
             task.depth, task.inherited = parent.task.depth + 1, [*parent.task.account]
         task.content_type, task.reply_type = call.content_type, call.reply_type
-        task.principal = _snapshot(call.principal, call.meta) if call.principal else None
+        task.principal = snapshot(call.principal, call.meta) if call.principal else None
         task.meta = {name: call.meta[name][:_LONGEST_META] for name in _KEPT_META if name in call.meta}
         if "baggage" in task.meta and (session := meta.baggage(task.meta).get("session.id")):
             task.labels["session.id"] = session
@@ -139,7 +139,7 @@ class Submissions:
         return None
 
 
-def _snapshot(principal: Principal, given: Mapping[str, str]) -> dict[str, Any]:
+def snapshot(principal: Principal, given: Mapping[str, str]) -> dict[str, Any]:
     """An authenticator may have put the credential itself among the claims."""
     secrets = {bearer_token(given), given.get("authorization"), given.get("x-api-key")}
 

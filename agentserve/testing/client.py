@@ -134,16 +134,18 @@ class TestCaller(Caller):
         self._answers = defaults.get("answers")
 
     async def advance(self, duration: Duration) -> None:
-        """Act as if that much time had passed: retries come due, and steps, questions and skills time out.
+        """Act as if that much time had passed: retries and schedules come due, and timeouts run out.
 
         Returns once the tasks that this has woken have ended or wait again.
         """
         await self._host.advance(seconds(duration, "The duration"))
 
-    async def restart(self) -> None:
-        """Stop the server as SIGTERM does, and start it again on the same store. Handles stay usable."""
-        await self._host.stop()
-        await self._host.start()
+    async def restart(self, downtime: Duration = 0) -> None:
+        """Stop the server as SIGTERM does, and start it again on the same store. Handles stay usable.
+
+        In between, `downtime` passes as it does in `advance`, but with nothing running.
+        """
+        await self._host.restart(seconds(downtime, "The downtime"))
 
     async def check_replay(self, uri: Uri, params: Any = None, **options: Unpack[Options]) -> Any:
         """Run a skill straight through, and then once more for each point at which it could be interrupted.
@@ -172,9 +174,9 @@ class SyncTestCaller(SyncCaller):
         """As `TestCaller.advance`."""
         self._portal.run(lambda: self._caller.advance(duration))
 
-    def restart(self) -> None:
+    def restart(self, downtime: Duration = 0) -> None:
         """As `TestCaller.restart`."""
-        self._portal.run(self._caller.restart)
+        self._portal.run(lambda: self._caller.restart(downtime))
 
     def check_replay(self, uri: Uri, params: Any = None, **options: Unpack[Options]) -> Any:
         """As `TestCaller.check_replay`."""

@@ -6,11 +6,15 @@ import asyncio
 import contextvars
 import math
 from time import monotonic
+from typing import TYPE_CHECKING, cast
 
 from agentserve.core.dispatch import failures
 from agentserve.core.problems import Problem
 from agentserve.server.runtime import Runtime
 from agentserve.server.server import Server
+
+if TYPE_CHECKING:
+    from agentserve.tasks.schedules.service import ScheduleService
 
 _MOST_CAUSES = 1000
 _MOST_TIMERS = 10_000
@@ -64,21 +68,32 @@ class Host:
         self._leave.set()
         await self._holder
 
+    async def restart(self, downtime: float) -> None:
+        clock = (await self.runtime()).dispatcher.resources.clock
+        await self.stop()
+        clock.skip(downtime)
+        await self.start()
+        if downtime:
+            await self.advance(0)
+
     async def advance(self, length: float) -> None:
         """Stops at each time that something waits for, so that the next wait begins when it would have."""
         runtime = await self.runtime()
+        schedules = cast("ScheduleService | None", runtime.services.get("schedules"))
         while True:
+            # Its timer is not enough to go by, since there is none while a firing is under way.
+            firing = await schedules.sweep() if schedules else math.inf
             await self._come_to_rest(runtime)
             if length < 0:
                 return
-            gap = max(await self._until_next(runtime, length), 0)
+            gap = max(await self._until_next(runtime, length, firing), 0)
             runtime.dispatcher.skip(min(gap, length))
             length = length - gap if gap <= length else -1
             await runtime.tasks.timers.sweep()
 
-    async def _until_next(self, runtime: Runtime, length: float) -> float:
+    async def _until_next(self, runtime: Runtime, length: float, firing: float) -> float:
         clock, tasks = runtime.tasks.repository.clock, runtime.tasks.repository
-        moments = [timer.moment for timer in clock.timers]
+        moments = [firing, *(timer.moment for timer in clock.timers)]
         for task_id in await tasks.due("timer", clock.now() + length, _MOST_TIMERS):
             if (task := await tasks.load(task_id)) is not None and task.lease is None:
                 moments.append(task.indexes().get("timer", math.inf))

@@ -6,7 +6,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
-from typing import TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, TypeAlias, TypeVar, cast
 
 from agentserve.core import media
 from agentserve.core.calls import Call
@@ -20,6 +20,9 @@ from agentserve.core.definition.skills import Skill
 from agentserve.core.gate import Gate
 from agentserve.core.principals import Auth
 from agentserve.core.problems import DefinitionError, Problem, quoted, suggestion
+
+if TYPE_CHECKING:
+    from agentserve.core.definition.schedules import CompiledSchedule
 
 T = TypeVar("T")
 
@@ -43,6 +46,8 @@ class CompiledSkill:
         self.task = options.get("task", False)
         self.resume = options.get("resume", False)
         self.signals = compile_signals(options.get("signals") or {})
+        self.schedulable = bool(options.get("schedulable"))
+        self.schedules = self._compile_schedules()
         self.sunset = option_rules.sunset_time(options.get("sunset"))
         # None leaves it to the server's limit.
         self.timeout = (options["timeout"] or math.inf) if "timeout" in options else None
@@ -63,6 +68,19 @@ class CompiledSkill:
     @property
     def retired(self) -> bool:
         return self.agent.retired or _has_passed(self.sunset)
+
+    def _compile_schedules(self) -> list[CompiledSchedule]:
+        declared = self.options.get("schedule")
+        if (declared or self.schedulable) and self.signature.input_name:
+            raise DefinitionError(
+                f"parameter {self.signature.input_name!r} is an input stream, which a schedule cannot store. "
+                "Take a list."
+            )
+        if declared is None:
+            return []
+        from agentserve.core.definition.schedules import compile_schedules
+
+        return compile_schedules(declared, self.signature.parameters)
 
     def _find_body_parameter(self) -> str | None:
         """The parameter that takes a body of a type other than JSON: the first `bytes` one, or else `str`."""

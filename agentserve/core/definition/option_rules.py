@@ -167,6 +167,7 @@ _RULES: dict[str, tuple[Callable[[Any], object], str]] = {
         lambda value: isinstance(value, Mapping),
         'a mapping from names to types, such as {"paid": Payment}',
     ),
+    "schedulable": (lambda value: isinstance(value, bool), "True or False"),
     "timeout": (lambda value: value > 0, "a positive number of seconds, or None for no limit"),
     "concurrency": (lambda value: isinstance(value, int) and value > 0, "a positive integer"),
     "depends": (_listed(_is_dependency), 'a list of agent:// URIs, or of objects with a "uri"'),

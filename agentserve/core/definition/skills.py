@@ -8,10 +8,13 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
-from typing import Any, Literal, TypedDict, TypeVar, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, cast, overload
 
 from agentserve.core.principals import Auth
 from agentserve.core.problems import DefinitionError, suggestion
+
+if TYPE_CHECKING:
+    from agentserve.core.definition.schedules import Schedule
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -35,6 +38,8 @@ class SkillOptions(TypedDict, total=False):
     resume: bool
     chunks: Any
     signals: Mapping[str, Any]
+    schedule: Schedule | Sequence[Schedule] | None
+    schedulable: bool
     default: bool
     timeout: float | None
     scopes: Sequence[str]

@@ -28,6 +28,7 @@ log = logging.getLogger("agentserve")
 ISSUER = "api-key"
 CHECK_FILE_EVERY = 1.0
 _SHORTEST_JWT = 100  # its signature alone has 86 characters
+_ID_LENGTH = 12
 FORMAT = 1
 PREFIX = "asv_"  # lets a secret scanner find a key that has leaked
 
@@ -46,7 +47,7 @@ class KeyEntry(BaseModel):
 
     @property
     def id(self) -> str:
-        return self.sha256[:12]
+        return self.sha256[:_ID_LENGTH]
 
     @field_validator("sha256")
     @classmethod
@@ -161,14 +162,7 @@ class APIKeys(Mechanism):
         if not key:
             return None
         if self._file is not None and monotonic() >= self._check_at:
-            try:
-                self._reload(self._file)
-            except SetupError as error:
-                if open_files.ran_out(error):
-                    open_files.report("reading the API key file")
-                    self._version, self._check_at = None, 0.0  # the file is not at fault, so try again
-                else:
-                    log.error("%s No API key is accepted until that is mended.", error)
+            self._refresh(self._file)
         if self._holders is None:  # the edit that broke the file may have been meant to revoke a key
             if _is_jwt(credentials, key):
                 raise Unrecognised("The API key is not known.")  # a later authenticator judges it
@@ -180,6 +174,31 @@ class APIKeys(Mechanism):
         if time() >= found[1]:
             raise Problem(401, "The API key has expired.")
         return found[0]
+
+    def id_of(self, meta: Mapping[str, str], principal: Principal) -> str | None:
+        """The id of the key in `meta`, if it is one of these and that caller's. An id admits nobody."""
+        hashed = digest(_presented(meta) or "")
+        found = (self._holders or {}).get(hashed)
+        return hashed[:_ID_LENGTH] if found and found[0].identity == principal.identity else None
+
+    def holder_of(self, key_id: str) -> Principal | None:
+        """Who has that key now; None if it is revoked or has expired. Raises `unavailable`."""
+        if self._file is not None and monotonic() >= self._check_at:
+            self._refresh(self._file)
+        if self._holders is None:
+            raise unavailable("API keys cannot be checked just now.")
+        found = (held for hashed, held in self._holders.items() if hashed.startswith(key_id))
+        return next((holder for holder, expires in found if time() < expires), None)
+
+    def _refresh(self, path: Path) -> None:
+        try:
+            self._reload(path)
+        except SetupError as error:
+            if open_files.ran_out(error):
+                open_files.report("reading the API key file")
+                self._version, self._check_at = None, 0.0  # the file is not at fault, so try again
+            else:
+                log.error("%s No API key is accepted until that is mended.", error)
 
     def _reload(self, path: Path) -> None:
         self._check_at = monotonic() + CHECK_FILE_EVERY

@@ -43,6 +43,8 @@ class ServerSettings(TypedDict, total=False):
     question_timeout: float
     park_after: float
     idempotency_retention: float
+    max_schedules: int
+    min_schedule_interval: float
     webhook_origins: str | Iterable[str]
     webhook_secret: str | Iterable[str]
     webhook_attempts: int

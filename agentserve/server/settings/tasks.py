@@ -43,6 +43,10 @@ class TaskSettings(BaseModel):
     idempotency_retention: Seconds = Field(
         _DEFAULT.idempotency_retention, description="Seconds an Idempotency-Key is remembered."
     )
+    max_schedules: Count = Field(100, description="Schedules that one caller may have.")
+    min_schedule_interval: Seconds = Field(
+        60, description="The fewest seconds between two firings of a caller's schedule."
+    )
 
 
 class WebhookSettings(BaseModel):
