@@ -1,8 +1,8 @@
 """Keeps the store's declared schedules in step with the code, while servers with other code share it.
 
 An agent's declarations count as one *set*, and the store holds the schedules of one set at a time: of those
-that a running server has, the one that it first saw last. So a deploy takes over at once, an old server that
-restarts takes nothing back, and a rollback takes effect when the last new server has gone.
+that a running server has, the newest, going by when the store first saw each. So a deploy takes over at once, an
+old server that restarts takes nothing back, and a rollback takes effect when the last new server has gone.
 """
 
 from __future__ import annotations

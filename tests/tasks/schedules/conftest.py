@@ -28,8 +28,7 @@ class Site:
     async def run(self, verb, caller="ann", meta=None, **operands):
         options = {"meta": meta} if caller is None else {"meta": meta, "principal": caller}
         uri = operands.get("agent") or next(iter(self.runtime.catalog)).key
-        call = self.client._operation(uri, options)
-        return await call.run(f"schedule.{verb}", **operands)
+        return await self.client._operation(uri, options).run(f"schedule.{verb}", **operands)
 
     async def tasks(self):
         """Everyone's, oldest first."""
