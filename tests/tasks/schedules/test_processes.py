@@ -26,7 +26,7 @@ async def tick(number: int) -> int:
 chance, write = random.Random(os.environ["SEED"]), TaskRepository.write
 
 async def dying(self, change):
-    at_risk = change.others and change.task.principal["subject"] == "ann" and os.path.exists("storm")
+    at_risk = change.task.revision == 0 and change.task.principal["subject"] == "ann" and os.path.exists("storm")
     fate = chance.choice(["before", "after", *[None] * 18]) if at_risk else None
     written = fate == "before" or await write(self, change)
     if fate:
