@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
 from typing import Any
+from urllib.parse import quote
 
 from agentserve.core.outbound.options import CallDefaults, CallOptions
 from agentserve.core.principals import Principal
@@ -16,6 +18,7 @@ BINDINGS = ("https", "wss", "grpc", "mqtt", "unix")
 _AS_META = {"version": "x-agent-version", "idempotency_key": "idempotency-key", "webhook": "webhook"}
 _META_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
 _NOT_IN_META = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
+_SURROGATES = re.compile("[\ud800-\udfff]+")
 _OURS = frozenset({"host", "accept", "content-type", "content-length", "transfer-encoding", "connection"})
 
 
@@ -46,12 +49,16 @@ def check_options(options: Mapping[str, Any], known: frozenset[str]) -> None:
             raise TypeError(f"There is no option {name!r}.{hint}")
         if value is None:
             continue
-        if name == "timeout" and not (isinstance(value, int | float) and 0 < value < math.inf):
+        if name == "timeout" and not (isinstance(value, Real) and 0 < float(value) < math.inf):
             raise ValueError(f"timeout is a positive number of seconds, not {value!r}.")
-        if name in ("retries", "window") and not (type(value) is int and value >= (name == "window")):
+        if name in ("retries", "window") and not (_is_whole(value) and value >= (name == "window")):
             raise ValueError(f"{name} is a whole number, at least {int(name == 'window')}, not {value!r}.")
         if name == "transport" and not set(transports_of(value)) <= set(BINDINGS):
             raise ValueError(f"transport is one or more of {', '.join(BINDINGS)}, not {value!r}.")
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def transports_of(given: str | Sequence[str]) -> Sequence[str]:
@@ -67,6 +74,8 @@ def meta_of(options: Options) -> dict[str, str]:
     for name, text in meta.items():
         if not _META_NAME.fullmatch(name) or name in _OURS:
             raise Problem.of("malformed", f"{quoted(name)} cannot be a name in meta.")
+        if not text.isascii():  # with U+FFFD for them, the keys of two files could become one
+            text = meta[name] = _SURROGATES.sub(lambda found: quote(found[0], errors="surrogatepass"), text)
         check_meta_value(name, text)
     return meta
 

@@ -39,7 +39,12 @@ class Event:
 
     @classmethod
     def error(cls, problem: Problem, kind: str = "error") -> Event:
-        return cls(kind, to_json(problem.to_dict()), problem)
+        """The problem is left as a caller sees it, so bridges, metrics and logs meet only what JSON can hold."""
+        data = to_json(problem.to_dict())
+        if problem.extensions or not data.isascii():
+            seen = Problem.from_dict(jsontext.object_in(data) or problem.to_dict())
+            vars(problem).update(vars(seen), headers=problem.headers, upstream=problem.upstream)
+        return cls(kind, data, problem)
 
     @property
     def value(self) -> Any:

@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from numbers import Real
 from typing import TypeAlias
 
 Duration: TypeAlias = float | timedelta
@@ -18,7 +19,7 @@ _LONGEST_TIMER = 3600.0
 def seconds(duration: Duration, what: str) -> float:
     """Raises ValueError, which begins with `what`, for anything but a length of time."""
     length = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    if isinstance(length, bool) or not isinstance(length, int | float) or not 0 <= length < math.inf:
+    if isinstance(length, bool) or not isinstance(length, Real) or not 0 <= float(length) < math.inf:
         raise ValueError(f"{what} is a number of seconds or a timedelta, and not negative: not {duration!r}.")
     return float(length)
 

@@ -11,9 +11,10 @@ import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
 from contextvars import ContextVar
 from datetime import timedelta
+from numbers import Real
 from time import monotonic
 from types import MethodType
-from typing import Any, ParamSpec, TypeVar, Unpack, overload
+from typing import Any, Literal, ParamSpec, TypeVar, Unpack, get_args, get_origin, overload
 
 from agentserve.core import meta as meta_entries
 from agentserve.core.calls import Call, Emit, Event
@@ -30,11 +31,12 @@ from agentserve.core.steps import Step, run_unrecorded
 from agentserve.core.sync_steps import SyncStep, Waiter
 from agentserve.core.threads import ThreadPool
 from agentserve.core.values.decoder import reader_for
+from agentserve.core.values.jsontext import well_formed
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
-_NUMBER, _TOTAL, _TEXT = int | float, int | float | None, str | None
+_NUMBER, _TOTAL, _TEXT = int | float | Real, int | float | Real | None, str | None
 
 # A skill that asks for no context is given none until `current_context` does: then this is how to make it.
 _Unmade = tuple[Callable[[Call, Emit], "Context"], Call, Emit]
@@ -198,6 +200,10 @@ class Context(_CallFacts):
         A task's rerun finds the answer by `key`, or else by the text and the type.
         Raises `input-required` if the caller cannot answer, and `timeout` if it does not in time.
         """
+        if choices := _mended_choices(answer):
+            return choices[
+                await self.ask(text, Literal.__getitem__(tuple(choices)), timeout=timeout, key=key)
+            ]
         try:
             reader = reader_for(answer)
         except Exception as error:
@@ -205,7 +211,9 @@ class Context(_CallFacts):
                 f'ask takes the type of the answer, such as bool, Literal["a", "b"] or a model, not {answer!r}.'
             ) from error
         patience = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-        question = PendingQuestion(text, reader, patience, key)
+        # A task stores both, and NumPy's float32 would round the moment of expiry to minutes.
+        text = well_formed(text) if isinstance(text, str) else text
+        question = PendingQuestion(text, reader, None if patience is None else float(patience), key)
         if self._call.respondent is None:
             raise cannot_answer(question)
         return await self._call.respondent.ask(question)
@@ -469,6 +477,15 @@ def cannot_answer(question: PendingQuestion) -> Problem:
         "Call again with `Prefer: respond-async`, or over a two-way connection.",
         question={"text": question.text, "schema": question.reader.schema},
     )
+
+
+def _mended_choices(answer: Any) -> dict[str, str] | None:
+    """A Literal's texts by what callers see of them, if any has a lone surrogate, as a file's name may."""
+    given = get_args(answer)
+    if get_origin(answer) is not Literal or not all(isinstance(choice, str) for choice in given):
+        return None
+    choices = {well_formed(choice): choice for choice in given}
+    return choices if len(choices) == len(given) and tuple(choices) != given else None
 
 
 def _as_step(name: object, function: object) -> Step:

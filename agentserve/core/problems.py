@@ -6,6 +6,7 @@ import difflib
 import shlex
 from collections.abc import Iterable, Mapping
 from http import HTTPStatus
+from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 # As in pyproject.toml. The libraries are named because `agentserve` on PyPI is someone else's package.
@@ -83,7 +84,7 @@ class Problem(Exception):
         headers: Mapping[str, str] | None = None,
         **extensions: Any,
     ) -> None:
-        if not isinstance(status, int) or not 400 <= status <= 599:
+        if not isinstance(status, int | Integral) or not 400 <= status <= 599:
             raise ValueError(f"A problem's status is from 400 to 599, not {status!r}.")
         if taken := _FRAME_MEMBERS.intersection(extensions):
             raise ValueError(f"Frames reserve the member {min(taken)!r}; give it another name.")

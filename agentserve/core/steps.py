@@ -6,6 +6,7 @@ import asyncio
 import itertools
 from collections.abc import Awaitable, Callable
 from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
 from typing import Any, TypeVar
 
 from agentserve.core.backoff import Backoff
@@ -36,7 +37,11 @@ class Step:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
             raise TypeError(f'A step\'s name is text, as in Step("charge"), not {quoted(self.name)}.')
-        if type(self.attempts) is not int or self.attempts < 1:
+        if (
+            isinstance(self.attempts, bool)
+            or not isinstance(self.attempts, int | Integral)
+            or self.attempts < 1
+        ):
             raise ValueError(f"attempts is a whole number, at least 1, not {self.attempts!r}.")
         kinds = self.retry_on if isinstance(self.retry_on, tuple) else (self.retry_on,)
         if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):

@@ -15,6 +15,7 @@ from agentserve.core.dispatch.versions import select_agent
 from agentserve.core.operations import AGENT_BASE, Operation, Route
 from agentserve.core.problems import Problem
 from agentserve.core.values.encoder import to_json
+from agentserve.core.values.jsontext import well_formed
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.descriptor import agent_url
 from agentserve.descriptors.publisher import MAX_AGE, VARIANTS, Document, Publisher
@@ -120,7 +121,7 @@ async def _build(publication: Publication, agent: CompiledAgent | None, addresse
         raise Problem.of("not-found", "This document is about an agent, so name one.")
     content = await made if inspect.isawaitable(made) else made
     if not isinstance(content, Document):
-        body = content.encode() if isinstance(content, str) else to_json(content)
+        body = well_formed(content).encode() if isinstance(content, str) else to_json(content)
         content = Document.of(body, publication.media_type)
     caching = "private, no-cache" if agent and agent.private else f"max-age={publication.max_age}"
     return Document(content.body, {**content.headers, "cache-control": caching})

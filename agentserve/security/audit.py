@@ -18,6 +18,7 @@ from agentserve.core import meta
 from agentserve.core.calls import Call, Event
 from agentserve.core.ports import Service
 from agentserve.core.problems import Problem, SetupError
+from agentserve.core.values.jsontext import well_formed
 from agentserve.storage.files import exclusive
 
 log = logging.getLogger("agentserve")
@@ -45,7 +46,7 @@ def record_of(call: Call, event: Event) -> dict[str, Any]:
         "subject": principal and principal.subject,
         "issuer": principal and principal.issuer,
         "tenant": principal and principal.tenant,
-        "actors": principal and [actor[:_TEXT_LIMIT] for actor in principal.actors[:16]],
+        "actors": principal and [well_formed(actor[:_TEXT_LIMIT]) for actor in principal.actors[:16]],
         # What a draft -01 caller says about itself: recorded, never trusted.
         "claimed_delegation": call.meta.get("x-delegation-chain"),
         "claimed_task": _digest(call.meta.get("x-task-id")),
@@ -60,7 +61,7 @@ def record_of(call: Call, event: Event) -> dict[str, Any]:
         "ms": round((time.monotonic() - call.started) * 1000, 1) if call.started else None,
     }
     return {
-        name: value[:_TEXT_LIMIT] if isinstance(value, str) else value
+        name: well_formed(value[:_TEXT_LIMIT]) if isinstance(value, str) else value
         for name, value in record.items()
         if value not in (None, "", [])
     }

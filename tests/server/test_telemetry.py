@@ -3,15 +3,12 @@ import json
 import re
 import socket
 import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
 import psutil
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
-    ExportTraceServiceRequest,
     ExportTraceServiceResponse,
 )
 from prometheus_client.parser import text_string_to_metric_families
@@ -117,30 +114,6 @@ async def test_counts_are_exact_across_workers_and_outlast_one(run, tmp_path, st
     psutil.Process(pids[0]).kill()
     server.wait_for("Starting another")
     assert await scrape(server, "agentserve_calls_total") == expected
-
-
-@pytest.fixture
-def collector():
-    """Receives OTLP over HTTP. Its `spans` are (service, span) pairs."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            request = ExportTraceServiceRequest.FromString(
-                self.rfile.read(int(self.headers["content-length"]))
-            )
-            for batch in request.resource_spans:
-                facts = {entry.key: entry.value.string_value for entry in batch.resource.attributes}
-                server.spans += [
-                    (facts["service.name"], span) for scope in batch.scope_spans for span in scope.spans
-                ]
-            self.send_response(200)
-            self.end_headers()
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.spans = []
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 FRONT = """

@@ -118,6 +118,7 @@ class Author(Base):
     id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
     name: orm.Mapped[str] = orm.mapped_column("full_name")
     born: orm.Mapped[date | None]
+    story: orm.Mapped[str | None] = orm.mapped_column(deferred=True)
     books: orm.Mapped[list["Book"]] = orm.relationship()
 
 

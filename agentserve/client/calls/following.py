@@ -13,6 +13,7 @@ from agentserve.client.messages import ClientRequest, Update
 from agentserve.client.options import Options
 from agentserve.client.uris import AgentUri
 from agentserve.core.problems import Problem
+from agentserve.core.values.encoder import to_plain
 from agentserve.tasks.routes import ROUTES
 
 # How long a task's server may stay away before its follower gives up: enough for a restart or a deploy.
@@ -38,7 +39,11 @@ class OperationCall(Invocation):
         def plan(target: CallTarget, route: Route) -> tuple[ClientRequest, bool]:
             self._target = target
             meta = {name: text for name, text in self.meta.items() if name not in _NOT_FOR_OPERATIONS}
-            given = {name: value for name, value in operands.items() if value is not None}
+            given = {  # bytes are JSON text already
+                name: value if type(value) is bytes else to_plain(value)
+                for name, value in operands.items()
+                if value is not None
+            }
             request = ClientRequest(target.agent, None, meta, op, operands=given, eventful=op == "task.watch")
             return request, op in ROUTES
 

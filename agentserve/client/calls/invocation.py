@@ -51,7 +51,7 @@ class Invocation:
         self.inputs: payloads.InputStream | None = None
         self.heard = False  # the server has sent an event
         timeout = options.get("timeout")
-        self.deadline = monotonic() + timeout if timeout else math.inf
+        self.deadline = monotonic() + float(timeout) if timeout else math.inf
         self._locator = locator
         self._conversation: Conversation | None = None
         self._keyed = False

@@ -16,6 +16,7 @@ from typing import Any, TextIO
 from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.problems import quoted
+from agentserve.core.values import jsontext
 from agentserve.server.settings.environment import read_environment
 from agentserve.server.telemetry import stderr
 
@@ -25,6 +26,7 @@ call_log = logging.getLogger("agentserve.calls")
 _current_call: ContextVar[Call | None] = ContextVar("agentserve_call", default=None)
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 _LONGEST_LINE = 65_536
+_LONGEST_ARRAY = 1000
 
 
 def configure_logging(log_format: str, level: str) -> None:
@@ -119,7 +121,16 @@ class JsonFormatter(logging.Formatter):
 
 
 def _dumps(value: object) -> str:
-    return json.dumps(value, default=str, skipkeys=True, allow_nan=False)
+    line = json.dumps(value, default=_plain, skipkeys=True, allow_nan=False)
+    # Strict readers drop a line that has the escape of a lone surrogate.
+    mended = "\\ud" in line and jsontext.without_lone_surrogates(line.encode())
+    return mended.decode() if mended else line
+
+
+def _plain(value: Any) -> object:
+    """NumPy's numbers stay numbers. The text of a large array is short."""
+    numbers = type(value).__module__ == "numpy" and getattr(value, "size", _LONGEST_ARRAY) < _LONGEST_ARRAY
+    return value.tolist() if numbers and value.dtype.char in "?bBhHiIlLqQefd" else str(value)
 
 
 def _writable(value: object) -> object:

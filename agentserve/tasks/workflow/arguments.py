@@ -208,6 +208,8 @@ def _taken_apart(value: Any, budget: int) -> Any:
     if kind in _PLAIN:
         return value
     if kind in (list, tuple):
+        if len(value) <= budget and set(map(type, value)).issubset(_PLAIN):
+            return hash_of(ascii(value))  # a column of text, in one pass
         return [_taken_apart(item, budget) for item in value]
     if kind is dict:
         return {key: _taken_apart(item, budget) for key, item in value.items()}

@@ -15,6 +15,7 @@ from pydantic import AfterValidator, BaseModel
 from agentserve import Context, Principal, Problem, SyncContext, skill
 from agentserve.storage.contract import StoreError, StoreFull
 from agentserve.tasks import lifecycle
+from agentserve.tasks.record import Task
 from tests.support.waiting import until
 
 
@@ -350,14 +351,17 @@ async def test_a_skills_own_refusal_frees_its_key_only_if_a_rerun_is_safe(
     assert len(runs) == count
 
 
-async def test_a_change_that_cannot_be_stored_fails_the_task_at_once(node, caplog):
+async def test_a_change_that_cannot_be_stored_fails_the_task_at_once(node, caplog, monkeypatch):
+    encode = Task.encode
+    monkeypatch.setattr(Task, "encode", lambda task: int("unwritable") if task.question else encode(task))
+
     @skill(resume=True)
     async def confirm(ctx: Context) -> bool:
-        return await ctx.ask("Delete \udcff.txt?", bool)  # a file name that is not UTF-8
+        return await ctx.ask("Delete it?", bool)
 
     one = await node(confirm, lease=600)
     assert (await one.send("confirm", {"prefer": "respond-async, wait=20"}))["code"] == "internal"
-    assert "surrogates not allowed" in caplog.text
+    assert "unwritable" in caplog.text
 
 
 def family(gate):

@@ -1,7 +1,5 @@
 import asyncio
 import json
-import time
-from collections import namedtuple
 from collections.abc import AsyncIterator
 
 import pytest
@@ -10,63 +8,10 @@ from standardwebhooks import WebhookVerificationError
 
 from agentserve import Agent, Problem
 from agentserve.security.development_ca import development_tls
-from agentserve.tasks.webhooks.keys import new_secret
 from tests.support.emitting import shop
+from tests.support.fixtures.webhooks import SECRET
 from tests.support.waiting import until
 from tests.support.wires.http import http_client
-
-SECRET = new_secret()
-Post = namedtuple("Post", "path headers body status at")
-
-
-class Receiver:
-    """`reply(body)` gives the status, perhaps followed by header lines, or None to stay silent."""
-
-    def __init__(self):
-        self.posts = []
-        self.reply = lambda body: 204
-
-    async def __call__(self, reader, writer):
-        try:
-            start, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
-            headers = {name.lower(): value for name, value in (line.split(": ", 1) for line in lines)}
-            body = await reader.readexactly(int(headers["content-length"]))
-            status = self.reply(json.loads(body))
-            self.posts.append(Post(start.split()[1], headers, body, status, time.monotonic()))
-            if status is None:
-                await reader.read()
-            else:
-                writer.write(f"HTTP/1.1 {status}\r\ncontent-length: 0\r\nconnection: close\r\n\r\n".encode())
-        except asyncio.IncompleteReadError:
-            pass
-        finally:
-            writer.close()
-
-    def taken(self, secret=SECRET):
-        return [Verifier(secret).verify(post.body, post.headers) for post in self.posts if post.status == 204]
-
-    async def all(self, secret=SECRET):
-        await until(
-            lambda: any(event["type"] in ("task.result", "task.error") for event in self.taken(secret))
-        )
-        return self.taken(secret)
-
-
-@pytest.fixture
-async def receiver():
-    receiver = Receiver()
-    listener = await asyncio.start_server(receiver, "127.0.0.1", 0)
-    receiver.origin = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
-    receiver.url = f"{receiver.origin}/hook?key=private"
-    receiver.settings = {
-        "webhook_origins": [receiver.origin],
-        "allow_networks": "127.0.0.1/32",
-        "webhook_secret": SECRET,
-        "webhook_backoff": 0.02,
-    }
-    yield receiver
-    listener.close()
-
 
 agent = Agent("sample")
 

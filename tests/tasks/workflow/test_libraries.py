@@ -20,7 +20,24 @@ from tests.support.replay_app import effects
 from tests.support.step_values import REMEDY
 
 T = TypeVar("T")
-RETURNED = ["SQLModel row"]
+RETURNED = [
+    "array",
+    "numbers",
+    "SQLModel row",
+    "declarative row",
+    "RowMapping",
+    "frozen",
+    "document",
+]
+RETURNED += [
+    "completion",
+    "parsed completion",
+    "parsed response",
+    "embeddings",
+    "message",
+    "parsed message",
+    "models",
+]
 CASES = {"result": values.WHOLE, "failure": values.FAILING, "argument": ARGUMENTS, "returned": RETURNED}
 
 

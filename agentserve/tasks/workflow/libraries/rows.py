@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+from agentserve.core.values import rows
 
 
 class Row(NamedTuple):
@@ -22,15 +24,18 @@ def is_table(kind: type) -> bool:
 
 def read_row(row: Any) -> Row:
     """Loads the columns that a commit expired, and raises whatever SQLAlchemy does if it cannot."""
+    from sqlalchemy.exc import InvalidRequestError
     from sqlalchemy.ext.mutable import Mutable
     from sqlalchemy.orm.attributes import instance_state
 
     state = instance_state(row)
-    columns = state.mapper.column_attrs.keys()
-    # Recording a row must not write its session's pending changes.
-    with state.session.no_autoflush if state.session else nullcontext():
-        for name in state.expired_attributes.intersection(columns):
-            getattr(row, name)
+    columns = rows.columns(row)
+    for name in state.expired_attributes.intersection(columns):
+        rows.load(row, name)
+    if state.persistent and state.async_session is None:  # so the first run could load its deferred columns
+        for name in state.unloaded.intersection(columns):
+            with suppress(InvalidRequestError):  # unless the query forbade that
+                rows.load(row, name)
     related = [name for name in vars(row) if name in state.mapper.relationships]
     values = {name: item for name, item in vars(row).items() if item is not state and name not in related}
     plain_types: tuple[Any, ...] = (dict, list, set)
