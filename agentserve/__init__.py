@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from agentserve.client.sync import SyncClient as SyncClient
     from agentserve.client.sync import SyncTaskHandle as SyncTaskHandle
     from agentserve.client.uris import AgentUri as AgentUri
+    from agentserve.core.approvals import Decision as Decision
     from agentserve.core.calls import Call as Call
     from agentserve.core.calls import Emit as Emit
     from agentserve.core.calls import Event as Event
@@ -44,7 +45,6 @@ if TYPE_CHECKING:
     from agentserve.core.definition.agents import Agent as Agent
     from agentserve.core.definition.dependencies import Depends as Depends
     from agentserve.core.definition.schedules import Schedule as Schedule
-    from agentserve.core.definition.signals import Signal as Signal
     from agentserve.core.definition.skills import skill as skill
     from agentserve.core.outbound.children import ChildTask as ChildTask
     from agentserve.core.outbound.children import SyncChildTask as SyncChildTask
@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from agentserve.core.problems import DefinitionError as DefinitionError
     from agentserve.core.problems import Problem as Problem
     from agentserve.core.problems import SetupError as SetupError
+    from agentserve.core.signals import Signal as Signal
     from agentserve.core.steps import Step as Step
     from agentserve.core.values.attachments import Audio as Audio
     from agentserve.core.values.attachments import File as File
@@ -96,6 +97,7 @@ _HOMES = {
     "client.uris": ["AgentUri"],
     "core.definition.agents": ["Agent"],
     "core.values.attachments": ["Audio", "File", "Image"],
+    "core.approvals": ["Decision"],
     "core.calls": ["Call", "Emit", "Event", "Handler"],
     "core.outbound.children": ["ChildTask", "SyncChildTask"],
     "core.outbound.options": ["Progress", "Question", "TokenSource"],
@@ -104,7 +106,7 @@ _HOMES = {
     "core.principals": ["Credentials", "Peer", "Principal"],
     "core.problems": ["DefinitionError", "Problem", "SetupError"],
     "core.definition.schedules": ["Schedule"],
-    "core.definition.signals": ["Signal"],
+    "core.signals": ["Signal"],
     "core.definition.skills": ["skill"],
     "core.steps": ["Step"],
     "security.auth.api_keys": ["APIKeys"],

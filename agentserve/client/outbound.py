@@ -66,6 +66,7 @@ class ServerCalls:
         returns = options.pop("returns", Any)
         call = self._begin(parent, uri, params, options)
         if isinstance(call, RecordedCall):
+            call.may_park = self._may_park(parent, uri, call.options)
             return payloads.parse(await call.result(), returns)
         return await results.gather(call, call.outputs(eventful=False), returns)
 
@@ -90,7 +91,7 @@ class ServerCalls:
 
         async def follow(entry: Entry | None) -> Any:
             if entry is not None:
-                entry.follow()
+                entry.follow(child.id, self._may_park(parent, child.uri, follower.options))
             return await results.gather(follower, follower.outputs(), Any)
 
         return payloads.parse(await _recorded(parent.journal, "result", child, follow), returns)
@@ -138,6 +139,11 @@ class ServerCalls:
 
     def own_origin(self) -> str:
         return origin_of(self._site.public.http or self._site.bound.http or "https://localhost")
+
+    def _may_park(self, parent: Call, uri: str | AgentUri, options: Options) -> bool:
+        """A parked task would neither time out nor hear of progress."""
+        here = self.own_names(uri, skill_of(parent)) is not None
+        return here and not (options.get("timeout") or options.get("on_progress"))
 
     def _begin(self, parent: Call, uri: str, params: Any, options: Mapping[str, Any]) -> SkillCall:
         given, locator = _options_for(parent, options), _FromCall(self, parent)

@@ -37,6 +37,7 @@ class RecordedCall(SkillCall):
     """If the callee runs as a task, a rerun follows the same one. A suspension leaves it running."""
 
     _entry: Entry
+    may_park = False  # as `Entry.follow` has it
 
     def __init__(
         self, journal: Journal, locator: Locator, uri: str, params: Any, options: Options, limit: int
@@ -101,7 +102,7 @@ class RecordedCall(SkillCall):
     async def _follow(self, task: str) -> AsyncGenerator[Update, None]:
         if not self._borrowed_task:  # that is erased when the call is given up, as a direct call would end
             self._entry.note.update(task=task, streams=self.streams)
-            self._entry.follow()
+            self._entry.follow(task, self.may_park)
         async with contextlib.aclosing(super()._follow(task)) as updates:
             async for update in updates:
                 yield update

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from time import monotonic
 from typing import Any, Protocol, TypeAlias
 
-from agentserve.core.ports import Activity, Respondent
+from agentserve.core.ports import Activity, Respondent, Workflow
 from agentserve.core.principals import NO_PEER, Peer, Principal
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
@@ -63,6 +63,7 @@ class RoutedSkill(Protocol):
     agent: Any
     gate: Any
     signature: Any
+    signals: dict[str, Any]
 
 
 class Journal(Protocol):
@@ -74,6 +75,13 @@ class Journal(Protocol):
     @property
     def step_key(self) -> str | None:
         """The stable key of the step that the current code is running in."""
+
+    @property
+    def record_name(self) -> str | None:
+        """Of the try at an activity that the current code is running in."""
+
+    def note_failure(self, error: BaseException) -> None:
+        """The exception that has ended the skill."""
 
     async def begin(self) -> None:
         """Call just before the skill's function. Until it returns, the task counts as not started."""
@@ -119,6 +127,7 @@ class Call:
     parent: Call | None = None  # the call whose skill made this one
     task_id: str | None = None  # this is an attempt at a task, which was admitted when submitted
     journal: Journal | None = None
+    workflow: Workflow | None = None
     # Is given the `Change` that stores the call as a task, to add to or refuse; and again if that is not written.
     amend: Callable[[Any], Awaitable[None]] | None = None
     role: str | None = None  # what admitted the caller to another's task: "operator", or a scope

@@ -8,29 +8,35 @@ import functools
 import inspect
 import math
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Mapping
 from contextvars import ContextVar
-from datetime import timedelta
+from datetime import datetime, timedelta
+from decimal import Decimal
 from numbers import Real
 from time import monotonic
 from types import MethodType
 from typing import Any, Literal, ParamSpec, TypeVar, Unpack, get_args, get_origin, overload
 
+from agentserve.core import approvals
 from agentserve.core import meta as meta_entries
-from agentserve.core.calls import Call, Emit, Event
-from agentserve.core.clock import Clock, Duration
+from agentserve.core.approvals import Decision
+from agentserve.core.calls import Call, Emit, Event, enclosing_attempt
+from agentserve.core.clock import Clock, Duration, seconds
 from agentserve.core.input_queue import DiskAllowance
 from agentserve.core.limits import Limits
 from agentserve.core.memory import MemoryBudget
 from agentserve.core.outbound.children import ChildTask, Outbound, SyncChildTask, from_upstream
 from agentserve.core.outbound.options import ContextOptions
-from agentserve.core.ports import Activity, PendingQuestion
-from agentserve.core.principals import Peer, Principal
+from agentserve.core.ports import Activity, Entry, PendingQuestion
+from agentserve.core.principals import Peer, Principal, check_scope
 from agentserve.core.problems import Problem
+from agentserve.core.signals import undeclared
 from agentserve.core.steps import Step, run_unrecorded
 from agentserve.core.sync_steps import SyncStep, Waiter
 from agentserve.core.threads import ThreadPool
+from agentserve.core.usage import Usage
 from agentserve.core.values.decoder import reader_for
+from agentserve.core.values.encoder import to_json
 from agentserve.core.values.jsontext import well_formed
 
 T = TypeVar("T")
@@ -41,6 +47,10 @@ _NUMBER, _TOTAL, _TEXT = int | float | Real, int | float | Real | None, str | No
 # A skill that asks for no context is given none until `current_context` does: then this is how to make it.
 _Unmade = tuple[Callable[[Call, Emit], "Context"], Call, Emit]
 CURRENT: ContextVar[Context | SyncContext | _Unmade] = ContextVar("the running skill's context")
+
+
+# Is given the sender's call, the task's id, the signal's name and data, and an idempotency key.
+SendSignal = Callable[[Call, str, str, bytes, str | None], Awaitable[None]]
 
 
 class Resources:
@@ -57,6 +67,8 @@ class Resources:
         self.disk = DiskAllowance()
         self.states: dict[object, Any] = {}  # what each agent's lifespan yielded
         self.outbound: Outbound | None = None
+        self.send_signal: SendSignal | None = None
+        self.usage_observers: list[Callable[[Call, Usage], None]] = []  # told of each report once
 
 
 class _CallFacts:
@@ -218,6 +230,101 @@ class Context(_CallFacts):
             raise cannot_answer(question)
         return await self._call.respondent.ask(question)
 
+    async def approval(
+        self, text: str, *, scope: str | None = None, timeout: Duration | None = None, key: Any = None
+    ) -> Decision:
+        """Ask for a yes or a no, as `ask` does.
+
+        With a `scope`, only another caller of the same tenant who has it may answer. That needs a task with
+        an owner, and otherwise raises `input-required` or `forbidden`.
+        """
+        check_scope(scope)
+        patience = None if timeout is None else seconds(timeout, "timeout")
+        if self._call.workflow is not None:
+            question = PendingQuestion(text, reader_for(approvals.ANSWER), patience, key, True, scope)
+            return await self._call.workflow.approval(question)
+        if scope is not None:
+            raise _needs_task("waits for another caller's approval")
+        return approvals.decision_of(await self.ask(text, approvals.ANSWER, timeout=patience), self.principal)
+
+    async def sleep(self, duration: Duration, *, key: Any = None) -> None:
+        """Wait. In a task the end is recorded, and holds through crashes and deploys."""
+        length = seconds(duration, "The length of a sleep")
+        await self._sleep(self._resources.clock.now() + length, repr(length), key)
+
+    async def sleep_until(self, moment: datetime, *, key: Any = None) -> None:
+        """As `sleep`. Raises ValueError for a time without a zone."""
+        if not isinstance(moment, datetime) or moment.utcoffset() is None:
+            raise ValueError(f"sleep_until takes a datetime with a time zone, such as UTC, not {moment!r}.")
+        await self._sleep(moment.timestamp(), repr(moment.timestamp()), key)
+
+    async def wait_for(self, name: str, *, timeout: Duration | None = None) -> Any:
+        """The data of the task's next signal of that name, as the type that `signals=` declares.
+
+        Raises `timeout`, which is also a TimeoutError, if none has come in time.
+        """
+        skill = self._call.target
+        if self._call.workflow is None or skill is None:
+            raise _needs_task("waits for a signal")
+        if name not in skill.signals:
+            raise ValueError(undeclared(name, skill, skill.signals))
+        patience = None if timeout is None else seconds(timeout, "timeout")
+        return await self._call.workflow.wait_for(name, skill.signals[name], patience)
+
+    async def signal(
+        self, task_id: str, name: str, data: Any = None, *, idempotency_key: str | None = None
+    ) -> None:
+        """Send a signal to a task of this agent, whoever owns it. In a task this is recorded like a step.
+
+        Raises the Problem that a caller would get, such as `task-not-found` or `invalid-input`.
+        """
+        send, text = self._resources.send_signal, to_json(data)
+        if send is None:
+            raise RuntimeError("This dispatcher has no task store.")
+        if (journal := self._call.journal) is None:
+            return await send(self._call, task_id, name, text, idempotency_key)
+
+        async def run(entry: Entry) -> None:
+            await send(self._call, task_id, name, text, idempotency_key or entry.key)
+
+        await journal.run(Activity("send", Step(name), [task_id, text], run))
+
+    def usage(
+        self,
+        *,
+        model: str | None = None,
+        input_tokens: int | None = None,
+        output_tokens: int | None = None,
+        cached_tokens: int | None = None,
+        reasoning_tokens: int | None = None,
+        cost: float | Decimal | None = None,
+    ) -> Awaitable[None]:
+        """Add to what the task, the metrics and the span show as spent. A rerun's report is not counted again.
+
+        It takes effect at once, whether or not it is awaited. Raises ValueError for a figure that is not a count.
+        """
+        usage = Usage.of(
+            model,
+            input_tokens=input_tokens,
+            output_tokens=output_tokens,
+            cached_tokens=cached_tokens,
+            reasoning_tokens=reasoning_tokens,
+            cost=cost,
+        )
+        attempt, loop = enclosing_attempt(self._call), self._resources.loop
+        step = attempt.journal.record_name if attempt and attempt.journal else None
+
+        def count() -> None:
+            if attempt is None or attempt.workflow is None or attempt.workflow.add_usage(usage, step):
+                for observer in self._resources.usage_observers:
+                    observer(self._call, usage)
+
+        if asyncio._get_running_loop() is loop:
+            count()
+        else:
+            loop.call_soon_threadsafe(count)
+        return _Done()
+
     @overload
     async def step(
         self, name: str | Step, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
@@ -296,6 +403,12 @@ class Context(_CallFacts):
             self._call.journal.place(activity)
         return activity
 
+    async def _sleep(self, until: float, hint: str, key: Any) -> None:
+        if self._call.workflow is None:
+            await self._resources.clock.sleep_until(until)
+        else:
+            await self._call.workflow.sleep(until, hint, key)
+
     def _perform(self, activity: Activity) -> Awaitable[Any]:
         if self._call.journal is not None:
             return self._call.journal.run(activity)
@@ -305,6 +418,11 @@ class Context(_CallFacts):
         if self._resources.outbound is None:
             raise RuntimeError("This dispatcher was given no client for calls to other agents.")
         return self._resources.outbound
+
+
+class _Done:
+    def __await__(self) -> Generator[None, None, None]:
+        yield from ()
 
 
 class _PlacedStep:
@@ -371,6 +489,50 @@ class SyncContext(_CallFacts):
     def ask(self, text: str, answer: Any = str, *, timeout: Duration | None = None, key: Any = None) -> Any:
         """As `Context.ask`."""
         return self._wait(lambda: self._context.ask(text, answer, timeout=timeout, key=key))
+
+    def approval(
+        self, text: str, *, scope: str | None = None, timeout: Duration | None = None, key: Any = None
+    ) -> Decision:
+        """As `Context.approval`."""
+        return self._wait(lambda: self._context.approval(text, scope=scope, timeout=timeout, key=key))
+
+    def sleep(self, duration: Duration, *, key: Any = None) -> None:
+        """As `Context.sleep`."""
+        self._wait(lambda: self._context.sleep(duration, key=key))
+
+    def sleep_until(self, moment: datetime, *, key: Any = None) -> None:
+        """As `Context.sleep_until`."""
+        self._wait(lambda: self._context.sleep_until(moment, key=key))
+
+    def wait_for(self, name: str, *, timeout: Duration | None = None) -> Any:
+        """As `Context.wait_for`."""
+        return self._wait(lambda: self._context.wait_for(name, timeout=timeout))
+
+    def signal(
+        self, task_id: str, name: str, data: Any = None, *, idempotency_key: str | None = None
+    ) -> None:
+        """As `Context.signal`."""
+        self._wait(lambda: self._context.signal(task_id, name, data, idempotency_key=idempotency_key))
+
+    def usage(
+        self,
+        *,
+        model: str | None = None,
+        input_tokens: int | None = None,
+        output_tokens: int | None = None,
+        cached_tokens: int | None = None,
+        reasoning_tokens: int | None = None,
+        cost: float | Decimal | None = None,
+    ) -> None:
+        """As `Context.usage`."""
+        self._context.usage(
+            model=model,
+            input_tokens=input_tokens,
+            output_tokens=output_tokens,
+            cached_tokens=cached_tokens,
+            reasoning_tokens=reasoning_tokens,
+            cost=cost,
+        )
 
     @overload
     def step(
@@ -486,6 +648,13 @@ def _mended_choices(answer: Any) -> dict[str, str] | None:
         return None
     choices = {well_formed(choice): choice for choice in given}
     return choices if len(choices) == len(given) and tuple(choices) != given else None
+
+
+def _needs_task(what: str) -> Problem:
+    return Problem.of(
+        "input-required",
+        f"The skill {what}, which only a task can. Give it task=True, or call with `Prefer: respond-async`.",
+    )
 
 
 def _as_step(name: object, function: object) -> Step:

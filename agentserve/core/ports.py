@@ -7,7 +7,10 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from agentserve.core.approvals import Decision
+from agentserve.core.signals import CompiledSignal
 from agentserve.core.steps import Step
+from agentserve.core.usage import Usage
 from agentserve.core.values.decoder import ValueDecoder
 
 
@@ -17,6 +20,8 @@ class PendingQuestion:
     reader: ValueDecoder  # holds the answer's schema, and refuses an answer that does not fit
     timeout: float | None = None
     key: Any = None  # in a task, replaces the text and the schema in telling it from other questions
+    approval: bool = False
+    scope: str | None = None  # of an approval: only another caller who has it may answer
 
 
 class Respondent(Protocol):
@@ -24,6 +29,20 @@ class Respondent(Protocol):
 
     async def ask(self, question: PendingQuestion) -> Any:
         """Publish the question and return the answer as its reader read it."""
+
+
+class Workflow(Protocol):
+    """What only an attempt at a task can do. Times are on the server's `Clock`."""
+
+    async def sleep(self, until: float, hint: str, key: object) -> None:
+        """A rerun keeps the first run's end, and tells concurrent sleeps apart by `key`, or else by `hint`."""
+
+    async def wait_for(self, name: str, signal: CompiledSignal, timeout: float | None) -> Any: ...
+
+    async def approval(self, question: PendingQuestion) -> Decision: ...
+
+    def add_usage(self, usage: Usage, step: str | None) -> bool:
+        """False if it has been counted before. `step` is the journal's `record_name` where it was reported."""
 
 
 class Entry(Protocol):
@@ -46,8 +65,11 @@ class Entry(Protocol):
     async def next_item(self, number: int | None = None) -> None:
         """Wait for the turn of a stream's next item: a new one, or the recorded one of that number."""
 
-    def follow(self) -> None:
-        """Store the note. From now on the activity only waits for another task, and may be cut off."""
+    def follow(self, task: str, may_park: bool) -> None:
+        """Store the note. From now on the activity only waits for another task, and may be cut off.
+
+        `may_park` says that the task is in this store, and that nothing but its end or its question matters.
+        """
 
 
 @dataclass(slots=True)
@@ -61,7 +83,9 @@ class Activity:
     function: Callable[..., Any] | None = None  # a step's, as the skill gave it
     recall: Callable[[Entry], Awaitable[None]] | None = None  # is called in place of `run`
     recorded: bool = True
+    hint: str | None = None  # with one, it is matched by its place, and there by this, which may vary
     place: Any = None  # the journal's
+    handling: BaseException | None = None  # the exception that the skill was handling as it called for this
 
 
 class Child(NamedTuple):

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
-from agentserve.core.problems import Problem
+from agentserve.core.problems import DefinitionError, Problem
 from agentserve.core.values import jsontext
+
+SCOPE = re.compile(r"[!#-\[\]-~]+")  # RFC 6749, section 3.3
+
+
+def check_scope(scope: object) -> None:
+    """Raises DefinitionError for anything but one scope or None."""
+    if scope is not None and not (isinstance(scope, str) and SCOPE.fullmatch(scope)):
+        raise DefinitionError(
+            f'scope= is one scope without spaces or quotes, such as "refunds:approve", not {scope!r}.'
+        )
 
 
 def scope_names(given: Iterable[str]) -> tuple[str, ...]:

@@ -125,7 +125,35 @@ def _schemas() -> dict[str, Schema]:
     faults = {"type": "array", "items": _object({"pointer": _TEXT, "detail": _TEXT})}
     status = {"type": "integer", "minimum": 400, "maximum": 599}
     problem = {"type": _TEXT, "title": _TEXT, "status": status, "detail": _TEXT, "code": _TEXT}
-    question = _object({"id": _TEXT, "text": _TEXT, "schema": {"type": "object"}}, {"expires": _TIME})
+    question = _object(
+        {"id": _TEXT, "text": _TEXT, "schema": {"type": "object"}}, {"expires": _TIME, "scope": _TEXT}
+    )
+    amounts = {
+        **dict.fromkeys(("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens"), _COUNT),
+        "cost": {"type": "number"},
+    }
+    text, time = _or_null(_TEXT), _or_null(_TIME)
+    later = {
+        "seq": _COUNT,
+        "labels": {"type": "object", "additionalProperties": _TEXT},
+        "waiting": _or_null(_object({"for": _TEXT, "name": text, "until": time})),
+        "parent": text,
+        "attempt": _COUNT,
+        "usage": _or_null(
+            _object(amounts, {"models": {"type": "object", "additionalProperties": _object(amounts)}})
+        ),
+        "owner": text | {"description": "Its subject. Shown to operators."},
+    }
+    step = _object(
+        {"id": _TEXT, "name": _TEXT, "status": _TEXT, "attempts": _COUNT, "started": time, "ended": time},
+        {
+            "kind": _TEXT,
+            "parent": text,
+            "result": {},
+            "error": _or_null(_object({"type": _TEXT, "message": _TEXT})),
+        },
+    )
+    listed = question | {"properties": question["properties"] | {"task": _TEXT, "asker": text}}
     task = {
         "id": _TEXT,
         "agent": _TEXT,
@@ -139,14 +167,17 @@ def _schemas() -> dict[str, Schema]:
         "updated": _TIME,
     }
     event = _object({"event": {**_TEXT, "not": {"const": "chunk"}}}, {"data": {}, "seq": _COUNT})
-    page = _object({"tasks": {"type": "array", "items": ours("Task")}, "next": _or_null(_TEXT)})
+    page = _page("tasks", ours("Task"), filters={"type": "array", "items": _TEXT})
     about_events = (
         "Any frame but a chunk, such as `progress`, `heartbeat` or `result`. An `error` has the members of "
         "a problem in place of `data`. Ignore an event that you do not know."
     )
     return {
         "Problem": _object(problem, {"instance": _TEXT, "errors": faults}),
-        "Task": _object(task, {"seq": _COUNT, "labels": {"type": "object", "additionalProperties": _TEXT}}),
+        "Task": _object(task, later),
+        "TaskOrNull": _or_null(ours("Task")) | {"description": "Null for a caller whom only a scope admits."},
+        "StepPage": _page("steps", step),
+        "QuestionPage": _page("questions", listed),
         "TaskPage": page | {"description": "Newest first. `next` is the next cursor."},
         "Event": event | {"description": about_events},
     }
@@ -154,6 +185,10 @@ def _schemas() -> dict[str, Schema]:
 
 def _object(required: dict[str, Any], optional: dict[str, Any] | None = None) -> Schema:
     return {"type": "object", "properties": required | (optional or {}), "required": list(required)}
+
+
+def _page(name: str, item: Schema, **optional: Schema) -> Schema:
+    return _object({name: {"type": "array", "items": item}, "next": _or_null(_TEXT)}, optional)
 
 
 def _frame(event: str, data: Schema) -> Schema:

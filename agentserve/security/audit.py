@@ -46,6 +46,7 @@ def record_of(call: Call, event: Event) -> dict[str, Any]:
         "subject": principal and principal.subject,
         "issuer": principal and principal.issuer,
         "tenant": principal and principal.tenant,
+        "role": call.role,
         "actors": principal and [well_formed(actor[:_TEXT_LIMIT]) for actor in principal.actors[:16]],
         # What a draft -01 caller says about itself: recorded, never trusted.
         "claimed_delegation": call.meta.get("x-delegation-chain"),

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from time import monotonic
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from agentserve.core.calls import Call, Event
 from agentserve.core.dispatch.failures import error_event
@@ -48,6 +48,8 @@ class Attempt:
         self.after_crash = after_crash
         self.cleans_up = task.finished  # it is made only so that the skill can unwind
         self.idle = False
+        self.waiting_for = task.waiting  # as it is to be stored
+        self._children = task.children
         self.begun = False  # its function has been called
         self.on_cancel: Callable[[], None] = lambda: None  # may be called more than once
         self.on_progress: Callable[[], None] | None = None  # is called once
@@ -203,6 +205,26 @@ class Attempt:
         if self.task.resumable:
             self.post(_nothing)
 
+    def set_waiting_for(self, waiting: dict[str, Any] | None) -> None:
+        if waiting != self.waiting_for and not self.suspended:
+            self.waiting_for = waiting
+            self.post(_nothing)
+
+    def count_child(self, more: int) -> None:
+        """Raises `conflict` beyond the cap, having counted that one too."""
+        self._children += more
+        if more > 0 and self._children > (most := self.policy.max_task_children):
+            raise Problem.of("conflict", f"The task has had {most} children already (max_task_children).")
+
+    async def until_refreshed(self, latest: float | None) -> None:
+        """Returns once `task` has been read or written again, or at that time. Clear `refreshed` before looking."""
+        expiry = None if latest is None else self.repository.clock.call_at(latest, self.refreshed.set)
+        try:
+            await self.refreshed.wait()
+        finally:
+            if expiry is not None:
+                expiry.cancel()
+
     async def entry(self, name: str) -> bytes | None:
         return await patiently(lambda: self.repository.entry(self.task.id, name))
 
@@ -269,6 +291,7 @@ class Attempt:
                 return False
             task.written, task.idle = self._writes, self.idle and task.resumable
             task.begun, task.accompanied = not self._delayed, self._accompanied
+            task.waiting, task.children = None if task.finished else self.waiting_for, self._children
             renewed, task.lease = monotonic(), self._clock() + self.policy.lease
             for edit in edits:
                 if task.lease is not None:

@@ -45,6 +45,7 @@ class TaskEngine(Service):
         self._serving = Background()
         self._sweeping = Background()
         self.repository.observers.append(self._offer)
+        dispatcher.resources.send_signal = self.operations.signal_from_skill
         dispatcher.submit = self._submissions.submit
         self._keys = Idempotency(
             self.repository, policy, self._submissions.submit, dispatcher.limits.max_depth
@@ -58,7 +59,7 @@ class TaskEngine(Service):
     async def start(self) -> None:
         await self.builds.join()
         self._serving.start(self.builds.stay())
-        self._sweeping.start(patiently(self.repository.list_in_queues))
+        self._sweeping.start(patiently(self.repository.list_migrated))
         await self.scheduler.start()
         await self.delivery.start()
         self._sweeping.start(self.timers.run())

@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from agentserve.core import meta
@@ -31,6 +32,15 @@ _REFUSALS = frozenset({"malformed", "invalid-input", "rate-limited", "unavailabl
 _RECORDING_SECONDS = 2.0
 
 
+def given_key(meta: Mapping[str, str]) -> str | None:
+    """Without its quotes. Raises `malformed`."""
+    if HEADER not in meta:
+        return None
+    if (match := _KEY.fullmatch(meta[HEADER].strip())) is None:
+        raise Problem.of("malformed", "An Idempotency-Key is 1 to 255 printable ASCII characters.")
+    return match[2] or re.sub(r"\\(.)", r"\1", match[1])
+
+
 class Key(NamedTuple):
     """A record is a line of JSON about the first call, then a line for each event that it sent."""
 
@@ -39,10 +49,7 @@ class Key(NamedTuple):
 
     @classmethod
     def of(cls, call: Call) -> Key:
-        match = _KEY.fullmatch(call.meta[HEADER].strip())
-        if match is None:
-            raise Problem.of("malformed", "An Idempotency-Key is 1 to 255 printable ASCII characters.")
-        given = match[2] or re.sub(r"\\(.)", r"\1", match[1])
+        given = given_key(call.meta)
         return cls(
             "idempotency:" + _hash([owner_of(call.principal), str(call.target), given]), _hash(call.params)
         )

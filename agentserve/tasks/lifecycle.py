@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -22,6 +23,15 @@ def answer_entry(question_id: str) -> str:
     return f"answer:{question_id}"
 
 
+def answerer_entry(question_id: str) -> str:
+    """Who answered an approval, unless that was an anonymous caller."""
+    return f"by:{question_id}"
+
+
+def scope_entry(question_id: str) -> str:
+    return f"scope:{question_id}"
+
+
 def log(change: Change, kind: str, data: bytes) -> None:
     task = change.task
     if not task.finished:  # the outcome is the last event, whatever the skill does while it unwinds
@@ -32,8 +42,9 @@ def log(change: Change, kind: str, data: bytes) -> None:
 
 def enqueue(change: Change) -> None:
     task = change.task
-    task.lease = task.wake = None
-    task.ready = task.finished or task.question is not None
+    task.lease = None
+    _stop_awaiting(task)
+    task.ready = task.finished or task.question is not None or task.waiting is not None
     if not task.ready:
         _enter(change, "queued")
 
@@ -83,7 +94,8 @@ def finish(
         log(change, outcome.kind, outcome.data)
         task.status = status or ("failed" if outcome.kind == "error" else "succeeded")
         task.keep_until = change.now + policy.task_retention
-    task.question = task.wake = None
+    task.question = task.waiting = None
+    _stop_awaiting(task)
     task.lease = task.lease if cleanup else None
     task.ready = cleanup and task.lease is None
 
@@ -99,36 +111,75 @@ def cancel(change: Change, policy: Policy) -> bool:
     return True
 
 
-def park(change: Change, asking: bool, wake: float | None) -> None:
-    """Let go of a task until `wake`, or until its question is closed."""
+def park(
+    change: Change, asking: bool, wake: float | None, signals: Sequence[str] = (), tasks: Sequence[str] = ()
+) -> None:
+    """Let go of a task until `wake`, the closing of its question, one of the signals, or news of one of the tasks."""
     task = change.task
-    if task.finished or (task.question is None and (asking or wake is None)):  # that has just happened
+    closed = task.question is None and (asking or not (wake is not None or signals or tasks))
+    if task.finished or closed or any(has_signal(task, name) for name in signals):  # that has just happened
         enqueue(change)
     else:
         task.lease, task.wake = None, wake
+        task.awaited_signals, task.awaited_tasks, task.listed = [*signals], [*tasks], not tasks
 
 
-def ask(change: Change, text: str, schema: dict[str, Any], seconds: float) -> None:
+def has_signal(task: Task, name: str) -> bool:
+    sent, taken = task.signals.get(name, (0, 0))
+    return sent > taken
+
+
+def add_signal(change: Change, name: str, size: int) -> int:
+    """Returns its number among those of its name."""
+    task = change.task
+    sent, taken = task.signals.get(name, (0, 0))
+    task.signals = {**task.signals, name: [sent + 1, taken]}
+    task.signal_bytes += size
+    if name in task.awaited_signals:
+        enqueue(change)
+    return sent + 1
+
+
+def take_signal(change: Change, name: str, more: int, size: int) -> None:
+    """-1 gives it back."""
+    task = change.task
+    sent, taken = task.signals[name]
+    task.signals = {**task.signals, name: [sent, taken + more]}
+    task.signal_bytes -= more * size
+
+
+def ask(
+    change: Change,
+    text: str,
+    schema: dict[str, Any],
+    seconds: float,
+    approval: bool = False,
+    scope: str | None = None,
+) -> None:
     task = change.task
     if not task.finished:
         task.asked += 1
-        task.question = question = OpenQuestion(f"q{task.asked}", text, schema, change.now + seconds)
+        task.question = question = OpenQuestion(
+            f"q{task.asked}", text, schema, change.now + seconds, approval=approval, scope=scope
+        )
         task.status = "input-required"
-        log(change, "ask", jsontext.dumps(_published(question)))
+        if scope is not None:
+            change.entries[scope_entry(question.id)] = scope.encode()
+        log(change, "ask", jsontext.dumps(published(question)))
 
 
-def close_question(change: Change, answer: bytes | None) -> None:
-    """With an answer, with EXPIRED, or with None when the skill no longer wants one."""
+def close_question(change: Change, answer: bytes | None, by: str | None = None) -> None:
+    """With an answer, with EXPIRED, or with None when the skill no longer wants one. `by` is a subject."""
     task = change.task
     assert task.question is not None
     if answer is not None:
         change.entries[answer_entry(task.question.id)] = answer
     if answer:
-        log(change, "answered", jsontext.dumps({"question": task.question.id}))
+        log(change, "answered", jsontext.dumps({"question": task.question.id} | ({"by": by} if by else {})))
     task.question = None
     if task.lease is None:
         enqueue(change)
-    else:
+    if task.lease is not None or task.ready:
         _enter(change, "running")
 
 
@@ -166,16 +217,23 @@ def interrupted(cause: str) -> Event:
     return Event.error(Problem.of("interrupted", detail))
 
 
-def view(task: Task, outcome: bytes = b"null") -> bytes:
+def view(task: Task, outcome: bytes = b"null", for_operator: bool = False) -> bytes:
     """The task as callers see it. `outcome` is the data of a finished one's last event."""
     result, error = (outcome, b"null") if task.status == "succeeded" else (b"null", outcome)
-    members = {
+    waiting = task.waiting and task.waiting | {
+        "until": task.waiting["until"] and timestamp(task.waiting["until"])
+    }
+    members: dict[str, Any] = {
         "id": task.id,
         "agent": task.agent,
         "skill": task.skill,
         "status": task.status,
         "progress": jsontext.fragment(task.progress),
-        "question": task.question and jsontext.fragment(_published(task.question)),
+        "question": task.question and jsontext.fragment(published(task.question)),
+        "waiting": waiting and jsontext.fragment(waiting),
+        "parent": task.parent,
+        "attempt": task.attempt - task.unstarted,
+        "usage": task.usage,
         "created": timestamp(task.created),
         "updated": timestamp(task.updated),
         "seq": task.seq,
@@ -183,7 +241,13 @@ def view(task: Task, outcome: bytes = b"null") -> bytes:
         "result": jsontext.fragment(result),
         "error": jsontext.fragment(error),
     }
+    if for_operator:
+        members["owner"] = task.subject
     return orjson.dumps(members)
+
+
+def _stop_awaiting(task: Task) -> None:
+    task.wake, task.awaited_signals, task.awaited_tasks, task.listed = None, [], [], True
 
 
 def _enter(change: Change, status: Status) -> None:
@@ -191,9 +255,10 @@ def _enter(change: Change, status: Status) -> None:
     log(change, "status", orjson.dumps({"status": status}))
 
 
-def _published(question: OpenQuestion) -> dict[str, Any]:
+def published(question: OpenQuestion) -> dict[str, Any]:
     expires = timestamp(question.expires)
-    return {"id": question.id, "text": question.text, "schema": question.schema, "expires": expires}
+    members = {"id": question.id, "text": question.text, "schema": question.schema, "expires": expires}
+    return members if question.scope is None else members | {"scope": question.scope}
 
 
 def timestamp(moment: float) -> str:

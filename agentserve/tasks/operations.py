@@ -1,9 +1,10 @@
-"""The `task.*` operations, and who may use them."""
+"""The operations on tasks."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from time import monotonic
 from typing import Any
 
@@ -12,47 +13,29 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from agentserve.core import meta
 from agentserve.core.calls import FINAL_EVENTS, Call, Emit, Event, Handler
-from agentserve.core.definition.catalog import Catalog
-from agentserve.core.dispatch.access import OwnData, Owned, Owner
+from agentserve.core.dispatch.access import OwnData
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.operations import Operation, Route
-from agentserve.core.principals import owner_of
-from agentserve.core.problems import Problem
+from agentserve.core.principals import LOCAL_USER, owner_of
+from agentserve.core.problems import Problem, quoted, too_large
+from agentserve.core.signals import CompiledSignal
+from agentserve.core.values import jsontext
 from agentserve.core.values.encoder import to_json
 from agentserve.storage.contract import StoreError
-from agentserve.tasks import lifecycle
-from agentserve.tasks.record import TASK_ID, Policy, Status, Task
+from agentserve.tasks import idempotency, lifecycle, waiters
+from agentserve.tasks.access import Ownership, Standing, TaskAccess, is_same_caller, require_scope
+from agentserve.tasks.listing import Listing, Paging, TaskFilters
+from agentserve.tasks.record import TASK_ID, Policy, Task, principal_snapshot
 from agentserve.tasks.repository import TaskRepository, refusing_outages, task_not_found
+from agentserve.tasks.retrying import Retries
 from agentserve.tasks.routes import ROUTES
-from agentserve.tasks.workflow import questions
+from agentserve.tasks.workflow import history, questions, signals
 from agentserve.tasks.workflow.journal import attempt_behind
 
-_MOST_SCANNED = 1000
+_MOST_STEPS = 10_000
+_PAGE_OVERHEAD = 64
+_QUESTION_ID = re.compile(r"q[0-9]+")
 _UNWINDING_SECONDS = 5.0
-
-
-class Ownership(Owner):
-    """The rule for an operation whose operand `task` names one."""
-
-    def __init__(self, catalog: Catalog, repository: TaskRepository) -> None:
-        super().__init__(lambda call: self._load(call.operands.task), task_not_found)
-        self._catalog = catalog
-        self._repository = repository
-
-    async def owned(self, call: Call, task_id: str) -> Task:
-        """The task, if it is the caller's."""
-        task: Task = await self.check(call, self._catalog, await self._load(task_id))
-        return task
-
-    def of(self, task: Task) -> Owned:
-        skill = None
-        with contextlib.suppress(Problem):
-            skill = self._catalog.find(task.agent, task.version).skills.get(task.skill)
-        return Owned(task, task.owner, skill.gate if skill else None)
-
-    async def _load(self, task_id: str) -> Owned | None:
-        task = await self._repository.load(task_id) if TASK_ID.fullmatch(task_id) else None
-        return self.of(task) if task else None
 
 
 class _Operands(BaseModel):
@@ -72,30 +55,33 @@ class _Answer(_Named):
     data: Any
 
 
-class _Listing(_Operands):
-    status: Status | None = None
-    agent: str | None = None
-    skill: str | None = None
-    labels: dict[str, str] | None = None
-    limit: int | None = Field(None, ge=1, le=500)
-    cursor: str | None = Field(None, pattern=f"^{TASK_ID.pattern}$")
+class _Signal(_Named):
+    name: str
+    data: Any = None
 
-    def admits(self, task: Task) -> bool:
-        asked = [(self.status, task.status), (self.agent, task.agent), (self.skill, task.skill)]
-        labelled = (self.labels or {}).items() <= task.labels.items()
-        return labelled and all(wanted in (None, found) for wanted, found in asked)
+
+class _Steps(_Named):
+    limit: int | None = Field(None, ge=1, le=_MOST_STEPS)
+    cursor: str | None = Field(None, pattern="^[0-9]{1,9}$")
+
+
+class _Retry(_Named):
+    start: str | None = Field(None, alias="from", description="A step's id or name. For operators.")
 
 
 class TaskOperations:
     def __init__(self, dispatcher: Dispatcher, repository: TaskRepository, policy: Policy) -> None:
+        rule = functools.partial(TaskAccess, dispatcher.catalog, repository)
         self.ownership = Ownership(dispatcher.catalog, repository)
+        self._retries = Retries(dispatcher, repository)
+        listing = Listing(repository, self.ownership, dispatcher.limits.max_message)
         self._limits = dispatcher.limits
         self._repository = repository
         self._policy = policy
 
         def declare(name: str, handler: Handler, summary: str, **own: Any) -> None:
             usual: Any = {
-                "access": self.ownership,
+                "access": rule(),
                 "operands": _Named,
                 "routes": [ROUTES[name]],
                 "returns": "Task",
@@ -104,10 +90,10 @@ class TaskOperations:
 
         declare(
             "task.list",
-            self.list,
+            listing.tasks,
             "List the caller's tasks",
             access=OwnData("Anonymous callers cannot list tasks. Keep the id of each instead."),
-            operands=_Listing,
+            operands=TaskFilters,
             read_only=True,
             returns="TaskPage",
         )
@@ -120,10 +106,40 @@ class TaskOperations:
             timing="endless",
             counts_as="watcher",
         )
+        declare(
+            "question.list",
+            listing.questions,
+            "List the questions that the caller may answer",
+            access=OwnData("Anonymous callers cannot list questions. Read each task instead."),
+            operands=Paging,
+            read_only=True,
+            returns="QuestionPage",
+        )
+        declare(
+            "task.steps", self.steps, "List its steps", operands=_Steps, read_only=True, returns="StepPage"
+        )
+        declare("task.retry", self.retry, "Retry a failed task", operands=_Retry)
         control = functools.partial(declare, counts_as="control")
         control("task.delete", self.delete, "Erase a task")
-        # A task that a drain is waiting for may itself be waiting for one of these three.
-        control("task.answer", self.answer, "Answer its question", operands=_Answer, during_drain=True)
+        # A task that a drain is waiting for may itself be waiting for one of these four.
+        control(
+            "task.answer",
+            self.answer,
+            "Answer its question",
+            operands=_Answer,
+            access=rule(self._approving),
+            returns="TaskOrNull",
+            during_drain=True,
+        )
+        control(
+            "task.signal",
+            self.signal,
+            "Send it a signal",
+            operands=_Signal,
+            access=rule(self._signalling),
+            returns="TaskOrNull",
+            during_drain=True,
+        )
         control("task.cancel", self.cancel, "Cancel a task", during_drain=True)
         routes = [ROUTES["task.get"], Route("HEAD", ROUTES["task.watch"].path)]  # a stream would never end
         # A control too, since it tells which question to answer.
@@ -139,14 +155,14 @@ class TaskOperations:
         dispatcher.operation_stages.append(_refusing_outages)
 
     async def get(self, call: Call, emit: Emit) -> Event:
-        task: Task = call.subject
+        task: Task = call.subject.task
         if seconds := patience(call):
-            return await self._shown(await self._repository.wait_until(task.id, needs_caller, seconds))
-        return await self._shown(task)
+            return await self._shown(call, await self._repository.wait_until(task.id, has_news, seconds))
+        return await self._shown(call, task)
 
     async def watch(self, call: Call, emit: Emit) -> Event:
         asked: _Watch = call.operands
-        task: Task = call.subject
+        task: Task = call.subject.task
         seen = min(asked.after or 0, task.seq - 1) if task.finished else asked.after or 0
         if seen > task.seq:
             raise Problem.of(
@@ -164,46 +180,107 @@ class TaskOperations:
 
     async def answer(self, call: Call, emit: Emit) -> Event:
         asked: _Answer = call.operands
-        try:
-            data = to_json(asked.data)
-        except ValueError as error:
-            raise Problem.of("invalid-input", f"The answer is not valid: {error}.") from None
-        return await self._shown(await questions.answer(self._repository, asked.task, asked.question, data))
+        standing: Standing = call.subject
+        scope = next(iter(await self._approving(call, standing.task)), None)
+        if scope is None and not standing.owner:
+            raise Problem.of("forbidden", "Only the task's owner may answer that question.")
+        if scope is not None:
+            if is_same_caller(standing):
+                detail = f"The task's owner cannot give this approval. It takes another caller with the scope {scope}."
+                raise Problem.of("forbidden", detail)
+            require_scope(call, scope, "give this approval")
+        who = standing.principal if scope else call.principal
+        by = principal_snapshot(who, call.meta) if who and who is not LOCAL_USER else None
+        data = _as_json(asked.data, "answer")
+        return await self._shown(
+            call, await questions.answer(self._repository, asked.task, asked.question, data, by, scope)
+        )
+
+    async def signal(self, call: Call, emit: Emit) -> Event:
+        asked: _Signal = call.operands
+        standing: Standing = call.subject
+        signal = signals.declared(self.ownership.skill_of(standing.task), asked.name)
+        if signal.scope is not None:
+            require_scope(call, signal.scope, f"send the signal {quoted(asked.name)}")
+        elif not standing.sees:
+            raise task_not_found()
+        key, data = idempotency.given_key(call.meta), _as_json(asked.data, "signal")
+        sender = key and [owner_of(call.principal), key]
+        return await self._shown(call, await self._send(standing.task, asked.name, signal, data, sender))
+
+    async def signal_from_skill(
+        self, call: Call, task_id: str, name: str, data: bytes, key: str | None
+    ) -> None:
+        """Fills `SendSignal`."""
+
+        async def send() -> None:
+            named = isinstance(task_id, str) and TASK_ID.fullmatch(task_id)
+            if (
+                task := await self._repository.load(task_id) if named else None
+            ) is None or task.agent != call.agent:
+                raise task_not_found()
+            signal = signals.declared(self.ownership.skill_of(task), name)
+            await self._send(task, name, signal, data, key and ["skill", key])
+
+        if len(data) > self._limits.max_message:
+            raise too_large("The signal", self._limits.max_message)
+        with refusing_outages():
+            await (attempt.patiently(send) if key and (attempt := attempt_behind(call)) else send())
+
+    async def steps(self, call: Call, emit: Emit) -> Event:
+        asked: _Steps = call.operands
+        standing: Standing = call.subject
+        steps = await history.load_steps(self._repository, standing.task)
+        position, size = int(asked.cursor or 0), 0
+        views: list[bytes] = []
+        for tries in steps[position : position + (asked.limit or _MOST_STEPS)]:
+            view = jsontext.dumps(history.view(tries, standing.task, standing.operator))
+            if (size := size + len(view) + 1) > self._limits.max_message - _PAGE_OVERHEAD and views:
+                break
+            views.append(view)
+        cursor = str(end) if (end := position + len(views)) < len(steps) else None
+        return Event("result", orjson.dumps({"steps": [*map(orjson.Fragment, views)], "next": cursor}))
+
+    async def retry(self, call: Call, emit: Emit) -> Event:
+        return await self._shown(call, await self._retries.retry(call, call.operands.start))
 
     async def cancel(self, call: Call, emit: Emit) -> Event:
-        task: Task = call.subject
+        task: Task = call.subject.task
         return await self._shown(
-            await self._repository.update(task.id, lambda change: lifecycle.cancel(change, self._policy))
+            call,
+            await self._repository.update(task.id, lambda change: lifecycle.cancel(change, self._policy)),
         )
 
     async def delete(self, call: Call, emit: Emit) -> Event:
-        task: Task = call.subject
-        if task.suspended or (task.finished and task.ready):
-            await self._unwind(task.id)
-        await self._repository.erase(task.id)
+        task: Task | None = call.subject.task
+        assert task is not None
+        task_id = task.id
+        if task.suspended or (task.finished and task.ready) or task.waiters:
+            await self._unwind(task_id)
+            task = await self._repository.load(task_id)
+        if task is not None:
+            with contextlib.suppress(StoreError):  # a full store must still erase
+                await waiters.wake(self._repository, task)
+        await self._repository.erase(task_id)
         return Event("result")
 
-    async def list(self, call: Call, emit: Emit) -> Event:
-        asked: _Listing = call.operands
-        limit, cursor = asked.limit or 50, asked.cursor
-        views: list[bytes] = []
-        size = 0
-        for _ in range(_MOST_SCANNED // max(limit, 20)):
-            owners = set(map(owner_of, call.subject.values()))
-            found = [
-                task for owner in owners for task in await self._repository.owned(owner, cursor, limit + 1)
-            ]
-            for task in sorted(found, key=lambda task: task.id, reverse=True)[: limit + 1]:
-                if asked.admits(task) and self.ownership.of(task).is_of(call.subject):
-                    view = await self._repository.view(task)
-                    if len(views) == limit or (views and size + len(view) > self._limits.max_message):
-                        return _page(views, cursor)
-                    views.append(view)
-                    size += len(view)
-                cursor = task.id
-            if len(found) <= limit:
-                return _page(views, None)
-        return _page(views, cursor)
+    async def _approving(self, call: Call, task: Task) -> list[str]:
+        """The scope of the question that the call answers, if it has one."""
+        asked: str = call.operands.question
+        if task.question is not None and task.question.id == asked:
+            return [*filter(None, [task.question.scope])]
+        closed = _QUESTION_ID.fullmatch(asked) and await self._repository.entry(
+            task.id, lifecycle.scope_entry(asked)
+        )
+        return [closed.decode()] if closed else []
+
+    async def _signalling(self, call: Call, task: Task) -> list[str]:
+        skill = self.ownership.skill_of(task)
+        return [signal.scope for signal in skill.signals.values() if signal.scope] if skill else []
+
+    async def _send(self, task: Task, name: str, signal: CompiledSignal, data: bytes, key: object) -> Task:
+        signal.reader.read(data, f"The signal {quoted(name)}", self._limits.max_depth)
+        return await signals.send(self._repository, self._policy, task.id, name, data, key or None)
 
     async def _unwind(self, task_id: str) -> None:
         """A suspended skill can clean up only while the records that lead it there still exist."""
@@ -213,10 +290,14 @@ class TaskOperations:
                 task_id, lambda task: not task.ready and task.lease is None, _UNWINDING_SECONDS
             )
 
-    async def _shown(self, task: Task | None) -> Event:
+    async def _shown(self, call: Call, task: Task | None) -> Event:
+        """A caller who was admitted by a scope alone gets null."""
+        standing: Standing = call.subject
         if task is None:
             raise task_not_found()
-        return Event("result", await self._repository.view(task))
+        return Event(
+            "result", await self._repository.view(task, standing.operator) if standing.sees else b"null"
+        )
 
 
 def patience(call: Call) -> float:
@@ -225,12 +306,16 @@ def patience(call: Call) -> float:
     return min(seconds, 0.9 * (call.expires - monotonic())) if seconds else 0.0
 
 
-def needs_caller(task: Task) -> bool:
+def has_news(task: Task) -> bool:
+    """Whether it ends a `Prefer: wait`."""
     return task.finished or task.question is not None
 
 
-def _page(views: list[bytes], cursor: str | None) -> Event:
-    return Event("result", orjson.dumps({"tasks": [*map(orjson.Fragment, views)], "next": cursor}))
+def _as_json(data: Any, what: str) -> bytes:
+    try:
+        return to_json(data)
+    except ValueError as error:
+        raise Problem.of("invalid-input", f"The {what} is not valid: {error}.") from None
 
 
 def _refusing_outages(operation: Operation, handler: Handler) -> Handler:

@@ -6,12 +6,13 @@ import hashlib
 import os
 import re
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json, to_json, to_jsonable_python
 
-from agentserve.core.principals import ANONYMOUS
+from agentserve.core.principals import ANONYMOUS, Principal, bearer_token
 from agentserve.storage.contract import Logged, Record, StoreError, Write
 from agentserve.tasks.queues import LEAST_MEMORY, Account, Demand, Queue, digest, skill_key
 
@@ -24,6 +25,7 @@ Index: TypeAlias = Literal["leased", "timer", "webhook"]
 INDEXES: tuple[Index, ...] = ("leased", "timer", "webhook")
 
 KIND = "task"
+ANY_TENANT = "tenanted"
 TASK_ID = re.compile(r"[0-9a-f]{46}")
 _DAY = 24 * 3600.0
 
@@ -37,6 +39,9 @@ class Policy:
     max_queued_per_caller: int | None = None
     max_queued_per_tenant: int | None = None
     max_task_log: int = 16 * 1024 * 1024
+    max_task_steps: int = 100_000
+    max_task_children: int = 50_000
+    max_task_signals: int = 1000
     task_retention: float = 7 * _DAY
     question_timeout: float = _DAY
     park_after: float = 60.0
@@ -70,6 +75,8 @@ class OpenQuestion:
     offer: str | None = None
     refused: str | None = None  # the last offer that did not fit
     refusal: dict[str, Any] | None = None
+    approval: bool = False  # its schema is the whole check
+    scope: str | None = None  # only another caller who has it may answer
 
 
 @dataclass
@@ -91,6 +98,12 @@ class Task:
     labels: dict[str, str] = field(default_factory=dict)
     resumable: bool = False
     memory: int = LEAST_MEMORY  # what its parameters count for in a worker's budget
+    parent: str | None = None  # the task that submitted it
+    children: int = 0
+    origin: str | None = None  # the first of the tasks that it is a retry of, whose `step_key`s it has
+    retried: list[str] | None = (
+        None  # the task that retries it, and a digest of that request's idempotency key
+    )
     depth: int = 0  # how many tasks it descends from
     ancestors: list[str] = field(default_factory=list)  # the `skill_key` of each, once
     inherited: list[str] | None = None  # the account of the first of them
@@ -99,6 +112,15 @@ class Task:
     status: Status = "queued"
     progress: dict[str, Any] | None = None
     question: OpenQuestion | None = None
+    waiting: dict[str, Any] | None = None  # as callers see it, but with `until` as a number
+    usage: dict[str, Any] | None = None
+    signals: dict[str, list[int]] = field(default_factory=dict)  # how many were sent and taken, by name
+    signal_bytes: int = 0  # of those that are not taken
+    # What else wakes it while it is parked. It is `listed` once each of the tasks has it among its `waiters`.
+    awaited_signals: list[str] = field(default_factory=list)
+    awaited_tasks: list[str] = field(default_factory=list)
+    listed: bool = True
+    waiters: list[str] = field(default_factory=list)
     webhooks: list[Webhook] = field(default_factory=list)
     revision: int = 0  # how many times the record has been written
     seq: int = 0  # the last event's number
@@ -132,12 +154,30 @@ class Task:
         return self.status == "queued" or self.ready
 
     @property
+    def parked(self) -> bool:
+        return self.suspended and not self.runnable
+
+    @property
+    def needs_caller(self) -> bool:
+        """Whether it has ended, or has a question for its owner."""
+        return self.finished or (self.question is not None and self.question.scope is None)
+
+    @property
+    def tenant(self) -> str:
+        """Its owner's, or else its agent's. Empty for none."""
+        return (self.principal or {}).get("tenant") or self.agent.rpartition("/")[0]
+
+    @property
+    def subject(self) -> str | None:
+        """Its owner's."""
+        return from_json(self.owner)[2] if self.owner else None
+
+    @property
     def account(self) -> Account:
         """Whose turn it takes."""
         if self.inherited is not None:
             return Account(*self.inherited)
-        tenant = (self.principal or {}).get("tenant") or self.agent.rpartition("/")[0]
-        return Account(digest(tenant), digest(self.owner))
+        return Account(digest(self.tenant), digest(self.owner))
 
     def queue(self) -> Queue:
         skill, declined = skill_key(self.agent, self.skill), tuple(self.declined)
@@ -148,19 +188,30 @@ class Task:
         return Queue(self.account, demand)
 
     def indexes(self) -> dict[str, float]:
-        """The task's time in each of `INDEXES` that lists it, in its owner's, and in its queue's.
+        """The task's time in each of `INDEXES` that lists it, in its queue's, and in those that it is found by.
 
-        `leased` is the end of its lease, and `timer` that of its wait while it
-        is parked, or of its retention. `webhook` has an event to deliver.
+        `leased` is the end of its lease. `timer` is the end of its wait while it is parked, or of its retention,
+        or 0 if it has other tasks to wake or to be listed with. `webhook` has an event to deliver.
         """
         waits = filter(None, [self.question.expires if self.question else None, self.wake])
-        found = {} if self.owner == ANONYMOUS else {owner_index(self.owner): 0.0}
+        found = {tenant_index(tenant := self.tenant): 0.0}
+        if tenant:
+            found[ANY_TENANT] = 0.0
+        if self.owner != ANONYMOUS:
+            found[owner_index(self.owner)] = 0.0
+        if self.parent is not None:
+            found[parent_index(self.parent)] = 0.0
+        if self.question is not None:
+            scope = self.question.scope
+            found[question_index(self.owner) if scope is None else approval_index(tenant, scope)] = 0.0
         if self.runnable:
             found[self.queue().name] = self.created
         if self.lease is not None:
             found["leased"] = self.lease
         elif (timer := min(waits, default=self.keep_until)) is not None:
             found["timer"] = timer
+        if not self.listed or (self.waiters and self.needs_caller):
+            found["timer"] = 0.0
         if unsent := [hook.retry_at for hook in self.webhooks if hook.cursor < self.seq]:
             found["webhook"] = min(unsent)
         return found
@@ -174,7 +225,10 @@ class Task:
         return twin
 
     def encode(self) -> bytes:
-        return to_json(vars(self))
+        """Most of the fields are seldom used, and those that still have their defaults are left out."""
+        return to_json(
+            {name: value for name, value in vars(self).items() if value != _DEFAULTS.get(name, ...)}
+        )
 
     @classmethod
     def decode(cls, text: bytes) -> Task:
@@ -190,6 +244,10 @@ class Task:
         except TypeError:
             raise StoreError("a task's record is in another version's format") from None
         return task
+
+
+# These are part of the format. `idle` is always written, since its absence marks format 1.
+_DEFAULTS = {name: value for name, value in [*vars(Task("", "", "", "", 0, 0)).items()][6:] if name != "idle"}
 
 
 @dataclass(slots=True)
@@ -215,5 +273,48 @@ def new_task_id() -> str:
     return f"{time.time_ns() // 1000:014x}{os.urandom(16).hex()}"
 
 
+def first_id_at(moment: float) -> str:
+    """What sorts just below the ids that were made from then on."""
+    return f"{max(0, min(int(moment * 1e6), 16**14 - 1)):014x}".ljust(46, "0")
+
+
 def owner_index(owner: str) -> str:
     return f"owner:{hashlib.sha256(owner.encode()).hexdigest()}"
+
+
+def tenant_index(tenant: str) -> str:
+    return f"tenant:{digest(tenant)}"
+
+
+def parent_index(task_id: str) -> str:
+    return f"parent:{task_id}"
+
+
+def question_index(owner: str) -> str:
+    return f"asks:{digest(owner)}"
+
+
+def approval_index(tenant: str, scope: str) -> str:
+    return f"approves:{digest(tenant)}:{digest(scope)}"
+
+
+def principal_snapshot(principal: Principal, given: Mapping[str, str]) -> dict[str, Any]:
+    """An authenticator may have put the credential itself among the claims."""
+    secrets = {bearer_token(given), given.get("authorization"), given.get("x-api-key")}
+
+    def scrubbed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: scrubbed(member) for name, member in value.items()}
+        if isinstance(value, list):
+            return [scrubbed(item) for item in value]
+        return None if isinstance(value, str) and value in secrets and value != principal.subject else value
+
+    claims = to_jsonable_python(dict(principal.claims), fallback=lambda _: None, bytes_mode="base64")
+    return {
+        "subject": principal.subject,
+        "scopes": sorted(principal.scopes),
+        "claims": scrubbed(claims),
+        "actors": list(principal.actors),
+        "issuer": principal.issuer,
+        "tenant": principal.tenant,
+    }

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from time import monotonic
 from typing import TypeAlias
 from weakref import WeakValueDictionary
@@ -16,12 +16,13 @@ from agentserve.core.problems import Problem, unavailable
 from agentserve.storage.contract import ANY, Logged, Record, Store, StoreError, StoreFull, Write
 from agentserve.tasks import lifecycle
 from agentserve.tasks.queues import GROUP, Queue, memory_for
-from agentserve.tasks.record import INDEXES, KIND, Change, Index, Task, owner_index
+from agentserve.tasks.record import INDEXES, KIND, Change, Index, Task
 
 log = logging.getLogger("agentserve")
 
 _EVENTS_PER_READ = 256
 _WARN_EVERY_SECONDS = 60.0
+_MIGRATED = "migrated"  # where a store lists the tasks that it has brought from format 1
 
 # Returns False to write nothing. It may run more than once, each time on the latest record.
 Edit: TypeAlias = Callable[[Change], object]
@@ -48,10 +49,14 @@ class TaskRepository:
         record = await self.store.get(KIND, task_id)
         return None if record is None else Task.decode(record.body)
 
-    async def owned(self, owner: str, before: str | None, limit: int) -> list[Task]:
-        """The newest first. Anonymous ones are not listed."""
-        found = await self.store.find(KIND, owner_index(owner), before, limit)
-        return [Task.decode(record.body) for record in found]
+    async def found(self, indexes: Iterable[str], before: str | None, limit: int) -> list[Task]:
+        """The newest that any of the indexes lists."""
+        records = {
+            record.id: record
+            for index in indexes
+            for record in await self.store.find(KIND, index, before, limit)
+        }
+        return [Task.decode(records[task_id].body) for task_id in sorted(records, reverse=True)[:limit]]
 
     async def events(self, task_id: str, after: int, limit: int) -> list[Logged]:
         return await self.store.log(KIND, task_id, after, limit)
@@ -87,15 +92,20 @@ class TaskRepository:
         """The oldest first."""
         return await self.store.due(KIND, queue.name, math.inf, limit)
 
-    async def list_in_queues(self) -> None:
-        """Format 1 had one index for all queued tasks. Writing a task lists it anew."""
-        while ids := await self.store.due(KIND, GROUP, math.inf, _EVENTS_PER_READ):
-            await asyncio.gather(*map(self._list_anew, ids))
+    async def list_migrated(self) -> None:
+        """Format 1 had one index for all queued tasks, and lacked others. Writing a task lists it anew."""
+        for index in (GROUP, _MIGRATED):
+            while ids := await self.store.due(KIND, index, math.inf, _EVENTS_PER_READ):
+                await asyncio.gather(*map(self._list_anew, ids))
 
     async def _list_anew(self, task_id: str) -> None:
-        memory = memory_for(await self.entry(task_id, lifecycle.PARAMETERS) or b"")
-        if await self.update(task_id, lambda change: setattr(change.task, "memory", memory)) is None:
-            await self.erase(task_id, GROUP)
+        async def measure(change: Change) -> bool:
+            if not change.task.finished:
+                change.task.memory = memory_for(await self.entry(task_id, lifecycle.PARAMETERS) or b"")
+            return True
+
+        if await self.update_reading(task_id, measure) is None:
+            await self.erase(task_id, GROUP, _MIGRATED)
 
     def change(self, task: Task) -> Change:
         return Change(task, now=self.clock.now())
@@ -127,16 +137,22 @@ class TaskRepository:
                     break
             return task
 
+    async def update_reading(self, task_id: str, edit: Callable[[Change], Awaitable[bool]]) -> Task | None:
+        """As `update`, for an edit that reads the task's entries, which are then as the record says."""
+        async with self._turns.setdefault(task_id, asyncio.Lock()):
+            while (task := await self.load(task_id)) is not None:
+                if not await edit(change := self.change(task)) or await self.write(change):
+                    break
+            return task
+
     async def erase(self, task_id: str, *indexes: str) -> None:
         listed = Record(KIND, task_id, 0, b"", dict.fromkeys((*INDEXES, *indexes), 0))  # should it be lost
         await self.checked(self.store.write(Write(listed, ANY, delete=True)))
         self.changed(task_id)
 
-    async def view(self, task: Task) -> bytes:
-        if not task.finished:
-            return lifecycle.view(task)
-        last = await self.events(task.id, task.seq - 1, 1)
-        return lifecycle.view(task, last[0].data if last else b"null")
+    async def view(self, task: Task, for_operator: bool = False) -> bytes:
+        last = await self.events(task.id, task.seq - 1, 1) if task.finished else []
+        return lifecycle.view(task, last[0].data if last else b"null", for_operator)
 
     async def _save(self, change: Change) -> bool:
         return await self.store.write(*change.writes())

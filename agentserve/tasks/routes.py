@@ -12,4 +12,10 @@ ROUTES = {
     "task.watch": Route("GET", "/tasks/{task}/events", headers={"Last-Event-ID": "after"}, id="tasks:events"),
     "task.answer": Route("POST", "/tasks/{task}/answer", id="tasks:answer"),
     "task.cancel": Route("POST", "/tasks/{task}/cancel", id="tasks:cancel"),
+    "task.signal": Route(
+        "POST", "/tasks/{task}/signal", headers={"Idempotency-Key": None}, id="tasks:signal"
+    ),
+    "task.steps": Route("GET", "/tasks/{task}/steps", id="tasks:steps"),
+    "task.retry": Route("POST", "/tasks/{task}/retry", headers={"Idempotency-Key": None}, id="tasks:retry"),
+    "question.list": Route("GET", "/-/questions", id="questions:list"),
 }

@@ -5,20 +5,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
-
-from pydantic_core import to_jsonable_python
 
 from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event
-from agentserve.core.principals import Principal, bearer_token, owner_of
+from agentserve.core.principals import owner_of
 from agentserve.core.problems import Problem
 from agentserve.storage.contract import VALUE, Record, StoreError, Write
 from agentserve.tasks import idempotency, lifecycle
 from agentserve.tasks.caps import QueueCaps
-from agentserve.tasks.operations import needs_caller, patience
+from agentserve.tasks.operations import has_news, patience
 from agentserve.tasks.queues import memory_for, skill_key
-from agentserve.tasks.record import Change, Policy, Task, new_task_id
+from agentserve.tasks.record import Change, Policy, Task, new_task_id, principal_snapshot
 from agentserve.tasks.repository import TaskRepository, refusing_outages
 from agentserve.tasks.workflow.journal import attempt_behind
 
@@ -87,9 +84,10 @@ class Submissions:
         task.build, task.memory = self._build, memory_for(call.payload)
         if (parent := attempt_behind(call.parent)) is not None:
             task.ancestors = sorted({*parent.task.ancestors, skill_key(parent.task.agent, parent.task.skill)})
+            task.parent = parent.task.id
             task.depth, task.inherited = parent.task.depth + 1, [*parent.task.account]
         task.content_type, task.reply_type = call.content_type, call.reply_type
-        task.principal = snapshot(call.principal, call.meta) if call.principal else None
+        task.principal = principal_snapshot(call.principal, call.meta) if call.principal else None
         task.meta = {name: call.meta[name][:_LONGEST_META] for name in _KEPT_META if name in call.meta}
         if "baggage" in task.meta and (session := meta.baggage(task.meta).get("session.id")):
             task.labels["session.id"] = session
@@ -105,16 +103,21 @@ class Submissions:
         if call.amend is not None:
             await call.amend(change)
         async with self._caps.admitting(task):
-            self._storing[task.id] = call
+            self._storing[task.id], written = call, False
             try:
-                return task if await self._repository.write(change) else None
+                if parent is not None:
+                    parent.count_child(1)
+                written = await self._repository.write(change)
+                return task if written else None
             finally:
                 del self._storing[task.id]
+                if parent is not None and not written:
+                    parent.count_child(-1)
 
     async def _wait(self, task: Task, call: Call, emit: Emit, seconds: float) -> Event | None:
         """The outcome if it comes in time, or else the task as it is then."""
         latest = await self._repository.wait_until(
-            task.id, lambda now: self.stopping or needs_caller(now), seconds
+            task.id, lambda now: self.stopping or has_news(now), seconds
         )
         if latest is None or not latest.finished:
             return Event("accepted", lifecycle.view(latest)) if latest else None
@@ -137,25 +140,3 @@ class Submissions:
                 return outcome
             await asyncio.sleep(0)
         return None
-
-
-def snapshot(principal: Principal, given: Mapping[str, str]) -> dict[str, Any]:
-    """An authenticator may have put the credential itself among the claims."""
-    secrets = {bearer_token(given), given.get("authorization"), given.get("x-api-key")}
-
-    def scrubbed(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: scrubbed(member) for name, member in value.items()}
-        if isinstance(value, list):
-            return [scrubbed(item) for item in value]
-        return None if isinstance(value, str) and value in secrets and value != principal.subject else value
-
-    claims = to_jsonable_python(dict(principal.claims), fallback=lambda _: None, bytes_mode="base64")
-    return {
-        "subject": principal.subject,
-        "scopes": sorted(principal.scopes),
-        "claims": scrubbed(claims),
-        "actors": list(principal.actors),
-        "issuer": principal.issuer,
-        "tenant": principal.tenant,
-    }

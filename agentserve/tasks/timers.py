@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 
 from agentserve.storage.contract import StoreError
-from agentserve.tasks import lifecycle
+from agentserve.tasks import lifecycle, waiters
 from agentserve.tasks.record import Change, Index, Policy, Task
 from agentserve.tasks.repository import TaskRepository
 
@@ -54,7 +54,7 @@ class Timers:
 
     async def sweep(self) -> None:
         """Raises StoreError only if the store cannot be read, so that a full one still erases."""
-        await self._each_due("timer", self._repository.clock.now(), self._time_out)
+        await self._each_due("timer", self._repository.clock.now(), self._on_timer)
         if monotonic() >= self._trusted_from:
             await self._each_due("leased", self._store.clock(), self._time_out)
             if monotonic() > self._misdated_checked + min(_TIDY_SECONDS, 2 * self._policy.lease):
@@ -93,11 +93,22 @@ class Timers:
             for task_id in set(held).difference(await self._repository.due("leased", latest, _MOST_LEASES)):
                 await self._time_out(task_id, misdated_after=latest)
 
-    async def _time_out(self, task_id: str, misdated_after: float = math.inf) -> None:
+    async def _on_timer(self, task_id: str) -> None:
+        task = await self._repository.load(task_id)
+        if task is not None and task.waiters and task.needs_caller:
+            await waiters.wake(self._repository, task)
+        elif task is not None and not task.listed:
+            await waiters.enlist(self._repository, task)
+        else:
+            await self._time_out(task_id, task=task)
+
+    async def _time_out(
+        self, task_id: str, misdated_after: float = math.inf, task: Task | None = None
+    ) -> None:
         if self._is_here(task_id):
             return
         repository, presence = self._repository, self._store.presence
-        task = await repository.load(task_id)
+        task = task or await repository.load(task_id)
         if task is not None and task.lease is None:
             task = await repository.update(task_id, lifecycle.end_wait, task)
         elif task is not None and (lease := task.lease) is not None:
@@ -129,7 +140,16 @@ class Timers:
                     task_id,
                 )
         if task is None or (task.keep_until is not None and task.keep_until <= repository.clock.now()):
+            await self._expire(task_id, task.parent if task else None)
+
+    async def _expire(self, task_id: str, parent_id: str | None) -> None:
+        """A child stays for as long as its parent may still ask for its result."""
+        repository = self._repository
+        if parent_id is None or (parent := await repository.load(parent_id)) is None or parent.finished:
             await repository.erase(task_id)
+        else:
+            until = repository.clock.now() + self._policy.task_retention
+            await repository.update(task_id, lambda change: setattr(change.task, "keep_until", until))
 
     def _log_crash(self, task: Task) -> None:
         """A warning names only those that may be the cause, since one crash cuts off hundreds."""

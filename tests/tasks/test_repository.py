@@ -8,7 +8,7 @@ import pytest
 
 from agentserve.storage.contract import VALUE, Record, Write
 from agentserve.tasks import lifecycle
-from agentserve.tasks.record import INDEXES, Change, Task, Webhook, new_task_id
+from agentserve.tasks.record import INDEXES, Change, Task, Webhook, new_task_id, owner_index
 from agentserve.tasks.repository import TaskRepository
 from tests.support.waiting import until
 
@@ -44,7 +44,7 @@ async def test_what_is_written_is_read_back_elsewhere_until_erased(open_reposito
     assert await reader.queued(task.queue(), 10) == [task.id]
     await writer.erase(task.id)
     assert (await reader.load(task.id), await reader.entry(task.id, "params")) == (None, None)
-    assert await reader.events(task.id, 0, 10) == await reader.owned("ann", None, 10) == []
+    assert await reader.events(task.id, 0, 10) == await reader.found([owner_index("ann")], None, 10) == []
     assert [await reader.count(index) for index in INDEXES] == [0, 0, 0] and not await reader.queues()
     assert not await writer.write(Change(task))
 
@@ -89,8 +89,8 @@ async def test_indexes_are_ordered_and_bounded(open_repository):
     assert await store.queues() == {anns.name: 2, others.name: 1}
     assert [await store.queued(anns, limit) for limit in (10, 1)] == [[ids[1], ids[0]], [ids[1]]]
     older, newer = sorted(ids[:2])
-    assert [task.id for task in await store.owned("ann", None, 10)] == [newer, older]
-    assert [task.id for task in await store.owned("ann", newer, 10)] == [older]
+    assert [task.id for task in await store.found([owner_index("ann")], None, 10)] == [newer, older]
+    assert [task.id for task in await store.found([owner_index("ann")], newer, 10)] == [older]
 
 
 async def test_keys_swap_and_expire(open_store):

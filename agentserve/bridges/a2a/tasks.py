@@ -19,7 +19,7 @@ from agentserve.core.ports import Service
 from agentserve.core.problems import Problem, unavailable
 from agentserve.core.values import jsontext
 from agentserve.tasks.engine import TaskEngine
-from agentserve.tasks.operations import needs_caller
+from agentserve.tasks.operations import has_news
 from agentserve.tasks.record import Change, Task
 from agentserve.tasks.repository import task_not_found
 
@@ -91,7 +91,7 @@ class Tasks(Service):
         async def work(call: Call, emit: Emit) -> Json:
             latest = await self.repository.wait_until(
                 task_id,
-                lambda now: needs_caller(now) or self._is_elsewhere(now),
+                lambda now: has_news(now) or self._is_elsewhere(now),
                 0.9 * (call.expires - monotonic()),
                 lambda: self.owned(caller, call, task_id),
             )

@@ -14,12 +14,12 @@ from agentserve.core.definition import callables, option_rules
 from agentserve.core.definition.agents import Agent
 from agentserve.core.definition.dependencies import Overrides
 from agentserve.core.definition.option_rules import check_options
-from agentserve.core.definition.signals import compile_signals
 from agentserve.core.definition.signatures import Signature
 from agentserve.core.definition.skills import Skill
 from agentserve.core.gate import Gate
 from agentserve.core.principals import Auth
 from agentserve.core.problems import DefinitionError, Problem, quoted, suggestion
+from agentserve.core.signals import compile_signals
 
 if TYPE_CHECKING:
     from agentserve.core.definition.schedules import CompiledSchedule

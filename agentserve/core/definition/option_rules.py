@@ -11,10 +11,10 @@ from datetime import UTC, date, datetime, time
 from typing import Any, get_args
 
 from agentserve.core.definition.skills import Status
+from agentserve.core.principals import SCOPE
 from agentserve.core.problems import DefinitionError
 from agentserve.core.values.encoder import to_plain
 
-_SCOPE = re.compile(r"[!#-\[\]-~]+")  # RFC 6749, section 3.3
 _LANGUAGE = re.compile(r"[A-Za-z]{2,8}(-[A-Za-z0-9]{1,8})*")
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:([\w.~:/?#\[\]@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})+", re.ASCII)
 _URL_ADVICE = 'a whole URL such as "https://example.com/page", with spaces and other scripts percent-encoded'
@@ -161,8 +161,7 @@ _RULES: dict[str, tuple[Callable[[Any], object], str]] = {
     "status": (get_args(Status).__contains__, '"active", "deprecated" or "experimental"'),
     "sunset": (sunset_time, 'a date such as "2030-01-31"'),
     "tags": (_listed(_is_text), 'a list of strings, such as ["search"]'),
-    "scopes": (_listed(_SCOPE.fullmatch), 'a list of scopes without spaces or quotes, such as ["read"]'),
-    "scope": (_SCOPE.fullmatch, 'one scope without spaces or quotes, such as "refunds:approve"'),
+    "scopes": (_listed(SCOPE.fullmatch), 'a list of scopes without spaces or quotes, such as ["read"]'),
     "signals": (
         lambda value: isinstance(value, Mapping),
         'a mapping from names to types, such as {"paid": Payment}',

@@ -145,6 +145,8 @@ class Dispatcher:
                 call.stopped = call.stopped or Problem.of("cancelled", "The caller went away.")
                 self._record(call, error_event(call, call.stopped))
                 raise  # whoever owns this task is ending it
+            if call.journal is not None:
+                call.journal.note_failure(error)
             expected = isinstance(error, asyncio.CancelledError | Problem)
             event = error_event(call, call.stopped if call.stopped and expected else error)
         finally:

@@ -39,6 +39,9 @@ class ServerSettings(TypedDict, total=False):
     max_queued_per_caller: int | None
     max_queued_per_tenant: int | None
     max_task_log: int
+    max_task_steps: int
+    max_task_children: int
+    max_task_signals: int
     task_retention: float
     question_timeout: float
     park_after: float

@@ -33,13 +33,16 @@ class TaskSettings(BaseModel):
         None, gt=0, description="Queued tasks of one tenant. Default: nine times the room that is left."
     )
     max_task_log: Count = Field(_DEFAULT.max_task_log, description="Bytes of events logged for one task.")
+    max_task_steps: Count = Field(_DEFAULT.max_task_steps, description="Steps, waits and calls of one task.")
+    max_task_children: Count = Field(_DEFAULT.max_task_children, description="Children of one task.")
+    max_task_signals: Count = Field(
+        _DEFAULT.max_task_signals, description="Signals that are kept for a task until it takes them."
+    )
     task_retention: Seconds = Field(_DEFAULT.task_retention, description="Seconds a finished task is kept.")
     question_timeout: Seconds = Field(
         _DEFAULT.question_timeout, description="Seconds before a task's question expires, unless it says."
     )
-    park_after: Seconds = Field(
-        _DEFAULT.park_after, description="Seconds a resumable task waits in memory for an answer or a retry."
-    )
+    park_after: Seconds = Field(_DEFAULT.park_after, description="Seconds a resumable task waits in memory.")
     idempotency_retention: Seconds = Field(
         _DEFAULT.idempotency_retention, description="Seconds an Idempotency-Key is remembered."
     )

@@ -38,6 +38,8 @@ more = #rows > 0""",
 local owner, indexes = redis.call('HGET', key, 'owner'), {}
 if owner then
   if owner ~= '' then indexes[1] = '"' .. owner:sub(12) .. '":0' end
+  redis.call('ZADD', 'agentserve:index:task:migrated', 0, key:sub(17))
+  indexes[#indexes + 1] = '"migrated":0'
   for _, name in ipairs({'queued', 'timer', 'webhook'}) do
     local at = redis.call('ZSCORE', 'agentserve:index:' .. name, key:sub(17))
     if at then indexes[#indexes + 1] = '"' .. name .. '":' .. (at == 'inf' and '1e300' or at) end

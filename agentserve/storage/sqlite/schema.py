@@ -52,7 +52,7 @@ MIGRATIONS = [
     END;
 
     INSERT INTO records SELECT 'task', id, revision, json_patch('{}', json_object(
-        'queued', queued, 'timer', min(timer, 1e300), 'webhook', webhook,
+        'queued', queued, 'timer', min(timer, 1e300), 'webhook', webhook, 'migrated', 0,
         'owner:' || sha256(coalesce(owner, '')), CASE WHEN owner NOTNULL THEN 0 END)), NULL, record FROM tasks;
     INSERT INTO records SELECT 'value', key, 1, '{}', expires, value FROM keys;
     INSERT INTO logs SELECT 'task', task, seq, kind, at, data FROM events;

@@ -9,6 +9,8 @@ from collections.abc import Callable, Coroutine, Mapping
 from time import monotonic
 from typing import Any
 
+from pydantic_core import from_json
+
 from agentserve.core.background import TaskSet
 from agentserve.core.calls import Call, Event
 from agentserve.core.definition.catalog import CompiledSkill
@@ -24,10 +26,10 @@ from agentserve.tasks.repository import TaskRepository
 from agentserve.tasks.running.builds import Builds
 from agentserve.tasks.running.capacity import Allocation
 from agentserve.tasks.running.scheduler import Scheduler
-from agentserve.tasks.workflow import records
+from agentserve.tasks.workflow import failure, records, usage
 from agentserve.tasks.workflow.journal import TaskJournal
 from agentserve.tasks.workflow.output import Output
-from agentserve.tasks.workflow.questions import Questions
+from agentserve.tasks.workflow.workflow import TaskWorkflow
 
 log = logging.getLogger("agentserve")
 
@@ -248,10 +250,15 @@ class TaskWorker:
     async def _run(self, attempt: Attempt, allocation: Allocation) -> None:
         task_id, call = attempt.task.id, attempt.call
         self._dispatcher.resources.pool.places.set(allocation)
-        output, stored = Output(attempt), {}
-        if attempt.task.attempt - attempt.task.unstarted > 1:
+        task, output = attempt.task, Output(attempt)
+        stored, counted, renewed = {}, {}, None
+        if task.attempt - task.unstarted > 1 or task.origin:
             await output.load()
             stored = await patiently(lambda: self._repository.entries(task_id, records.PREFIX))
+            if task.usage or task.origin:
+                counted = await patiently(lambda: self._repository.entries(task_id, usage.PREFIX))
+            if task.origin:
+                renewed = await attempt.entry(records.RENEWED)
         if self.scheduler.stopped:  # claimed as the drain began
             attempt.conclude(None)
             return
@@ -264,8 +271,10 @@ class TaskWorker:
             output,
             self._dispatcher.resources.outbound,
             lambda idle: allocation.update(idle=idle),
+            from_json(renewed) if renewed else {},
         )
-        call.journal, call.respondent = journal, Questions(attempt, journal)
+        workflow = TaskWorkflow(journal, counted)
+        call.journal, call.respondent, call.workflow = journal, workflow, workflow
         attempt.on_cancel = journal.ending.cancel
         attempt.on_wait = lambda more: allocation.update(waits=allocation.waits + more)
         attempt.on_misfit = lambda: self._leave_to_another_build(attempt)
@@ -298,6 +307,9 @@ class TaskWorker:
                 return
             if outcome.kind == "result":
                 output.complete()
+            elif journal.failure is not None and any(journal.failure) and attempt.task.resumable:
+                entries = {failure.ENTRY: journal.failure.encode()}
+                attempt.post(lambda change: change.entries.update(entries))
             if not all(check(outcome) for check in checks):
                 outcome = None
         finally:

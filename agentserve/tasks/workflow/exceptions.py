@@ -57,6 +57,12 @@ def thaw(text: bytes) -> BaseException:
         raise ValueError(f"{type(error).__name__}: {error}") from error
 
 
+def summary(text: bytes) -> tuple[str, str]:
+    """The name of a recorded exception's class, and its message."""
+    record = json.loads(text)
+    return record["class"][1], record["message"]
+
+
 class StandIn:
     """Takes the place of an attribute that could not be recorded, and has its public scalar attributes."""
 

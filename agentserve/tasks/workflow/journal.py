@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import json
 import logging
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -26,15 +28,21 @@ from agentserve.tasks.attempt import Attempt
 from agentserve.tasks.workflow import outcomes
 from agentserve.tasks.workflow.arguments import digest
 from agentserve.tasks.workflow.ending import Ending
+from agentserve.tasks.workflow.failure import ExceptionLog, Failure
 from agentserve.tasks.workflow.matching import Matcher, Occurrence, Place, stem_of
 from agentserve.tasks.workflow.order import Order, Turn, settle
 from agentserve.tasks.workflow.output import EVENT_OVERHEAD, Output, Source, coming_from
-from agentserve.tasks.workflow.records import CANCEL, StepRecord
-from agentserve.tasks.workflow.waits import State, Waits
+from agentserve.tasks.workflow.records import CANCEL, RUNNING, StepRecord
+from agentserve.tasks.workflow.waits import State, Wait, Waits
 
 log = logging.getLogger("agentserve")
 
 _SLACK_SECONDS = 1.0
+# A parked task is woken this long before its sleep ends, so that it is back in memory to end it on time.
+_EARLY_SECONDS = 0.5
+# Steps that have run for this long are stored as running, for those who look.
+_SHOWING_SECONDS = 0.1
+_MOST_SHOWN = 100
 
 
 class JournalEntry:
@@ -66,8 +74,8 @@ class JournalEntry:
     @property
     def step_key(self) -> str:
         """As `key`, but the same for every try."""
-        path = "/".join(part.partition("#")[0] for part in self.record.name.split("/"))
-        return digest([self.journal.attempt.task.id, path])
+        task, path = self.journal.attempt.task, self.record.path
+        return digest([self.journal.renewed.get(path) or task.origin or task.id, path])
 
     @property
     def suspended(self) -> bool:
@@ -78,8 +86,9 @@ class JournalEntry:
         """A step that has others open in it is taken to be waiting for them."""
         return None if self.inner and self.activity.kind == "step" else self.state
 
-    def enter(self, state: State | None) -> None:
+    def enter(self, state: State | None, cause: Wait | None = None) -> None:
         """None closes it."""
+        self.journal.waits.note(self, cause)
         parent, before = self.parent, self.counted
         around = parent.counted if parent else None
         if parent is not None:
@@ -92,10 +101,15 @@ class JournalEntry:
         self.record.resumes = True
         self.journal.post(self)
 
-    def follow(self) -> None:
+    def wait(self, cause: Wait) -> None:
+        self.until = cause.until
+        self.enter(State.WAITING, cause)
+
+    def follow(self, task: str, may_park: bool) -> None:
         if self.note and not self.record.resumes:
             self.mark()
-        self.enter(State.FOLLOWING)
+        self.note["task"] = task
+        self.enter(State.FOLLOWING, Wait("task", task, may_park=may_park))
 
     def adopt(self, child: Child) -> None:
         if not self.cleans_up:
@@ -127,6 +141,7 @@ class TaskJournal:
 
     While the attempt is suspended, nothing starts and nothing is recorded. After a real cancel, the skill's
     clean-up goes on as usual. Make it in the asyncio task that will run the skill.
+    `renewed` has the steps of a retry that need a new `step_key`, by path, with the task that gives it.
     """
 
     def __init__(
@@ -136,12 +151,15 @@ class TaskJournal:
         output: Output,
         outbound: Outbound | None,
         on_idle: Callable[[bool], None],
+        renewed: Mapping[str, str],
     ) -> None:
         records = {name: StepRecord.decode(name, text) for name, text in stored.items()}
         if not attempt.cancelled:  # its process died before the end itself was stored
             records.pop(CANCEL, None)
         self.attempt = attempt
         self.output = output
+        self.renewed = renewed
+        self.failure: Failure | None = None  # once the skill has ended with an exception
         self.replay: Emit = discard
         self.flow: object = None
         self.open: set[JournalEntry] = set()
@@ -152,7 +170,10 @@ class TaskJournal:
         self._parents = {name for record in records.values() for name in record.ancestors()}
         self._numbers = itertools.count(1 + max([0, *(record.order or 0 for record in records.values())]))
         self._seen_before = self._seen = max([0, *(record.seen for record in records.values())])
-        self.waits = Waits(attempt, on_idle, self._before_release)
+        self._room = attempt.policy.max_task_steps - len(records)
+        self._exceptions = ExceptionLog()
+        self._showing: asyncio.TimerHandle | None = None
+        self.waits = Waits(attempt, on_idle, self._before_release, self._next_time, self._only_sleeps)
         self.order = Order(filter(self._is_expected, records.values()), self._warn_of_missed)
         self.ending = Ending(attempt, records, self.order, self.waits.blocked, self._write, outbound)
         self._matcher = Matcher(records.values(), self.order.catch_up)
@@ -170,11 +191,18 @@ class TaskJournal:
         inside = (entry for entry in (entry.lineage() if entry else ()) if entry.activity.kind == "step")
         return next((entry.step_key for entry in inside), None)
 
+    @property
+    def record_name(self) -> str | None:
+        return entry.record.name if (entry := self._where().entry) else None
+
+    def note_failure(self, error: BaseException) -> None:
+        self.failure = self._exceptions.explain(error)
+
     async def begin(self) -> None:
         await self.attempt.begin()
 
     def place(self, activity: Activity) -> None:
-        here = self._where()
+        here, activity.handling = self._where(), sys.exception()
         activity.place = here = here._replace(place=self._matcher.place(activity, here.place))
         _here.set(here)
 
@@ -194,15 +222,20 @@ class TaskJournal:
             for tries in itertools.count(1):
                 name = f"{stem}:{occurrence.number}" + (f"#{occurrence.tries}" if occurrence.tries else "")
                 occurrence.tries += 1
-                record = self._records.pop(name, None) or self._new_record(name, activity, occurrence, lead)
+                if (record := self._records.pop(name, None)) is None:
+                    await self._check_room()
+                    record = self._new_record(name, activity, occurrence, lead)
+                if activity.handling is not None:
+                    self._exceptions.of(activity.handling).cleanup.append(name)
                 value, error = await self._try(JournalEntry(self, parent, activity, record), tries, retry_at)
                 if error is None:
                     succeeded = True
                     return value
                 if (retry_at := record.retry_at) is None:
+                    self._exceptions.of(error).steps.append(name)
                     raise error
         finally:
-            place.since, place.previous, place.flow = monotonic(), None, None
+            place.since, place.previous, place.flow, activity.handling = monotonic(), None, None, None
             if not succeeded and activity.kind == "step":
                 self._matcher.release(stem, place, occurrence)
 
@@ -250,6 +283,9 @@ class TaskJournal:
         self.waits.close()
         self.order.give_up()
         self.ending.background.cancel()
+        self._exceptions.clear()
+        if self._showing is not None:
+            self._showing.cancel()
         if self.open:
             self._leftovers = asyncio.create_task(self._end_leftovers())
 
@@ -322,17 +358,20 @@ class TaskJournal:
         record, kind = entry.record, entry.activity.kind
         if entry.recorded and not record.resumes and record.name not in self._parents:
             if not self._is_cancelled(entry):
-                await self.order.catch_up(patient=kind == "ask")  # an earlier question may still be open
+                await self.order.catch_up(
+                    patient=kind in ("ask", "approval")
+                )  # an earlier question may still be open
             if not_before is not None and not_before > self._clock.now() and not self._is_cancelled(entry):
-                entry.until = not_before
-                entry.enter(State.WAITING)
+                entry.wait(Wait("retry", record.label, not_before))
                 await self._clock.sleep_until(not_before)
                 entry.enter(State.HELD)
             if self._is_cancelled(entry):
                 await self.ending.cancellation()
             entry.source = Source.NEW_STEP if self.order.replaying else Source.CODE
             self.output.move_on()
-        if self.waits.draining and (entry.parent is None or kind in ("step", "ask")):
+        if self.waits.draining and (
+            entry.parent is None or kind in ("step", "ask", "approval", "sleep", "signal")
+        ):
             entry.enter(State.HELD_BACK)  # but a running step may make its calls
             await self.waits.hold()
         record.started, record.chunks, record.items = record.started or self._clock.now(), [], []
@@ -346,6 +385,8 @@ class TaskJournal:
         self._refuse_if_suspended()
         entry.until = record.deadline or steps.deadline_of(entry.activity.step, self._clock.now())
         entry.enter(State.RUNNING)
+        if self._showing is None and not self._closed:
+            self._showing = asyncio.get_running_loop().call_later(_SHOWING_SECONDS, self._show_running)
 
     async def _carry_out(self, entry: JournalEntry, tries: int) -> Outcome:
         activity, record, task = entry.activity, entry.record, entry.task
@@ -428,6 +469,26 @@ class TaskJournal:
             with coming_from(source):
                 await emit(event)
 
+    async def _check_room(self) -> None:
+        """A task that has reached the cap gets as many again for its clean-up."""
+        self._room -= 1
+        most = self.attempt.policy.max_task_steps
+        if self._room < (-most if self.ending.stopped.is_set() else 0):
+            detail = f"The task has recorded {most} steps (max_task_steps). Hand the rest of the work to a new task."
+            await self.ending.fail(Problem.of("conflict", detail))
+
+    def _show_running(self) -> None:
+        self._showing = None
+        unstored = (
+            entry.record for entry in self.open if entry.record.order is None and entry.record.started
+        )
+        if running := [
+            [each.name, each.label, each.kind, each.started]
+            for each in itertools.islice(unstored, _MOST_SHOWN)
+        ]:
+            entries = {RUNNING: json.dumps(running).encode()}
+            self.attempt.post(lambda change: change.entries.update(entries))
+
     def _new_record(self, name: str, activity: Activity, occurrence: Occurrence, lead: float) -> StepRecord:
         record = StepRecord(
             name, activity.step.name, activity.kind, opened=next(self._numbers), lead=round(lead, 2)
@@ -435,6 +496,8 @@ class TaskJournal:
         if (place := activity.place.place).contents is not None:
             record.arrays, record.objects = place.contents.arrays, place.contents.objects
             record.position, record.rival = place.position, occurrence.rival
+        elif place.hint is not None:
+            record.position, record.hint = place.position, place.hint
         return record
 
     def _write(self, record: StepRecord) -> None:
@@ -445,7 +508,7 @@ class TaskJournal:
             for observer in self.observers:
                 observer(record)
 
-    def _before_release(self) -> float | None:
+    def _before_release(self) -> None:
         """Record where each branch stands, so that a rerun waits for them all before it is cancelled."""
         for entry in sorted(self.open, key=lambda entry: entry.record.opened):
             if not (record := entry.record).settled:
@@ -455,7 +518,21 @@ class TaskJournal:
                 if entry.counted is None and self.attempt.idle:
                     record.deadline = entry.until
                 self.post(entry)
-        return min((entry.until for entry in self.open if entry.until is not None), default=None)
+
+    def _next_time(self) -> float | None:
+        return min(
+            (
+                entry.until - _EARLY_SECONDS * (entry.activity.kind == "sleep")
+                for entry in self.open
+                if entry.until is not None
+            ),
+            default=None,
+        )
+
+    def _only_sleeps(self) -> bool:
+        if len(self.open) != 1 or (entry := next(iter(self.open))).activity.kind != "sleep":
+            return False
+        return entry.task is self.flow or not (self._call.target and self._call.target.signature.is_async)
 
     def _where(self) -> _Here:
         here = _here.get()

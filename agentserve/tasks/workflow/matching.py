@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import heapq
+import itertools
 import threading
 import weakref
 from collections import defaultdict
@@ -21,6 +22,7 @@ from agentserve.tasks.workflow.arguments import ContentReader, Contents, bound_o
 from agentserve.tasks.workflow.records import PREFIX, StepRecord
 
 Flow = asyncio.Task[Any] | threading.Thread
+_MOST_COMPARED = 1000
 
 
 @dataclass(slots=True)
@@ -33,6 +35,7 @@ class Place:
     identity: str = ""
     contents: Contents | None = None
     flow: Flow | None = None  # where the activity was called for
+    hint: str | None = None
 
 
 @dataclass(order=True, slots=True)
@@ -60,6 +63,8 @@ class _Group:
         self.failed: defaultdict[tuple[str, ...], list[Occurrence]] = defaultdict(list)
         self.claimants: dict[tuple[str, str], _Claimant] = {}  # the latest at each position
         self.lent: list[tuple[StepRecord, Contents]] = []  # records that went to a step with other objects
+        self.by_position: defaultdict[str, list[int]] = defaultdict(list)  # the unclaimed that have hints
+        self.shifted = False  # one of those was not at its position
         self.rivalry = False
         self.guessed = False  # a record went to a step whose objects do not prove that it is its own
 
@@ -71,7 +76,7 @@ class Matcher:
     the one that is left when all other steps have had their chance, as it would if only types counted.
     """
 
-    def __init__(self, records: Collection[StepRecord], caught_up: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, records: Collection[StepRecord], caught_up: Callable[[bool], Awaitable[None]]) -> None:
         self._caught_up = caught_up
         self._identities = {record.name.rpartition(PREFIX)[2].partition(":")[0] for record in records}
         self._groups: defaultdict[str, _Group] = defaultdict(_Group)
@@ -82,13 +87,15 @@ class Matcher:
             (int(number), stem, record)
             for record in records
             for stem, _, number in [record.name.rpartition(":")]
-            if record.arrays is not None and number.isdecimal() and stem not in counted
+            if (record.arrays, record.hint) != (None, None) and number.isdecimal() and stem not in counted
         ]
         for number, stem, record in sorted(first_tries, key=lambda found: found[0]):
             group = self._groups[stem]
             group.reserved.add(number)
             group.unclaimed[number] = record
             group.rivalry |= record.rival
+            if record.hint is not None:
+                group.by_position[record.position].append(number)
 
     @cached_property
     def _reader(self) -> ContentReader:
@@ -110,7 +117,8 @@ class Matcher:
             unseen += [owner for owner in map(bound_object, layers) if owner is not None]
         contents = self._reader.contents(unseen) if unseen else None
         flow = (asyncio._get_running_loop() and asyncio.current_task()) or threading.current_thread()
-        return Place(hash_of(previous.position + identity), monotonic(), previous, identity, contents, flow)
+        position = hash_of(previous.position + identity)
+        return Place(position, monotonic(), previous, identity, contents, flow, activity.hint)
 
     async def claim(self, stem: str, label: str, place: Place) -> Occurrence:
         """Raises `conflict` where the step could be given another's record."""
@@ -125,6 +133,8 @@ class Matcher:
                 raise _ambiguous(label, contents)
             if number is not None:
                 return Occurrence(number, rival=rival)
+        if place.hint is not None and (number := await self._by_position(group, place)) is not None:
+            return Occurrence(number)
         while group.next in group.reserved:
             group.next += 1
         group.next += 1
@@ -133,6 +143,21 @@ class Matcher:
     def release(self, stem: str, place: Place, occurrence: Occurrence) -> None:
         """After a failure: the next equal step is another try at this one, with the same `step_key`."""
         heapq.heappush(self._groups[stem].failed[_content_key(place.contents)], occurrence)
+
+    async def _by_position(self, group: _Group, place: Place) -> int | None:
+        """A hint such as a random length may differ on each run, so it only chooses among records."""
+        if not (numbers := [each for each in group.by_position[place.position] if each in group.unclaimed]):
+            if (
+                group.unclaimed and not group.shifted
+            ):  # a deploy has changed what leads here, or this one is new
+                await self._caught_up(False)
+            numbers = list(itertools.islice(group.unclaimed, _MOST_COMPARED))
+            group.shifted |= bool(numbers)
+        if not numbers:
+            return None
+        number = next((each for each in numbers if group.unclaimed[each].hint == place.hint), numbers[0])
+        del group.unclaimed[number]
+        return number
 
     async def _by_content(self, group: _Group, place: Place, contents: Contents) -> int | None:
         def take(fits: Callable[[StepRecord], object]) -> int | None:
@@ -159,7 +184,7 @@ class Matcher:
         if contents.types in self._changing and (number := take(beside)) is not None:
             return number
         if any(record.arrays == contents.arrays for record in group.unclaimed.values()):
-            await self._caught_up()
+            await self._caught_up(True)
         return number if (number := take(beside)) is not None else take(lambda record: True)
 
     def _meets_rival(self, group: _Group, place: Place, contents: Contents) -> bool:

@@ -8,7 +8,9 @@ import functools
 import os
 from typing import Any
 
+from agentserve.core.approvals import Decision, decision_of
 from agentserve.core.ports import Activity, PendingQuestion
+from agentserve.core.principals import ANONYMOUS, Principal
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.steps import Step
 from agentserve.core.values import jsontext
@@ -47,6 +49,26 @@ class Questions:
             with contextlib.suppress(Problem):
                 return question.reader.read(text.encode(), "The answer")
 
+    async def approval(self, question: PendingQuestion) -> Decision:
+        scope = question.scope
+        if scope is not None and self._attempt.task.owner == ANONYMOUS:
+            raise Problem.of(
+                "forbidden",
+                f"An anonymous task cannot ask for an approval with the scope {scope}, since whoever began it "
+                "could not be told from the approver. Call with credentials.",
+            )
+
+        async def run(entry: JournalEntry) -> str:
+            text = await self._answer(question, entry)
+            by = await self._attempt.entry(lifecycle.answerer_entry(entry.note["question"]))
+            return f"[{text},{(by or b'null').decode()}]"
+
+        # The scope is part of it even with a key, or a deploy could pass off the owner's answer as an approver's.
+        step = Step(question.text if question.key is None else "approval")
+        activity = Activity("approval", step, [scope, question.key], run)
+        given, by = jsontext.loads((await self._journal.run(activity)).encode())
+        return decision_of(given, by and Principal(**by))
+
     async def _answer(self, question: PendingQuestion, entry: JournalEntry) -> str:
         waits = self._journal.waits
         asked = entry.note.get("question") or await self._asked_in_format_1(question, entry)
@@ -76,7 +98,9 @@ class Questions:
         return await self._attempt.entry(lifecycle.answer_entry(asked)) if asked else None
 
     async def _asked_in_format_1(self, question: PendingQuestion, entry: JournalEntry) -> str | None:
-        if self._attempt.task.attempt == 1 or entry.parent is not None or question.key is not None:
+        task = self._attempt.task
+        first = task.attempt == 1 and task.origin is None
+        if first or entry.parent is not None or question.key is not None or question.approval:
             return None
         identity = arguments.digest([question.text, question.reader.schema])
         asked = await self._attempt.entry(f"ask:{identity}:{entry.record.occurrence + 1}")
@@ -91,7 +115,14 @@ class Questions:
 
         def publish(change: Change) -> None:
             _close(change, None)  # one that the skill, as it is now, does not ask
-            lifecycle.ask(change, question.text, question.reader.schema, self._patience(question))
+            lifecycle.ask(
+                change,
+                question.text,
+                question.reader.schema,
+                self._patience(question),
+                question.approval,
+                question.scope,
+            )
 
         if attempt.cancelled:
             await self._journal.ending.cancellation()
@@ -124,11 +155,7 @@ class Questions:
             elif put.expires <= clock.now():
                 await attempt.commit(lambda change: _close(change, lifecycle.EXPIRED))
             else:
-                expiry = clock.call_at(put.expires, attempt.refreshed.set)
-                try:
-                    await attempt.refreshed.wait()
-                finally:
-                    expiry.cancel()
+                await attempt.until_refreshed(put.expires)
         await self._journal.ending.cancellation()
 
     async def _judge(self, question: PendingQuestion, offer: str) -> None:
@@ -144,25 +171,37 @@ class Questions:
             if asked is None or not asked.offer == offer == whose.decode():
                 return
             if refusal is None:
-                lifecycle.close_question(change, answer)
+                lifecycle.close_question(change, answer, change.task.subject)
             else:
                 asked.offer, asked.refused, asked.refusal = None, offer, refusal
 
         await self._attempt.commit(decide)
 
 
-async def answer(repository: TaskRepository, task_id: str, question_id: str, data: bytes) -> Task:
-    """Raises `invalid-input`, which leaves the question open, or `conflict` for a stale answer."""
+async def answer(
+    repository: TaskRepository,
+    task_id: str,
+    question_id: str,
+    data: bytes,
+    by: dict[str, Any] | None = None,
+    scope: str | None = None,
+) -> Task:
+    """Raises `invalid-input`, which leaves the question open, or `conflict` for a stale answer.
+
+    `by` is a snapshot of the caller, who was admitted by `scope`, or else as the task's owner.
+    """
     offer = os.urandom(8).hex()
 
     def open_question(task: Task) -> OpenQuestion | None:
-        return task.question if task.question and task.question.id == question_id else None
+        """One with another scope was asked after the caller was admitted."""
+        asked = task.question
+        return asked if asked and (asked.id, asked.scope) == (question_id, scope) else None
 
     def propose(change: Change) -> bool:
         asked = open_question(change.task)
         if asked is None or asked.expires <= change.now:
             return False
-        if change.task.lease is None:
+        if change.task.lease is None or asked.approval:
             return settle(change)
         asked.offer = offer
         change.entries[_OFFER] = b"%b\n%b" % (offer.encode(), data)
@@ -175,7 +214,9 @@ async def answer(repository: TaskRepository, task_id: str, question_id: str, dat
         if asked.refused == offer:
             raise Problem.from_dict(asked.refusal or {})
         _check_schema(asked.schema, data)
-        lifecycle.close_question(change, data)
+        if asked.approval and by is not None:
+            change.entries[lifecycle.answerer_entry(question_id)] = jsontext.dumps(by)
+        lifecycle.close_question(change, data, by["subject"] if scope and by else change.task.subject)
         return True
 
     def judged(task: Task) -> bool:
@@ -191,6 +232,12 @@ async def answer(repository: TaskRepository, task_id: str, question_id: str, dat
         raise Problem.of("conflict", f"The task has no open question {quoted(question_id)}.")
     if arguments.digest(jsontext.loads(recorded)) != arguments.digest(jsontext.loads(data)):
         raise Problem.of("conflict", f"The question {quoted(question_id)} already has another answer.")
+    if scope is not None and by is not None:
+        first = jsontext.loads(
+            await repository.entry(task_id, lifecycle.answerer_entry(question_id)) or b"{}"
+        )
+        if any(first.get(part) != by[part] for part in ("subject", "issuer")):
+            raise Problem.of("conflict", f"Someone else has answered the question {quoted(question_id)}.")
     return task
 
 

@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 PREFIX = "step:"
 CANCEL = PREFIX + "cancel"  # marks where in the order a task was cancelled
+RENEWED = "renewed"  # a retry's entry: see `TaskJournal`
+RUNNING = "running"  # an entry that names steps which have no record yet; a rerun does not read it
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -40,6 +42,7 @@ class StepRecord:
     arrays: str | None = None  # these two as in `Contents`
     objects: str = ""
     position: str = ""  # a digest of the activities that led to it
+    hint: str | None = None  # as in `Activity`
     rival: bool = False  # a concurrent step differs from it in nothing but objects
     note: dict[str, Any] = field(default_factory=dict)
     outcome: bytes = b""
@@ -53,6 +56,11 @@ class StepRecord:
     @property
     def occurrence(self) -> int:
         return int(self.name.rpartition(":")[2].partition("#")[0])
+
+    @property
+    def path(self) -> str:
+        """Its name without the numbers of tries."""
+        return "/".join(part.partition("#")[0] for part in self.name.split("/"))
 
     def ancestors(self) -> list[str]:
         parts = self.name.split("/")

@@ -6,11 +6,14 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from enum import IntEnum, auto
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from agentserve.core.clock import Timer
 from agentserve.tasks import lifecycle
 from agentserve.tasks.attempt import Attempt
+
+# A sleep that would be parked before its end is parked at once, but for what was started just before it.
+_SLEEP_PARKING_SECONDS = 0.05
 
 
 class State(IntEnum):
@@ -22,11 +25,28 @@ class State(IntEnum):
     FOLLOWING = auto()  # another task
 
 
+class Wait(NamedTuple):
+    """What an activity waits for, other than an answer."""
+
+    kind: str  # `sleep`, `signal`, `task` or `retry`
+    name: str | None
+    until: float | None = None
+    may_park: bool = True  # the store can tell when it is over
+
+
 class Waits:
-    """`before_release` may post edits, and gives the time at which a parked task must run again."""
+    """`before_release` may post edits. `next_time` is when a parked task would have to run again.
+
+    `only_sleeps` says that nothing in the skill can be going on beside its one wait.
+    """
 
     def __init__(
-        self, attempt: Attempt, on_idle: Callable[[bool], None], before_release: Callable[[], float | None]
+        self,
+        attempt: Attempt,
+        on_idle: Callable[[bool], None],
+        before_release: Callable[[], None],
+        next_time: Callable[[], float | None],
+        only_sleeps: Callable[[], bool],
     ) -> None:
         self.draining = False
         self.held_back = False  # the drain has kept an activity from starting
@@ -35,9 +55,23 @@ class Waits:
         self._attempt = attempt
         self._on_idle = on_idle
         self._before_release = before_release
+        self._next_time = next_time
+        self._only_sleeps = only_sleeps
+        self._causes: dict[object, Wait] = {}  # by activity, the oldest first
+        self._unparkable = 0  # of those
         self._counts = [0] * (len(State) + 1)  # of activities by state, after those with none
         self._parking: Timer | None = None
         self._closed = asyncio.Event()
+
+    def note(self, activity: object, cause: Wait | None) -> None:
+        """Call before the `move` into a wait, or out of one."""
+        if (before := self._causes.get(activity)) is not None:
+            self._unparkable -= not before.may_park
+        if cause is not None:
+            self._causes[activity] = cause
+            self._unparkable += not cause.may_park
+        elif before is not None:
+            del self._causes[activity]
 
     def move(self, *moves: tuple[State | None, State | None]) -> None:
         """Each is an activity's state before and after. None is one that is not open, or has others open in it."""
@@ -52,10 +86,16 @@ class Waits:
             self.blocked.set()
         else:
             self.blocked.clear()
-        if (idle := bool(waiting) and not running and not held) != self._attempt.idle:
+        idle = bool(waiting) and not running and not held
+        first = next(iter(self._causes.values()), None)
+        # A rerun shows what was stored until it has come back to its wait, or to something else.
+        if idle or running or (self._attempt.idle and not self.draining):
+            shown = first and {"for": first.kind, "name": first.name, "until": first.until}
+            self._attempt.set_waiting_for(shown if idle else None)
+        if idle != self._attempt.idle:
             self._attempt.set_idle(idle)
             self._on_idle(idle)
-        self._set_parking(idle and not following and self._attempt.task.resumable)
+        self._set_parking(idle and not self._unparkable and self._attempt.task.resumable)
         if self.draining and not running and not held_in_step and self._attempt.may_release:
             self.close()
             self._before_release()
@@ -75,8 +115,8 @@ class Waits:
         raise asyncio.CancelledError
 
     def park_early(self) -> None:
-        """Does nothing unless the task would be parked in time."""
-        if self._parking is not None:
+        """Does nothing unless the task would be parked in time. A parent would be back too soon to gain by it."""
+        if self._parking is not None and not self._counts[State.FOLLOWING]:
             self._park()
 
     def close(self) -> None:
@@ -85,18 +125,26 @@ class Waits:
 
     def _set_parking(self, wanted: bool) -> None:
         if wanted and self._parking is None:
-            clock = self._attempt.repository.clock
-            self._parking = clock.call_at(clock.now() + self._attempt.policy.park_after, self._park)
+            clock, delay = self._attempt.repository.clock, self._attempt.policy.park_after
+            if self._only_sleeps() and (self._next_time() or 0) > clock.now() + delay:
+                delay = min(delay, _SLEEP_PARKING_SECONDS)
+            self._parking = clock.call_at(clock.now() + delay, self._park)
         elif not wanted and self._parking is not None:
             self._parking.cancel()
             self._parking = None
 
     def _park(self) -> None:
-        attempt = self._attempt
+        attempt, wake = self._attempt, self._next_time()
+        if wake is not None and wake <= attempt.repository.clock.now():
+            return
         if attempt.may_release and attempt.call.stopped is None and not attempt.cancelled:
             self.close()
-            asking, wake = bool(self.asking), self._before_release()
+            self._before_release()
+            asking, signals, tasks = bool(self.asking), self._awaited("signal"), self._awaited("task")
             attempt.release(
                 "The task was parked until its wait is over.",
-                lambda change: lifecycle.park(change, asking, wake),
+                lambda change: lifecycle.park(change, asking, wake, signals, tasks),
             )
+
+    def _awaited(self, kind: str) -> list[str]:
+        return sorted({cause.name or "" for cause in self._causes.values() if cause.kind == kind})

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
-from agentserve.core.definition.option_rules import check_name, check_options
+from agentserve.core.principals import check_scope
 from agentserve.core.problems import DefinitionError, quoted, suggestion
 from agentserve.core.values.decoder import ValueDecoder
 
@@ -19,6 +19,9 @@ class Signal:
     _: KW_ONLY
     scope: str | None = None
 
+    def __post_init__(self) -> None:
+        check_scope(self.scope)
+
 
 class CompiledSignal(NamedTuple):
     reader: ValueDecoder
@@ -29,9 +32,9 @@ def compile_signals(declared: Mapping[str, Any]) -> dict[str, CompiledSignal]:
     """Raises DefinitionError."""
     compiled = {}
     for name, given in declared.items():
-        check_name("a signal's name", name)
+        if not isinstance(name, str) or not 0 < len(name) <= 128 or not name.isprintable():
+            raise DefinitionError(f'a signal\'s name is a short text such as "paid", not {quoted(name)}.')
         signal = given if isinstance(given, Signal) else Signal(given)
-        check_options({"scope": signal.scope})
         try:
             compiled[name] = CompiledSignal(ValueDecoder(signal.type), signal.scope)
         except Exception as error:

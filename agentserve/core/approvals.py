@@ -1,0 +1,41 @@
+"""What `ctx.approval` asks for, and what it returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ConfigDict, StrictBool, with_config
+from typing_extensions import NotRequired, TypedDict  # noqa: UP035 - Pydantic needs this TypedDict
+
+from agentserve.core.principals import Principal
+from agentserve.core.values import jsontext
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The answer to `ctx.approval`. It is true if approved. `by` is None for an anonymous caller."""
+
+    approved: bool
+    by: Principal | None = None
+    note: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.approved
+
+
+@with_config(ConfigDict(extra="forbid"))
+class Verdict(TypedDict):
+    approved: StrictBool
+    note: NotRequired[str | None]
+
+
+ANSWER: Any = StrictBool | Verdict
+
+
+def decision_of(answer: Any, by: Principal | None) -> Decision:
+    """`answer` fits ANSWER, or is JSON text that does."""
+    answer = jsontext.loads(answer.encode()) if isinstance(answer, str) else answer
+    if isinstance(answer, bool):
+        return Decision(answer, by)
+    return Decision(answer["approved"], by, answer.get("note"))
