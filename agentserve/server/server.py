@@ -42,6 +42,7 @@ _FEATURES: dict[str, Callable[[Runtime], object] | None] = {
     "features.rate_limits": None,
     "features.signing": None,
     "features.tasks": None,
+    "features.local_operator": lambda run: run.settings.local_operator,
     "features.docket": lambda run: run.store.replicated,
     "features.webhooks": None,
     "features.schedules": lambda run: any(one.schedules or one.schedulable for one in run.catalog.skills()),

@@ -105,6 +105,7 @@ class Host:
         self._written, calm = monotonic(), 0
         while calm < 3 and monotonic() < self._written + _STUCK_SECONDS:
             await asyncio.sleep(_POLL_SECONDS)
+            await runtime.tasks.timers.sweep()  # a child that has ended wakes its parent by way of this
             direct = any(call.task_id is None for call in runtime.dispatcher.skills_running())
             busy = direct or not runtime.tasks.worker.resting or await runtime.tasks.queue_depth()
             calm = 0 if busy else calm + 1

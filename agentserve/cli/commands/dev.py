@@ -72,7 +72,14 @@ def _environment(flags: dict[str, Any], env_file: Path | None) -> dict[str, str]
         return known.get(PREFIX + name) or known.get(f"{PREFIX}{name}_FILE")
 
     plain = is_loopback(setting("HOST") or "localhost") and not (setting("TLS_CERT") or setting("CLIENT_CA"))
-    defaults = {"NO_TLS": plain, "CONSOLE": True, "LOG_CALLS": True, "LOG_LEVEL": "info", "GRACE": 0.5}
+    defaults = {
+        "NO_TLS": plain,
+        "CONSOLE": True,
+        "LOG_CALLS": True,
+        "LOG_LEVEL": "info",
+        "GRACE": 0.5,
+        "LOCAL_OPERATOR": True,
+    }
     return {PREFIX + name: str(value) for name, value in defaults.items() if not setting(name)} | given
 
 

@@ -91,7 +91,7 @@ class Owned(NamedTuple):
         return None
 
 
-class _Personal(AccessRule):
+class Personal(AccessRule):
     """A caller without credentials is tried again as the call's `stand_in`, which proves only ownership."""
 
     reads_operands = True
@@ -113,7 +113,7 @@ class _Personal(AccessRule):
     async def _admit(self, call: Call, catalog: Catalog) -> Any: ...
 
 
-class Owner(_Personal):
+class Owner(Personal):
     """The owner of what `find` looks up, whose value is the subject.
 
     Anyone else gets the `missing` problem, as if it did not exist. What an anonymous caller stored
@@ -144,7 +144,7 @@ class Owner(_Personal):
         return found.value
 
 
-class OwnData(_Personal):
+class OwnData(Personal):
     """Any caller with a principal, for work on all that it owns. Anonymous callers are not one person.
 
     The subject is who the caller is at each gate, for `Owned.is_of`. `refusal` is what the others are told.

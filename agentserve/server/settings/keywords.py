@@ -42,6 +42,7 @@ class ServerSettings(TypedDict, total=False):
     max_task_steps: int
     max_task_children: int
     max_task_signals: int
+    local_operator: bool
     task_retention: float
     question_timeout: float
     park_after: float

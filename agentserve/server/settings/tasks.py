@@ -43,6 +43,10 @@ class TaskSettings(BaseModel):
         _DEFAULT.question_timeout, description="Seconds before a task's question expires, unless it says."
     )
     park_after: Seconds = Field(_DEFAULT.park_after, description="Seconds a resumable task waits in memory.")
+    local_operator: bool = Field(
+        False,
+        description="Count every caller as one operator, if only this machine can call and none has credentials.",
+    )
     idempotency_retention: Seconds = Field(
         _DEFAULT.idempotency_retention, description="Seconds an Idempotency-Key is remembered."
     )

@@ -15,6 +15,10 @@ _TASK_ROUTES = {
     "task.answer": ("POST", "/tasks/{task}/answer"),
     "task.cancel": ("POST", "/tasks/{task}/cancel"),
     "task.delete": ("DELETE", "/tasks/{task}"),
+    "task.signal": ("POST", "/tasks/{task}/signal"),
+    "task.steps": ("GET", "/tasks/{task}/steps"),
+    "task.retry": ("POST", "/tasks/{task}/retry"),
+    "question.list": ("GET", "/-/questions"),
 }
 
 

@@ -1,8 +1,10 @@
 import asyncio
+import json
 
 import pytest
 
-from agentserve import Agent, skill
+from agentserve import Agent, Call, skill
+from agentserve.core.calls import discard
 from agentserve.testing import TestClient
 from tests.support.waiting import until
 
@@ -16,6 +18,15 @@ class Host:
 
     async def record(self, task):
         return await (await self._tasks()).repository.load(task.id)
+
+    async def operate(self, op, key=None, principal=None, **operands):
+        """An operation's result, or its Problem."""
+        call = Call(
+            None, None, json.dumps(operands).encode(), {"idempotency-key": key} if key else {}, "test"
+        )
+        call.op, call.principal = op, principal
+        event = await (await self.client._host.runtime()).dispatcher.dispatch(call, discard)
+        return event.problem or event.value
 
     async def asked(self, task):
         async def has_asked():
