@@ -241,7 +241,9 @@ class Context(_CallFacts):
         check_scope(scope)
         patience = None if timeout is None else seconds(timeout, "timeout")
         if self._call.workflow is not None:
-            question = PendingQuestion(text, reader_for(approvals.ANSWER), patience, key, True, scope)
+            question = PendingQuestion(
+                well_formed(text), reader_for(approvals.ANSWER), patience, key, True, scope
+            )
             return await self._call.workflow.approval(question)
         if scope is not None:
             raise _needs_task("waits for another caller's approval")

@@ -7,6 +7,8 @@ import pytest
 from agentserve import Agent, Context, Principal, Signal
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.raw_frames
+
 CALLERS = {
     "ann": Principal("ann", ["refunds:approve", "refunds:ask"], tenant="acme"),
     "bob": Principal("bob", ["refunds:ask"], tenant="acme"),
@@ -182,9 +184,9 @@ async def test_an_operator_reaches_its_own_tenants_tasks(desk):
     assert await listed("olga", owner="*", since=moment) == [tasks["bob"]]
     assert await listed("olga", owner="*", until=moment) == [tasks["ann"]]
     assert await listed("olga", owner="*", since="soon") == 400
-    page = await desk.do("olga", "task.list", owner="*", skill="collect", colour="red", limit=1)
+    page = await desk.do("olga", "task.list", owner="*", until="2999-01-01", colour="red", limit=1)
     assert (sorted({*page["filters"]} - {"agent"}), await listed("olga", owner="*", cursor=page["next"])) == (
-        ["owner", "skill"],
+        ["owner", "until"],
         [tasks["ann"]],
     )
     for op in ("task.get", "task.steps", "task.cancel", "task.retry", "task.delete"):

@@ -101,7 +101,9 @@ async def test_no_operation_tells_a_stranger_anything(wire_to, stack):
     }
     assert {"agents.put", "task.a2a.read", "describe.jws", "a2a-card", "proto"} < set(declared)
     for op in declared:
-        operands = {"task": task, "question": "q1", "data": 1} if op.startswith("task.") else {}
+        operands = (
+            {"task": task, "question": "q1", "name": "paid", "data": 1} if op.startswith("task.") else {}
+        )
         operands |= {"entry": "listed"} if op in ("agents.get", "agents.invoke", "agents.delete") else {}
         operands |= {"entry": "listed", "items": [{}]} if op == "agents.batch" else {}
         last = await wire.call(op=op, **operands)

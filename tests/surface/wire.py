@@ -18,7 +18,7 @@ from agentserve.core.frames import connection
 from agentserve.core.frames.encoding import encode_event
 from agentserve.core.problems import STATUSES
 from agentserve.registry.agent import agents as registry_agents
-from agentserve.tasks import operations
+from agentserve.tasks import listing, operations
 from agentserve.transports.grpc import agent_pb2
 from agentserve.transports.matrix import events
 from agentserve.transports.mqtt import topics
@@ -241,7 +241,13 @@ def _message(scope, message):
 
 
 def operands():
-    for model in (operations._Watch, operations._Answer, operations._Listing):
+    for model in (
+        operations._Watch,
+        operations._Answer,
+        operations._Signal,
+        operations._Retry,
+        listing.TaskFilters,
+    ):
         yield from ((f"operand of a task op {name}", "member") for name in model.model_fields)
 
 

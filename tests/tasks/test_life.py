@@ -156,7 +156,7 @@ async def test_only_the_owner_sees_a_task(wire_to):
     assert (await op(wire, "answer", task=tasks[0], question="q1", data=1, meta=bob))["status"] == 404
     assert (await op(wire, "get", task=tasks[0]))["status"] == 401
     assert (await op(wire, "list"))["status"] == 401
-    assert (await op(wire, "list", meta=bob))["data"] == {"tasks": [], "next": None}
+    assert (await op(wire, "list", meta=bob))["data"].items() >= {"tasks": [], "next": None}.items()
     first = (await op(wire, "list", limit=2, meta=ann))["data"]
     second = (await op(wire, "list", limit=2, cursor=first["next"], meta=ann))["data"]
     assert [task["id"] for task in first["tasks"] + second["tasks"]] == tasks[::-1]

@@ -19,7 +19,7 @@ from agentserve.core.values.encoder import to_json
 from agentserve.storage.contract import VALUE, Record, Write
 from agentserve.tasks import idempotency
 from agentserve.tasks.lifecycle import timestamp
-from agentserve.tasks.record import owner_index
+from agentserve.tasks.record import owner_index, principal_snapshot
 from agentserve.tasks.schedules import access
 from agentserve.tasks.schedules.firing import api_keys_of
 from agentserve.tasks.schedules.models import (
@@ -31,7 +31,6 @@ from agentserve.tasks.schedules.models import (
 )
 from agentserve.tasks.schedules.record import ALL, KIND, StoredSchedule, callers_index, fingerprint
 from agentserve.tasks.schedules.repository import ScheduleRepository
-from agentserve.tasks.submissions import snapshot
 
 _LIFETIME = 30 * 24 * 3600.0
 _LARGEST_PARAMS = 64 * 1024
@@ -190,7 +189,7 @@ class ScheduleOperations:
             *(agent, version, skill.id, timing, params.decode(), asked.overlap, owner, index),
             created=now,
             next=timing.first(now),
-            principal=snapshot(principal, call.meta),
+            principal=principal_snapshot(principal, call.meta),
             key_id=next(
                 filter(None, (keys.id_of(call.meta, principal) for keys in api_keys_of(skill))), None
             ),

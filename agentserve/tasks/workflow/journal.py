@@ -24,6 +24,7 @@ from agentserve.core.ports import Activity, Child
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.threads import Outcome
 from agentserve.core.unwinding import handles_cancel
+from agentserve.core.values.jsontext import well_formed
 from agentserve.tasks.attempt import Attempt
 from agentserve.tasks.workflow import outcomes
 from agentserve.tasks.workflow.arguments import digest
@@ -362,7 +363,7 @@ class TaskJournal:
                     patient=kind in ("ask", "approval")
                 )  # an earlier question may still be open
             if not_before is not None and not_before > self._clock.now() and not self._is_cancelled(entry):
-                entry.wait(Wait("retry", record.label, not_before))
+                entry.wait(Wait("retry", well_formed(record.label), not_before))
                 await self._clock.sleep_until(not_before)
                 entry.enter(State.HELD)
             if self._is_cancelled(entry):

@@ -24,6 +24,10 @@ def codings_in(header: str) -> list[str]:
     return [name for part in header.lower().split(",") if (name := part.strip()) not in ("", "identity")]
 
 
+def is_supported(codings: list[str]) -> bool:
+    return len(codings) == 1 and codings[0] in _FORMATS
+
+
 def most_sent(limit: int) -> int:
     """How long a compressed body within the limit can be, since data that is random grows a little."""
     return limit + limit // 8 + 1024
@@ -36,7 +40,7 @@ class Inflater:
     """
 
     def __init__(self, codings: list[str], receive: Receive, limit: int | None) -> None:
-        if len(codings) > 1 or codings[0] not in _FORMATS:
+        if not is_supported(codings):
             raise Problem.of(
                 "unsupported-media-type",
                 f"The Content-Encoding {quoted(', '.join(codings))} is not supported. Use gzip, deflate or none.",

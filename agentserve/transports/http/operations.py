@@ -45,6 +45,7 @@ async def call_of(
         for key, operand in route.pairs.items():
             operands[operand] = dict(text.partition("=")[::2] for name, text in call.query if name == key)
     elif route == Route.default(op) or (model and model.model_fields.keys() - names):
+        request.ignore_unknown_coding()  # callers that label plain JSON "utf-8" rely on it
         if request.is_upload:
             await request.screen(call, dispatcher.screen, dispatcher.limits)
             call = request.operation(op, call.agent, call.version)

@@ -21,7 +21,7 @@ from agentserve.core.memory import SMALL, Claim, cost_of, problem_midway
 from agentserve.core.principals import Peer
 from agentserve.core.problems import Problem, too_large
 from agentserve.core.values import saved
-from agentserve.transports.http.content_coding import Inflater, codings_in, most_sent
+from agentserve.transports.http.content_coding import Inflater, codings_in, is_supported, most_sent
 
 # A request's head must arrive within this time, and its body must grow by the step below as often.
 READ_SECONDS = 10.0
@@ -238,6 +238,11 @@ class HttpRequest:
             yield
         finally:
             watcher.cancel()
+
+    def ignore_unknown_coding(self) -> None:
+        """Take the body as it is, unless it can be inflated."""
+        if not is_supported(self._codings()):
+            self.headers.pop("content-encoding", None)
 
     def _declared_length(self) -> int | None:
         declared = self.headers.get("content-length", "")

@@ -93,7 +93,10 @@ async def test_every_route_reads_gzip_within_the_limit(start):
         for sent, status, cause in [(bomb(1), 413, "max_message"), (PACKED[:-1], 400, "cut short")]:
             reply = await post(path, sent, headers, GZIP)
             assert (name, reply[0], cause in json.dumps(reply[1])) == (name, status, True)
-        for coding in ("br", "gzip, gzip"):
+        if name in OPERATIONS:
+            reply = await post(path, body, headers, {"content-encoding": "utf-8"})
+            assert (name, reply[0]) == (name, 404 if name == "answer" else 200)
+        for coding in () if name in OPERATIONS else ("br", "gzip, gzip"):
             sent = (await post.upload(path, PACKED, headers, {"content-encoding": coding})).send()
             status = await sent.reply()
             assert (name, status, sent.headers.get("accept-encoding")) == (name, 415, "gzip, deflate")
