@@ -152,7 +152,7 @@ def _serving(arguments: list[str], env: dict[str, str]) -> Iterator[subprocess.P
     finally:
         server.terminate()
         try:
-            server.wait(_STOP_SECONDS)
+            server.wait(float((os.environ | env).get(PREFIX + "GRACE") or 0) + _STOP_SECONDS)
         except subprocess.TimeoutExpired:
             server.kill()
             server.wait()

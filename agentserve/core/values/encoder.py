@@ -47,11 +47,13 @@ class ValueEncoder:
 
     def write(self, value: Any) -> bytes:
         """Raises ValueError, with the path, type and remedy, for a value that cannot be sent faithfully."""
+        valid = False
         try:
-            value = self._validate(value, strict=self._strict, by_name=True)
-        except ValidationError as error:
-            value = self._coerced(value, error)
-        try:
+            try:
+                value = self._validate(value, strict=self._strict, by_name=True)
+            except ValidationError as error:
+                value = self._coerced(value, error)
+            valid = True
             text = self._serialize(value, by_alias=True, warnings="error")
             if self._check is not None:
                 self._check(value, text)
@@ -65,6 +67,8 @@ class ValueEncoder:
         except Unsendable:
             raise
         except ValueError:
+            if not valid:
+                raise
             return self._repaired(value)
         finally:
             if drained:

@@ -81,10 +81,10 @@ class ScheduleOwnership(Owner):
 
 def operator_of(owned: Owned, known: Mapping[Gate, Principal]) -> Principal | None:
     """The caller, if the authenticators of the schedule's skill make it an operator of that tenant."""
-    proof = owned.gate.authenticators if owned.gate else ()
     for gate, principal in known.items():
         of_tenant = OPERATE in principal.scopes and principal.tenant == owned.value.tenant
-        if proof in ((), gate.authenticators) and (of_tenant or OPERATE_ALL in principal.scopes):
+        vouched = owned.gate is None or owned.gate.authenticators == gate.authenticators
+        if vouched and (of_tenant or OPERATE_ALL in principal.scopes):
             return principal
     return None
 

@@ -297,3 +297,10 @@ def test_a_value_nested_beyond_the_stack_is_refused():
     for _ in range(5000):
         value = [value]
     assert "nested too deeply" in refusal(Any, value)
+
+
+@pytest.mark.parametrize(
+    "kind", [Iterable[int] | Iterable[str], list[int] | list[str], Sequence[int] | list[str]]
+)
+def test_an_iterator_is_whole_for_each_branch_of_a_union(kind):
+    assert ValueEncoder(dict[str, kind]).write({"letters": iter("ab")}) == b'{"letters":["a","b"]}'
