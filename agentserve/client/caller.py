@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Mapping
-from typing import Any, TypeVar, Unpack, overload
+from contextlib import aclosing
+from datetime import datetime, timedelta
+from typing import Any, Literal, TypeVar, Unpack, overload
 
-from agentserve.client.calls import results
+from agentserve.client.calls import payloads, results
 from agentserve.client.calls.following import Follower, OperationCall
 from agentserve.client.calls.handles import TaskHandle
-from agentserve.client.calls.routes import Locator
+from agentserve.client.calls.routes import CallTarget, Locator
 from agentserve.client.calls.skills import SkillCall
 from agentserve.client.in_process import is_short, split
 from agentserve.client.options import CALL_NAMES, Options, check_options
 from agentserve.client.resolution import Resolution
 from agentserve.client.uris import AgentUri
+from agentserve.core.clock import Duration
 
 T = TypeVar("T")
 Uri = str | AgentUri
@@ -80,20 +83,82 @@ class Caller:
         *,
         status: str | None = None,
         labels: Mapping[str, str] | None = None,
+        owner: str | None = None,
+        parent: str | None = None,
+        since: datetime | str | None = None,
+        until: datetime | str | None = None,
         **options: Unpack[Options],
     ) -> AsyncGenerator[dict[str, Any], None]:
-        """The records of the caller's tasks at an agent, or at one of its skills, newest first."""
+        """The records of the caller's tasks at an agent, or at one of its skills, newest first.
+
+        An operator may give another `owner`, or `*`. `since` and `until` bound the time of creation.
+        """
         listing = self._operation(uri, options)
-        target = await listing.locate()
-        filters = {"agent": target.agent, "status": status, "labels": dict(labels) if labels else None}
-        filters["skill"] = target.skill if target.skill and _names_skill(uri, target.skill) else None
-        cursor = None
-        while True:
-            page = await listing.run("task.list", cursor=cursor, **filters)
-            for task in page["tasks"]:
+        filters = _named_in(uri, await listing.locate())
+        filters |= {"status": status, "labels": dict(labels) if labels else None}
+        # The first release ignores these, and would pass off all the caller's tasks as the ones asked for.
+        newer = {"owner": owner, "parent": parent, "since": since, "until": until}
+        required = [name for name, value in newer.items() if value is not None]
+        async with aclosing(listing.listed("task.list", "tasks", required, **filters, **newer)) as tasks:
+            async for task in tasks:
                 yield task
-            if (cursor := page.get("next")) is None:
-                return
+
+    def questions(self, uri: Uri, **options: Unpack[Options]) -> AsyncGenerator[dict[str, Any], None]:
+        """The open questions that the caller may answer, at every agent of that server. Each names its `task`."""
+        return self._operation(uri, options).listed("question.list", "questions")
+
+    async def schedule(
+        self,
+        uri: Uri,
+        params: Any = None,
+        *,
+        cron: str | None = None,
+        every: Duration | None = None,
+        at: datetime | str | None = None,
+        tz: str = "UTC",
+        overlap: Literal["skip", "allow"] = "skip",
+        **options: Unpack[Options],
+    ) -> dict[str, Any]:
+        """Have a `schedulable` skill run by itself. Give one of `cron`, `every` and `at`.
+
+        Returns the schedule's record. Making the same one again renews it.
+        """
+        operation = self._operation(uri, options)
+        operation.key = operation.meta.get("idempotency-key")
+        text = payloads.encode_params({} if params is None else params, self._max_message)
+        target = await operation.locate()
+        schedule: dict[str, Any] = await operation.run(
+            "schedule.create",
+            agent=target.agent,
+            skill=target.skill,
+            params=payloads.with_query(text, target) if target.query else text,
+            every=every.total_seconds() if isinstance(every, timedelta) else every,
+            cron=cron,
+            at=at,
+            tz=tz,
+            overlap=overlap,
+        )
+        return schedule
+
+    async def schedules(
+        self, uri: Uri, *, owner: str | None = None, **options: Unpack[Options]
+    ) -> AsyncGenerator[dict[str, Any], None]:
+        """The caller's schedules at an agent, or at one of its skills. An operator may give `owner="*"`."""
+        listing = self._operation(uri, options)
+        filters = _named_in(uri, await listing.locate())
+        async with aclosing(listing.listed("schedule.list", "schedules", owner=owner, **filters)) as listed:
+            async for schedule in listed:
+                yield schedule
+
+    async def get_schedule(self, uri: Uri, schedule_id: str, **options: Unpack[Options]) -> dict[str, Any]:
+        """A schedule's record, with its `next` firing and its latest `task`."""
+        operation = self._operation(uri, options)
+        schedule: dict[str, Any] = await operation.run("schedule.get", schedule=schedule_id)
+        return schedule
+
+    async def delete_schedule(self, uri: Uri, schedule_id: str, **options: Unpack[Options]) -> None:
+        """Erase a schedule. The tasks that it has made go on."""
+        await self._operation(uri, options).run("schedule.delete", schedule=schedule_id)
 
     async def resolve(self, uri: Uri, **options: Unpack[Options]) -> Resolution:
         """Where the URI leads, with the agent's descriptor. Nothing is called. Raises a ResolutionError."""
@@ -115,9 +180,9 @@ class Caller:
     ) -> TaskHandle:
         streams, emits = (submitted.streams, submitted.emits) if submitted else (False, None)
 
-        def follow(given: Options, reached: bool) -> Follower:
+        def follow(task: str, given: Options, reached: bool) -> Follower:
             options = self._options_for(given, kept)
-            follower = Follower(self._locator, uri, options, self._max_message, task_id, reached)
+            follower = Follower(self._locator, uri, options, self._max_message, task, reached)
             follower.streams, follower.emits = streams, emits
             return follower
 
@@ -130,7 +195,8 @@ class Caller:
         return SkillCall(self._locator, uri, params, self._options_for(options), self._max_message)
 
 
-def _names_skill(uri: Uri, skill: str) -> bool:
-    """Whether the URI itself names the skill, which may otherwise be just the agent's default."""
+def _named_in(uri: Uri, target: CallTarget) -> dict[str, Any]:
+    """A listing's filters. A skill counts only if the URI itself names it, and not as the agent's default."""
     names, _ = split(uri)
-    return names[-1:] == [skill] and (len(names) > 1 or is_short(uri))
+    named = names[-1:] == [target.skill] and (len(names) > 1 or is_short(uri))
+    return {"agent": target.agent, "skill": target.skill if named else None}

@@ -11,7 +11,8 @@ import os
 import queue
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
-from typing import Any, Self, TypeVar, Unpack, overload
+from datetime import datetime
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from agentserve.client.caller import Caller, Uri
 from agentserve.client.calls.handles import TaskHandle
@@ -20,10 +21,20 @@ from agentserve.client.messages import Update
 from agentserve.client.options import Options
 from agentserve.client.resolution import Resolution
 from agentserve.client.search import Hits, SearchOptions
+from agentserve.core.clock import Duration
 from agentserve.core.loops import LoopName, new_loop, run_until_done
 
 T = TypeVar("T")
-_CALLBACKS = ("on_progress", "on_ask", "on_task", "on_restart", "on_result", "token", "api_key")
+_CALLBACKS = (
+    "on_progress",
+    "on_ask",
+    "on_approval",
+    "on_task",
+    "on_restart",
+    "on_result",
+    "token",
+    "api_key",
+)
 
 _Jobs = queue.SimpleQueue[Callable[[], None] | None]
 _caller: contextvars.ContextVar[_Jobs] = contextvars.ContextVar("the blocked thread's jobs")
@@ -156,10 +167,49 @@ class SyncCaller:
         *,
         status: str | None = None,
         labels: Mapping[str, str] | None = None,
+        owner: str | None = None,
+        parent: str | None = None,
+        since: datetime | str | None = None,
+        until: datetime | str | None = None,
         **options: Unpack[Options],
     ) -> Generator[dict[str, Any], None, None]:
         """As `Client.tasks`."""
-        return self._portal.iterate(self._caller.tasks(uri, status=status, labels=labels, **relayed(options)))
+        filters = {"owner": owner, "parent": parent, "since": since, "until": until} | relayed(options)
+        return self._portal.iterate(self._caller.tasks(uri, status=status, labels=labels, **filters))
+
+    def questions(self, uri: Uri, **options: Unpack[Options]) -> Generator[dict[str, Any], None, None]:
+        """As `Client.questions`."""
+        return self._portal.iterate(self._caller.questions(uri, **relayed(options)))
+
+    def schedule(
+        self,
+        uri: Uri,
+        params: Any = None,
+        *,
+        cron: str | None = None,
+        every: Duration | None = None,
+        at: datetime | str | None = None,
+        tz: str = "UTC",
+        overlap: Literal["skip", "allow"] = "skip",
+        **options: Unpack[Options],
+    ) -> dict[str, Any]:
+        """As `Client.schedule`."""
+        given = {"cron": cron, "every": every, "at": at, "tz": tz, "overlap": overlap} | relayed(options)
+        return self._portal.run(lambda: self._caller.schedule(uri, params, **given))
+
+    def schedules(
+        self, uri: Uri, *, owner: str | None = None, **options: Unpack[Options]
+    ) -> Generator[dict[str, Any], None, None]:
+        """As `Client.schedules`."""
+        return self._portal.iterate(self._caller.schedules(uri, owner=owner, **relayed(options)))
+
+    def get_schedule(self, uri: Uri, schedule_id: str, **options: Unpack[Options]) -> dict[str, Any]:
+        """As `Client.get_schedule`."""
+        return self._portal.run(lambda: self._caller.get_schedule(uri, schedule_id, **relayed(options)))
+
+    def delete_schedule(self, uri: Uri, schedule_id: str, **options: Unpack[Options]) -> None:
+        """As `Client.delete_schedule`."""
+        self._portal.run(lambda: self._caller.delete_schedule(uri, schedule_id, **relayed(options)))
 
     def resolve(self, uri: Uri, **options: Unpack[Options]) -> Resolution:
         """As `Client.resolve`."""
@@ -234,9 +284,28 @@ class SyncTaskHandle:
         """As `TaskHandle.watch`."""
         return self._portal.iterate(self._handle.watch(after, **relayed(options)))
 
-    def answer(self, data: Any, question: str | None = None) -> dict[str, Any]:
+    def question(self) -> dict[str, Any]:
+        """As `TaskHandle.question`."""
+        return self._portal.run(self._handle.question)
+
+    def answer(self, data: Any, question: str | None = None) -> dict[str, Any] | Any:
         """As `TaskHandle.answer`."""
         return self._portal.run(lambda: self._handle.answer(data, question))
+
+    def signal(
+        self, name: str, data: Any = None, *, idempotency_key: str | None = None
+    ) -> dict[str, Any] | Any:
+        """As `TaskHandle.signal`."""
+        return self._portal.run(lambda: self._handle.signal(name, data, idempotency_key=idempotency_key))
+
+    def steps(self) -> list[dict[str, Any]]:
+        """As `TaskHandle.steps`."""
+        return self._portal.run(self._handle.steps)
+
+    def retry(self, from_step: str | None = None, *, idempotency_key: str | None = None) -> SyncTaskHandle:
+        """As `TaskHandle.retry`."""
+        handle = self._portal.run(lambda: self._handle.retry(from_step, idempotency_key=idempotency_key))
+        return SyncTaskHandle(self._portal, handle)
 
     def cancel(self) -> dict[str, Any]:
         """As `TaskHandle.cancel`."""

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncGenerator, Mapping
+import os
+from collections.abc import AsyncGenerator, Collection, Mapping
 from time import monotonic
 from typing import Any
 
-from agentserve.client.calls.invocation import MOST_ASKINGS, Invocation, is_passing
+from agentserve.client.calls.invocation import MOST_ASKINGS, Invocation, is_passing, question_of
 from agentserve.client.calls.routes import CallTarget, Locator, Route
-from agentserve.client.messages import ClientRequest, Update
-from agentserve.client.options import Options
+from agentserve.client.messages import ClientRequest, Update, bad_reply
+from agentserve.client.options import Options, meta_of
 from agentserve.client.uris import AgentUri
 from agentserve.core.problems import Problem
 from agentserve.core.values.encoder import to_plain
@@ -21,12 +22,16 @@ PATIENCE = 120.0
 _GIVE_UP_SECONDS = 2.0
 # These belong to the submit, and would mean something else to an operation.
 _NOT_FOR_OPERATIONS = ("idempotency-key", "prefer", "webhook")
+# A repeat of one of these would act twice, were it not for a key.
+_KEYED = frozenset({"task.signal", "task.retry", "schedule.create"})
+_REPEATABLE = frozenset({*ROUTES, *_KEYED, "schedule.list", "schedule.get", "schedule.delete"})
 _OUTPUTS = frozenset({"chunk", "restarted", "truncated", "result"})
 
 
 class OperationCall(Invocation):
-    """Sends any operation that the server has declared. Only those on tasks are known to be safe to repeat."""
+    """Sends any operation that the server has declared. Only those that it knows are safe to repeat."""
 
+    key: str | None = None  # the caller's own, for an operation that takes one
     _target: CallTarget  # of the latest attempt
 
     async def run(self, op: str, **operands: Any) -> Any:
@@ -35,7 +40,26 @@ class OperationCall(Invocation):
                 if update.kind == "result":
                     return update.data
 
+    async def listed(
+        self, op: str, member: str, required: Collection[str] = (), **operands: Any
+    ) -> AsyncGenerator[dict[str, Any], None]:
+        """The items of every page. `required` are the filters that the server must say it has applied."""
+        cursor = None
+        while True:
+            page = await self.run(op, cursor=cursor, **operands)
+            if not isinstance(page, dict) or not isinstance(page.get(member), list):
+                raise bad_reply(f"The agent's reply to {op} has no list of {member}.")
+            if ignored := [name for name in required if name not in (page.get("filters") or ())]:
+                detail = f"The server cannot filter {member} by {' or '.join(ignored)}, as it is too old."
+                raise Problem(501, f"{detail} Upgrade it, or leave that out.", code="not-implemented")
+            for item in page[member]:
+                yield item
+            if (cursor := page.get("next")) is None:
+                return
+
     def events(self, op: str, operands: Mapping[str, Any]) -> AsyncGenerator[Update, None]:
+        keyed = meta_of({"idempotency_key": self.key or os.urandom(16).hex()}) if op in _KEYED else {}
+
         def plan(target: CallTarget, route: Route) -> tuple[ClientRequest, bool]:
             self._target = target
             meta = {name: text for name, text in self.meta.items() if name not in _NOT_FOR_OPERATIONS}
@@ -44,8 +68,9 @@ class OperationCall(Invocation):
                 for name, value in operands.items()
                 if value is not None
             }
-            request = ClientRequest(target.agent, None, meta, op, operands=given, eventful=op == "task.watch")
-            return request, op in ROUTES
+            eventful = op == "task.watch"
+            request = ClientRequest(target.agent, None, meta | keyed, op, operands=given, eventful=eventful)
+            return request, op in _REPEATABLE
 
         self.heard = False
         return self.updates(plan)
@@ -119,6 +144,9 @@ class Follower(OperationCall):
         task = await self._patiently("task.get")
         if (task.get("question") or {}).get("id") != question.get("id"):
             return  # the log also holds questions that were answered long ago
+        if question.get("scope") is not None:  # it is for somebody else
+            await self.notify(self.options.get("on_approval"), question_of(question))
+            return
         refusal = None
         for _ in range(MOST_ASKINGS):
             data = await self.ask(question, refusal)

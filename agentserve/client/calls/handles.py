@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, TypeVar, Unpack, overload
 
 from agentserve.client.calls import payloads, results
 from agentserve.client.calls.following import Follower
+from agentserve.client.calls.invocation import is_passing
 from agentserve.client.messages import Update
 from agentserve.client.options import Options
 from agentserve.client.uris import AgentUri
 from agentserve.core.problems import Problem
 
 T = TypeVar("T")
-# Takes one operation's options, and whether the task's server has been reached before.
-Follow = Callable[[Options, bool], Follower]
+# Takes a task's id, one operation's options, and whether the task's server has been reached before.
+Follow = Callable[[str, Options, bool], Follower]
 
 
 class TaskHandle:
@@ -66,15 +68,46 @@ class TaskHandle:
         """The task's log with no gap and no repeat, ending with its `result` or `error`."""
         return self._follower(options).log(after)
 
-    async def answer(self, data: Any, question: str | None = None) -> dict[str, Any]:
-        """Answer the question of that id, or else the one that is open now. Raises `conflict` if none is."""
-        if question is None:
+    async def question(self) -> dict[str, Any]:
+        """The question that is open now, also for an approver. Raises `conflict` if none is."""
+        try:
             task = await self.get()
-            if not task.get("question"):
-                raise Problem.of("conflict", f"The task is {task['status']}, and has no open question.")
-            question = task["question"]["id"]
+        except Problem as problem:
+            if problem.status in (403, 404) and (listed := await self._listed_question()):
+                return listed
+            raise
+        if not task.get("question"):
+            raise Problem.of("conflict", f"The task is {task['status']}, and has no open question.")
+        return dict(task["question"])
+
+    async def answer(self, data: Any, question: str | None = None) -> dict[str, Any] | Any:
+        """Answer the question of that id, or else the one that is open now. Raises `conflict` if none is.
+
+        Returns the task's record, or None to an approver, who may not see it.
+        """
+        if question is None:
+            question = (await self.question())["id"]
         text = payloads.encode(data, "The answer", self._follower({}).limit)
         return await self._operate("task.answer", question=question, data=text)
+
+    async def signal(
+        self, name: str, data: Any = None, *, idempotency_key: str | None = None
+    ) -> dict[str, Any] | Any:
+        """Send a signal that the task's skill declares. A repeat with the same key sends no second one.
+
+        Returns the task's record, or None to a caller who is admitted by the signal's scope alone.
+        """
+        text = payloads.encode(data, "The signal", self._follower({}).limit)
+        return await self._operate("task.signal", idempotency_key, name=name, data=text)
+
+    async def steps(self) -> list[dict[str, Any]]:
+        """The task's steps, in the order in which they began. An operator also gets results and errors."""
+        return [step async for step in self._follower({}).listed("task.steps", "steps", task=self.id)]
+
+    async def retry(self, from_step: str | None = None, *, idempotency_key: str | None = None) -> TaskHandle:
+        """A new task that carries on where this one failed. `from_step`, an id or a name, is for operators."""
+        task = await self._operate("task.retry", idempotency_key, **{"from": from_step})
+        return TaskHandle(self.uri, task["id"], self._follow, known=True)
 
     async def cancel(self) -> dict[str, Any]:
         """Stop the task, and return its record. Raises `conflict` if it has ended some other way."""
@@ -84,10 +117,23 @@ class TaskHandle:
         """Erase the task, stopping it if it still runs."""
         await self._operate("task.delete")
 
-    async def _operate(self, op: str, **operands: Any) -> dict[str, Any]:
-        outcome: dict[str, Any] = await self._follower({}).run(op, task=self.id, **operands)
+    async def _listed_question(self) -> dict[str, Any] | None:
+        try:
+            async with contextlib.aclosing(self._follower({}).listed("question.list", "questions")) as listed:
+                async for question in listed:
+                    if question.get("task") == self.id:
+                        return {name: question[name] for name in question if name not in ("task", "asker")}
+        except Problem as problem:
+            if is_passing(problem):  # any other says that this caller, or this server, has no such list
+                raise
+        return None
+
+    async def _operate(self, op: str, key: str | None = None, /, **operands: Any) -> dict[str, Any]:
+        operation = self._follower({})
+        operation.key = key
+        outcome: dict[str, Any] = await operation.run(op, task=self.id, **operands)
         self._known = True
         return outcome
 
     def _follower(self, options: Options) -> Follower:
-        return self._follow(options, self._known)
+        return self._follow(self.id, options, self._known)

@@ -152,8 +152,8 @@ class Invocation:
                 f"The skill asks {str(data.get('text'))[:200]!r}. Pass on_ask= to answer its questions.",
                 question=dict(data),
             )
-        question = Question(data.get("id", ""), str(data.get("text")), data.get("schema") or {}, refusal)
-        return payloads.encode(await self.notify(on_ask, question), "The answer", self.limit)
+        answer = await self.notify(on_ask, question_of(data, refusal))
+        return payloads.encode(answer, "The answer", self.limit)
 
     def _needs_two_way(self, target: CallTarget) -> bool:
         return False
@@ -195,6 +195,11 @@ class Invocation:
 
     def _was_turned_away(self, problem: Problem) -> bool:
         return problem.code == "unauthenticated" and not self.heard and self.keyring.renew()
+
+
+def question_of(data: Mapping[str, Any], refusal: Problem | None = None) -> Question:
+    text, schema = str(data.get("text")), data.get("schema") or {}
+    return Question(data.get("id", ""), text, schema, refusal, data.get("scope"))
 
 
 def is_passing(problem: Problem) -> bool:

@@ -32,6 +32,13 @@ def encode(value: Any, what: str, limit: int) -> bytes:
     return text
 
 
+def encode_params(params: Any, limit: int) -> bytes:
+    text = encode(params, "The input", limit)
+    if text[:1] != b"{":
+        raise Problem.of("malformed", "Parameters travel by name: give them as a mapping.")
+    return text
+
+
 def separate_inputs(params: Any, inputs: Inputs | None) -> tuple[Any, Inputs | None]:
     """A parameter that is an iterator is the call's input stream."""
     if params is None:

@@ -30,9 +30,7 @@ class SkillCall(Invocation):
     ) -> None:
         super().__init__(locator, uri, options, limit)
         params, inputs = payloads.separate_inputs(params, options.get("inputs"))
-        self._params = payloads.encode(params, "The input", limit)
-        if self._params[:1] != b"{":
-            raise Problem.of("malformed", "Parameters travel by name: give them as a mapping.")
+        self._params = payloads.encode_params(params, limit)
         if inputs is not None:
             self.inputs = payloads.InputStream(inputs, limit)
         self._invites = options.get("on_ask") is not None and options.get("invite_questions", True)
