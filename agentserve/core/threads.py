@@ -22,7 +22,7 @@ _Tokens = dict[contextvars.ContextVar[Any], contextvars.Token[Any]]
 _IDLE_SECONDS = 30
 # A thread that has waited on the loop for this long lends its place to another call.
 _LEND_AFTER_SECONDS = 0.02
-# How long one with an open dependency waits to have it back, since the others may be blocked on that dependency.
+# How long one with an open dependency waits for a place, since the others may be blocked on that dependency.
 _OVERDRAW_AFTER_SECONDS = 1.0
 _UNSET = object()
 
@@ -46,6 +46,8 @@ class ThreadPool:
     def __init__(self, size: int) -> None:
         # A task sets its own, for all that it runs and calls, so that it takes none from direct calls.
         self.places = contextvars.ContextVar[Places]("places", default=asyncio.Semaphore(size))  # noqa: B039
+        # Set while a call has an open dependency, for its steps and its own calls too.
+        self.holding = contextvars.ContextVar("holding", default=False)
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._idle = threading.Semaphore(0)
 
@@ -56,7 +58,7 @@ class ThreadPool:
 
         `before` is awaited once the function has its place.
         """
-        place = _Place(self.places.get())
+        place = _Place(self.places.get(), self.holding.get())
         try:
             await place.take()
             if before is not None:
@@ -122,7 +124,8 @@ class ReservedThread:
 
     def __init__(self, pool: ThreadPool) -> None:
         self._pool = pool
-        self._place = _Place(pool.places.get())
+        self._place = _Place(pool.places.get(), pool.holding.get())
+        self.has_entered = False  # a context manager, so there is clean-up to come
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self.latest: _Job | None = None
         self._abandoned = False  # a function is still running, and nobody waits for it
@@ -165,13 +168,13 @@ class ReservedThread:
             )  # first, since a cancel cannot stop the thread from entering
 
         await self.run(enter, before=push_exit)
-        self._place.patience = _OVERDRAW_AFTER_SECONDS
+        self.has_entered = self._place.holding = True
         return entered[0]
 
     def finish(self) -> None:
         """Say that nothing but clean-up is to come, which frees the place, and the thread if there is none."""
         self._place.close()
-        if self._place.patience is None:
+        if not self.has_entered:
             self.close()
 
     def close(self) -> None:
@@ -228,21 +231,21 @@ class _Place:
     """One thread's claim on `Places`, which it may leave and take again."""
 
     optional = False  # it goes on without
-    patience: float | None = None  # seconds of waiting after which it becomes so
     _held = False
     _closed = False  # a context may outlive its function, and must then take no place
 
-    def __init__(self, places: Places) -> None:
+    def __init__(self, places: Places, holding: bool) -> None:
+        self.holding = holding  # so it waits only for a time, and is optional after that
         self._places = places
 
     async def take(self) -> None:
         if self._held or self.optional or self._closed:
             return
-        if self.patience is None:
+        if not self.holding:
             await self._places.acquire()
         else:
             try:
-                async with asyncio.timeout(self.patience):
+                async with asyncio.timeout(_OVERDRAW_AFTER_SECONDS):
                     await self._places.acquire()
             except TimeoutError:
                 self.optional = True

@@ -158,6 +158,23 @@ async def test_a_call_that_lent_its_place_goes_on_although_all_others_wait_for_i
     assert await asyncio.gather(call(), call(), call()) == ["done"] * 3
 
 
+async def test_so_do_its_steps(direct, monkeypatch):
+    monkeypatch.setattr(threads, "_OVERDRAW_AFTER_SECONDS", 0.01)
+    only_connection, blocked = threading.Lock(), []
+
+    def connection():
+        blocked.append(only_connection.locked())
+        with only_connection:
+            yield
+
+    async def use(ctx: Context, _: Annotated[None, Depends(connection)]) -> str:
+        await until(lambda: True in blocked)
+        return await ctx.step("query", str, "done")
+
+    call = await direct(use, threads=1)
+    assert await asyncio.gather(call(), call(), call()) == ["done"] * 3
+
+
 async def test_a_dependencys_context_lends_the_skills_place_and_outlasts_a_cancel():
     log, asked = [], asyncio.Event()
 

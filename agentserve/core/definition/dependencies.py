@@ -135,6 +135,7 @@ class Injection:
     def __init__(self, context: Context, stack: AsyncExitStack, pool: ThreadPool) -> None:
         self._context = context
         self._stack = stack
+        self._pool = pool
         self._made: dict[int, Any] = {}
         self.thread = ReservedThread(pool)
         stack.callback(self.thread.close)
@@ -157,6 +158,8 @@ class Injection:
                 self.thread,
             )
             CURRENT.set(context)  # the thread's own must not reach other threads by way of the loop
+            if self.thread.has_entered:
+                self._pool.holding.set(True)
         return self._made[key]
 
 
