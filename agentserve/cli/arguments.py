@@ -5,13 +5,20 @@ from __future__ import annotations
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from agentserve.cli.output import as_usage
 from agentserve.cli.stdin import Stdin
 from agentserve.client.calls.payloads import from_text
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import saved
+
+Items = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[PARAMS]...", help="name=text, name:=json, a JSON file, or - for stdin."),
+]
 
 
 class ShellArguments:

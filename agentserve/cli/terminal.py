@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import typer
@@ -25,6 +26,9 @@ Answers = Annotated[
 ]
 Raw = Annotated[bool, typer.Option("--raw", help="Print text as it is, and not as JSON.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
+Limit = Annotated[int, typer.Option(min=0, help="The most to list; 0 lists all.")]
+IdempotencyKey = Annotated[str | None, typer.Option(help="A repeat gets the first outcome.")]
+Item = dict[str, Any]
 
 _YES_OR_NO = {"y": True, "yes": True, "n": False, "no": False}
 _BROKEN_PIPE = 141  # as if by SIGPIPE
@@ -57,6 +61,7 @@ class Terminal:
         return {
             "on_progress": None if self._quiet else self._show_progress,
             "on_ask": self._ask,
+            "on_approval": self._note_approval,
             "on_task": self._note_task,
             "on_restart": lambda: self.note("The task restarted, and its output starts again."),
         }
@@ -72,7 +77,7 @@ class Terminal:
     def show(self, value: Any, one_line: bool = False) -> None:
         if sys.stdout.isatty():
             self._clear_bar()
-        try:
+        with _until_the_reader_leaves():
             if self._raw and isinstance(value, str):
                 _print_raw(value)
             elif one_line or self._as_json:
@@ -81,9 +86,27 @@ class Terminal:
             else:
                 print_json(value)
             sys.stdout.flush()
-        except BrokenPipeError:  # as after `| head`; leaving cancels the call
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            raise typer.Exit(_BROKEN_PIPE) from None
+
+    async def show_each(
+        self, items: AsyncGenerator[Item, None], line: Callable[[Item], str], limit: int, if_none: str
+    ) -> None:
+        """A line for each, or JSON. A `limit` of 0 is none."""
+        count = 0
+        async with contextlib.aclosing(items):
+            async for item in items:
+                if count == limit != 0:
+                    self.note(f"There are more than {limit}. Raise --limit.")
+                    return
+                count += 1
+                self.show_line(item, line)
+        if not count:
+            self.note(if_none)
+
+    def show_line(self, item: Item, line: Callable[[Item], str]) -> None:
+        if self._as_json:
+            return self.show(item)
+        with _until_the_reader_leaves():
+            print(printable(line(item).rstrip()), flush=True)
 
     def note(self, text: str, event: str = "note") -> None:
         if not self._quiet:
@@ -96,6 +119,9 @@ class Terminal:
     def _note_task(self, task: str) -> None:
         self.task = task
         self.note(task if self._as_json else f"task {task}", "task")
+
+    def _note_approval(self, question: Question) -> None:
+        self.note(f"Waiting for another caller with the scope {question.scope}: {question.text}", "approval")
 
     def _show_progress(self, progress: Progress) -> None:
         done, total, message = progress.done, progress.total, printable(progress.message or "")
@@ -129,6 +155,15 @@ class Terminal:
             self._bar = None
 
 
+@contextlib.contextmanager
+def _until_the_reader_leaves() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:  # as after `| head`; leaving cancels the call
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise typer.Exit(_BROKEN_PIPE) from None
+
+
 def _print_raw(text: str) -> None:
     try:
         print("\n".join(map(printable, text.split("\n"))) if sys.stdout.isatty() else text)
@@ -137,9 +172,20 @@ def _print_raw(text: str) -> None:
 
 
 def answer_of(text: str, schema: Any) -> Any:
-    if isinstance(schema, dict) and schema.get("type") == "boolean" and text.strip().lower() in _YES_OR_NO:
+    if _is_yes_or_no(schema) and text.strip().lower() in _YES_OR_NO:
         return _YES_OR_NO[text.strip().lower()]
     return value_of(text, schema)
+
+
+def _is_yes_or_no(schema: Any) -> bool:
+    """An approval takes a boolean, or an object with a note."""
+    if not isinstance(schema, dict):
+        return False
+    forms = schema["anyOf"] if isinstance(schema.get("anyOf"), list) else [schema]
+    kinds = [
+        form.get("type", "object" if "$ref" in form else None) for form in forms if isinstance(form, dict)
+    ]
+    return kinds in (["boolean"], ["boolean", "object"])
 
 
 def _hint(schema: Any) -> str:
@@ -149,7 +195,7 @@ def _hint(schema: Any) -> str:
     if isinstance(schema.get("properties"), dict):
         return f" [JSON with {', '.join(schema['properties'])}]"
     kind = schema.get("type", "string")
-    return "" if kind == "string" else " [y/n]" if kind == "boolean" else f" [{kind}]"
+    return " [y/n]" if _is_yes_or_no(schema) else "" if kind == "string" else f" [{kind}]"
 
 
 def _started_bar() -> rich.progress.Progress:

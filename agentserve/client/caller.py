@@ -93,7 +93,7 @@ class Caller:
 
         An operator may give another `owner`, or `*`. `since` and `until` bound the time of creation.
         """
-        listing = self._operation(uri, options)
+        listing = self._operation(uri, options, unlisted=owner is not None or parent is not None)
         filters = _named_in(uri, await listing.locate())
         filters |= {"status": status, "labels": dict(labels) if labels else None}
         # The first release ignores these, and would pass off all the caller's tasks as the ones asked for.
@@ -105,7 +105,7 @@ class Caller:
 
     def questions(self, uri: Uri, **options: Unpack[Options]) -> AsyncGenerator[dict[str, Any], None]:
         """The open questions that the caller may answer, at every agent of that server. Each names its `task`."""
-        return self._operation(uri, options).listed("question.list", "questions")
+        return self._operation(uri, options, unlisted=True).listed("question.list", "questions")
 
     async def schedule(
         self,
@@ -144,7 +144,7 @@ class Caller:
         self, uri: Uri, *, owner: str | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[dict[str, Any], None]:
         """The caller's schedules at an agent, or at one of its skills. An operator may give `owner="*"`."""
-        listing = self._operation(uri, options)
+        listing = self._operation(uri, options, unlisted=owner is not None)
         filters = _named_in(uri, await listing.locate())
         async with aclosing(listing.listed("schedule.list", "schedules", owner=owner, **filters)) as listed:
             async for schedule in listed:
@@ -152,13 +152,13 @@ class Caller:
 
     async def get_schedule(self, uri: Uri, schedule_id: str, **options: Unpack[Options]) -> dict[str, Any]:
         """A schedule's record, with its `next` firing and its latest `task`."""
-        operation = self._operation(uri, options)
+        operation = self._operation(uri, options, unlisted=True)
         schedule: dict[str, Any] = await operation.run("schedule.get", schedule=schedule_id)
         return schedule
 
     async def delete_schedule(self, uri: Uri, schedule_id: str, **options: Unpack[Options]) -> None:
         """Erase a schedule. The tasks that it has made go on."""
-        await self._operation(uri, options).run("schedule.delete", schedule=schedule_id)
+        await self._operation(uri, options, unlisted=True).run("schedule.delete", schedule=schedule_id)
 
     async def resolve(self, uri: Uri, **options: Unpack[Options]) -> Resolution:
         """Where the URI leads, with the agent's descriptor. Nothing is called. Raises a ResolutionError."""
@@ -188,8 +188,10 @@ class Caller:
 
         return TaskHandle(uri, task_id, follow, known=submitted is not None)
 
-    def _operation(self, uri: Uri, options: Options) -> OperationCall:
-        return OperationCall(self._locator, uri, self._options_for(options), self._max_message)
+    def _operation(self, uri: Uri, options: Options, unlisted: bool = False) -> OperationCall:
+        operation = OperationCall(self._locator, uri, self._options_for(options), self._max_message)
+        operation.tries_unlisted = unlisted
+        return operation
 
     def _begin(self, uri: Uri, params: Any, options: Options) -> SkillCall:
         return SkillCall(self._locator, uri, params, self._options_for(options), self._max_message)

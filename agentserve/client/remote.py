@@ -7,17 +7,19 @@ import importlib
 from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from agentserve.client.calls.credentials import Keyring
 from agentserve.client.calls.routes import CallTarget, Route
 from agentserve.client.connectors.dialling import Dialling
-from agentserve.client.errors import NoTransport
+from agentserve.client.errors import AgentNotFound, NoTransport
 from agentserve.client.messages import Connector, Unreachable, client_closed
 from agentserve.client.net.web import request
 from agentserve.client.options import Options, transports_of
-from agentserve.client.resolution import Endpoint, Resolution, origin_of
+from agentserve.client.resolution import BINDINGS, Endpoint, Resolution, origin_of
 from agentserve.client.resolving.documents import member
 from agentserve.client.resolving.resolver import Resolver
+from agentserve.client.resolving.targets import Target, names_in
 from agentserve.client.uris import AgentUri
 from agentserve.core.background import TaskSet
 from agentserve.core.problems import quoted
@@ -61,6 +63,25 @@ class RemoteLocator:
         if not wanted and routes[0].binding == "https":
             target.upgrade = self._upgrade(found, endpoints[0], routes[0], target)
         return target
+
+    async def locate_server(
+        self, uri: str | AgentUri, unlisted: AgentNotFound, options: Options, keyring: Keyring
+    ) -> CallTarget:
+        parsed, registry = AgentUri.parse(uri), str(unlisted.extensions.get("url"))
+        root, listed, _ = registry.partition("/.well-known/agents.json")
+        # Only a descriptor tells where the other bindings are.
+        urls = {"https": root, "wss": f"ws{root.removeprefix('http')}/ws"}
+        wanted = transports_of(options.get("transport") or list(urls))
+        bindings = [name for name in wanted if name in urls and BINDINGS.get(parsed.binding or name) == name]
+        if not (listed and bindings) or self.resolver.documents.signed_only:
+            raise unlisted
+        prefix = [name for name in urlsplit(root).path.split("/") if name]
+        origin, named = self.resolver.origin(uri), Target.read(names_in(parsed)[len(prefix) :])
+        if named is None or origin_of(root) != origin:
+            raise unlisted
+        own = await keyring.for_origin(origin)
+        routes = [Route(name, partial(self._connector, Endpoint(name, urls[name])), own) for name in bindings]
+        return CallTarget(named.key, named.skill, routes)
 
     def forget(self, uri: str | AgentUri) -> None:
         self.resolver.forget(uri)

@@ -7,8 +7,6 @@ import pytest
 from agentserve import Agent, Context, Principal, Signal
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.raw_frames
-
 CALLERS = {
     "ann": Principal("ann", ["refunds:approve", "refunds:ask"], tenant="acme"),
     "bob": Principal("bob", ["refunds:ask"], tenant="acme"),

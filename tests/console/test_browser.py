@@ -12,6 +12,7 @@ from playwright.async_api import async_playwright, expect
 
 from agentserve import Agent, Context, Principal, skill
 from agentserve.registry.agent import agents as registry_agents
+from tests.support import refunds
 from tests.support.emitting import shop
 from tests.support.fixtures.registry import ADMIN, record
 from tests.support.sample import sample_agent
@@ -21,6 +22,11 @@ from tests.support.wires.http import http_client
 pytestmark = pytest.mark.slow
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
+NOTING_SOCKETS = """() => {
+    const send = WebSocket.prototype.send;
+    window.sockets = new Set();
+    WebSocket.prototype.send = function (text) { window.sockets.add(this); send.call(this, text); };
+}"""
 expect.set_options(timeout=30_000)
 
 
@@ -224,3 +230,35 @@ async def test_it_follows_a_restart_and_keeps_what_was_typed(visit, serve):
     await expect(page.get_by_role("link", name="added")).to_be_visible()
     await button(page, "Call").click()
     await expect(page.get_by_label("Result")).to_have_text('"kept"')
+
+
+async def test_an_owner_waits_through_a_lost_connection_for_an_approver(visit):
+    page = await visit(refunds.shop(), no_tls=True)
+    await page.evaluate(NOTING_SOCKETS)
+    await sign_in(page, "ann")
+    await choose(page, "refund")
+    await button(page, "Call").click()
+    waiting = page.get_by_text("Waiting for another caller with the scope refunds:approve: Refund?")
+    await expect(waiting).to_be_visible()
+    await expect(button(page, "Approve")).to_have_count(0)
+
+    other = await page.context.browser.new_page()
+    await other.goto(f"{page.server.addresses.http}/console/#tasks")
+    await sign_in(other, "meg")
+    await expect(other.get_by_text("ann asks: Refund?")).to_be_visible()
+    await other.get_by_label("Note").fill("Too old.")
+    await page.evaluate("window.sockets.forEach((socket) => socket.close())")
+    await button(other, "Deny").click()
+    await expect(other.get_by_text("Denied: Refund?")).to_be_visible()
+    await expect(page.get_by_label("Result")).to_contain_text("Too old.")
+
+    await choose(page, "collect")
+    await button(page, "Call").click()
+    await expect(page.get_by_role("link", name="task …")).to_be_visible()
+
+    async def is_listed():
+        await choose(page, "refund")
+        await choose(page, "Tasks")
+        return "signal note" in (text := await page.locator("table").inner_text()) and text
+
+    assert "7 tokens in, 3 out, cost 0.25" in await until(is_listed)

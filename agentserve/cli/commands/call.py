@@ -7,20 +7,15 @@ from typing import Annotated, Any
 
 import typer
 
-from agentserve.cli.arguments import ShellArguments, input_stream, items_from
+from agentserve.cli.arguments import Items, ShellArguments, input_stream, items_from
 from agentserve.cli.connecting import with_client
 from agentserve.cli.output import AsJson
 from agentserve.cli.stdin import Stdin
-from agentserve.cli.terminal import Answers, Quiet, Raw, Terminal
+from agentserve.cli.terminal import Answers, IdempotencyKey, Quiet, Raw, Terminal
 from agentserve.client.client import Client
 from agentserve.client.options import Options
 from agentserve.client.resolving.documents import member
 from agentserve.client.uris import AgentUri
-
-Items = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[PARAMS]...", help="name=text, name:=json, a JSON file, or - for stdin."),
-]
 
 
 @with_client
@@ -34,7 +29,7 @@ async def command(
     ] = None,
     answer: Answers = None,
     detach: Annotated[bool, typer.Option("--detach", help="Make it a task, print that, and leave.")] = False,
-    idempotency_key: Annotated[str | None, typer.Option(help="A repeat gets the first outcome.")] = None,
+    idempotency_key: IdempotencyKey = None,
     webhook: Annotated[str | None, typer.Option(metavar="URL", help="Where a task's events go.")] = None,
     raw: Raw = False,
     quiet: Quiet = False,

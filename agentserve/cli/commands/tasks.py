@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from typing import Annotated, Any
 
 import typer
 
 from agentserve.cli.arguments import pairs_of
 from agentserve.cli.connecting import with_client
-from agentserve.cli.output import AsJson, printable
+from agentserve.cli.output import AsJson
 from agentserve.cli.stdin import Stdin
-from agentserve.cli.terminal import Answers, Quiet, Raw, Terminal, answer_of
+from agentserve.cli.terminal import Answers, IdempotencyKey, Item, Limit, Quiet, Raw, Terminal, answer_of
 from agentserve.client.client import Client
 from agentserve.client.uris import AgentUri
 from agentserve.core.problems import Problem
+from agentserve.core.values import saved
 
-app = typer.Typer(no_args_is_help=True, help="List, follow, answer, cancel and erase an agent's tasks.")
+app = typer.Typer(
+    no_args_is_help=True, help="List, follow, answer, signal, retry, cancel and erase an agent's tasks."
+)
 
 TaskId = Annotated[str, typer.Argument(metavar="ID", help="The task's id.", show_default=False)]
+QuestionId = Annotated[str | None, typer.Option(metavar="ID", help="Default: the open one.")]
+Note = Annotated[str | None, typer.Option(metavar="TEXT", help="A reason, which the skill is given.")]
 
 
 @app.command("list")
@@ -30,25 +36,19 @@ async def list_tasks(
     label: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Such as session.id=7.")
     ] = None,
-    limit: Annotated[int, typer.Option(min=0, help="The most to list; 0 lists all.")] = 50,
+    owner: Annotated[str | None, typer.Option(help="A subject, or * for everyone. For operators.")] = None,
+    parent: Annotated[str | None, typer.Option(metavar="ID", help="The children of that task.")] = None,
+    since: Annotated[str | None, typer.Option(metavar="TIME", help="Created at or after; ISO 8601.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="Created before.")] = None,
+    limit: Limit = 50,
     as_json: AsJson = False,
 ) -> None:
     """Your tasks at an agent or one of its skills, newest first."""
-    terminal, count = _terminal(as_json), 0
-    async with contextlib.aclosing(
-        client.tasks(uri, status=status, labels=pairs_of(label, "--label"))
-    ) as tasks:
-        async for task in tasks:
-            if count == limit != 0:
-                terminal.note(f"There are more than {limit}. Raise --limit.")
-                return
-            count += 1
-            if as_json:
-                terminal.show(task)
-            else:
-                print(printable(f"{task['id']}  {task['status']:<14}  {task['created']}  {_subject(task)}"))
-    if not count:
-        terminal.note("There are no such tasks.")
+    labels = pairs_of(label, "--label")
+    tasks = client.tasks(
+        uri, status=status, labels=labels, owner=owner, parent=parent, since=since, until=until
+    )
+    await _terminal(as_json).show_each(tasks, _task_line, limit, "There are no such tasks.")
 
 
 @app.command("get")
@@ -100,14 +100,93 @@ async def answer(
     uri: AgentUri,
     task: TaskId,
     value: Annotated[str, typer.Argument(help="Text, or JSON if the question takes no text.")],
-    question: Annotated[str | None, typer.Option(metavar="ID", help="Default: the open one.")] = None,
+    question: QuestionId = None,
     as_json: AsJson = False,
 ) -> None:
     """Answer a task's question."""
     handle = client.task(uri, task)
-    asked = (await handle.get()).get("question") or {}
-    record = await handle.answer(answer_of(value, asked.get("schema")), question or asked.get("id"))
-    _terminal(as_json).show(record)
+    try:
+        asked = await handle.question()
+    except Problem as problem:
+        if question is None or problem.status not in (404, 409):
+            raise
+        asked = {}  # it may be closed, and the same answer again is no fault
+    data = answer_of(value, asked.get("schema"))
+    _terminal(as_json).show(await handle.answer(data, question or asked["id"]))
+
+
+@app.command("approve")
+@with_client
+async def approve(
+    client: Client,
+    uri: AgentUri,
+    task: TaskId,
+    note: Note = None,
+    question: QuestionId = None,
+    as_json: AsJson = False,
+) -> None:
+    """Give the approval that a task waits for."""
+    _terminal(as_json).show(await client.task(uri, task).answer(_verdict(True, note), question))
+
+
+@app.command("deny")
+@with_client
+async def deny(
+    client: Client,
+    uri: AgentUri,
+    task: TaskId,
+    note: Note = None,
+    question: QuestionId = None,
+    as_json: AsJson = False,
+) -> None:
+    """Refuse the approval that a task waits for."""
+    _terminal(as_json).show(await client.task(uri, task).answer(_verdict(False, note), question))
+
+
+@app.command("signal")
+@with_client
+async def signal(
+    client: Client,
+    uri: AgentUri,
+    task: TaskId,
+    name: Annotated[str, typer.Argument(help="One that the task's skill declares.")],
+    value: Annotated[str, typer.Argument(help="JSON. Anything else is sent as text.")] = "null",
+    idempotency_key: IdempotencyKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Send a task a signal."""
+    data: Any = value
+    with contextlib.suppress(Problem):
+        data = saved.read_json(value.encode(errors="surrogateescape"), "The value", finite=True)
+    _terminal(as_json).show(await client.task(uri, task).signal(name, data, idempotency_key=idempotency_key))
+
+
+@app.command("steps")
+@with_client
+async def steps(client: Client, uri: AgentUri, task: TaskId, as_json: AsJson = False) -> None:
+    """List a task's steps, in the order in which they began."""
+    terminal, found = _terminal(as_json), await client.task(uri, task).steps()
+    for step in found:
+        terminal.show_line(step, _step_line)
+    if not found:
+        terminal.note("The task has no steps.")
+
+
+@app.command("retry")
+@with_client
+async def retry(
+    client: Client,
+    uri: AgentUri,
+    task: TaskId,
+    from_step: Annotated[
+        str | None, typer.Option("--from", metavar="STEP", help="A step's id or name. For operators.")
+    ] = None,
+    idempotency_key: IdempotencyKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Carry on from a task's failure in a new task, and print its record."""
+    again = await client.task(uri, task).retry(from_step, idempotency_key=idempotency_key)
+    _terminal(as_json).show(await again.get())
 
 
 @app.command("cancel")
@@ -128,6 +207,30 @@ def _terminal(as_json: bool) -> Terminal:
     return Terminal(Stdin(), as_json)
 
 
-def _subject(task: dict[str, Any]) -> str:
-    question = task.get("question")
-    return f"{task['agent']}/{task['skill']}" + (f"  asks: {question['text']}" if question else "")
+def _verdict(approved: bool, note: str | None) -> Any:
+    return approved if note is None else {"approved": approved, "note": note}
+
+
+def _task_line(task: Item) -> str:
+    parts = [task["id"], f"{task['status']:<14}", task["created"], f"{task['agent']}/{task['skill']}"]
+    if task.get("owner"):
+        parts.append(f"of {task['owner']}")
+    if question := task.get("question"):
+        asked = f" a caller with {question['scope']}" if question.get("scope") else ""
+        parts.append(f"asks{asked}: {question['text']}")
+    if waiting := task.get("waiting"):
+        until = waiting.get("until") and f"until {waiting['until']}"
+        parts.append(" ".join(filter(None, ["waits for:", waiting["for"], waiting.get("name"), until])))
+    if usage := task.get("usage"):
+        tokens = f"{usage.get('input_tokens', 0)} tokens in, {usage.get('output_tokens', 0)} out"
+        parts.append(f"used: {tokens}" + (f", cost {usage['cost']}" if usage.get("cost") else ""))
+    return "  ".join(parts)
+
+
+def _step_line(step: Item) -> str:
+    parts = [step["id"], f"{step['status']:<9}", f"{step['started'] or '':<24}", step["name"]]
+    if step["attempts"] > 1:
+        parts.append(f"({step['attempts']} attempts)")
+    if step.get("error"):
+        parts.append(f"error: {json.dumps(step['error'], ensure_ascii=False)}")
+    return "  ".join(parts)

@@ -8,8 +8,9 @@ from collections.abc import AsyncGenerator, Collection, Mapping
 from time import monotonic
 from typing import Any
 
-from agentserve.client.calls.invocation import MOST_ASKINGS, Invocation, is_passing, question_of
-from agentserve.client.calls.routes import CallTarget, Locator, Route
+from agentserve.client.calls.invocation import MOST_ASKINGS, Invocation, Plan, is_passing, question_of
+from agentserve.client.calls.routes import CallTarget, Locator, Route, ServerLocator
+from agentserve.client.errors import AgentNotFound
 from agentserve.client.messages import ClientRequest, Update, bad_reply
 from agentserve.client.options import Options, meta_of
 from agentserve.client.uris import AgentUri
@@ -32,7 +33,30 @@ class OperationCall(Invocation):
     """Sends any operation that the server has declared. Only those that it knows are safe to repeat."""
 
     key: str | None = None  # the caller's own, for an operation that takes one
+    # Set if it may go to a private agent's server, for an approver or an operator who cannot list that agent.
+    tries_unlisted = False
+    _unlisted: AgentNotFound | None = None
     _target: CallTarget  # of the latest attempt
+
+    async def locate(self) -> CallTarget:
+        self._unlisted = None
+        try:
+            return await super().locate()
+        except AgentNotFound as error:
+            if not (self.tries_unlisted and isinstance(self._locator, ServerLocator)):
+                raise
+            self._unlisted = error
+            return await self.within(self._locator.locate_server(self.uri, error, self.options, self.keyring))
+
+    async def updates(self, plan: Plan) -> AsyncGenerator[Update, None]:
+        try:
+            async with contextlib.aclosing(super().updates(plan)) as updates:
+                async for update in updates:
+                    yield update
+        except Problem as problem:
+            if self._unlisted is not None and not self.heard and problem.status in (401, 404, 405):
+                raise self._unlisted from None  # it is as likely that the agent's name is wrong
+            raise
 
     async def run(self, op: str, **operands: Any) -> Any:
         async with contextlib.aclosing(self.events(op, operands)) as updates:
@@ -78,6 +102,8 @@ class OperationCall(Invocation):
 
 class Follower(OperationCall):
     """`known` says that the task's server has been reached before, and so is worth waiting for."""
+
+    tries_unlisted = True
 
     def __init__(
         self, locator: Locator, uri: str | AgentUri, options: Options, limit: int, task: str, known: bool
@@ -165,6 +191,7 @@ class Follower(OperationCall):
     async def _patiently(self, op: str, **operands: Any) -> Any:
         """An answer that a person took time over must not be lost to a restart."""
         operation = OperationCall(self._locator, self.uri, self.options, self.limit)
+        operation.tries_unlisted = True
         operation.deadline, started, failures = self.deadline, monotonic(), 0
         while True:
             try:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from agentserve.client.calls.credentials import Keyring
+from agentserve.client.errors import AgentNotFound
 from agentserve.client.messages import Connector
 from agentserve.client.options import Options
 from agentserve.client.resolution import Resolution
@@ -55,3 +56,11 @@ class Locator(Protocol):
 
     def forget(self, uri: str | AgentUri) -> None:
         """What `locate` gave has proved stale."""
+
+
+@runtime_checkable
+class ServerLocator(Protocol):
+    async def locate_server(
+        self, uri: str | AgentUri, unlisted: AgentNotFound, options: Options, keyring: Keyring
+    ) -> CallTarget:
+        """The server whose registry does not show the agent to this caller. Raises `unlisted` if there is no way."""

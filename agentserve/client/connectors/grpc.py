@@ -71,6 +71,12 @@ async def _connect(address: str, endpoint: Endpoint, dialling: Dialling) -> _Grp
     return link
 
 
+def _is_lost(error: grpc.aio.AioRpcError) -> bool:
+    """A bare INTERNAL is the library's own: a proxy has reset the stream, or a write has met its end."""
+    bare = all(key != statuses.DETAILS_KEY for key, _ in error.trailing_metadata() or ())
+    return error.code() in _LOST or (bare and error.code() is grpc.StatusCode.INTERNAL)
+
+
 def _credentials(dialling: Dialling) -> grpc.ChannelCredentials:
     roots = trusted_authorities(dialling.ca)
     chain, key = (
@@ -109,7 +115,7 @@ class _GrpcLink(FrameChannel[bytes]):
                 for call_id, update in updates:
                     await calls.receive(call_id, update)
         except grpc.aio.AioRpcError as error:
-            if error.code() in _LOST:
+            if _is_lost(error):
                 raise ConnectionResetError(error.details()) from error
             raise statuses.problem_of(error.code().name, error.details(), error.trailing_metadata()) from None
 

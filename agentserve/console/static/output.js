@@ -1,11 +1,13 @@
 // Shows one call's events as they arrive, and follows it on if it becomes a task.
 
-import { badge, el, form, link, problemView } from "./dom.js";
-import { field } from "./fields.js";
+import { badge, el, link, problemView } from "./dom.js";
 import { number, pretty } from "./json.js";
-import { operate, start } from "./server.js";
+import { questionForm } from "./questions.js";
+import { LOST, RETRY_MS, operate, start } from "./server.js";
 
 const MOST_CHUNKS = 5000;
+// A task outlasts its watch, which a proxy's idle limit or a restart may end.
+const PASSING = new Set([LOST.code, "unavailable", "interrupted"]);
 
 export class Output {
   #status = el("span", { role: "status" });
@@ -18,7 +20,9 @@ export class Output {
   #began = performance.now();
   #send = null;
   #task = null;
+  #seq = 0;
   #ended = false;
+  #left = false;
 
   element = el("div", {}, el("div", { class: "row" }, this.#status, this.#cancel), this.#progress, this.#chunks, this.#asking, this.#outcome);
 
@@ -39,7 +43,12 @@ export class Output {
 
   // A direct call is cancelled. A task goes on, and only its watch ends.
   leave() {
+    this.#left = true;
     if (!this.#ended) this.#send({ op: "cancel" });
+  }
+
+  #watchAgain() {
+    if (!this.#left) this.#send = start({ op: "task.watch", task: this.#task, after: this.#seq }, (event) => this.#take(event));
   }
 
   #requestCancel() {
@@ -54,6 +63,10 @@ export class Output {
 
   #take(frame) {
     const { data } = frame;
+    this.#seq = frame.seq ?? this.#seq;
+    if (this.#task && !this.#left && frame.event === "error" && frame.seq == null && PASSING.has(frame.code)) {
+      return setTimeout(() => this.#watchAgain(), RETRY_MS);
+    }
     switch (frame.event) {
       case "accepted": return this.follow(data.id);
       case "status": return this.#show(data.status);
@@ -85,24 +98,20 @@ export class Output {
     }
   }
 
-  #ask({ id, text, schema }) {
-    const answer = field(text, schema, schema, true);
-    const submit = async () => {
-      try {
-        const members = { question: id, data: answer.read() ?? null };
-        if (this.#task) await operate("task.answer", { task: this.#task, ...members });
-        else this.#send({ op: "answer", ...members });
-        element.hidden = true; // kept, in case the answer is rejected
-        if (!this.#ended && !this.#task) this.#show("running");
-      } catch (problem) {
-        answer.complain(problem.detail);
-      }
+  #ask(question) {
+    const { id, text, scope } = question;
+    const send = async (data) => {
+      if (this.#task) await operate("task.answer", { task: this.#task, question: id, data });
+      else this.#send({ op: "answer", question: id, data });
+      shown.element.hidden = true; // kept, in case the answer is rejected
+      if (!this.#ended && !this.#task) this.#show("running");
     };
-    const element = form(submit, { class: "question" }, answer.element, el("button", { class: "primary" }, "Answer"));
-    this.#questions.set(id, { element, answer });
-    this.#asking.append(element);
+    const waiting = () => el("p", { class: "question" }, `Waiting for another caller with the scope ${scope}: ${text}`);
+    const shown = scope ? { element: waiting() } : questionForm(question, send);
+    this.#questions.set(id, shown);
+    this.#asking.append(shown.element);
     this.#show("input-required");
-    answer.input.focus();
+    shown.answer?.input.focus();
   }
 
   #reopen(problem) {

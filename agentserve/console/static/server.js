@@ -6,8 +6,8 @@ const base = new URL("../..", import.meta.url).href.replace(/\/$/, "");
 export const caller = { meta: {}, tenant: "" };
 
 const FINAL = new Set(["result", "accepted", "error"]);
-const LOST = { event: "error", detail: "The connection to the server was lost." };
-const RETRY_MS = 1000;
+export const LOST = { event: "error", code: "unreachable", detail: "The connection to the server was lost." };
+export const RETRY_MS = 1000;
 const listeners = new Map();
 let opening = null;
 let lastId = 0;

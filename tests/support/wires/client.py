@@ -10,7 +10,8 @@ from tests.support.wires import mqtt
 from tests.support.wires.base import BaseWire
 
 LOOPBACK = ["127.0.0.0/8", "::1/128"]
-_BY_HANDLE = {"task.get": "info", "task.cancel": "cancel", "task.delete": "delete"}
+_BY_HANDLE = {"task.get": "get", "task.cancel": "cancel", "task.delete": "delete"}
+_FILTERS = {"status", "labels", "owner", "parent", "since", "until"}
 
 
 class Accepted(Exception):
@@ -113,7 +114,7 @@ class ClientWire(BaseWire):
     async def _operate(self, call_id, uri, op, operands, options):
         if op == "describe":
             data = (await self.client.resolve(uri, **options)).descriptor
-        elif op == "task.list":
+        elif op == "task.list" and operands.keys() <= _FILTERS:  # its method has no pages
             data = {
                 "tasks": [task async for task in self.client.tasks(uri, **operands, **options)],
                 "next": None,
@@ -126,6 +127,19 @@ class ClientWire(BaseWire):
         elif op == "task.answer":
             task = self.client.task(uri, operands["task"], **options)
             data = await task.answer(operands.get("data"), operands.get("question"))
+        elif op == "task.signal":
+            task, key = (
+                self.client.task(uri, operands["task"], **options),
+                options["meta"].get("idempotency-key"),
+            )
+            data = await task.signal(operands["name"], operands.get("data"), idempotency_key=key)
+        elif op == "task.steps":
+            data = {"steps": await self.client.task(uri, operands["task"], **options).steps(), "next": None}
+        elif op == "task.retry":
+            again = await self.client.task(uri, operands["task"], **options).retry(operands.get("from"))
+            data = await again.get()
+        elif op == "question.list":
+            data = {"questions": [one async for one in self.client.questions(uri, **options)], "next": None}
         elif op in _BY_HANDLE:
             data = await getattr(self.client.task(uri, operands["task"], **options), _BY_HANDLE[op])()
         else:  # what the client's own methods are made of

@@ -7,13 +7,14 @@ from collections.abc import AsyncIterator
 import grpc
 import pytest
 
-from agentserve import Agent, Problem, skill
+from agentserve import Agent, Problem, Unreachable, skill
 from agentserve.core.calls import Event
 from agentserve.transports.grpc import agent_pb2 as pb
 from agentserve.transports.grpc import codec
+from tests.support import refunds
 from tests.support.grpc_calls import bare_failure, call, failure, result
 from tests.support.waiting import until
-from tests.support.wires.grpc import event_frame, field
+from tests.support.wires.grpc import channel_to, event_frame, field
 
 
 def with_input(skill, items, meta=None, **params):
@@ -254,3 +255,40 @@ async def test_a_task_is_submitted_read_and_watched_without_a_session(grpc_to):
     resumed = pb.Call(op="task.watch", task=task, params_json=json.dumps({"after": chunks[0].seq}))
     assert await stub.InvokeStream(resumed).read() == chunks[1]
     assert (await result(stub.Invoke(pb.Call(op="task.get", task=task))))["status"] == "succeeded"
+
+
+async def test_a_signal_and_a_schedule_need_no_session(serve, stack):
+    channel = await stack.enter_async_context(channel_to(await serve(refunds.shop())))
+    invoke = channel.unary_unary(
+        "/agentserve.v1.AgentService/Invoke", pb.Call.SerializeToString, pb.Event.FromString
+    )
+
+    def send(who, operands, **fields):
+        return invoke(
+            pb.Call(meta={"authorization": f"Bearer {who}"}, params_json=json.dumps(operands), **fields)
+        )
+
+    task = json.loads((await send("ann", {}, skill="collect")).accepted_json)["id"]
+    assert await result(send("bank", {"name": "paid", "data": 5}, op="task.signal", task=task)) is None
+    made = await result(
+        send("ann", {"params": {"top": 2}, "every": 3600}, op="schedule.create", skill="digest")
+    )
+    assert await result(send("ann", {"schedule": made["id"]}, op="schedule.get")) == made
+
+
+async def test_the_client_takes_a_bare_internal_status_for_a_lost_connection(make_client, stack):
+    async def reset(requests, context):
+        await context.read()
+        await context.abort(grpc.StatusCode.INTERNAL, "Received RST_STREAM with error code 2")
+
+    server, methods = grpc.aio.server(), {"Session": grpc.stream_stream_rpc_method_handler(reset)}
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler("agentserve.v1.AgentService", methods)]
+    )
+    url = f"grpc://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    await server.start()
+    stack.push_async_callback(server.stop, None)
+    skills = [{"id": "work", "name": "Work", "description": "Works."}]
+    descriptor = {"name": "a", "version": "1.0.0", "skills": skills, "transport": {"grpc": url}}
+    with pytest.raises(Unreachable, match="may have run"):
+        await (await make_client(static={"agent://a": descriptor})).call("agent://a/work")

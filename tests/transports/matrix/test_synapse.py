@@ -9,9 +9,12 @@ from urllib.parse import urlsplit
 import pytest
 
 from agentserve import Agent, Client, Context, Problem, SetupError
+from agentserve.client.connectors import multiplexer
 from agentserve.security.auth.matrix_senders import MatrixSender
+from agentserve.tasks.operations import TaskOperations
 from agentserve.transports.matrix import events, homeserver, rooms
 from agentserve.transports.matrix.addresses import MatrixAccount
+from tests.support import refunds
 from tests.support.fixtures.synapse import user
 from tests.support.waiting import until
 from tests.support.wires.http import http_client
@@ -332,3 +335,21 @@ async def test_a_skill_and_a_client_without_options_call_with_the_account_in_the
     monkeypatch.setenv("AGENTSERVE_MATRIX_TOKEN", synapse.tokens["alice"])
     async with Client(connect_timeout=60) as caller:
         assert await caller.call(f"{DIRECT}/relay") == "matrix"
+
+
+async def test_the_client_signals_schedules_and_outlasts_its_watches(start, client, monkeypatch):
+    watches, watch = [], TaskOperations.watch
+    monkeypatch.setattr(TaskOperations, "watch", lambda *given: watches.append(None) or watch(*given))
+    await start(refunds.shop())
+    caller = await client(account={"share_credentials": True}, token="ann")
+    task = await caller.submit(f"{DIRECT}/collect")
+    with monkeypatch.context() as patch:
+        patch.setattr(multiplexer, "_WATCH_SECONDS", 1.0)
+        result = asyncio.create_task(task.result())
+        await until(lambda: len(watches) > 3 or result.done())
+    for note in ("one", "one", "two"):
+        await task.signal("note", note, idempotency_key=note)
+    assert await caller.task(DIRECT, task.id, token="bank").signal("paid", 5) is None
+    assert await result == ["one", "two", 5]
+    made = await caller.schedule(f"{DIRECT}/digest", {"top": 2}, every=3600)
+    assert [each async for each in caller.schedules(DIRECT)] == [made]
