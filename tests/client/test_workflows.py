@@ -222,3 +222,15 @@ async def test_grpc_s_own_port_needs_no_descriptor(serve, make_client):
     task = await client.submit(f"{address_of(server)}/collect")
     direct = f"agent+{server.addresses.grpc}/sample"
     assert await client.task(direct, task.id, token="bank").signal("paid", 1) is None
+
+
+async def test_an_approver_s_question_is_found_beyond_the_first_page():
+    async with TestClient(shop(), token="ann") as client:
+        oldest, *_ = [await client.submit("refund") for _ in range(60)]
+
+        async def all_ask():
+            return len(await listed(client.questions("sample", token="meg"))) == 60
+
+        await until(all_ask)
+        await client.task("sample", oldest.id, token="meg").answer(True)
+        assert await oldest.result() == [True, None]
