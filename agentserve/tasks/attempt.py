@@ -68,6 +68,7 @@ class Attempt:
         self._writing = False
         self._erased = False
         self._release: Edit | None = None  # how the task is let go of, once the attempt is suspended
+        self._unwinding: asyncio.TimerHandle | None = None
         self._concluded = False
         self._accompanied = False
         self._delayed = False  # the store is to say that it has not begun
@@ -233,7 +234,7 @@ class Attempt:
         if self.may_release:
             self._release = edit or self._hand_back
             self.call.cancel(Problem.of("cancelled", why))
-            asyncio.get_running_loop().call_later(_UNWINDING_SECONDS, self.conclude, None)
+            self._unwinding = asyncio.get_running_loop().call_later(_UNWINDING_SECONDS, self.conclude, None)
 
     def conclude(self, outcome: Event | None) -> None:
         """Let go of the task. No outcome means that this process cut the attempt short."""
@@ -247,6 +248,8 @@ class Attempt:
             self.post(lambda change: lifecycle.finish(change, last, self.policy))
         self._concluded = True
         self._delay.cancel()
+        if self._unwinding is not None:  # it would keep all that a parked task had in memory
+            self._unwinding.cancel()
 
     def _hand_back(self, change: Change) -> None:
         if self.begun:
