@@ -7,7 +7,7 @@ import sqlite3
 import pytest
 from standardwebhooks import Webhook
 
-from agentserve import JWT, APIKeys, SetupError
+from agentserve import JWT, APIKeys, Principal, SetupError
 from agentserve.storage.contract import FORMAT
 from agentserve.storage.redis import migrations
 from agentserve.storage.sqlite import counters, schema
@@ -21,6 +21,7 @@ from tests.support.fixtures.registry import ADMIN, ANN, BOB, CLERK, bearer, reco
 from tests.support.waiting import until
 
 FIRST = {"idempotency-key": "first"}
+OPERATOR = {"x-api-key": "olga"}
 FILES = {"tasks": schema, "rate-limits": counters}
 
 
@@ -47,12 +48,12 @@ def restore(kind, request, site, tmp_path):
 
 @pytest.fixture
 def desk(web):
-    async def start(**settings):
+    async def start(keys=FOLDER / "api-keys.json", **settings):
         ran = []
         tokens = JWT(
             issuer="https://auth.example.com", audience="desk", jwks=FACTS["issuer_key"], single_use=True
         )
-        agent = sample_agent(ran, auth=[APIKeys(FOLDER / "api-keys.json"), tokens])
+        agent = sample_agent(ran, auth=[APIKeys(keys), tokens])
         agent.release.set()
         http = await web(agent, no_tls=True, no_grpc=True, no_unix=True, **settings)
         http.headers.update(ANN)
@@ -119,6 +120,45 @@ async def test_a_task_store_opens_whole(kind, restore, desk, site):
     [post] = await until(lambda: site.seen)
     assert (post.body["type"], post.headers["x-receiver"]) == ("task.result", "sealed")
     Webhook(FACTS[kind]["webhook_secret"]).verify(json.dumps(post.body, separators=(",", ":")), post.headers)
+
+
+async def test_an_operator_finds_reads_and_retries_the_tasks_of_a_release(restore, desk):
+    keys = {
+        ANN["authorization"].removeprefix("Bearer "): Principal("ann", ["read"], issuer="api-key"),
+        "olga": Principal("olga", ["agentserve:operate"]),
+        "rival": Principal("rival", ["agentserve:operate"], tenant="acme"),
+    }
+    http = await desk(keys, **restore("tasks"))
+    ids = {name: task["id"] for name, task in (await tasks_of(http)).items()}
+
+    async def get(path, caller=OPERATOR):
+        return (await http.get(path, headers=caller)).raise_for_status().json()
+
+    async def everyones():
+        tasks = (await get("/tasks?owner=*"))["tasks"]
+        return len(tasks) == 7 and {task["id"]: task["owner"] for task in tasks}
+
+    assert await until(everyones) == dict.fromkeys(ids.values(), "ann")
+    assert (await get("/tasks?owner=*", {"x-api-key": "rival"}))["tasks"] == []
+    [question] = (await get("/-/questions", ANN))["questions"]
+    assert (question["task"], question["id"], question["text"]) == (ids["parked"], "q2", "For whom?")
+    assert (await get("/-/questions"))["questions"] == []
+    [step] = (await get(f"/tasks/{ids['parked']}/steps"))["steps"]
+    # Format 1 kept neither a step's name nor its times.
+    assert (step["name"], step["started"], step["status"], step["attempts"]) == ("", None, "succeeded", 1)
+    assert step["result"]["model"]["title"] == "Café \U0001fae8"
+
+    # The one task that had failed is not resumable, so the parked one is ended and retried instead.
+    refused = await http.post(f"/tasks/{ids['failed']}/retry", headers=OPERATOR)
+    assert refused.status_code == 409 and "resume=True" in refused.json()["detail"]
+    (await http.post(f"/tasks/{ids['parked']}/cancel", headers=OPERATOR)).raise_for_status()
+    retry = (await http.post(f"/tasks/{ids['parked']}/retry", headers=OPERATOR)).raise_for_status().json()
+    path, waiting = f"/tasks/{retry['id']}", {**ANN, "prefer": "wait=60"}
+    question = (await get(path, waiting))["question"]
+    assert question["text"] == "For whom?"
+    await http.post(f"{path}/answer", json={"question": question["id"], "data": "Bo"})
+    assert (await get(path, waiting))["result"] == [True, "dry", "Bo", "ann"]
+    assert "draft" not in http.ran
 
 
 @pytest.mark.parametrize("restarts", [False, True])

@@ -32,8 +32,9 @@ class Fleet:
         lease: float = 1.0,
         concurrency: int = 8,
         attempts: int = 100,
+        app: str = "fault_app",
     ):
-        self.folder, self.size, self.lease = Path(folder), size, lease
+        self.folder, self.size, self.lease, self.app = Path(folder), size, lease, app
         self.flags = ["--no-tls", "--no-unix", "--no-grpc", "--mqtt", "off", "--lease", lease]
         # By default a task may be under every one of the kills.
         self.flags += ["--task-concurrency", concurrency, "--task-attempts", attempts]
@@ -43,7 +44,7 @@ class Fleet:
         self.http = httpx2.AsyncClient(trust_env=False, timeout=30)
 
     async def __aenter__(self):
-        shutil.copy(Path(__file__).with_name("fault_app.py"), self.folder)
+        shutil.copy(Path(__file__).with_name(f"{self.app}.py"), self.folder)
         (self.folder / "runs.log").touch()
         try:
             await asyncio.gather(*(self.add() for _ in range(self.size)))
@@ -59,7 +60,7 @@ class Fleet:
 
     async def add(self):
         server = ServerProcess(
-            ["run", "fault_app", *FREE_PORTS, *self.flags], self.folder, {"FAULTS_MINOR": str(self.minor)}
+            ["run", self.app, *FREE_PORTS, *self.flags], self.folder, {"FAULTS_MINOR": str(self.minor)}
         )
         self.started.append(server)
         self.live.append(await asyncio.to_thread(server.ready))
