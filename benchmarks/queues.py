@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import httpx2
@@ -31,31 +32,34 @@ SAMPLES = 10
 
 
 class Bench:
-    def __init__(self, server: ServerProcess, http: httpx2.AsyncClient) -> None:
+    def __init__(self, server: ServerProcess, store: str, http: httpx2.AsyncClient) -> None:
         self.server = server
-        self._http = http
+        self.store = store
+        self.http = http
 
     async def post(self, caller: str, skill: str, **params: Any) -> Any:
-        response = await self._http.post(f"/bench/{skill}", json=params, headers={"x-caller": caller})
+        response = await self.http.post(f"/bench/{skill}", json=params, headers={"x-caller": caller})
         return response.raise_for_status().json()
 
     async def result(self, caller: str, task: dict[str, Any], seconds: int) -> Any:
         """None unless it succeeds in time."""
         headers = {"x-caller": caller, "prefer": f"wait={seconds}"}
-        return (await self._http.get(f"/tasks/{task['id']}", headers=headers)).json()["result"]
+        return (await self.http.get(f"/tasks/{task['id']}", headers=headers)).json()["result"]
 
 
 @contextlib.asynccontextmanager
-async def serving(store: str, *flags: object) -> AsyncIterator[Bench]:
+async def serving(store: str, *flags: object, app: ModuleType = queued) -> AsyncIterator[Bench]:
     async with contextlib.AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        url = stack.enter_context(RedisServer(folder / "redis")).url if store == "redis" else "tasks.db"
+        url = f"sqlite:///{folder}/tasks.db"
+        if store == "redis":
+            url = stack.enter_context(RedisServer(folder / "redis")).url
         usual = [*FREE_PORTS, "--no-tls", "--no-grpc", "--no-unix", "--mqtt", "off", "--store", url]
-        server = ServerProcess(["run", queued.__name__, *usual, *flags], folder)
+        server = ServerProcess(["run", app.__name__, *usual, *flags], folder)
         stack.callback(server.kill)
         base = server.ready().addresses.http
         http = httpx2.AsyncClient(base_url=base, trust_env=False, timeout=None)
-        yield Bench(server, await stack.enter_async_context(http))
+        yield Bench(server, url, await stack.enter_async_context(http))
 
 
 async def many(count: int, submit: Callable[[int], Awaitable[Any]]) -> list[Any]:
