@@ -157,7 +157,12 @@ class TaskOperations:
     async def get(self, call: Call, emit: Emit) -> Event:
         task: Task = call.subject.task
         if seconds := patience(call):
-            return await self._shown(call, await self._repository.wait_until(task.id, has_news, seconds))
+
+            def is_news(now: Task) -> bool:
+                """Another caller's approval is news only once, or the owner would poll without a pause."""
+                return now.needs_caller or (has_news(now) and now.asked != task.asked)
+
+            return await self._shown(call, await self._repository.wait_until(task.id, is_news, seconds))
         return await self._shown(call, task)
 
     async def watch(self, call: Call, emit: Emit) -> Event:
