@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable
 from typing import Any
 
 from agentserve.bridges.a2a.requests import A2aMessage, Part
+from agentserve.bridges.waiting import is_approval
 from agentserve.client.foreign.a2a_errors import refusal
 from agentserve.client.foreign.a2a_parts import Json, refuse_rounded
 from agentserve.core import media
@@ -16,6 +18,12 @@ from agentserve.core.values import jsontext, saved
 from agentserve.core.values.attachments import is_attachment
 from agentserve.core.values.input_rules import from_base64
 from agentserve.core.values.schemas import Schema, admitted_types, item_schema
+
+# A note follows punctuation, so that "no problem" is not a no.
+_VERDICT = re.compile(
+    r"(?:(?P<yes>yes|true|approved?)|no|false|den(?:y|ied)|reject(?:ed)?)(?: *[,.:;!\n]\s*(?P<note>.*))?",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 class Inputs:
@@ -113,6 +121,20 @@ class Inputs:
 
 def answer_in(message: A2aMessage, schema: Schema) -> Any:
     """The first data part, or else a file where the question asks for one, or else the text."""
+    answer = _first_answer(message, schema)
+    return _as_approval(answer) if is_approval(schema) else answer
+
+
+def _as_approval(answer: Any) -> Any:
+    """Anything that is not plainly a yes or a no is left to be refused."""
+    if isinstance(answer, dict) and answer.keys() in ({"value"}, {"answer"}):  # as 0.3 wraps a bare value
+        [answer] = answer.values()
+    if not isinstance(answer, str) or (words := _VERDICT.fullmatch(answer.strip())) is None:
+        return answer
+    return {"approved": words["yes"] is not None, "note": words["note"] or None}
+
+
+def _first_answer(message: A2aMessage, schema: Schema) -> Any:
     types = admitted_types(schema, schema)
     for part in message.parts:
         if part.is_data:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import AsyncIterator
 from datetime import datetime
 
 from a2a.types.a2a_pb2 import TaskState
@@ -12,6 +13,7 @@ from agentserve.bridges.a2a.tasks import Tasks
 from agentserve.bridges.a2a.timeline import SESSION_LABEL, STATES
 from agentserve.client.foreign.a2a_parts import Json
 from agentserve.core.calls import Call, Emit
+from agentserve.core.dispatch.following import owners_question
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import jsontext
 
@@ -52,18 +54,29 @@ async def _keys(caller: A2aCaller, asked: A2aListing, agent: str) -> list[str]:
         raise Problem.of("invalid-input", f"There is no task state {quoted(asked.status)}.")
     filters = {
         "agent": agent,
-        "status": _STATUS_OF.get(state),
         "labels": {SESSION_LABEL: asked.context_id} if asked.context_id else None,
     }
-    since, keys, cursor = asked.status_timestamp_after, [], None
+    since, status = asked.status_timestamp_after, _STATUS_OF.get(state)
+    keys = {
+        task["id"]: f"{task['updated']}_{task['id']}"
+        for listed in (["running", "input-required"] if status == "running" else [status])
+        async for task in _listed(caller, filters | {"status": listed})
+        if state in (_NAMES[0], _state_of(task))
+        and (since is None or datetime.fromisoformat(task["updated"]) >= since)
+    }
+    return [*keys.values()]
+
+
+async def _listed(caller: A2aCaller, filters: Json) -> AsyncIterator[Json]:
+    cursor = None
     for _ in range(_MOST_READS):
         found = await caller.operate("task.list", limit=_PER_READ, cursor=cursor, **filters)
-        keys += [
-            f"{task['updated']}_{task['id']}"
-            for task in found["tasks"]
-            if state in (_NAMES[0], STATES[task["status"]])
-            and (since is None or datetime.fromisoformat(task["updated"]) >= since)
-        ]
+        for task in found["tasks"]:
+            yield task
         if (cursor := found["next"]) is None:
             break
-    return keys
+
+
+def _state_of(task: Json) -> str:
+    """One that waits for another caller's approval is working."""
+    return STATES["running" if task["question"] and not owners_question(task) else task["status"]]

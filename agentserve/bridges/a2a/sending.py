@@ -148,6 +148,9 @@ class Sending:
                 state = "has ended" if task.finished else "has no open question"
                 advice = "Leave out taskId to start another task in the same context."
                 raise refusal("unsupported-operation", f"The task {state}, so it takes no message. {advice}")
+            if asked.scope is not None:
+                advice = f"It takes another caller with the scope {asked.scope}."
+                raise Problem.of("forbidden", f"The task's owner cannot give this approval. {advice}")
             await self._tasks.record(task.id, {tasks.binding(message): asked.id.encode()})
             return task, asked.id
 

@@ -19,7 +19,6 @@ from agentserve.core.ports import Service
 from agentserve.core.problems import Problem, unavailable
 from agentserve.core.values import jsontext
 from agentserve.tasks.engine import TaskEngine
-from agentserve.tasks.operations import has_news
 from agentserve.tasks.record import Change, Task
 from agentserve.tasks.repository import task_not_found
 
@@ -86,12 +85,12 @@ class Tasks(Service):
         return await caller.work("task.a2a.read", work)
 
     async def wait(self, caller: A2aCaller, task_id: str, history: int | None) -> Json:
-        """The task once it has ended or asks; or as it is, if time or room for watchers runs out."""
+        """The task once it has ended or asks its owner; or as it is, if time or room for watchers runs out."""
 
         async def work(call: Call, emit: Emit) -> Json:
             latest = await self.repository.wait_until(
                 task_id,
-                lambda now: has_news(now) or self._is_elsewhere(now),
+                lambda now: now.needs_caller or self._is_elsewhere(now),
                 0.9 * (call.expires - monotonic()),
                 lambda: self.owned(caller, call, task_id),
             )
@@ -129,7 +128,9 @@ class Tasks(Service):
                     async for event in self.repository.log(task.id, timeline.seq, task.seq):
                         for update in timeline.apply(event):
                             await emit(_Update(update))
-                    if task.finished or (turn and task.question is not None):
+                    for update in timeline.note_waiting():
+                        await emit(_Update(update))
+                    if task.finished or (turn and task.needs_caller):
                         return
                     if self._is_elsewhere(task):
                         raise unavailable("The server is shutting down. The task goes on: subscribe again.")
@@ -166,6 +167,7 @@ class Tasks(Service):
         async for event in self.repository.log(task.id, 0, until):
             if not ended or event.kind not in ("status", "progress"):
                 timeline.apply(event)
+        timeline.note_waiting()
         return timeline
 
     async def _history(self, task: Task, timeline: Timeline, length: int | None) -> list[Json]:

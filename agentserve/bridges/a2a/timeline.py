@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from agentserve.bridges.a2a.outputs import Outputs
+from agentserve.bridges.a2a.requests import digest
+from agentserve.bridges.waiting import approval_message, waiting_message
 from agentserve.client.foreign.a2a_parts import Json, as_emitted, spelled
 from agentserve.core.values import jsontext
 from agentserve.storage.contract import Logged
@@ -46,9 +48,14 @@ class Timeline:
         self._parts: dict[str, list[Json]] = {}  # by artifact
         self._truncated = False
         self._status = _status("queued", task.created)
+        self._waiting: Json | None = None  # the status in its place, while the task waits
 
     def snapshot(self, history: list[Json] | None = None, artifacts: bool = True) -> Json:
-        task: Json = {"id": self.task.id, "contextId": self._ids["contextId"], "status": self._status}
+        task: Json = {
+            "id": self.task.id,
+            "contextId": self._ids["contextId"],
+            "status": self._waiting or self._status,
+        }
         if self._parts and artifacts:
             task["artifacts"] = [self._artifact(name, parts) for name, parts in self._parts.items()]
         if history:
@@ -74,12 +81,14 @@ class Timeline:
                 return [
                     self._enter("cancelled" if cancelled else "failed", event, facts["detail"], problem=facts)
                 ]
+            case "ask" if "scope" in facts:
+                return [self._enter("running", event, approval_message(facts), approval=facts)]
             case "ask":
                 update = self._enter("input-required", event, facts["text"], question=facts)
                 if self.keeping:
                     self.questions[facts["id"]] = self._status["message"]
                 return [update]
-            case "answered" if self.keeping:
+            case "answered" if self.keeping and facts["question"] in self.questions:
                 self.answered.append(facts["question"])
             case "progress" if self._status["state"] != STATES["input-required"]:
                 done = f"{facts['done']}" + ("" if facts["total"] is None else f" of {facts['total']}")
@@ -90,6 +99,23 @@ class Timeline:
                 self._truncated = True
                 return [self._enter("running", event, _TRUNCATED, truncated=facts)]
         return []
+
+    def note_waiting(self) -> list[Json]:
+        """The update for a wait that has begun or ended. The log has no event for either."""
+        task, before = self.task, self._waiting
+        self._waiting = None
+        if task.waiting and task.question is None and self.seq == task.seq:
+            waiting = task.waiting | {"until": task.waiting["until"] and timestamp(task.waiting["until"])}
+            text = waiting_message(waiting)
+            message = self._message(f"{self.seq}-{digest(text)[:8]}", text, {"waiting": waiting})
+            self._waiting = _status("running", task.updated) | {"message": message}
+        if self._waiting == before:
+            return []
+        return [{"statusUpdate": {**self._ids, "status": self._waiting or self._status}}]
+
+    def _message(self, suffix: object, text: str, metadata: Json) -> Json:
+        message = {"messageId": f"{self.task.id}-{suffix}", **self._ids, "role": "ROLE_AGENT"}
+        return message | {"parts": [{"text": text}], "metadata": metadata}
 
     def _artifact(self, name: str, parts: list[Json]) -> Json:
         artifact = {"artifactId": name, "name": self.task.skill, "parts": parts}
@@ -107,10 +133,9 @@ class Timeline:
         return {"artifactUpdate": update}
 
     def _enter(self, status: str, event: Logged, text: str | None = None, **metadata: Json) -> Json:
-        self._status = _status(status, event.at)
+        self._status, self._waiting = _status(status, event.at), None
         if text is not None:
-            message = {"messageId": f"{self.task.id}-{event.seq}", **self._ids, "role": "ROLE_AGENT"}
-            self._status["message"] = message | {"parts": [{"text": text}], "metadata": metadata}
+            self._status["message"] = self._message(event.seq, text, metadata)
         return {"statusUpdate": {**self._ids, "status": self._status}}
 
 

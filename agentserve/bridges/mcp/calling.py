@@ -49,7 +49,7 @@ class ToolCalls:
         if outcome.kind == "accepted":
             exchange.call.reply_meta = {**exchange.call.reply_meta, "x-task-id": outcome.value["id"]}
             if exchange.has_tasks:
-                return task_created(outcome.value)
+                return task_created(outcome.value, self._dispatcher.resources.clock.now())
             relay.exchange = exchange
             return await self._follower(exchange, relay).follow(outcome.value["id"])
         if (problem := outcome.problem) is not None:

@@ -13,6 +13,7 @@ from agentserve.bridges.mcp.relay import Relay
 from agentserve.bridges.mcp.request import McpRequest, Message
 from agentserve.bridges.mcp.results import Result
 from agentserve.bridges.mcp.tasks import inquiry_of
+from agentserve.bridges.waiting import approval_message
 from agentserve.core.calls import Call, Event
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.dispatch.following import FollowedTask
@@ -74,12 +75,18 @@ class McpFollower:
     async def _emit(self, event: Event) -> None:
         if event.kind == "ask":
             self._seen = max(self._seen, event.seq or 0)
-            if question := await self._task.open_question(event):
+            if "scope" in (asked := event.value):
+                await self._report_approval(asked)
+            elif question := await self._task.open_question(asked["id"]):
                 await self._ask(question)
         elif event.seq is not None and event.seq <= self._seen:
             self._relay.gather(event)
         else:
             await self._relay.emit(event)
+
+    async def _report_approval(self, asked: Message) -> None:
+        if (await self._task.get()).get("question") == asked:
+            await self._relay.report(approval_message(asked))
 
     async def _ask(self, question: Message) -> None:
         inquiry = inquiry_of(question)
@@ -100,6 +107,9 @@ class McpFollower:
         try:
             await self._asker.settle(inquiry_of(question), partial(self._task.answer, question["id"]))
         except Problem as problem:
+            with contextlib.suppress(Problem):
+                if await self._task.open_question(question["id"]) is None:
+                    return  # it was answered elsewhere or has expired, and the task has moved on
             self._watch.cancel(problem)
 
     async def _stop_asking(self) -> None:

@@ -45,6 +45,11 @@ class Relay:
                 entry = {"level": "info", "logger": self.tool.name, "data": chunk}
                 await exchange.notify("notifications/message", entry)
 
+    async def report(self, message: str) -> None:
+        """A progress message of the server's own."""
+        if self.exchange is not None:
+            await self.exchange.progress(self._advance(0), None, message)
+
     def gather(self, event: Event) -> None:
         if not self.tool.yields:
             return

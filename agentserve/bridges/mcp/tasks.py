@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 from mcp.shared.exceptions import MCPError
@@ -15,14 +16,16 @@ from agentserve.bridges.mcp.relay import Relay
 from agentserve.bridges.mcp.request import TASKS_EXTENSION, McpRequest, Message
 from agentserve.bridges.mcp.results import Result, tool_error
 from agentserve.bridges.mcp.tools import Tool, Toolbox
+from agentserve.bridges.waiting import approval_message, waiting_message
 from agentserve.core.calls import Event
 from agentserve.core.dispatch.dispatcher import Dispatcher
-from agentserve.core.dispatch.following import FollowedTask
+from agentserve.core.dispatch.following import FollowedTask, owners_question
 from agentserve.core.problems import Problem, quoted
 
-_POLL_MS = 1000
+_POLL_SECONDS = 1.0
+_WAITING_POLL_SECONDS = 5.0  # for a signal, another task or an approver
+_LONGEST_POLL_SECONDS = 30.0  # another branch of the skill, or a cancel, may end a sleep early
 _STATUSES = {
-    "input-required": "input_required",
     "succeeded": "completed",
     "failed": "completed",  # the tool ran, and its result is an error
     "cancelled": "cancelled",
@@ -35,8 +38,8 @@ def inquiry_of(question: Mapping[str, Any]) -> Inquiry:
     return Inquiry(question["text"], question["schema"])
 
 
-def task_created(task: Message) -> Result:
-    return {"resultType": "task", **_summary(task)}
+def task_created(task: Message, now: float) -> Result:
+    return {"resultType": "task", **_summary(task, now)}
 
 
 class TaskMethods:
@@ -46,8 +49,8 @@ class TaskMethods:
 
     async def get(self, exchange: McpRequest) -> Result:
         followed, task, tool = await self._find(exchange)
-        found = _summary(task)
-        if question := task.get("question"):
+        found = _summary(task, self._dispatcher.resources.clock.now())
+        if question := owners_question(task):
             return found | {"inputRequests": {question["id"]: inquiry_of(question).request()}}
         if found["status"] != "completed":
             return found
@@ -99,17 +102,39 @@ class TaskMethods:
         return relay.result(last)
 
 
-def _summary(task: Message) -> Result:
+def _summary(task: Message, now: float) -> Result:
     summary = {
         "taskId": task["id"],
-        "status": _STATUSES.get(task["status"], "working"),
+        "status": "input_required" if owners_question(task) else _STATUSES.get(task["status"], "working"),
         "createdAt": task["created"],
         "lastUpdatedAt": task["updated"],
         "ttlMs": None,  # a task is kept from its end, so no time from its creation is known
-        "pollIntervalMs": _POLL_MS,
+        "pollIntervalMs": round(1000 * _poll_seconds(task, now)),
     }
-    progress = task.get("progress")
-    if progress and summary["status"] == "working":
-        count = f"{progress['done']}/{progress['total']}" if progress.get("total") else str(progress["done"])
-        summary["statusMessage"] = f"{count} {progress.get('message') or ''}".rstrip()
+    if summary["status"] == "working" and (message := _status_message(task)):
+        summary["statusMessage"] = message
     return summary
+
+
+def _status_message(task: Message) -> str | None:
+    if question := task.get("question"):
+        return approval_message(question)
+    parts = []
+    if progress := task.get("progress"):
+        count = f"{progress['done']}/{progress['total']}" if progress.get("total") else str(progress["done"])
+        parts.append(f"{count} {progress.get('message') or ''}".rstrip())
+    if waiting := task.get("waiting"):
+        parts.append(waiting_message(waiting))
+    return "\n".join(parts)
+
+
+def _poll_seconds(task: Message, now: float) -> float:
+    """A wait that is young is often short, so it is polled as work is."""
+    waiting = task.get("waiting")
+    if owners_question(task) or not (waiting or task.get("question")):
+        return _POLL_SECONDS
+    if waiting and waiting["for"] in ("sleep", "retry"):
+        seconds = min(datetime.fromisoformat(waiting["until"]).timestamp() - now, _LONGEST_POLL_SECONDS)
+    else:
+        seconds = min((now - datetime.fromisoformat(task["updated"]).timestamp()) / 10, _WAITING_POLL_SECONDS)
+    return max(seconds, _POLL_SECONDS)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from agentserve.core.calls import Call, Emit, Event, discard
@@ -13,6 +13,12 @@ from agentserve.core.values import jsontext
 
 # These were meant for the request's own call.
 _NOT_PASSED_ON = ("idempotency-key", "prefer")
+
+
+def owners_question(task: Mapping[str, Any]) -> Any:
+    """The task's open question, unless it is an approval that another caller must give."""
+    question = task.get("question")
+    return question if question and "scope" not in question else None
 
 
 class FollowUps:
@@ -76,10 +82,10 @@ class FollowedTask:
             on_call(call)
         return await self._follow_ups.run(call, emit)
 
-    async def open_question(self, asked: Event) -> Any:
-        """The question of an `ask` event, or None if it has been closed since."""
-        question = (await self.get()).get("question")
-        return question if question and question["id"] == asked.value["id"] else None
+    async def open_question(self, question_id: str) -> Any:
+        """The question, or None if it has been closed since or is not the owner's to answer."""
+        question = owners_question(await self.get())
+        return question if question and question["id"] == question_id else None
 
     async def answer(self, question_id: str, answer: Any) -> None:
         """Does nothing if someone else was quicker, or the question has expired."""

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from agentserve.bridges.mcp.asking.answers import MARK
 from agentserve.bridges.mcp.asking.forms import ONLY_FIELD, Form
 from agentserve.bridges.mcp.request import McpRequest, Message
+from agentserve.bridges.waiting import is_approval
 from agentserve.core.ports import PendingQuestion
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
@@ -25,12 +26,22 @@ DECLINED = "declined"
 
 _MOST_TOKENS = 4096
 _WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
+# A form has no field that is a boolean or an object, so an approval is asked for as the object.
+_APPROVAL_FORM: Schema = {
+    "type": "object",
+    "properties": {
+        "approved": {"type": "boolean", "title": "Approve"},
+        "note": {"type": "string", "title": "Note"},
+    },
+    "required": ["approved"],
+}
 
 
 class Inquiry:
     def __init__(self, text: str, schema: Schema) -> None:
         self._text = text
         self._schema = schema
+        self._approval = is_approval(schema)
         self.capability: str = schema.get(MARK, "elicitation")
         # Clients may show the key of a request, so it is named after the answer's type.
         self.key = _WORD_START.sub("_", schema.get("title", ONLY_FIELD)).lower()
@@ -44,7 +55,7 @@ class Inquiry:
             params = {"messages": messages, "maxTokens": _MOST_TOKENS}
             return {"method": "sampling/createMessage", "params": params}
         message = self._text if refusal is None else f"{self._text}\n\n{refusal.detail}"
-        form = {"message": message, "requestedSchema": Form(self._schema).schema}
+        form = {"message": message, "requestedSchema": self._form().schema}
         return {"method": "elicitation/create", "params": form}
 
     def answer(self, response: Mapping[str, Any]) -> Any:
@@ -56,10 +67,15 @@ class Inquiry:
             blocks = content if isinstance(content, list) else [content]
             texts = [str(one["text"]) for one in blocks if isinstance(one, dict) and "text" in one]
             return {"text": "".join(texts) if texts else None, "model": response.get("model")}
+        if self._approval and response.get("action") == "decline":
+            return False
         if response.get("action") != "accept":
             verb = "declined" if response.get("action") == "decline" else "dismissed"
             raise Problem(409, f"The user {verb} the question: {self._text}", code=DECLINED)
-        return Form(self._schema).read(content if isinstance(content, dict) else {})
+        return self._form().read(content if isinstance(content, dict) else {})
+
+    def _form(self) -> Form:
+        return Form(_APPROVAL_FORM if self._approval else self._schema)
 
     def unanswerable(self) -> Problem:
         return Problem.of(

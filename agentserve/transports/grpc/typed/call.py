@@ -101,7 +101,7 @@ class TypedCall:
 
     async def _relay(self, task: FollowedTask, event: Event) -> None:
         """A response has room only for the skill's output, so an open question ends the call, but not the task."""
-        if event.kind == "ask" and (question := await task.open_question(event)):
+        if event.kind == "ask" and (question := await task.open_question(event.value["id"])):
             detail = (
                 "The task has a question. Answer it with the operation task.answer of AgentService, "
                 f"then call this method again with the metadata {TASK_ID}."
