@@ -31,7 +31,7 @@ from agentserve.core.ports import Activity, Entry, PendingQuestion
 from agentserve.core.principals import Peer, Principal, check_scope
 from agentserve.core.problems import Problem
 from agentserve.core.signals import undeclared
-from agentserve.core.steps import Step, run_unrecorded
+from agentserve.core.steps import Step, StepSpan, run_unrecorded
 from agentserve.core.sync_steps import SyncStep, Waiter
 from agentserve.core.threads import ThreadPool
 from agentserve.core.usage import Usage
@@ -42,6 +42,7 @@ from agentserve.core.values.jsontext import well_formed
 T = TypeVar("T")
 P = ParamSpec("P")
 
+_COUNTING_SECONDS = 1.0
 _NUMBER, _TOTAL, _TEXT = int | float | Real, int | float | Real | None, str | None
 
 # A skill that asks for no context is given none until `current_context` does: then this is how to make it.
@@ -69,6 +70,7 @@ class Resources:
         self.outbound: Outbound | None = None
         self.send_signal: SendSignal | None = None
         self.usage_observers: list[Callable[[Call, Usage], None]] = []  # told of each report once
+        self.step_span: StepSpan | None = None  # only while there is tracing
 
 
 class _CallFacts:
@@ -325,6 +327,9 @@ class Context(_CallFacts):
             count()
         else:
             loop.call_soon_threadsafe(count)
+            if self._resources.step_span is not None:  # or the thread's current span might end first
+                loop.call_soon_threadsafe((counted := threading.Event()).set)
+                counted.wait(_COUNTING_SECONDS)
         return _Done()
 
     @overload
@@ -414,7 +419,8 @@ class Context(_CallFacts):
     def _perform(self, activity: Activity) -> Awaitable[Any]:
         if self._call.journal is not None:
             return self._call.journal.run(activity)
-        return run_unrecorded(activity.step, lambda: activity.run(None), self._resources.clock)
+        resources = self._resources
+        return run_unrecorded(activity.step, lambda: activity.run(None), resources.clock, resources.step_span)
 
     def _client(self) -> Outbound:
         if self._resources.outbound is None:
@@ -550,7 +556,9 @@ class SyncContext(_CallFacts):
         if inspect.iscoroutinefunction(function) or step.timeout is not None:
             return wait(lambda: self._context._perform(activity))
         if self._call.journal is None and step.attempts == 1:
-            return function(*args, **kwargs)
+            span = self._context._resources.step_span
+            with span(step, 1) if span else contextlib.nullcontext():
+                return function(*args, **kwargs)
         sync_step = SyncStep(functools.partial(function, *args, **kwargs))
         activity.run = lambda _: sync_step.run()
         return sync_step.serve(lambda: self._context._perform(activity), wait)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 from typing import Any, TypeVar
@@ -51,6 +52,11 @@ class Step:
             raise ValueError("timeout is longer than zero, or None for no limit.")
 
 
+# Is entered around each try at a step outside a task, and given its number.
+StepSpan = Callable[[Step, int], AbstractContextManager[None]]
+_NO_SPAN = nullcontext()
+
+
 class StepTimeout(Problem, TimeoutError):
     """So that a skill may catch it as either, and a caller is told of one that it does not catch."""
 
@@ -87,13 +93,16 @@ async def within_timeout(step: Step, work: Awaitable[T], expiry: Callable[[], Aw
     raise StepTimeout.of("timeout", f"Step {quoted(step.name)} ran into its timeout of {length:g} s.")
 
 
-async def run_unrecorded(step: Step, run: Callable[[], Awaitable[T]], clock: Clock) -> T:
+async def run_unrecorded(
+    step: Step, run: Callable[[], Awaitable[T]], clock: Clock, span: StepSpan | None
+) -> T:
     """A step outside a task."""
     for tries in itertools.count(1):
         try:
-            if (deadline := deadline_of(step, clock.now())) is None:
-                return await run()
-            return await within_timeout(step, run(), lambda: clock.sleep_until(deadline))
+            with span(step, tries) if span else _NO_SPAN:
+                if (deadline := deadline_of(step, clock.now())) is None:
+                    return await run()
+                return await within_timeout(step, run(), lambda: clock.sleep_until(deadline))
         except Exception as error:
             if (retry_at := retry_time(step, tries, error, clock.now())) is None:
                 raise

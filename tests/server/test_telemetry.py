@@ -152,7 +152,7 @@ async def test_one_trace_across_two_servers_two_transports_and_a_task(run, colle
                 span.trace_id.hex(),
                 service,
                 span.name,
-                facts["agentserve.transport"],
+                facts.get("agentserve.transport"),
                 "agentserve.task_id" in facts,
             )
         )
@@ -160,6 +160,7 @@ async def test_one_trace_across_two_servers_two_transports_and_a_task(run, colle
     assert chain == [
         (TRACE, "front", "front/relay", "grpc", False),
         (TRACE, "front", "front/relay", "grpc", True),
+        (TRACE, "front", f"call {uri}", None, True),
         (TRACE, "hello", "hello/hello", "websocket", False),
     ]
 

@@ -19,6 +19,7 @@ from agentserve.client.options import Options, meta_of
 from agentserve.client.uris import AgentUri
 from agentserve.core.backoff import Backoff
 from agentserve.core.calls import FINAL_EVENTS
+from agentserve.core.meta import trace_id
 from agentserve.core.outbound.options import Progress, Question
 from agentserve.core.problems import Problem
 
@@ -70,6 +71,8 @@ class Invocation:
         """Every event up to and with the last. A failure is raised, unless it is numbered: a task's own."""
         retries = RETRIES if (given := self.options.get("retries")) is None else given
         attempt, renewed, lost = 0, False, False
+        if "traceparent" in self.meta:
+            self._continue_current_span()
         while True:
             target, repeatable, committed = None, False, False
             try:
@@ -121,6 +124,18 @@ class Invocation:
                 if not (passing and attempt <= retries and self._may_repeat(problem, repeatable)):
                     raise _explained(problem, target, lost) from problem.__cause__
                 await self.pause(attempt, problem)
+
+    def _continue_current_span(self) -> None:
+        """A skill's call belongs under the span that is current as it is made, unless the skill names another."""
+        parent = self._locator.parent
+        inherited = parent is not None and self.meta["traceparent"] == parent.meta.get("traceparent")
+        if inherited and "opentelemetry.trace" in sys.modules:
+            from opentelemetry.propagate import inject
+
+            current: dict[str, str] = {}
+            inject(current)
+            if trace_id(current) == trace_id(self.meta) is not None:
+                self.meta["traceparent"] = current["traceparent"]
 
     async def pause(self, attempt: int, problem: Problem) -> None:
         """Back off, or raise the problem if the wait would be too long to be of use."""

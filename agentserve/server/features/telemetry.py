@@ -47,6 +47,7 @@ def _install_metrics(runtime: Runtime) -> None:
     folder, worker = (Path(shared.folder), shared.index) if shared else (None, 0)
     metrics = Metrics(runtime.dispatcher, runtime.gauges, folder, worker)
     runtime.dispatcher.observers.append(metrics.observe)
+    runtime.dispatcher.resources.usage_observers.append(metrics.usage.observe)
     runtime.services["metrics"] = metrics
     guarded = [agent for agent in runtime.catalog.every_version if agent.private or agent.definition.tenant]
 

@@ -1,4 +1,4 @@
-"""An OpenTelemetry span for each call."""
+"""An OpenTelemetry span for each call, and for each step, wait and child in it."""
 
 from __future__ import annotations
 
@@ -14,13 +14,18 @@ from agentserve.core.calls import Call, Emit, Event, Handler, Middleware
 from agentserve.core.problems import MissingExtra, SetupError
 from agentserve.server.features.telemetry import asks_for_traces
 from agentserve.server.runtime import Runtime
+from agentserve.server.telemetry import spans
+from agentserve.tasks.workflow.journal import TaskJournal
 
 
 def install(runtime: Runtime) -> None:
     if asks_for_traces() and not _has_provider():
         _install_provider(next(iter(runtime.catalog)).name, runtime.stack)
     if _has_provider():
-        runtime.dispatcher.around.append(_tracing())
+        activities, resources = spans.ActivitySpans(), runtime.dispatcher.resources
+        runtime.dispatcher.around.append(_tracing(activities))
+        resources.step_span = activities.step
+        resources.usage_observers.append(spans.add_usage)
 
 
 def _has_provider() -> bool:
@@ -46,7 +51,7 @@ def _install_provider(service_name: str, stack: AsyncExitStack) -> None:
     stack.push_async_callback(asyncio.to_thread, provider.force_flush)
 
 
-def _tracing() -> Middleware:
+def _tracing(activities: spans.ActivitySpans) -> Middleware:
     tracer = trace.get_tracer("agentserve")
 
     def layer(dispatch: Handler) -> Handler:
@@ -62,6 +67,8 @@ def _tracing() -> Middleware:
             propagate.inject(carried, own)
             carried.pop("baggage", None)  # it stays as the caller wrote it
             call.meta = {**call.meta, **carried}  # what `ctx.call` sends on, and what a task stores
+            if isinstance(journal := call.journal, TaskJournal):
+                journal.around = activities.carry_out
             token = context.attach(own)
             event = None
             try:
@@ -69,7 +76,10 @@ def _tracing() -> Middleware:
                 return event
             finally:
                 context.detach(token)
-                _describe(span, call, event)
+                suspended = False
+                if isinstance(journal, TaskJournal) and (suspended := journal.attempt.suspended):
+                    activities.suspend(journal, span)
+                _describe(span, call, event, suspended)
                 span.end()
 
         return traced
@@ -77,11 +87,14 @@ def _tracing() -> Middleware:
     return layer
 
 
-def _describe(span: trace.Span, call: Call, event: Event | None) -> None:
+def _describe(span: trace.Span, call: Call, event: Event | None, suspended: bool) -> None:
     """Names come from the catalog, never from the caller."""
     if not span.is_recording():
         return
-    attributes = {"agentserve.transport": call.transport, "agentserve.request_id": call.request_id}
+    attributes: dict[str, str | bool] = {
+        "agentserve.transport": call.transport,
+        "agentserve.request_id": call.request_id,
+    }
     if call.op != "call":
         span.update_name(call.op if event and not event.problem else "operation")
     elif call.target is not None:
@@ -89,7 +102,9 @@ def _describe(span: trace.Span, call: Call, event: Event | None) -> None:
         attributes |= {"gen_ai.agent.name": call.target.agent.key, "agentserve.skill": call.target.id}
     if call.task_id is not None:
         attributes["agentserve.task_id"] = call.task_id
-    if problem := (event.problem if event else call.stopped):
+    if suspended:
+        attributes["agentserve.suspended"] = True
+    elif problem := (event.problem if event else call.stopped):
         attributes["error.type"] = problem.code
         if problem.status >= 500:
             span.set_status(StatusCode.ERROR, problem.code)

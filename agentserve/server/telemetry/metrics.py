@@ -20,6 +20,7 @@ from agentserve.core.ports import Service
 from agentserve.core.problems import STATUSES
 from agentserve.server.telemetry import stderr
 from agentserve.server.telemetry.shared_counters import Labels, SharedCounters
+from agentserve.server.telemetry.usage import UsageMetrics
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -43,6 +44,7 @@ class Metrics(Service):
         self._gauges = gauges
         self._dispatcher = dispatcher
         self._counters = SharedCounters(len(_BUCKETS) + 2, folder)
+        self.usage = UsageMetrics(folder)
         self._rows: dict[tuple[object, str, str], memoryview[float]] = {}
         self._codes = {code for row in STATUSES.values() for code in row.codes}
         self._in_flight_file = folder and folder / f"{worker}.in-flight"
@@ -90,7 +92,7 @@ class Metrics(Service):
             "Calls that are running now.",
             in_flight + self._others_in_flight(),
         )
-        families = [*self._counted_families(hidden)]
+        families = [*self._counted_families(hidden), *self.usage.families(hidden)]
         families += [
             GaugeMetricFamily(name, text, value)
             for name, (text, value) in levels.items()

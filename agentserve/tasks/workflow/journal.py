@@ -10,7 +10,7 @@ import logging
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextvars import ContextVar
 from time import monotonic
 from typing import Any, NamedTuple
@@ -165,6 +165,10 @@ class TaskJournal:
         self.flow: object = None
         self.open: set[JournalEntry] = set()
         self.observers: list[Callable[[StepRecord], None]] = []  # told of each record that is written
+        # Wraps each try that is carried out, and is given its number. Tracing sets it.
+        self.around: (
+            Callable[[JournalEntry, int, Callable[[], Awaitable[Outcome]]], Awaitable[Outcome]] | None
+        ) = None
         self._call = attempt.call
         self._clock = attempt.repository.clock
         self._records = records
@@ -300,7 +304,10 @@ class TaskJournal:
             if outcome is None:
                 self._leave_turns(entry)
                 await self._begin(entry, not_before)
-                outcome = await self._carry_out(entry, tries)
+                if self.around is None:
+                    outcome = await self._carry_out(entry, tries)
+                else:
+                    outcome = await self.around(entry, tries, lambda: self._carry_out(entry, tries))
             entry.succeeded = outcome[1] is None
             return outcome
         except asyncio.CancelledError:
