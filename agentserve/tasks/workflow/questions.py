@@ -10,7 +10,7 @@ from typing import Any
 
 from agentserve.core.approvals import Decision, decision_of
 from agentserve.core.ports import Activity, PendingQuestion
-from agentserve.core.principals import ANONYMOUS, Principal
+from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.steps import Step
 from agentserve.core.values import jsontext
@@ -51,7 +51,7 @@ class Questions:
 
     async def approval(self, question: PendingQuestion) -> Decision:
         scope = question.scope
-        if scope is not None and self._attempt.task.owner == ANONYMOUS:
+        if scope is not None and self._attempt.task.principal is None:  # on Matrix it still has an owner
             raise Problem.of(
                 "forbidden",
                 f"An anonymous task cannot ask for an approval with the scope {scope}, since whoever began it "
