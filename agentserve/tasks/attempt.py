@@ -233,7 +233,7 @@ class Attempt:
         """Suspend the skill, and then let go of the task by `edit`. This uses up no attempt."""
         if self.may_release:
             self._release = edit or self._hand_back
-            self.call.cancel(Problem.of("cancelled", why))
+            self.call.cancel(Problem(499, why, code="suspended"))
             self._unwinding = asyncio.get_running_loop().call_later(_UNWINDING_SECONDS, self.conclude, None)
 
     def conclude(self, outcome: Event | None) -> None:

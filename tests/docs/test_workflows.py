@@ -10,7 +10,7 @@ from tests.support.processes import ROOT
 
 KEYS, CALLS = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/workflows.md").read_text(), re.M | re.S)
 EXAMPLE = ROOT / "examples/refunds.py"
-ENV = os.environ | {"PYTHONPATH": str(ROOT), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+ENV = {"PYTHONPATH": str(ROOT), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
 
 def test_a_refund_with_a_restart_in_the_middle(run, tmp_path):
@@ -21,7 +21,7 @@ def test_a_refund_with_a_restart_in_the_middle(run, tmp_path):
         done = subprocess.run(
             ["bash", "-ec", script + "\n[ -z $TASK ] || declare -p TASK >> saved"],
             cwd=tmp_path,
-            env=ENV,
+            env=os.environ | ENV,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -46,7 +46,10 @@ def long_sleep_sync(ctx: SyncContext) -> str:
 
 @pytest.mark.parametrize("function", [long_sleep, long_sleep_sync])
 async def test_a_sleep_leaves_memory_at_once_and_ends_on_time_through_a_restart(host, function):
-    host = await host(function, park_after=DAY)
+    host, ends = await host(function, park_after=DAY), []
+    host.client._host.server.runtime.dispatcher.observers.append(
+        lambda call, event: call.task_id and ends.append(event.problem.code)
+    )
     task = await host.client.submit(function.__name__)
     shown = (await waiting(task, "sleep"))["waiting"]
     end = datetime.fromisoformat(shown.pop("until")) - datetime.now(UTC)
@@ -56,6 +59,7 @@ async def test_a_sleep_leaves_memory_at_once_and_ends_on_time_through_a_restart(
         return (await host.record(task)).parked
 
     await until(is_parked)
+    assert ends == ["suspended"]
     await host.client.advance(3 * DAY)
     await host.client.restart()
     await host.client.advance(4 * DAY - 600)
