@@ -15,6 +15,8 @@ from typing import Any
 from pydantic_core import PydanticSerializationUnexpectedValue, core_schema
 
 from agentserve.core.values.checking import fault_at
+from agentserve.core.values.refusals import Unsendable
+from agentserve.core.values.undeclared import key_text
 
 # For each kind of dtype: the JSON type of an item, and the Python types that it is made of.
 _ITEMS: dict[str, tuple[str, set[type]]] = {
@@ -48,22 +50,24 @@ def array_type_schema(annotation: Any) -> Any:
     values = core_schema.list_schema(core_schema.any_schema())
     labelled = core_schema.dict_schema(core_schema.str_schema(), core_schema.any_schema())
     if cls is pd.Series:
-        return _converted(
-            cls, partial(_series, pd), _series_values, core_schema.union_schema([values, labelled])
-        )
+        either = core_schema.union_schema([values, labelled])
+        return _converted(cls, partial(_series, pd), either, _series_values, labelled)
     if cls is pd.DataFrame:
-        return _converted(cls, partial(_frame, pd), _frame_rows, core_schema.list_schema(labelled))
+        rows = core_schema.list_schema(labelled)
+        return _converted(cls, partial(_frame, pd), rows, _frame_rows, rows)
     return None
 
 
-def _converted(cls: type, convert: Callable[[Any], Any], write: Callable[[Any], Any], plain: Any) -> Any:
-    """A type that travels as a value of the `plain` schema."""
+def _converted(
+    cls: type, convert: Callable[[Any], Any], taken: Any, write: Callable[[Any], Any], sent: Any
+) -> Any:
+    """A type that is made of a value of the schema `taken`, and written as one of `sent`."""
 
     def read(value: Any, validate: Callable[[Any], Any]) -> Any:
         return value if isinstance(value, cls) else convert(validate(value))
 
-    written = _written(cls, write, copy.deepcopy(plain))
-    return core_schema.no_info_wrap_validator_function(read, plain, serialization=written)
+    written = _written(cls, write, copy.deepcopy(sent))
+    return core_schema.no_info_wrap_validator_function(read, taken, serialization=written)
 
 
 def _written(cls: Any, write: Callable[[Any], Any] = lambda value: value, schema: Any = None) -> Any:
@@ -133,6 +137,14 @@ def _array_schema(np: Any, shape: Any, of: Any = Any) -> Any:
         kinds = None if dtype is None else {"f": "fiu", "i": "iu", "u": "iu"}.get(dtype.kind, dtype.kind)
         if kinds and array.size and array.dtype.kind not in kinds:
             raise ValueError(f"The array holds {array.dtype}, not {dtype}. Convert it with astype")
+        if kinds and np.any(getattr(array, "mask", False)):
+            raise ValueError(f"The array has masked items, which are not {dtype}. Replace them with filled")
+        if kinds == "iu" and array.size and not np.can_cast(array.dtype, dtype):
+            limits = np.iinfo(dtype)
+            if int(array.min()) < limits.min or int(array.max()) > limits.max:
+                raise ValueError(
+                    f"The array holds a number out of the range of {dtype}. Declare {array.dtype}"
+                )
         return array
 
     def write(array: Any) -> Any:  # a dataclass's field has not been through `read`
@@ -242,19 +254,19 @@ def _series(pd: Any, given: list[Any] | dict[str, Any]) -> Any:
     return pd.Series(values, labels, dtype=object if large else None)
 
 
-def _series_values(series: Any) -> Any:
-    if _is_numbered(series.index):
-        return _cells(series)
-    labelled = dict(zip(map(str, series.index), _cells(series), strict=True))
+def _series_values(series: Any) -> dict[str, Any]:
+    """Never a list, as nothing tells the labels of `value_counts()` from the numbers of rows."""
+    labelled = dict(zip(map(_label, series.index), _cells(series), strict=True))
     if len(labelled) < len(series):
         raise ValueError("The Series has a label twice. Call reset_index(drop=True) on it")
     return labelled
 
 
 def _frame_rows(frame: Any) -> list[dict[str, Any]]:
-    if not _is_numbered(frame.index):
+    # Not by its class: filtering keeps a RangeIndex or not, depending on which rows are left.
+    if list(frame.index.names) != [None] or frame.index.dtype.kind not in "iu":
         frame = frame.reset_index(allow_duplicates=True)
-    names = [str(name) for name in frame.columns]
+    names = [_label(name) for name in frame.columns]
     if len(set(names)) < len(names):
         raise ValueError("The DataFrame has a name twice among its columns and its index. Rename one")
     columns = [_cells(column) for _, column in frame.items()]
@@ -263,9 +275,13 @@ def _frame_rows(frame: Any) -> list[dict[str, Any]]:
     ]
 
 
-def _is_numbered(index: Any) -> bool:
-    """Whether the index says no more than the order of the rows does."""
-    return list(index.names) == [None] and list(index) == list(range(len(index)))
+def _label(label: Any) -> str:
+    if isinstance(label, tuple):  # of several levels, which pandas pads with ""
+        return ",".join(text for text in map(_label, label) if text)
+    try:
+        return key_text(label)
+    except Unsendable:  # a period or an interval
+        return str(label)
 
 
 def _cells(series: Any) -> list[Any]:

@@ -7,7 +7,7 @@ would lose digits, and a DataFrame would become its column names.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pydantic import BaseModel
@@ -17,7 +17,7 @@ from agentserve.core.values import foreign, rows
 from agentserve.core.values.jsontext import well_formed
 from agentserve.core.values.nodes import Node, in_place_of, nodes_in, rewrite, runs_users_code
 from agentserve.core.values.refusals import Unsendable
-from agentserve.core.values.undeclared import SCALARS, drain, with_keys
+from agentserve.core.values.undeclared import SCALARS, drain, is_read_once, with_keys
 
 _LISTS = ("list", "tuple", "named-tuple", "set", "frozenset", "deque", "generator")
 _MAPPINGS = ("dict", "typed-dict", "ordered-dict", "counter")
@@ -143,7 +143,7 @@ def _as_list(value: Any) -> Any:
         raise Unsendable(value)
     if getattr(type(value), "__iter__", None) is BaseModel.__iter__:
         raise Unsendable(value, "A list is declared. Put the model in one, or change the declaration.")
-    if isinstance(value, Iterator):  # or the first branch of a union would use it up
+    if is_read_once(value):  # or the first branch of a union would use it up
         return drain(value)
     return value.tolist() if foreign.is_instance(value, "pandas", "Series") else foreign.native(value)
 

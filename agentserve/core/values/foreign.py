@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import io
 import sys
 from collections.abc import Mapping
 from datetime import datetime, timedelta
@@ -44,6 +45,8 @@ def members(value: Any) -> dict[str, Any] | None:
         return _by_column(value, list(value._fields), list(value))
     if is_instance(value, "sqlalchemy.engine", "RowMapping"):
         return _by_column(value, list(value), list(value.values()))
+    if is_instance(value, "sqlite3", "Row"):
+        return _by_column(value, value.keys(), list(value))
     if isinstance(value, SimpleNamespace):
         return dict(vars(value))
     if (fields := getattr(type(value), "__attrs_attrs__", None)) is not None:
@@ -68,6 +71,11 @@ def is_instance(value: Any, module: str, *names: str) -> bool:
     """`isinstance` for classes of a module that may not be loaded, or only in part."""
     loaded = sys.modules.get(module)
     return loaded is not None and isinstance(value, tuple(getattr(loaded, name, ()) for name in names))
+
+
+def is_file(value: Any) -> bool:
+    """Whether it is an open file, a buffer in memory or the like."""
+    return isinstance(value, io.IOBase) or is_instance(value, "tempfile", "_TemporaryFileWrapper")
 
 
 def is_missing(value: Any) -> bool:

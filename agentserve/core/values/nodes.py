@@ -91,7 +91,13 @@ def in_place_of(node: Node, wrap: Callable[[Any], Any]) -> Node:
 
 def fields_node(model: Node) -> Node | None:
     """The node with a model's fields, past the model's own validators. None for a root model."""
-    node = model["schema"]
+    node = body_of(model)
+    return node if node["type"] == "model-fields" else None
+
+
+def body_of(cls: Node) -> Node:
+    """What the node of a model or a dataclass holds, past its own validators."""
+    node: Node = cls["schema"]
     while node["type"] in WRAPPERS:
         node = node["schema"]
-    return node if node["type"] == "model-fields" else None
+    return node

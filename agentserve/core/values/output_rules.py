@@ -5,6 +5,8 @@ The serialiser made here is the quick one. It fails on whatever needs more care,
 
 from __future__ import annotations
 
+import dataclasses
+import logging
 from collections.abc import Callable
 from functools import lru_cache, partial
 from operator import itemgetter
@@ -15,6 +17,7 @@ from pydantic_core import SchemaSerializer, core_schema
 
 from agentserve.core.values.nodes import (
     Node,
+    body_of,
     declare_extras,
     fields_node,
     has_users_serialiser,
@@ -22,18 +25,25 @@ from agentserve.core.values.nodes import (
     rewrite,
     runs_users_code,
 )
+from agentserve.core.values.refusals import Unsendable
 from agentserve.core.values.sdk_models import as_constructed
 from agentserve.core.values.undeclared import (
     SCALARS,
     drain,
     key_text,
     plain_with,
+    reading_once,
     to_base64,
+    unfold,
     with_keys,
     with_plain_keys,
 )
 
+log = logging.getLogger("agentserve")
+
 Change = Callable[[Node], Node]
+
+_CLASSES = ("model", "model-fields", "dataclass", "dataclass-args")
 
 
 def output_serializer(schema: Any) -> SchemaSerializer:
@@ -50,7 +60,13 @@ def serializer_with(schema: Any, plain: Callable[[Any], Any], finish: Change) ->
         if "config" in node:
             node["config"] = node["config"] | {"ser_json_inf_nan": "constants"}
         declare_extras(node, change)
-        if "serialization" in node:
+        if _hides_everything(node):
+            _look_at(body_of(node), "__class__", partial(_warn_of_hiding, node["cls"]))
+        if own := node.get("serialization"):
+            if own["type"] == "function-wrap" and runs_users_code(own) and node["type"] not in _CLASSES:
+                # What the function's handler writes by, which would be this node without the rules.
+                bare = {key: value for key, value in node.items() if key not in ("serialization", "ref")}
+                own.setdefault("schema", change(bare))
             return finish(node)
         if node["type"] in ("bytes", "any"):
             node["serialization"] = serialized_by(to_base64 if node["type"] == "bytes" else plain)
@@ -125,21 +141,28 @@ def _rewrite_serialization(serialization: Node, plain: Callable[[Any], Any], cha
         serialization = {key: value for key, value in serialization.items() if key != "return_schema"}
     inner = {key: serialization[key] for key in ("schema", "return_schema") if key in serialization}
     rewritten = serialization | {key: rewrite(value, change) for key, value in inner.items()}
-    if serialization["type"] == "function-plain" and runs_users_code(serialization):
-        untyped = {"type": "any", "serialization": serialized_by(partial(_with_plain_models, plain))}
+    if runs_users_code(serialization):
+        untyped = {"type": "any", "serialization": serialized_by(partial(_returned, plain))}
         rewritten.setdefault("return_schema", untyped)
+        rewritten["function"] = reading_once(serialization["function"])
     return rewritten
 
 
-def _with_plain_models(plain: Callable[[Any], Any], value: Any) -> Any:
-    """What a serialiser with no return type gives is left to Pydantic, but for models, which may lack fields."""
-    if type(value) in SCALARS:
+def _returned(plain: Callable[[Any], Any], value: Any) -> Any:
+    """What a serialiser with no return type gives. Its bytes are text already, as those of `b64encode` are."""
+    if type(value) in SCALARS or isinstance(value, bytes | bytearray):
         return value
-    if type(value) is dict:
-        return {key: _with_plain_models(plain, item) for key, item in value.items()}
-    if type(value) is list:
-        return [_with_plain_models(plain, item) for item in value]
-    return plain(value) if isinstance(value, BaseModel) else value
+    if hasattr(type(value), "__pydantic_serializer__"):
+        return plain(value)
+    try:
+        level, finished = unfold(value, lambda _: None)
+    except Unsendable:
+        return plain(value)  # which can say where
+    if finished:
+        return level
+    if type(level) is dict:
+        return {key: _returned(plain, item) for key, item in level.items()}
+    return tuple(_returned(plain, item) for item in level)  # unlike a list, it may be a key
 
 
 def _undeclared_keys(value: Any) -> Any:
@@ -159,26 +182,49 @@ def _failing_early(node: Node) -> Node:
 
 
 def _failing_if_incomplete(node: Node) -> Node:
-    """Pydantic writes what is in a model's `__dict__` and is declared, and says nothing of the rest.
-
-    A computed field that is always left out is the cheapest way to have a look at each instance.
-    """
+    """Pydantic writes what is in a model's `__dict__` and is declared, and says nothing of the rest."""
     if node["type"] != "model" or (body := fields_node(node)) is None:
         return node
-    checks: dict[str, Callable[[Any], bool]] = {}
     if names := written_fields(node):
         read = itemgetter(*names)
-        checks["__dict__"] = lambda held: read(held) is not held  # raises KeyError
-    if admits_subclass_fields(node):
-        checks["__class__"] = frozenset([node["cls"]]).__contains__
-    body["computed_fields"] = [
-        *body.get("computed_fields", ()),
-        *(
-            core_schema.computed_field(name, core_schema.none_schema(), serialization_exclude_if=passes)
-            for name, passes in checks.items()
-        ),
-    ]
+        _look_at(body, "__dict__", lambda held: read(held) is not held)  # raises KeyError
+    if node["cls"] is BaseModel:
+        _look_at(body, "__class__", lambda _: False)
+    elif admits_subclass_fields(node):
+        _look_at(body, "__class__", frozenset([node["cls"]]).__contains__)
     return node
+
+
+def _look_at(body: Node, attribute: str, passes: Callable[[Any], bool]) -> None:
+    """A computed field that is left out if it passes is the cheapest way to have a look at each instance."""
+    look = core_schema.computed_field(attribute, core_schema.none_schema(), serialization_exclude_if=passes)
+    body["computed_fields"] = [*body.get("computed_fields", ()), look]
+
+
+def _hides_everything(node: Node) -> bool:
+    """Whether it is the node of a user's class with no fields, as which any subclass is written as `{}`."""
+    if node["type"] not in ("model", "dataclass") or node["cls"] is BaseModel or "serialization" in node:
+        return False
+    body = body_of(node)
+    if node.get("root_model") or node.get("config", {}).get("polymorphic_serialization"):
+        return False
+    if body["type"] not in _CLASSES or body["fields"] or body.get("computed_fields"):
+        return False
+    return not admits_subclass_fields(node)
+
+
+@lru_cache(maxsize=1024)
+def _warn_of_hiding(declared: type, kind: Any) -> bool:
+    """Once for each pair. Sending the fields instead might give away what a program relies on hiding."""
+    if dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else kind.model_fields:
+        log.warning(
+            "%s is sent without its fields, since it stands where %s is declared, which has none. "
+            "To send them, declare a union of the subclasses, or SerializeAsAny[%s].",
+            kind.__name__,
+            declared.__name__,
+            declared.__name__,
+        )
+    return True
 
 
 @lru_cache(maxsize=1024)

@@ -16,6 +16,10 @@ NOT_FINITE = (
     "frame.astype(object).where(frame.notna(), None) does that."
 )
 CYCLE = "It holds itself, or is nested too deeply. Send a copy without the reference that leads back."
+FILE = (
+    "A file object is not its content. Send buffer.getvalue(), or file.read() after file.seek(0), "
+    "alone or as agentserve.File(data=..., media_type=...)."
+)
 
 _LOST = object()  # a part that cannot be reached again, such as an item of an iterator
 _UNKNOWN = "It has no JSON form. Send a dict, a dataclass or a Pydantic model of what the caller needs."
@@ -30,6 +34,8 @@ _REMEDIES = {
         "An image has several encodings. Save it to an io.BytesIO, and send "
         'agentserve.Image(data=buffer.getvalue(), media_type="image/png").'
     ),
+    "_io._IOBase": FILE,
+    "tempfile._TemporaryFileWrapper": FILE,
     "builtins.coroutine": "It was never awaited. Put `await` before the call that made it.",
     "_asyncio.Future": "It was never awaited. Put `await` before it.",
     "builtins.async_generator": "It was never read. Collect it, as in [item async for item in items].",

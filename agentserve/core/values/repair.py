@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import core_schema, to_jsonable_python
 
 from agentserve.core.values import foreign, rows
@@ -236,6 +236,13 @@ def _model(
     kind: Any = type(value)
     if not issubclass(kind, declared):
         return write(value)
+    if kind is BaseModel:
+        raise Unsendable(
+            value, "Pydantic made it of a dict, and kept none of that. Send a model, or declare a dict."
+        )
+    if declared is BaseModel:  # which can only mean any model
+        write(value)  # fails while a union looks for a closer choice
+        return _walk(value)
     if not fields.keys() <= vars(value).keys():
         _complete(value, fields)
     if value.model_extra and any(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from enum import Flag
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 from pydantic.json_schema import DefsRef, GenerateJsonSchema, JsonSchemaMode, JsonSchemaValue
 from pydantic_core import core_schema
 
@@ -73,6 +73,8 @@ class _WireSchema(GenerateJsonSchema):
         return self._as_written(super().frozenset_schema(schema), schema.get("items_schema"), "uniqueItems")
 
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
+        if self.mode == "serialization" and schema["cls"] is BaseModel:
+            return {}  # any model, and a root model need not be an object
         published = super().model_schema(schema)
         if self.mode == "serialization" and schema.get("config", {}).get("polymorphic_serialization"):
             published.pop("additionalProperties", None)  # a subclass adds its own

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set, ValuesVi
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from functools import partial, wraps
 from pathlib import PurePath
 from threading import get_ident
 from typing import Any
@@ -19,19 +20,21 @@ from pydantic_core import to_jsonable_python
 
 from agentserve.core.values import foreign
 from agentserve.core.values.jsontext import well_formed
-from agentserve.core.values.refusals import Unsendable
+from agentserve.core.values.refusals import FILE, Unsendable
 from agentserve.core.values.sdk_models import is_sdk_model
 
 SCALARS = frozenset({str, int, bool, float, type(None)})
 _WRITTEN_BY_PYDANTIC = SCALARS | {date, datetime, time, timedelta, Decimal, UUID}
+_READ_AGAIN = SCALARS | {dict, list, tuple}
 _only_text = frozenset({str}).issuperset
 _only_integers = frozenset({int}).issuperset
 
 # For a class, the function that writes its instances by its own schema, or None if it has none.
 Writers = Callable[[type], Callable[[Any], Any] | None]
 
-# By thread, the iterators read for the value being written, which may be tried twice. The encoder clears it.
-drained: dict[int, dict[int, tuple[Any, list[Any] | Exception]]] = {}
+# By thread, what came of reading each iterator in the value being written, which may be tried twice. The encoder
+# clears it.
+drained: dict[int, dict[Any, tuple[Any, Any]]] = {}
 
 
 def plain_with(writers: Writers) -> Callable[[Any], Any]:
@@ -80,7 +83,7 @@ def unfold(value: Any, writers: Writers) -> tuple[Any, bool]:
     if isinstance(value, PurePath | UserString):
         return str(value), True
     if isinstance(value, Sequence | Set | ValuesView | Iterator) and not isinstance(value, str):
-        return drain(value), False
+        return drain(value, declared=False), False
     if dataclasses.is_dataclass(kind):
         if write := writers(kind):
             return write(value), True
@@ -88,17 +91,63 @@ def unfold(value: Any, writers: Writers) -> tuple[Any, bool]:
     return foreign.with_nanoseconds(value) if isinstance(value, datetime | timedelta) else value, True
 
 
-def drain(items: Any) -> list[Any]:
-    """The items as a list, which for an iterator is the same each time within one value."""
-    if not isinstance(items, Iterator):
+def drain(items: Any, declared: bool = True) -> list[Any]:
+    """The items as a list, which for an iterator is the same each time within one value. Raises Unsendable."""
+    if not is_read_once(items):
         return list(items)
-    read = drained.setdefault(get_ident(), {})
-    if id(items) not in read:
+
+    def read() -> list[Any] | None:
+        return None if foreign.is_file(items) and not _stands_for_lines(items, declared) else list(items)
+
+    found: list[Any] | None = _once(id(items), read)
+    if found is None:
+        raise Unsendable(items, FILE)
+    return found
+
+
+def is_read_once(value: Any) -> bool:
+    """Whether going through it uses it up."""
+    return type(value) not in _READ_AGAIN and (isinstance(value, Iterator) or foreign.is_file(value))
+
+
+def reading_once(serialiser: Callable[..., Any]) -> Callable[..., Any]:
+    """A user's serialiser that is given an iterator may use it up, so a second try gets its first answer."""
+
+    @wraps(serialiser)
+    def call(*arguments: Any) -> Any:
+        source = next(filter(is_read_once, arguments), None)
+        if source is None or id(source) in drained.get(get_ident(), ()):  # which loses nothing
+            return serialiser(*arguments)
+        return _once((id(serialiser), id(arguments[0]), id(source)), partial(serialiser, *arguments))
+
+    return call
+
+
+def _stands_for_lines(file: Any, declared: bool) -> bool:
+    """Where a list is declared, a text file may be past its heading, but not where writing has left it."""
+    as_text = declared and hasattr(file, "encoding")
+    if file.closed or not file.readable() or (hasattr(file, "getvalue") and not as_text):
+        return False
+    try:
+        position = file.tell() if file.seekable() else 0
+    except OSError:  # a text file does not tell while it is being iterated
+        return as_text
+    if not position or not as_text:
+        return not position
+    more = bool(file.read(1))
+    file.seek(position)
+    return more
+
+
+def _once(key: Any, read: Callable[[], Any]) -> Any:
+    """`read` is kept, and with it the objects whose ids are in the key."""
+    known = drained.setdefault(get_ident(), {})
+    if key not in known:
         try:
-            read[id(items)] = items, list(items)
+            known[key] = read, read()
         except Exception as error:
-            read[id(items)] = items, error
-    if isinstance(found := read[id(items)][1], Exception):
+            known[key] = read, error
+    if isinstance(found := known[key][1], Exception):
         raise found
     return found
 

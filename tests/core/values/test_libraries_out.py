@@ -5,6 +5,7 @@ import asyncio
 import dataclasses
 import fractions
 import json
+import sqlite3
 import uuid
 from collections import namedtuple
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +28,7 @@ from langchain_core.documents import Document
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolMessage
 from openai.types import CompletionUsage
 from openai.types.chat import ChatCompletion, ChatCompletionChunk, ParsedChatCompletion
-from pydantic import BaseModel
+from pydantic import BaseModel, PlainSerializer, WrapSerializer
 from sqlalchemy import orm
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlmodel import Field, SQLModel
@@ -129,6 +130,21 @@ class Score:
     seen: datetime | None
 
 
+@dataclasses.dataclass
+class Seat:
+    knight: Knight
+
+
+class Passed(BaseModel):
+    plain: Annotated[Any, PlainSerializer(lambda value: value)] = None
+    wrap: Annotated[Any, WrapSerializer(lambda value, write: write(value))] = None
+    beside: Annotated[Any, WrapSerializer(lambda value, _: value)] = None
+
+
+class AnyModel(BaseModel):
+    parsed: BaseModel
+
+
 class Plain:
     pass
 
@@ -166,6 +182,12 @@ def queried(statement, close=False):
 
 def rows(text="select 1 as a, 'x' as b"):
     return session().execute(sa.text(text))
+
+
+def sqlite_rows():
+    opened.callback((db := sqlite3.connect(":memory:", check_same_thread=False)).close)
+    db.row_factory = sqlite3.Row
+    return db.execute("select 1 as a, 'x' as b")
 
 
 def not_awaited():
@@ -314,6 +336,20 @@ CASES = {
     "SQLModel in a list": Case(list[Knight], lambda: [knight()], [KNIGHT]),
     "SQLModel in a union": Case(Party | Knight | None, knight, KNIGHT),
     "SQLModel in a model": Case(Party, lambda: Party(knights=[knight()]), {"knights": [KNIGHT]}),
+    "SQLModel as any model": Case(AnyModel, lambda: AnyModel(parsed=knight()), {"parsed": KNIGHT}),
+    "SQLModel through serialisers": Case(
+        Passed,
+        lambda: Passed(plain=(knight(), Seat(knight())), wrap=knight(), beside=knight()),
+        {"plain": [KNIGHT, {"knight": KNIGHT}], "wrap": KNIGHT, "beside": KNIGHT},
+    ),
+    "SQLModel closed in a serialiser": Case(
+        Passed, lambda: Passed(wrap=[knight(close=True)]), Refused("/wrap/0/name", f"{HERE}.Knight", CLOSED)
+    ),
+    "sqlite3 Row": Case(dict, lambda: sqlite_rows().fetchone(), {"a": 1, "b": "x"}),
+    "sqlite3 Row as a tuple": Case(
+        tuple[int, str], lambda: sqlite_rows().fetchone(), [1, "x"], {"a": 1, "b": "x"}
+    ),
+    "sqlite3 cursor": Case(list[dict], sqlite_rows, [{"a": 1, "b": "x"}]),
     "SQLModel as its base": Case(KnightBase, knight, {"name": "a", "age": 0}, KNIGHT),
     "SQLModel as public": Case(KnightPublic, knight, {"name": "a", "age": 0, "id": 1}, KNIGHT),
     "SQLModel deferred": Case(

@@ -1,7 +1,10 @@
 """Values that the quick serialiser fails on are mended, or refused by their path."""
 
+import base64
 import enum
+import io
 import json
+import tempfile
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
@@ -17,7 +20,9 @@ from pydantic import (
     PlainSerializer,
     RootModel,
     SerializeAsAny,
+    WrapSerializer,
     computed_field,
+    create_model,
     model_serializer,
 )
 from typing_extensions import TypedDict
@@ -304,3 +309,135 @@ def test_a_value_nested_beyond_the_stack_is_refused():
 )
 def test_an_iterator_is_whole_for_each_branch_of_a_union(kind):
     assert ValueEncoder(dict[str, kind]).write({"letters": iter("ab")}) == b'{"letters":["a","b"]}'
+
+
+class Box(BaseModel):
+    parsed: BaseModel
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        (User(name=HALF), {"name": MENDED, "age": 0}),
+        (Said(text="a", other=b"\xff"), {"Text": "a", "more": None, "other": "/w=="}),
+        (RootModel[list[int]]([1]), [1]),
+        (Box(parsed=Wrapped(name="a")), {"parsed": {"tagged": {"name": "a"}}}),
+    ],
+    ids=ascii,
+)
+def test_bare_base_model_means_any_model(model, expected):
+    for annotation in (BaseModel, BaseModel | None, str | BaseModel, BaseModel | Line):
+        assert sent(annotation, model) == expected
+    assert sent(Box, Box(parsed=model)) == {"parsed": expected}
+    assert sent(Any, {"box": Box(parsed=model)}) == {"box": {"parsed": expected}}
+
+
+def test_but_does_not_uncover_what_an_earlier_choice_hides():
+    assert sent(User | BaseModel, Admin(name="a")) == {"name": "a", "age": 0}
+
+
+def test_nor_take_a_dict():
+    assert "Send a model" in refusal(BaseModel, {"a": 1})
+    assert refusal(Box, Box(parsed={"a": 1})).startswith("at /parsed ")
+
+
+@pytest.mark.parametrize("kind", ["model", "dataclass"])
+def test_a_base_without_fields_hides_those_of_a_subclass_with_one_warning(kind, caplog):
+    parent, made = ((BaseModel,), lambda cls: cls) if kind == "model" else ((), dataclass)
+
+    @made
+    class Base(*parent):
+        pass
+
+    @made
+    class Child(Base):
+        secret: str = "a"
+
+    assert sent(Base, Base()) == {}
+    assert sent(SerializeAsAny[Base], Child()) == {"secret": "a"}
+    assert not caplog.messages
+    assert sent(list[Base], [Child(), Child()]) == [{}, {}]
+    assert sent(tuple[Base, str], (Child(), HALF)) == [{}, MENDED]
+    (warning,) = caplog.messages
+    assert "Child" in warning
+    assert "SerializeAsAny[Base]" in warning
+
+
+HANDED_ON = WrapSerializer(lambda value, write: write(value))
+
+
+@pytest.mark.parametrize("annotation", [Any, bytes, bytes | None])
+def test_the_handler_of_a_serialiser_follows_the_rules(annotation):
+    assert sent(Annotated[annotation, HANDED_ON], b"abc") == "YWJj"
+
+
+def test_bytes_that_a_serialiser_has_encoded_are_not_encoded_again():
+    assert sent(Annotated[bytes, PlainSerializer(lambda data: (base64.b64encode(data),))], b"abc") == ["YWJj"]
+
+
+@pytest.mark.parametrize("annotation", [Any, Iterable[str]])
+@pytest.mark.parametrize("text", ["a", HALF], ids=ascii)
+@pytest.mark.parametrize(
+    "serialiser",
+    [
+        PlainSerializer(lambda items: items),
+        PlainSerializer(lambda items: list(items)),
+        PlainSerializer(lambda items: list(items), list[str]),
+        PlainSerializer(lambda items: (item for item in items)),
+        HANDED_ON,
+    ],
+)
+def test_a_second_try_loses_nothing_of_an_iterator_that_a_serialiser_gets(annotation, text, serialiser):
+    if text == HALF and annotation is not Any:
+        annotation = Iterable[Any]
+    model = create_model("Holder", held=Annotated[annotation, serialiser])
+    written = sent(tuple[model, Said], (model(held=iter([text])), Cited(text="a")))
+    assert written[0] == {"held": [text.replace(HALF, MENDED)]}
+
+
+FILES = {
+    "StringIO": io.StringIO,
+    "BytesIO": io.BytesIO,
+    "text": lambda: tempfile.TemporaryFile("w+"),  # noqa: SIM115
+    "binary": tempfile.TemporaryFile,
+    "named": lambda: tempfile.NamedTemporaryFile("w+"),  # noqa: SIM115
+}
+
+
+@pytest.mark.parametrize("annotation", [Any, list, list[str], Iterable[str], list[int] | list[str], bytes])
+@pytest.mark.parametrize("kind", FILES)
+def test_a_file_that_was_just_written_or_is_closed_is_refused(kind, annotation):
+    with FILES[kind]() as file:
+        file.write("a" if hasattr(file, "encoding") else b"a")
+        said = [refusal(dict[str, annotation], {"file": file})]
+    for text in (*said, refusal(dict[str, annotation], {"file": file})):
+        assert text.startswith("at /file is a value of type ")
+        assert "getvalue()" in text
+        assert "agentserve.File" in text
+
+
+@pytest.mark.parametrize("buffer", [io.BytesIO(b"a"), io.StringIO("a")])
+def test_so_is_an_undeclared_buffer_at_its_start(buffer):
+    assert "getvalue()" in refusal(dict, {"file": buffer})
+
+
+@pytest.mark.parametrize("annotation", [list[str], Iterable[str]])
+@pytest.mark.parametrize("skip", [None, next, lambda file: file.readline()])
+@pytest.mark.parametrize("kind", ["StringIO", "text"])
+def test_a_text_file_stands_for_its_remaining_lines_where_they_are_declared(kind, skip, annotation):
+    with FILES[kind]() as file:
+        file.write("a\nb\n")
+        file.seek(0)
+        if skip:
+            skip(file)
+        assert sent(tuple[annotation, Said], (file, Cited(text="a")))[0] == ["a\n", "b\n"][bool(skip) :]
+
+
+def test_a_file_behind_a_serialiser_is_refused_by_its_path():
+    assert refusal(list[Annotated[Any, HANDED_ON]], [io.BytesIO()]).startswith(
+        "at /0 is a value of type _io."
+    )
+
+
+def test_a_serialiser_may_give_a_tuple_for_a_key():
+    assert sent(dict[Annotated[int, PlainSerializer(lambda key: (key, key))], int], {1: 2}) == {"1,1": 2}
