@@ -263,8 +263,8 @@ def _series_values(series: Any) -> dict[str, Any]:
 
 
 def _frame_rows(frame: Any) -> list[dict[str, Any]]:
-    # Not by its class: filtering keeps a RangeIndex or not, depending on which rows are left.
-    if list(frame.index.names) != [None] or frame.index.dtype.kind not in "iu":
+    index = frame.index  # other integers than the rows' own numbers may be data, such as years
+    if list(index.names) != [None] or index.dtype.kind not in "iu" or list(index) != [*range(len(index))]:
         frame = frame.reset_index(allow_duplicates=True)
     names = [_label(name) for name in frame.columns]
     if len(set(names)) < len(names):

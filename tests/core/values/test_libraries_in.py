@@ -316,7 +316,7 @@ RESULTS = [
     (pd.Series, pd.Series([1], pd.period_range(TEXT, periods=1, freq="M")), {"2020-01": 1}),
     (pd.Series, pd.Series({("x", 1): 2}), {"x,1": 2}),
     (pd.DataFrame, pd.DataFrame({"a": [1, 2, 3, 4]}).query("a < 2"), [{"a": 1}]),
-    (pd.DataFrame, pd.DataFrame({"a": [1, 2, 3, 4]}).query("a != 2"), [{"a": 1}, {"a": 3}, {"a": 4}]),
+    (pd.DataFrame, pd.DataFrame({"a": [1, 2, 3, 4]}).query("a > 3"), [{"index": 3, "a": 4}]),
     (pd.DataFrame, pd.DataFrame({"a": [1]}).rename_axis("id"), [{"id": 0, "a": 1}]),
     (pd.DataFrame, pd.DataFrame({"k": [0], "v": [2]}).groupby("k").agg(["sum"]), [{"k": 0, "v,sum": 2}]),
     (pd.DataFrame, pd.DataFrame({pd.Timestamp(TEXT): [1]}), [{f"{TEXT}T00:00:00": 1}]),
