@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +11,8 @@ from pydantic import ConfigDict, StrictBool, with_config
 from typing_extensions import NotRequired, TypedDict  # noqa: UP035 - Pydantic needs this TypedDict
 
 from agentserve.core.principals import Principal
+from agentserve.core.problems import Problem
+from agentserve.core.steps import StepTimeout
 from agentserve.core.values import jsontext
 
 
@@ -39,3 +43,14 @@ def decision_of(answer: Any, by: Principal | None) -> Decision:
     if isinstance(answer, bool):
         return Decision(answer, by)
     return Decision(answer["approved"], by, answer.get("note"))
+
+
+@contextlib.contextmanager
+def expiring_as_timeout() -> Iterator[None]:
+    """Makes a question's `timeout` a TimeoutError too, as those of a step and a signal are."""
+    try:
+        yield
+    except Problem as problem:
+        if problem.code != "timeout":
+            raise
+        raise StepTimeout.of("timeout", problem.detail) from problem

@@ -246,10 +246,14 @@ class Context(_CallFacts):
             question = PendingQuestion(
                 well_formed(text), reader_for(approvals.ANSWER), patience, key, True, scope
             )
-            return await self._call.workflow.approval(question)
+            with approvals.expiring_as_timeout():
+                return await self._call.workflow.approval(question)
         if scope is not None:
             raise _needs_task("waits for another caller's approval")
-        return approvals.decision_of(await self.ask(text, approvals.ANSWER, timeout=patience), self.principal)
+        with approvals.expiring_as_timeout():
+            return approvals.decision_of(
+                await self.ask(text, approvals.ANSWER, timeout=patience), self.principal
+            )
 
     async def sleep(self, duration: Duration, *, key: Any = None) -> None:
         """Wait. In a task the end is recorded, and holds through crashes and deploys."""
@@ -278,7 +282,9 @@ class Context(_CallFacts):
     async def signal(
         self, task_id: str, name: str, data: Any = None, *, idempotency_key: str | None = None
     ) -> None:
-        """Send a signal to a task of this agent, whoever owns it. In a task this is recorded like a step.
+        """Send a signal to a task of this agent, unless its caller is of another tenant.
+
+        In a task this is recorded like a step.
 
         Raises the Problem that a caller would get, such as `task-not-found` or `invalid-input`.
         """

@@ -41,6 +41,7 @@ class Route(NamedTuple):
 class AccessRule(ABC):
     """Who may run an operation. The common rules are in `dispatch.access`."""
 
+    personal = False  # it admits a caller to what is that caller's own
     reads_operands = False  # otherwise they are validated only for a caller who is let in
 
     async def identify(self, call: Call) -> None:  # noqa: B027 - few rules need it

@@ -139,6 +139,7 @@ def _schemas() -> dict[str, Schema]:
         "waiting": _or_null(_object({"for": _TEXT, "name": text, "until": time})),
         "parent": text,
         "attempt": _COUNT,
+        "retried_as": _TEXT,
         "usage": _or_null(
             _object(amounts, {"models": {"type": "object", "additionalProperties": _object(amounts)}})
         ),

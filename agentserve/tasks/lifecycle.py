@@ -241,6 +241,8 @@ def view(task: Task, outcome: bytes = b"null", for_operator: bool = False) -> by
         "result": jsontext.fragment(result),
         "error": jsontext.fragment(error),
     }
+    if task.retried:
+        members["retried_as"] = task.retried[0]
     if for_operator:
         members["owner"] = task.subject
     return orjson.dumps(members)

@@ -75,6 +75,7 @@ class TaskOperations:
         self.ownership = Ownership(dispatcher.catalog, repository)
         self._retries = Retries(dispatcher, repository)
         listing = Listing(repository, self.ownership, dispatcher.limits.max_message)
+        self._record = dispatcher.record
         self._limits = dispatcher.limits
         self._repository = repository
         self._policy = policy
@@ -220,9 +221,9 @@ class TaskOperations:
 
         async def send() -> None:
             named = isinstance(task_id, str) and TASK_ID.fullmatch(task_id)
-            if (
-                task := await self._repository.load(task_id) if named else None
-            ) is None or task.agent != call.agent:
+            task = await self._repository.load(task_id) if named else None
+            tenant = call.principal and call.principal.tenant
+            if task is None or task.agent != call.agent or (tenant and tenant != task.tenant):
                 raise task_not_found()
             signal = signals.declared(self.ownership.skill_of(task), name)
             await self._send(task, name, signal, data, key and ["skill", key])
@@ -231,6 +232,9 @@ class TaskOperations:
             raise too_large("The signal", self._limits.max_message)
         with refusing_outages():
             await (attempt.patiently(send) if key and (attempt := attempt_behind(call)) else send())
+        sent = Call(call.agent, call.skill, jsontext.dumps({"task": task_id}), {}, call.transport, call.peer)
+        sent.op, sent.parent, sent.principal, sent.role = "task.signal", call, call.principal, "skill"
+        self._record(sent, Event("result"))
 
     async def steps(self, call: Call, emit: Emit) -> Event:
         asked: _Steps = call.operands
@@ -285,6 +289,8 @@ class TaskOperations:
 
     async def _send(self, task: Task, name: str, signal: CompiledSignal, data: bytes, key: object) -> Task:
         signal.reader.read(data, f"The signal {quoted(name)}", self._limits.max_depth)
+        if task.retried:  # whoever a kept step has told of the old id knows no other
+            task = await self._repository.latest(task.id) or task
         return await signals.send(self._repository, self._policy, task.id, name, data, key or None)
 
     async def _unwind(self, task_id: str) -> None:

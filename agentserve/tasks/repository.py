@@ -49,6 +49,13 @@ class TaskRepository:
         record = await self.store.get(KIND, task_id)
         return None if record is None else Task.decode(record.body)
 
+    async def latest(self, task_id: str) -> Task | None:
+        """The task, or the last of its retries that is still there."""
+        task = await self.load(task_id)
+        while task is not None and task.retried and (retry := await self.load(task.retried[0])) is not None:
+            task = retry
+        return task
+
     async def found(self, indexes: Iterable[str], before: str | None, limit: int) -> list[Task]:
         """The newest that any of the indexes lists."""
         records = {

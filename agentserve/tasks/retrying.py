@@ -16,7 +16,7 @@ from agentserve.tasks import idempotency, lifecycle
 from agentserve.tasks.access import Standing
 from agentserve.tasks.record import Change, Task
 from agentserve.tasks.repository import TaskRepository, task_not_found
-from agentserve.tasks.workflow import failure, history, signals, usage
+from agentserve.tasks.workflow import failure, history, signals, snapshots, usage
 from agentserve.tasks.workflow.arguments import digest
 from agentserve.tasks.workflow.failure import Failure
 from agentserve.tasks.workflow.records import CANCEL, RENEWED, StepRecord
@@ -24,6 +24,7 @@ from agentserve.tasks.workflow.records import CANCEL, RENEWED, StepRecord
 # Entries that go along as they are. The second and third are questions of format 1.
 _COPIED = (signals.PREFIX, "ask:", "answer:", usage.OUTSIDE_STEPS)
 _UNWINDING_SECONDS = 5.0
+_RETRIABLE = ("failed", "cancelled")
 
 
 class Plan:
@@ -31,7 +32,7 @@ class Plan:
 
     def __init__(self, records: dict[str, StepRecord], ended: Failure, start: str | None) -> None:
         end = records.pop(CANCEL, None)
-        self.cancelled_children = end is not None
+        self._cancelled_children = end is not None
         self._records = records
         blamed = self._blamed(ended.steps, guess=end is None)
         failed_at = min(
@@ -40,35 +41,62 @@ class Plan:
         self.after_failure = {
             name for name, each in records.items() if each.opened > failed_at or name in ended.cleanup
         } - {each.name for each in blamed}
-        undone = self.after_failure | self._from(start)
-        broken = {
+        self._undone = undone = self.after_failure | self._from(start)
+        self._broken = {
             name
             for name, each in records.items()
             if (not each.settled and (end is not None or each.kind not in ("call", "sleep")))
             or ((each.order or 0) >= failed_at and (each.status == "failed" or each.abandoned is not None))
         }
-        # A step that has lost one of its inner steps is run again, and finds the others.
-        broken.update(parent for name in undone | broken for parent in records[name].ancestors())
-        self.kept = {name: each for name, each in records.items() if name not in undone | broken}
-        reopened = {parent for each in self.kept.values() for parent in each.ancestors()} & broken
-        for name in reopened & records.keys():
-            old = records[name]
-            self.kept[name] = StepRecord(
-                name, old.label, old.kind, opened=old.opened, order=old.order, started=old.started
-            )
-            for field in ("arrays", "objects", "position", "rival"):
-                setattr(self.kept[name], field, getattr(old, field))
-        afresh = {history.step_id(name) for name in broken - reopened}  # with all of their attempts
-        self.drop(name for name, each in records.items() if history.step_id(name) in afresh)
         # What has taken effect once must not look like a repeat to whoever is given its key.
         self.renewed = {records[name].path for name in undone if records[name].status == "succeeded"}
         self.renewed -= {each.path for each in blamed}
-        self.failed_children = {each.note.get("task") for each in blamed if each.kind == "result"}
+        self._failed_children = {each.note.get("task") for each in blamed}
 
-    def drop(self, names: Iterable[str]) -> None:
-        gone = set(names)
-        self.kept = {
-            name: each for name, each in self.kept.items() if gone.isdisjoint([name, *each.ancestors()])
+    def children(self) -> dict[str, str]:
+        """The ids of those whose outcomes the retry will ask for, by the records that began them."""
+        staying = [each for name, each in self._records.items() if name not in self._undone]
+        taken = {
+            each.note.get("task")
+            for each in staying
+            if each.kind == "result" and each.name not in self._broken
+        }
+        found = {}
+        for each in staying:
+            if each.kind == "call" and each.name in self._broken and "task" in each.note:
+                found[each.name] = each.note["task"]
+            elif each.kind == "submit" and each.status == "succeeded" and each.name not in self._broken:
+                found[each.name] = snapshots.thaw(each.outcome)[0]
+        return {name: child for name, child in found.items() if child not in taken}
+
+    def follow(self, name: str, child: str) -> None:
+        """Have the record lead to that child, which is its own or a retry of it."""
+        record = self._records[name]
+        if record.kind == "call":
+            self._records[name] = replace(_reopened(record), resumes=True, note=record.note | {"task": child})
+            self._broken.discard(name)
+        else:
+            record.outcome = snapshots.freeze((child, *snapshots.thaw(record.outcome)[1:]))
+            record.note = record.note and {"task": child}
+
+    def start_anew(self, name: str, child: str, known_to_have_ended: bool) -> None:
+        """Have the child made again, unless it may be running on another server."""
+        cancelled = self._cancelled_children and "task" in self._records[name].note
+        if known_to_have_ended or cancelled or child in self._failed_children:
+            self._broken.add(name)
+
+    def kept(self) -> dict[str, StepRecord]:
+        records, lost = self._records, self._undone | self._broken
+        # A step that has lost one of its inner steps is run again, and finds the others.
+        broken = self._broken | {parent for name in lost for parent in records[name].ancestors()}
+        kept = {name: each for name, each in records.items() if name not in lost and name not in broken}
+        reopened = {parent for each in kept.values() for parent in each.ancestors()} & broken
+        kept |= {name: _reopened(records[name]) for name in reopened & records.keys()}
+        afresh = {history.step_id(name) for name in broken - reopened}  # with all of their attempts
+        return {
+            name: each
+            for name, each in kept.items()
+            if afresh.isdisjoint(map(history.step_id, [name, *each.ancestors()]))
         }
 
     def _blamed(self, names: list[str], guess: bool) -> list[StepRecord]:
@@ -104,6 +132,12 @@ class Plan:
         return {name for name, each in self._records.items() if each.opened >= found[0].opened}
 
 
+def _reopened(record: StepRecord) -> StepRecord:
+    return replace(
+        record, status="running", abandoned=None, retry_at=None, deadline=None, outcome=b"", chunks=[]
+    )
+
+
 class Retries:
     def __init__(self, dispatcher: Dispatcher, repository: TaskRepository) -> None:
         self._dispatcher = dispatcher
@@ -115,27 +149,34 @@ class Retries:
         key = idempotency.given_key(call.meta)
         request = "" if key is None else digest([key, start])
         try:
-            return await self._retry(call, standing, start, request)
+            old = await self._ended(standing.task)
+            if start is not None:
+                _require_operator(call, "choose the step to retry from")
+            if old.status == "cancelled":
+                _require_operator(call, "retry a task that was cancelled")
+            return await self._retry(call, old, start, request)
         except _Retried as retried:
             task_id, earlier = retried.args
         if request and request == earlier and (task := await self._repository.load(task_id)) is not None:
             return task
         raise Problem.of("conflict", f"The task has been retried already, as {task_id}.", task=task_id)
 
-    async def _retry(self, call: Call, standing: Standing, start: str | None, request: str) -> Task:
-        repository, old = self._repository, await self._ended(standing.task)
-        ended = Failure.decode(await repository.entry(old.id, failure.ENTRY))
-        if start is not None:
-            _require_operator(call, "choose the step to retry from")
-        if old.status == "cancelled":
-            _require_operator(call, "retry a task that was cancelled")
-        plan = Plan(await history.load_records(repository, old.id), ended, start)
+    async def _retry(self, call: Call, old: Task, start: str | None = None, request: str = "") -> Task:
+        repository, standing = self._repository, call.subject
+        records = await history.load_records(repository, old.id)
+        plan = Plan(records, Failure.decode(await repository.entry(old.id, failure.ENTRY)), start)
         if plan.after_failure:
             _require_operator(
-                call, "retry a task that ran steps after its failure, which may have undone others"
+                call, f"retry task {old.id}, which ran steps after its failure that may have undone others"
             )
-        await self._drop_ended_children(plan)
-        entries = {name: record.encode() for name, record in plan.kept.items()}
+        if records and not old.build:
+            _require_operator(
+                call, f"retry task {old.id}, whose version did not record whether it cleaned up"
+            )
+        for name, child in plan.children().items():
+            await self._carry_on(call, plan, name, child)
+        kept = plan.kept()
+        entries = {name: record.encode() for name, record in kept.items()}
         for prefix in _COPIED:
             entries |= await repository.entries(old.id, prefix)
         renewed = from_json(await repository.entry(old.id, RENEWED) or b"{}")
@@ -149,7 +190,7 @@ class Retries:
             latest.task.revision += 1
             change.others += latest.writes()
             _inherit(task, old)
-            _count_signals(task, old, plan, entries)
+            _count_signals(task, old, kept.values(), entries)
             change.entries |= entries | {RENEWED: to_json(renewed | dict.fromkeys(plan.renewed, task.id))}
             made.append(task)
 
@@ -167,7 +208,11 @@ class Retries:
             amend,
         )
         if old.principal is not None:  # an owner who asks is admitted as what it is now
-            submit.principal = call.principal if standing.owner else Principal(**old.principal)
+            submit.principal = (
+                call.principal
+                if standing.owner and old.id == standing.task.id
+                else Principal(**old.principal)
+            )
         submit.role = call.role
         if (problem := (await self._dispatcher.dispatch(submit, discard)).problem) is not None:
             await self._ended(old, reload=True)  # another request may have been quicker
@@ -188,7 +233,7 @@ class Retries:
             task = latest
         if task.retried is not None:
             raise _Retried(*task.retried)
-        if task.status not in ("failed", "cancelled"):
+        if task.status not in _RETRIABLE:
             raise Problem.of(
                 "conflict",
                 f"Only a task that has failed can be retried, and this one's status is {task.status}.",
@@ -201,22 +246,19 @@ class Retries:
             )
         return task
 
-    async def _drop_ended_children(self, plan: Plan) -> None:
-        """A child that failed, or was cancelled with the task, is submitted again, unless its outcome is kept."""
-        taken = {record.note.get("task") for record in plan.kept.values() if record.kind == "result"}
-        dropped = []
-        for name, record in plan.kept.items():
-            if record.kind == "submit" and record.status == "succeeded":
-                child_id = history.child_of(record)
-                if child_id in taken:
-                    continue
-                if (child := await self._repository.load(child_id)) is not None:
-                    ended = child.status in ("failed", "cancelled")
-                else:
-                    ended = plan.cancelled_children and "task" in record.note
-                if ended or child_id in plan.failed_children:
-                    dropped.append(name)
-        plan.drop(dropped)
+    async def _carry_on(self, call: Call, plan: Plan, name: str, child_id: str) -> None:
+        """A child that has failed is retried too if it can be, so that it repeats no step either."""
+        child = await self._repository.latest(child_id)
+        if child is None or (child.status in _RETRIABLE and not (child.resumable and child.parent)):
+            plan.start_anew(name, child_id, known_to_have_ended=child is not None)
+            return
+        successor = child.id
+        if child.status in _RETRIABLE:
+            try:
+                successor = (await self._retry(call, await self._ended(child))).id
+            except _Retried as retried:
+                successor = retried.args[0]
+        plan.follow(name, successor)
 
 
 class _Retried(Problem):
@@ -235,14 +277,20 @@ def _require_operator(call: Call, what: str) -> None:
 def _inherit(task: Task, old: Task) -> None:
     task.owner, task.origin, task.asked = old.owner, old.origin or old.id, old.asked
     task.labels, task.transport = old.labels, old.transport
+    task.parent, task.depth, task.ancestors, task.inherited = (
+        old.parent,
+        old.depth,
+        old.ancestors,
+        old.inherited,
+    )
     task.content_type, task.reply_type = old.content_type, old.reply_type
     task.webhooks = [replace(hook, cursor=0, failures=0, retry_at=0.0) for hook in old.webhooks]
 
 
-def _count_signals(task: Task, old: Task, plan: Plan, entries: dict[str, bytes]) -> None:
+def _count_signals(task: Task, old: Task, kept: Iterable[StepRecord], entries: dict[str, bytes]) -> None:
     """Those that no kept record has taken are there to be taken again."""
     task.signals = {name: [sent, 0] for name, (sent, _) in old.signals.items()}
-    for record in plan.kept.values():
+    for record in kept:
         if record.kind == "signal" and "signal" in record.note:
             counts = task.signals[record.label]
             counts[1] = max(counts[1], record.note["signal"][0])

@@ -140,16 +140,17 @@ class Timers:
                     task_id,
                 )
         if task is None or (task.keep_until is not None and task.keep_until <= repository.clock.now()):
-            await self._expire(task_id, task.parent if task else None)
+            await self._expire(task_id, task)
 
-    async def _expire(self, task_id: str, parent_id: str | None) -> None:
-        """A child stays for as long as its parent may still ask for its result."""
+    async def _expire(self, task_id: str, task: Task | None) -> None:
+        """A child stays while its parent may ask for its result, and a task while signals pass from it to its retry."""
         repository = self._repository
-        if parent_id is None or (parent := await repository.load(parent_id)) is None or parent.finished:
-            await repository.erase(task_id)
-        else:
-            until = repository.clock.now() + self._policy.task_retention
-            await repository.update(task_id, lambda change: setattr(change.task, "keep_until", until))
+        for other_id in filter(None, [task.parent, task.retried and task.retried[0]] if task else []):
+            if (other := await repository.latest(str(other_id))) is not None and not other.finished:
+                until = repository.clock.now() + self._policy.task_retention
+                await repository.update(task_id, lambda change: setattr(change.task, "keep_until", until))  # noqa: B023
+                return
+        await repository.erase(task_id)
 
     def _log_crash(self, task: Task) -> None:
         """A warning names only those that may be the cause, since one crash cuts off hundreds."""

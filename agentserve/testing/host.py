@@ -108,6 +108,9 @@ class Host:
             await runtime.tasks.timers.sweep()  # a child that has ended wakes its parent by way of this
             direct = any(call.task_id is None for call in runtime.dispatcher.skills_running())
             busy = direct or not runtime.tasks.worker.resting or await runtime.tasks.queue_depth()
+            # The first claim on Redis starts a process, which takes a while.
+            if runtime.tasks.scheduler.claiming and not runtime.tasks.repository.failing:
+                self._written = monotonic()
             calm = 0 if busy else calm + 1
 
     def _note_write(self, task: object) -> None:

@@ -1,7 +1,7 @@
 import httpx
 import pytest
 
-from agentserve import Agent, Context, Principal
+from agentserve import Agent, Context, Principal, skill
 
 
 async def who(ctx: Context) -> str:
@@ -9,7 +9,7 @@ async def who(ctx: Context) -> str:
 
 
 async def test_every_caller_is_one_operator_and_skills_see_no_principal(serve):
-    server = await serve(Agent("a", skills=[who]), local_operator=True, no_tls=True)
+    server = await serve(Agent("a", skills=[skill(who, schedulable=True)]), local_operator=True, no_tls=True)
     async with httpx.AsyncClient(base_url=server.addresses.http) as web:
         task = (await web.post("/a/who", headers={"prefer": "respond-async"})).json()
         assert (await web.get(f"/tasks/{task['id']}", headers={"prefer": "wait=60"})).json()[
@@ -17,6 +17,8 @@ async def test_every_caller_is_one_operator_and_skills_see_no_principal(serve):
         ] == "None"
         assert [each["id"] for each in (await web.get("/tasks")).json()["tasks"]] == [task["id"]]
         assert (await web.get("/-/questions")).json()["questions"] == []
+        made = (await web.post("/-/schedules", json={"agent": "a", "skill": "who", "every": 3600})).json()
+        assert [each["id"] for each in (await web.get("/-/schedules")).json()["schedules"]] == [made["id"]]
 
 
 @pytest.mark.parametrize(

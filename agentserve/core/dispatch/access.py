@@ -91,10 +91,10 @@ class Owned(NamedTuple):
         return None
 
 
-class Personal(AccessRule):
+class _Personal(AccessRule):
     """A caller without credentials is tried again as the call's `stand_in`, which proves only ownership."""
 
-    reads_operands = True
+    personal = reads_operands = True
 
     async def screen(self, call: Call, catalog: Catalog) -> None:
         await screen_gates(call, (skill.gate for skill in catalog.skills()))
@@ -113,7 +113,7 @@ class Personal(AccessRule):
     async def _admit(self, call: Call, catalog: Catalog) -> Any: ...
 
 
-class Owner(Personal):
+class Owner(_Personal):
     """The owner of what `find` looks up, whose value is the subject.
 
     Anyone else gets the `missing` problem, as if it did not exist. What an anonymous caller stored
@@ -144,7 +144,7 @@ class Owner(Personal):
         return found.value
 
 
-class OwnData(Personal):
+class OwnData(_Personal):
     """Any caller with a principal, for work on all that it owns. Anonymous callers are not one person.
 
     The subject is who the caller is at each gate, for `Owned.is_of`. `refusal` is what the others are told.

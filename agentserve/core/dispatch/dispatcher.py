@@ -143,7 +143,7 @@ class Dispatcher:
                 raise
             if isinstance(error, asyncio.CancelledError) and task.cancelling() > call.interrupted:
                 call.stopped = call.stopped or Problem.of("cancelled", "The caller went away.")
-                self._record(call, error_event(call, call.stopped))
+                self.record(call, error_event(call, call.stopped))
                 raise  # whoever owns this task is ending it
             if call.journal is not None:
                 call.journal.note_failure(error)
@@ -162,7 +162,7 @@ class Dispatcher:
             if self.draining:
                 self._flight.shrank.set()
         if self.observers:
-            self._record(call, event)
+            self.record(call, event)
         return event
 
     async def dispatch_large(self, call: Call, emit: Emit, claim: Claim | None = None) -> Event:
@@ -183,7 +183,7 @@ class Dispatcher:
     def refuse(self, call: Call, error: BaseException) -> Event:
         """End a request that a transport or a bridge turns down itself, so that it is counted and audited."""
         call.started = call.started or monotonic()
-        self._record(call, event := error_event(call, error))
+        self.record(call, event := error_event(call, error))
         return event
 
     async def refuse_at(self, gate: Gate | None, call: Call, problem: Problem) -> Event:
@@ -367,7 +367,8 @@ class Dispatcher:
         self._start_clock(call, self.limits.timeout)
         return await self.submit(call, paced(call, emit, self._watchdog, renews=False))
 
-    def _record(self, call: Call, event: Event) -> None:
+    def record(self, call: Call, event: Event) -> None:
+        """Show a call's last event to the observers."""
         for observer in self.observers:
             try:
                 observer(call, event)

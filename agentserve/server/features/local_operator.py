@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from agentserve.core.calls import Call, Emit, Event, Handler
-from agentserve.core.dispatch.access import Personal
 from agentserve.core.operations import Operation
 from agentserve.core.principals import LOCAL_USER
 from agentserve.server.runtime import Runtime
@@ -27,4 +26,4 @@ def _as_local_user(operation: Operation, handler: Handler) -> Handler:
         call.principal = LOCAL_USER
         return await handler(call, emit)
 
-    return named if isinstance(operation.access, Personal) else handler
+    return named if operation.access.personal else handler

@@ -24,7 +24,7 @@ NEEDS_PRINCIPAL = "Anonymous callers cannot have schedules. Call with credential
 class SkillAdmission(AccessRule):
     """A caller with a principal who may call the skill that the operands name. The subject is that skill."""
 
-    reads_operands = True
+    personal = reads_operands = True
 
     async def screen(self, call: Call, catalog: Catalog) -> None:
         await screen_gates(call, (skill.gate for skill in catalog.skills()))

@@ -58,6 +58,7 @@ class ScheduleView(BaseModel):
     overlap: Overlap
     next: _Time | None = Field(description="Null once it has no firing left.")
     expires: _Time | None = Field(description="When it lapses, unless it is created again.")
+    owner: str | None = Field(description="The subject who made it, unless it is declared.")
     declared: bool = Field(description="Whether it comes from the skill's code.")
     task: str | None = Field(description="The latest task that it made.")
     skipped: SkippedFiring | None = Field(description="Why the latest firing made no task.")
@@ -77,6 +78,7 @@ class ScheduleView(BaseModel):
             overlap=schedule.overlap,
             next=_time(schedule.next),
             expires=_time(schedule.expires),
+            owner=None if schedule.declared else from_json(schedule.owner)[2],
             declared=schedule.declared,
             task=schedule.task,
             skipped=SkippedFiring(**schedule.skipped) if schedule.skipped else None,

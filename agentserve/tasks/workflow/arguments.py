@@ -57,10 +57,16 @@ def digest(value: Any, unseen: list[Any] | None = None) -> str:
     return hash_of(describer.describe(value, _DEEPEST_ARGUMENT))
 
 
-def identity_of(value: Any, unseen: list[Any], recorded: Container[str]) -> str:
-    """`digest`, less the random ids that LangChain gives to messages, unless an older record has them."""
+def identity_of(
+    value: Any, unseen: list[Any], recorded: Container[str], alias: tuple[str, str] | None = None
+) -> str:
+    """`digest`, less the random ids that LangChain gives to messages, unless an older record has them.
+
+    `alias` is a retry's id and that of its first task, which it counts as wherever it appears.
+    """
     describer = _Describer(unseen.append)
-    identity = hash_of(describer.describe(value, _DEEPEST_ARGUMENT))
+    text = describer.describe(value, _DEEPEST_ARGUMENT)
+    identity = hash_of(text.replace(*alias) if alias else text)
     return exact if describer.dropped_ids and (exact := digest(value)) in recorded else identity
 
 

@@ -47,12 +47,6 @@ def by_step(records: Iterable[StepRecord]) -> list[list[StepRecord]]:
     return list(steps.values())
 
 
-def child_of(record: StepRecord) -> str:
-    """The id of the task that a `submit` made."""
-    task_id: str = snapshots.thaw(record.outcome)[0]
-    return task_id
-
-
 def view(tries: list[StepRecord], task: Task, with_outcome: bool) -> dict[str, Any]:
     first, last = tries[0], tries[-1]
     if last.abandoned is not None:

@@ -181,7 +181,8 @@ class TaskJournal:
         self.waits = Waits(attempt, on_idle, self._before_release, self._next_time, self._only_sleeps)
         self.order = Order(filter(self._is_expected, records.values()), self._warn_of_missed)
         self.ending = Ending(attempt, records, self.order, self.waits.blocked, self._write, outbound)
-        self._matcher = Matcher(records.values(), self.order.catch_up)
+        alias = (attempt.task.id, attempt.task.origin) if attempt.task.origin else None
+        self._matcher = Matcher(records.values(), self.order.catch_up, alias)
         self._began = monotonic()
         self._owed_cancel: WeakSet[asyncio.Task[Any]] = WeakSet()
         self._unwinding: set[asyncio.Task[Any]] = set()  # those that used the journal after a real cancel

@@ -76,8 +76,15 @@ class Matcher:
     the one that is left when all other steps have had their chance, as it would if only types counted.
     """
 
-    def __init__(self, records: Collection[StepRecord], caught_up: Callable[[bool], Awaitable[None]]) -> None:
+    def __init__(
+        self,
+        records: Collection[StepRecord],
+        caught_up: Callable[[bool], Awaitable[None]],
+        alias: tuple[str, str] | None = None,
+    ) -> None:
+        """`alias` is as for `identity_of`."""
         self._caught_up = caught_up
+        self._alias = alias
         self._identities = {record.name.rpartition(PREFIX)[2].partition(":")[0] for record in records}
         self._groups: defaultdict[str, _Group] = defaultdict(_Group)
         self._changing: set[tuple[str, ...]] = set()  # types of objects whose content was seen to change
@@ -104,7 +111,7 @@ class Matcher:
     def place(self, activity: Activity, previous: Place) -> Place:
         """Safe on any thread."""
         step, unseen = activity.step, list[Any]()
-        digest = functools.partial(identity_of, recorded=self._identities)
+        digest = functools.partial(identity_of, recorded=self._identities, alias=self._alias)
         if step.key is not None:
             identity = digest([activity.kind, step.name, step.key], unseen)
         elif activity.function is None:

@@ -8,6 +8,7 @@ import pytest
 from agentserve import Context, Principal, Problem, Step, SyncContext, current_context, skill
 from tests.support.waiting import LONG, until
 
+DAY = 24 * 3600
 ANN, OPERATOR = Principal("ann"), Principal("olga", ["agentserve:operate"])
 
 
@@ -235,3 +236,90 @@ async def test_steps_show_what_runs_and_only_an_operator_sees_outcomes(host):
         [(shown[2]["id"], "succeeded")],
         None,
     )
+
+
+async def test_a_step_that_was_given_the_tasks_id_is_kept_and_the_old_id_still_takes_signals(host):
+    world, told = World("book"), []
+
+    async def order(ctx: Context) -> int:
+        await ctx.step("pay", told.append, f"https://shop.example/tasks/{ctx.task_id}")
+        await world.step(ctx, "book")
+        return await ctx.wait_for("paid")
+
+    host = await host(order, options={"signals": {"paid": int}}, task_retention=DAY)
+    task = await failed(host, "order")
+    second = await retry(host, task)
+    await host.unwound(second)
+    world.broken.clear()
+    third = await retry(host, second)
+    await host.client.advance(3 * DAY)
+    assert (await task.signal("paid", 5))["id"] == third.id
+    assert (await third.result(), len(told), (await task.get())["retried_as"]) == (5, 1, second.id)
+
+
+@pytest.mark.parametrize("way", ["call", "submit", "group", "retried first"])
+async def test_a_child_that_can_resume_repeats_no_step_either(host, way):
+    world = World("book a")
+
+    async def child(name: str, ctx: Context) -> str:
+        await world.step(ctx, f"pay {name}")
+        await ctx.sleep(DAY * (name == "b") + 60)
+        return await world.step(ctx, f"book {name}")
+
+    async def parent(ctx: Context) -> list[str]:
+        if way == "submit":
+            children = [await ctx.submit("child", {"name": name}) for name in "ab"]
+            return [await each.result() for each in children]
+        if way == "group":
+            async with asyncio.TaskGroup() as group:
+                calls = [group.create_task(ctx.call("child", {"name": name})) for name in "ab"]
+            return [each.result() for each in calls]
+        return [await ctx.call("child", {"name": name}) for name in "ab"]
+
+    host = await host(parent, child, task_retention=DAY / 2)
+    task = await host.client.submit("parent", principal=ANN)
+    await host.client.advance(120)
+    await host.unwound(task)
+    world.broken.clear()
+    if way == "retried first":
+        (first,) = (await host.operate("task.list", None, ANN, parent=task.id))["tasks"]
+        await (await retry(host, host.client.task("child", first["id"]))).result()
+    again = await retry(host, task)
+    await host.client.advance(DAY + 600)
+    assert await again.result() == ["BOOK A", "BOOK B"]
+    assert sorted(world.done) == ["book a", "book b", "pay a", "pay b"]
+    assert len(world.keys["book a"]) == 1
+
+
+async def test_a_retry_keeps_the_children_that_it_inherits(host):
+    world = World("book")
+
+    async def child() -> str:
+        return world.act("child")
+
+    async def parent(ctx: Context) -> str:
+        submitted = await ctx.submit("child")
+        await world.step(ctx, "book")
+        await ctx.sleep(3 * DAY)
+        return await submitted.result()
+
+    host = await host(parent, child, task_retention=DAY)
+    task = await failed(host, "parent")
+    world.broken.clear()
+    again = await retry(host, task)
+    await host.client.advance(3 * DAY + 600)
+    assert (await again.result(), sorted(world.done)) == ("CHILD", ["book", "child"])
+
+
+async def test_only_an_operator_retries_what_failed_before_steps_had_an_order(host):
+    world = World("two")
+
+    async def order(ctx: Context) -> list[str]:
+        return [await world.step(ctx, name) for name in ("one", "two")]
+
+    host = await host(order)
+    task = await failed(host, "order")
+    await (await host._tasks()).repository.update(task.id, lambda change: setattr(change.task, "build", ""))
+    world.broken.clear()
+    assert (await retry(host, task)).status == 403
+    assert await (await retry(host, task, OPERATOR)).result() == ["ONE", "TWO"]

@@ -1,13 +1,14 @@
 """Sleeps, signals, waiting for children, usage and the caps on them."""
 
 import asyncio
+import json
 import random
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from pydantic import BaseModel
 
-from agentserve import Agent, Context, DefinitionError, Problem, Signal, Step, SyncContext, skill
+from agentserve import Agent, Context, DefinitionError, Principal, Problem, Signal, Step, SyncContext, skill
 from agentserve.testing import TestClient
 from tests.support.waiting import until
 
@@ -335,6 +336,39 @@ async def test_a_skill_signals_tasks_of_its_own_agent_once(store_url):
         await client.advance(2 * DAY)
         await client.call("shop/hook", {"task": task.id, "cents": 3})
         assert await task.result() == [1, 2, 3]
+
+
+async def test_a_skill_signals_only_within_its_callers_tenant_and_is_audited(tmp_path):
+    shop = Agent("shop")
+    shop.skill(three, task=True, signals={"paid": Payment})
+
+    @shop.skill
+    async def hook(task: str, ctx: Context) -> None:
+        await ctx.signal(task, "paid", {"cents": 1})
+
+    async with TestClient(shop, audit_dir=tmp_path) as client:
+        task = await client.submit("three", principal=Principal("ann", tenant="acme"))
+        with pytest.raises(Problem, match="task-not-found"):
+            await client.call("hook", {"task": task.id}, principal=Principal("rival", tenant="globex"))
+        await client.call("hook", {"task": task.id}, principal=Principal("bank", tenant="acme"))
+    lines = [json.loads(line) for path in tmp_path.iterdir() for line in path.read_text().splitlines()]
+    signalled = [
+        (line["subject"], line["role"], "task" in line) for line in lines if line["op"] == "task.signal"
+    ]
+    assert signalled == [("bank", "skill", True)]
+
+
+async def test_an_expired_approval_is_a_timeout_error(host):
+    async def escalate(ctx: Context) -> str:
+        with pytest.raises(TimeoutError) as late:
+            await ctx.approval("Refund?", timeout=DAY)
+        await ctx.sleep(DAY)
+        return late.value.code
+
+    host = await host(escalate)
+    task = await host.client.submit("escalate")
+    await host.client.advance(3 * DAY)
+    assert await task.result() == "timeout"
 
 
 async def test_a_retry_shows_its_step_and_stays_running(host):
