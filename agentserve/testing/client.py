@@ -38,7 +38,8 @@ from agentserve.server.settings.keywords import ServerSettings
 from agentserve.server.settings.model import Settings, load_settings
 from agentserve.server.targets import load_agents
 from agentserve.testing.host import Host
-from agentserve.testing.replay import check_replay
+from agentserve.testing.replay import OnAsk, Scenario, check_replay
+from agentserve.testing.waits import Signals, in_order
 
 _ORIGIN = "https://localhost:443"
 _OWN_OPTIONS = (DEFAULT_NAMES | TEST_NAMES) - {"timeout"}  # here, `timeout` is the server's setting
@@ -147,19 +148,25 @@ class TestCaller(Caller):
         """
         await self._host.restart(seconds(downtime, "The downtime"))
 
-    async def check_replay(self, uri: Uri, params: Any = None, **options: Unpack[Options]) -> Any:
+    async def check_replay(
+        self, uri: Uri, params: Any = None, *, signals: Signals | None = None, **options: Unpack[Options]
+    ) -> Any:
         """Run a skill straight through, and then once more for each point at which it could be interrupted.
 
-        Raises AssertionError, naming the step, if an interruption changes its steps, chunks or result.
+        Raises AssertionError, naming the step, if an interruption changes its steps, chunks, result or usage.
         Otherwise returns its result, or the Problem that it fails with. Its effects happen in every run.
+        Sleeps are skipped. Each of `signals`, a mapping or a list of pairs, is sent once it is waited for.
         """
+        given: Any = {"answers": None if "on_ask" in options else self._answers, **options}
+        if {"principal", "token", "api_key"}.isdisjoint(self._options_for(given)):
+            given["principal"] = "owner"  # an anonymous task cannot ask for an approval with a scope
 
-        def submit(request_id: str) -> Any:
+        def submit(request_id: str, on_ask: OnAsk) -> Any:
             meta = {**(options.get("meta") or {}), "x-request-id": request_id}
-            given: Any = {"answers": None if "on_ask" in options else self._answers, **options, "meta": meta}
-            return self.submit(uri, params, **given)
+            return self.submit(uri, params, **given | {"answers": None, "on_ask": on_ask, "meta": meta})
 
-        return await check_replay(await self._host.runtime(), submit)
+        scenario = Scenario(submit, lambda: self._options_for(given).get("on_ask"), in_order(signals))
+        return await check_replay(await self._host.runtime(), scenario)
 
     def _options_for(self, given: Options, defaults: Options | None = None) -> Options:
         return super()._options_for(_scripted(given), defaults)
@@ -178,9 +185,13 @@ class SyncTestCaller(SyncCaller):
         """As `TestCaller.restart`."""
         self._portal.run(lambda: self._caller.restart(downtime))
 
-    def check_replay(self, uri: Uri, params: Any = None, **options: Unpack[Options]) -> Any:
+    def check_replay(
+        self, uri: Uri, params: Any = None, *, signals: Signals | None = None, **options: Unpack[Options]
+    ) -> Any:
         """As `TestCaller.check_replay`."""
-        return self._portal.run(lambda: self._caller.check_replay(uri, params, **relayed(options)))
+        return self._portal.run(
+            lambda: self._caller.check_replay(uri, params, signals=signals, **relayed(options))
+        )
 
 
 class _TestLocator:

@@ -5,26 +5,44 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 from agentserve.client.calls.handles import TaskHandle
 from agentserve.core.calls import Event
+from agentserve.core.outbound.options import Question
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import jsontext
 from agentserve.server.runtime import Runtime
 from agentserve.tasks.workflow.journal import TaskJournal
 from agentserve.tasks.workflow.records import StepRecord
+from agentserve.testing.waits import WaitDriver
 
-# Is given the request id to submit the task with.
-Submit = Callable[[str], Awaitable[TaskHandle]]
+OnAsk = Callable[[Question], Any] | None
+
+
+class Scenario(NamedTuple):
+    submit: Callable[[str, OnAsk], Awaitable[TaskHandle]]  # is given the request id
+    on_ask: Callable[[], OnAsk]  # makes one for each run
+    signals: Sequence[tuple[str, Any]]
+
 
 _REMEDY = (
     "Get anything that varies, such as the time or a random id, from a step, and keep nothing but its result."
 )
 # A step may give another value each time, and so a difference between two runs proves nothing by itself.
 _CONFIRMATIONS = 5
-_POLL_SECONDS = 0.005
+_KINDS = {
+    "step": "step {}",
+    "ask": "the question {}",
+    "approval": "the approval {}",
+    "answer": "the answer to a callee's question",
+    "sleep": "a sleep",
+    "signal": "the wait for the signal {}",
+    "send": "the sending of the signal {}",
+    "submit": "the submitting of {}",
+    "result": "the wait for the result of {}",
+}
 
 
 class _Trace(NamedTuple):
@@ -33,18 +51,19 @@ class _Trace(NamedTuple):
     steps: list[tuple[str, bytes]]
     chunks: list[Any]
     outcome: Any
+    usage: Any
 
 
-async def check_replay(runtime: Runtime, submit: Submit) -> Any:
+async def check_replay(runtime: Runtime, scenario: Scenario) -> Any:
     """Returns the result of the uninterrupted run, or its problem. Raises AssertionError."""
-    straight = await _Run(runtime, None, repeat=True).go(submit)
+    straight = await _Run(runtime, None, repeat=True).go(scenario)
     varies = False
     for point in range(1, len(straight.points) + 1):
-        run = await _Run(runtime, point).go(submit)
+        run = await _Run(runtime, point).go(scenario)
         if run.trace != straight.trace and not varies:
             for _ in range(_CONFIRMATIONS):
-                varies = varies or (await _Run(runtime, None).go(submit)).trace != straight.trace
-                varies = varies or (await _Run(runtime, point).go(submit)).trace != run.trace
+                varies = varies or (await _Run(runtime, None).go(scenario)).trace != straight.trace
+                varies = varies or (await _Run(runtime, point).go(scenario)).trace != run.trace
             if not varies:
                 raise run.fault(_difference(straight.trace, run.trace))
     return straight.outcome
@@ -54,38 +73,39 @@ class _Run:
     """One task, which is handed back after its record number `point`. With `repeat`, it runs again at its end."""
 
     def __init__(self, runtime: Runtime, point: int | None, repeat: bool = False) -> None:
-        self.points: list[str] = []  # what each record was about
+        self.points: list[str] = []  # when each record was made, in words
         self._runtime = runtime
         self._point = point
         self._repeat = repeat
         self._request_id = os.urandom(12).hex()
         self._attempts: list[TaskJournal] = []
         self._steps: dict[str, tuple[str, bytes]] = {}
-        self._retries: list[float] = []
         self._first: Event | None = None  # the outcome before the repeat
+        self._first_usage: Any = None
         self._unfinished: set[str] = set()  # steps that the skill had left running by then
         self._added: list[str] = []  # what only the repeat did
 
-    async def go(self, submit: Submit) -> _Run:
-        inspectors = self._runtime.tasks.worker.inspectors
+    async def go(self, scenario: Scenario) -> _Run:
+        inspectors, on_ask = self._runtime.tasks.worker.inspectors, scenario.on_ask()
+        self._driver = WaitDriver(self._runtime, scenario.signals, on_ask)
         inspectors.append(self._inspect)
-        skipping = asyncio.create_task(self._skip_retry_waits())
         try:
-            await self._follow(await submit(self._request_id))
+            await self._follow(await scenario.submit(self._request_id, on_ask))
         finally:
-            skipping.cancel()
             inspectors.remove(self._inspect)
+            self._driver.close()
+            self._driver.check_names()  # which is the likelier cause of any other problem
         self._judge()
         return self
 
     def fault(self, what: str) -> AssertionError:
         point = self._point or len(self.points)
-        when = f"after {self.points[point - 1]}" if 0 < point <= len(self.points) else "at its end"
+        when = self.points[point - 1] if 0 < point <= len(self.points) else "at its end"
         return AssertionError(f"When the skill is interrupted {when}, {what}. {_REMEDY}")
 
     async def _follow(self, task: TaskHandle) -> None:
         try:
-            self.outcome = await task.result()
+            self.outcome = await self._result(task)
         except Problem as problem:
             if await task.status() not in ("succeeded", "failed"):  # such as a question with no answer
                 await task.cancel()
@@ -96,7 +116,20 @@ class _Run:
             async for kind, last, _ in log:
                 if kind == "chunk":
                     chunks.append(last)
-        self.trace = _Trace(sorted(self._steps.values()), chunks, _comparable(last))
+        usage = (await task.get())["usage"]
+        self.trace = _Trace(sorted(self._steps.values()), chunks, _comparable(last), usage)
+
+    async def _result(self, task: TaskHandle) -> Any:
+        both = [asyncio.create_task(task.result()), asyncio.create_task(self._driver.run())]
+        try:
+            await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for each in both:
+                each.cancel()
+            outcomes = await asyncio.gather(*both, return_exceptions=True)
+        if isinstance(outcome := outcomes[both[0].cancelled()], BaseException):
+            raise outcome
+        return outcome
 
     def _judge(self) -> None:
         if not self._attempts or not self._attempts[0].attempt.task.resumable:
@@ -116,11 +149,15 @@ class _Run:
             raise self.fault("the rerun sends other chunks")
         if ends_otherwise:
             raise self.fault(f"the rerun ends with {quoted(self.trace.outcome)} and not {quoted(first)}")
+        if self._first is not None and self._first_usage != self.trace.usage:
+            raise self.fault("the rerun reports other usage, which is counted on top")
 
     def _inspect(self, journal: TaskJournal) -> Callable[[Event], bool]:
-        journal.observers.append(self._note_retry)
-        if journal.attempt.task.meta.get("x-request-id") != self._request_id:
+        ours = journal.attempt.task.meta.get("x-request-id") == self._request_id
+        self._driver.adopt(journal, first=ours)
+        if not ours:
             return lambda outcome: True
+        self._first_usage = journal.attempt.task.usage
         self._attempts.append(journal)
         journal.observers.append(lambda record: self._note(journal, record))
 
@@ -139,28 +176,17 @@ class _Run:
             if record.name not in self._unfinished and record.name not in self._steps:
                 self._added.append(_named(record))
             return
-        self.points.append(_named(record))
-        if record.settled:  # a child's id is never the same twice
-            self._steps[record.name] = _named(record), b"" if record.kind == "submit" else record.outcome
+        self.points.append(f"{'after' if record.settled else 'during'} {_named(record)}")
+        if record.settled:
+            # A child's id is never the same twice, and the loser of a race may or may not have had its outcome.
+            varies = record.kind == "submit" or record.abandoned is not None
+            self._steps[record.name] = _named(record), b"" if varies else record.outcome
         if len(self.points) == self._point:
             journal.waits.drain()
 
-    def _note_retry(self, record: StepRecord) -> None:
-        if record.retry_at is not None:
-            self._retries.append(record.retry_at)
-
-    async def _skip_retry_waits(self) -> None:
-        tasks = self._runtime.tasks
-        while True:
-            await asyncio.sleep(_POLL_SECONDS)
-            if self._retries and tasks.worker.resting:
-                self._retries.remove(moment := min(self._retries))
-                self._runtime.dispatcher.skip(max(moment - tasks.repository.clock.now(), 0))
-
 
 def _named(record: StepRecord) -> str:
-    what = {"step": "step", "ask": "the question", "answer": "the step"}.get(record.kind, "the call to")
-    return f"{what} {quoted(record.label)}"
+    return _KINDS.get(record.kind, "the call to {}").format(quoted(record.label))
 
 
 def _comparable(outcome: Any) -> Any:
@@ -176,4 +202,6 @@ def _difference(straight: _Trace, other: _Trace) -> str:
             return f"{step[0]} does not do what it does otherwise"
     if straight.chunks != other.chunks:
         return "it sends other chunks"
+    if straight.outcome == other.outcome:
+        return f"its usage is {other.usage} and not {straight.usage}"
     return f"it ends with {quoted(other.outcome)} and not {quoted(straight.outcome)}"

@@ -1,40 +1,54 @@
 """Runs a workflow with an interruption at each point, and compares each run with a straight one.
 
 Many runs share a server, so a drain or a crash is dealt to one task: by the call that shutdown makes,
-or by taking its lease away in the write after which its process is to be dead.
+or by taking its lease away in the write after which its process is to be dead. They share its clock too,
+which moves on whenever all of them only wait, so no wait is over before it could be interrupted.
 """
 
 import asyncio
 import contextlib
 import itertools
+import json
 import math
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from agentserve import Problem
+from agentserve import Principal, Problem
 from agentserve.tasks import lifecycle
+from agentserve.tasks.record import parent_index
+from agentserve.tasks.workflow import signals
 from agentserve.tasks.workflow.records import PREFIX, StepRecord
 from agentserve.testing import TestClient
 from tests.support.waiting import until
-from tests.support.workflows import PAUSE, World, workflow_agent
+from tests.support.workflows import ENDLESS, FOREVER, PAUSE, SCOPE, TICK, World, workflow_agent
 
 GRACE = 0.5
 AT_ONCE = 12
+PATIENCE = 120
+MOST_TICKS = 200  # with nothing written, after which the tasks are taken to be stuck
+WHILE_WAITING = ("park waiting", "drain waiting", "crash waiting")
+WAYS = ("park", "drain", "crash", "lose", "cancel", *WHILE_WAITING)
+APPROVER = Principal("boss", [SCOPE])
+_NOT_BY_TIME = dict.fromkeys(("park_after", "question_timeout", "idempotency_retention"), 10 * FOREVER)
 
 
 class Plan(NamedTuple):
-    how: str = "straight"  # or park, drain, crash (once its write is stored) or lose (the write with it)
-    point: int = 0  # the record, or for a crash the write, to be interrupted at
+    how: str = "straight"  # or one of WAYS: a crash comes once its write is stored, and `lose` takes that too
+    point: int = 0  # the record, the write or the wait to be interrupted at
     pause: str | None = None
     cancel: bool = False  # instead of answering at the pause
+    pause_in: str = "ask"
 
 
 class Run:
     def __init__(self, plan, workflow):
         self.plan = plan
-        self.world = World(workflow, plan.pause)
+        self.world = World(workflow, plan.pause, plan.pause_in)
         self.records = self.writes = 0
         self.settled = set()  # the records that the store holds
+        self.waits = set()  # the records that it has been idle in, but for plain questions
+        self.ends = defaultdict(set)  # that were stored for each sleep and wait for a signal
+        self.doomed = False  # its process dies with the next write
         self.cut = None  # the records that were being made when it was cut off
         self.interrupted = self.begun_late = False
         self.drained = None
@@ -53,9 +67,15 @@ class Run:
 
 class Bench:
     def __init__(self, stack, **settings):
-        self._stack, self._settings = stack, {"task_attempts": 5, **settings}
+        self._stack, self._settings = (
+            stack,
+            {"task_attempts": 5, "principal": "ann", **_NOT_BY_TIME, **settings},
+        )
         self._worlds, self._runs = {}, {}
         self._names = map(str, itertools.count())
+        self._live = {}  # runs by their tasks' ids
+        self._ticks = 0
+        self._pauses = itertools.cycle(ENDLESS)
         self._room = asyncio.Semaphore(AT_ONCE)
 
     async def start(self):
@@ -65,13 +85,15 @@ class Bench:
         self.tasks = (await self.client._host.runtime()).tasks
         self.tasks.worker.inspectors.append(self._inspect)
         self._write, self.tasks.repository._save = self.tasks.repository._save, self._write_or_crash
+        self._stack.callback(asyncio.create_task(self._move_on()).cancel)
         return self
 
-    async def check(self, workflow, blocking, ways=("park", "drain", "crash", "lose", "cancel")):
+    async def check(self, workflow, blocking, ways=WAYS):
         """Returns how many runs of each kind were interrupted. Raises AssertionError for one that differs."""
         straight = await self._run(Plan(), workflow, blocking)
         assert "internal" not in str(straight.outcome), f"it fails even straight through: {workflow}"
         points = {"drain": straight.records, "crash": straight.writes, "lose": straight.writes}
+        points |= dict.fromkeys(WHILE_WAITING, len(straight.waits))
         plans = [Plan(how, point + 1) for how, count in points.items() for point in range(count)]
         plans += [Plan("park", pause=path) for path in straight.world.paths]
         work = [self._compare(straight, plan, workflow, blocking) for plan in plans if plan.how in ways]
@@ -93,9 +115,16 @@ class Bench:
             (ours.get(lane), theirs.get(lane)) for lane in ours | theirs if ours.get(lane) != theirs.get(lane)
         ]
         assert not others, f"effects differ, as in {others[:1]}: {where}"
-        assert run.outcome == straight.outcome, f"results differ: {where}"
+        assert run.outcome == straight.outcome, (
+            f"results differ, as {run.outcome} and {straight.outcome}: {where}"
+        )
         assert by_lane(run.chunks) == by_lane(straight.chunks), f"chunks differ: {where}"
         assert run.questions == straight.questions, f"questions differ: {where}"
+        assert run.usage == straight.usage, f"totals of usage differ: {where}"
+        assert run.signals == straight.signals, f"counts of signals differ: {where}"
+        assert run.children == straight.children, f"children differ: {where}"
+        assert all(len(ends) == 1 for ends in run.ends.values()), f"the end of a wait changed: {where}"
+        assert plan.cancel or run.ends.keys() <= run.settled, f"a wait changed its record: {where}"
         assert run.cut is not None or not run.restarted, f"restarted with no crash: {where}"
         assert not run.begun_late, f"a step began during a drain: {where}"
         keys = defaultdict(set)
@@ -107,8 +136,9 @@ class Bench:
 
     async def _compare_cancels(self, path, workflow, blocking):
         """A task that is cancelled while it is parked cleans up as one does that is cancelled in memory."""
-        live = await self._run(Plan(pause=path, cancel=True), workflow, blocking)
-        return await self._compare(live, Plan("park", pause=path, cancel=True), workflow, blocking)
+        plan = Plan(pause=path, cancel=True, pause_in=next(self._pauses))
+        live = await self._run(plan, workflow, blocking)
+        return await self._compare(live, plan._replace(how="park"), workflow, blocking)
 
     async def _run(self, plan, workflow, blocking):
         async with self._room:
@@ -116,10 +146,46 @@ class Bench:
             self._runs[name], self._worlds[name] = run, run.world
             skill = "blocking_flow" if blocking else "flow"
             task = await self.client.submit(skill, {"run": name}, meta={"x-request-id": name})
-            async with asyncio.timeout(60):
-                await self._follow(run, task)
-                await until(lambda: self._has_unwound(task.id))
+            self._live[task.id] = run
+            try:
+                async with asyncio.timeout(PATIENCE) as run.limit:
+                    await asyncio.gather(self._follow(run, task), self._cancel_at_pause(run, task))
+                    ended = await until(lambda: self._unwound(task.id))
+            except TimeoutError:
+                raise AssertionError(f"it never ends: {plan} of {workflow}") from None
+            finally:
+                del self._live[task.id]
+            run.usage, run.signals = ended.usage, sorted(ended.signals.values())
+            children = await self.tasks.repository.found([parent_index(task.id)], None, 1000)
+            run.children = sorted(child.status for child in children if child.skill == "sleeper")
             return run
+
+    async def _move_on(self):
+        """Whenever every task only waits: send the signals that are expected, or else let time pass."""
+        repository, worker = self.tasks.repository, self.tasks.worker
+        while True:
+            await asyncio.sleep(0.005)
+            if not worker.resting:
+                continue
+            await self.tasks.timers.sweep()
+            if await self.tasks.queue_depth() or not worker.resting:
+                continue
+            sent = await asyncio.gather(*itertools.starmap(self._send, self._live.items()))
+            if worker.resting and not any(sent):
+                repository.clock.skip(TICK)
+                self._ticks += 1
+                for run in self._live.values() if self._ticks > MOST_TICKS else ():
+                    with contextlib.suppress(RuntimeError):  # it has run out already
+                        run.limit.reschedule(0)
+
+    async def _send(self, task_id, run):
+        unsent = [(data, name) for data, name in run.world.outbox.copy().items() if name]
+        for data, name in unsent:
+            run.world.outbox[data] = None
+            await signals.send(
+                self.tasks.repository, self.tasks.policy, task_id, name, json.dumps(data).encode(), None
+            )
+        return unsent
 
     async def _follow(self, run, task):
         run.chunks, run.questions, run.restarted = [], Counter(), False
@@ -129,27 +195,34 @@ class Bench:
                     run.chunks.append(data)
                 elif kind == "restarted":
                     run.chunks, run.restarted = [], True
-                elif kind == "ask" and data["text"] == PAUSE:
-                    if run.plan.how == "park":
-                        await until(lambda: self._park(run, task.id))
-                    await (task.cancel() if run.plan.cancel else task.answer("", data["id"]))
-                elif kind == "ask":
+                elif kind == "ask" and data["text"] != PAUSE:
                     run.questions[text := data["text"].partition(" #")[0]] += 1
-                    await task.answer(f"{text}: {run.questions[text]}", data["id"])
+                    answer = f"{text}: {run.questions[text]}"
+                    if data["schema"].get("type") != "string":
+                        answer = {"approved": True, "note": answer}
+                    who = self.client.task("flow", task.id, principal=APPROVER) if "scope" in data else task
+                    await who.answer(answer, data["id"])
+                elif kind == "ask" and not run.plan.cancel:
+                    await until(lambda: self._park(run, task.id))
+                    await task.answer("", data["id"])
         run.outcome = str(data) if isinstance(data, Problem) else data
 
+    async def _cancel_at_pause(self, run, task):
+        if run.plan.cancel:
+            await until(lambda: run.world.paused, timeout=PATIENCE)
+            await until(lambda: run.journal.attempt.idle and run.journal.attempt.stored)
+            if run.plan.how == "park":
+                await until(lambda: self._park(run, task.id))
+            await task.cancel()
+
     async def _park(self, run, task_id):
-        """As if `park_after` had passed, for this task alone."""
-        if (parking := run.journal.waits._parking) is not None:
-            parking.cancel()
-            parking.moment = 0
-            parking.start()
+        park(run.journal)
         run.interrupted = (await self.tasks.repository.load(task_id)).suspended
         return run.interrupted
 
-    async def _has_unwound(self, task_id):
+    async def _unwound(self, task_id):
         task = await self.tasks.repository.load(task_id)
-        return task.lease is None and not task.ready
+        return task.lease is None and not task.ready and task
 
     def _inspect(self, journal):
         attempt = journal.attempt
@@ -169,10 +242,34 @@ class Bench:
                 and record.started > (run.drained or math.inf)
             )
             if run.plan[:2] == ("drain", run.records):
-                run.interrupted, run.drained = True, self.tasks.repository.clock.now()
-                journal.waits.drain()
-                asyncio.get_running_loop().call_later(GRACE, end_grace)
+                drain()
 
+        def drain():
+            run.interrupted, run.drained = True, self.tasks.repository.clock.now()
+            journal.waits.drain()
+            asyncio.get_running_loop().call_later(GRACE, end_grace)
+
+        def interrupt_wait():
+            if not attempt.idle or not attempt.may_release or run.interrupted:
+                return
+            run.waits |= {
+                entry.record.name for entry in journal.open if entry.counted and entry.record.kind != "ask"
+            }
+            if run.plan.how in WHILE_WAITING and len(run.waits) >= run.plan.point:
+                if run.plan.how == "park waiting":
+                    park(journal)
+                elif run.plan.how == "drain waiting":
+                    drain()
+                else:
+                    run.doomed = True
+                    attempt.post(lambda change: None)
+
+        def on_idle(idle, tell=journal.waits._on_idle):
+            tell(idle)
+            asyncio.get_running_loop().call_soon(interrupt_wait)
+
+        journal.waits._on_idle = on_idle
+        run.interrupted |= run.plan.how == "park waiting" and attempt.task.attempt > 1
         if run.cut:
             run.forget_unrecorded()
         run.journal = journal
@@ -181,10 +278,12 @@ class Bench:
 
     async def _write_or_crash(self, change):
         task, run = change.task, self._runs.get(change.task.meta.get("x-request-id"))
-        if run is None or not any(name.startswith(PREFIX) for name in change.entries):
+        self._ticks = 0
+        if run is None or not (run.doomed or any(name.startswith(PREFIX) for name in change.entries)):
             return await self._write(change)
         run.writes += 1
-        dies = run.plan.how in ("crash", "lose") and run.writes >= run.plan.point and not run.interrupted
+        dies = run.doomed or (run.plan.how in ("crash", "lose") and run.writes >= run.plan.point)
+        dies = dies and not run.interrupted
         if dies and run.plan.how == "lose":
             stored = await self.tasks.repository.load(task.id)
             if stored.revision != task.revision - 1:
@@ -194,13 +293,23 @@ class Bench:
         if dies := dies and task.lease is not None:
             lifecycle.lose_attempt(change, self.tasks.policy)
         if written := await self._write(change):
-            records = (
+            records = [
                 StepRecord.decode(*each) for each in change.entries.items() if each[0].startswith(PREFIX)
-            )
+            ]
+            for record in records:
+                if "until" in record.note:
+                    run.ends[record.name].add(record.note["until"])
             run.settled |= {record.name for record in records if record.settled}
             if dies:
                 run.cut_off()
         return written
+
+
+def park(journal):
+    """As if `park_after` had passed, for this task alone."""
+    if (parking := journal.waits._parking) is not None and parking.moment:
+        parking.cancel()
+        journal.waits._park_at(0)
 
 
 def by_lane(happenings):

@@ -13,7 +13,7 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
@@ -24,12 +24,21 @@ PAUSE = "Go on?"
 SIMPLE = ["step", "typed", "tick", "caught", "retry", "own_retry", "ask", "two_asks", "emit", "tokens"]
 SIMPLE += ["contents", "keyed", "call", "submit", "flaky_child", "direct", "stream", "child_stream"]
 ASYNC_ONLY = ["race", "drop_loser"]
+# These need someone who sends signals, gives approvals and moves the clock on, by TICK seconds at a time.
+WAITS = ["sleep", "sleep_until", "two_sleeps", "late_signal", "early_signals", "signal_timeout", "send"]
+WAITS += ["approval", "scoped_approval", "slow_children", "slow_retry", "usage"]
+ASYNC_WAITS = ["sleeps_in_order", "select"]
+ENDLESS = ["ask", "sleep", "signal", "approval", "child", "retry"]  # what a workflow can be paused in
+TICK, FOREVER, SCOPE = 100, 10**8, "approve"
+SIGNALS = dict.fromkeys((f"s{number}" for number in range(48)), str)
 COMPOUND = ["finally", "with", "loop", "gather", "nested", "nested_retry", "except"]
 
 
-def generate(seed, blocking):
+def generate(seed, blocking, waits=False):
     chance = random.Random(f"{seed} {blocking}")
     simple = SIMPLE if blocking else SIMPLE + 2 * ASYNC_ONLY
+    if waits:
+        simple = simple + (WAITS if blocking else WAITS + 2 * ASYNC_WAITS)
 
     def block(depth, most=2):
         return [statement(depth) for _ in range(chance.randint(1, most))]
@@ -66,9 +75,13 @@ class Effect(NamedTuple):
 class World:
     """All that one run does outside its task."""
 
-    def __init__(self, workflow, pause=None):
+    def __init__(self, workflow, pause=None, pause_in="ask"):
         self.workflow = workflow
-        self.pause = pause  # the path of the statement after which one more question is asked
+        self.pause = pause  # the path of the statement after which it waits once more
+        self.pause_in, self.paused = pause_in, False
+        self.names = defaultdict(iter(SIGNALS).__next__)
+        self.outbox = {}  # the name of each signal that is to be sent, by its data, and None once it was
+        self.ends = {}  # the earliest that any attempt has asked of each sleep
         self.effects = []
         self.paths = {}  # of the statements that were completed, with their lanes
         self.seen = defaultdict(asyncio.Event)
@@ -80,6 +93,10 @@ class World:
 
     def wait(self, ctx):
         return ctx.ask(PAUSE)
+
+    def name(self, lane, letter="a"):
+        """A lane's statements share their names, so a signal that one leaves behind goes to the next."""
+        return self.names[lane, letter]
 
     def do(self, lane, what):
         """Returns how many times it has now been done."""
@@ -137,8 +154,24 @@ class Interpreter:
             values.append(await getattr(self, f"do_{kind}")(here, lane, *parts))
             self.world.completed(here, lane)
             if here == self.world.pause:
-                await self.use(self.world.wait(self.ctx))
+                await self.pause(self.world.pause_in)
         return values
+
+    async def pause(self, kind):
+        async def fail():
+            raise ConnectionError
+
+        self.world.paused, ctx = True, self.ctx
+        if kind == "retry":
+            await self.step(Step("fail", attempts=2, backoff=FOREVER), fail)
+        waits = {
+            "ask": lambda: self.world.wait(ctx),
+            "sleep": lambda: ctx.sleep(FOREVER),
+            "signal": lambda: ctx.wait_for(self.world.name("", "never")),
+            "approval": lambda: ctx.approval(PAUSE, scope=SCOPE),
+            "child": lambda: ctx.call("sleeper", self.params("", "pause", seconds=FOREVER)),
+        }
+        await self.use(waits[kind]())
 
     async def do_step(self, path, lane):
         return await self.effect(lane, path)
@@ -294,6 +327,112 @@ class Interpreter:
             return [[letter, await self.effect(lane, f"{path} {letter}")] for letter in chunks]
         return [[letter, await self.effect(lane, f"{path} {letter}")] async for letter in chunks]
 
+    async def sleep(self, path, seconds, until=False):
+        """Returns whether it has lasted for long enough."""
+        clock = journal._here.get().journal.attempt.repository.clock
+        end = clock.now() + seconds
+        self.world.ends[path] = earliest = min(end, self.world.ends.get(path, end))
+        moment = datetime.fromtimestamp(end + 0.001, UTC)
+        await self.use(self.ctx.sleep_until(moment) if until else self.ctx.sleep(seconds))
+        return clock.now() >= earliest
+
+    async def do_sleep(self, path, lane):
+        """The length of the second changes with each attempt."""
+        return [await self.sleep(f"{path}a", 1.5 * TICK), await self.sleep(path, TICK / 2 + random.random())]
+
+    async def do_sleep_until(self, path, lane):
+        return await self.sleep(path, 1.5 * TICK, until=True)
+
+    async def do_two_sleeps(self, path, lane):
+        """Which branch comes to its sleep first changes with each attempt."""
+
+        async def branch(turn):
+            for _ in range(0 if self.blocking else 3 * ((1 + turn + self.world.attempts) % 2)):
+                await asyncio.sleep(0)
+            return await self.sleep(f"{path} {turn}", (0.5 + 3 * turn) * TICK)
+
+        return await self.together(branch(0), branch(1))
+
+    async def do_sleeps_in_order(self, path, lane):
+        """Both run out in one tick, the second first."""
+        woken = []
+
+        async def branch(share):
+            await self.ctx.sleep(share * TICK)
+            woken.append(share)
+
+        await self.together(branch(0.9), branch(0.1))
+        return woken
+
+    def expect(self, name, *values):
+        """They are sent once the task only waits."""
+        for data in values:
+            self.world.outbox.setdefault(data, name)
+
+    async def do_late_signal(self, path, lane, letter="a"):
+        self.expect(name := self.world.name(lane, letter), path)
+        return await self.use(self.ctx.wait_for(name))
+
+    async def do_early_signals(self, path, lane):
+        self.expect(name := self.world.name(lane, "b"), f"{path} 1", f"{path} 2")
+        last = await self.do_late_signal(path, lane)
+        return [last, *[await self.use(self.ctx.wait_for(name)) for _ in range(2)]]
+
+    async def do_signal_timeout(self, path, lane):
+        try:
+            return await self.use(self.ctx.wait_for(self.world.name(lane), timeout=1.5 * TICK))
+        except TimeoutError as error:
+            return [str(error), await self.do_late_signal(path, lane)]
+
+    async def do_send(self, path, lane):
+        await self.use(self.ctx.signal(self.ctx.task_id, name := self.world.name(lane), path))
+        return await self.use(self.ctx.wait_for(name, timeout=0))
+
+    async def do_select(self, path, lane):
+        """A sleep wins a race. Then signals come together, so that a loser may have taken one already."""
+        names, got = [self.world.name(lane, letter) for letter in "ab"], []
+
+        async def race(seconds):
+            waits = [*map(self.ctx.wait_for, names), self.ctx.sleep(seconds)]
+            waits = [asyncio.create_task(wait) for wait in waits]
+            done, pending = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            for wait in pending:
+                wait.cancel()
+            return [wait.result() for wait in waits if wait in done]
+
+        first = await race(TICK / 2)
+        self.expect(names[0], f"a{path} 1", f"a{path} 2")
+        self.expect(names[1], f"b{path}")
+        await self.do_late_signal(path, lane, "c")
+        while len(got) < 3:
+            got += await race(1000 * TICK)
+        return [first, sorted(got, key=lambda data: str(data)[0])]
+
+    async def do_approval(self, path, lane, scope=None):
+        decision = await self.use(self.ctx.approval(path, scope=scope))
+        return [decision.approved, decision.note, decision.by and [decision.by.subject, *decision.by.scopes]]
+
+    async def do_scoped_approval(self, path, lane):
+        return await self.do_approval(path, lane, SCOPE)
+
+    async def do_slow_children(self, path, lane):
+        slow = self.params(f"{lane}/{path}a", f"{path}a", seconds=2.5 * TICK)
+        child = await self.use(self.ctx.submit("sleeper", slow))
+        called = await self.use(self.ctx.call("sleeper", self.params(lane, path, seconds=TICK / 2)))
+        return [called, await self.use(child.result())]
+
+    async def do_slow_retry(self, path, lane):
+        return await self.step(Step("flaky", attempts=3, backoff=TICK), self.flaky, path, lane)
+
+    async def do_usage(self, path, lane):
+        async def think(path):
+            self.ctx.usage(model="big", output_tokens=7, cost=0.1)
+            return await self.effect(lane, path)
+
+        self.ctx.usage(model="small", input_tokens=3)
+        await self.step("think", think, path)
+        self.ctx.usage(model="small", input_tokens=3)
+
     async def do_finally(self, path, lane, body, last):
         try:
             return await self.block(body, f"{path}t", lane)
@@ -361,11 +500,11 @@ def workflow_agent(worlds):
         except Declined as error:
             raise Problem(error.code, str(error)) from None
 
-    @agent.skill(task=True, resume=True, chunks=list[str])
+    @agent.skill(task=True, resume=True, chunks=list[str], signals=SIGNALS)
     async def flow(run: str, ctx: Context) -> list:
         return await interpret(ctx, run)
 
-    @agent.skill(task=True, resume=True, chunks=list[str])
+    @agent.skill(task=True, resume=True, chunks=list[str], signals=SIGNALS)
     def blocking_flow(run: str, ctx: SyncContext) -> list:
         return finish(interpret(ctx, run))
 
@@ -376,6 +515,11 @@ def workflow_agent(worlds):
         if count <= fails:
             raise Problem(409, f"Not on try {count}.")
         return count
+
+    @agent.skill(task=True)
+    async def sleeper(run: str, lane: str, path: str, seconds: float, ctx: Context) -> int:
+        await ctx.sleep(seconds)
+        return worlds[run].do(lane, f"{path} sleeper")
 
     @agent.skill
     async def direct(run: str, lane: str, path: str) -> int:

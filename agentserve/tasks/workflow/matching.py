@@ -153,7 +153,14 @@ class Matcher:
 
     async def _by_position(self, group: _Group, place: Place) -> int | None:
         """A hint such as a random length may differ on each run, so it only chooses among records."""
-        if not (numbers := [each for each in group.by_position[place.position] if each in group.unclaimed]):
+
+        def here() -> list[int]:
+            return [each for each in group.by_position[place.position] if each in group.unclaimed]
+
+        records = [group.unclaimed[each] for each in here()]
+        if all(each.hint != place.hint for each in records) and not all(each.settled for each in records):
+            await self._caught_up(False)  # it may be a sibling's, which had begun when this one had not
+        if not (numbers := here()):
             if (
                 group.unclaimed and not group.shifted
             ):  # a deploy has changed what leads here, or this one is new

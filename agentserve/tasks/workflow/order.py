@@ -12,7 +12,7 @@ from agentserve.tasks.workflow.records import StepRecord
 
 # Passes of the loop that the skill gets to act on one outcome before the next. Each task, `gather` or
 # `wait` between a step and the code that awaits it takes two or three.
-_PASSES = 16
+PASSES = 16
 # A thread needs time instead, but never more than it had at first.
 _THREAD_SECONDS = 0.02
 # A record that the rerun has not asked for is waited for this much longer than it first took to be asked for.
@@ -169,5 +169,5 @@ class Order:
 
 async def settle() -> None:
     """Let the skill act on what it was last given."""
-    for _ in range(_PASSES):
+    for _ in range(PASSES):
         await asyncio.sleep(0)

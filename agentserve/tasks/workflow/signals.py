@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -21,7 +22,7 @@ from agentserve.tasks.record import Change, Policy, Task
 from agentserve.tasks.repository import TaskRepository, task_not_found
 from agentserve.tasks.workflow.arguments import digest
 from agentserve.tasks.workflow.journal import JournalEntry, TaskJournal
-from agentserve.tasks.workflow.sleeps import let_earlier_first
+from agentserve.tasks.workflow.overdue import OverdueWaits
 from agentserve.tasks.workflow.waits import State, Wait
 
 PREFIX = "signal:"
@@ -90,6 +91,8 @@ class Signals:
         self._taken = {name: taken for name, (_, taken) in journal.attempt.task.signals.items()}
         # Held until the skill has its signal, so that only the last one taken can have to be given back.
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._arrivals: dict[tuple[str, int], float] = {}
+        self.overdue = OverdueWaits(journal, self._next_arrival)
 
     async def wait_for(self, name: str, signal: CompiledSignal, timeout: float | None) -> Any:
         entries: list[Any] = []
@@ -123,9 +126,10 @@ class Signals:
         attempt, clock = self._attempt, self._attempt.repository.clock
         resumed = "until" in entry.note
         until = entry.note.setdefault("until", None if timeout is None else clock.now() + timeout)
-        overdue = resumed and until is not None and until <= clock.now()
         entry.enter(State.HELD)
         await self._journal.order.catch_up()  # a wait that is recorded may yet give its signal back
+        if resumed:
+            await self.overdue.let_earlier_first(entry)
         looked_again = False
         while not attempt.cancelled:
             if not attempt.held:
@@ -145,8 +149,6 @@ class Signals:
                     looked_again = True
                     await attempt.flush()  # one may have been stored a moment ago
                     continue
-                if overdue:
-                    await let_earlier_first(self._journal, entry, until)
                 raise StepTimeout.of("timeout", f"No signal {quoted(name)} came within {timeout or 0:g} s.")
             if not entry.record.resumes:
                 entry.mark()
@@ -177,6 +179,15 @@ class Signals:
             self._count(name, 1, len(data))
             turn.push(held.pop_all())
             return data.decode(), False
+
+    async def _next_arrival(self, name: str) -> float:
+        number = self._taken.get(name, 0) + 1
+        if number > self._attempt.task.signals.get(name, (0, 0))[0]:
+            return math.inf
+        if (name, number) not in self._arrivals:
+            stored = await self._attempt.entry(signal_entry(name, number))
+            self._arrivals[name, number] = float(stored.partition(b"\n")[0]) if stored else math.inf
+        return self._arrivals[name, number]
 
     def _give_back(self, entry: JournalEntry, name: str) -> None:
         number, size = entry.note.get("signal", (None, 0))

@@ -11,9 +11,10 @@ from typing import NamedTuple, NoReturn
 from agentserve.core.clock import Timer
 from agentserve.tasks import lifecycle
 from agentserve.tasks.attempt import Attempt
+from agentserve.tasks.workflow.order import PASSES
 
-# A sleep that would be parked before its end is parked at once, but for what was started just before it.
-_SLEEP_PARKING_SECONDS = 0.05
+# A task that is parked "at once" gets this long for what it has just started or just been given.
+_SOON_SECONDS = 0.05
 
 
 class State(IntEnum):
@@ -49,6 +50,7 @@ class Waits:
         only_sleeps: Callable[[], bool],
     ) -> None:
         self.draining = False
+        self.parks = True
         self.held_back = False  # the drain has kept an activity from starting
         self.asking = 0  # questions that are open, or wait to be put
         self.blocked = asyncio.Event()  # some activity is open, and none runs
@@ -95,7 +97,7 @@ class Waits:
         if idle != self._attempt.idle:
             self._attempt.set_idle(idle)
             self._on_idle(idle)
-        self._set_parking(idle and not self._unparkable and self._attempt.task.resumable)
+        self._set_parking(idle and self.parks and not self._unparkable and self._attempt.task.resumable)
         if self.draining and not running and not held_in_step and self._attempt.may_release:
             self.close()
             self._before_release()
@@ -117,7 +119,8 @@ class Waits:
     def park_early(self) -> None:
         """Does nothing unless the task would be parked in time. A parent would be back too soon to gain by it."""
         if self._parking is not None and not self._counts[State.FOLLOWING]:
-            self._park()
+            self._parking.cancel()
+            self._park_at(min(self._parking.moment, self._attempt.repository.clock.now() + _SOON_SECONDS))
 
     def close(self) -> None:
         self._closed.set()
@@ -127,11 +130,22 @@ class Waits:
         if wanted and self._parking is None:
             clock, delay = self._attempt.repository.clock, self._attempt.policy.park_after
             if self._only_sleeps() and (self._next_time() or 0) > clock.now() + delay:
-                delay = min(delay, _SLEEP_PARKING_SECONDS)
-            self._parking = clock.call_at(clock.now() + delay, self._park)
+                delay = min(delay, _SOON_SECONDS)
+            self._park_at(clock.now() + delay)
         elif not wanted and self._parking is not None:
             self._parking.cancel()
             self._parking = None
+
+    def _park_at(self, moment: float) -> None:
+        """The skill first gets to act on its last outcome. Parked before that, it would wait for the wrong thing."""
+
+        def settle(passes: int = PASSES) -> None:
+            if self._parking is timer and passes:
+                asyncio.get_running_loop().call_soon(settle, passes - 1)
+            elif self._parking is timer:
+                self._park()
+
+        self._parking = timer = self._attempt.repository.clock.call_at(moment, settle)
 
     def _park(self) -> None:
         attempt, wake = self._attempt, self._next_time()

@@ -31,7 +31,7 @@ class TaskWorkflow:
         return await self._questions.approval(question)
 
     async def sleep(self, until: float, hint: str, key: object) -> None:
-        await sleeps.sleep(self._journal, until, hint, key)
+        await sleeps.sleep(self._journal, self._signals.overdue, until, hint, key)
 
     async def wait_for(self, name: str, signal: CompiledSignal, timeout: float | None) -> Any:
         return await self._signals.wait_for(name, signal, timeout)

@@ -13,18 +13,21 @@ import pytest
 
 from agentserve import Context, Problem, Step
 from agentserve.client.recorded import RecordedCall
-from agentserve.tasks import lifecycle
+from agentserve.tasks import lifecycle, waiters
 from agentserve.tasks.attempt import Attempt
-from agentserve.tasks.workflow import journal, outcomes
+from agentserve.tasks.workflow import journal, outcomes, sleeps
 from agentserve.tasks.workflow.arguments import ContentReader, Contents
 from agentserve.tasks.workflow.journal import JournalEntry, TaskJournal
 from agentserve.tasks.workflow.matching import Matcher, Occurrence
 from agentserve.tasks.workflow.order import Order
 from agentserve.tasks.workflow.output import Output
+from agentserve.tasks.workflow.overdue import OverdueWaits
 from agentserve.tasks.workflow.questions import Questions
+from agentserve.tasks.workflow.signals import Signals
+from agentserve.tasks.workflow.usage import UsageCounter
 from agentserve.tasks.workflow.waits import Waits
-from tests.support.interruptions import Bench
-from tests.support.workflows import ASYNC_ONLY, COMPOUND, SIMPLE, generate
+from tests.support.interruptions import WHILE_WAITING, Bench
+from tests.support.workflows import ASYNC_ONLY, ASYNC_WAITS, COMPOUND, FOREVER, SIMPLE, WAITS, generate
 
 SEEDS = [
     pytest.param(seed, marks=[pytest.mark.slow] if 4 <= seed < 12 else [])
@@ -39,7 +42,9 @@ pytestmark = pytest.mark.timeout(900)
 @pytest.mark.parametrize("seed", SEEDS)
 async def test_an_interrupted_workflow_does_what_a_straight_one_does(stack, seed, blocking, request):
     on_redis = {"store": request.getfixturevalue("redis_store_url")} if seed % 4 == 3 else {}
-    interrupted = await (await Bench(stack, **on_redis).start()).check(generate(seed, blocking), blocking)
+    interrupted = await (await Bench(stack, **on_redis).start()).check(
+        generate(seed, blocking, waits=True), blocking
+    )
     assert interrupted["park"] and interrupted["cancel"]
 
 
@@ -52,6 +57,16 @@ async def test_each_kind_of_statement(stack, blocking):
     checks = (bench.check([statement, ["step"]], blocking) for statement in simple + compound)
     for interrupted in await asyncio.gather(*checks):
         assert {"park", "drain", "crash", "lose", "cancel"} <= set(interrupted)
+
+
+@CODE
+async def test_each_kind_of_wait(stack, blocking):
+    bench = await Bench(stack).start()
+    kinds = WAITS if blocking else WAITS + ASYNC_WAITS
+    checks = await asyncio.gather(*(bench.check([[kind]], blocking) for kind in kinds))
+    for kind, interrupted in zip(kinds, checks, strict=True):
+        waiting = () if kind in ("send", "usage") else WHILE_WAITING
+        assert {"park", "drain", "crash", "lose", "cancel", *waiting} <= set(interrupted), kind
 
 
 async def nothing(*_, **__):
@@ -113,6 +128,32 @@ def without_cleanup(finish):
     return finish_for_good
 
 
+def forgetting(member):
+    """A rerun does not find that in a record's note."""
+
+    def replace(init):
+        def without_it(self, journal, parent, activity, record):
+            record.note.pop(member, None)
+            init(self, journal, parent, activity, record)
+
+        return without_it
+
+    return replace
+
+
+def keyed_by_length(sleep):
+    return lambda journal, overdue, until, hint, key: sleep(journal, overdue, until, hint, hint)
+
+
+def without_length(sleep):
+    return lambda journal, overdue, until, hint, key: sleep(journal, overdue, until, "", key)
+
+
+def deaf(park):
+    """It is parked until a time that is far off."""
+    return lambda change, asking, wake, signals, tasks: park(change, asking, change.now + FOREVER)
+
+
 def changing(compute):
     return lambda _: property(compute)
 
@@ -163,6 +204,25 @@ BREAKS = {
     "a suspension spares a child": (["call"], "drain", (RecordedCall, "_cancels_task", doing(lambda self: True))),
     "a step's chunks are recorded": (["tokens"], "park", (TaskJournal, "post", edited(chunks=[]))),
     "chunks are not sent twice": (["emit"], "park", (Output, "load", doing(nothing))),
+    "a sleep keeps its end": (["sleep_until"], "drain waiting", (JournalEntry, "__init__", forgetting("until"))),
+    "whatever its length": (["sleep"], "park waiting", (sleeps, "sleep", keyed_by_length)),
+    "sleeps never swap": (["two_sleeps"], "crash waiting", (sleeps, "sleep", without_length)),
+    "overdue waits end in order": (
+        ["sleeps_in_order"], "park waiting", (OverdueWaits, "let_earlier_first", doing(nothing))
+    ),
+    "a timeout keeps its end": (["signal_timeout"], "drain waiting", (JournalEntry, "__init__", forgetting("until"))),
+    "a signal is taken once": (["early_signals"], "drain", (lifecycle, "take_signal", doing(lambda *_: None))),
+    "a loser gives its signal back": (["select"], "park", (Signals, "_give_back", doing(lambda *_: None))),
+    "a signal wakes a parked task": (["late_signal"], "park waiting", (lifecycle, "park", deaf)),
+    "a signal is sent once": (["send"], "lose", (JournalEntry, "key", changing(lambda it: os.urandom(8).hex()))),
+    "an approval is asked once": (
+        ["scoped_approval"], "park waiting", (JournalEntry, "__init__", forgetting("question"))
+    ),
+    "a child wakes its parent": (["slow_children"], "park waiting", (waiters, "wake", doing(nothing))),
+    "a retry's time wakes its task": (["slow_retry"], "park waiting", (lifecycle, "park", deaf)),
+    "usage is counted once": (
+        ["usage"], "park", (UsageCounter, "__init__", lambda init: lambda it, attempt, _: init(it, attempt, {}))
+    ),
 }
 # fmt: on
 
@@ -173,8 +233,7 @@ async def test_the_check_fails_when_a_rule_is_broken(stack, monkeypatch, rule):
     for owner, name, replace in replacements:
         monkeypatch.setattr(owner, name, replace(getattr(owner, name)))
     bench = await Bench(stack).start()
-    with pytest.raises(
-        (AssertionError, Problem), match=r"differ|changed|a drain|even straight|no open question"
-    ):
+    words = r"differ|changed|a drain|even straight|no open question|never ends"
+    with pytest.raises((AssertionError, Problem), match=words):
         for _ in range(10):  # some breaks show only when a step is running at the right moment
             await bench.check([statement, ["step"]], blocking=False, ways=[way])

@@ -130,6 +130,49 @@ async def test_waits_that_all_ran_out_during_downtime_end_in_their_order(host):
     assert await task.result() == ["first", "second", "third"]
 
 
+async def test_signals_that_came_while_no_worker_was_free_take_their_place_in_that_order(host):
+    async def race(ctx: Context) -> list[str]:
+        ended = []
+
+        async def timed(name, wait):
+            await asyncio.gather(wait, return_exceptions=True)
+            ended.append(name)
+
+        await asyncio.gather(
+            timed("timeout", ctx.wait_for("paid", timeout=2 * DAY)),
+            timed("a", ctx.wait_for("a")),
+            timed("b", ctx.wait_for("b")),
+            timed("sleep", ctx.sleep(DAY)),
+        )
+        return ended
+
+    host = await host(race, options=SIGNALS)
+    task = await host.client.submit("race")
+    await host.parked(task)
+    tasks = await host._tasks()
+    tasks.worker.scheduler.stopped = True
+    for days, name, data in ((1.2, "b", 1), (0.2, "a", 1), (1, "paid", {"cents": 1})):
+        tasks.repository.clock.skip(days * DAY)
+        await send(host, task, name, data)
+    await host.client.restart()
+    assert await task.result() == ["sleep", "b", "a", "timeout"]
+
+
+async def test_a_task_that_is_parked_for_its_memory_first_acts_on_what_it_was_given(host):
+    async def select(ctx: Context) -> int:
+        waits = [asyncio.create_task(ctx.wait_for(name)) for name in "ab"]
+        waits[0].add_done_callback(lambda _: ctx._call.journal.waits.park_early())
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        waits[1].cancel()
+        return waits[0].result()
+
+    host = await host(select, options=SIGNALS, park_after=DAY)
+    task = await host.client.submit("select")
+    await waiting(task, "signal")
+    await send(host, task, "a", 1)
+    assert await task.result(timeout=30) == 1
+
+
 async def test_a_sleep_keeps_its_end_when_a_deploy_adds_a_step_before_it(store_url, tmp_path):
     def version(extra):
         @skill(task=True, resume=True)
