@@ -264,7 +264,9 @@ class TaskOperations:
         task: Task | None = call.subject.task
         assert task is not None
         task_id = task.id
-        if task.suspended or (task.finished and task.ready) or task.waiters:
+        # A parent may be parked on its child at any moment, and must then find it ended.
+        awaited = task.waiters or (task.parent is not None and not task.finished)
+        if task.suspended or (task.finished and task.ready) or awaited:
             await self._unwind(task_id)
             task = await self._repository.load(task_id)
         if task is not None:

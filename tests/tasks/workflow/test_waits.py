@@ -467,6 +467,24 @@ async def test_a_parked_parent_hears_of_a_child_that_is_ended_for_it(host, act, 
     assert failed.value.extensions["upstream"]["status"] in codes
 
 
+async def test_a_parent_that_is_parked_while_its_child_is_being_erased_hears_of_it(host, monkeypatch):
+    host = await host(calling, skill(long_sleep, task=True), park_after=DAY / 2)
+    task = await host.client.submit("calling")
+    child_id = (await waiting(task, "task"))["waiting"]["name"]
+    repository = (await host._tasks()).repository
+    erase = repository.erase
+
+    async def park_and_erase(task_id):
+        await host.client.advance(DAY)
+        await erase(task_id)
+
+    monkeypatch.setattr(repository, "erase", park_and_erase)
+    await host.client.task("long_sleep", child_id).delete()
+    with pytest.raises(Problem) as failed:
+        await task.result(timeout=30)
+    assert failed.value.extensions["upstream"]["status"] in (404, 499)
+
+
 async def test_a_parked_parent_is_woken_by_its_childs_question(host):
     async def child(ctx: Context) -> str:
         await ctx.sleep(DAY)
