@@ -114,7 +114,8 @@ def _spare_the_collector() -> None:
     gc.freeze()
     youngest, *older = gc.get_threshold()
     if youngest:  # 0 means that the user has turned collection off
-        gc.set_threshold(max(youngest, _YOUNG_OBJECTS), *older)
+        # The older thresholds multiply the first, and a task's attempt is freed only by a collection.
+        gc.set_threshold(max(youngest, _YOUNG_OBJECTS), *(min(each, 1) for each in older))
 
 
 def stop_when_orphaned(descriptor: int) -> None:
