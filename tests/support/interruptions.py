@@ -51,8 +51,12 @@ class Run:
         self.doomed = False  # its process dies with the next write
         self.cut = None  # the records that were being made when it was cut off
         self.interrupted = self.begun_late = False
-        self.drained = None
+        self.drained = self.journal = None
         self.undone = []  # effects of steps that were cut off before they were recorded
+
+    def is_being_parked(self):
+        parking = self.journal and self.journal.waits._parking
+        return bool(parking) and not parking.moment
 
     def cut_off(self):
         self.world.cut_off, self.world.cut_off_at = self.journal, self.journal.attempt.repository.clock.now()
@@ -170,6 +174,8 @@ class Bench:
             await self.tasks.timers.sweep()
             if await self.tasks.queue_depth() or not worker.resting:
                 continue
+            if any(run.is_being_parked() for run in self._live.values()):
+                continue
             sent = await asyncio.gather(*itertools.starmap(self._send, self._live.items()))
             if worker.resting and not any(sent):
                 repository.clock.skip(TICK)
@@ -200,6 +206,7 @@ class Bench:
                     answer = f"{text}: {run.questions[text]}"
                     if data["schema"].get("type") != "string":
                         answer = {"approved": True, "note": answer}
+                        await until(lambda: not run.is_being_parked())
                     who = self.client.task("flow", task.id, principal=APPROVER) if "scope" in data else task
                     await who.answer(answer, data["id"])
                 elif kind == "ask" and not run.plan.cancel:

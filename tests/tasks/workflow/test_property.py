@@ -29,10 +29,11 @@ from agentserve.tasks.workflow.waits import Waits
 from tests.support.interruptions import WHILE_WAITING, Bench
 from tests.support.workflows import ASYNC_ONLY, ASYNC_WAITS, COMPOUND, FOREVER, SIMPLE, WAITS, generate
 
-SEEDS = [
-    pytest.param(seed, marks=[pytest.mark.slow] if 4 <= seed < 12 else [])
-    for seed in range(*map(int, os.environ.get("REPLAY_SEEDS", "12").split(":")))
-]
+# A workflow's runs cost the square of its length. These give short ones that nest and wait, in both kinds of code.
+SEEDS = [23, 69, 151, 230]
+SEEDS += [pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 7, 20, 32, 36, 56, 62)]
+if "REPLAY_SEEDS" in os.environ:
+    SEEDS = [*range(*map(int, os.environ["REPLAY_SEEDS"].split(":")))]
 CODE = pytest.mark.parametrize("blocking", [False, True], ids=["async", "sync"])
 # A test here is many runs of a workflow, which a busy machine stretches to minutes.
 pytestmark = pytest.mark.timeout(900)
