@@ -188,9 +188,9 @@ class Bench:
         unsent = [(data, name) for data, name in run.world.outbox.copy().items() if name]
         for data, name in unsent:
             run.world.outbox[data] = None
-            await signals.send(
-                self.tasks.repository, self.tasks.policy, task_id, name, json.dumps(data).encode(), None
-            )
+            with contextlib.suppress(Problem):  # it is cleaning up after a cancel
+                text = json.dumps(data).encode()
+                await signals.send(self.tasks.repository, self.tasks.policy, task_id, name, text, None)
         return unsent
 
     async def _follow(self, run, task):
