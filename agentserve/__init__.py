@@ -34,7 +34,6 @@ if TYPE_CHECKING:
     from agentserve.client.sync import SyncClient as SyncClient
     from agentserve.client.sync import SyncTaskHandle as SyncTaskHandle
     from agentserve.client.uris import AgentUri as AgentUri
-    from agentserve.core.approvals import Decision as Decision
     from agentserve.core.calls import Call as Call
     from agentserve.core.calls import Emit as Emit
     from agentserve.core.calls import Event as Event
@@ -57,11 +56,12 @@ if TYPE_CHECKING:
     from agentserve.core.problems import DefinitionError as DefinitionError
     from agentserve.core.problems import Problem as Problem
     from agentserve.core.problems import SetupError as SetupError
-    from agentserve.core.signals import Signal as Signal
-    from agentserve.core.steps import Step as Step
     from agentserve.core.values.attachments import Audio as Audio
     from agentserve.core.values.attachments import File as File
     from agentserve.core.values.attachments import Image as Image
+    from agentserve.core.workflow.approvals import Decision as Decision
+    from agentserve.core.workflow.signals import Signal as Signal
+    from agentserve.core.workflow.steps import Step as Step
     from agentserve.security.auth.api_keys import APIKeys as APIKeys
     from agentserve.security.auth.jwt import JWT as JWT
     from agentserve.security.auth.matrix_senders import MatrixSender as MatrixSender

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from agentserve.core import approvals
 from agentserve.core.problems import quoted
 from agentserve.core.values.decoder import reader_for
 from agentserve.core.values.schemas import Schema
+from agentserve.core.workflow import approvals
 
 
 def is_approval(schema: Schema) -> bool:

@@ -32,7 +32,7 @@ from agentserve.core.meta import CHAIN
 from agentserve.core.outbound.children import label_of
 from agentserve.core.ports import Activity, Child, Entry
 from agentserve.core.problems import Problem
-from agentserve.core.steps import Step
+from agentserve.core.workflow.steps import Step
 from agentserve.descriptors.addresses import Site
 from agentserve.security.hosts import is_loopback, is_wildcard
 

@@ -22,9 +22,9 @@ from agentserve.core.outbound.children import label_of
 from agentserve.core.outbound.options import Question
 from agentserve.core.ports import Activity, Child, Entry
 from agentserve.core.problems import Problem, quoted
-from agentserve.core.steps import Step
 from agentserve.core.threads import Outcome, outcome_of
 from agentserve.core.values import jsontext
+from agentserve.core.workflow.steps import Step
 
 log = logging.getLogger("agentserve")
 

@@ -21,8 +21,8 @@ from agentserve.client.resolving.documents import member
 from agentserve.client.resolving.resolver import Resolver
 from agentserve.client.resolving.targets import Target, names_in
 from agentserve.client.uris import AgentUri
-from agentserve.core.background import TaskSet
 from agentserve.core.problems import quoted
+from agentserve.core.system.background import TaskSet
 
 if TYPE_CHECKING:
     import httpx2

@@ -22,7 +22,7 @@ from agentserve.client.options import Options
 from agentserve.client.resolution import Resolution
 from agentserve.client.search import Hits, SearchOptions
 from agentserve.core.clock import Duration
-from agentserve.core.loops import LoopName, new_loop, run_until_done
+from agentserve.core.system.loops import LoopName, new_loop, run_until_done
 
 T = TypeVar("T")
 _CALLBACKS = (

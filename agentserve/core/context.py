@@ -17,9 +17,7 @@ from time import monotonic
 from types import MethodType
 from typing import Any, Literal, ParamSpec, TypeVar, Unpack, get_args, get_origin, overload
 
-from agentserve.core import approvals
 from agentserve.core import meta as meta_entries
-from agentserve.core.approvals import Decision
 from agentserve.core.calls import Call, Emit, Event, enclosing_attempt
 from agentserve.core.clock import Clock, Duration, seconds
 from agentserve.core.input_queue import DiskAllowance
@@ -30,14 +28,16 @@ from agentserve.core.outbound.options import ContextOptions
 from agentserve.core.ports import Activity, Entry, PendingQuestion
 from agentserve.core.principals import Peer, Principal, check_scope
 from agentserve.core.problems import Problem
-from agentserve.core.signals import undeclared
-from agentserve.core.steps import Step, StepSpan, run_unrecorded
 from agentserve.core.sync_steps import SyncStep, Waiter
 from agentserve.core.threads import ThreadPool
-from agentserve.core.usage import Usage
 from agentserve.core.values.decoder import reader_for
 from agentserve.core.values.encoder import to_json
 from agentserve.core.values.jsontext import well_formed
+from agentserve.core.workflow import approvals
+from agentserve.core.workflow.approvals import Decision
+from agentserve.core.workflow.signals import undeclared
+from agentserve.core.workflow.steps import Step, StepSpan, run_unrecorded
+from agentserve.core.workflow.usage import Usage
 
 T = TypeVar("T")
 P = ParamSpec("P")

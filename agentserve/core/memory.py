@@ -9,10 +9,11 @@ from collections.abc import Callable, Hashable
 from typing import Literal, TypeAlias
 from weakref import WeakValueDictionary
 
-from agentserve.core import allocator, meta
+from agentserve.core import meta
 from agentserve.core.calls import Call
 from agentserve.core.limits import at_capacity
 from agentserve.core.problems import Problem
+from agentserve.core.system import allocator
 from agentserve.core.values import jsontext
 
 # Anything up to this size passes a full budget, so that uploads cannot keep ordinary work out.

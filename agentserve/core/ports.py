@@ -7,11 +7,11 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from agentserve.core.approvals import Decision
-from agentserve.core.signals import CompiledSignal
-from agentserve.core.steps import Step
-from agentserve.core.usage import Usage
 from agentserve.core.values.decoder import ValueDecoder
+from agentserve.core.workflow.approvals import Decision
+from agentserve.core.workflow.signals import CompiledSignal
+from agentserve.core.workflow.steps import Step
+from agentserve.core.workflow.usage import Usage
 
 
 @dataclass(frozen=True, slots=True)

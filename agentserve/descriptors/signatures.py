@@ -11,12 +11,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from agentserve.core import open_files
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition.catalog import CompiledAgent
 from agentserve.core.dispatch.access import AgentVisible, Public
 from agentserve.core.operations import AGENT_BASE, Operation, Route
 from agentserve.core.problems import Problem, SetupError, unavailable
+from agentserve.core.system import open_files
 from agentserve.core.values.encoder import to_json
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.publisher import Document, Publisher

@@ -11,10 +11,10 @@ from typing import Any
 import httpx2
 
 from agentserve.client.search import registry_request
-from agentserve.core.background import Background
 from agentserve.core.backoff import Backoff
 from agentserve.core.ports import Service
 from agentserve.core.problems import Problem
+from agentserve.core.system.background import Background
 
 log = logging.getLogger("agentserve")
 

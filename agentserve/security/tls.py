@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from agentserve.core import open_files
 from agentserve.core.problems import SetupError
+from agentserve.core.system import open_files
 from agentserve.storage.files import version_of
 
 log = logging.getLogger("agentserve")

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from agentserve.client.connectors.dialling import Dialling
 from agentserve.client.net.guard import Guard
 from agentserve.client.net.trust import client_context
-from agentserve.core import open_files
 from agentserve.core.calls import Call
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.ports import Child
+from agentserve.core.system import open_files
 from agentserve.descriptors.addresses import Site
 from agentserve.server.settings.model import Settings
 from agentserve.transports.matrix.addresses import MatrixAccount

@@ -10,8 +10,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from agentserve.core import forks
 from agentserve.core.problems import SetupError
+from agentserve.core.system import forks
 
 
 def state_folder(path: Path) -> Path:

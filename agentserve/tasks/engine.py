@@ -6,10 +6,10 @@ import asyncio
 import contextlib
 from contextlib import AsyncExitStack
 
-from agentserve.core.background import Background
 from agentserve.core.calls import Call
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.ports import Service
+from agentserve.core.system.background import Background
 from agentserve.storage.contract import Store, StoreError
 from agentserve.tasks.attempt import patiently
 from agentserve.tasks.caps import QueueCaps

@@ -12,12 +12,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from agentserve.core import meta
-from agentserve.core.background import Background
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.dispatch.failures import error_event
 from agentserve.core.principals import owner_of
 from agentserve.core.problems import Problem
+from agentserve.core.system.background import Background
 from agentserve.core.values import jsontext
 from agentserve.storage.contract import VALUE, Logged, Record, Store, StoreError, Write, new_revision
 from agentserve.tasks.attempt import patiently

@@ -18,9 +18,9 @@ from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.operations import Operation, Route
 from agentserve.core.principals import LOCAL_USER, owner_of
 from agentserve.core.problems import Problem, quoted, too_large
-from agentserve.core.signals import CompiledSignal
 from agentserve.core.values import jsontext
 from agentserve.core.values.encoder import to_json
+from agentserve.core.workflow.signals import CompiledSignal
 from agentserve.storage.contract import StoreError
 from agentserve.tasks import idempotency, lifecycle, waiters
 from agentserve.tasks.access import Ownership, Standing, TaskAccess, is_same_caller, require_scope

@@ -16,9 +16,10 @@ from agentserve.tasks import idempotency, lifecycle
 from agentserve.tasks.access import Standing
 from agentserve.tasks.record import Change, Task
 from agentserve.tasks.repository import TaskRepository, task_not_found
-from agentserve.tasks.workflow import failure, history, signals, snapshots, usage
+from agentserve.tasks.workflow import failure, history, signals, usage
 from agentserve.tasks.workflow.arguments import digest
 from agentserve.tasks.workflow.failure import Failure
+from agentserve.tasks.workflow.recording import snapshots
 from agentserve.tasks.workflow.records import CANCEL, RENEWED, StepRecord
 
 # Entries that go along as they are. The second and third are questions of format 1.

@@ -14,9 +14,9 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from agentserve.core import open_files
-from agentserve.core.background import TaskSet, cancel_and_wait
-from agentserve.core.open_files import reserve
+from agentserve.core.system import open_files
+from agentserve.core.system.background import TaskSet, cancel_and_wait
+from agentserve.core.system.open_files import reserve
 
 _PAUSE_SECONDS = 0.02
 _READ_SIZE = 64 * 1024

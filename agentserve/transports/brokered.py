@@ -6,10 +6,10 @@ import asyncio
 import contextlib
 import logging
 
-from agentserve.core.background import Background
 from agentserve.core.backoff import Backoff
 from agentserve.core.ports import Service
 from agentserve.core.problems import SetupError
+from agentserve.core.system.background import Background
 
 log = logging.getLogger("agentserve")
 

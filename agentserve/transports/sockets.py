@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from time import monotonic
 from typing import Any
 
-from agentserve.core import forks
 from agentserve.core.problems import SetupError
+from agentserve.core.system import forks
 from agentserve.security.hosts import authority, is_wildcard
 
 Address = str | tuple[Any, ...]

@@ -15,13 +15,13 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
-from agentserve.core import open_files
 from agentserve.core.calls import Call
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.frames.encoding import encode_event
 from agentserve.core.ports import Service
 from agentserve.core.principals import Peer
 from agentserve.core.problems import Problem, SetupError
+from agentserve.core.system import open_files
 from agentserve.core.values import jsontext
 from agentserve.descriptors.addresses import Site
 from agentserve.storage.files import locked

@@ -112,6 +112,8 @@ async def test_no_operation_tells_a_stranger_anything(wire_to, stack):
             assert "only for the A2A bridge" in last["detail"], op
         elif op == "task.list" and wire.transport == "matrix":  # a sender has tasks of its own
             assert last["data"]["tasks"] == []
+        elif op == "question.list" and wire.transport == "matrix":
+            assert last["data"]["questions"] == []
         elif op == "task.list" or op == "agents.batch" or not (op in OPEN or "task" in operands):
             assert last["status"] == 401, op
         elif op not in OPEN:  # the registry's search is public, so a stranger may be an anonymous owner

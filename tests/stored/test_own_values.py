@@ -9,7 +9,8 @@ from agentserve.client.errors import DependencyError
 from agentserve.client.resolving.documents import read_descriptor
 from agentserve.core.principals import Unrecognised
 from agentserve.core.problems import MissingExtra
-from agentserve.tasks.workflow import arguments, exceptions, snapshots
+from agentserve.tasks.workflow import arguments
+from agentserve.tasks.workflow.recording import exceptions, snapshots
 from tests.stored.own_values import own_values
 from tests.stored.samples import FOLDER
 

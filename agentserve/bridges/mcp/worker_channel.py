@@ -7,8 +7,8 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from agentserve.bridges.mcp.request import Message
-from agentserve.core.background import TaskSet
 from agentserve.core.problems import SetupError
+from agentserve.core.system.background import TaskSet
 from agentserve.core.values import jsontext
 
 _TELLING_SECONDS = 5.0

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Self, cast
 import typer
 
 from agentserve.cli.flags import EnvFile, Target, with_server_flags
-from agentserve.core import forks
 from agentserve.core.problems import MissingExtra, Problem, SetupError
+from agentserve.core.system import forks
 from agentserve.server.process.main import serve_until_signalled
 from agentserve.server.server import Server
 from agentserve.server.settings.environment import load_env_file

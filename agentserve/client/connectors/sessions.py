@@ -10,10 +10,10 @@ from typing import Any, Generic, TypeVar
 from agentserve.client.connectors.multiplexer import Multiplexer
 from agentserve.client.messages import ClientRequest, Conversation, Unreachable, client_closed
 from agentserve.client.net.sharing import SharedWork
-from agentserve.core.background import cancel_and_wait
 from agentserve.core.frames.connection import FOLLOW_UPS
 from agentserve.core.frames.encoding import Frame
 from agentserve.core.problems import Problem
+from agentserve.core.system.background import cancel_and_wait
 
 T = TypeVar("T")
 

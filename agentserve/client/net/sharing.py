@@ -8,8 +8,8 @@ from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Generic, TypeVar
 
 from agentserve.client.errors import ResolutionError
-from agentserve.core.background import cancel_and_wait
 from agentserve.core.problems import Problem
+from agentserve.core.system.background import cancel_and_wait
 
 T = TypeVar("T")
 

@@ -19,7 +19,7 @@ from agentserve.core.definition.skills import Skill
 from agentserve.core.gate import Gate
 from agentserve.core.principals import Auth
 from agentserve.core.problems import DefinitionError, Problem, quoted, suggestion
-from agentserve.core.signals import compile_signals
+from agentserve.core.workflow.signals import compile_signals
 
 if TYPE_CHECKING:
     from agentserve.core.definition.schedules import CompiledSchedule

@@ -25,12 +25,12 @@ from agentserve.core.dispatch.runner import Runner
 from agentserve.core.dispatch.screening import screen_skill
 from agentserve.core.dispatch.versions import lifecycle_stage, may_ask_for_version, select_agent
 from agentserve.core.dispatch.watchdog import Watchdog, paced
-from agentserve.core.exits import containing_exits, must_propagate
 from agentserve.core.gate import Gate
 from agentserve.core.limits import CountsAs, Limits
 from agentserve.core.memory import Claim, cost_of
 from agentserve.core.operations import Operation
 from agentserve.core.problems import Problem, quoted, suggestion, too_large, unavailable
+from agentserve.core.system.exits import containing_exits, must_propagate
 from agentserve.core.values.decoder import reader_for
 
 log = logging.getLogger("agentserve")

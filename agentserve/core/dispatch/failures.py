@@ -5,10 +5,11 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 
-from agentserve.core import meta, open_files
+from agentserve.core import meta
 from agentserve.core.calls import Call, Event
-from agentserve.core.loops import nesting_advice
 from agentserve.core.problems import Problem, quoted
+from agentserve.core.system import open_files
+from agentserve.core.system.loops import nesting_advice
 
 log = logging.getLogger("agentserve")
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.dispatch.watchers import Watchers
-from agentserve.core.exits import must_propagate
 from agentserve.core.limits import CountsAs, Limits
 from agentserve.core.problems import Problem
+from agentserve.core.system.exits import must_propagate
 
 log = logging.getLogger("agentserve")
 

@@ -15,8 +15,8 @@ from typing import Any
 from pydantic_core import PydanticSerializationUnexpectedValue, core_schema
 
 from agentserve.core.values.checking import fault_at
-from agentserve.core.values.refusals import Unsendable
-from agentserve.core.values.undeclared import key_text
+from agentserve.core.values.writing.refusals import Unsendable
+from agentserve.core.values.writing.undeclared import key_text
 
 # For each kind of dtype: the JSON type of an item, and the Python types that it is made of.
 _ITEMS: dict[str, tuple[str, set[type]]] = {

@@ -12,16 +12,16 @@ from pydantic_core import from_json
 
 from agentserve.core.values import jsontext
 from agentserve.core.values.adapters import adapter_for
-from agentserve.core.values.coercion import coercing_validator, exact_validator
-from agentserve.core.values.instance_check import instance_check, with_checked_returns
-from agentserve.core.values.output_rules import output_serializer
-from agentserve.core.values.refusals import CYCLE, Unsendable, mismatch
 from agentserve.core.values.schemas import Schema, json_schema
-from agentserve.core.values.sdk_models import as_constructed
-from agentserve.core.values.undeclared import drained
+from agentserve.core.values.writing.coercion import coercing_validator, exact_validator
+from agentserve.core.values.writing.instance_check import instance_check, with_checked_returns
+from agentserve.core.values.writing.output_rules import output_serializer
+from agentserve.core.values.writing.refusals import CYCLE, Unsendable, mismatch
+from agentserve.core.values.writing.sdk_models import as_constructed
+from agentserve.core.values.writing.undeclared import drained
 
 if TYPE_CHECKING:
-    from agentserve.core.values.repair import Repairer
+    from agentserve.core.values.writing.repair import Repairer
 
 # What Pydantic makes of a lone surrogate in a key, without failing.
 _GARBLED = "\ufffd\ufffd\ufffd".encode()
@@ -99,7 +99,7 @@ class ValueEncoder:
 
     @cached_property
     def _repairer(self) -> Repairer:
-        from agentserve.core.values.repair import Repairer
+        from agentserve.core.values.writing.repair import Repairer
 
         return Repairer(self._sent, check_returns=True)
 

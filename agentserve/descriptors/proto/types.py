@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from agentserve.core.definition.catalog import CompiledAgent, CompiledSkill
 from agentserve.core.problems import Problem
 from agentserve.core.values.schemas import Schema
-from agentserve.core.values.sdk_models import KNOWN_VALUES
+from agentserve.core.values.writing.sdk_models import KNOWN_VALUES
 from agentserve.descriptors.proto import names
 from agentserve.descriptors.proto.model import (
     Enum,

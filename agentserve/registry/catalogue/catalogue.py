@@ -14,8 +14,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from agentserve.core.background import cancel_and_wait
 from agentserve.core.problems import Problem, unavailable
+from agentserve.core.system.background import cancel_and_wait
 from agentserve.core.values import jsontext
 from agentserve.registry.catalogue.directory import Directory
 from agentserve.registry.catalogue.entries import CatalogueEntry, CrawledSite, passages_of

@@ -16,9 +16,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, field_validator
 
-from agentserve.core import open_files
 from agentserve.core.principals import Credentials, Mechanism, Principal, Unrecognised, bearer_token
 from agentserve.core.problems import DefinitionError, Problem, SetupError, suggestion, unavailable
+from agentserve.core.system import open_files
 from agentserve.core.values.saved import read_settings
 from agentserve.storage.files import version_of
 from agentserve.storage.formats import check_format

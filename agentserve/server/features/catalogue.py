@@ -15,12 +15,12 @@ import httpx2
 from agentserve.client.connectors.dialling import CONNECT_TIMEOUT, Dialling
 from agentserve.client.foreign.a2a import call_agent
 from agentserve.client.net.fetching import Fetcher
-from agentserve.core.background import Background
 from agentserve.core.calls import Call, discard
 from agentserve.core.context import Context
 from agentserve.core.operations import Operation
 from agentserve.core.ports import Service
 from agentserve.core.problems import MissingExtra, Problem, SetupError
+from agentserve.core.system.background import Background
 from agentserve.core.values import jsontext
 from agentserve.registry.access import Publishers, Readers
 from agentserve.registry.catalogue.catalogue import Catalogue

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from agentserve.core import forks
 from agentserve.core.problems import MissingExtra
+from agentserve.core.system import forks
 from agentserve.server.runtime import Runtime
 
 try:

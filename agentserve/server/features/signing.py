@@ -6,9 +6,9 @@ import asyncio
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from agentserve.core.background import Background
 from agentserve.core.ports import Service
 from agentserve.core.problems import SetupError
+from agentserve.core.system.background import Background
 from agentserve.descriptors.signatures import Signatures
 from agentserve.security.signing.replica_keys import LEASE, ReplicaKeys
 from agentserve.server.runtime import Runtime

@@ -9,9 +9,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from agentserve.client.resolving.local import RunningServer, listed
-from agentserve.core import forks
 from agentserve.core.ports import Service
 from agentserve.core.problems import SetupError
+from agentserve.core.system import forks
 from agentserve.core.values import jsontext
 from agentserve.server.runtime import Runtime
 from agentserve.storage.files import runtime_folder

@@ -1,6 +1,6 @@
 """A child that users' code forks is an ordinary process, and not a second server.
 
-Only for a process that the server has to itself. `core/forks.py` sees to descriptors, in any process.
+Only for a process that the server has to itself. `core/system/forks.py` sees to descriptors, in any process.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn
 
-from agentserve.core import forks
+from agentserve.core.system import forks
 from agentserve.server.telemetry import stderr
 
 Handler = Callable[[int, FrameType | None], object]

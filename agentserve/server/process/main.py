@@ -11,9 +11,9 @@ import signal
 import threading
 from collections.abc import Callable, Sequence
 
-from agentserve.core import forks
-from agentserve.core.loops import nesting_advice, new_loop, run_until_done
 from agentserve.core.problems import SetupError
+from agentserve.core.system import forks
+from agentserve.core.system.loops import nesting_advice, new_loop, run_until_done
 from agentserve.server.process import children, grpc_forks
 from agentserve.server.process.exiting import kill_children, watchdog
 from agentserve.server.server import Server

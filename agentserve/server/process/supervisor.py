@@ -20,9 +20,9 @@ from typing import Any
 
 import anyio
 
-from agentserve.core import forks
 from agentserve.core.backoff import Backoff
 from agentserve.core.problems import SetupError
+from agentserve.core.system import forks
 from agentserve.server.listeners import mqtt, unix
 from agentserve.server.process import children
 from agentserve.server.process.exiting import kill_children, watchdog

@@ -8,8 +8,8 @@ import signal
 import socket
 import sys
 
-from agentserve.core import forks
 from agentserve.core.problems import SetupError
+from agentserve.core.system import forks
 from agentserve.server.banner import banner
 from agentserve.server.process import children
 from agentserve.server.process.exiting import watchdog

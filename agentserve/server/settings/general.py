@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, Field, model_validator
 
 from agentserve.core.limits import Limits
-from agentserve.core.loops import LoopName
+from agentserve.core.system.loops import LoopName
 from agentserve.core.values.jsontext import DEPTH_CEILING
 from agentserve.server.settings.types import Count, Seconds, published_url
 

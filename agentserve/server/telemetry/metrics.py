@@ -13,11 +13,11 @@ from pathlib import Path
 from time import monotonic, time
 from typing import TYPE_CHECKING
 
-from agentserve.core.background import Background
 from agentserve.core.calls import Call, Event
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.ports import Service
 from agentserve.core.problems import STATUSES
+from agentserve.core.system.background import Background
 from agentserve.server.telemetry import stderr
 from agentserve.server.telemetry.shared_counters import Labels, SharedCounters
 from agentserve.server.telemetry.usage import UsageMetrics

@@ -12,7 +12,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from agentserve.core import open_files
+from agentserve.core.system import open_files
 
 Labels = tuple[str, ...]
 

@@ -16,10 +16,10 @@ from opentelemetry.trace import StatusCode
 
 from agentserve.core.calls import Call
 from agentserve.core.problems import Problem
-from agentserve.core.steps import Step
 from agentserve.core.threads import Outcome
-from agentserve.core.usage import Usage
 from agentserve.core.values.jsontext import well_formed
+from agentserve.core.workflow.steps import Step
+from agentserve.core.workflow.usage import Usage
 from agentserve.tasks.workflow.journal import JournalEntry, TaskJournal
 
 _NAMED_KINDS = frozenset({"step", "signal", "send", "call", "stream", "submit", "result", "cancel"})

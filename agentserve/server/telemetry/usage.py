@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from agentserve.core.calls import Call
-from agentserve.core.usage import Usage
+from agentserve.core.workflow.usage import Usage
 from agentserve.server.telemetry.shared_counters import Labels, SharedCounters
 
 if TYPE_CHECKING:

@@ -15,8 +15,8 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
-from agentserve.core import forks, open_files
 from agentserve.core.problems import SetupError
+from agentserve.core.system import forks, open_files
 
 PATIENCE = 5
 _POLL_SECONDS = 0.002

@@ -14,7 +14,7 @@ from typing import Any
 import orjson
 from redis.exceptions import RedisError, ResponseError
 
-from agentserve.core.background import Background
+from agentserve.core.system.background import Background
 from agentserve.storage.contract import (
     ANY,
     FORMAT,

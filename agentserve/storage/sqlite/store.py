@@ -13,7 +13,7 @@ from typing import Any
 
 import orjson
 
-from agentserve.core.background import Background
+from agentserve.core.system.background import Background
 from agentserve.storage.contract import (
     ANY,
     LOG_BYTES_READ,

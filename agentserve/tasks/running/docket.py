@@ -16,7 +16,7 @@ from typing import Any
 
 from docket import CurrentExecution, Docket, Execution, Worker
 
-from agentserve.core.background import Background
+from agentserve.core.system.background import Background
 from agentserve.storage.contract import StoreError
 from agentserve.storage.redis import layout
 from agentserve.storage.redis.store import FAILURES, RedisStore

@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Callable
 from time import monotonic
 
-from agentserve.core.background import Background, TaskSet, cancel_and_wait
 from agentserve.core.context import Resources
+from agentserve.core.system.background import Background, TaskSet, cancel_and_wait
 from agentserve.storage.contract import StoreError
 from agentserve.tasks.attempt import RETRY_SECONDS
 from agentserve.tasks.backlog import HEAD, Backlog, QueueView

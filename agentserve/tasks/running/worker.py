@@ -11,13 +11,13 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from agentserve.core.background import TaskSet
 from agentserve.core.calls import Call, Event
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.memory import SMALL
 from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem
+from agentserve.core.system.background import TaskSet
 from agentserve.storage.contract import StoreError
 from agentserve.tasks import lifecycle
 from agentserve.tasks.attempt import Attempt, patiently

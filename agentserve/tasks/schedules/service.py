@@ -7,11 +7,11 @@ import contextlib
 import logging
 import math
 
-from agentserve.core.background import Background
 from agentserve.core.clock import Timer
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.ports import Service
+from agentserve.core.system.background import Background
 from agentserve.storage.contract import Record, StoreError, Write
 from agentserve.tasks.schedules.declarations import Declarations
 from agentserve.tasks.schedules.firing import Firing

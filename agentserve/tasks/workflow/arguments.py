@@ -24,9 +24,9 @@ from typing import Any, NamedTuple
 from pydantic import SecretBytes, SecretStr
 from pydantic_core import to_jsonable_python
 
-from agentserve.tasks.workflow.classes import attributes_of
-from agentserve.tasks.workflow.forms import FORMS, layout_of
-from agentserve.tasks.workflow.snapshots import fields_of
+from agentserve.tasks.workflow.recording.classes import attributes_of
+from agentserve.tasks.workflow.recording.forms import FORMS, layout_of
+from agentserve.tasks.workflow.recording.snapshots import fields_of
 
 Reference = Callable[[], Any]
 

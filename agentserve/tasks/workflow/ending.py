@@ -8,10 +8,10 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
-from agentserve.core.background import TaskSet
 from agentserve.core.outbound.children import Outbound
 from agentserve.core.ports import Child
 from agentserve.core.problems import Problem
+from agentserve.core.system.background import TaskSet
 from agentserve.tasks.attempt import Attempt
 from agentserve.tasks.workflow.order import Order, Turn, settle
 from agentserve.tasks.workflow.records import CANCEL, StepRecord

@@ -12,8 +12,8 @@ from agentserve.core.values.encoder import to_plain
 from agentserve.tasks import lifecycle
 from agentserve.tasks.record import Task
 from agentserve.tasks.repository import TaskRepository
-from agentserve.tasks.workflow import exceptions, snapshots
 from agentserve.tasks.workflow.arguments import digest
+from agentserve.tasks.workflow.recording import exceptions, snapshots
 from agentserve.tasks.workflow.records import CANCEL, PREFIX, RUNNING, StepRecord
 
 _LONGEST_VALUE = 64 * 1024

@@ -16,15 +16,15 @@ from time import monotonic
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
-from agentserve.core import steps
 from agentserve.core.calls import Call, Emit, Event, discard, enclosing_attempt
-from agentserve.core.exits import must_propagate
 from agentserve.core.outbound.children import Outbound
 from agentserve.core.ports import Activity, Child
 from agentserve.core.problems import Problem, quoted
+from agentserve.core.system.exits import must_propagate
 from agentserve.core.threads import Outcome
 from agentserve.core.unwinding import handles_cancel
 from agentserve.core.values.jsontext import well_formed
+from agentserve.core.workflow import steps
 from agentserve.tasks.attempt import Attempt
 from agentserve.tasks.workflow import outcomes
 from agentserve.tasks.workflow.arguments import digest

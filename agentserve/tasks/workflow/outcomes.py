@@ -11,7 +11,7 @@ from agentserve.core.definition import callables
 from agentserve.core.ports import Activity
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.threads import Outcome
-from agentserve.tasks.workflow import exceptions, snapshots
+from agentserve.tasks.workflow.recording import exceptions, snapshots
 from agentserve.tasks.workflow.records import StepRecord
 
 log = logging.getLogger("agentserve")

@@ -8,13 +8,13 @@ import functools
 import os
 from typing import Any
 
-from agentserve.core.approvals import Decision, decision_of
 from agentserve.core.ports import Activity, PendingQuestion
 from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem, quoted
-from agentserve.core.steps import Step
 from agentserve.core.values import jsontext
 from agentserve.core.values.jsontext import json_pointer
+from agentserve.core.workflow.approvals import Decision, decision_of
+from agentserve.core.workflow.steps import Step
 from agentserve.tasks import lifecycle
 from agentserve.tasks.attempt import Attempt
 from agentserve.tasks.record import Change, OpenQuestion, Task

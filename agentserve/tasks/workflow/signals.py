@@ -14,9 +14,9 @@ from typing import Any
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.ports import Activity, Entry
 from agentserve.core.problems import Problem, quoted
-from agentserve.core.signals import CompiledSignal, undeclared
-from agentserve.core.steps import Step, StepTimeout
 from agentserve.core.values import jsontext
+from agentserve.core.workflow.signals import CompiledSignal, undeclared
+from agentserve.core.workflow.steps import Step, StepTimeout
 from agentserve.tasks import lifecycle
 from agentserve.tasks.record import Change, Policy, Task
 from agentserve.tasks.repository import TaskRepository, task_not_found

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from agentserve.core.ports import Activity
-from agentserve.core.steps import Step
+from agentserve.core.workflow.steps import Step
 from agentserve.tasks.workflow.journal import JournalEntry, TaskJournal
 from agentserve.tasks.workflow.overdue import OverdueWaits
 from agentserve.tasks.workflow.waits import Wait

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from agentserve.core.usage import Usage
+from agentserve.core.workflow.usage import Usage
 from agentserve.tasks.attempt import Attempt
 from agentserve.tasks.record import Change
 from agentserve.tasks.workflow.arguments import digest

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from agentserve.core.approvals import Decision
 from agentserve.core.ports import PendingQuestion
-from agentserve.core.signals import CompiledSignal
-from agentserve.core.usage import Usage
+from agentserve.core.workflow.approvals import Decision
+from agentserve.core.workflow.signals import CompiledSignal
+from agentserve.core.workflow.usage import Usage
 from agentserve.tasks.workflow import sleeps
 from agentserve.tasks.workflow.journal import TaskJournal
 from agentserve.tasks.workflow.questions import Questions

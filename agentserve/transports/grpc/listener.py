@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 import grpc
 
-from agentserve.core import open_files
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.limits import Limits
 from agentserve.core.ports import Service
 from agentserve.core.problems import SetupError
+from agentserve.core.system import open_files
 from agentserve.core.values import saved
 from agentserve.descriptors.addresses import Site
 from agentserve.security.hosts import authority

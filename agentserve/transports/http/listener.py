@@ -14,9 +14,9 @@ from weakref import WeakKeyDictionary
 from uvicorn.config import Config
 from uvicorn.server import ServerState
 
-from agentserve.core import open_files
 from agentserve.core.calls import Call
 from agentserve.core.ports import Service
+from agentserve.core.system import open_files
 from agentserve.descriptors.addresses import Site
 from agentserve.security.hosts import authority
 from agentserve.transports.accepting import Acceptor

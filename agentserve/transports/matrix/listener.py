@@ -8,8 +8,8 @@ import os
 import ssl
 from collections.abc import Collection, Sequence
 
-from agentserve.core.background import Background
 from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.system.background import Background
 from agentserve.descriptors.addresses import Site
 from agentserve.transports.brokered import BrokeredListener
 from agentserve.transports.matrix import events

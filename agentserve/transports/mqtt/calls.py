@@ -8,13 +8,13 @@ from collections import Counter, deque
 from collections.abc import Hashable
 from typing import Any
 
-from agentserve.core.background import TaskSet, cancel_and_wait
 from agentserve.core.calls import FINAL_EVENTS, Call, Event
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.frames.connection import Connection
 from agentserve.core.frames.encoding import CallId
 from agentserve.core.limits import SPARE_CONTROLS, CountsAs, at_capacity
 from agentserve.core.problems import Problem, quoted
+from agentserve.core.system.background import TaskSet, cancel_and_wait
 from agentserve.transports.mqtt import topics
 from agentserve.transports.mqtt.outbox import MqttOutbox
 from agentserve.transports.mqtt.replies import CachedReply, Replies, ReplyCache

@@ -27,7 +27,7 @@ from paho.mqtt.properties import MalformedPacket, Properties  # type: ignore[att
 from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
-from agentserve.core import forks
+from agentserve.core.system import forks
 from agentserve.transports.brokered import BrokerError
 from agentserve.transports.mqtt.brokers import Broker
 from agentserve.transports.mqtt.messages import MqttMessage, Refusal

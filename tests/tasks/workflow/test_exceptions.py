@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pydantic_core import PydanticCustomError
 
 from agentserve import AgentNotFound, Problem
-from agentserve.tasks.workflow.exceptions import freeze, thaw
+from agentserve.tasks.workflow.recording.exceptions import freeze, thaw
 from tests.support.step_values import values
 
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from agentserve import SyncClient
 from agentserve.client.net.guard import LOOPBACK
 from agentserve.tasks.workflow.arguments import digest, identity_of
-from agentserve.tasks.workflow.snapshots import freeze, thaw
+from agentserve.tasks.workflow.recording.snapshots import freeze, thaw
 from tests.support import library_values as values
 from tests.support.library_app import ARGUMENTS
 from tests.support.processes import FREE_PORTS, ServerProcess

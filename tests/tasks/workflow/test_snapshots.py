@@ -29,7 +29,7 @@ from pydantic_core import core_schema
 from sqlalchemy.ext.mutable import MutableList
 
 from agentserve.tasks.workflow.arguments import digest
-from agentserve.tasks.workflow.snapshots import freeze, thaw
+from agentserve.tasks.workflow.recording.snapshots import freeze, thaw
 from tests.support.step_values import (
     REMEDY,
     Access,

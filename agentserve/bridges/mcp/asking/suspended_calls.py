@@ -17,9 +17,9 @@ from agentserve.bridges.mcp.relay import Relay
 from agentserve.bridges.mcp.request import McpRequest, Message
 from agentserve.bridges.mcp.results import Result
 from agentserve.bridges.mcp.tools import Tool
-from agentserve.core.background import TaskSet
 from agentserve.core.calls import Event
 from agentserve.core.problems import unavailable
+from agentserve.core.system.background import TaskSet
 
 # Questions that a skill asks together start within a few turns of the loop, and share a round.
 _GATHERING_TURNS = 3

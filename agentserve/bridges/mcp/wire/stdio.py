@@ -27,13 +27,13 @@ from agentserve.bridges.mcp.messages import (
     rejected,
 )
 from agentserve.bridges.mcp.request import McpRequest, Message
-from agentserve.core.background import TaskSet
 from agentserve.core.calls import Call
 from agentserve.core.frames.encoding import LineSplitter
 from agentserve.core.frames.outbox import Outbox
 from agentserve.core.limits import Limits
 from agentserve.core.principals import Peer
 from agentserve.core.problems import Problem
+from agentserve.core.system.background import TaskSet
 from agentserve.core.values import jsontext
 
 _FLUSH_SECONDS = 2.0

@@ -13,11 +13,11 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import SchemaValidator, core_schema
 
-from agentserve.core.values import foreign, rows
 from agentserve.core.values.jsontext import well_formed
 from agentserve.core.values.nodes import Node, in_place_of, nodes_in, rewrite, runs_users_code
-from agentserve.core.values.refusals import Unsendable
-from agentserve.core.values.undeclared import SCALARS, drain, is_read_once, with_keys
+from agentserve.core.values.writing import foreign, rows
+from agentserve.core.values.writing.refusals import Unsendable
+from agentserve.core.values.writing.undeclared import SCALARS, drain, is_read_once, with_keys
 
 _LISTS = ("list", "tuple", "named-tuple", "set", "frozenset", "deque", "generator")
 _MAPPINGS = ("dict", "typed-dict", "ordered-dict", "counter")

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 
-from agentserve.core import open_files
+from agentserve.core.system import open_files
 
 # Asked in the child, so that the server keeps no account of its connections. It must take no lock.
 Finder = Callable[[], Iterable[int]]

@@ -12,8 +12,8 @@ from typing_extensions import NotRequired, TypedDict  # noqa: UP035 - Pydantic n
 
 from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem
-from agentserve.core.steps import StepTimeout
 from agentserve.core.values import jsontext
+from agentserve.core.workflow.steps import StepTimeout
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from agentserve.core.values import rows
+from agentserve.core.values.writing import rows
 
 
 class Row(NamedTuple):

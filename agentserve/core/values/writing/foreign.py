@@ -10,8 +10,8 @@ from datetime import datetime, timedelta
 from types import SimpleNamespace
 from typing import Any
 
-from agentserve.core.values import rows
-from agentserve.core.values.refusals import Unsendable, unloaded
+from agentserve.core.values.writing import rows
+from agentserve.core.values.writing.refusals import Unsendable, unloaded
 
 _PER_SECOND = {"ns": 9, "ps": 12, "fs": 15, "as": 18}  # as powers of ten
 

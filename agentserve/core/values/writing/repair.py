@@ -18,12 +18,12 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import core_schema, to_jsonable_python
 
-from agentserve.core.values import foreign, rows
-from agentserve.core.values.coercion import coercing_validator, converter_for
-from agentserve.core.values.instance_check import promised_by, with_checked_returns
 from agentserve.core.values.jsontext import well_formed
 from agentserve.core.values.nodes import Node, in_place_of
-from agentserve.core.values.output_rules import (
+from agentserve.core.values.writing import foreign, rows
+from agentserve.core.values.writing.coercion import coercing_validator, converter_for
+from agentserve.core.values.writing.instance_check import promised_by, with_checked_returns
+from agentserve.core.values.writing.output_rules import (
     admits_subclass_fields,
     converted_by,
     keys_converter,
@@ -31,8 +31,8 @@ from agentserve.core.values.output_rules import (
     serializer_with,
     written_fields,
 )
-from agentserve.core.values.refusals import CYCLE, NOT_FINITE, Unsendable, mismatch, missing
-from agentserve.core.values.undeclared import SCALARS, key_text, unfold, with_keys
+from agentserve.core.values.writing.refusals import CYCLE, NOT_FINITE, Unsendable, mismatch, missing
+from agentserve.core.values.writing.undeclared import SCALARS, key_text, unfold, with_keys
 
 # Pydantic does not say where a serialiser failed. So a refused part is written as this, and then looked for.
 _REFUSED = f"refused {os.urandom(16).hex()}"

@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import RootModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from agentserve.core.values import rows
 from agentserve.core.values.jsontext import json_pointer
+from agentserve.core.values.writing import rows
 
 NOT_FINITE = (
     "JSON cannot hold NaN or infinity. Send None in its place; in pandas, "

@@ -25,8 +25,8 @@ from pydantic import BaseModel, TypeAdapter
 from pydantic_core import PydanticUndefined
 
 from agentserve.core.problems import quoted
-from agentserve.tasks.workflow import classes
-from agentserve.tasks.workflow.classes import (
+from agentserve.tasks.workflow.recording import classes
+from agentserve.tasks.workflow.recording.classes import (
     attributes_of,
     imported,
     loaded,
@@ -35,8 +35,16 @@ from agentserve.tasks.workflow.classes import (
     path_of,
     set_attributes,
 )
-from agentserve.tasks.workflow.forms import ARRAY, FORMS, SECRET, Form, Layout, dataclass_fields, layout_of
-from agentserve.tasks.workflow.libraries import rows
+from agentserve.tasks.workflow.recording.forms import (
+    ARRAY,
+    FORMS,
+    SECRET,
+    Form,
+    Layout,
+    dataclass_fields,
+    layout_of,
+)
+from agentserve.tasks.workflow.recording.libraries import rows
 
 _PLAIN = frozenset({NoneType, bool, float})
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}

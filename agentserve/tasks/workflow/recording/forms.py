@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from agentserve.tasks.workflow.classes import imported, loaded, native_bases, slots_of
-from agentserve.tasks.workflow.libraries import arrays, frames, images, rows
+from agentserve.tasks.workflow.recording.classes import imported, loaded, native_bases, slots_of
+from agentserve.tasks.workflow.recording.libraries import arrays, frames, images, rows
 
 
 def _construct(base: Any, kind: Any, *content: Any) -> Any:

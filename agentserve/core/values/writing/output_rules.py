@@ -25,9 +25,9 @@ from agentserve.core.values.nodes import (
     rewrite,
     runs_users_code,
 )
-from agentserve.core.values.refusals import Unsendable
-from agentserve.core.values.sdk_models import as_constructed
-from agentserve.core.values.undeclared import (
+from agentserve.core.values.writing.refusals import Unsendable
+from agentserve.core.values.writing.sdk_models import as_constructed
+from agentserve.core.values.writing.undeclared import (
     SCALARS,
     drain,
     key_text,

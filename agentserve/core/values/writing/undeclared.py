@@ -18,10 +18,10 @@ from uuid import UUID
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from agentserve.core.values import foreign
 from agentserve.core.values.jsontext import well_formed
-from agentserve.core.values.refusals import FILE, Unsendable
-from agentserve.core.values.sdk_models import is_sdk_model
+from agentserve.core.values.writing import foreign
+from agentserve.core.values.writing.refusals import FILE, Unsendable
+from agentserve.core.values.writing.sdk_models import is_sdk_model
 
 SCALARS = frozenset({str, int, bool, float, type(None)})
 _WRITTEN_BY_PYDANTIC = SCALARS | {date, datetime, time, timedelta, Decimal, UUID}

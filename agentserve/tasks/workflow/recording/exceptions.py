@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from pydantic_core import PydanticCustomError, ValidationError
 
-from agentserve.tasks.workflow import classes, snapshots
-from agentserve.tasks.workflow.libraries import responses
+from agentserve.tasks.workflow.recording import classes, snapshots
+from agentserve.tasks.workflow.recording.libraries import responses
 
 
 class _Limits(NamedTuple):

@@ -1,0 +1,1 @@
+"""Writes a step's result or exception without pickle, and reads it back."""
