@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from agentserve.core.definition.skills import skill as skill
     from agentserve.core.outbound.children import ChildTask as ChildTask
     from agentserve.core.outbound.children import SyncChildTask as SyncChildTask
+    from agentserve.core.outbound.options import Approval as Approval
     from agentserve.core.outbound.options import Progress as Progress
     from agentserve.core.outbound.options import Question as Question
     from agentserve.core.outbound.options import TokenSource as TokenSource
@@ -97,18 +98,18 @@ _HOMES = {
     "client.uris": ["AgentUri"],
     "core.definition.agents": ["Agent"],
     "core.values.attachments": ["Audio", "File", "Image"],
-    "core.approvals": ["Decision"],
+    "core.workflow.approvals": ["Decision"],
     "core.calls": ["Call", "Emit", "Event", "Handler"],
     "core.outbound.children": ["ChildTask", "SyncChildTask"],
-    "core.outbound.options": ["Progress", "Question", "TokenSource"],
+    "core.outbound.options": ["Approval", "Progress", "Question", "TokenSource"],
     "core.context": ["Context", "SyncContext", "current_context"],
     "core.definition.dependencies": ["Depends"],
     "core.principals": ["Credentials", "Peer", "Principal"],
     "core.problems": ["DefinitionError", "Problem", "SetupError"],
     "core.definition.schedules": ["Schedule"],
-    "core.signals": ["Signal"],
+    "core.workflow.signals": ["Signal"],
     "core.definition.skills": ["skill"],
-    "core.steps": ["Step"],
+    "core.workflow.steps": ["Step"],
     "security.auth.api_keys": ["APIKeys"],
     "security.auth.jwt": ["JWT"],
     "security.auth.matrix_senders": ["MatrixSender"],

@@ -15,7 +15,7 @@ from agentserve.cli.arguments import value_of
 from agentserve.cli.output import print_json, printable
 from agentserve.cli.stdin import Stdin
 from agentserve.client.options import Options
-from agentserve.core.outbound.options import Progress, Question
+from agentserve.core.outbound.options import Approval, Progress, Question
 from agentserve.core.problems import Problem
 
 if TYPE_CHECKING:
@@ -120,7 +120,7 @@ class Terminal:
         self.task = task
         self.note(task if self._as_json else f"task {task}", "task")
 
-    def _note_approval(self, question: Question) -> None:
+    def _note_approval(self, question: Approval) -> None:
         self.note(f"Waiting for another caller with the scope {question.scope}: {question.text}", "approval")
 
     def _show_progress(self, progress: Progress) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from agentserve.client.calls import payloads
 from agentserve.client.calls.invocation import MOST_ASKINGS
-from agentserve.core.outbound.options import Question
+from agentserve.core.outbound.options import Approval, Question
 from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem, quoted
 from agentserve.server.runtime import Runtime
@@ -138,7 +138,7 @@ class WaitDriver:
         by = principal_snapshot(Principal("approver", [scope], tenant=task.tenant or None), {})
         refusal = None
         for _ in range(MOST_ASKINGS):
-            answer = self._on_ask(Question(asked.id, asked.text, asked.schema, refusal, scope))
+            answer = self._on_ask(Approval(asked.id, asked.text, asked.schema, refusal, scope=scope))
             data = self._encoded(await answer if inspect.isawaitable(answer) else answer, "The answer")
             try:
                 await questions.answer(self._repository, task.id, asked.id, data, by, scope)

@@ -34,7 +34,7 @@ DECLARED = {
     for requirement in map(Requirement, listed)
 }
 PROVIDERS = metadata.packages_distributions()
-USERS_OWN = {"sqlalchemy"}  # imported only for a value that a step has made with it
+USERS_OWN = {"PIL", "attr", "pandas", "sqlalchemy"}  # imported only for a value or a type that uses it
 # Beside those that a private name is imported from.
 PRIVATELY_USED = {"aiomqtt", "httpx2", "mcp", "paho-mqtt", "pydantic", "python-dotenv", "uvicorn"}
 

@@ -51,9 +51,12 @@ for left, folder in enumerate(map(Path, sys.argv[1:])):
 
 
 def listings(task):
-    """A task stays in the indexes of format 1 until it is next written."""
+    """A task stays in the indexes of format 1, and in one that has it written anew, until it is."""
     before = {task.queue().name: "queued", "leased": "timer"}
-    return {before.get(name, name): at for name, at in task.indexes().items()}
+    old = {before.get(name, name): at for name, at in task.indexes().items()}
+    return {name: old[name] for name in old.keys() & {"queued", *INDEXES, owner_index(task.owner)}} | {
+        "migrated": 0
+    }
 
 
 async def contents(url, folder=None):
@@ -67,7 +70,7 @@ async def contents(url, folder=None):
                 parts = await store.log(kind, record.id, 0, 99), await store.entries(kind, record.id, "")
                 found[kind, record.id] = record._replace(expires=bool(record.expires)), *parts
         tasks = [Task.decode(record.body) for record, *_ in found.values() if record.kind == "task"]
-        for index in {"queued", *INDEXES, *(owner_index(task.owner) for task in tasks)}:
+        for index in {"queued", "migrated", *INDEXES, *(owner_index(task.owner) for task in tasks)}:
             listed = sorted((listings(task)[index], task.id) for task in tasks if index in listings(task))
             assert await store.due("task", index, 1e300, 99) == [id for _, id in listed]
         for task in tasks:

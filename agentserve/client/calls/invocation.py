@@ -20,7 +20,7 @@ from agentserve.client.uris import AgentUri
 from agentserve.core.backoff import Backoff
 from agentserve.core.calls import FINAL_EVENTS
 from agentserve.core.meta import trace_id
-from agentserve.core.outbound.options import Progress, Question
+from agentserve.core.outbound.options import Approval, Progress, Question
 from agentserve.core.problems import Problem
 
 T = TypeVar("T")
@@ -214,7 +214,8 @@ class Invocation:
 
 def question_of(data: Mapping[str, Any], refusal: Problem | None = None) -> Question:
     text, schema = str(data.get("text")), data.get("schema") or {}
-    return Question(data.get("id", ""), text, schema, refusal, data.get("scope"))
+    members = data.get("id", ""), text, schema, refusal
+    return Approval(*members, scope=data["scope"]) if data.get("scope") else Question(*members)
 
 
 def is_passing(problem: Problem) -> bool:

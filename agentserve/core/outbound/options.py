@@ -32,7 +32,14 @@ class Question:
     text: str
     schema: Mapping[str, Any] = field(default_factory=dict)
     refusal: Problem | None = None  # why the last answer was not taken, when it is asked again
-    scope: str | None = None  # of those who may give this approval, in place of the task's owner
+
+
+@dataclass(frozen=True, slots=True)
+class Approval(Question):
+    """A question that only another caller, who has `scope`, may answer. `on_approval` is given one."""
+
+    # Not a field of Question, which stored steps know by its fields.
+    scope: str = field(kw_only=True)
 
 
 class TokenSource(ABC):
@@ -71,7 +78,7 @@ class CallOptions(CallDefaults, total=False):
     idempotency_key: str | None
     webhook: str | None
     on_task: Callable[[str], object] | None  # told the id when a call turns out to be a task
-    on_approval: Callable[[Question], object] | None  # told that the task waits for another caller's
+    on_approval: Callable[[Approval], object] | None  # told that the task waits for another caller's
     on_restart: Callable[[], object] | None  # the chunks so far are void, and will come again
     on_result: Callable[[Any], object] | None  # told the result, which `stream` does not yield after chunks
     invite_questions: bool  # False: `on_ask` changes neither the transport nor the call into a task
