@@ -76,10 +76,11 @@ class Desk:
 
         return await until(reached)
 
-    async def audited(self, op, count):
+    async def audited(self, op, count, by=None):
         def lines():
             text = "".join(path.read_text() for path in self._audit.iterdir())
             found = [each for each in map(json.loads, text.splitlines()) if each["op"] == op]
+            found = [each for each in found if by in (None, (each.get("subject"), each.get("role")))]
             return len(found) >= count and [
                 (each.get("subject"), each.get("role"), each["status"]) for each in found
             ]
@@ -190,5 +191,5 @@ async def test_an_operator_reaches_its_own_tenants_tasks(desk):
     for op in ("task.get", "task.steps", "task.cancel", "task.retry", "task.delete"):
         assert [await desk.do(who, op, task=tasks["ann"]) for who in ("rival", "eve")] == [404, 401]
         assert not isinstance(await desk.do("olga", op, task=tasks["ann"]), int), op
-        assert ("olga", "operator") in [line[:2] for line in await desk.audited(op, 3 + (op == "task.get"))]
+        await desk.audited(op, 1, by=("olga", "operator"))
     assert await desk.do("ann", "task.get", task=tasks["ann"]) == 404

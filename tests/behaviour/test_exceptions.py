@@ -68,7 +68,7 @@ async def test_any_exception_fails_its_own_task(serve, store_url, quiet):
 def test_a_test_client_shows_the_exit_as_the_cause():
     with TestClient(raising_app.agent) as client, pytest.raises(Problem) as failed:
         client.call("plain", {"error": "SystemExit"})
-    assert failed.value.__cause__.__cause__.code == 2
+    assert failed.value.__cause__.code == 2
 
 
 HOST = """

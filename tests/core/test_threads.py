@@ -21,9 +21,8 @@ tenant = contextvars.ContextVar("tenant")
 
 
 def database():
-    connection = sqlite3.connect(":memory:")
-    yield connection
-    connection.close()
+    with contextlib.closing(sqlite3.connect(":memory:")) as connection:
+        yield connection
 
 
 Database = Annotated[sqlite3.Connection, Depends(database)]

@@ -12,12 +12,14 @@ from pydantic_core import to_json
 
 from agentserve.core.calls import Call, Handler
 from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.dispatch.failures import error_event
 from agentserve.core.frames.encoding import CallId, Frame, decode_frame
 from agentserve.core.frames.live_call import LiveCall, Send
 from agentserve.core.limits import SPARE_CONTROLS, at_capacity
 from agentserve.core.memory import SMALL, Claim
 from agentserve.core.principals import NO_PEER, Peer
 from agentserve.core.problems import Problem, quoted
+from agentserve.core.system.exits import must_propagate
 
 FOLLOW_UPS = frozenset({"input", "end", "answer", "cancel", "credit"})
 
@@ -198,6 +200,10 @@ class Connection:
         try:
             try:
                 event = await dispatch(call, live.emit)
+            except GeneratorExit as error:  # from a skill's own task, it closes all the coroutines in between
+                if must_propagate(error, live.task):
+                    raise
+                event = error_event(call, error)
             finally:
                 del self._live[live.id]
                 call.input = call.respondent = None  # no cycle is left for the collector

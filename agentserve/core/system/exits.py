@@ -9,6 +9,8 @@ import threading
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
+from agentserve.core.system.loops import outlasting_exits
+
 
 class SubtaskExit(BaseException):
     """Stands for one of those three from a skill's asyncio task, which is its cause."""
@@ -27,7 +29,10 @@ def must_propagate(error: BaseException, task: asyncio.Task[Any] | None) -> bool
 
 @contextlib.contextmanager
 def containing_exits(loop: asyncio.AbstractEventLoop, in_skill: Callable[[], object]) -> Iterator[None]:
-    """asyncio stops the loop when a task exits, and the loop may be a host's. Its own tasks are left alone."""
+    """asyncio stops a host's loop when a skill's task exits. Our own go on, and are spared the cost of this."""
+    if loop in outlasting_exits:
+        yield
+        return
     previous: Any = loop.get_task_factory()
 
     def create(work: Any, options: dict[str, Any]) -> Any:

@@ -8,11 +8,14 @@ import logging
 import sys
 import traceback
 from typing import Literal, TypeVar
+from weakref import WeakSet
 
 log = logging.getLogger("agentserve")
 
 T = TypeVar("T")
 LoopName = Literal["uvloop", "asyncio"]
+
+outlasting_exits: WeakSet[asyncio.AbstractEventLoop] = WeakSet()  # those that `run_until_done` runs
 
 _UNPATCHABLE = "Can't patch loop of type"
 _NESTED = ("event loop is already running", "from a running event loop", "while another loop is running")
@@ -32,6 +35,7 @@ def run_until_done(loop: asyncio.AbstractEventLoop, future: asyncio.Future[T]) -
     asyncio lets SystemExit and KeyboardInterrupt out of any task or callback, and the loop is unharmed by
     that. Ctrl-C is no exception, so on the main thread install a handler for it first.
     """
+    outlasting_exits.add(loop)
     future.add_done_callback(lambda _: loop.stop())
     while not future.done():
         try:
