@@ -116,7 +116,7 @@ def is_the_task(body: bytes, task_id: str) -> bool:
 def is_a_page(body: bytes, cursor: str) -> bool:
     """Only the last page may be short."""
     full = body.count(b'"succeeded"') == 50
-    return not is_the_task(body, cursor) and (full or body.endswith(b'"next":null}'))
+    return not is_the_task(body, cursor) and (full or b'"next":null' in body)
 
 
 async def read_as_the_store_grows(bench: Bench, sizes: Sequence[int]) -> None:
