@@ -365,7 +365,7 @@ def test_records_of_the_first_release_are_read(frozen, value):
 
 def test_no_optional_library_is_imported_for_other_values():
     program = (
-        "import datetime, sys; from agentserve.tasks.workflow import exceptions, snapshots as s;"
+        "import datetime, sys; from agentserve.tasks.workflow.recording import exceptions, snapshots as s;"
         "s.thaw(s.freeze([datetime.datetime.now()]));"
         "print({'numpy', 'pandas', 'sqlalchemy', 'dateutil'} & set(sys.modules))"
     )
