@@ -135,6 +135,15 @@ async def test_ctrl_c_ends_that_wait(run, loop):
     await all_gone(children)
 
 
+async def test_ctrl_c_ends_that_wait_whichever_thread_it_reaches(run):
+    server = run(APP, *LONG_GRACE, env={"IN_LIFESPAN": "thread"}).ready()
+    server.process.terminate()
+    server.wait_for("Ctrl-C exits now")
+    others = [each.id for each in psutil.Process(server.process.pid).threads()][1:]
+    os.kill(others[-1], signal.SIGINT)  # Linux offers it to that thread first
+    assert server.process.wait(60) == 130
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize(
     "env", [{"IN_LIFESPAN": "aiosqlite child fail"}, {"AT_IMPORT": "thread fail"}], ids=["lifespan", "import"]

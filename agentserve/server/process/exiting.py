@@ -48,7 +48,7 @@ class Watchdog:
         self._announce_at = math.inf
         self._tell: Callable[[str], None] = lambda text: None
         self._status = 0
-        self._watching = self._exiting = False
+        self._watching = self._exiting = self._overdue = False
         self._named: set[str] = set()
         self._pool_stuck_since = math.inf
 
@@ -93,6 +93,8 @@ class Watchdog:
             self._unlock_pools()
             if monotonic() >= self._deadline:
                 self._end_leftovers()
+            elif self._announce_at == math.inf and self._exiting:
+                _wake_main_thread()
             elif monotonic() >= self._announce_at:
                 self._announce_at = math.inf
                 left = self._deadline - monotonic()
@@ -112,11 +114,14 @@ class Watchdog:
             sleep(_POLL_SECONDS)
         kill_children()
         if exiting:
+            self._overdue = True
             signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
             sleep(_WIND_DOWN_SECONDS)
 
     def _stop_waiting(self, number: int, frame: FrameType | None) -> None:
         """A signal handler, so that `atexit` handlers run on the main thread, as they expect."""
+        if not self._overdue:
+            return
         report = sys.unraisablehook
         for outer, _ in traceback.walk_stack(frame):
             place = outer.f_globals.get("__name__"), outer.f_code.co_name
@@ -156,6 +161,14 @@ def kill_children() -> None:
     for process in _children():
         with contextlib.suppress(ValueError):
             process.kill()
+
+
+def _wake_main_thread() -> None:
+    """While it waits for a thread or a child, it would sleep through a Ctrl-C that reached another thread."""
+    main = threading.main_thread().ident or 0
+    top = sys._current_frames().get(main)
+    if top is not None and top.f_globals.get("__name__", "").startswith(("threading", "multiprocessing")):
+        signal.pthread_kill(main, _INTERRUPT)
 
 
 def _children() -> list[BaseProcess]:
