@@ -1,6 +1,7 @@
 """Serve typed Python functions as agents over HTTPS, WebSocket, gRPC, MQTT and Unix sockets.
 
-The names here and in `agentserve.testing` are public. Other modules are internal; see docs/public.md.
+The names here, in `agentserve.messages` and in `agentserve.testing` are public.
+Other modules are internal; see docs/public.md.
 """
 
 from __future__ import annotations
@@ -41,10 +42,12 @@ if TYPE_CHECKING:
     from agentserve.core.context import Context as Context
     from agentserve.core.context import SyncContext as SyncContext
     from agentserve.core.context import current_context as current_context
+    from agentserve.core.conversation import Conversation as Conversation
     from agentserve.core.definition.agents import Agent as Agent
     from agentserve.core.definition.dependencies import Depends as Depends
     from agentserve.core.definition.schedules import Schedule as Schedule
     from agentserve.core.definition.skills import skill as skill
+    from agentserve.core.messages import Message as Message
     from agentserve.core.outbound.children import ChildTask as ChildTask
     from agentserve.core.outbound.children import SyncChildTask as SyncChildTask
     from agentserve.core.outbound.options import Approval as Approval
@@ -103,6 +106,8 @@ _HOMES = {
     "core.outbound.children": ["ChildTask", "SyncChildTask"],
     "core.outbound.options": ["Approval", "Progress", "Question", "TokenSource"],
     "core.context": ["Context", "SyncContext", "current_context"],
+    "core.conversation": ["Conversation"],
+    "core.messages": ["Message"],
     "core.definition.dependencies": ["Depends"],
     "core.principals": ["Credentials", "Peer", "Principal"],
     "core.problems": ["DefinitionError", "Problem", "SetupError"],

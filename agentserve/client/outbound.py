@@ -183,6 +183,10 @@ class _FromCall:
             call.parent = parent
             if keyring.empty and _vouches_alike(skill_of(parent), skill):
                 call.principal = parent.principal
+                # Only for the same caller, or two who chose one id would share the callee's conversation.
+                named = meta_entries.conversation_id(parent.meta, parent.parent is None)
+                if named and meta_entries.CONVERSATION not in call.meta:
+                    call.meta = {**call.meta, meta_entries.CONVERSATION: named}
 
         return server.in_process.target(names, split(uri)[1], options.get("version"), credentials, prepare)
 
@@ -234,9 +238,12 @@ def _carried(parent: Call) -> dict[str, str]:
     names = [
         "baggage",
         "x-session-id",
+        meta_entries.TURNS,
         *(("traceparent", "tracestate") if meta_entries.trace_id(parent.meta) else ()),
     ]
     found = {name: parent.meta.get(name, "").strip() for name in names}
+    if parent.turn is not None and found["x-session-id"] == parent.meta.get(meta_entries.CONVERSATION):
+        del found["x-session-id"]  # it names a conversation
     if len(found["baggage"]) > _MOST_CARRIED:
         found["baggage"] = found["baggage"][: _MOST_CARRIED + 1].rpartition(",")[0]
     return {

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from time import monotonic
 from typing import Any, Protocol, TypeAlias
 
+from agentserve.core.conversation import Turn, TurnOptions
 from agentserve.core.ports import Activity, Respondent, Workflow
 from agentserve.core.principals import NO_PEER, Peer, Principal
 from agentserve.core.problems import Problem
@@ -60,6 +61,7 @@ class RoutedSkill(Protocol):
 
     id: str
     task: bool
+    stateful: bool
     agent: Any
     gate: Any
     signature: Any
@@ -130,6 +132,10 @@ class Call:
     workflow: Workflow | None = None
     # Is given the `Change` that stores the call as a task, to add to or refuse; and again if that is not written.
     amend: Callable[[Any], Awaitable[None]] | None = None
+    turn: Turn | None = None
+    turn_options: TurnOptions | None = None
+    # Gives the writes that record an outcome under the call's idempotency key, to be made with its effects.
+    recording: Callable[[Event], Awaitable[Sequence[Any]]] | None = None
     role: str | None = None  # what admitted the caller to another's task: "operator", or a scope
     borrows: bool = False  # an attempt that runs on the `concurrency` of an ancestor which waits for it
     target: RoutedSkill | None = None

@@ -15,7 +15,7 @@ from decimal import Decimal
 from numbers import Real
 from time import monotonic
 from types import MethodType
-from typing import Any, Literal, ParamSpec, TypeVar, Unpack, get_args, get_origin, overload
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, Unpack, get_args, get_origin, overload
 
 from agentserve.core import meta as meta_entries
 from agentserve.core.calls import Call, Emit, Event, enclosing_attempt
@@ -38,6 +38,9 @@ from agentserve.core.workflow.approvals import Decision
 from agentserve.core.workflow.signals import undeclared
 from agentserve.core.workflow.steps import Step, StepSpan, run_unrecorded
 from agentserve.core.workflow.usage import Usage
+
+if TYPE_CHECKING:
+    from agentserve.core.messages import ToolCall
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -227,33 +230,37 @@ class Context(_CallFacts):
         patience = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         # A task stores both, and NumPy's float32 would round the moment of expiry to minutes.
         text = well_formed(text) if isinstance(text, str) else text
-        question = PendingQuestion(text, reader, None if patience is None else float(patience), key)
-        if self._call.respondent is None:
-            raise cannot_answer(question)
-        return await self._call.respondent.ask(question)
+        return await self._put(
+            PendingQuestion(text, reader, None if patience is None else float(patience), key)
+        )
 
     async def approval(
-        self, text: str, *, scope: str | None = None, timeout: Duration | None = None, key: Any = None
+        self,
+        text: str,
+        *,
+        scope: str | None = None,
+        timeout: Duration | None = None,
+        key: Any = None,
+        tool_call: ToolCall | str | None = None,
     ) -> Decision:
         """Ask for a yes or a no, as `ask` does.
 
         With a `scope`, only another caller of the same tenant who has it may answer. That needs a task with
-        an owner, and otherwise raises `input-required` or `forbidden`.
+        an owner, and otherwise raises `input-required` or `forbidden`. `tool_call`, or its id, says what a
+        chat's front end should show the buttons on.
         """
         check_scope(scope)
         patience = None if timeout is None else seconds(timeout, "timeout")
-        if self._call.workflow is not None:
-            question = PendingQuestion(
-                well_formed(text), reader_for(approvals.ANSWER), patience, key, True, scope
-            )
-            with approvals.expiring_as_timeout():
-                return await self._call.workflow.approval(question)
-        if scope is not None:
-            raise _needs_task("waits for another caller's approval")
+        if not isinstance(tied := getattr(tool_call, "id", tool_call), str | None):
+            raise TypeError(f"tool_call is a ToolCall or its id, not {tool_call!r}.")
+        reader = reader_for(approvals.ANSWER)
+        question = PendingQuestion(well_formed(text), reader, patience, key, True, scope, tied)
         with approvals.expiring_as_timeout():
-            return approvals.decision_of(
-                await self.ask(text, approvals.ANSWER, timeout=patience), self.principal
-            )
+            if self._call.workflow is not None:
+                return await self._call.workflow.approval(question)
+            if scope is not None:
+                raise _needs_task("waits for another caller's approval")
+            return approvals.decision_of(await self._put(question), self.principal)
 
     async def sleep(self, duration: Duration, *, key: Any = None) -> None:
         """Wait. In a task the end is recorded, and holds through crashes and deploys."""
@@ -395,6 +402,11 @@ class Context(_CallFacts):
             child = await self._client().submit(self._call, uri, params or {}, **options)
         return ChildTask(self._client(), self._call, child)
 
+    async def _put(self, question: PendingQuestion) -> Any:
+        if self._call.respondent is None:
+            raise cannot_answer(question)
+        return await self._call.respondent.ask(question)
+
     def _activity(
         self, name: str | Step, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> Activity:
@@ -505,10 +517,18 @@ class SyncContext(_CallFacts):
         return self._wait(lambda: self._context.ask(text, answer, timeout=timeout, key=key))
 
     def approval(
-        self, text: str, *, scope: str | None = None, timeout: Duration | None = None, key: Any = None
+        self,
+        text: str,
+        *,
+        scope: str | None = None,
+        timeout: Duration | None = None,
+        key: Any = None,
+        tool_call: ToolCall | str | None = None,
     ) -> Decision:
         """As `Context.approval`."""
-        return self._wait(lambda: self._context.approval(text, scope=scope, timeout=timeout, key=key))
+        return self._wait(
+            lambda: self._context.approval(text, scope=scope, timeout=timeout, key=key, tool_call=tool_call)
+        )
 
     def sleep(self, duration: Duration, *, key: Any = None) -> None:
         """As `Context.sleep`."""

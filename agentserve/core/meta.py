@@ -11,6 +11,9 @@ from agentserve.core.problems import Problem, quoted
 
 # A mark for each call that led to this one, so that a loop is seen even across servers.
 CHAIN = "agent-call-chain"
+CONVERSATION = "x-conversation-id"
+# A mark for each conversation's turn that led to this call, so that the call does not wait behind it.
+TURNS = "agent-turns"
 
 _TRACEPARENT = re.compile(
     r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}(-.*)?"
@@ -49,6 +52,12 @@ def wait(meta: Mapping[str, str]) -> float:
     except ValueError:
         return 0.0
     return value if 0 < value < math.inf else 0.0
+
+
+def conversation_id(meta: Mapping[str, str], or_session: bool = True) -> str | None:
+    """Never baggage's `session.id`, which browsers' telemetry fills."""
+    session = (meta.get("x-session-id") or meta.get("sessionid")) if or_session else None
+    return meta.get(CONVERSATION) or session or None
 
 
 def baggage(meta: Mapping[str, str]) -> dict[str, str]:

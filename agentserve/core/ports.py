@@ -22,6 +22,7 @@ class PendingQuestion:
     key: Any = None  # in a task, replaces the text and the schema in telling it from other questions
     approval: bool = False
     scope: str | None = None  # of an approval: only another caller who has it may answer
+    tool_call: str | None = None  # of an approval: the id of what it is about
 
 
 class Respondent(Protocol):

@@ -17,6 +17,8 @@ REQUIREMENTS = {
     "otel": ["opentelemetry-sdk>=1.46", "opentelemetry-exporter-otlp>=1.46"],
     "registry": ["huggingface-hub>=2.8", "numpy>=2", "onnxruntime>=1.32", "tokenizers>=1.0,<2"],
     "matrix": ["aiohttp>=3.10", "matrix-nio>=0.26,<0.27"],
+    "openai": ["openai>=3.76,<4"],
+    "ag-ui": ["ag-ui-protocol>=1.0,<2"],
 }
 TYPE_PREFIX = "urn:agentserve:problem:"
 

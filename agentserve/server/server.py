@@ -46,6 +46,7 @@ _FEATURES: dict[str, Callable[[Runtime], object] | None] = {
     "features.docket": lambda run: run.store.replicated,
     "features.webhooks": None,
     "features.schedules": lambda run: any(one.schedules or one.schedulable for one in run.catalog.skills()),
+    "features.conversations": lambda run: any(skill.stateful for skill in run.catalog.skills()),
     "listeners.http": None,
     "listeners.grpc": lambda run: run.listening and not run.settings.no_grpc,
     "listeners.unix": lambda run: run.listening and not run.settings.no_unix,

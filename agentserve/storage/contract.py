@@ -186,7 +186,8 @@ class Store(ABC):
         if watcher := self.watchers.get(kind):
             watcher(id)
 
-    def _missed_changes(self) -> None:
+    def missed_changes(self) -> None:
+        """Tell the watchers that any record may have changed."""
         for watcher in self.watchers.values():
             watcher(None)
 

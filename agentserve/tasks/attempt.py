@@ -51,6 +51,7 @@ class Attempt:
         self.waiting_for = task.waiting  # as it is to be stored
         self._children = task.children
         self.begun = False  # its function has been called
+        self.turn: object = None  # what its success adds to its conversation
         self.on_cancel: Callable[[], None] = lambda: None  # may be called more than once
         self.on_progress: Callable[[], None] | None = None  # is called once
         self.on_wait: Callable[[int], None] = lambda more: None  # is given 1, and later -1
@@ -292,6 +293,7 @@ class Attempt:
             task = change.task
             if not self._holds(task) or task.written == self._writes or (not edits and self._until_renewal()):
                 return False
+            change.turn = self.turn
             task.written, task.idle = self._writes, self.idle and task.resumable
             task.begun, task.accompanied = not self._delayed, self._accompanied
             task.waiting, task.children = None if task.finished else self.waiting_for, self._children

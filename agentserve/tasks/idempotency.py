@@ -50,9 +50,9 @@ class Key(NamedTuple):
     @classmethod
     def of(cls, call: Call) -> Key:
         given = given_key(call.meta)
-        return cls(
-            "idempotency:" + _hash([owner_of(call.principal), str(call.target), given]), _hash(call.params)
-        )
+        named = call.target and call.target.stateful and meta.conversation_id(call.meta)
+        name = _hash([owner_of(call.principal), str(call.target), given])
+        return cls(f"idempotency:{name}", _hash([call.params, named] if named else call.params))
 
     def record(self, lines: bytes = b"", **facts: Any) -> bytes:
         return jsontext.dumps({"fingerprint": self.fingerprint, **facts}) + lines
@@ -121,7 +121,7 @@ async def replay(store: Store, key: Key, record: bytes, call: Call, emit: Emit) 
         )
     if facts.get("too_long"):
         raise Problem.of("gone", "The first call's stream was too long to keep for a repeat (max_task_log).")
-    call.reply_meta = {**call.reply_meta, "idempotent-replayed": "true"}
+    call.reply_meta = {**call.reply_meta, "idempotent-replayed": "true", **facts.get("meta", {})}
     *chunks, last = (line.split(b" ", 1) for line in record.split(b"\n")[1:])
     for _, data in chunks:
         await emit(Event("chunk", data))
@@ -174,6 +174,13 @@ class _Hold:
                 self._lines += b"\nchunk " + event.data
             await emit(event)
 
+        async def recording(event: Event) -> list[Write]:
+            current = await self._repository.store.get(VALUE, self.key.name)
+            if current is not None and not self._is_ours(current):
+                raise Problem.of("conflict", "Another call has taken over that Idempotency-Key.")
+            return [self._write(current.revision, self._outcome(call, event))] if current else []
+
+        call.recording = recording
         record = None if self._may_rerun else self.key.record(cut_off=True)
         renewing = asyncio.create_task(self._renew())
         try:
@@ -181,17 +188,27 @@ class _Hold:
                 event = await inner(call, keeping)
             except Exception as error:
                 event = error_event(call, error)
-            if event.problem is not None and not self._lines and self._frees_key(call, event.problem):
+            refused = event.problem is not None and not self._lines and self._frees_key(call, event.problem)
+            too_long = len(self._lines) > self._policy.max_task_log
+            if refused or (too_long and self._may_rerun):
                 record = None
-            elif len(self._lines) > self._policy.max_task_log:
-                record = None if self._may_rerun else self.key.record(too_long=True)
-            elif call.stopped is None:
-                record = self.key.record(b"%b\n%b %b" % (bytes(self._lines), event.kind.encode(), event.data))
+            elif too_long or call.stopped is None:
+                record = self._outcome(call, event)
             return event
         finally:
             renewing.cancel()
             # A caller that leaves now must not undo the record of work that is done.
             await self._settle(record)
+
+    def _outcome(self, call: Call, event: Event) -> bytes:
+        if len(self._lines) > self._policy.max_task_log:
+            return self.key.record(too_long=True)
+        named = call.reply_meta.get(meta.CONVERSATION)
+        facts = {"meta": {meta.CONVERSATION: named}} if named else {}
+        return self.key.record(b"%b\n%b %b" % (bytes(self._lines), event.kind.encode(), event.data), **facts)
+
+    def _is_ours(self, record: Record) -> bool:
+        return bool(json.loads(record.body.partition(b"\n")[0]).get("holder") == self._holder)
 
     def _frees_key(self, call: Call, problem: Problem) -> bool:
         """A skill may raise any code after its work is done, so the code alone proves nothing."""
@@ -228,17 +245,20 @@ class _Hold:
 
     async def _replace(self, record: bytes | None) -> None:
         while (current := await self._repository.store.get(VALUE, self.key.name)) is not None:
-            ours = json.loads(current.body.partition(b"\n")[0]).get("holder") == self._holder
-            if not ours or await self._swap(current.revision, record):
+            if not self._is_ours(current) or await self._swap(current.revision, record):
                 return
 
     async def _swap(self, expected: int | None, record: bytes | None) -> bool:
+        return bool(
+            await self._repository.checked(self._repository.store.write(self._write(expected, record)))
+        )
+
+    def _write(self, expected: int | None, record: bytes | None) -> Write:
         kept = self._policy.idempotency_retention + (
             self._policy.lease if b'"until":' in (record or b"")[:160] else 0
         )
         value = Record.value(self.key.name, record or b"", self._repository.store.clock() + kept)
-        write = Write(value, expected, delete=record is None)
-        return bool(await self._repository.checked(self._repository.store.write(write)))
+        return Write(value, expected, delete=record is None)
 
 
 async def _is_held(store: Store, facts: dict[str, Any]) -> bool:

@@ -124,6 +124,17 @@ def park(
         task.awaited_signals, task.awaited_tasks, task.listed = [*signals], [*tasks], not tasks
 
 
+def wait_for_turn(change: Change) -> None:
+    """For a new task, in place of its place in a worker's queue."""
+    change.task.waiting = {"for": "turn", "name": None, "until": None}
+    _enter(change, "running")
+
+
+def begin_turn(change: Change) -> None:
+    enqueue(change)
+    change.task.waiting = None
+
+
 def has_signal(task: Task, name: str) -> bool:
     sent, taken = task.signals.get(name, (0, 0))
     return sent > taken
@@ -155,12 +166,19 @@ def ask(
     seconds: float,
     approval: bool = False,
     scope: str | None = None,
+    tool_call: str | None = None,
 ) -> None:
     task = change.task
     if not task.finished:
         task.asked += 1
         task.question = question = OpenQuestion(
-            f"q{task.asked}", text, schema, change.now + seconds, approval=approval, scope=scope
+            f"q{task.asked}",
+            text,
+            schema,
+            change.now + seconds,
+            approval=approval,
+            scope=scope,
+            tool_call=tool_call,
         )
         task.status = "input-required"
         if scope is not None:
@@ -260,7 +278,8 @@ def _enter(change: Change, status: Status) -> None:
 def published(question: OpenQuestion) -> dict[str, Any]:
     expires = timestamp(question.expires)
     members = {"id": question.id, "text": question.text, "schema": question.schema, "expires": expires}
-    return members if question.scope is None else members | {"scope": question.scope}
+    optional = {"scope": question.scope, "tool_call": question.tool_call}
+    return members | {name: value for name, value in optional.items() if value is not None}
 
 
 def timestamp(moment: float) -> str:

@@ -266,7 +266,7 @@ class TaskOperations:
         task_id = task.id
         # A parent may be parked on its child at any moment, and must then find it ended.
         awaited = task.waiters or (task.parent is not None and not task.finished)
-        if task.suspended or (task.finished and task.ready) or awaited:
+        if task.suspended or (task.finished and task.ready) or awaited or task.conversation:
             await self._unwind(task_id)
             task = await self._repository.load(task_id)
         if task is not None:

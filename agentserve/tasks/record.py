@@ -77,6 +77,7 @@ class OpenQuestion:
     refusal: dict[str, Any] | None = None
     approval: bool = False  # its schema is the whole check
     scope: str | None = None  # only another caller who has it may answer
+    tool_call: str | None = None
 
 
 @dataclass
@@ -100,6 +101,7 @@ class Task:
     memory: int = LEAST_MEMORY  # what its parameters count for in a worker's budget
     parent: str | None = None  # the task that submitted it
     children: int = 0
+    conversation: str | None = None  # the record in whose queue it has a place, until it is over
     origin: str | None = None  # the first of the tasks that it is a retry of, whose `step_key`s it has
     retried: list[str] | None = (
         None  # the task that retries it, and a digest of that request's idempotency key
@@ -143,6 +145,11 @@ class Task:
     @property
     def finished(self) -> bool:
         return self.status in FINISHED
+
+    @property
+    def over(self) -> bool:
+        """Whether it has ended, and has no clean-up left."""
+        return self.finished and self.lease is None and not self.ready
 
     @property
     def suspended(self) -> bool:
@@ -258,6 +265,7 @@ class Change:
     events: list[Logged] = field(default_factory=list)
     entries: dict[str, bytes] = field(default_factory=dict)  # parameters, steps and answers; these overwrite
     others: list[Write] = field(default_factory=list)  # such as its idempotency key
+    turn: Any = None  # for `TaskRepository.turn_writer`
     # On the clock of waits and timeouts; a test may have moved it ahead of the store's.
     now: float = field(default_factory=time.time)
 

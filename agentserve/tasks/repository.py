@@ -26,6 +26,7 @@ _MIGRATED = "migrated"  # where a store lists the tasks that it has brought from
 
 # Returns False to write nothing. It may run more than once, each time on the latest record.
 Edit: TypeAlias = Callable[[Change], object]
+Writer: TypeAlias = Callable[[Change], Awaitable[bool]]
 Read: TypeAlias = Callable[[], Awaitable[Task]]
 
 
@@ -34,6 +35,8 @@ class TaskRepository:
         self.store = store
         self.clock = clock or Clock()
         self.observers: list[Callable[[Task], None]] = []  # told of each write that this process makes
+        # Makes the writes of a task that is a conversation's turn, by way of the function that it is given.
+        self.turn_writer: Callable[[Change, Writer], Awaitable[bool]] | None = None
         self.failing = False  # the last write did not go through, for a reason other than room
         self.full = False  # it refuses new tasks, though deletions and small changes go through
         self._tidying = asyncio.Lock()
@@ -118,15 +121,24 @@ class TaskRepository:
         return Change(task, now=self.clock.now())
 
     async def write(self, change: Change) -> bool:
+        if change.task.conversation is not None and self.turn_writer is not None:
+            return await self.turn_writer(change, self._write)
+        return await self._write(change)
+
+    def announce(self, task: Task) -> None:
+        """Tell those who wait of a task that this process has just written."""
+        self._telling = task
+        try:
+            self.changed(task.id)
+        finally:
+            self._telling = None
+        for observer in self.observers:
+            observer(task)
+
+    async def _write(self, change: Change) -> bool:
         change.task.revision += 1
         if written := await self.checked(self._save(change)):
-            self._telling = change.task
-            try:
-                self.changed(change.task.id)
-            finally:
-                self._telling = None
-            for observer in self.observers:
-                observer(change.task)
+            self.announce(change.task)
         return bool(written)
 
     async def update(self, task_id: str, edit: Edit, guess: Task | None = None) -> Task | None:
@@ -217,6 +229,7 @@ class TaskRepository:
             log.error("The task store cannot be written (%s). Tasks wait, and new ones get 503.", error)
         elif error is None and self.failing:
             log.warning("The task store works again.")
+            self.store.missed_changes()  # a write that seemed to fail may have happened
         self.failing = error is not None
 
     def changed(self, task_id: str | None) -> None:

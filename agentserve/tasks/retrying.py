@@ -23,7 +23,7 @@ from agentserve.tasks.workflow.recording import snapshots
 from agentserve.tasks.workflow.records import CANCEL, RENEWED, StepRecord
 
 # Entries that go along as they are. The second and third are questions of format 1.
-_COPIED = (signals.PREFIX, "ask:", "answer:", usage.OUTSIDE_STEPS)
+_COPIED = ("turn:", signals.PREFIX, "ask:", "answer:", usage.OUTSIDE_STEPS)
 _UNWINDING_SECONDS = 5.0
 _RETRIABLE = ("failed", "cancelled")
 
@@ -224,7 +224,7 @@ class Retries:
         """The task once it has cleaned up. Raises unless it can be retried."""
 
         def has_unwound(now: Task) -> bool:
-            return not now.finished or (now.lease is None and not now.ready)
+            return not now.finished or now.over
 
         if reload or not has_unwound(task):
             if (

@@ -20,7 +20,16 @@ from agentserve.tasks.repository import TaskRepository, refusing_outages
 from agentserve.tasks.workflow.journal import attempt_behind
 
 # Any other entry could be a credential.
-_KEPT_META = ("traceparent", "tracestate", "baggage", "accept-language", "x-request-id", "x-session-id")
+_KEPT_META = (
+    "traceparent",
+    "tracestate",
+    "baggage",
+    "accept-language",
+    "x-request-id",
+    "x-session-id",
+    meta.CONVERSATION,
+    meta.TURNS,
+)
 _LONGEST_META = 8192
 _EVENTS_PER_READ = 256
 
@@ -58,6 +67,8 @@ class Submissions:
                 assert key is not None
                 return await idempotency.replay(self._repository.store, key, stored.body, call, emit)
         task, accepted = stored
+        if call.target and call.target.stateful and meta.CONVERSATION in task.meta:
+            call.reply_meta = {**call.reply_meta, meta.CONVERSATION: task.meta[meta.CONVERSATION]}
         with contextlib.suppress(StoreError):  # it is stored, so a 503 would be untrue
             if seconds := patience(call):
                 return await self._wait(task, call, emit, seconds) or Event("accepted", accepted)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 from agentserve.core import media
 from agentserve.core.calls import Call
+from agentserve.core.conversation import HISTORY
 from agentserve.core.definition import callables, option_rules
 from agentserve.core.definition.agents import Agent
 from agentserve.core.definition.dependencies import Overrides
@@ -47,6 +48,9 @@ class CompiledSkill:
         self.resume = options.get("resume", False)
         self.signals = compile_signals(options.get("signals") or {})
         self.schedulable = bool(options.get("schedulable"))
+        self.stateful = bool(self.signature.message_name or self.signature.needs.state_models())
+        self.busy = options.get("busy") or "queue"
+        self.history = HISTORY if options.get("history") is None else options["history"]
         self.schedules = self._compile_schedules()
         self.sunset = option_rules.sunset_time(options.get("sunset"))
         # None leaves it to the server's limit.
@@ -99,6 +103,10 @@ class CompiledSkill:
         if raw and (self.signature.streams or self.signature.output.schema.get("type") != "string"):
             remedy = ", and emit nothing. Remove chunks=" if self.signature.emits else ""
             raise DefinitionError(f"it produces {raw[0]}, so it must return one str or bytes value{remedy}.")
+        if not self.stateful and (unused := {"busy", "history"} & self.options.keys()):
+            raise DefinitionError(
+                f"{min(unused)}= needs a conversation. Add a parameter of the type Conversation."
+            )
         if self.read_only and self.destructive:
             raise DefinitionError("it is both read_only and destructive. Remove one.")
         if self.gate.public and self.gate.scopes:
@@ -140,6 +148,7 @@ class CompiledAgent:
                 self.skills[skill_id] = CompiledSkill(self, skill_id, skill, overrides)
         with _blaming(f"Agent {agent.name!r}"):
             self.default_skill = _default(self.skills, lambda skill: skill.options.get("default", False))
+            self.state_model = _state_model(self.skills.values())
         self.capability_ids = option_rules.capability_ids(self.skills)  # as an AgentCard writes them
         self._aliases = {alias: self.skills[own] for own, alias in self.capability_ids.items()}
 
@@ -243,6 +252,18 @@ def as_agents(agents: Agents) -> list[Agent]:
             f"Expected an Agent, a list of them, or a function that returns either, but got {quoted(given)}."
         )
     return listed
+
+
+def _state_model(skills: Iterable[CompiledSkill]) -> Any:
+    """None if no skill names one."""
+    found = {model: skill.id for skill in skills for model in skill.signature.needs.state_models() if model}
+    if len(found) > 1:
+        (one, first), (other, second), *_ = found.items()
+        raise DefinitionError(
+            f"its conversations have one state, but {first!r} takes it as {one!r} and {second!r} as {other!r}. "
+            "Give them one model, or make two agents."
+        )
+    return next(iter(found), None)
 
 
 def _has_passed(sunset: datetime | None) -> bool:

@@ -8,9 +8,10 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from agentserve.core.context import CURRENT, Context, SyncContext, blocking_context
+from agentserve.core.conversation import Conversation
 from agentserve.core.definition import callables
 from agentserve.core.definition.agents import Agent
 from agentserve.core.problems import DefinitionError, SetupError
@@ -41,15 +42,26 @@ class Needs:
 
     contexts: list[str] = field(default_factory=list)
     providers: dict[str, Provider] = field(default_factory=dict)
+    conversations: dict[str, Any] = field(
+        default_factory=dict
+    )  # each one's type of state; None if it is bare
 
     def __bool__(self) -> bool:
-        return bool(self.contexts or self.providers)
+        return bool(self.contexts or self.providers or self.conversations)
+
+    def state_models(self) -> list[Any]:
+        """Those of its dependencies too."""
+        inner = (model for provider in self.providers.values() for model in provider.needs.state_models())
+        return [*self.conversations.values(), *inner]
 
     def context_arguments(self, context: Context, is_async: bool) -> dict[str, Any]:
         """Call it on the thread that will use them."""
-        if not self.contexts:
-            return {}
-        return dict.fromkeys(self.contexts, context if is_async else blocking_context(context))
+        found: dict[str, Any] = {}
+        if self.contexts:
+            found = dict.fromkeys(self.contexts, context if is_async else blocking_context(context))
+        if self.conversations and (turn := context._call.turn) is not None:
+            found |= {name: turn.conversation(model) for name, model in self.conversations.items()}
+        return found
 
     def take(
         self, parameter: inspect.Parameter, is_async: bool, overrides: Overrides, chain: tuple[Any, ...] = ()
@@ -61,6 +73,9 @@ class Needs:
             if isinstance(mark, _Dependency):
                 self.providers[parameter.name] = Provider(mark.provider, overrides, chain)
                 return True
+        if (get_origin(annotation) or annotation) is Conversation:
+            self.conversations[parameter.name] = next(iter(get_args(annotation)), None)
+            return True
         if annotation is not Context and annotation is not SyncContext:
             return False
         if annotation is not (fitting := Context if is_async else SyncContext):

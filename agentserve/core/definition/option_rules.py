@@ -167,6 +167,8 @@ _RULES: dict[str, tuple[Callable[[Any], object], str]] = {
         'a mapping from names to types, such as {"paid": Payment}',
     ),
     "schedulable": (lambda value: isinstance(value, bool), "True or False"),
+    "busy": (("queue", "reject", "interrupt").__contains__, '"queue", "reject" or "interrupt"'),
+    "history": (lambda value: type(value) is int and value >= 0, "a number of messages, from 0"),
     "timeout": (lambda value: value > 0, "a positive number of seconds, or None for no limit"),
     "concurrency": (lambda value: isinstance(value, int) and value > 0, "a positive integer"),
     "depends": (_listed(_is_dependency), 'a list of agent:// URIs, or of objects with a "uri"'),

@@ -52,13 +52,6 @@ class Signature:
         self.yields = callables.is_generator(function) or _origin(returned) in _ASYNC_STREAMS + _SYNC_STREAMS
         if self.yields and chunks is not None:
             raise DefinitionError("the function yields, so its return type names its chunks. Remove chunks=.")
-        # What a caller is promised: each chunk of a function that yields, and otherwise the result.
-        self.output = _compile(ValueEncoder, _chunk_type(returned) if self.yields else returned, "the result")
-        self.chunk = self.output if self.yields else None
-        if chunks is not None:
-            self.chunk = _compile(ValueEncoder, chunks, "chunks=")
-        self.streams = self.chunk is not None
-        self.emits = chunks is not None  # it has chunks, and a result besides
         self.needs = Needs()
         self.input_name: str | None = None
         self.input: ValueDecoder | None = None
@@ -69,6 +62,20 @@ class Signature:
             if not self.needs.take(parameter, self.is_async, overrides) and not self._take_input(parameter)
         ]
         _refuse_unmeant(function, published)
+        self.message_name = _message_name(published)  # a chat skill has one
+        if self.message_name is not None:
+            published = [_incoming(each) if each.name == self.message_name else each for each in published]
+            chunks = chunks and _or_text(chunks)
+        produced = _chunk_type(returned) if self.yields else returned
+        if self.yields and self.message_name is not None:
+            produced = _or_text(produced)
+        # What a caller is promised: each chunk of a function that yields, and otherwise the result.
+        self.output = _compile(ValueEncoder, produced, "the result")
+        self.chunk = self.output if self.yields else None
+        if chunks is not None:
+            self.chunk = _compile(ValueEncoder, chunks, "chunks=")
+        self.streams = self.chunk is not None
+        self.emits = chunks is not None  # it has chunks, and a result besides
         self.parameters = Parameters(_parameter_reader(published))
         texts = {entry.arg_name: entry.description for entry in docstring.params}
         _annotate_schema(self.parameters.schema, published, texts)
@@ -100,6 +107,31 @@ def _refuse_unmeant(function: Callable[..., Any], published: list[inspect.Parame
             continue
         if inspect.signature(function).parameters[parameter.name].annotation is parameter.empty:
             raise DefinitionError(f"parameter {parameter.name!r} has no type. {_UNMEANT[parameter.name]}")
+
+
+def _message_name(published: list[inspect.Parameter]) -> str | None:
+    """Of the only required parameter, if that is a `Message`. It is known by a mark, so as not to be imported."""
+    required = [each for each in published if each.kind is not each.VAR_KEYWORD and _is_required(each)]
+    annotation = callables.split_annotated(required[0].annotation)[0] if len(required) == 1 else None
+    is_message = getattr(annotation, "__module__", None) == "agentserve.core.messages" and hasattr(
+        annotation, "incoming"
+    )
+    return required[0].name if is_message else None
+
+
+def _is_required(parameter: inspect.Parameter) -> bool:
+    default = parameter.default
+    return default.is_required() if isinstance(default, FieldInfo) else default is parameter.empty
+
+
+def _incoming(parameter: inspect.Parameter) -> inspect.Parameter:
+    message, marks = callables.split_annotated(parameter.annotation)
+    return parameter.replace(annotation=Annotated[message.incoming, *marks] if marks else message.incoming)
+
+
+def _or_text(chunk: Any) -> Any:
+    """In a chat, text travels as a bare string however the skill gave it."""
+    return chunk if chunk is Any else typing.Union[str, chunk]  # noqa: UP007 - it may be an alias with no `|`
 
 
 def _origin(annotation: Any) -> Any:

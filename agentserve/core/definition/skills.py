@@ -40,6 +40,8 @@ class SkillOptions(TypedDict, total=False):
     signals: Mapping[str, Any]
     schedule: Schedule | Sequence[Schedule] | None
     schedulable: bool
+    busy: Literal["queue", "reject", "interrupt"]
+    history: int
     default: bool
     timeout: float | None
     scopes: Sequence[str]

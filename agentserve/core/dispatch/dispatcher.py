@@ -37,8 +37,8 @@ log = logging.getLogger("agentserve")
 
 
 class Dispatcher:
-    """A call passes, in order: admission, routing, its gate, `stages`, then either `submit` or the
-    users' middleware and the skill. A task's attempt starts at the middleware. An operation passes
+    """A call passes, in order: admission, routing, its gate, `stages`, then either `submit` or
+    `run_stages`, the users' middleware and the skill. A task's attempt starts at `run_stages`. An operation passes
     admission, `operation_stages`, its access rule and its model, then its handler.
 
     Declare operations and fill the public attributes before entering `running()`.
@@ -58,6 +58,7 @@ class Dispatcher:
         )
         self.operations: Mapping[str, Operation] = {}
         self.stages: list[Callable[[CompiledSkill, Handler], Handler]] = []  # first is outermost
+        self.run_stages: list[Callable[[CompiledSkill, Handler], Handler]] = []  # around attempts too
         self.operation_stages: list[Callable[[Operation, Handler], Handler]] = []
         self.submit: Handler | None = None  # stores an admitted call as a task
         self.observers: list[Callable[[Call, Event], None]] = []  # told of each call's last event
@@ -344,6 +345,9 @@ class Dispatcher:
             def run(call: Call, emit: Emit) -> Any:
                 return chain(call, paced(call, emit, self._watchdog, renews and not call.brokered))
 
+        for stage in reversed(self.run_stages):
+            run = stage(skill, run)
+
         def run_or_submit(call: Call, emit: Emit) -> Any:
             if skill.task or ("prefer" in call.meta and meta.asks_for_task(call.meta)):
                 return self._store(call, skill, emit)
@@ -352,8 +356,9 @@ class Dispatcher:
         admitted: Handler = run_or_submit
         for stage in reversed([lifecycle_stage, *self.stages]):
             admitted = stage(skill, admitted)
-        self._admitted[skill] = self._flight.detached(admitted) if runner.may_use_thread else admitted
-        self._attempts[skill] = self._flight.detached(run) if runner.may_use_thread else run
+        may_linger = runner.may_use_thread or skill.stateful
+        self._admitted[skill] = self._flight.detached(admitted) if may_linger else admitted
+        self._attempts[skill] = self._flight.detached(run) if may_linger else run
 
     async def _store(self, call: Call, skill: CompiledSkill, emit: Emit) -> Event:
         if skill.signature.input is not None:

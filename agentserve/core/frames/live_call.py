@@ -131,6 +131,8 @@ class LiveCall:
         questions[question_id] = (question, answer)
         try:
             published = {"id": question_id, "text": question.text, "schema": question.reader.schema}
+            if question.tool_call is not None:
+                published["tool_call"] = question.tool_call
             await self._send(self.id, Event.of("ask", published))
             async with asyncio.timeout(question.timeout):
                 return await answer

@@ -49,6 +49,11 @@ class ServerSettings(TypedDict, total=False):
     idempotency_retention: float
     max_schedules: int
     min_schedule_interval: float
+    conversation_retention: float
+    max_conversation: int
+    max_conversations: int
+    max_anonymous_conversations: int
+    max_waiting_turns: int
     webhook_origins: str | Iterable[str]
     webhook_secret: str | Iterable[str]
     webhook_attempts: int

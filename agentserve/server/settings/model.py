@@ -36,7 +36,7 @@ from agentserve.server.settings.security import (
     RateLimitSettings,
     SigningSettings,
 )
-from agentserve.server.settings.tasks import TaskSettings, WebhookSettings
+from agentserve.server.settings.tasks import ConversationSettings, TaskSettings, WebhookSettings
 
 
 class Settings(
@@ -56,6 +56,7 @@ class Settings(
     RateLimitSettings,
     AccessSettings,
     WebhookSettings,
+    ConversationSettings,
     TaskSettings,
     ProcessSettings,
     MqttSettings,

@@ -56,6 +56,20 @@ class TaskSettings(BaseModel):
     )
 
 
+class ConversationSettings(BaseModel):
+    conversation_retention: Seconds = Field(
+        90 * 24 * 3600, description="Seconds a conversation is kept after its last turn."
+    )
+    max_conversation: Count = Field(
+        64 * 1024 * 1024, description="Bytes of one conversation's messages and state."
+    )
+    max_conversations: Count = Field(10_000, description="Conversations that one caller may have.")
+    max_anonymous_conversations: Count = Field(
+        1_000_000, description="Conversations that all anonymous callers may have together."
+    )
+    max_waiting_turns: Count = Field(256, description="Turns that may wait in one conversation.")
+
+
 class WebhookSettings(BaseModel):
     webhook_origins: Several = Field(
         (), description="Origins that callers may name for a task's webhook, or *. None: webhooks are off."

@@ -201,7 +201,7 @@ class RedisStore(Store):
                 async with self._redis.pubsub() as channel:
                     await channel.subscribe(layout.CHANGES)
                     await self._relay(channel)
-            self._missed_changes()
+            self.missed_changes()
             await asyncio.sleep(_RESUBSCRIBE_AFTER)
 
     async def _relay(self, channel: Any) -> None:
@@ -214,7 +214,7 @@ class RedisStore(Store):
                     return
                 await channel.ping()
             elif message["type"] == "subscribe":
-                self._missed_changes()
+                self.missed_changes()
             elif message["type"] == "message":
                 writer, *record = message["data"].decode(errors="replace").split(" ", 2)
                 if writer != self._name and len(record) == 2:  # a channel is shared by all databases

@@ -194,7 +194,7 @@ class SqliteStore(Store):
             with contextlib.suppress(StoreError):
                 for number, writer, records in self._read("SELECT * FROM changes WHERE number > ?", seen):
                     if number != seen + 1:
-                        self._missed_changes()
+                        self.missed_changes()
                     seen = number
                     for kind, id in orjson.loads(records) if writer != self._name else ():
                         self._changed(kind, id)

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextvars import ContextVar
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakSet
 
 from agentserve.core.calls import Call, Emit, Event, discard, enclosing_attempt
@@ -44,6 +44,20 @@ _EARLY_SECONDS = 0.5
 # Steps that have run for this long are stored as running, for those who look.
 _SHOWING_SECONDS = 0.1
 _MOST_SHOWN = 100
+_RUNS_CODE = ("step", "call", "stream")
+_SHARED = "shared"  # in a record's note
+
+
+class SharedState(Protocol):
+    """What a step may change beside its result, such as a conversation. A rerun has to put that back."""
+
+    def mark(self) -> Any: ...
+
+    def changes(self, mark: Any) -> Any:
+        """Plain data, or None for no change."""
+
+    def restore(self, mark: Any, changes: Any) -> None:
+        """Is called for every outcome that is recalled. Raises a Problem that ends the task."""
 
 
 class JournalEntry:
@@ -163,6 +177,7 @@ class TaskJournal:
         self.failure: Failure | None = None  # once the skill has ended with an exception
         self.replay: Emit = discard
         self.flow: object = None
+        self.shared: SharedState | None = None
         self.open: set[JournalEntry] = set()
         self.observers: list[Callable[[StepRecord], None]] = []  # told of each record that is written
         # Wraps each try that is carried out, and is given its number. Tracing sets it.
@@ -331,6 +346,7 @@ class TaskJournal:
         """None if the activity must be carried out after all."""
         record, activity, task = entry.record, entry.activity, entry.task
         assert task is not None
+        mark = self.shared and self.shared.mark()
         if activity.recall is not None:
             await activity.recall(entry)
         for data in record.chunks:
@@ -355,12 +371,18 @@ class TaskJournal:
         while True:
             try:
                 await self._deliver(entry)
-                return outcome
+                break
             except asyncio.CancelledError:
                 if self._call.stopped is not None or self._closed or not taken_before:
                     raise
                 # The skill took this outcome the first time. Its timer has only run out in the wait for a turn.
                 self._owed_cancel.add(task)
+        if self.shared is not None:
+            try:
+                self.shared.restore(mark, record.note.get(_SHARED))
+            except Problem as problem:
+                await self.ending.fail(problem)
+        return outcome
 
     async def _begin(self, entry: JournalEntry, not_before: float | None) -> None:
         """Returns when the activity may have its effects."""
@@ -401,6 +423,8 @@ class TaskJournal:
         activity, record, task = entry.activity, entry.record, entry.task
         assert task is not None
         cancels = task.cancelling()
+        shared = self.shared if activity.kind in _RUNS_CODE else None
+        mark = shared and shared.mark()
 
         async def expiry() -> None:
             await self._clock.sleep_until(entry.until or 0)
@@ -432,6 +456,8 @@ class TaskJournal:
         if entry.recorded and not self._closed:
             outcome = outcomes.write(record, activity, outcome)
             record.ended = self._clock.now()
+            if shared is not None and (changes := shared.changes(mark)) is not None:
+                record.note[_SHARED] = changes
             self.post(entry)
             self.attempt.progress()
             self.output.move_on()

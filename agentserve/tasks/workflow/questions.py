@@ -65,7 +65,7 @@ class Questions:
 
         # The scope is part of it even with a key, or a deploy could pass off the owner's answer as an approver's.
         step = Step(question.text if question.key is None else "approval")
-        activity = Activity("approval", step, [scope, question.key], run)
+        activity = Activity("approval", step, [scope, question.key, *filter(None, [question.tool_call])], run)
         given, by = jsontext.loads((await self._journal.run(activity)).encode())
         return decision_of(given, by and Principal(**by))
 
@@ -122,6 +122,7 @@ class Questions:
                 self._patience(question),
                 question.approval,
                 question.scope,
+                question.tool_call,
             )
 
         if attempt.cancelled:

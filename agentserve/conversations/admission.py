@@ -1,0 +1,67 @@
+"""Gives a turn its place: a task's as it is stored, and a direct call's as it begins."""
+
+from __future__ import annotations
+
+from agentserve.conversations import plan as plans
+from agentserve.conversations.direct import Join
+from agentserve.conversations.plan import Plan, marks_of, settle_message
+from agentserve.conversations.queue import TurnQueue
+from agentserve.conversations.record import StoredConversation, Ticket
+from agentserve.conversations.repository import encode_message
+from agentserve.core import meta
+from agentserve.core.calls import Call, Emit, Event, Handler
+from agentserve.core.definition.catalog import CompiledSkill
+from agentserve.core.messages import Message
+from agentserve.tasks import lifecycle
+from agentserve.tasks.record import Change
+
+
+class Admission:
+    def __init__(self, queue: TurnQueue, max_depth: int) -> None:
+        self._queue = queue
+        self._repository = queue.repository
+        self._max_depth = max_depth
+
+    def stage(self, skill: CompiledSkill, inner: Handler) -> Handler:
+        async def handle(call: Call, emit: Emit) -> Event:
+            earlier = call.amend
+
+            async def amend(change: Change) -> None:
+                if earlier is not None:
+                    await earlier(change)
+                self._prepare(skill, call, change)
+
+            call.amend = amend
+            return await inner(call, emit)
+
+        return handle if skill.stateful else inner
+
+    def joining(self, skill: CompiledSkill, call: Call, plan: Plan, message: Message | None) -> Join:
+        async def join(stored: StoredConversation | None, ticket: Ticket) -> StoredConversation:
+            stored = stored or self.blank(skill, call, plan)
+            # `after` may name a reply that is still to come.
+            known = not stored.queue or plan.after is None
+            if known and await plan.base_in(self._repository, stored, message) == stored.messages:
+                said = [*plan.seed_for(stored), *filter(None, [message])]
+                self._repository.check_room(stored, sum(len(encode_message(each)) for each in said))
+            ticket.message, stored.skill = marks_of(message), skill.id
+            ancestors = call.meta.get(meta.TURNS, "").split(",")
+            await self._queue.join(stored, ticket, skill.busy, ancestors, plan.regenerate)
+            return stored
+
+        return join
+
+    def blank(self, skill: CompiledSkill, call: Call, plan: Plan) -> StoredConversation:
+        tenant = (call.principal and call.principal.tenant) or skill.agent.definition.tenant or ""
+        now = self._repository.clock.now()
+        return StoredConversation(plan.id, plan.owner, plan.agent, tenant, skill.id, now, now)
+
+    def _prepare(self, skill: CompiledSkill, call: Call, change: Change) -> None:
+        task, retried = change.task, change.entries.get(plans.ENTRY)
+        plan = Plan.of(call, skill, task.owner) if retried is None else Plan.decode(retried)
+        message = settle_message(call, skill, self._max_depth)
+        change.entries |= {lifecycle.PARAMETERS: call.payload, plans.ENTRY: plan.encode()}
+        if plan.stored:
+            task.meta[meta.CONVERSATION] = plan.id
+            if not skill.read_only:
+                task.conversation, change.turn = plan.key, self.joining(skill, call, plan, message)

@@ -1,0 +1,133 @@
+"""The messages of a conversation, and their parts. Steps' records name these classes by this path."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from agentserve.core.values.attachments import File
+
+# A turn sets it, so that a task's rerun gets the same ids.
+ID_SOURCE: ContextVar[Callable[[], str]] = ContextVar("gives new ids", default=lambda: secrets.token_hex(12))
+
+_Id: TypeAlias = Annotated[str, Field(max_length=256)]
+
+
+def _new_id() -> str:
+    return ID_SOURCE.get()()
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    metadata: dict[str, Any] = Field(
+        default_factory=dict,
+        exclude_if=lambda value: not value,
+        repr=False,
+        description="A provider's own data, such as a reasoning signature. It is kept as it is.",
+    )
+
+
+class Text(_Model):
+    """Words for the reader. Without an `id`, it is given one by its message."""
+
+    type: Literal["text"] = "text"
+    id: _Id = ""
+    text: str
+
+
+class Reasoning(_Model):
+    """A model's thinking. In a stream, pieces that follow each other or share an `id` make one part."""
+
+    type: Literal["reasoning"] = "reasoning"
+    id: _Id = ""
+    text: str
+
+
+class ToolCall(_Model):
+    """A tool that the agent has decided to run."""
+
+    type: Literal["tool-call"] = "tool-call"
+    id: _Id = Field(default_factory=_new_id)
+    name: str
+    arguments: Any = Field(default_factory=dict)
+
+
+class ToolResult(_Model):
+    """How the tool call whose id is `call` ended."""
+
+    type: Literal["tool-result"] = "tool-result"
+    id: _Id = ""
+    call: _Id
+    status: Literal["succeeded", "failed", "denied"] = "succeeded"
+    value: Any = None
+
+
+class FilePart(_Model):
+    """An image, a sound or any other file."""
+
+    type: Literal["file"] = "file"
+    id: _Id = ""
+    file: File
+
+
+Part: TypeAlias = Annotated[Text | Reasoning | ToolCall | ToolResult | FilePart, Field(discriminator="type")]
+
+
+class Message(_Model):
+    """One message of a conversation. A bare string is read as a user's message, or as a part that is text."""
+
+    # What a chat skill's parameter accepts.
+    incoming: ClassVar[Any]
+
+    id: _Id = Field(default_factory=_new_id, min_length=1)
+    role: Literal["user", "assistant", "system"] = "user"
+    parts: list[Part]
+
+    @classmethod
+    def of(cls, *parts: str | Part, role: Literal["user", "assistant", "system"] = "user") -> Self:
+        """A message with a new id."""
+        return cls.model_validate({"role": role, "parts": [*parts]})
+
+    @property
+    def text(self) -> str:
+        """That of its `text` parts, with a blank line between two."""
+        return "\n\n".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_strings(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            return {"parts": [Text(text=given)]}
+        if isinstance(given, dict) and isinstance(parts := given.get("parts"), list):
+            return given | {"parts": [Text(text=part) if isinstance(part, str) else part for part in parts]}
+        return given
+
+    @model_validator(mode="after")
+    def _name_parts(self) -> Self:
+        self.parts = [
+            part if part.id else part.model_copy(update={"id": f"{self.id[:240]}-{number}"})
+            for number, part in enumerate(self.parts, 1)
+        ]
+        return self
+
+
+class UserMessage(_Model):
+    """A user's message. Sent again with the same id and other content, it replaces that one and all after it."""
+
+    id: _Id | None = Field(None, min_length=1)
+    role: Literal["user"] = "user"
+    parts: list[Annotated[Text | FilePart, Field(discriminator="type")]] = Field(min_length=1)
+
+
+def _as_message(given: str | UserMessage) -> Message:
+    if isinstance(given, str):
+        return Message.of(given)
+    return Message(id=given.id or _new_id(), parts=[*given.parts], metadata=given.metadata)
+
+
+Message.incoming = Annotated[str | UserMessage, AfterValidator(_as_message)]
