@@ -12,12 +12,13 @@ import contextlib
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import httpx2
+import psutil
 import uvloop
 
 from benchmarks.apps import queued
@@ -29,6 +30,9 @@ STORES = ("sqlite", "redis")
 CALLERS = 16
 SLOTS = 256  # the default
 SAMPLES = 10
+
+# Each is given a store, and says whether its targets hold.
+Runs = Mapping[str, Callable[[str, argparse.Namespace], Coroutine[Any, Any, bool]]]
 
 
 class Bench:
@@ -60,6 +64,10 @@ async def serving(store: str, *flags: object, app: ModuleType = queued) -> Async
         base = server.ready().addresses.http
         http = httpx2.AsyncClient(base_url=base, trust_env=False, timeout=None)
         yield Bench(server, url, await stack.enter_async_context(http))
+
+
+def cpu_seconds(bench: Bench) -> float:
+    return float(sum(psutil.Process(bench.server.process.pid).cpu_times()[:2]))
 
 
 async def many(count: int, submit: Callable[[int], Awaitable[Any]]) -> list[Any]:
@@ -103,20 +111,30 @@ async def turns(store: str, options: argparse.Namespace) -> bool:
     return bool(max(waits) < 1)
 
 
-def main() -> None:
-    runs = {"trees": trees, "turns": turns}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("runs", nargs="*", metavar="RUN", default=list(runs), help="default: both")
+def parser_for(description: str, runs: Runs) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("runs", nargs="*", metavar="RUN", default=list(runs), help="default: all")
     parser.add_argument("--store", choices=STORES, help="default: both")
-    parser.add_argument("--parents", type=int, default=1000)
-    parser.add_argument("--levels", type=int, default=3, help="of descendants below each parent")
-    parser.add_argument("--queued", type=int, default=10_000)
+    return parser
+
+
+def run_on_stores(parser: argparse.ArgumentParser, runs: Runs) -> None:
+    """Exits with 1 if a target is missed."""
     options = parser.parse_args()
     if unknown := set(options.runs) - set(runs):
         parser.error(f"there is no run {min(unknown)!r}")
     stores = [options.store] if options.store else STORES
     results = [uvloop.run(runs[run](store, options)) for run in options.runs for store in stores]
     sys.exit(not all(results))
+
+
+def main() -> None:
+    runs = {"trees": trees, "turns": turns}
+    parser = parser_for(__doc__, runs)
+    parser.add_argument("--parents", type=int, default=1000)
+    parser.add_argument("--levels", type=int, default=3, help="of descendants below each parent")
+    parser.add_argument("--queued", type=int, default=10_000)
+    run_on_stores(parser, runs)
 
 
 if __name__ == "__main__":

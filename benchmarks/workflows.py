@@ -12,19 +12,15 @@ import asyncio
 import contextlib
 import random
 import statistics
-import sys
 import time
 from collections.abc import AsyncIterator
 from typing import Any
-
-import psutil
-import uvloop
 
 from agentserve.storage.open import choose_store
 from agentserve.tasks.repository import TaskRepository
 from benchmarks.apps import waiting
 from benchmarks.harness import expect
-from benchmarks.queues import STORES, Bench, many, serving
+from benchmarks.queues import Bench, cpu_seconds, many, parser_for, run_on_stores, serving
 from benchmarks.steadiness.rig import megabytes
 
 MOST_MEGABYTES = 20
@@ -35,10 +31,6 @@ MOST_RATIO = 11
 WARMING = 1000
 BATCH = 5000  # fewer than one caller may queue
 DAY = 24 * 3600
-
-
-def cpu_seconds(bench: Bench) -> float:
-    return float(sum(psutil.Process(bench.server.process.pid).cpu_times()[:2]))
 
 
 @contextlib.asynccontextmanager
@@ -140,20 +132,13 @@ async def children(store: str, options: argparse.Namespace) -> bool:
 
 def main() -> None:
     runs = {"sleepers": sleepers, "lateness": lateness, "children": children}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("runs", nargs="*", metavar="RUN", default=list(runs), help="default: all")
-    parser.add_argument("--store", choices=STORES, help="default: both")
+    parser = parser_for(__doc__, runs)
     parser.add_argument("--sleepers", type=int, default=100_000)
     parser.add_argument("--idle", type=float, default=20, help="seconds over which idle CPU is measured")
     parser.add_argument("--sleeps", type=int, default=10, help="of each kind, for lateness")
     parser.add_argument("--children", type=int, default=1000, help="of the larger parent")
     parser.add_argument("--rounds", type=int, default=3, help="for children")
-    options = parser.parse_args()
-    if unknown := set(options.runs) - set(runs):
-        parser.error(f"there is no run {min(unknown)!r}")
-    stores = [options.store] if options.store else STORES
-    results = [uvloop.run(runs[run](store, options)) for run in options.runs for store in stores]
-    sys.exit(not all(results))
+    run_on_stores(parser, runs)
 
 
 if __name__ == "__main__":
