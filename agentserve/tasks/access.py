@@ -10,8 +10,9 @@ from agentserve.core.calls import Call
 from agentserve.core.definition.catalog import Catalog, CompiledSkill
 from agentserve.core.dispatch.access import Owned, Owner
 from agentserve.core.dispatch.identity import Identity
+from agentserve.core.dispatch.operators import deciding_gate, may_operate, operates, scopes_in, vouched
 from agentserve.core.gate import Gate
-from agentserve.core.principals import LOCAL_USER, OPERATE, OPERATE_ALL, Principal, owner_of
+from agentserve.core.principals import LOCAL_USER, Principal, owner_of
 from agentserve.core.problems import Problem
 from agentserve.tasks.record import TASK_ID, Task
 from agentserve.tasks.repository import TaskRepository, task_not_found
@@ -59,20 +60,8 @@ class Ownership(Owner):
 
     def among(self, task: Task, known: Mapping[Gate, Principal]) -> Standing:
         """For a caller as `OwnData` has found it."""
-        gate = self._vouching(task)
-        vouched = (
-            principal
-            for other, principal in known.items()
-            if principal is LOCAL_USER or (gate is not None and other.authenticators == gate.authenticators)
-        )
-        return _standing(task, self.of(task).is_of(known), next(vouched, None))
-
-    def _vouching(self, task: Task) -> Gate | None:
-        """Whose authenticators give the scopes that count. For a skill that is gone, there must be no doubt."""
-        if (skill := self.skill_of(task)) is not None:
-            return skill.gate
-        guarded = [gate for gate in self._catalog.gates if gate.authenticators] or self._catalog.gates
-        return guarded[0] if len(guarded) == 1 else None
+        owned = self.of(task)
+        return _standing(task, owned.is_of(known), vouched(self._catalog, owned, known))
 
     async def _load(self, task_id: str) -> Owned | None:
         task = await self._repository.load(task_id) if TASK_ID.fullmatch(task_id) else None
@@ -98,7 +87,7 @@ class TaskAccess(Ownership):
         task: Task = found.value
         if given is LOCAL_USER or (given is not None and catalog.principals_given):
             principal: Principal | None = given
-        elif (gate := self._vouching(task)) is None or not gate.authenticators:
+        elif (gate := deciding_gate(catalog, found)) is None or not gate.authenticators:
             principal = None
         elif given is None and refusal is None and found.gate is not None:
             principal = call.principal
@@ -118,10 +107,6 @@ class TaskAccess(Ownership):
         return standing
 
 
-def may_operate(principal: Principal) -> bool:
-    return OPERATE in principal.scopes or OPERATE_ALL in principal.scopes
-
-
 def require_scope(call: Call, scope: str, what: str) -> None:
     """`what` ends the refusal."""
     standing: Standing = call.subject
@@ -136,8 +121,8 @@ def require_scope(call: Call, scope: str, what: str) -> None:
 def _standing(task: Task, owner: bool, principal: Principal | None) -> Standing:
     if principal is None:
         return Standing(task, owner)
-    scopes = principal.scopes if (principal.tenant or "") == task.tenant else frozenset()
-    return Standing(task, owner, OPERATE in scopes or OPERATE_ALL in principal.scopes, scopes, principal)
+    tenant = task.tenant
+    return Standing(task, owner, operates(principal, tenant), scopes_in(principal, tenant), principal)
 
 
 def is_same_caller(standing: Standing) -> bool:

@@ -10,12 +10,13 @@ import orjson
 from pydantic import BaseModel, ConfigDict, Field
 
 from agentserve.core.calls import Call, Emit, Event
+from agentserve.core.dispatch.operators import may_operate
 from agentserve.core.gate import Gate
 from agentserve.core.principals import ANONYMOUS, LOCAL_USER, OPERATE, OPERATE_ALL, Principal, owner_of
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.tasks import lifecycle, record
-from agentserve.tasks.access import Ownership, is_same_caller, may_operate
+from agentserve.tasks.access import Ownership, is_same_caller
 from agentserve.tasks.record import TASK_ID, Status, Task
 from agentserve.tasks.repository import TaskRepository
 

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from agentserve.core.calls import Call
 from agentserve.core.definition.catalog import Catalog, CompiledSkill
 from agentserve.core.dispatch.access import Owned, Owner
-from agentserve.core.dispatch.identity import Identity
+from agentserve.core.dispatch.operators import admit_operator, operator_of
 from agentserve.core.dispatch.screening import screen_gates
 from agentserve.core.dispatch.versions import select_agent, signal_lifecycle
 from agentserve.core.gate import Gate
 from agentserve.core.operations import AccessRule
-from agentserve.core.principals import OPERATE, OPERATE_ALL, Principal
+from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem
 from agentserve.tasks.schedules.record import SCHEDULE_ID, StoredSchedule
 from agentserve.tasks.schedules.repository import ScheduleRepository
@@ -68,25 +68,19 @@ class ScheduleOwnership(Owner):
         except Problem as problem:
             if found is None or problem.status != 404:
                 raise
-            if (operator := operator_of(found, await Identity(call).among(catalog.gates))) is None:
+            schedule = found.value
+            if not await admit_operator(call, catalog, found, schedule.tenant):
                 raise
-            call.principal, call.role, schedule = operator, "operator", found.value
         return schedule
+
+    def is_visible(self, schedule: StoredSchedule, known: Mapping[Gate, Principal]) -> bool:
+        owned = self.of(schedule)
+        return owned.is_of(known) or operator_of(self._catalog, owned, schedule.tenant, known) is not None
 
     async def _load(self, call: Call) -> Owned | None:
         named = call.operands.schedule
         schedule = await self._repository.load(named) if SCHEDULE_ID.fullmatch(named) else None
         return self.of(schedule) if schedule and schedule.is_shown(self._repository.clock.now()) else None
-
-
-def operator_of(owned: Owned, known: Mapping[Gate, Principal]) -> Principal | None:
-    """The caller, if the authenticators of the schedule's skill make it an operator of that tenant."""
-    for gate, principal in known.items():
-        of_tenant = OPERATE in principal.scopes and principal.tenant == owned.value.tenant
-        vouched = owned.gate is None or owned.gate.authenticators == gate.authenticators
-        if vouched and (of_tenant or OPERATE_ALL in principal.scopes):
-            return principal
-    return None
 
 
 def schedule_not_found() -> Problem:

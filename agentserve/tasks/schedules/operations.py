@@ -12,8 +12,9 @@ from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.definition.schedules import Timing
 from agentserve.core.dispatch.access import OwnData
 from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.dispatch.operators import may_operate
 from agentserve.core.operations import Operation, Route
-from agentserve.core.principals import OPERATE, OPERATE_ALL, owner_of
+from agentserve.core.principals import OPERATE, owner_of
 from agentserve.core.problems import Problem
 from agentserve.core.values.encoder import to_json
 from agentserve.storage.contract import VALUE, Record, Write
@@ -123,7 +124,7 @@ class ScheduleOperations:
         asked: ScheduleFilter = call.operands
         indexes = {owner_index(owner_of(principal)) for principal in call.subject.values()}
         if asked.owner is not None:
-            if not any(principal.scopes & {OPERATE, OPERATE_ALL} for principal in call.subject.values()):
+            if not any(map(may_operate, call.subject.values())):
                 detail = f"Only an operator lists everyone's schedules. The caller lacks the scope {OPERATE}."
                 raise Problem.of("forbidden", detail, missing_scopes=[OPERATE])
             indexes, call.role = {ALL}, "operator"
@@ -150,8 +151,7 @@ class ScheduleOperations:
         asked: ScheduleFilter = call.operands
         if asked.agent not in (None, schedule.agent) or asked.skill not in (None, schedule.skill):
             return False
-        owned = self._ownership.of(schedule)
-        visible = owned.is_of(call.subject) or access.operator_of(owned, call.subject) is not None
+        visible = self._ownership.is_visible(schedule, call.subject)
         return visible and schedule.is_shown(self._repository.clock.now())
 
     async def _repeat(self, call: Call, schedule_id: str) -> Event:

@@ -49,8 +49,8 @@ class StoredSchedule:
         return self.principal is None
 
     @property
-    def tenant(self) -> str | None:
-        return (self.principal or {}).get("tenant") or self.agent.rpartition("/")[0] or None
+    def tenant(self) -> str:
+        return (self.principal or {}).get("tenant") or self.agent.rpartition("/")[0]
 
     @property
     def wake(self) -> float:

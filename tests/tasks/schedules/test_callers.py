@@ -67,6 +67,30 @@ async def test_an_operator_may_delete_it(site):
     assert await ids(server) == []
 
 
+async def test_once_its_skill_is_gone_another_agents_operator_has_no_say(site):
+    def staff(meta):
+        return {"ann": Principal("ann"), "olga": Principal("olga", [OPERATE])}.get(meta.bearer)
+
+    def partners(meta):
+        return Principal("pat", [OPERATE]) if meta.bearer == "pat" else None
+
+    async def plain() -> None: ...
+
+    def run(server, verb, who, **operands):
+        return server.run(verb, None, {"authorization": f"Bearer {who}"}, agent="desk", **operands)
+
+    first = await site(desk(auth=staff))
+    made = await run(first, "create", "ann", **HOURLY)
+    await first.stop()
+    rest = Agent("desk", skills=[skill(schedulable=True)(plain)], auth=staff)
+    shared = await site([rest, Agent("shop", skills=[plain], auth=partners)])
+    for verb in ("get", "delete"):
+        with pytest.raises(Problem, match="404"):
+            await run(shared, verb, "pat", schedule=made["id"])
+    assert (await run(shared, "list", "pat", owner="*"))["schedules"] == []
+    await run(await site(rest), "delete", "olga", schedule=made["id"])
+
+
 async def test_what_is_refused_names_its_cause(site):
     server = await site(desk(), min_schedule_interval=600)
     for operands, cause in [
