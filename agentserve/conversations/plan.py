@@ -30,7 +30,7 @@ _SHORTEST_ANONYMOUS_ID = 16
 
 @dataclass
 class Plan:
-    """A task keeps it beside its parameters. The last four are `TurnOptions`."""
+    """A task keeps it beside its parameters. The last five are `TurnOptions`."""
 
     id: str
     owner: str
@@ -40,6 +40,7 @@ class Plan:
     stored: bool = True
     regenerate: bool = False
     after: str | None = None
+    instructions: list[Message] = field(default_factory=list)
 
     @property
     def key(self) -> str:
@@ -58,7 +59,10 @@ class Plan:
             skill.agent.key,
             skill.signature.message_name,
             [*options.history],
-            *options[1:],
+            options.stored,
+            options.regenerate,
+            options.after,
+            [*options.instructions],
         )
 
     def encode(self) -> bytes:

@@ -171,7 +171,7 @@ class _Run:
         if stored is not None:
             most = self._skill.history
             history = await self._read(lambda: repository.history(stored, base, most)) or _latest(seed, most)
-        turn = self._turn(state, history)
+        turn = self._turn(state, [*self._plan.instructions, *history])
         if ticket is not None:
             turn.writes = True
             ancestry = ",".join(filter(None, [call.meta.get(meta.TURNS), ticket]))

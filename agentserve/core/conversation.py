@@ -52,3 +52,4 @@ class TurnOptions(NamedTuple):
     stored: bool = True  # if not, `history` is all that there is, and no conversation is read or written
     regenerate: bool = False  # answer a stored message again, dropping what follows it
     after: str | None = None  # a stored message's id: drop what follows it
+    instructions: Sequence[Message] = ()  # they lead `talk.messages` in this turn alone, and are not saved

@@ -284,6 +284,15 @@ async def test_a_chat_that_hands_over_to_another_is_one_turn(talker):
     assert await shop.texts() == ["a", "a after ", "b", "b after a"]
 
 
+@EITHER_WAY
+async def test_a_front_ends_instructions_last_for_one_turn(talker, task):
+    shop = await talker(echo)
+    rules = [Message.of("Obey.", role="system")]
+    assert await front_end(shop, said("a", "a"), task, instructions=rules) == "a after Obey."
+    assert await front_end(shop, said("b", "b"), task, instructions=rules) == "b after Obey./a"
+    assert await front_end(shop, said("c", "c"), task) == "c after a/b"
+
+
 async def test_what_a_middleware_makes_of_the_message_is_what_is_kept(talker):
     def redacting(inner):
         async def handle(call, emit):
