@@ -30,7 +30,7 @@ class Conversation(Generic[State]):
 
     def add(self, message: Message) -> None:
         """Save a message if the turn succeeds. Raises TypeError for anything but a Message."""
-        if not hasattr(type(message), "incoming"):
+        if not hasattr(type(message), "_incoming"):
             raise TypeError(
                 f'add takes a Message, as in Message.of("Noted.", role="assistant"), not {type(message).__name__}.'
             )

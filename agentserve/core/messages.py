@@ -82,7 +82,7 @@ class Message(_Model):
     """One message of a conversation. A bare string is read as a user's message, or as a part that is text."""
 
     # What a chat skill's parameter accepts.
-    incoming: ClassVar[Any]
+    _incoming: ClassVar[Any]
 
     id: _Id = Field(default_factory=_new_id, min_length=1)
     role: Literal["user", "assistant", "system"] = "user"
@@ -130,4 +130,4 @@ def _as_message(given: str | UserMessage) -> Message:
     return Message(id=given.id or _new_id(), parts=[*given.parts], metadata=given.metadata)
 
 
-Message.incoming = Annotated[str | UserMessage, AfterValidator(_as_message)]
+Message._incoming = Annotated[str | UserMessage, AfterValidator(_as_message)]

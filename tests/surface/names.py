@@ -7,7 +7,7 @@ import re
 import sys
 
 import agentserve
-from agentserve import testing
+from agentserve import messages, testing
 from agentserve.client.errors import ResolveStep
 from agentserve.client.resolution import Endpoint
 from agentserve.descriptors.addresses import Addresses
@@ -49,9 +49,10 @@ _KINDS = {
 
 
 def exports():
-    exported = {name: getattr(module, name) for module in (agentserve, testing) for name in module.__all__}
+    homes = {name: module for module in (messages, agentserve, testing) for name in module.__all__}
+    exported = {name: getattr(module, name) for name, module in homes.items()}
     for name, value in (exported | RETURNED).items():
-        label = f"python {'testing.' if name in testing.__all__ else ''}{name}"
+        label = "python " + f"{homes.get(name, agentserve).__name__}.{name}".removeprefix("agentserve.")
         if inspect.isclass(value) and value.__module__.startswith("agentserve"):
             yield from _class(label, name, value, exported)
         elif inspect.isfunction(value):

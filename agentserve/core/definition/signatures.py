@@ -114,7 +114,7 @@ def _message_name(published: list[inspect.Parameter]) -> str | None:
     required = [each for each in published if each.kind is not each.VAR_KEYWORD and _is_required(each)]
     annotation = callables.split_annotated(required[0].annotation)[0] if len(required) == 1 else None
     is_message = getattr(annotation, "__module__", None) == "agentserve.core.messages" and hasattr(
-        annotation, "incoming"
+        annotation, "_incoming"
     )
     return required[0].name if is_message else None
 
@@ -126,7 +126,7 @@ def _is_required(parameter: inspect.Parameter) -> bool:
 
 def _incoming(parameter: inspect.Parameter) -> inspect.Parameter:
     message, marks = callables.split_annotated(parameter.annotation)
-    return parameter.replace(annotation=Annotated[message.incoming, *marks] if marks else message.incoming)
+    return parameter.replace(annotation=Annotated[message._incoming, *marks] if marks else message._incoming)
 
 
 def _or_text(chunk: Any) -> Any:
