@@ -58,6 +58,7 @@ _FEATURES: dict[str, Callable[[Runtime], object] | None] = {
     "listeners.compatibility": lambda run: not run.settings.no_draft_01,
     "listeners.mcp": lambda run: run.settings.mcp,
     "listeners.a2a": lambda run: run.settings.a2a,
+    "listeners.chat": lambda run: run.settings.openai or run.settings.ag_ui or run.settings.vercel,
     "features.catalogue": lambda run: run.is_registry,
     "features.search": None,
     "features.announcer": lambda run: (

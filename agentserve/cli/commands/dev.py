@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
 
@@ -79,6 +80,9 @@ def _environment(flags: dict[str, Any], env_file: Path | None) -> dict[str, str]
         "LOG_LEVEL": "info",
         "GRACE": 0.5,
         "LOCAL_OPERATOR": True,
+        "OPENAI": find_spec("openai") is not None,
+        "AG_UI": find_spec("ag_ui") is not None,
+        "VERCEL": True,
     }
     return {PREFIX + name: str(value) for name, value in defaults.items() if not setting(name)} | given
 

@@ -86,6 +86,9 @@ class ServerSettings(TypedDict, total=False):
     mcp_max_waiting: int
     mcp_close_cancels_tasks: bool
     a2a: bool
+    openai: bool
+    ag_ui: bool
+    vercel: bool
     hide_limits: bool
     no_draft_01: bool
     matrix: str | None

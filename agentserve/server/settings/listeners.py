@@ -93,6 +93,14 @@ class A2aSettings(BaseModel):
     a2a: bool = Field(False, description="Serve each agent over A2A, at /a2a/{agent} and on the gRPC port.")
 
 
+class ChatSettings(BaseModel):
+    openai: bool = Field(False, description="Serve chat skills to OpenAI clients, at /-/openai/v1.")
+    ag_ui: bool = Field(False, description="Serve chat skills to AG-UI clients, at /-/ag-ui/{agent}.")
+    vercel: bool = Field(
+        False, description="Serve chat skills to the AI SDK's useChat, at /-/vercel/{agent}."
+    )
+
+
 class CompatibilitySettings(BaseModel):
     no_draft_01: bool = Field(
         False, description="Leave out draft -01's routes and names, and JSON-RPC on WebSocket."

@@ -18,6 +18,7 @@ from agentserve.server.settings.general import (
 )
 from agentserve.server.settings.listeners import (
     A2aSettings,
+    ChatSettings,
     CompatibilitySettings,
     ConsoleSettings,
     DocumentSettings,
@@ -48,6 +49,7 @@ class Settings(
     MatrixSettings,
     CompatibilitySettings,
     DocumentSettings,
+    ChatSettings,
     A2aSettings,
     McpSettings,
     OutboundSettings,

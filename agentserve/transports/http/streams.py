@@ -61,10 +61,14 @@ class StreamedResponse:
         return (self._outbox if self._writer else self._begin()).put(data, len(data))
 
     async def send(self, document: object, name: str = "") -> None:
-        """JSON as a server-sent event. A reader that stalls is dropped, without the stream's proper end."""
+        """JSON as a server-sent event."""
+        await self.put(server_sent_event(jsontext.dumps(document), name))
+
+    async def put(self, data: bytes) -> None:
+        """A reader that stalls is dropped, without the stream's proper end, and that is raised."""
         try:
             async with asyncio.timeout(self._limits.stall_timeout):
-                await self.write(server_sent_event(jsontext.dumps(document), name))
+                await self.write(data)
         except TimeoutError:
             self.close()
             raise stalled(self._limits.stall_timeout) from None

@@ -1,0 +1,1 @@
+"""Chat front ends. Each protocol translates the one stream of `events`."""

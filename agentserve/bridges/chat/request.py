@@ -1,0 +1,146 @@
+"""What a protocol does with a request: find or begin a turn, and answer with its stream."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from agentserve.bridges.chat import events
+from agentserve.bridges.chat.caller import Caller
+from agentserve.bridges.chat.events import ChatEvent
+from agentserve.bridges.chat.turns import DirectTurn, TaskTurn, Turn
+from agentserve.conversations.repository import encode_message
+from agentserve.core import meta
+from agentserve.core.conversation import TurnOptions
+from agentserve.core.messages import Message
+from agentserve.core.problems import Problem
+from agentserve.core.values import jsontext
+from agentserve.transports.http.streams import StreamedResponse
+
+# Gives an event's server-sent events, whole.
+Encode = Callable[[ChatEvent], Iterable[bytes]]
+
+
+class ChatRequest(Caller):
+    """`admit` comes first, except that `read` may come before it. Each method raises Problem."""
+
+    async def conversation(self, conversation_id: str) -> Mapping[str, Any] | None:
+        """The caller's, as `conversation.get` gives it."""
+        try:
+            found: Mapping[str, Any] = await self.operate(
+                "conversation.get", conversation=conversation_id, agent=self.skill.agent.key
+            )
+        except Problem as problem:
+            if problem.status != 404:
+                raise
+            return None
+        return found
+
+    async def turn(self, task_id: str | None) -> TaskTurn | None:
+        """None unless that is the caller's task, and the skill's."""
+        if task_id is None:
+            return None
+        turn = TaskTurn(self, task_id, repeated=True)
+        try:
+            task = await turn.get()
+        except Problem as problem:
+            if problem.status != 404:
+                raise
+            return None
+        return turn if (task["agent"], task["skill"]) == (self.skill.agent.key, self.skill.id) else None
+
+    async def under_way(self, conversation_id: str) -> TaskTurn | None:
+        found = await self.conversation(conversation_id)
+        return await self.turn(found["task"]) if found else None
+
+    async def begin(
+        self,
+        message: Message,
+        conversation_id: str | None,
+        options: TurnOptions | None = None,
+        params: Mapping[str, Any] = {},
+    ) -> TaskTurn:
+        """Stores the turn as a task, or finds the one that has the same message.
+
+        `params` are the skill's others. A new conversation's id is afterwards in `headers`.
+        """
+        named = {} if conversation_id is None else {meta.CONVERSATION: conversation_id}
+        call = self.call(self._payload(message, params), {"prefer": "respond-async", **named})
+        call.turn_options = options
+        event = await self.dispatch(call, brief=True)
+        if (problem := event.problem) is None:
+            return TaskTurn(self, event.value["id"])
+        if problem.extensions.get("repeated") and (turn := await self.turn(problem.extensions["task"])):
+            return turn
+        raise problem
+
+    async def begin_unstored(
+        self, message: Message, history: Iterable[Message], params: Mapping[str, Any] = {}
+    ) -> Turn:
+        """In no conversation. It is a task only if the skill always is."""
+        options = TurnOptions([*history], stored=False)
+        if self.skill.task:
+            return await self.begin(message, None, options, params)
+        call = self.call(self._payload(message, params))
+        call.turn_options = options
+        return DirectTurn(self, call)
+
+    async def follow(self, turn: Turn, send: events.Send, stop_if_gone: bool = False) -> None:
+        """As `Turn.follow`, and notices a client that goes away."""
+        with self.http.watching(self.leave):
+            await turn.follow(send)
+        if self.gone and stop_if_gone:
+            await turn.stop()
+
+    async def stream(
+        self, turn: Turn, encode: Encode, stop_if_gone: bool = False, eager: bool = False
+    ) -> None:
+        """Answer with server-sent events, and heartbeats.
+
+        Unless `eager`, the response waits for the event after `Begun` or for a heartbeat. A failure before
+        that is raised, to be a plain HTTP error.
+        """
+        response, failure = _Response(self), None
+
+        async def send(event: ChatEvent) -> None:
+            nonlocal failure
+            if isinstance(event, events.Failed) and not response.begun:
+                failure = event.problem
+            else:
+                await response.add(b"".join(encode(event)), isinstance(event, events.Begun) and not eager)
+
+        try:
+            await self.follow(turn, send, stop_if_gone)
+            if failure is not None:
+                raise failure
+            if not self.gone:
+                await response.end()
+        finally:
+            response.close()
+
+    def _payload(self, message: Message, params: Mapping[str, Any]) -> bytes:
+        name = self.skill.signature.message_name
+        return jsontext.dumps({**params, name: jsontext.loads(encode_message(message))})
+
+
+class _Response(StreamedResponse):
+    def __init__(self, request: ChatRequest) -> None:
+        super().__init__(request.http, request.dispatcher.limits, lambda: request.headers)
+        self._held = b""
+        self._lost = request.leave  # type: ignore[method-assign]
+
+    async def add(self, data: bytes, hold: bool) -> None:
+        self._held += data
+        if self._held and (self.begun or not hold):
+            data, self._held = self._held, b""
+            try:
+                await self.put(data)
+            except Problem:  # the reader has stalled
+                self._lost()
+
+    def _is_due(self) -> bool:
+        """What is held goes out in place of the first heartbeat."""
+        if self._held:
+            self._begin().offer(self._held)
+            self._held = b""
+        return True
