@@ -16,11 +16,13 @@ from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.record import Task
 
 FOLLOW = "task.chat.follow"
+NOTE = "task.chat.note"  # also the name of the task's entry
 
 
 class ChatCall(Call):
     transcript: Transcript
     send: Send
+    live = True  # or else the following ends with what is logged already
     usage: Counter[str] | None = None  # of a direct call, and those that it makes
 
 
@@ -37,15 +39,20 @@ class Following(Service):
                 watch, name=FOLLOW, handler=self._follow, routes=(), summary=None, during_drain=True
             )
         )
+        get = dispatcher.operations["task.get"]
+        dispatcher.declare(dataclasses.replace(get, name=NOTE, handler=self._note, routes=(), summary=None))
         dispatcher.resources.usage_observers.append(_add_usage)
 
     async def stop_accepting(self) -> None:
         self._stopping = True
         self._repository.changed(None)
 
+    async def _note(self, call: Call, emit: Emit) -> Event:
+        task: Task = _ours(call).subject.task
+        return Event("result", await self._repository.entry(task.id, NOTE) or b"null")
+
     async def _follow(self, call: Call, emit: Emit) -> Event:
-        if not isinstance(call, ChatCall):
-            raise Problem.of("malformed", f"The op {quoted(call.op)} is only for chat front ends.")
+        call = _ours(call)
         transcript, seen = call.transcript, 0
         with self._repository.following(call.subject.task) as latest:
             while True:
@@ -56,7 +63,7 @@ class Following(Service):
                 seen = task.seq
                 for event in transcript.take():
                     await call.send(event)
-                if transcript.ended:
+                if transcript.ended or not call.live:
                     return Event("result")
                 if self._is_elsewhere(task):
                     raise unavailable("The server is shutting down. The turn goes on: resume its stream.")
@@ -64,6 +71,12 @@ class Following(Service):
     def _is_elsewhere(self, task: Task) -> bool:
         """Whether a drain would wait in vain for this process to finish the task."""
         return self._stopping and (task.status != "running" or task.id not in self._engine.worker.attempts)
+
+
+def _ours(call: Call) -> ChatCall:
+    if not isinstance(call, ChatCall):
+        raise Problem.of("malformed", f"The op {quoted(call.op)} is only for chat front ends.")
+    return call
 
 
 def _add_usage(call: Call | None, usage: Usage) -> None:

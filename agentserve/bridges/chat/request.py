@@ -8,6 +8,7 @@ from typing import Any
 from agentserve.bridges.chat import events
 from agentserve.bridges.chat.caller import Caller
 from agentserve.bridges.chat.events import ChatEvent
+from agentserve.bridges.chat.following import NOTE
 from agentserve.bridges.chat.turns import DirectTurn, TaskTurn, Turn
 from agentserve.conversations.repository import encode_message
 from agentserve.core import meta
@@ -15,6 +16,7 @@ from agentserve.core.conversation import TurnOptions
 from agentserve.core.messages import Message
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
+from agentserve.tasks.record import Change
 from agentserve.transports.http.streams import StreamedResponse
 
 # Gives an event's server-sent events, whole.
@@ -59,14 +61,22 @@ class ChatRequest(Caller):
         conversation_id: str | None,
         options: TurnOptions | None = None,
         params: Mapping[str, Any] = {},
+        note: bytes | None = None,
     ) -> TaskTurn:
         """Stores the turn as a task, or finds the one that has the same message.
 
         `params` are the skill's others. A new conversation's id is afterwards in `headers`.
+        `note` is JSON to keep with the task.
         """
         named = {} if conversation_id is None else {meta.CONVERSATION: conversation_id}
         call = self.call(self._payload(message, params), {"prefer": "respond-async", **named})
         call.turn_options = options
+        if note is not None:
+
+            async def keep_note(change: Change) -> None:
+                change.entries[NOTE] = note
+
+            call.amend = keep_note
         event = await self.dispatch(call, brief=True)
         if (problem := event.problem) is None:
             return TaskTurn(self, event.value["id"])

@@ -26,12 +26,17 @@ def question_of(task_id: str, published: Mapping[str, Any]) -> Question:
 
 
 class Transcript:
-    """`turn` is the id of the task, or else of the request. What is void before it is taken is never given."""
+    """`turn` is the id of the task, or else of the request. What is void before it is taken is never given.
 
-    def __init__(self, turn: str, after: After | None = None) -> None:
+    An `exact` one is the same whenever it is read, for a protocol that numbers its events. It gives what is void
+    too, and ends at its first question even if that has been answered since.
+    """
+
+    def __init__(self, turn: str, after: After | None = None, exact: bool = False) -> None:
         self.ended = False
         self._turn = turn
         self._after = after
+        self._exact = exact
         self._reply = Reply(reply_id(turn))
         self._begun: events.Begun | None = events.Begun(self._reply.id)  # until it is taken
         self._pending: list[ChatEvent] = []
@@ -89,6 +94,11 @@ class Transcript:
             self._open = None
 
     def _restart(self) -> None:
+        if self._exact:
+            self._close()
+            self._reply = Reply(self._reply.id)
+            self._pending.append(events.Restarted())
+            return
         self._reply, self._pending, self._open = Reply(self._reply.id), [], self._shown_open
         self._close()
         if self._shown:
@@ -99,7 +109,7 @@ class Transcript:
         self._close()
         if "scope" in published:
             self._pending += [events.Waiting(approval_message(published))] if is_open else []
-        elif is_open:
+        elif is_open or (self._exact and self._is_past_start()):
             self.end(events.Asked(question, usage))
         elif self._begun is not None and self._after is not None and self._after(question):
             earlier = to_plain(self._reply.message())["parts"]
@@ -107,3 +117,6 @@ class Transcript:
             self._pending, self._shown = [], bool(earlier)
         else:
             self._pending.append(events.Passed(question))
+
+    def _is_past_start(self) -> bool:
+        return self._after is None or self._begun is None or self._begun.after is not None

@@ -8,7 +8,7 @@ from typing import Any
 from agentserve.bridges.chat import events
 from agentserve.bridges.chat.caller import Caller
 from agentserve.bridges.chat.events import Question, Send
-from agentserve.bridges.chat.following import FOLLOW, ChatCall
+from agentserve.bridges.chat.following import FOLLOW, NOTE, ChatCall
 from agentserve.bridges.chat.transcript import After, Transcript, question_of
 from agentserve.conversations.replies import reply_id
 from agentserve.core.calls import Event
@@ -16,6 +16,11 @@ from agentserve.core.problems import Problem, quoted
 
 
 class Turn(ABC):
+    @property
+    def started(self) -> bool:
+        """Whether its skill may have run, so that the same request again would run it twice."""
+        return True
+
     @abstractmethod
     async def follow(self, send: Send) -> None:
         """Sends each event, the `Ending` included, unless the client goes away first."""
@@ -31,6 +36,10 @@ class DirectTurn(Turn):
     def __init__(self, caller: Caller, call: ChatCall) -> None:
         self._caller = caller
         self._call = call
+
+    @property
+    def started(self) -> bool:
+        return self._call.turn is not None
 
     async def follow(self, send: Send) -> None:
         call = self._call
@@ -58,11 +67,14 @@ class TaskTurn(Turn):
         self.reply = reply_id(task_id)
         self.repeated = repeated  # an earlier request began it, so the client may have some of its reply
         self.after: After | None = None  # where `follow` begins; `answer` sets it
+        self.exact = False  # as a `Transcript` may be
+        self.live = True  # or else `follow` sends only what has happened so far, perhaps with no `Ending`
         self._caller = caller
 
     async def follow(self, send: Send) -> None:
         call = self._caller.operation(FOLLOW, task=self.task)
-        call.transcript, call.send = Transcript(self.task, self.after), send
+        call.transcript, call.send = Transcript(self.task, self.after, self.exact), send
+        call.live = self.live
         problem = (await self._caller.dispatch(call)).problem
         if problem is not None and not (self._caller.gone or call.transcript.ended):
             call.transcript.end(events.Failed(problem, ongoing=problem.status != 404))
@@ -72,6 +84,10 @@ class TaskTurn(Turn):
     async def get(self) -> Any:
         """The task."""
         return await self._caller.operate("task.get", task=self.task)
+
+    async def note(self) -> Any:
+        """What its protocol kept with it as it began, or None."""
+        return await self._caller.operate(NOTE, task=self.task)
 
     async def question(self) -> Question | None:
         """The one that its user has to answer now."""

@@ -81,3 +81,19 @@ def test_a_stream_goes_on_after_a_question_without_what_came_before():
     begun, *rest = transcript.take()
     assert isinstance(begun, events.Begun) and [part["text"] for part in begun.earlier] == ["before"]
     assert names(rest) == ["TextStart", "after"]
+
+
+def test_an_exact_stream_is_the_same_whenever_it_is_read():
+    first, second = ({"id": id, "text": "Why?", "schema": {}, "expires": ""} for id in ("q1", "q2"))
+    log = [Event.of("chunk", "void"), Event("restarted"), Event.of("chunk", "a"), Event.of("ask", first)]
+    live, late, heard = Transcript("t", exact=True), Transcript("t", exact=True), []
+    for event in log:
+        live.add(event, open_question="q1")
+        late.add(event)
+        heard += live.take()
+    assert late.take() == heard
+    assert names(heard)[2:] == ["void", "TextEnd", "Restarted", "TextStart", "a", "TextEnd", "Asked"]
+    rest = Transcript("t", after=lambda question: True, exact=True)
+    for event in [*log, Event.of("chunk", "b"), Event.of("ask", second)]:
+        rest.add(event)
+    assert names(rest.take()) == ["Begun", "TextStart", "b", "TextEnd", "Asked"]
