@@ -82,8 +82,11 @@ class StoredConversation:
     def indexes(self, now: float) -> dict[str, float]:
         """Lists are by the negative of `updated`, so that the latest comes first."""
         found = {owner_index(self.owner): 0.0, tenant_list(self.tenant, self.agent): -self.updated}
+        if self.tenant:
+            found[any_tenant_list(self.agent)] = -self.updated
         if self.owner != ANONYMOUS:
             found[owner_list(self.owner, self.agent)] = -self.updated
+            found[namesakes(self.subject or "", self.agent, self.id)] = 0.0
         if self.queue:
             watched = len(self.queue) > 1 or self.queue[0].stop
             found[UNDER_WAY] = now if watched else now + _UNWATCHED_SECONDS
@@ -126,3 +129,13 @@ def owner_list(owner: str, agent: str) -> str:
 
 def tenant_list(tenant: str, agent: str) -> str:
     return f"in:{digest(tenant)}:{digest(agent)}"
+
+
+def any_tenant_list(agent: str) -> str:
+    """With the `tenant_list` of no tenant, it has all of the agent's."""
+    return f"in:any:{digest(agent)}"
+
+
+def namesakes(subject: str, agent: str, conversation_id: str) -> str:
+    """An operator names an owner by its subject alone, which is not enough for a key."""
+    return f"named:{key_of(subject, agent, conversation_id)[:32]}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from typing import NamedTuple
 
 from pydantic_core import from_json
@@ -68,7 +68,7 @@ class ConversationRepository:
     async def state(self, stored: StoredConversation) -> bytes | None:
         return await self.store.entry(KIND, stored.key, STATE) if stored.state_size else None
 
-    async def log(self, stored: StoredConversation, after: int, until: int) -> AsyncIterator[Logged]:
+    async def log(self, stored: StoredConversation, after: int, until: int) -> AsyncGenerator[Logged, None]:
         while after < until and (
             page := await self.store.log(KIND, stored.key, after, min(_PAGE, until - after))
         ):

@@ -6,6 +6,7 @@ users' text goes into one only as a digest. Times are seconds since the epoch.
 
 from __future__ import annotations
 
+import math
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -131,8 +132,10 @@ class Store(ABC):
         """The records that an index lists at 0 and whose ids sort below `before`, highest first."""
 
     @abstractmethod
-    async def due(self, kind: str, index: str, until: float, limit: int) -> list[str]:
-        """The ids that an index lists at or before `until`, earliest first."""
+    async def due(
+        self, kind: str, index: str, until: float, limit: int, since: float = -math.inf
+    ) -> list[str]:
+        """The ids that an index lists from `since` to `until`, both included: earliest first, then by id."""
 
     @abstractmethod
     async def count(self, kind: str, index: str) -> int: ...

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from agentserve.conversations.operations import ConversationOperations
 from agentserve.conversations.queue import TurnQueue
 from agentserve.conversations.record import ConversationLimits
 from agentserve.conversations.repository import ConversationRepository
@@ -14,3 +15,4 @@ def install(runtime: Runtime) -> None:
     repository = ConversationRepository(runtime.tasks.repository, limits)
     queue = runtime.services["conversations"] = TurnQueue(repository, runtime.tasks.policy)
     Turns(runtime.dispatcher, queue)
+    ConversationOperations(runtime.dispatcher, queue)

@@ -117,8 +117,10 @@ class RedisStore(Store):
             before = ids[-1].decode()
         return found
 
-    async def due(self, kind: str, index: str, until: float, limit: int) -> list[str]:
-        ids = await self._ask(self._redis.zrangebyscore(index_key(kind, index), "-inf", until, 0, limit))
+    async def due(
+        self, kind: str, index: str, until: float, limit: int, since: float = -math.inf
+    ) -> list[str]:
+        ids = await self._ask(self._redis.zrangebyscore(index_key(kind, index), since, until, 0, limit))
         return [id.decode() for id in ids]
 
     async def count(self, kind: str, index: str) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import os
 import sqlite3
 import time
@@ -97,9 +98,11 @@ class SqliteStore(Store):
         query = f"{listed} AND id < ? AND {_LIVE} ORDER BY id DESC LIMIT ?"
         return self._records(query, kind, index, below, time.time(), limit)
 
-    async def due(self, kind: str, index: str, until: float, limit: int) -> list[str]:
-        query = "SELECT id FROM listings WHERE kind = ? AND name = ? AND at <= ? ORDER BY at, id LIMIT ?"
-        return [id for (id,) in self._read(query, kind, index, until, limit)]
+    async def due(
+        self, kind: str, index: str, until: float, limit: int, since: float = -math.inf
+    ) -> list[str]:
+        query = "SELECT id FROM listings WHERE kind = ? AND name = ? AND at BETWEEN ? AND ? ORDER BY at, id LIMIT ?"
+        return [id for (id,) in self._read(query, kind, index, since, until, limit)]
 
     async def count(self, kind: str, index: str) -> int:
         return int(self._read("SELECT count(*) FROM listings WHERE kind = ? AND name = ?", kind, index)[0][0])

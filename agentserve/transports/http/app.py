@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property, partial
+from urllib.parse import unquote
 
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -19,7 +20,7 @@ from agentserve.core.media import NDJSON_TYPES
 from agentserve.core.problems import Problem
 from agentserve.transports.http.operations import ByMethod, by_path, call_of
 from agentserve.transports.http.origins import OriginPolicy
-from agentserve.transports.http.paths import split_skill
+from agentserve.transports.http.paths import escaped_path, split_skill
 from agentserve.transports.http.proxies import TrustedProxies
 from agentserve.transports.http.replies import reply, respond
 from agentserve.transports.http.requests import HttpRequest
@@ -28,6 +29,7 @@ from agentserve.transports.http.streams import EventStream, stream_type
 Endpoint = Callable[[HttpRequest], Awaitable[None]]
 
 _REQUEST = "agentserve.request"
+_ESCAPED = "agentserve.escaped"
 _EXPOSED = [
     "location",
     "retry-after",
@@ -36,6 +38,7 @@ _EXPOSED = [
     "sunset",
     "x-agent-version",
     "x-task-id",
+    "x-conversation-id",
     "mcp-session-id",
     "x-confidence",
     "idempotent-replayed",
@@ -161,9 +164,11 @@ class HttpApp:
                 await self.invoke(request, *known)
                 return
             # Starlette sets a scope's `app`, and raises its refusals instead of writing them, only inside an app.
+            escaped = escaped_path(path, scope.get("raw_path")) if path.startswith("/-/") else path
             inner = {
                 **scope,
-                "path": path.rstrip("/") or "/",
+                _ESCAPED: escaped != path,
+                "path": escaped.rstrip("/") or "/",
                 "root_path": "",
                 "app": self,
                 "path_params": {},
@@ -253,5 +258,8 @@ class _Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request: HttpRequest = scope.pop(_REQUEST)
+        if scope.pop(_ESCAPED, False):
+            scope["path"] = unquote(scope["path"])
+            scope["path_params"] = {name: unquote(text) for name, text in scope["path_params"].items()}
         request.scope, request.send = scope, send
         await self._endpoint(request)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from urllib.parse import unquote
 
 from agentserve.core.definition.option_rules import VERSION_SEGMENT
 from agentserve.core.problems import Problem, quoted
@@ -12,6 +13,22 @@ def agent_in(path_params: Mapping[str, str]) -> str | None:
     """The key of the agent that a route's `{tenant}` and `{agent}` name."""
     agent = path_params.get("agent")
     return f"{path_params['tenant']}/{agent}" if "tenant" in path_params else agent
+
+
+def escaped_path(path: str, raw_path: bytes | None) -> str:
+    """The path with `%` escaped, and each slash that was sent escaped, if there is one: an id may hold them.
+
+    `path` is decoded, and may lack a prefix that `raw_path` has.
+    """
+    if raw_path is None or b"%2f" not in raw_path.lower():
+        return path
+    decoded = escaped = ""
+    for segment in map(unquote, reversed(raw_path.partition(b"?")[0].split(b"/"))):
+        decoded = f"/{segment}{decoded}"
+        escaped = f"/{segment.replace('%', '%25').replace('/', '%2F')}{escaped}"
+        if len(decoded) >= len(path):
+            break
+    return escaped if decoded == path else path
 
 
 def split_agent(path: str) -> tuple[str | None, list[str]]:
