@@ -116,6 +116,9 @@ class Terminal:
                 file=sys.stderr,
             )
 
+    def note_conversation(self, conversation: str) -> None:
+        self.note(conversation if self._as_json else f"conversation {conversation}", "conversation")
+
     def _note_task(self, task: str) -> None:
         self.task = task
         self.note(task if self._as_json else f"task {task}", "task")

@@ -13,7 +13,7 @@ from agentserve.client.calls.handles import TaskHandle
 from agentserve.client.calls.routes import CallTarget, Locator
 from agentserve.client.calls.skills import SkillCall
 from agentserve.client.in_process import is_short, split
-from agentserve.client.options import CALL_NAMES, Options, check_options
+from agentserve.client.options import CALL_NAMES, ConversationOptions, Options, check_options
 from agentserve.client.resolution import Resolution
 from agentserve.client.uris import AgentUri
 from agentserve.core.clock import Duration
@@ -160,6 +160,42 @@ class Caller:
         """Erase a schedule. The tasks that it has made go on."""
         await self._operation(uri, options, unlisted=True).run("schedule.delete", schedule=schedule_id)
 
+    async def conversations(
+        self, uri: Uri, *, owner: str | None = None, **options: Unpack[Options]
+    ) -> AsyncGenerator[dict[str, Any], None]:
+        """The caller's conversations with an agent, latest first. An operator may give an `owner`, or `*`."""
+        listing = self._operation(uri, options, unlisted=owner is not None)
+        agent = (await listing.locate()).agent
+        async with aclosing(
+            listing.listed("conversation.list", "conversations", agent=agent, owner=owner)
+        ) as listed:
+            async for conversation in listed:
+                yield conversation
+
+    async def get_conversation(
+        self, uri: Uri, conversation_id: str, **options: Unpack[ConversationOptions]
+    ) -> dict[str, Any]:
+        """A conversation's record, with the `task` of the turn under way. An operator also gets its `state`."""
+        operation, named = await self._about_conversation(uri, conversation_id, options)
+        conversation: dict[str, Any] = await operation.run("conversation.get", **named)
+        return conversation
+
+    async def messages(
+        self, uri: Uri, conversation_id: str, **options: Unpack[ConversationOptions]
+    ) -> AsyncGenerator[dict[str, Any], None]:
+        """A conversation's messages, oldest first."""
+        operation, named = await self._about_conversation(uri, conversation_id, options)
+        async with aclosing(operation.listed("conversation.messages", "messages", **named)) as listed:
+            async for message in listed:
+                yield message
+
+    async def delete_conversation(
+        self, uri: Uri, conversation_id: str, **options: Unpack[ConversationOptions]
+    ) -> None:
+        """Erase a conversation's state and messages, stopping its turns."""
+        operation, named = await self._about_conversation(uri, conversation_id, options)
+        await operation.run("conversation.delete", **named)
+
     async def resolve(self, uri: Uri, **options: Unpack[Options]) -> Resolution:
         """Where the URI leads, with the agent's descriptor. Nothing is called. Raises a ResolutionError."""
         lookup = self._operation(uri, options)
@@ -192,6 +228,16 @@ class Caller:
         operation = OperationCall(self._locator, uri, self._options_for(options), self._max_message)
         operation.tries_unlisted = unlisted
         return operation
+
+    async def _about_conversation(
+        self, uri: Uri, conversation_id: str, given: ConversationOptions
+    ) -> tuple[OperationCall, dict[str, Any]]:
+        """With its operands. Over HTTP they go in a body, so that the id stays out of proxies' logs."""
+        options: Any = dict(given)
+        named = {name: options.pop(name, None) for name in ("owner", "issuer", "tenant")}
+        operation = self._operation(uri, options, unlisted=named["owner"] is not None)
+        agent = (await operation.locate()).agent
+        return operation, {"conversation": str(conversation_id), "agent": agent, **named}
 
     def _begin(self, uri: Uri, params: Any, options: Options) -> SkillCall:
         return SkillCall(self._locator, uri, params, self._options_for(options), self._max_message)

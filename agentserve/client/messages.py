@@ -10,7 +10,8 @@ from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple, Protocol
 
 from agentserve.core.calls import Call, Event
-from agentserve.core.frames.encoding import Frame
+from agentserve.core.frames.encoding import EventWithMeta, Frame
+from agentserve.core.meta import CONVERSATION
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import jsontext
 
@@ -30,6 +31,8 @@ class Update(NamedTuple):
         kind, seq = frame.get("event"), frame.get("seq")
         if kind is None and "status" in frame and "title" in frame:
             kind = "error"  # the draft's own form: a bare problem within the stream
+        if (meta := frame.get("meta")) is not None and _conversation_in(meta):
+            return naming(cls.from_frame({name: frame[name] for name in frame if name != "meta"}), meta)
         data = Problem.from_dict(frame) if kind in ("error", "rejected") else frame.get("data")
         return cls(str(kind), data, seq if type(seq) is int else None)
 
@@ -38,7 +41,28 @@ class Update(NamedTuple):
         # Read back from its text, a problem shares nothing with the server's own.
         value = jsontext.loads(event.data)
         failed = event.kind in ("error", "rejected")
-        return cls(event.kind, Problem.from_dict(value) if failed else value, event.seq)
+        update = cls(event.kind, Problem.from_dict(value) if failed else value, event.seq)
+        return naming(update, event.meta) if type(event) is EventWithMeta else update
+
+
+class NamingUpdate(Update):
+    """One that came with its conversation's id. That is no field, since programs unpack the three."""
+
+    conversation: str
+
+
+def naming(update: Update, meta: Mapping[str, str]) -> Update:
+    """With the id that a frame's meta or a reply's headers have, if any."""
+    if (conversation := _conversation_in(meta)) is None:
+        return update
+    named = NamingUpdate(*update)
+    named.conversation = conversation
+    return named
+
+
+def _conversation_in(meta: object) -> str | None:
+    named = meta.get(CONVERSATION) if isinstance(meta, Mapping) else None
+    return named if isinstance(named, str) and named else None
 
 
 class Unreachable(Problem):

@@ -9,13 +9,19 @@ from numbers import Integral, Real
 from typing import Any
 from urllib.parse import quote
 
+from agentserve.core.meta import CONVERSATION
 from agentserve.core.outbound.options import CallDefaults, CallOptions
 from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem, quoted, suggestion
 
 BINDINGS = ("https", "wss", "grpc", "mqtt", "unix")
 
-_AS_META = {"version": "x-agent-version", "idempotency_key": "idempotency-key", "webhook": "webhook"}
+_AS_META = {
+    "version": "x-agent-version",
+    "idempotency_key": "idempotency-key",
+    "webhook": "webhook",
+    "conversation": CONVERSATION,
+}
 _META_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
 _NOT_IN_META = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 _SURROGATES = re.compile("[\ud800-\udfff]+")
@@ -33,6 +39,14 @@ class TestDefaults(CallDefaults, total=False):
 
 class Options(Defaults, CallOptions, TestDefaults):
     """A `Client` refuses those that are for a `TestClient` only."""
+
+
+class ConversationOptions(Options, total=False):
+    """An operator names another caller's conversation by its `owner`, a subject, and if need be the other two."""
+
+    owner: str | None
+    issuer: str | None
+    tenant: str | None
 
 
 DEFAULT_NAMES = frozenset(Defaults.__annotations__)
@@ -53,6 +67,9 @@ def check_options(options: Mapping[str, Any], known: frozenset[str]) -> None:
             raise ValueError(f"timeout is a positive number of seconds, not {value!r}.")
         if name in ("retries", "window") and not (_is_whole(value) and value >= (name == "window")):
             raise ValueError(f"{name} is a whole number, at least {int(name == 'window')}, not {value!r}.")
+        # An empty one would begin a new conversation with each call, and HTTP would drop the spaces.
+        if name == "conversation" and not (str(value) and str(value) == str(value).strip()):
+            raise ValueError("conversation is an id that is not empty, and has no space at either end.")
         if name == "transport" and not set(transports_of(value)) <= set(BINDINGS):
             raise ValueError(f"transport is one or more of {', '.join(BINDINGS)}, not {value!r}.")
 

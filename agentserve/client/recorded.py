@@ -52,9 +52,12 @@ class RecordedCall(SkillCall):
     def activity(self, kind: str, run: Callable[[], Awaitable[Any]]) -> Activity:
         async def run_as(entry: Entry) -> Any:
             self._entry, self.task_key = entry, entry.key
+            if "task" in entry.note:  # it is only followed now, and that does not name its conversation
+                await self._recall_conversation(entry)
             return await run()
 
         async def recall(entry: Entry) -> None:
+            await self._recall_conversation(entry)
             if kind == "submit":
                 self._entry = entry
                 self._adopt(entry.note.get("task"))
@@ -63,6 +66,14 @@ class RecordedCall(SkillCall):
 
         step = Step(label_of(self.uri))
         return Activity(kind, step, self._arguments, run_as, recall=recall, recorded=not self._live)
+
+    async def note_conversation(self, conversation_id: str) -> None:
+        self._entry.note["conversation"] = conversation_id
+        await super().note_conversation(conversation_id)
+
+    async def _recall_conversation(self, entry: Entry) -> None:
+        if "conversation" in entry.note:
+            await super().note_conversation(entry.note["conversation"])
 
     async def result(self) -> Any:
         async def run() -> Any:

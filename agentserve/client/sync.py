@@ -18,7 +18,7 @@ from agentserve.client.caller import Caller, Uri
 from agentserve.client.calls.handles import TaskHandle
 from agentserve.client.client import Arguments, Client
 from agentserve.client.messages import Update
-from agentserve.client.options import Options
+from agentserve.client.options import ConversationOptions, Options
 from agentserve.client.resolution import Resolution
 from agentserve.client.search import Hits, SearchOptions
 from agentserve.core.clock import Duration
@@ -30,6 +30,7 @@ _CALLBACKS = (
     "on_ask",
     "on_approval",
     "on_task",
+    "on_conversation",
     "on_restart",
     "on_result",
     "token",
@@ -210,6 +211,32 @@ class SyncCaller:
     def delete_schedule(self, uri: Uri, schedule_id: str, **options: Unpack[Options]) -> None:
         """As `Client.delete_schedule`."""
         self._portal.run(lambda: self._caller.delete_schedule(uri, schedule_id, **relayed(options)))
+
+    def conversations(
+        self, uri: Uri, *, owner: str | None = None, **options: Unpack[Options]
+    ) -> Generator[dict[str, Any], None, None]:
+        """As `Client.conversations`."""
+        return self._portal.iterate(self._caller.conversations(uri, owner=owner, **relayed(options)))
+
+    def get_conversation(
+        self, uri: Uri, conversation_id: str, **options: Unpack[ConversationOptions]
+    ) -> dict[str, Any]:
+        """As `Client.get_conversation`."""
+        return self._portal.run(
+            lambda: self._caller.get_conversation(uri, conversation_id, **relayed(options))
+        )
+
+    def messages(
+        self, uri: Uri, conversation_id: str, **options: Unpack[ConversationOptions]
+    ) -> Generator[dict[str, Any], None, None]:
+        """As `Client.messages`."""
+        return self._portal.iterate(self._caller.messages(uri, conversation_id, **relayed(options)))
+
+    def delete_conversation(
+        self, uri: Uri, conversation_id: str, **options: Unpack[ConversationOptions]
+    ) -> None:
+        """As `Client.delete_conversation`."""
+        self._portal.run(lambda: self._caller.delete_conversation(uri, conversation_id, **relayed(options)))
 
     def resolve(self, uri: Uri, **options: Unpack[Options]) -> Resolution:
         """As `Client.resolve`."""

@@ -4,7 +4,7 @@ import pytest
 from openapi_spec_validator import OpenAPIV31SpecValidator
 from pydantic import BaseModel
 
-from agentserve import JWT, Agent, Event, Principal, Problem
+from agentserve import JWT, Agent, Conversation, Event, Message, Principal, Problem
 from agentserve.core.dispatch.access import AgentVisible, Owned, Owner, Public, Scopes
 from agentserve.core.operations import Operation, Route
 from agentserve.core.principals import owner_of
@@ -76,7 +76,8 @@ _KEY = {"kty": "OKP", "crv": "Ed25519", "x": "11qYAYKxCrfVS_7TyWQHOg7hcvPapiMlrw
 async def test_no_operation_tells_a_stranger_anything(wire_to, stack):
     runs = []
 
-    async def classified() -> str:
+    async def classified(talk: Conversation) -> str:
+        talk.add(Message.of("classified"))
         runs.append("ran")
         return "done"
 
@@ -92,20 +93,24 @@ async def test_no_operation_tells_a_stranger_anything(wire_to, stack):
         "endpoint": wire.server.addresses.http,
     }
     assert (await web.post("/agents", json=record, headers={"x-api-key": "admin"})).status_code == 201
-    task = (await web.post("/sample", headers=ANN | {"prefer": "respond-async"})).json()["id"]
+    accepted = await web.post("/sample", headers=ANN | {"prefer": "respond-async"})
+    task, conversation = accepted.json()["id"], accepted.headers["x-conversation-id"]
     assert (await web.get(f"/tasks/{task}", headers=ANN | {"prefer": "wait=20"})).json()["result"] == "done"
 
     declared = wire.server.runtime.dispatcher.operations
     assert {name for name, one in declared.items() if isinstance(one.access, Public)} == OPEN - {
         "agent-exchange"
     }
-    assert {"agents.put", "task.a2a.read", "describe.jws", "a2a-card", "proto"} < set(declared)
+    assert {"agents.put", "task.a2a.read", "describe.jws", "a2a-card", "proto", "conversation.get"} < set(
+        declared
+    )
     for op in declared:
         operands = (
             {"task": task, "question": "q1", "name": "paid", "data": 1} if op.startswith("task.") else {}
         )
         operands |= {"entry": "listed"} if op in ("agents.get", "agents.invoke", "agents.delete") else {}
         operands |= {"entry": "listed", "items": [{}]} if op == "agents.batch" else {}
+        operands |= {"conversation": conversation} if op.startswith("conversation.") else {}
         last = await wire.call(op=op, **operands)
         assert "classified" not in str(last) and task not in str(last), op
         if op.startswith("task.a2a."):
@@ -114,12 +119,17 @@ async def test_no_operation_tells_a_stranger_anything(wire_to, stack):
             assert last["data"]["tasks"] == []
         elif op == "question.list" and wire.transport == "matrix":
             assert last["data"]["questions"] == []
+        elif op == "conversation.list" and wire.transport == "matrix":
+            assert last["data"]["conversations"] == []
+        elif op.startswith("conversation.") and op != "conversation.list":
+            assert last["code"] == "not-found", op
         elif op == "task.list" or op == "agents.batch" or not (op in OPEN or "task" in operands):
             assert last["status"] == 401, op
         elif op not in OPEN:  # the registry's search is public, so a stranger may be an anonymous owner
             assert last["code"] == "task-not-found", op
     assert runs == ["ran"]
     assert (await web.get(f"/tasks/{task}", headers=ANN)).json()["status"] == "succeeded"
+    assert (await web.get(f"/-/conversations/{conversation}?agent=sample", headers=ANN)).json()["turns"] == 1
     assert (await web.get("/agents/listed")).status_code == 200
 
 

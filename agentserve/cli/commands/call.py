@@ -9,11 +9,11 @@ import typer
 
 from agentserve.cli.arguments import Items, ShellArguments, input_stream, items_from
 from agentserve.cli.connecting import with_client
-from agentserve.cli.output import AsJson
+from agentserve.cli.output import AsJson, as_usage
 from agentserve.cli.stdin import Stdin
 from agentserve.cli.terminal import Answers, IdempotencyKey, Quiet, Raw, Terminal
 from agentserve.client.client import Client
-from agentserve.client.options import Options
+from agentserve.client.options import CALL_NAMES, Options, check_options
 from agentserve.client.resolving.documents import member
 from agentserve.client.uris import AgentUri
 
@@ -29,6 +29,9 @@ async def command(
     ] = None,
     answer: Answers = None,
     detach: Annotated[bool, typer.Option("--detach", help="Make it a task, print that, and leave.")] = False,
+    conversation: Annotated[
+        str | None, typer.Option(metavar="ID", help="The conversation to go on with, or to begin.")
+    ] = None,
     idempotency_key: IdempotencyKey = None,
     webhook: Annotated[str | None, typer.Option(metavar="URL", help="Where a task's events go.")] = None,
     raw: Raw = False,
@@ -40,8 +43,12 @@ async def command(
     arguments = ShellArguments([*(f"@{name}" for name in file or ()), *(items or ())], stdin)
     entry = (await client.resolve(uri)).entry or {}
     params = await arguments.params(entry, in_uri=bool(uri.query))
-    options: Options = {"idempotency_key": idempotency_key, "webhook": webhook}
+    options: Options = {"idempotency_key": idempotency_key, "webhook": webhook, "conversation": conversation}
+    with as_usage():
+        check_options(options, CALL_NAMES)
     with Terminal(stdin, as_json, raw, quiet, answer or ()) as terminal:
+        if conversation is None:
+            options["on_conversation"] = terminal.note_conversation
         if arguments.passed_over_stdin:
             terminal.note("Standard input is still empty, so no parameters are sent. Pass - to wait for it.")
         if detach:

@@ -14,6 +14,7 @@ from agentserve.client.errors import AgentNotFound
 from agentserve.client.messages import ClientRequest, Update, bad_reply
 from agentserve.client.options import Options, meta_of
 from agentserve.client.uris import AgentUri
+from agentserve.conversations.routes import ROUTES as CONVERSATION_ROUTES
 from agentserve.core.problems import Problem
 from agentserve.core.values.encoder import to_plain
 from agentserve.tasks.routes import ROUTES
@@ -25,7 +26,9 @@ _GIVE_UP_SECONDS = 2.0
 _NOT_FOR_OPERATIONS = ("idempotency-key", "prefer", "webhook")
 # A repeat of one of these would act twice, were it not for a key.
 _KEYED = frozenset({"task.signal", "task.retry", "schedule.create"})
-_REPEATABLE = frozenset({*ROUTES, *_KEYED, "schedule.list", "schedule.get", "schedule.delete"})
+_REPEATABLE = frozenset(
+    {*ROUTES, *CONVERSATION_ROUTES, *_KEYED, "schedule.list", "schedule.get", "schedule.delete"}
+)
 _OUTPUTS = frozenset({"chunk", "restarted", "truncated", "result"})
 
 

@@ -14,7 +14,15 @@ from agentserve.client.calls import payloads
 from agentserve.client.calls.credentials import Keyring
 from agentserve.client.calls.routes import CallTarget, Locator, Route
 from agentserve.client.errors import FetchFailed, HostNotFound, ResolutionError
-from agentserve.client.messages import PASSING, ClientRequest, Conversation, Unreachable, Update, retry_after
+from agentserve.client.messages import (
+    PASSING,
+    ClientRequest,
+    Conversation,
+    NamingUpdate,
+    Unreachable,
+    Update,
+    retry_after,
+)
 from agentserve.client.options import Options, meta_of
 from agentserve.client.uris import AgentUri
 from agentserve.core.backoff import Backoff
@@ -42,6 +50,7 @@ class Invocation:
     streams = False  # the descriptor says that the skill does
     emits: bool | None = None  # it has chunks and a result of its own; None if no descriptor tells
     task: str | None = None  # the id of the task being followed
+    conversation_id: str | None = None  # as the server has told it
 
     def __init__(self, locator: Locator, uri: str | AgentUri, options: Options, limit: int) -> None:
         self.uri = uri
@@ -89,6 +98,8 @@ class Invocation:
                         try:
                             while True:
                                 update = await self.within(conversation.next(), grace)
+                                if type(update) is NamingUpdate:
+                                    await self.note_conversation(update.conversation)
                                 if update.kind == "error" and update.seq is None:
                                     raise update.data
                                 self.heard = True
@@ -152,6 +163,11 @@ class Invocation:
     async def notify(self, callback: Callable[..., Any] | None, *arguments: Any) -> Any:
         outcome = callback(*arguments) if callback is not None else None
         return await self.within(outcome) if inspect.isawaitable(outcome) else outcome
+
+    async def note_conversation(self, conversation_id: str) -> None:
+        if conversation_id != self.conversation_id:
+            self.conversation_id = conversation_id
+            await self.notify(self.options.get("on_conversation"), conversation_id)
 
     async def report(self, data: Any) -> None:
         if isinstance(data, dict):

@@ -24,6 +24,7 @@ from agentserve.client.messages import (
     Unreachable,
     Update,
     bad_reply,
+    naming,
     problem_of,
     retry_after,
 )
@@ -111,14 +112,15 @@ class _HttpCall:
         self._input_error: Exception | None = None
         self._deferred: str | None = None  # where another server's 202 said to poll
         self._interval = 0.0
+        self._headers: Mapping[str, str] = {}  # of the latest reply
 
     async def next(self) -> Update:
         try:
             if self._body is None:
                 only = await (self._poll(self._deferred) if self._deferred else self._begin())
                 if only is not None:
-                    return only
-            return await self._next_in_stream()
+                    return naming(only, self._headers)
+            return naming(await self._next_in_stream(), self._headers)
         except (httpcore2.ConnectError, httpcore2.ConnectTimeout) as error:
             raise Unreachable.dialling(self._owner.url, error) from error
         except _BROKEN as error:
@@ -166,7 +168,9 @@ class _HttpCall:
         self, method: str, target: str, body: bytes | AsyncIterator[bytes] | None
     ) -> Update | None:
         response = await self._send(method, target, body)
-        headers = {name.decode().lower(): value.decode("latin-1") for name, value in response.headers}
+        headers = self._headers = {
+            name.decode().lower(): value.decode("latin-1") for name, value in response.headers
+        }
         if response.status == 200 and "ndjson" in headers.get("content-type", ""):
             self._body = aiter(response.aiter_stream())
             return None

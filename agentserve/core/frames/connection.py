@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from agentserve.core.calls import Call, Handler
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.dispatch.failures import error_event
-from agentserve.core.frames.encoding import CallId, Frame, decode_frame
+from agentserve.core.frames.encoding import CallId, Frame, decode_frame, with_reply_meta
 from agentserve.core.frames.live_call import LiveCall, Send
 from agentserve.core.limits import SPARE_CONTROLS, at_capacity
 from agentserve.core.memory import SMALL, Claim
@@ -209,7 +209,7 @@ class Connection:
                 call.input = call.respondent = None  # no cycle is left for the collector
                 live.close()
             if not self._closed:
-                await self._send(live.id, event)
+                await self._send(live.id, with_reply_meta(event, call) if call.reply_meta else event)
         finally:
             self._tasks.discard(live.task)
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import orjson
 from pydantic_core import to_json
 
-from agentserve.core.calls import Event
+from agentserve.core.calls import Call, Event
+from agentserve.core.meta import CONVERSATION
 from agentserve.core.problems import Problem, too_large
 from agentserve.core.values import jsontext
 
@@ -23,6 +24,24 @@ FRAME_OVERHEAD = 64 * 1024
 _OPENINGS = {kind: b'"event":"%s"' % kind.encode() for kind in ("result", "chunk")}
 
 
+class EventWithMeta(Event):
+    """A last event whose frame has a `meta`. A class of its own, so that no other event pays for the member."""
+
+    __slots__ = ("meta",)
+
+    def __init__(self, event: Event, meta: Mapping[str, str]) -> None:
+        super().__init__(event.kind, event.data, event.problem, event.seq)
+        self.meta = meta
+
+
+def with_reply_meta(event: Event, call: Call) -> Event:
+    """Adds what a frame carries of the call's `reply_meta`: its conversation's id, if it has one."""
+    named = call.reply_meta.get(CONVERSATION)
+    if named is None or (event.problem is not None and "meta" in event.problem.extensions):
+        return event
+    return EventWithMeta(event, {CONVERSATION: named})
+
+
 def decode_frame(line: bytes) -> Frame:
     frame = jsontext.loads(line, "The frame")
     if type(frame) is not dict:
@@ -34,7 +53,7 @@ def encode_event(call_id: CallId, event: Event) -> bytes:
     """One line, with its newline."""
     # Every event of every call passes here, and a template takes half as long as orjson with two fragments.
     name = b"%d" % call_id if type(call_id) is int else jsontext.one_line(to_json(call_id))
-    if (opening := _OPENINGS.get(event.kind)) is None:
+    if (opening := _OPENINGS.get(event.kind)) is None or type(event) is EventWithMeta:
         return b'{"id":%b,%b\n' % (name, encode_anonymous(event)[1:])
     if event.seq is None:
         return b'{"id":%b,%b,"data":%b}\n' % (name, opening, event.data)
@@ -44,6 +63,8 @@ def encode_event(call_id: CallId, event: Event) -> bytes:
 def encode_anonymous(event: Event) -> bytes:
     """A frame with no `id` and no newline, for a channel that carries a single call."""
     frame: Frame = {"event": event.kind} if event.seq is None else {"event": event.kind, "seq": event.seq}
+    if type(event) is EventWithMeta:
+        frame["meta"] = event.meta
     if event.kind in ("error", "rejected"):  # the problem's members are the frame's, which no fragment can be
         return b"%b,%b" % (orjson.dumps(frame)[:-1], event.data[1:])
     frame["data"] = orjson.Fragment(event.data)

@@ -65,6 +65,8 @@ class CallDefaults(TypedDict, total=False):
     token: Secrets
     api_key: Secrets
     meta: Mapping[str, str] | None
+    conversation: str | None
+    on_conversation: Callable[[str], object] | None  # told the id, by a skill that has a conversation
     retries: int
     version: str | None
     transport: str | Sequence[str] | None

@@ -13,7 +13,7 @@ import orjson
 
 from agentserve.core.calls import FINAL_EVENTS, Call, Event
 from agentserve.core.dispatch.dispatcher import Dispatcher
-from agentserve.core.frames.encoding import CallId, Frame
+from agentserve.core.frames.encoding import CallId, EventWithMeta, Frame
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.transports.draft01.routes import locate
@@ -192,4 +192,6 @@ def _response(request_id: bytes, request: _Request, event: Event) -> bytes:
             response["complete"] = True
         if call and "x-confidence" in call.reply_meta:
             response["confidence"] = orjson.Fragment(call.reply_meta["x-confidence"])
+    if type(event) is EventWithMeta:
+        response["meta"] = event.meta
     return jsontext.one_line(orjson.dumps(response))

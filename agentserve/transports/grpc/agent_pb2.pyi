@@ -164,6 +164,26 @@ class Event(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class MetaEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     RESULT_JSON_FIELD_NUMBER: _builtins.int
     CHUNK_JSON_FIELD_NUMBER: _builtins.int
@@ -176,6 +196,7 @@ class Event(_message.Message):
     RESTARTED_JSON_FIELD_NUMBER: _builtins.int
     OTHER_FIELD_NUMBER: _builtins.int
     SEQ_FIELD_NUMBER: _builtins.int
+    META_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Empty outside a Session, and for an error about a request that could not be read."""
     result_json: _builtins.str
@@ -203,6 +224,10 @@ class Event(_message.Message):
     def other(self) -> Global___OtherEvent:
         """An event that has no field here. Ignore those that you do not know."""
 
+    @_builtins.property
+    def meta(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """On the last event of a call to a stateful skill: its x-conversation-id."""
+
     def __init__(
         self,
         *,
@@ -218,10 +243,11 @@ class Event(_message.Message):
         restarted_json: _builtins.str = ...,
         other: Global___OtherEvent | None = ...,
         seq: _builtins.int | None = ...,
+        meta: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seq", b"_seq", "accepted_json", b"accepted_json", "ask_json", b"ask_json", "chunk_json", b"chunk_json", "credit", b"credit", "error", b"error", "event", b"event", "other", b"other", "progress_json", b"progress_json", "rejected", b"rejected", "restarted_json", b"restarted_json", "result_json", b"result_json", "seq", b"seq"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seq", b"_seq", "accepted_json", b"accepted_json", "ask_json", b"ask_json", "chunk_json", b"chunk_json", "credit", b"credit", "error", b"error", "event", b"event", "id", b"id", "other", b"other", "progress_json", b"progress_json", "rejected", b"rejected", "restarted_json", b"restarted_json", "result_json", b"result_json", "seq", b"seq"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seq", b"_seq", "accepted_json", b"accepted_json", "ask_json", b"ask_json", "chunk_json", b"chunk_json", "credit", b"credit", "error", b"error", "event", b"event", "id", b"id", "meta", b"meta", "other", b"other", "progress_json", b"progress_json", "rejected", b"rejected", "restarted_json", b"restarted_json", "result_json", b"result_json", "seq", b"seq"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seq: _TypeAlias = _typing.Literal["seq"]  # noqa: Y015
     _WhichOneofArgType__seq: _TypeAlias = _typing.Literal["_seq", b"_seq"]  # noqa: Y015

@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from pydantic_core import to_json
 
 from agentserve.core.calls import Event
-from agentserve.core.frames.encoding import CallId, Frame, batched, decode_frame
+from agentserve.core.frames.encoding import CallId, EventWithMeta, Frame, batched, decode_frame
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.core.values.parameters import as_object
@@ -141,6 +141,8 @@ def _fill_event(message: Any, event: Event) -> None:
         message.other.name, message.other.data_json = kind, event.data
     if event.seq is not None:
         message.seq = event.seq
+    if type(event) is EventWithMeta:
+        message.meta.update(event.meta)
 
 
 def _problem_fields(document: dict[str, Any]) -> dict[str, Any]:
@@ -208,7 +210,7 @@ def _event_of(message: Any) -> Event:
         event = Event(field.removesuffix("_json"), getattr(message, field) or b"null")
     if message.HasField("seq"):
         event.seq = message.seq
-    return event
+    return EventWithMeta(event, dict(message.meta)) if message.meta else event
 
 
 def _problem_of(message: Any) -> Problem:

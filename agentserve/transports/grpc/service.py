@@ -12,7 +12,7 @@ import grpc
 from agentserve.core.calls import FINAL_EVENTS, Call, Emit, Event, discard
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.dispatch.failures import error_event
-from agentserve.core.frames.encoding import CallId
+from agentserve.core.frames.encoding import CallId, with_reply_meta
 from agentserve.core.frames.live_call import LiveCall, Send
 from agentserve.core.memory import SMALL
 from agentserve.core.problems import Problem, stalled, too_large, unavailable
@@ -148,6 +148,7 @@ class AgentService:
         )
         if event.kind == "error" or call.reply_meta:
             conclude(rpc, event, call.reply_meta)
+            return with_reply_meta(event, call)
         return event
 
     def _call_of(self, given: Any, rpc: Rpc) -> Call:

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 
 from agentserve.core.calls import Call, Event
-from agentserve.core.frames.encoding import encode_anonymous
+from agentserve.core.frames.encoding import encode_anonymous, with_reply_meta
 from agentserve.core.frames.outbox import Outbox
 from agentserve.core.limits import Limits
 from agentserve.core.media import NDJSON, SSE, STREAM_TYPES, parse_accept
@@ -147,7 +147,7 @@ class EventStream(StreamedResponse):
     async def finish(self, event: Event) -> None:
         self._timer.cancel()
         if self.begun or ((event.kind == "result" or event.seq is not None) and self._is_due()):
-            await self.end(self._encode(event))
+            await self.end(self._encode(with_reply_meta(event, self._call)))
         else:
             await reply(self._request, self._call, event)
 

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from agentserve import Client, Problem
 from tests.support.wires import mqtt
-from tests.support.wires.base import BaseWire
+from tests.support.wires.base import FINAL, BaseWire
 
 LOOPBACK = ["127.0.0.0/8", "::1/128"]
 _BY_HANDLE = {"task.get": "get", "task.cancel": "cancel", "task.delete": "delete"}
@@ -27,6 +27,7 @@ class ClientWire(BaseWire):
         self.client = Client(ca=self.server.ca, allow_networks=LOOPBACK, transport=self.binding)
         self._running = {}
         self._answers = {}
+        self._conversations = {}
 
     async def disconnect(self):
         for task in self._running.values():
@@ -69,6 +70,8 @@ class ClientWire(BaseWire):
         self._tell(frame["id"], "error", **Problem.of("cancelled", "CancelledError").to_dict())
 
     def _tell(self, call_id, event, **members):
+        if event in FINAL and call_id in self._conversations:
+            members["meta"] = {"x-conversation-id": self._conversations.pop(call_id)}
         self.deliver({"id": call_id, "event": event, **members})
 
     async def _report(self, call_id, work):
@@ -95,6 +98,8 @@ class ClientWire(BaseWire):
             ),
             "on_ask": on_ask if self.two_way else None,
             "on_task": on_task,
+            "conversation": options["meta"].pop("x-conversation-id", None),
+            "on_conversation": lambda named: self._conversations.update({call_id: named}),
         }
         try:
             if ((await self.client.resolve(uri, **credentials)).entry or {}).get("streaming"):
@@ -140,6 +145,15 @@ class ClientWire(BaseWire):
             data = await again.get()
         elif op == "question.list":
             data = {"questions": [one async for one in self.client.questions(uri, **options)], "next": None}
+        elif op == "conversation.list":
+            listed = self.client.conversations(uri, **operands, **options)
+            data = {"conversations": [one async for one in listed], "next": None}
+        elif op == "conversation.messages":
+            listed = self.client.messages(uri, operands.pop("conversation"), **operands, **options)
+            data = {"messages": [one async for one in listed], "next": None}
+        elif op in ("conversation.get", "conversation.delete"):
+            method = getattr(self.client, f"{op.partition('.')[2]}_conversation")
+            data = await method(uri, operands.pop("conversation"), **operands, **options)
         elif op in _BY_HANDLE:
             data = await getattr(self.client.task(uri, operands["task"], **options), _BY_HANDLE[op])()
         else:  # what the client's own methods are made of

@@ -49,6 +49,8 @@ def event_frame(event):
     frame = {"id": call_id, "event": name.removesuffix("_json")}
     if event.HasField("seq"):
         frame["seq"] = event.seq
+    if event.meta:
+        frame["meta"] = dict(event.meta)
     if name in ("error", "rejected"):
         return frame | problem_document(value)
     if name == "other":

@@ -2,13 +2,14 @@ import asyncio
 import contextlib
 import json
 import ssl
+from urllib.parse import quote
 
 import httpx2
 
 from tests.support.wires.base import BaseWire
 
 NDJSON = "application/x-ndjson"
-_TASK_ROUTES = {
+_ROUTES = {
     "task.get": ("GET", "/tasks/{task}"),
     "task.list": ("GET", "/tasks"),
     "task.watch": ("GET", "/tasks/{task}/events"),
@@ -19,6 +20,10 @@ _TASK_ROUTES = {
     "task.steps": ("GET", "/tasks/{task}/steps"),
     "task.retry": ("POST", "/tasks/{task}/retry"),
     "question.list": ("GET", "/-/questions"),
+    "conversation.list": ("GET", "/-/conversations"),
+    "conversation.get": ("GET", "/-/conversations/{conversation}"),
+    "conversation.delete": ("DELETE", "/-/conversations/{conversation}"),
+    "conversation.messages": ("GET", "/-/conversations/{conversation}/messages"),
 }
 
 
@@ -55,12 +60,16 @@ class Wire(BaseWire):
         request = {"headers": {name: str(value) for name, value in (meta or {}).items()}}
         if op == "describe":
             method, path = "GET", f"{base}/agent.json"
-        elif op is not None and op not in _TASK_ROUTES:
+        elif op is not None and op not in _ROUTES:
             method, path = "POST", f"/-/ops/{op}"
             request["json"] = operands | ({"agent": agent} if agent else {})
         elif op is not None:
-            method, path = _TASK_ROUTES[op]
-            path = path.format(task=operands.pop("task", ""))
+            method, path = _ROUTES[op]
+            path = path.format(
+                task=operands.pop("task", ""), conversation=quote(operands.pop("conversation", ""), safe="")
+            )
+            if op.startswith("conversation.") and agent:
+                operands["agent"] = agent
             request["json" if method == "POST" else "params"] = operands
         else:
             method, path = "POST", f"{base}/{skill or ''}"
