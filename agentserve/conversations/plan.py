@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 import secrets
 from dataclasses import dataclass, field
@@ -106,6 +107,13 @@ def check_id(conversation_id: str, owner: str) -> None:
             f"Whoever has an anonymous caller's conversation id can read it, so it takes at least "
             f"{_SHORTEST_ANONYMOUS_ID} characters. Use a random one, or send none and be given one.",
         )
+
+
+def fitted_id(foreign: str, owner: str) -> str:
+    """For another protocol's id, which may be any text. One that is short enough to guess is left to be refused."""
+    if _ID.fullmatch(foreign) or (owner == ANONYMOUS and len(foreign) < _SHORTEST_ANONYMOUS_ID):
+        return foreign
+    return hashlib.sha256(foreign.encode(errors="surrogatepass")).hexdigest()
 
 
 def settle_message(call: Call, skill: CompiledSkill, max_depth: int) -> Message | None:

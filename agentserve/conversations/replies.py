@@ -57,13 +57,16 @@ class Reply:
             if piece["type"] not in streamed and (piece["type"], piece["id"]) not in self._parts
         ]
 
-    def message(self) -> Message:
-        """The reply so far."""
-        parts = [
+    def parts(self) -> list[Piece]:
+        """The reply so far, with each part whole."""
+        return [
             part | {"text": "".join(self._texts[key])} if key in self._texts else part
             for key, part in self._parts.items()
         ]
-        members = {"id": self.id, "role": "assistant", "parts": parts, "metadata": self._metadata}
+
+    def message(self) -> Message:
+        """The reply so far."""
+        members = {"id": self.id, "role": "assistant", "parts": self.parts(), "metadata": self._metadata}
         message: Message = reader_for(Message).read(jsontext.dumps(members), "The reply")
         return message
 

@@ -40,9 +40,8 @@ def agent_card(
     listed = interfaces(agent, addresses, default)
     older = [entry for entry in listed if entry["protocolVersion"] == LEGACY_VERSION]
     skills = [_skill(skill) for skill in agent.skills.values()]
-    main = [
-        entry for entry in skills if agent.default_skill and entry["id"] == agent.default_skill.id
-    ] or skills
+    unnamed = agent.default_skill or agent.chat_skill
+    main = [entry for entry in skills if unnamed and entry["id"] == unnamed.id] or skills
     gates = [agent.gate, *(skill.gate for skill in agent.skills.values())]
     schemes = {kind: _SCHEMES[kind] for kind in mechanisms(gates) if kind in _SCHEMES}
     provider = provider_of(agent)

@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-import re
 from collections.abc import Callable
 from typing import Any
 
 from agentserve.bridges.a2a.requests import A2aMessage, Part
-from agentserve.bridges.waiting import is_approval
+from agentserve.bridges.waiting import is_approval, json_or_text, verdict_in
 from agentserve.client.foreign.a2a_errors import refusal
 from agentserve.client.foreign.a2a_parts import Json, refuse_rounded
 from agentserve.core import media
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.problems import Problem, quoted
-from agentserve.core.values import jsontext, saved
+from agentserve.core.values import saved
 from agentserve.core.values.attachments import is_attachment
 from agentserve.core.values.input_rules import from_base64
 from agentserve.core.values.schemas import Schema, admitted_types, item_schema
-
-# A note follows punctuation, so that "no problem" is not a no.
-_VERDICT = re.compile(
-    r"(?:(?P<yes>yes|true|approved?)|no|false|den(?:y|ied)|reject(?:ed)?)(?: *[,.:;!\n]\s*(?P<note>.*))?",
-    re.IGNORECASE | re.DOTALL,
-)
 
 
 class Inputs:
@@ -31,6 +23,7 @@ class Inputs:
 
     def __init__(self, skill: CompiledSkill) -> None:
         self._skill = skill.id
+        self._message = skill.signature.message_name
         self._schema = root = skill.signature.parameters.schema
         self._properties: Json = root["properties"]
         self._required: list[str] = root.get("required", [])
@@ -44,19 +37,24 @@ class Inputs:
     @property
     def modes(self) -> list[str]:
         """The media types for the card."""
+        if self._message is not None:
+            return ["text/plain", "application/json", "*/*"]
         by_text = len(self._required) <= 1 and set(self._required) <= set(self._texts)
         return [*["text/plain"] * by_text, "application/json", *["*/*"] * bool(self._files)]
 
     def parameters(self, message: A2aMessage) -> Json:
         given: Json = {}
-        for part in message.parts:
+        parts = message.parts
+        if self._message is not None and (said := [_chat_part(part) for part in parts if not part.is_data]):
+            given, parts = {self._message: {"parts": said}}, [part for part in parts if part.is_data]
+        for part in parts:
             if part.is_data:
                 self._take_data(part.data, given)
-        for part in message.parts:
+        for part in parts:
             if part.raw is not None or part.url is not None:
                 self._take_file(part, given)
-        if texts := [part.text for part in message.parts if part.text is not None]:
-            self._take_text("\n".join(texts), given, alone=len(texts) == len(message.parts))
+        if texts := [part.text for part in parts if part.text is not None]:
+            self._take_text("\n".join(texts), given, alone=len(texts) == len(parts))
         refuse_rounded(given, self._schema)
         return given
 
@@ -106,14 +104,16 @@ class Inputs:
         takers = [name for name in missing if name in self._texts]
         if len(takers) == 1 and (len(missing) == 1 or not alone):
             given[takers[0]] = text
-        elif alone and isinstance(parsed := _parsed(text), dict):  # as a model that can only send text does
+        elif alone and isinstance(
+            parsed := json_or_text(text), dict
+        ):  # as a model that can only send text does
             given |= parsed
         elif not missing:
             free = [name for name in self._texts if name not in given]
             if len(self._texts) == 1 and free:
                 given[free[0]] = text
         elif alone and len(missing) == 1:
-            given[missing[0]] = _parsed(text)
+            given[missing[0]] = json_or_text(text)
         elif alone:
             detail = f"Text cannot fill the parameters of {self._skill!r}. Send a data part with"
             raise Problem.of("invalid-input", f"{detail} {', '.join(missing)}.")
@@ -129,9 +129,7 @@ def _as_approval(answer: Any) -> Any:
     """Anything that is not plainly a yes or a no is left to be refused."""
     if isinstance(answer, dict) and answer.keys() in ({"value"}, {"answer"}):  # as 0.3 wraps a bare value
         [answer] = answer.values()
-    if not isinstance(answer, str) or (words := _VERDICT.fullmatch(answer.strip())) is None:
-        return answer
-    return {"approved": words["yes"] is not None, "note": words["note"] or None}
+    return (isinstance(answer, str) and verdict_in(answer)) or answer
 
 
 def _first_answer(message: A2aMessage, schema: Schema) -> Any:
@@ -152,12 +150,22 @@ def _first_answer(message: A2aMessage, schema: Schema) -> Any:
     texts = [part.text for part in message.parts if part.text is not None]
     if not texts:
         raise refusal("content-type-not-supported", "The question takes a text or data part, not a file.")
-    return "\n".join(texts) if "string" in types else _parsed("\n".join(texts))
+    return "\n".join(texts) if "string" in types else json_or_text("\n".join(texts))
 
 
 def _says(schema: Any, keyword: str, value: str | None = None) -> bool:
     choices = [schema, *schema.get("anyOf", ())] if isinstance(schema, dict) else []
     return any(keyword in choice and value in (None, choice[keyword]) for choice in choices)
+
+
+def _chat_part(part: Part) -> Json:
+    if part.url is not None:
+        raise refusal("content-type-not-supported", "The server fetches no URL: send the file's bytes.")
+    return (
+        {"type": "file", "file": _attachment(part)}
+        if part.text is None
+        else {"type": "text", "text": part.text}
+    )
 
 
 def _attachment(part: Part) -> Json:
@@ -172,9 +180,3 @@ def _text_of(part: Part) -> str:
     except ValueError:
         raise Problem.of("invalid-input", f"{what} is not base64.") from None
     return saved.read_text(content, what, media.parse_type(part.media_type).parameters.get("charset"))
-
-
-def _parsed(text: str) -> Any:
-    with contextlib.suppress(Problem):
-        return jsontext.loads(text.encode())
-    return text

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from agentserve.client.foreign.a2a_parts import Json, data_part
+from agentserve.client.foreign.a2a_parts import Json, as_emitted, data_part
+from agentserve.conversations.replies import Piece
 from agentserve.core import media
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.values import jsontext
@@ -19,6 +20,7 @@ class Outputs:
     """Without a skill, as for a task whose skill is no longer served, the value alone decides."""
 
     def __init__(self, skill: CompiledSkill | None, schema: Schema | None = None) -> None:
+        self.is_chat = bool(skill and skill.signature.message_name)  # so `chat_parts` is for its output
         self.emitted: Outputs | None = None  # for the chunks of a skill that also has a result
         if schema is None:
             schema = skill.signature.output.schema if skill else {}
@@ -34,6 +36,8 @@ class Outputs:
     @property
     def modes(self) -> list[str]:
         """The media types for the card."""
+        if self.is_chat:
+            return [_TEXT, media.JSON, "*/*"]
         types = admitted_types(self._schema, self._schema)
         strings = [self._produces or (_BYTES if self._bytes else _TEXT)] * ("string" in types)
         own = [*strings, *[media.JSON] * bool(types - {"string"}), *["*/*"] * self._attaches]
@@ -55,6 +59,19 @@ class Outputs:
             del attachment["data"]
             attachment["part"] = position
         return [{"text": jsontext.dumps(value).decode()} if as_text else data_part(value), *files]
+
+
+def chat_parts(pieces: Iterable[Piece], as_text: bool) -> list[Json]:
+    """Text and files are the reply. The rest is marked data, or left out for a caller that takes no JSON."""
+    parts = []
+    for piece in pieces:
+        if piece["type"] == "text":
+            parts.append({"text": piece["text"]})
+        elif piece["type"] == "file":
+            parts.append(_file_part(piece["file"]))
+        elif not as_text:
+            parts.append(as_emitted(data_part(piece)))
+    return parts
 
 
 def wants_text(accepted: Sequence[str]) -> bool:

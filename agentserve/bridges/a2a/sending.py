@@ -13,12 +13,14 @@ from urllib.parse import quote
 from agentserve.bridges.a2a import tasks
 from agentserve.bridges.a2a.callers import A2aCaller, BridgeCall
 from agentserve.bridges.a2a.inputs import Inputs, answer_in
-from agentserve.bridges.a2a.outputs import wants_text
+from agentserve.bridges.a2a.outputs import chat_parts, wants_text
 from agentserve.bridges.a2a.push import Push
-from agentserve.bridges.a2a.requests import Send, digest
+from agentserve.bridges.a2a.requests import A2aMessage, Send, digest
 from agentserve.bridges.a2a.timeline import TEXT_LABEL, context_of
 from agentserve.client.foreign.a2a_errors import refusal
 from agentserve.client.foreign.a2a_parts import Json, as_emitted, data_part, refuse_rounded
+from agentserve.conversations.plan import fitted_id
+from agentserve.conversations.replies import Reply, reply_id
 from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition import callables
@@ -36,6 +38,7 @@ from agentserve.tasks.record import Task
 
 # A skill's extension that overrules how it is answered: "message" or "task".
 REPLY = "x-a2a-reply"
+_SHORTEST_RANDOM_ID = 16
 
 
 class Started(NamedTuple):
@@ -80,13 +83,9 @@ class Sending:
             else:
                 refuse_rounded(params := picked, skill.signature.parameters.schema)
             call.payload = jsontext.dumps(params)
-            key = digest(owner_of(call.principal), call.agent, message.context_id, message.message_id)
+            key, named = _key_and_context(call, skill, message)
             # A new context's id follows from the message, so a resent one is told the same.
-            context_id = (
-                message.context_id
-                or meta.baggage(call.meta).get("session.id")
-                or digest(key, json.dumps(params, sort_keys=True))
-            )
+            context_id = named or digest(key, json.dumps(params, sort_keys=True))
             reply = self._replies[skill]
             detached = reply == "task" or (reply == "either" and (configuration.return_immediately or push))
             call.meta = {
@@ -95,6 +94,8 @@ class Sending:
                 "baggage": _with_session(call.meta.get("baggage", ""), context_id),
                 "prefer": "respond-async" if detached else "",
             }
+            if skill.stateful:
+                call.meta = {**call.meta, meta.CONVERSATION: fitted_id(context_id, owner_of(call.principal))}
 
         async def prepare(task: Task) -> None:
             if as_text:
@@ -126,12 +127,24 @@ class Sending:
             return Started(event.value["id"], 1)
         skill = skill_of(call)
         assert skill is not None
+        parts = self._reply_parts(skill, call, chunks, event.data, as_text)
+        return {"messageId": digest(key), "contextId": context_id, "role": "ROLE_AGENT", "parts": parts}
+
+    def _reply_parts(
+        self, skill: CompiledSkill, call: Call, chunks: list[bytes], result: bytes, as_text: bool
+    ) -> list[Json]:
         outputs = self._tasks.outputs[skill]
-        values = chunks if skill.signature.yields else [event.data]
+        if outputs.is_chat:
+            reply = Reply(reply_id(call.request_id))
+            for chunk in chunks:
+                reply.add(chunk)
+            reply.finish(result)
+            return chat_parts(reply.parts(), as_text) or [{"text": ""}]
+        values = chunks if skill.signature.yields else [result]
         parts = [part for data in values for part in outputs.parts(data, as_text)] or [data_part(None)]
         if outputs.emitted:
             parts[:0] = [as_emitted(part) for data in chunks for part in outputs.emitted.parts(data, as_text)]
-        return {"messageId": digest(key), "contextId": context_id, "role": "ROLE_AGENT", "parts": parts}
+        return parts
 
     async def _answer(self, caller: A2aCaller, request: Send) -> Started:
         message = request.message
@@ -164,6 +177,18 @@ class Sending:
         with contextlib.suppress(StoreError):  # the answer is stored, so a 503 would be untrue
             await self._tasks.record(task.id, {tasks.answer_message(question_id): tasks.stored(message)})
         return Started(task.id, task.seq + 2)  # past `answered`, and the status that follows it
+
+
+def _key_and_context(call: Call, skill: CompiledSkill, message: A2aMessage) -> tuple[str, str | None]:
+    """What a resent message is known by, and the context that its caller has named."""
+    owner = owner_of(call.principal)
+    if not skill.stateful:
+        key = digest(owner, call.agent, message.context_id, message.message_id)
+        return key, message.context_id or meta.baggage(call.meta).get("session.id")
+    named = message.context_id or meta.conversation_id(call.meta)
+    # Two strangers who both began with the message "1" would otherwise be given one conversation.
+    guessable = not named and call.principal is None and len(message.message_id) < _SHORTEST_RANDOM_ID
+    return digest(owner, call.agent, named or "", call.request_id if guessable else message.message_id), named
 
 
 def _translating(skill: CompiledSkill, inner: Handler) -> Handler:
@@ -226,9 +251,21 @@ class Picking:
         if named is not None and not isinstance(named, str):
             raise Problem.of("invalid-input", "metadata.skill is the id of a skill, as a string.")
         latest = self._catalog.agents.get(caller.agent) if caller.agent else self._catalog.default_agent
-        if named or latest is None or not any(agent.definition.pick_skill for agent in latest.versions):
+        if named or latest is None:
             return named, None
-        return await caller.work("task.a2a.pick", functools.partial(self._pick, request))
+        params = None
+        if any(agent.definition.pick_skill for agent in latest.versions):
+            named, params = await caller.work("task.a2a.pick", functools.partial(self._pick, request))
+        if named is None and params is None and not all(part.is_data for part in request.message.parts):
+            named = self._chat_without_default(caller)
+        return named, params
+
+    def _chat_without_default(self, caller: A2aCaller) -> str | None:
+        with contextlib.suppress(Problem):  # the call itself is refused, and put on record
+            agent = select_agent(self._catalog, caller.call("call"))
+            if agent.default_skill is None and (chat := agent.chat_skill) is not None:
+                return chat.id
+        return None
 
     async def _pick(self, request: Send, call: Call, emit: Emit) -> tuple[str | None, Json | None]:
         agent = select_agent(self._catalog, call)

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from agentserve.bridges.a2a.callers import A2aCaller
 from agentserve.bridges.a2a.outputs import Outputs
 from agentserve.bridges.a2a.requests import A2aMessage
-from agentserve.bridges.a2a.timeline import Timeline
+from agentserve.bridges.a2a.timeline import ChatTimeline, Timeline
 from agentserve.client.foreign.a2a_parts import Json, spelled
 from agentserve.core.calls import Call, Emit, Event
 from agentserve.core.definition.catalog import Catalog
@@ -149,7 +149,8 @@ class Tasks(Service):
         skill = None
         with contextlib.suppress(Problem):
             skill = self._catalog.find(task.agent, task.version).skills.get(task.skill)
-        return Timeline(task, self.outputs[skill] if skill else Outputs(None))
+        outputs = self.outputs[skill] if skill else Outputs(None)
+        return (ChatTimeline if outputs.is_chat else Timeline)(task, outputs)
 
     async def record(self, task_id: str, entries: dict[str, bytes]) -> None:
         def edit(change: Change) -> None:

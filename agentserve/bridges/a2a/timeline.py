@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from agentserve.bridges.a2a.outputs import Outputs
+import contextlib
+
+from agentserve.bridges.a2a.outputs import Outputs, chat_parts
 from agentserve.bridges.a2a.requests import digest
 from agentserve.bridges.waiting import approval_message, waiting_message
 from agentserve.client.foreign.a2a_parts import Json, as_emitted, spelled
+from agentserve.conversations.replies import Piece, Reply, reply_id
 from agentserve.core.values import jsontext
 from agentserve.storage.contract import Logged
 from agentserve.tasks.lifecycle import timestamp
@@ -56,8 +59,8 @@ class Timeline:
             "contextId": self._ids["contextId"],
             "status": self._waiting or self._status,
         }
-        if self._parts and artifacts:
-            task["artifacts"] = [self._artifact(name, parts) for name, parts in self._parts.items()]
+        if artifacts and (kept := self._kept()):
+            task["artifacts"] = [self._artifact(name, parts) for name, parts in kept.items()]
         if history:
             task["history"] = [message | self._ids for message in history]
         return task | {
@@ -68,9 +71,9 @@ class Timeline:
         """The updates that the next event makes."""
         self.seq = event.seq
         if event.kind == "chunk":
-            return [self._add(event, last=False)]
+            return self._add(event, last=False)
         if event.kind == "result":
-            last = [self._add(event, last=True)] if event.data != b"null" else []
+            last = self._add(event, last=True) if event.data != b"null" else []
             return [*last, self._enter("succeeded", event, _TRUNCATED if self._truncated else None)]
         facts = spelled(jsontext.loads(event.data))[0]
         match event.kind:
@@ -94,7 +97,7 @@ class Timeline:
                 done = f"{facts['done']}" + ("" if facts["total"] is None else f" of {facts['total']}")
                 return [self._enter("running", event, facts["message"] or done, progress=facts)]
             case "restarted":  # the next chunk does not append, so it replaces the earlier ones
-                self._parts, self.begun, self._truncated = {}, False, False
+                self._forget_output()
             case "truncated":
                 self._truncated = True
                 return [self._enter("running", event, _TRUNCATED, truncated=facts)]
@@ -121,22 +124,55 @@ class Timeline:
         artifact = {"artifactId": name, "name": self.task.skill, "parts": parts}
         return as_emitted(artifact) if name == "chunks" else artifact
 
-    def _add(self, event: Logged, last: bool) -> Json:
+    def _kept(self) -> dict[str, list[Json]]:
+        return self._parts
+
+    def _forget_output(self) -> None:
+        self._parts, self.begun, self._truncated = {}, False, False
+
+    def _add(self, event: Logged, last: bool) -> list[Json]:
         emitted = self._outputs.emitted
         name, outputs = ("chunks", emitted) if emitted and not last else ("result", self._outputs)
         parts = outputs.parts(event.data, TEXT_LABEL in self.task.labels)
-        append = self.begun and not (emitted and last)
-        update = {**self._ids, "artifact": self._artifact(name, parts), "append": append, "lastChunk": last}
-        self.begun = True
         if self.keeping:
             self._parts.setdefault(name, []).extend(parts)
-        return {"artifactUpdate": update}
+        return [self._update(name, parts, self.begun and not (emitted and last), last)]
+
+    def _update(self, name: str, parts: list[Json], append: bool, last: bool) -> Json:
+        self.begun = True
+        artifact = self._artifact(name, parts)
+        return {"artifactUpdate": {**self._ids, "artifact": artifact, "append": append, "lastChunk": last}}
 
     def _enter(self, status: str, event: Logged, text: str | None = None, **metadata: Json) -> Json:
         self._status, self._waiting = _status(status, event.at), None
         if text is not None:
             self._status["message"] = self._message(event.seq, text, metadata)
         return {"statusUpdate": {**self._ids, "status": self._status}}
+
+
+class ChatTimeline(Timeline):
+    """The artifact `result` is the reply. It is streamed in pieces, and a snapshot has each part whole."""
+
+    def __init__(self, task: Task, outputs: Outputs) -> None:
+        super().__init__(task, outputs)
+        self._reply = Reply(reply_id(task.id))
+
+    def _kept(self) -> dict[str, list[Json]]:
+        parts = self._as_parts(self._reply.parts())
+        return {"result": parts} if parts else {}
+
+    def _forget_output(self) -> None:
+        super()._forget_output()
+        self._reply = Reply(self._reply.id)
+
+    def _add(self, event: Logged, last: bool) -> list[Json]:
+        parts = []
+        with contextlib.suppress(ValueError):  # from a version in which it was no chat
+            parts = self._as_parts(self._reply.finish(event.data) if last else [self._reply.add(event.data)])
+        return [self._update("result", parts, self.begun, last)] if parts else []
+
+    def _as_parts(self, pieces: list[Piece]) -> list[Json]:
+        return chat_parts(pieces, TEXT_LABEL in self.task.labels)
 
 
 def _status(status: str, moment: float) -> Json:

@@ -9,19 +9,27 @@ from agentserve.bridges.mcp.worker_channel import WorkerChannel
 from agentserve.core.calls import Call, Emit, Event
 from agentserve.core.dispatch.access import Public
 from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.meta import CONVERSATION
 from agentserve.core.operations import Operation
 from agentserve.core.ports import Service
 from agentserve.core.problems import Problem, quoted
+from agentserve.tasks.repository import TaskRepository, refusing_outages
 
 
 class McpBridge(Service):
     def __init__(
-        self, dispatcher: Dispatcher, channel: WorkerChannel, most_waiting: int, patience: float
+        self,
+        dispatcher: Dispatcher,
+        tasks: TaskRepository,
+        channel: WorkerChannel,
+        most_waiting: int,
+        patience: float,
     ) -> None:
         self.dispatcher = dispatcher
         self.channel = channel
+        self._tasks = tasks
         self.documents: list[DocumentResource] = []
-        self._calls = ToolCalls(dispatcher, channel, most_waiting, patience)
+        self._calls = ToolCalls(dispatcher, channel, most_waiting, patience, self._conversation_of)
         catalog = dispatcher.catalog
         for skill in catalog.skills():
             check_headers(skill)
@@ -48,6 +56,11 @@ class McpBridge(Service):
     async def close(self) -> None:
         await self._calls.waiting.close()
         await self.channel.close()
+
+    async def _conversation_of(self, task_id: str) -> str | None:
+        with refusing_outages():
+            task = await self._tasks.load(task_id)
+        return task.meta.get(CONVERSATION) if task else None
 
     async def _list_tools(self, call: Call, emit: Emit) -> Event:
         toolbox = self.endpoint(str(call.params.get("path", ""))).toolbox

@@ -7,6 +7,7 @@ import asyncio
 from mcp.shared.exceptions import MCPError
 from mcp_types import MISSING_REQUIRED_CLIENT_CAPABILITY
 
+from agentserve.bridges.mcp import conversations
 from agentserve.bridges.mcp.asking.questions import Asker
 from agentserve.bridges.mcp.asking.suspended_calls import Run, WaitingRuns, unknown_state
 from agentserve.bridges.mcp.following import TASK_STATE, McpFollower
@@ -19,12 +20,20 @@ from agentserve.bridges.mcp.tools import Tool
 from agentserve.bridges.mcp.worker_channel import Line, WorkerChannel
 from agentserve.core.calls import Call, Event
 from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.meta import CONVERSATION
+from agentserve.core.problems import Problem
 
 
 class ToolCalls:
     def __init__(
-        self, dispatcher: Dispatcher, channel: WorkerChannel, most_waiting: int, patience: float
+        self,
+        dispatcher: Dispatcher,
+        channel: WorkerChannel,
+        most_waiting: int,
+        patience: float,
+        conversation_of: conversations.TaskConversation,
     ) -> None:
+        self.conversation_of = conversation_of
         self._dispatcher = dispatcher
         self._limits = limits = dispatcher.limits
         self._patience = patience
@@ -38,7 +47,7 @@ class ToolCalls:
         if state is None:
             outcome = await self._begin(exchange, relay)
         elif state.startswith(TASK_STATE):
-            return await self._follower(exchange, relay).resume(state)
+            return await self._follower(exchange, relay).resume(state, self.conversation_of)
         elif self.waiting.tool_at(state) is None:
             return await self._resume_elsewhere(exchange, tool)
         else:
@@ -46,6 +55,7 @@ class ToolCalls:
             relay, outcome = run.relay, await self.waiting.attend(run, exchange)
         if not isinstance(outcome, Event):
             return outcome
+        relay.conversation = relay.call.reply_meta.get(CONVERSATION) if relay.call else None
         if outcome.kind == "accepted":
             exchange.call.reply_meta = {**exchange.call.reply_meta, "x-task-id": outcome.value["id"]}
             if exchange.has_tasks:
@@ -65,6 +75,11 @@ class ToolCalls:
         call.payload = relay.tool.payload(exchange.arguments)
         if len(skill.agent.versions) > 1:
             call.version = skill.agent.definition.version  # the one whose schemas the client was given
+        if (argument := relay.tool.conversation_argument) is not None:
+            try:
+                conversations.enter(exchange, argument)
+            except Problem as problem:
+                return self._dispatcher.refuse(call, problem)
         if skill.task:  # not stopped half-way, or a task might be stored whose id nobody has
             return await self._dispatcher.dispatch(call, relay.emit)
         if exchange.modern and skill.signature.needs:

@@ -85,7 +85,7 @@ class McpEndpoint:
         for method, handler in core.items():
             server.add_request_handler(method, _Unchecked, _adapted(handler))
         server.add_request_handler("logging/setLevel", SetLevelRequestParams, _adapted(self._set_level))
-        tasks = TaskMethods(dispatcher, toolbox)
+        tasks = TaskMethods(dispatcher, toolbox, calls.conversation_of)
         for name, handler in {"get": tasks.get, "update": tasks.update, "cancel": tasks.cancel}.items():
             server.add_request_handler(f"tasks/{name}", _TaskParams, _adapted(handler))
 

@@ -9,6 +9,7 @@ from functools import partial
 
 from agentserve.bridges.mcp.asking.questions import DECLINED, Asker
 from agentserve.bridges.mcp.asking.suspended_calls import input_required, responses_of, unknown_state
+from agentserve.bridges.mcp.conversations import TaskConversation
 from agentserve.bridges.mcp.relay import Relay
 from agentserve.bridges.mcp.request import McpRequest, Message
 from agentserve.bridges.mcp.results import Result
@@ -47,7 +48,7 @@ class McpFollower:
             return self._round
         return await self._end(last)
 
-    async def resume(self, state: str) -> Result:
+    async def resume(self, state: str, conversation_of: TaskConversation) -> Result:
         """Carry on with the request that brings the answer to a question."""
         if (match := _STATE.fullmatch(state)) is None:
             raise unknown_state()
@@ -56,6 +57,8 @@ class McpFollower:
             task = await self._task.get(self._relay.tool.skill)
         except Problem as problem:
             raise unknown_state() if problem.status == 404 else problem from None
+        if self._relay.tool.skill.stateful:
+            self._relay.conversation = await conversation_of(self._task.id)
         question, responses = task.get("question"), responses_of(self._exchange)
         if question and question["id"] in responses:
             try:

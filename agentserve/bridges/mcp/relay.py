@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any
 
+from agentserve.bridges.mcp.conversations import implied_by
 from agentserve.bridges.mcp.request import McpRequest
-from agentserve.bridges.mcp.results import Result, as_text, content_of, tool_error, tool_result
+from agentserve.bridges.mcp.results import (
+    Result,
+    as_text,
+    chat_content,
+    content_of,
+    name_conversation,
+    tool_error,
+    tool_result,
+)
 from agentserve.bridges.mcp.tools import Tool
+from agentserve.conversations.replies import Reply
 from agentserve.core.calls import Event
 from agentserve.core.problems import Problem, too_large
 from agentserve.core.values import jsontext
@@ -21,6 +32,9 @@ class Relay:
     def __init__(self, tool: Tool, exchange: McpRequest | None, limit: int) -> None:
         self.tool = tool
         self.exchange = exchange  # None while no request is there to be told
+        self.call = exchange and exchange.call  # of the request that began it
+        self.conversation: str | None = None  # the id of the one that the tool ran in, once that is known
+        self._implied = implied_by(exchange) if exchange and tool.skill.stateful else None
         self._limit = limit
         self._chunks: list[bytes] = []
         self._size = 0
@@ -51,7 +65,7 @@ class Relay:
             await self.exchange.progress(self._advance(0), None, message)
 
     def gather(self, event: Event) -> None:
-        if not self.tool.yields:
+        if not self.tool.gathers:
             return
         if event.kind == "restarted":
             self._chunks, self._size, self._truncated = [], 0, False
@@ -64,16 +78,32 @@ class Relay:
             self._chunks.append(event.data)
 
     def result(self, last: Event) -> Result:
-        chunks = list(map(jsontext.loads, self._chunks)) if self.tool.yields else None
         problem = last.problem
         if problem is None and self._truncated:
             detail = (
                 "The work is done, but its output outgrew the task's log (max_task_log) and is cut short."
             )
             problem = Problem.of("too-large", detail)
+        result = self._reply(last, problem) if self.tool.is_chat else self._value(last, problem)
+        if problem is None and self.conversation is not None:
+            name_conversation(result, self.tool, self.conversation, self.conversation != self._implied)
+        return result
+
+    def _value(self, last: Event, problem: Problem | None) -> Result:
+        chunks = list(map(jsontext.loads, self._chunks)) if self.tool.yields else None
         if problem is not None:
             return tool_error(problem, content_of(self.tool, chunks) if chunks else None)
         return tool_result(self.tool, last.value if chunks is None else chunks)
+
+    def _reply(self, last: Event, problem: Problem | None) -> Result:
+        reply = Reply("")
+        for chunk in self._chunks:
+            with contextlib.suppress(ValueError):  # from a version in which it was no chat
+                reply.add(chunk)
+        if problem is not None:
+            return tool_error(problem, chat_content(reply.parts()))
+        reply.finish(last.data)
+        return {"content": chat_content(reply.parts()), "isError": False}
 
     def _advance(self, done: float) -> float:
         last = self._reported
@@ -81,8 +111,11 @@ class Relay:
         return self._reported
 
     def _without_bytes(self, chunk: Any) -> Any:
-        """Only a generator's files come again in the result, so any other's must stay in their chunks."""
-        if self.tool.yields and self.tool.has_attachments:
+        """Only a chat's or a generator's files come again in the result, so any other's stay in their chunks."""
+        if self.tool.is_chat:
+            if isinstance(chunk, dict) and chunk.get("type") == "file":
+                del chunk["file"]["data"]
+        elif self.tool.yields and self.tool.has_attachments:
             schema = self.tool.skill.signature.output.schema
             for attachment in list(find_attachments(chunk, schema, schema)):
                 del attachment["data"]

@@ -19,6 +19,7 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from agentserve.core.calls import Call
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.dispatch.following import FollowUps
+from agentserve.core.meta import CONVERSATION
 from agentserve.core.problems import Problem
 
 Message = dict[str, Any]
@@ -27,7 +28,7 @@ Send = Callable[[Message], Awaitable[None]]
 TASKS_EXTENSION = "io.modelcontextprotocol/tasks"
 
 # The entries of a request's `_meta` that mean what they do in a call's meta.
-_PASSED_ON = ("traceparent", "tracestate", "baggage", "idempotency-key", "timeout")
+_PASSED_ON = ("traceparent", "tracestate", "baggage", "idempotency-key", "timeout", CONVERSATION)
 _NOTICE_SECONDS = 1.0
 
 
@@ -41,6 +42,7 @@ class McpRequest:
     capabilities: Mapping[str, Any] = {}
     log_level: str | None = None
     caller = ""  # the same for two requests exactly when one caller sent both
+    session: str | None = None  # a secret that the requests of one session, or on one stdio, have in common
     challenge: Problem | None = None  # a refusal that HTTP must give as its own status
     stopped = False
     withdrawn = False  # the client said that it no longer wants the work, rather than just going away

@@ -7,7 +7,9 @@ import contextlib
 from typing import Any
 from urllib.parse import quote
 
+from agentserve.bridges.mcp.conversations import ID_KEY, handle_of
 from agentserve.bridges.mcp.tools import Tool
+from agentserve.conversations.replies import Piece
 from agentserve.core.media import is_json
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
@@ -31,6 +33,25 @@ _ADVICE = {
 def tool_result(tool: Tool, value: Any) -> Result:
     """`value` is the parsed result, or a generator's chunks as a list."""
     return {"content": content_of(tool, value), "structuredContent": tool.structured(value), "isError": False}
+
+
+def chat_content(parts: list[Piece]) -> list[Result]:
+    """A reply's text and files. The agent's own tool calls and reasoning would only distract its caller."""
+    said = [part for part in parts if part["type"] in ("text", "file")]
+    return [
+        _text(part["text"]) if part["type"] == "text" else _attached(dict(part["file"]), number)
+        for number, part in enumerate(said, 1)
+    ]
+
+
+def name_conversation(result: Result, tool: Tool, conversation_id: str, to_model: bool) -> None:
+    """Hosts show their model either the content or the structured content, so both have the handle."""
+    result["_meta"] = {ID_KEY: conversation_id}
+    if to_model:
+        name, handle = tool.conversation_argument, handle_of(conversation_id)
+        result["content"].append(_text(f'To continue this conversation, pass {name}="{handle}" next time.'))
+        if "structuredContent" in result:
+            result["structuredContent"][name] = handle
 
 
 def tool_error(problem: Problem, earlier: list[Result] | None = None) -> Result:

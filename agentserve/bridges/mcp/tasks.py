@@ -11,6 +11,7 @@ from mcp_types import INTERNAL_ERROR, INVALID_PARAMS, MISSING_REQUIRED_CLIENT_CA
 
 from agentserve.bridges.mcp.asking.questions import DECLINED, Inquiry
 from agentserve.bridges.mcp.asking.suspended_calls import responses_of
+from agentserve.bridges.mcp.conversations import TaskConversation
 from agentserve.bridges.mcp.messages import protocol_error
 from agentserve.bridges.mcp.relay import Relay
 from agentserve.bridges.mcp.request import TASKS_EXTENSION, McpRequest, Message
@@ -43,7 +44,8 @@ def task_created(task: Message, now: float) -> Result:
 
 
 class TaskMethods:
-    def __init__(self, dispatcher: Dispatcher, toolbox: Toolbox) -> None:
+    def __init__(self, dispatcher: Dispatcher, toolbox: Toolbox, conversation_of: TaskConversation) -> None:
+        self._conversation_of = conversation_of
         self._dispatcher = dispatcher
         self._tools = {(tool.skill.agent.key, tool.skill.id): tool for tool in toolbox.tools.values()}
 
@@ -93,7 +95,9 @@ class TaskMethods:
 
     async def _result(self, followed: FollowedTask, tool: Tool, last: Event) -> Result:
         relay = Relay(tool, None, self._dispatcher.limits.max_message)
-        if tool.yields:  # its chunks are in its log
+        if tool.skill.stateful:
+            relay.conversation = await self._conversation_of(followed.id)
+        if tool.gathers:  # its chunks are in its log
             last = await followed.watch(relay.emit)
             if last.problem is not None and last.seq is None:
                 if last.problem.code != "too-large":

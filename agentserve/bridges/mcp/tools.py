@@ -11,6 +11,7 @@ from typing import Any
 
 from mcp.shared.inbound import find_invalid_x_mcp_header
 
+from agentserve.bridges.mcp.conversations import ARGUMENT_SCHEMA
 from agentserve.bridges.mcp.nulls import remove_unset
 from agentserve.bridges.mcp.schemas import for_hosts, prefixed
 from agentserve.core.calls import Call
@@ -33,25 +34,32 @@ class Tool:
         self.skill = skill
         output = skill.signature.output.schema
         self.yields = skill.signature.yields  # so its result is the list of its chunks
+        self.is_chat = (
+            skill.signature.message_name is not None
+        )  # so its result is its reply, as content alone
+        self.gathers = self.yields or self.is_chat
         self.has_attachments = holds_attachments(output)
         self.result_schema = _list_of(output) if self.yields else output
         kinds = admitted_types(self.result_schema, self.result_schema)
-        self._untyped = kinds == JSON_TYPES
-        self._wraps = kinds != {"object"}
+        self._untyped = kinds == JSON_TYPES and not skill.stateful
+        self._wraps = kinds != {"object"} or skill.stateful  # which leaves room for its conversation
         self._declared = _input_schema(skill)
-        self.input_schema = for_hosts(self._declared)
+        self.conversation_argument = _free_name("conversation", self._declared) if skill.stateful else None
+        self.input_schema = for_hosts(self._offered_schema())
         self.has_headers = "x-mcp-header" in str(self.input_schema)
         self.definition: dict[str, Any] = {
             "name": name,
             "title": skill.name,
             "description": skill.description,
             "inputSchema": self.input_schema,
-            "outputSchema": for_hosts(self._output_schema()),
+            **({} if self.is_chat else {"outputSchema": for_hosts(self._output_schema())}),
             "annotations": _hints(skill),
         }
 
     def payload(self, arguments: Any) -> bytes:
         """The arguments as a call's parameters."""
+        if self.conversation_argument in arguments:
+            arguments = {name: one for name, one in arguments.items() if name != self.conversation_argument}
         text = jsontext.dumps(arguments)
         if b"null" not in text:
             return text
@@ -62,6 +70,15 @@ class Tool:
     def structured(self, value: Any) -> Any:
         bare = isinstance(value, dict) if self._untyped else not self._wraps
         return value if bare else {"result": value}
+
+    def _offered_schema(self) -> Schema:
+        if self.conversation_argument is None:
+            return self._declared
+        properties = self._declared["properties"] | {self.conversation_argument: ARGUMENT_SCHEMA}
+        if (name := self.skill.signature.message_name) is not None:
+            description = properties[name].get("description", "What to say to the agent.")
+            properties[name] = {"type": "string", "description": description}
+        return self._declared | {"properties": properties}
 
     def _output_schema(self) -> Schema:
         if self._untyped:
@@ -74,7 +91,8 @@ class Tool:
         if not self._wraps:
             return schema | {"type": "object"}
         inner, shared = _apart(schema)
-        return {"type": "object", "properties": {"result": inner}, "required": ["result"], **shared}
+        named = {self.conversation_argument: {"type": "string"}} if self.conversation_argument else {}
+        return {"type": "object", "properties": {"result": inner, **named}, "required": ["result"], **shared}
 
 
 def name_tools(skills: Sequence[CompiledSkill], qualified: bool) -> dict[str, Tool]:
@@ -96,6 +114,11 @@ def check_headers(skill: CompiledSkill) -> None:
         raise DefinitionError(
             f"Skill {skill.id!r} of agent {skill.agent.name!r}: {reason}. Correct it, or remove it."
         )
+
+
+def _free_name(name: str, schema: Schema) -> str:
+    """A declared parameter wins over an argument of ours."""
+    return _free_name(f"{name}_", schema) if name in schema["properties"] else name
 
 
 def _hints(skill: CompiledSkill) -> dict[str, bool]:

@@ -94,7 +94,7 @@ class _Link:
             raise Problem.of("bad-gateway", f"The A2A agent's output is not whole. {words}")
         if state == "completed":
             parts = [part for artifact in results for part in artifact["parts"]]
-            return _value(parts if parts or emits else said.get("parts", []))
+            return _value(without_emitted(parts) if parts or emits else said.get("parts", []))
         if state == "input-required":
             question = facts.get("question", {"text": words})
             raise Problem.of("input-required", words, task=reply["id"], question=question)

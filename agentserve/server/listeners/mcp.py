@@ -26,7 +26,13 @@ def install(runtime: Runtime) -> None:
     if (shared := runtime.shared) is not None:
         paths = [f"{shared.folder}/mcp-{index}.sock" for index in range(settings.workers)]
         channel = WorkerChannel(paths.pop(shared.index), paths)
-    bridge = McpBridge(runtime.dispatcher, channel, settings.mcp_max_waiting, settings.mcp_question_timeout)
+    bridge = McpBridge(
+        runtime.dispatcher,
+        runtime.tasks.repository,
+        channel,
+        settings.mcp_max_waiting,
+        settings.mcp_question_timeout,
+    )
     runtime.services["mcp"] = bridge
     bridge.documents += [
         DocumentResource("agentcard.json", "agentcard", "The agent's AgentCard.", agentcard.MEDIA_TYPE),

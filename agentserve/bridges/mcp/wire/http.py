@@ -213,6 +213,7 @@ class StreamableHttp:
         if session is None:
             raise MCPError(INVALID_REQUEST, "Send `initialize` first, then its Mcp-Session-Id header.")
         exchange.version, exchange.capabilities = self._sessions.read(session, exchange.caller)
+        exchange.session = session
         exchange.log_level = level = self._sessions.note(session)
         key = (session, exchange.caller)
         in_flight = self._in_flight.setdefault(key, RequestsInFlight())

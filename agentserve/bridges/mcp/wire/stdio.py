@@ -105,6 +105,7 @@ class Stdio:
         self._pumps: list[asyncio.Task[None]] = []
         self._agreed: tuple[str, Mapping[str, Any]] | None = None
         self._log_level: str | None = None
+        self._session = os.urandom(16).hex()
 
     def start(self, endpoint: McpEndpoint, grace: float, on_end: Callable[[], None]) -> None:
         """`on_end` is called when the input has ended and its requests have had `grace` seconds."""
@@ -157,7 +158,7 @@ class Stdio:
             self._answering.spawn(self._answer(endpoint, exchange))
 
     def _settle_revision(self, message: Message, exchange: McpRequest) -> None:
-        exchange.log_level = self._log_level
+        exchange.log_level, exchange.session = self._log_level, self._session
         if PROTOCOL_VERSION_META_KEY in exchange.meta:
             route = classify_inbound_request(message)
             if isinstance(route, InboundLadderRejection):
