@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 from agentserve.client.net.trust import client_context
 from agentserve.core.calls import Call, Emit, Event, Handler
-from agentserve.core.definition.catalog import CompiledAgent
+from agentserve.core.definition.catalog import CompiledAgent, CompiledSkill
 from agentserve.core.operations import Operation
 from agentserve.core.principals import owner_of
 from agentserve.core.problems import MissingExtra, SetupError
@@ -19,6 +19,7 @@ from agentserve.transports.matrix.addresses import MatrixAccount
 
 try:
     from agentserve.transports.matrix.listener import MatrixListener
+    from agentserve.transports.matrix.rooms import Chat
 except ImportError as error:
     raise MissingExtra("Matrix", "matrix", error) from None
 
@@ -43,10 +44,41 @@ def install(runtime: Runtime) -> None:
         settings.matrix_rooms,
         settings.matrix_senders,
         settings.lease,
+        _chat(runtime),
     )
     runtime.publisher.amendments.append(_add_matrix)
     runtime.tasks.preparers.append(_give_to_sender)
     runtime.dispatcher.operation_stages.append(_with_sender)
+
+
+def _chat(runtime: Runtime) -> Chat | None:
+    if (skill := _chat_skill(runtime)) is None:
+        return None
+    from agentserve.bridges.matrix import MatrixChat
+
+    runtime.notes.append(f"Plain messages in the Matrix rooms go to {skill}.")
+    turns = cast(Any, runtime.services["conversations"])
+    return MatrixChat(runtime.dispatcher, runtime.tasks, turns, skill).hear
+
+
+def _chat_skill(runtime: Runtime) -> CompiledSkill | None:
+    catalog, named = runtime.catalog, runtime.settings.matrix_chat
+    chats = {
+        f"{agent.key}/{skill.id}": skill
+        for agent in catalog
+        for skill in agent.skills.values()
+        if skill.signature.message_name
+    }
+    if named is not None:
+        if named not in chats and named != "none":
+            raise SetupError(f"--matrix-chat is one of {', '.join([*chats, 'none'])}, not {named!r}.")
+        return chats.get(named)
+    if len(chats) == 1:
+        return next(iter(chats.values()))
+    skill = catalog.default_agent.chat_skill if catalog.default_agent else None
+    if chats and skill is None:
+        runtime.notes.append("Plain Matrix messages get no reply until --matrix-chat names a chat skill.")
+    return skill
 
 
 def _with_sender(operation: Operation, handler: Handler) -> Handler:

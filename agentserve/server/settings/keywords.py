@@ -95,6 +95,7 @@ class ServerSettings(TypedDict, total=False):
     matrix_token: str | None
     matrix_rooms: str | Iterable[str]
     matrix_senders: str | Iterable[str]
+    matrix_chat: str | None
     matrix_ca: _File | None
     register: str | None
     register_token: str | None

@@ -75,6 +75,9 @@ class MatrixSettings(BaseModel):
     matrix_senders: Annotated[Several, AfterValidator(lambda names: tuple(map(user_id, names)))] = Field(
         (), description="The Matrix users whose requests are answered."
     )
+    matrix_chat: str | None = Field(
+        None, description="The chat skill for plain Matrix messages, as AGENT/SKILL, or none."
+    )
     matrix_ca: Path | None = Field(None, description="PEM file of a CA that the homeserver is checked by.")
 
 

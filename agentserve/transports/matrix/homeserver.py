@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import io
 import os
 import ssl
 from collections import deque
@@ -84,6 +85,16 @@ class Homeserver:
                     raise
             await asyncio.sleep(delay)
 
+    async def upload(self, content: bytes, media_type: str, name: str) -> str:
+        """The file's `mxc://` address."""
+
+        async def uploading() -> Any:
+            return (await self._client.upload(io.BytesIO(content), media_type, name, filesize=len(content)))[
+                0
+            ]
+
+        return str((await self._ask(uploading(), "take a file")).content_uri)
+
     async def follow(self, rooms: Sequence[str], kinds: Sequence[str]) -> None:
         """Pass over the rooms' history, so that `events` begins at the present."""
         # Synapse answers a repeated sync from a cache for minutes. A type that nobody sends makes ours new.
@@ -134,7 +145,7 @@ class Homeserver:
         self._seen.append(name)
         age = unsigned.get("age") if isinstance(unsigned, dict) else None
         seconds = age / 1000 if type(age) is int else 0.0
-        return RoomEvent(room, str(source.get("type")), str(source.get("sender")), content, seconds)
+        return RoomEvent(room, str(source.get("type")), str(source.get("sender")), content, seconds, name)
 
     async def _ask(self, request: Awaitable[Any], what: str, wait: float = 0) -> Any:
         try:

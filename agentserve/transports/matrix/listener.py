@@ -15,7 +15,7 @@ from agentserve.transports.brokered import BrokeredListener
 from agentserve.transports.matrix import events
 from agentserve.transports.matrix.addresses import MatrixAccount, MatrixAddress
 from agentserve.transports.matrix.homeserver import Homeserver, HomeserverError
-from agentserve.transports.matrix.rooms import Room
+from agentserve.transports.matrix.rooms import Chat, Room
 
 _START_SECONDS = 15.0
 _STOP_SECONDS = 5.0
@@ -34,6 +34,7 @@ class MatrixListener(BrokeredListener):
         rooms: Sequence[str],
         senders: Collection[str],
         lease: float,
+        chat: Chat | None,
     ) -> None:
         super().__init__(f"Matrix homeserver at {account.homeserver}", _START_SECONDS)
         self._dispatcher = dispatcher
@@ -42,6 +43,7 @@ class MatrixListener(BrokeredListener):
         self._names = rooms
         self._senders = frozenset(senders)
         self._lease = lease
+        self._chat = chat
         self._instance = os.urandom(8).hex()
         self._user = ""
         self._rooms: dict[str, Room] = {}
@@ -86,7 +88,8 @@ class MatrixListener(BrokeredListener):
         for room_id, name in joined.items():
             if await homeserver.state(room_id, "m.room.encryption"):
                 raise HomeserverError(f"{name} is encrypted, and calls would be plain text in it", True)
-        await homeserver.follow(list(joined), [events.REQUEST, events.REPLY, events.CLAIM])
+        kinds = [events.REQUEST, events.REPLY, events.CLAIM]
+        await homeserver.follow(list(joined), [*kinds, events.MESSAGE] if self._chat else kinds)
         for room_id in joined:  # sent at once, so that a room which takes no events of ours stops start-up
             await homeserver.send(room_id, events.CLAIM, {"instance": self._instance, "leaving": False}, 0)
         self._rooms = {name: Room(name, homeserver, self._dispatcher, self._instance) for name in joined}
@@ -94,12 +97,18 @@ class MatrixListener(BrokeredListener):
 
     async def _read(self) -> None:
         wait = 0 if self._fault else min(self._lease / 2, _LONGEST_POLL)
-        for event in await self._homeserver.events(wait):
+        # Read all at once, so that a message's age counts the time spent on those before it.
+        news = [(event, event.message_for(self._user)) for event in await self._homeserver.events(wait)]
+        for event, message in news:
             if (room := self._rooms.get(event.room)) is None:
                 continue
             if event.type != events.REQUEST:
                 if event.sender == self._user:
                     await room.note(event)
+                elif (
+                    self._chat and message and event.type == events.MESSAGE and event.sender in self._senders
+                ):
+                    await room.hear(message, self._chat)
             elif event.sender in self._senders and (addressed := event.frames_for(self._user)):
                 await room.request(event.sender, *addressed, event.age)
         self._recover()

@@ -8,8 +8,11 @@ for the next claim.
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from collections import deque
+from collections.abc import Awaitable, Callable
+from functools import partial
 from time import monotonic
 from typing import Any, TypeAlias
 
@@ -20,10 +23,11 @@ from agentserve.core.frames.encoding import CallId, LineSplitter, encode_event
 from agentserve.core.frames.outbox import Outbox
 from agentserve.core.principals import Peer
 from agentserve.core.problems import Problem
+from agentserve.core.system.background import TaskSet, cancel_and_wait
 from agentserve.core.values import jsontext
 from agentserve.security.auth.matrix_senders import TRANSPORT
 from agentserve.transports.matrix import events
-from agentserve.transports.matrix.events import RoomEvent
+from agentserve.transports.matrix.events import ChatMessage, RoomEvent
 from agentserve.transports.matrix.homeserver import Homeserver, HomeserverError
 
 log = logging.getLogger("agentserve")
@@ -33,8 +37,10 @@ STALE_SECONDS = 60.0
 _MOST_HELD = 256
 _VACANT = object()
 
-# A session's line, or with None the content of a claim.
-_Outgoing: TypeAlias = "tuple[_Session | None, Any]"
+# A session and its line, or an event's type and its content.
+_Outgoing: TypeAlias = "tuple[_Session | str, Any]"
+# Takes a person's message. Whatever takes long, it leaves to the room's `replies`.
+Chat: TypeAlias = "Callable[[Room, ChatMessage], Awaitable[None]]"
 
 
 class Room:
@@ -43,11 +49,12 @@ class Room:
         self.claimed = False  # our first claim has come back
         self.dispatcher = dispatcher
         self.outbox = Outbox[_Outgoing]()
+        self.replies = TaskSet()  # to people's messages, while they are being made
         self._homeserver = homeserver
         self._instance = instance
         self._answerer: object = None
         self._unanswered_since: float | None = None
-        self._held: deque[tuple[str, str, list[bytes | Problem], float]] = deque(maxlen=_MOST_HELD)
+        self._held: deque[Callable[[], Awaitable[None]]] = deque(maxlen=_MOST_HELD)
         self._sessions: dict[tuple[str, str], _Session] = {}
 
     async def claim(self) -> None:
@@ -74,8 +81,8 @@ class Room:
             await self.claim()
         held, self._held = self._held, deque(maxlen=_MOST_HELD)
         if instance == self._instance:
-            for request in held:
-                await self._answer(*request)
+            for answer in held:
+                await answer()
 
     async def request(self, sender: str, name: str, frames: bytes, age: float) -> None:
         lines = list(LineSplitter(self.dispatcher.limits.max_message).feed(frames))
@@ -89,10 +96,27 @@ class Room:
                 new.append(line)
             elif session is not None:  # calls that began here stay here
                 await session.connection.receive_line(line)
-        if new and self._answerer is _VACANT:
-            self._held.append((sender, name, new, age))
-            if self.dispatcher.draining:  # if no other process claims them first, they get our 503
-                await self._announce(leaving=True)
+        if new:
+            await self._hold(partial(self._answer, sender, name, new, age))
+
+    async def hear(self, message: ChatMessage, chat: Chat) -> None:
+        if self._answerer == self._instance:
+            await chat(self, message)
+            return
+        self._unanswered_since = self._unanswered_since or monotonic()
+        await self._hold(partial(chat, self, message))
+
+    async def reply(self, message: ChatMessage, text: str) -> None:
+        for content in events.notices(text):
+            await self._say(message, content)
+
+    async def attach(self, message: ChatMessage, content: bytes, media_type: str, name: str) -> None:
+        try:
+            url = await self._homeserver.upload(content, media_type, name)
+        except HomeserverError as error:
+            await self.reply(message, f"The file {name} could not be sent to the homeserver: {error}.")
+        else:
+            await self._say(message, events.attachment(url, media_type, name, len(content)))
 
     async def tend(self, lease: float) -> None:
         """Take over from a silent process. If it was only busy, no harm is done."""
@@ -108,16 +132,29 @@ class Room:
         """Wait for the calls' last events, and let `write` end after them."""
         for session in list(self._sessions.values()):
             await session.connection.wait_idle()
+        if self.replies:
+            await asyncio.wait(self.replies)
         self.outbox.close()
 
     async def abandon(self) -> None:
         self.outbox.close()
         for session in self._sessions.values():
             session.connection.abandon()
+        await cancel_and_wait([*self.replies])
         await self.finish()
 
+    async def _hold(self, answer: Callable[[], Awaitable[None]]) -> None:
+        if self._answerer is _VACANT:
+            self._held.append(answer)
+            if self.dispatcher.draining:  # if no other process claims them first, they get our 503
+                await self._announce(leaving=True)
+
+    async def _say(self, message: ChatMessage, content: dict[str, Any]) -> None:
+        reply = message.reply(content) | {"instance": self._instance}
+        await self.outbox.put((events.MESSAGE, reply), len(content["body"]))
+
     async def _announce(self, leaving: bool) -> None:
-        await self.outbox.put((None, {"instance": self._instance, "leaving": leaving}), 64)
+        await self.outbox.put((events.CLAIM, {"instance": self._instance, "leaving": leaving}), 64)
 
     async def _answer(self, sender: str, name: str, lines: list[bytes | Problem], age: float) -> None:
         session = self._sessions.get((sender, name))
@@ -128,14 +165,16 @@ class Room:
             await session.connection.receive_line(line)
 
     async def _write(self, items: list[_Outgoing]) -> None:
-        grouped: dict[_Session | None, list[Any]] = {}
+        grouped: dict[_Session | str, list[Any]] = {}
         for session, item in items:
             grouped.setdefault(session, []).append(item)
-        for claim in grouped.pop(None, ()):
+        for claim in grouped.pop(events.CLAIM, ()):
             if not await self._post(events.CLAIM, claim):
                 self._unanswered_since = monotonic()  # so it is tried again
+        for message in grouped.pop(events.MESSAGE, ()):
+            await self._post(events.MESSAGE, message)
         for session, lines in grouped.items():
-            assert session is not None
+            assert isinstance(session, _Session)
             for frames in events.packed(lines):
                 reply = {"to": session.sender, "session": session.name, "instance": self._instance}
                 if not session.broken and not await self._post(events.REPLY, reply | {"frames": frames}):
@@ -166,8 +205,7 @@ class _Session:
         )
 
     def _prepare(self, call: Call) -> None:
-        if self.age > STALE_SECONDS:
-            raise Problem.of("timeout", f"The request took {self.age:.0f} s to arrive, so it was not run.")
+        refuse_stale(self.age)
 
     async def _send(self, call_id: CallId, event: Event) -> None:
         line = encode_event(call_id, event)
@@ -179,6 +217,11 @@ class _Session:
                 call_id, Event.error(problem, "rejected" if event.kind == "rejected" else "error")
             )
         await self._outbox.put((self, line), len(line))
+
+
+def refuse_stale(age: float) -> None:
+    if age > STALE_SECONDS:
+        raise Problem.of("timeout", f"The request took {age:.0f} s to arrive, so it was not run.")
 
 
 def _is_follow_up(line: bytes | Problem) -> bool:
