@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from agentserve.bridges.a2a.inputs import Inputs
 from agentserve.bridges.a2a.outputs import Outputs
+from agentserve.bridges.chat.skills import usual_chat_skill
 from agentserve.core.definition.catalog import CompiledAgent, CompiledSkill
 from agentserve.core.gate import Gate
 from agentserve.core.values.encoder import to_json
@@ -40,7 +41,7 @@ def agent_card(
     listed = interfaces(agent, addresses, default)
     older = [entry for entry in listed if entry["protocolVersion"] == LEGACY_VERSION]
     skills = [_skill(skill) for skill in agent.skills.values()]
-    unnamed = agent.default_skill or agent.chat_skill
+    unnamed = agent.default_skill or usual_chat_skill(agent)
     main = [entry for entry in skills if unnamed and entry["id"] == unnamed.id] or skills
     gates = [agent.gate, *(skill.gate for skill in agent.skills.values())]
     schemes = {kind: _SCHEMES[kind] for kind in mechanisms(gates) if kind in _SCHEMES}

@@ -17,6 +17,7 @@ from agentserve.bridges.a2a.outputs import chat_parts, wants_text
 from agentserve.bridges.a2a.push import Push
 from agentserve.bridges.a2a.requests import A2aMessage, Send, digest
 from agentserve.bridges.a2a.timeline import TEXT_LABEL, context_of
+from agentserve.bridges.chat.skills import usual_chat_skill
 from agentserve.client.foreign.a2a_errors import refusal
 from agentserve.client.foreign.a2a_parts import Json, as_emitted, data_part, refuse_rounded
 from agentserve.conversations.plan import fitted_id
@@ -263,7 +264,7 @@ class Picking:
     def _chat_without_default(self, caller: A2aCaller) -> str | None:
         with contextlib.suppress(Problem):  # the call itself is refused, and put on record
             agent = select_agent(self._catalog, caller.call("call"))
-            if agent.default_skill is None and (chat := agent.chat_skill) is not None:
+            if agent.default_skill is None and (chat := usual_chat_skill(agent)) is not None:
                 return chat.id
         return None
 

@@ -153,12 +153,6 @@ class CompiledAgent:
         self._aliases = {alias: self.skills[own] for own, alias in self.capability_ids.items()}
 
     @property
-    def chat_skill(self) -> CompiledSkill | None:
-        """For a message that names no skill: the default one if that is a chat, or else the only chat."""
-        chats = [skill for skill in self.skills.values() if skill.signature.message_name]
-        return self.default_skill if self.default_skill in chats else chats[0] if len(chats) == 1 else None
-
-    @property
     def is_latest(self) -> bool:
         return self is _newest(self.versions)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, cast
 
+from agentserve.bridges.chat.skills import chat_skills, usual_chat_skill
 from agentserve.client.net.trust import client_context
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition.catalog import CompiledAgent, CompiledSkill
@@ -63,19 +64,14 @@ def _chat(runtime: Runtime) -> Chat | None:
 
 def _chat_skill(runtime: Runtime) -> CompiledSkill | None:
     catalog, named = runtime.catalog, runtime.settings.matrix_chat
-    chats = {
-        f"{agent.key}/{skill.id}": skill
-        for agent in catalog
-        for skill in agent.skills.values()
-        if skill.signature.message_name
-    }
+    chats = {f"{agent.key}/{skill.id}": skill for agent in catalog for skill in chat_skills(agent)}
     if named is not None:
         if named not in chats and named != "none":
             raise SetupError(f"--matrix-chat is one of {', '.join([*chats, 'none'])}, not {named!r}.")
         return chats.get(named)
     if len(chats) == 1:
         return next(iter(chats.values()))
-    skill = catalog.default_agent.chat_skill if catalog.default_agent else None
+    skill = usual_chat_skill(catalog.default_agent) if catalog.default_agent else None
     if chats and skill is None:
         runtime.notes.append("Plain Matrix messages get no reply until --matrix-chat names a chat skill.")
     return skill
