@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from agentserve.client.sync import SyncClient as SyncClient
     from agentserve.client.sync import SyncTaskHandle as SyncTaskHandle
     from agentserve.client.uris import AgentUri as AgentUri
+    from agentserve.core.caller_memory import Memory as Memory
+    from agentserve.core.caller_memory import SyncMemory as SyncMemory
     from agentserve.core.calls import Call as Call
     from agentserve.core.calls import Emit as Emit
     from agentserve.core.calls import Event as Event
@@ -102,6 +104,7 @@ _HOMES = {
     "core.definition.agents": ["Agent"],
     "core.values.attachments": ["Audio", "File", "Image"],
     "core.workflow.approvals": ["Decision"],
+    "core.caller_memory": ["Memory", "SyncMemory"],
     "core.calls": ["Call", "Emit", "Event", "Handler"],
     "core.outbound.children": ["ChildTask", "SyncChildTask"],
     "core.outbound.options": ["Approval", "Progress", "Question", "TokenSource"],

@@ -196,6 +196,10 @@ class Caller:
         operation, named = await self._about_conversation(uri, conversation_id, options)
         await operation.run("conversation.delete", **named)
 
+    async def erase_me(self, uri: Uri, **options: Unpack[Options]) -> None:
+        """Erase all that is stored for the caller, at every agent of that server. After a `timeout`, call again."""
+        await self._operation(uri, options, unlisted=True).run("caller.erase")
+
     async def resolve(self, uri: Uri, **options: Unpack[Options]) -> Resolution:
         """Where the URI leads, with the agent's descriptor. Nothing is called. Raises a ResolutionError."""
         lookup = self._operation(uri, options)

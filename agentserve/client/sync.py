@@ -238,6 +238,10 @@ class SyncCaller:
         """As `Client.delete_conversation`."""
         self._portal.run(lambda: self._caller.delete_conversation(uri, conversation_id, **relayed(options)))
 
+    def erase_me(self, uri: Uri, **options: Unpack[Options]) -> None:
+        """As `Client.erase_me`."""
+        self._portal.run(lambda: self._caller.erase_me(uri, **relayed(options)))
+
     def resolve(self, uri: Uri, **options: Unpack[Options]) -> Resolution:
         """As `Client.resolve`."""
         return self._portal.run(lambda: self._caller.resolve(uri, **relayed(options)))

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
 from agentserve.conversations.plan import Plan
-from agentserve.conversations.queue import TurnQueue
+from agentserve.conversations.queue import TurnQueue, Writer
 from agentserve.conversations.record import StoredConversation, Ticket
 from agentserve.conversations.repository import Addition
 from agentserve.core.calls import Call
@@ -17,6 +17,7 @@ from agentserve.core.ports import PendingQuestion, Respondent
 from agentserve.core.problems import Problem, unavailable
 from agentserve.storage.contract import StoreError, StoreFull, Write
 from agentserve.tasks.attempt import RETRY_SECONDS
+from agentserve.tasks.owners import unless_parent_erased
 from agentserve.tasks.repository import refusing_outages
 
 # Is given the conversation, or None if there is none, and returns it with the ticket in its queue.
@@ -93,7 +94,8 @@ class DirectHold:
         while True:
             async with self._queue.editing(self._key) as found:
                 stored = await join(found, self.ticket)
-                if await self._queue.commit(stored):
+                guard = await unless_parent_erased(self._repository.store, self._call, stored.owner)
+                if await self._queue.commit(stored, self._writer(guard)):
                     stack.enter_context(self._queue.listening(self._key, self._notice))
                     if len(stored.queue) > 1:  # another process may have written in between
                         self._queue.review_soon(self._key)
@@ -110,10 +112,11 @@ class DirectHold:
                 raise lost()
             await repository.add(stored, addition, None)
             del stored.queue[0]
-            extra = await others() if others else ()
-            return await self._queue.commit(
-                stored, lambda writes: repository.tasks.checked(repository.store.write(*writes, *extra))
-            )
+            return await self._queue.commit(stored, self._writer(await others() if others else ()))
+
+    def _writer(self, others: Sequence[Write]) -> Writer:
+        repository = self._repository
+        return lambda writes: repository.tasks.checked(repository.store.write(*writes, *others))
 
     async def _leave(self) -> None:
         """What this fails to remove, the next turn or the sweep does."""

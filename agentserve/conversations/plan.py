@@ -15,13 +15,13 @@ from agentserve.core.calls import Call
 from agentserve.core.conversation import TurnOptions
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.messages import Message
-from agentserve.core.principals import ANONYMOUS, owner_of
+from agentserve.core.principals import ANONYMOUS
 from agentserve.core.problems import Problem, quoted
 from agentserve.core.values import jsontext
 from agentserve.core.values.decoder import reader_for
 from agentserve.core.values.encoder import ValueEncoder
 from agentserve.core.values.parameters import as_object
-from agentserve.tasks.workflow.journal import attempt_behind
+from agentserve.tasks.owners import owner_behind
 
 ENTRY = "turn:plan"  # of a task
 
@@ -50,7 +50,7 @@ class Plan:
     @classmethod
     def of(cls, call: Call, skill: CompiledSkill, owner: str = ANONYMOUS) -> Plan:
         """Raises `malformed` for an id that cannot be used."""
-        options, owner = call.turn_options or TurnOptions(), owner or _owner_behind(call)
+        options, owner = call.turn_options or TurnOptions(), owner or owner_behind(call)
         named = meta.conversation_id(call.meta, call.parent is None) if options.stored else None
         if named is not None:
             check_id(named, owner)
@@ -142,14 +142,3 @@ def repeated(task: str | None) -> Problem:
         task=task,
         reply=task and reply_id(task),
     )
-
-
-def _owner_behind(call: Call) -> str:
-    """A call that a skill makes for a caller without credentials is still for that caller."""
-    while (principal := call.principal or call.stand_in) is None:
-        if call.task_id is not None and (attempt := attempt_behind(call)) is not None:
-            return ANONYMOUS if attempt.task.principal else attempt.task.owner
-        if call.parent is None or call.parent.principal is not None:
-            break
-        call = call.parent
-    return owner_of(principal)

@@ -18,6 +18,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, Unpack, get_args, get_origin, overload
 
 from agentserve.core import meta as meta_entries
+from agentserve.core.caller_memory import Memory, MemoryStore, SyncMemory
 from agentserve.core.calls import Call, Emit, Event, enclosing_attempt
 from agentserve.core.clock import Clock, Duration, seconds
 from agentserve.core.input_queue import DiskAllowance
@@ -72,6 +73,7 @@ class Resources:
         self.states: dict[object, Any] = {}  # what each agent's lifespan yielded
         self.outbound: Outbound | None = None
         self.send_signal: SendSignal | None = None
+        self.memory_store: Callable[[], MemoryStore] | None = None  # behind `ctx.memory`
         self.usage_observers: list[Callable[[Call, Usage], None]] = []  # told of each report once
         self.step_span: StepSpan | None = None  # only while there is tracing
 
@@ -175,6 +177,13 @@ class Context(_CallFacts):
         self._emit = emit
         self._resources = resources
         self._encode = encode
+
+    @property
+    def memory(self) -> Memory:
+        """Values that are kept for this caller and this agent, across conversations."""
+        if self._resources.memory_store is None:
+            raise RuntimeError("This dispatcher has no store.")
+        return Memory(self._resources.memory_store(), self._call)
 
     async def emit(self, chunk: Any) -> None:
         """Send a chunk of the type that the skill's `chunks=` names, or that it yields.
@@ -493,6 +502,11 @@ class SyncContext(_CallFacts):
         self._context = context
         self._waiter = Waiter(context._call, context._resources.loop)
         self._wait = self._waiter.wait
+
+    @property
+    def memory(self) -> SyncMemory:
+        """As `Context.memory`."""
+        return SyncMemory(self._context.memory, self._wait)
 
     def emit(self, chunk: Any) -> None:
         """As `Context.emit`."""

@@ -15,6 +15,7 @@ from agentserve.core.clock import Clock
 from agentserve.core.definition.catalog import Catalog
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.ports import Service
+from agentserve.core.principals import Principal
 from agentserve.descriptors.addresses import Addresses, Site
 from agentserve.descriptors.publications import Publications
 from agentserve.descriptors.publisher import Publisher
@@ -67,6 +68,7 @@ class Runtime:
         self.services: dict[str, Service] = {}  # started in this order, and stopped in reverse
         self.stack = AsyncExitStack()  # unwound last, also when start-up fails
         self.gauges: Gauges = {}  # for /metrics
+        self.local_user: Principal | None = None  # who every caller is, on a development server
         self.notes: list[str] = []  # for the banner
         self.egress = self.dispatcher.resources.outbound = Egress(settings, self.dispatcher, self.site)
         self.stack.push_async_callback(self.egress.aclose)

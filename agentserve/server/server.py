@@ -47,6 +47,8 @@ _FEATURES: dict[str, Callable[[Runtime], object] | None] = {
     "features.webhooks": None,
     "features.schedules": lambda run: any(one.schedules or one.schedulable for one in run.catalog.skills()),
     "features.conversations": lambda run: any(skill.stateful for skill in run.catalog.skills()),
+    "features.memory": None,
+    "features.erasure": None,
     "listeners.http": None,
     "listeners.grpc": lambda run: run.listening and not run.settings.no_grpc,
     "listeners.unix": lambda run: run.listening and not run.settings.no_unix,

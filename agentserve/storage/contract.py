@@ -174,6 +174,9 @@ class Store(ABC):
         Raises StoreFull until there is room for a new record like those that were refused, up to 1 MiB.
         """
 
+    async def purge(self) -> None:  # noqa: B027 - a store that keeps no copies has nothing to do
+        """Overwrite the copies of what has been deleted or has expired, as far as they are within our reach."""
+
     @abstractmethod
     def counters(self, folder: Callable[[], Path]) -> Counters:
         """Rate counters for all who share the store, for the caller to close. `folder` is the state folder."""

@@ -15,16 +15,18 @@ from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.dispatch.failures import error_event
-from agentserve.core.principals import owner_of
+from agentserve.core.principals import ANONYMOUS, owner_of
 from agentserve.core.problems import Problem
 from agentserve.core.system.background import Background
 from agentserve.core.values import jsontext
 from agentserve.storage.contract import VALUE, Logged, Record, Store, StoreError, Write, new_revision
 from agentserve.tasks.attempt import patiently
-from agentserve.tasks.record import Policy
+from agentserve.tasks.owners import SkillName, owner_behind, unless_parent_erased
+from agentserve.tasks.record import Policy, owner_index
 from agentserve.tasks.repository import TaskRepository, refusing_outages
 
 HEADER = "idempotency-key"
+PREFIX = "idempotency:"  # of a record's id
 
 _KEY = re.compile(r'"((?:[ !#-\[\]-~]|\\["\\]){1,255})"|([!#-~][ -~]{0,254})')
 # These invite another try, which a skill that may run again is always given.
@@ -46,16 +48,23 @@ class Key(NamedTuple):
 
     name: str
     fingerprint: str
+    owner: str  # with the skill, for `caller.erase`
+    skill: SkillName
 
     @classmethod
     def of(cls, call: Call) -> Key:
         given = given_key(call.meta)
         named = call.target and call.target.stateful and meta.conversation_id(call.meta)
         name = _hash([owner_of(call.principal), str(call.target), given])
-        return cls(f"idempotency:{name}", _hash([call.params, named] if named else call.params))
+        fingerprint = _hash([call.params, named] if named else call.params)
+        return cls(PREFIX + name, fingerprint, owner_behind(call), SkillName.of(call))
 
     def record(self, lines: bytes = b"", **facts: Any) -> bytes:
-        return jsontext.dumps({"fingerprint": self.fingerprint, **facts}) + lines
+        return jsontext.dumps({"fingerprint": self.fingerprint, **facts, "skill": [*self.skill]}) + lines
+
+    def stored(self, record: bytes, expires: float) -> Record:
+        indexes = {owner_index(self.owner): 0.0} if self.owner != ANONYMOUS else {}
+        return Record(VALUE, self.name, new_revision(), record, indexes, expires)
 
     def read(self, record: bytes) -> dict[str, Any]:
         facts: dict[str, Any] = json.loads(record.partition(b"\n")[0])
@@ -64,6 +73,11 @@ class Key(NamedTuple):
                 "idempotency-mismatch", "That Idempotency-Key was used with other parameters. Use a new key."
             )
         return facts
+
+
+def skill_of(record: Record) -> SkillName:
+    """Format 1's records do not say."""
+    return SkillName(*json.loads(record.body.partition(b"\n")[0]).get("skill", ("", None, "")))
 
 
 class Idempotency:
@@ -97,7 +111,7 @@ class Idempotency:
             self.settling,
         )
         with refusing_outages():
-            record = await hold.acquire()
+            record = await hold.acquire(call)
         if record is None:
             return await hold.run(inner, call, emit)
         if "task" in hold.key.read(record):
@@ -151,7 +165,7 @@ class _Hold:
         self._holder = os.urandom(8).hex()
         self._lines = bytearray()
 
-    async def acquire(self) -> bytes | None:
+    async def acquire(self, call: Call) -> bytes | None:
         """None once the key is ours, or else the record that is in the way."""
         store = self._repository.store
         await store.presence.start(self._policy.lease)
@@ -161,8 +175,9 @@ class _Hold:
                 facts = self.key.read(found.body)
                 if "until" not in facts or not self._may_rerun or await _is_held(store, facts):
                     return found.body
+            guard = await unless_parent_erased(store, call, self.key.owner)
             try:
-                if await self._swap(found.revision if found else None, self._lease()):
+                if await self._swap(found.revision if found else None, self._lease(), *guard):
                     return None
             except asyncio.CancelledError:
                 await self._settle(None, unconfirmed=True)
@@ -248,16 +263,15 @@ class _Hold:
             if not self._is_ours(current) or await self._swap(current.revision, record):
                 return
 
-    async def _swap(self, expected: int | None, record: bytes | None) -> bool:
-        return bool(
-            await self._repository.checked(self._repository.store.write(self._write(expected, record)))
-        )
+    async def _swap(self, expected: int | None, record: bytes | None, *others: Write) -> bool:
+        writing = self._repository.store.write(self._write(expected, record), *others)
+        return bool(await self._repository.checked(writing))
 
     def _write(self, expected: int | None, record: bytes | None) -> Write:
         kept = self._policy.idempotency_retention + (
             self._policy.lease if b'"until":' in (record or b"")[:160] else 0
         )
-        value = Record.value(self.key.name, record or b"", self._repository.store.clock() + kept)
+        value = self.key.stored(record or b"", self._repository.store.clock() + kept)
         return Write(value, expected, delete=record is None)
 
 

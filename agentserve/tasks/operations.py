@@ -35,7 +35,7 @@ from agentserve.tasks.workflow.journal import attempt_behind
 _MOST_STEPS = 10_000
 _PAGE_OVERHEAD = 64
 _QUESTION_ID = re.compile(r"q[0-9]+")
-_UNWINDING_SECONDS = 5.0
+UNWINDING_SECONDS = 5.0
 
 
 class _Operands(BaseModel):
@@ -261,19 +261,24 @@ class TaskOperations:
         )
 
     async def delete(self, call: Call, emit: Emit) -> Event:
-        task: Task | None = call.subject.task
-        assert task is not None
-        task_id = task.id
+        await self.erase(call.subject.task)
+        return Event("result")
+
+    async def erase(
+        self, task: Task, patience: float = UNWINDING_SECONDS, even_if_running: bool = False
+    ) -> None:
+        """Waits that long for a clean-up that needs the record, or for any, `even_if_running`."""
         # A parent may be parked on its child at any moment, and must then find it ended.
         awaited = task.waiters or (task.parent is not None and not task.finished)
-        if task.suspended or (task.finished and task.ready) or awaited or task.conversation:
-            await self._unwind(task_id)
-            task = await self._repository.load(task_id)
-        if task is not None:
+        running = even_if_running and task.lease is not None
+        latest: Task | None = task
+        if task.suspended or (task.finished and task.ready) or awaited or task.conversation or running:
+            await self._unwind(task.id, patience)
+            latest = await self._repository.load(task.id)
+        if latest is not None:
             with contextlib.suppress(StoreError):  # a full store must still erase
-                await waiters.wake(self._repository, task)
-        await self._repository.erase(task_id)
-        return Event("result")
+                await waiters.wake(self._repository, latest)
+        await self._repository.erase(task.id)
 
     async def _approving(self, call: Call, task: Task) -> list[str]:
         """The scope of the question that the call answers, if it has one."""
@@ -295,12 +300,12 @@ class TaskOperations:
             task = await self._repository.latest(task.id) or task
         return await signals.send(self._repository, self._policy, task.id, name, data, key or None)
 
-    async def _unwind(self, task_id: str) -> None:
+    async def _unwind(self, task_id: str, patience: float) -> None:
         """A suspended skill can clean up only while the records that lead it there still exist."""
         with contextlib.suppress(StoreError, Problem):  # it is erased all the same
             await self._repository.update(task_id, lambda change: lifecycle.cancel(change, self._policy))
             await self._repository.wait_until(
-                task_id, lambda task: not task.ready and task.lease is None, _UNWINDING_SECONDS
+                task_id, lambda task: not task.ready and task.lease is None, patience
             )
 
     async def _shown(self, call: Call, task: Task | None) -> Event:

@@ -14,6 +14,7 @@ from agentserve.storage.contract import VALUE, Record, StoreError, Write
 from agentserve.tasks import idempotency, lifecycle
 from agentserve.tasks.caps import QueueCaps
 from agentserve.tasks.operations import has_news, patience
+from agentserve.tasks.owners import unless_parent_erased
 from agentserve.tasks.queues import memory_for, skill_key
 from agentserve.tasks.record import Change, Policy, Task, new_task_id, principal_snapshot
 from agentserve.tasks.repository import TaskRepository, refusing_outages
@@ -87,7 +88,7 @@ class Submissions:
         return task, await self._repository.view(task)
 
     async def _create(self, call: Call, key: idempotency.Key | None) -> Task | None:
-        """None if another call took the key first."""
+        """None if another call took the key first, or its caller has just been erased."""
         skill, now = call.target, self._repository.store.clock()
         assert skill is not None
         task = Task(new_task_id(), skill.agent.key, skill.agent.definition.version, skill.id, now, now)
@@ -110,7 +111,8 @@ class Submissions:
         lifecycle.enqueue(change)
         if key is not None:
             expires = now + self._policy.idempotency_retention
-            change.others.append(Write(Record.value(key.name, key.record(task=task.id), expires), None))
+            change.others.append(Write(key.stored(key.record(task=task.id), expires), None))
+        change.others += await unless_parent_erased(self._repository.store, call, task.owner)
         if call.amend is not None:
             await call.amend(change)
         async with self._caps.admitting(task):

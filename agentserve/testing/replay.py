@@ -39,6 +39,7 @@ _KINDS = {
     "answer": "the answer to a callee's question",
     "sleep": "a sleep",
     "signal": "the wait for the signal {}",
+    "memory": "the use of {}",
     "send": "the sending of the signal {}",
     "submit": "the submitting of {}",
     "result": "the wait for the result of {}",

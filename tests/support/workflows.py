@@ -27,6 +27,7 @@ ASYNC_ONLY = ["race", "drop_loser"]
 # These need someone who sends signals, gives approvals and moves the clock on, by TICK seconds at a time.
 WAITS = ["sleep", "sleep_until", "two_sleeps", "late_signal", "early_signals", "signal_timeout", "send"]
 WAITS += ["approval", "scoped_approval", "slow_children", "slow_retry", "usage"]
+WITH_PRINCIPAL = ["memory"]
 ASYNC_WAITS = ["sleeps_in_order", "select"]
 ENDLESS = ["ask", "sleep", "signal", "approval", "child", "retry"]  # what a workflow can be paused in
 TICK, FOREVER, SCOPE = 100, 10**8, "approve"
@@ -36,6 +37,7 @@ COMPOUND = ["finally", "with", "loop", "gather", "nested", "nested_retry", "exce
 
 def generate(seed, blocking, waits=False):
     chance = random.Random(f"{seed} {blocking}")
+    other = random.Random(seed)
     simple = SIMPLE if blocking else SIMPLE + 2 * ASYNC_ONLY
     if waits:
         simple = simple + (WAITS if blocking else WAITS + 2 * ASYNC_WAITS)
@@ -45,7 +47,9 @@ def generate(seed, blocking, waits=False):
 
     def statement(depth):
         if depth == 0 or chance.random() < 0.5:
-            return [chance.choice(simple)]
+            kind = chance.choice(simple)
+            # By a draw of its own, so that each seed keeps its shape.
+            return [other.choice([kind, *WITH_PRINCIPAL]) if waits and kind in ("step", "tick") else kind]
         kind = chance.choice(COMPOUND)
         body = block(depth - 1) + ([["raise"]] if kind == "except" else [])
         return [kind, body, block(depth - 1) if kind in ("finally", "gather", "except") else []]
@@ -432,6 +436,19 @@ class Interpreter:
         self.ctx.usage(model="small", input_tokens=3)
         await self.step("think", think, path)
         self.ctx.usage(model="small", input_tokens=3)
+
+    async def do_memory(self, path, lane):
+        """A rerun that read or wrote again would find what came later. The runs share one caller."""
+        memory, key = self.ctx.memory, f"{self.run} {path}"
+        seen = [await self.use(memory.get(key))]
+        await self.use(memory.set(key, [1, self.world.attempts]))
+        await self.effect(lane, path)
+        seen.append([value[0] for name, value in await self.use(memory.items()) if name == key])
+        await self.use(memory.delete(key))
+        seen.append(await self.use(memory.get(key, "gone")))
+        await self.use(memory.set(key, [2]))
+        await self.effect(lane, f"{path} {seen}")
+        return seen
 
     async def do_finally(self, path, lane, body, last):
         try:

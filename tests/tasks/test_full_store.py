@@ -114,6 +114,19 @@ async def test_deleting_makes_room_and_the_server_says_so_once(store):
     assert ("maxmemory" if store.redis else "ulimit -f") in log
 
 
+async def test_a_caller_is_erased_from_a_full_store(store):
+    guarded = 'Agent("app", skills=[keep], auth=lambda _: Principal("ann"))'
+    (store.folder / "app.py").write_text(
+        f"{APP}from agentserve import Agent, Principal\nagents = [{guarded}]"
+    )
+    await store.start()
+    await store.fill()
+    assert (await store.http.delete("/-/me")).status_code == 204
+    assert (await store.http.get("/tasks")).json()["tasks"] == []
+    assert not any(b"private" in path.read_bytes() for path in store.folder.glob("tasks.db*"))
+    assert await store.submit(text=LARGE)
+
+
 async def test_tasks_expire_and_make_room(store):
     await store.start("--task-retention", 10)
     if store.redis:  # the limit comes down on tasks that have finished

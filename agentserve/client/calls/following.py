@@ -27,7 +27,15 @@ _NOT_FOR_OPERATIONS = ("idempotency-key", "prefer", "webhook")
 # A repeat of one of these would act twice, were it not for a key.
 _KEYED = frozenset({"task.signal", "task.retry", "schedule.create"})
 _REPEATABLE = frozenset(
-    {*ROUTES, *CONVERSATION_ROUTES, *_KEYED, "schedule.list", "schedule.get", "schedule.delete"}
+    {
+        *ROUTES,
+        *CONVERSATION_ROUTES,
+        *_KEYED,
+        "schedule.list",
+        "schedule.get",
+        "schedule.delete",
+        "caller.erase",
+    }
 )
 _OUTPUTS = frozenset({"chunk", "restarted", "truncated", "result"})
 

@@ -18,6 +18,7 @@ def install(runtime: Runtime) -> None:
         or settings.mqtt not in (None, "local", "off")
     )
     if not others_may_call:
+        runtime.local_user = LOCAL_USER
         runtime.dispatcher.operation_stages.append(_as_local_user)
 
 

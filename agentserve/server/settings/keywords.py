@@ -54,6 +54,9 @@ class ServerSettings(TypedDict, total=False):
     max_conversations: int
     max_anonymous_conversations: int
     max_waiting_turns: int
+    memory_retention: float
+    max_memory_keys: int
+    max_memory_value: int
     webhook_origins: str | Iterable[str]
     webhook_secret: str | Iterable[str]
     webhook_attempts: int

@@ -68,6 +68,12 @@ class ConversationSettings(BaseModel):
         1_000_000, description="Conversations that all anonymous callers may have together."
     )
     max_waiting_turns: Count = Field(256, description="Turns that may wait in one conversation.")
+    memory_retention: Seconds = Field(
+        365 * 24 * 3600,
+        description="Seconds a caller's ctx.memory at an agent is kept after its last change.",
+    )
+    max_memory_keys: Count = Field(1000, description="Keys in one caller's ctx.memory at one agent.")
+    max_memory_value: Count = Field(64 * 1024, description="Bytes of one key and its value in ctx.memory.")
 
 
 class WebhookSettings(BaseModel):

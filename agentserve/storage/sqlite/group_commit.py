@@ -17,7 +17,8 @@ from agentserve.storage.sqlite.space import Space
 T = TypeVar("T")
 
 # A write that creates must leave the reserve, one that changes may use it, and one that erases is not checked.
-Effect = Literal["creates", "changes", "erases"]
+# What purges is run alone and outside a transaction, and is given room like an erase.
+Effect = Literal["creates", "changes", "erases", "purges"]
 
 _LARGEST_GROUP = 256
 # Over a quota or a limit on a file's size, SQLite reports only that it could not write.
@@ -75,7 +76,9 @@ class GroupCommit:
                 taken = [self._writes.get()]
                 while len(taken) < _LARGEST_GROUP and not self._writes.empty():
                     taken.append(self._writes.get())
-                if group := [write for write in taken if write is not None]:
+                together = [write for write in taken if write is not None and write.effect != "purges"]
+                alone = [[write] for write in taken if write is not None and write.effect == "purges"]
+                for group in filter(None, [together, *alone]):
                     self._loop.call_soon_threadsafe(_report, group, self._commit(group))
                 if taken[-1] is None:
                     break
@@ -94,13 +97,14 @@ class GroupCommit:
 
     def _retry(self, write: _Write, error: Exception) -> Any:
         """The outcome, after making what room can be made."""
-        for pause in _PAUSES if write.effect == "erases" else _PAUSES[:1]:
+        erasing = write.effect in ("erases", "purges")
+        for pause in _PAUSES if erasing else _PAUSES[:1]:
             if self._space is None or not _lacks_room(error):
                 break
             if isinstance(error, StoreFull) and not self._space.wal_is_oversized():
                 break  # nothing would be gained
             time.sleep(pause)
-            with self._space.released(erasing=write.effect == "erases"):
+            with self._space.released(erasing):
                 try:
                     return self._transact([write])[0]
                 except Exception as again:
@@ -109,6 +113,8 @@ class GroupCommit:
 
     def _transact(self, group: list[_Write]) -> list[Any]:
         db = self._db
+        if group[0].effect == "purges":
+            return [group[0].apply(db)]
         try:
             db.execute("BEGIN IMMEDIATE")
             # A newer version may migrate the file while this process runs.

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
+import logging
 import math
 import os
 import sqlite3
@@ -14,7 +16,7 @@ from typing import Any
 
 import orjson
 
-from agentserve.core.system.background import Background
+from agentserve.core.system.background import Background, TaskSet, cancel_and_wait
 from agentserve.storage.contract import (
     ANY,
     LOG_BYTES_READ,
@@ -26,17 +28,20 @@ from agentserve.storage.contract import (
     StoreFull,
     Write,
 )
-from agentserve.storage.sqlite import schema
+from agentserve.storage.sqlite import remnants, schema
 from agentserve.storage.sqlite.counters import SqliteCounters
 from agentserve.storage.sqlite.files import connect
 from agentserve.storage.sqlite.group_commit import Effect, GroupCommit
 from agentserve.storage.sqlite.presence import LockPresence
 from agentserve.storage.sqlite.space import Space
 
+log = logging.getLogger("agentserve")
+
 _POLL_SECONDS = 0.02
 _CHANGES_KEPT = 2000
 _PAGE = 500
 _EXPIRED_AT_ONCE = 50_000
+_PURGE_TRIES = 20
 _MARGIN = 64 * 1024  # beyond what was refused, for its indexes, so that the next like it does fit
 _RECORDS = "SELECT kind, id, revision, body, indexes, expires FROM"
 _ONE = "WHERE kind = ? AND id = ?"
@@ -58,6 +63,9 @@ class SqliteStore(Store):
         self._refused = 0  # the bytes of the largest write that has found no room since `tidy` found some
         self._name = os.urandom(8)  # marks this process's rows in `changes`
         self._written: set[tuple[str, str]] = set()  # in the transaction that is open
+        self._purges = TaskSet()
+        self._purging = asyncio.Lock()
+        self._next_purge: asyncio.Task[StoreError | None] | None = None  # one that has not begun
 
     async def open(self) -> None:
         await asyncio.to_thread(schema.prepare, self.path, self._old_catalogue)
@@ -71,6 +79,7 @@ class SqliteStore(Store):
     async def close(self) -> None:
         await self.presence.stop()
         await self._following.stop()
+        await cancel_and_wait([*self._purges])
         self._reader.close()
         await self._writer.close()
 
@@ -144,6 +153,27 @@ class SqliteStore(Store):
         return time.time()
 
     async def tidy(self) -> None:
+        def probe(db: sqlite3.Connection) -> None:
+            self._space.reclaim()  # another program may have taken the spare room, and left again
+            size = min(self._refused, self._space.reserve) + _MARGIN
+            added = db.execute("INSERT INTO changes (writer, records) VALUES (zeroblob(?), '[]')", (size,))
+            self._space.check(new_records=True)
+            db.execute("UPDATE changes SET writer = ? WHERE number = ?", (self._name, added.lastrowid))
+
+        await self._erase_expired()
+        await self._writer.write(probe)
+        self._refused = 0
+
+    async def purge(self) -> None:
+        """It reads the whole file, so callers share one, and it goes on if they leave."""
+        self._next_purge = self._next_purge or self._purges.spawn(self._purge())
+        if (error := await asyncio.shield(self._next_purge)) is not None:
+            raise error
+
+    def counters(self, folder: Callable[[], Path]) -> SqliteCounters:
+        return SqliteCounters(folder() / "rate-limits.db")
+
+    async def _erase_expired(self) -> None:
         batch = _EXPIRED_AT_ONCE
 
         def erase(db: sqlite3.Connection) -> int:
@@ -154,13 +184,6 @@ class SqliteStore(Store):
             )
             return erased.rowcount
 
-        def probe(db: sqlite3.Connection) -> None:
-            self._space.reclaim()  # another program may have taken the spare room, and left again
-            size = min(self._refused, self._space.reserve) + _MARGIN
-            added = db.execute("INSERT INTO changes (writer, records) VALUES (zeroblob(?), '[]')", (size,))
-            self._space.check(new_records=True)
-            db.execute("UPDATE changes SET writer = ? WHERE number = ?", (self._name, added.lastrowid))
-
         while True:
             try:
                 if await self._writer.write(erase, "erases") < batch:
@@ -168,11 +191,38 @@ class SqliteStore(Store):
             except StoreFull:  # the zeros for that many do not fit in the WAL
                 if not (batch := batch // 32):
                     raise
-        await self._writer.write(probe)
-        self._refused = 0
 
-    def counters(self, folder: Callable[[], Path]) -> SqliteCounters:
-        return SqliteCounters(folder() / "rate-limits.db")
+    async def _purge(self) -> StoreError | None:
+        async with self._purging:
+            self._next_purge = None
+            try:
+                await self._erase_expired()
+                [(size,)] = self._read(
+                    "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+                )
+                for start in range(0, size, remnants.SLICE):
+                    await self._purge_step(
+                        functools.partial(remnants.clear_slice, path=self.path, start=start)
+                    )
+                await self._purge_step(self._empty_wal)
+            except StoreError as error:
+                log.warning("Copies of erased records could not be overwritten in %s (%s).", self.path, error)
+                return error
+            return None
+
+    async def _purge_step(self, step: Callable[[sqlite3.Connection], bool]) -> None:
+        for _ in range(_PURGE_TRIES):
+            began = time.monotonic()
+            done = await self._writer.write(step, "purges")
+            await asyncio.sleep(min(time.monotonic() - began, 1))  # for the other processes' writes
+            if done:
+                return
+        raise StoreError("another program, such as a backup, keeps reading it")
+
+    def _empty_wal(self, db: sqlite3.Connection) -> bool:
+        emptied = remnants.empty_wal(self.path)
+        self._space.reclaim()  # the WAL's room was part of what is held for an erase
+        return emptied
 
     def _records(self, source: str, *values: Any) -> list[Record]:
         return [

@@ -103,9 +103,7 @@ class ScheduleOperations:
                 writes = await self._creation(schedule)
                 if key is not None:
                     expires = self._store.clock() + self._limits.idempotency_retention
-                    writes.append(
-                        Write(Record.value(key.name, key.record(schedule=schedule.id), expires), None)
-                    )
+                    writes.append(Write(key.stored(key.record(schedule=schedule.id), expires), None))
                 if await self._repository.write(*writes):
                     return _shown(schedule)
 

@@ -143,6 +143,8 @@ class ClientWire(BaseWire):
         elif op == "task.retry":
             again = await self.client.task(uri, operands["task"], **options).retry(operands.get("from"))
             data = await again.get()
+        elif op == "caller.erase":
+            data = await self.client.erase_me(uri, **options)
         elif op == "question.list":
             data = {"questions": [one async for one in self.client.questions(uri, **options)], "next": None}
         elif op == "conversation.list":

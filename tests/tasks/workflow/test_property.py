@@ -27,7 +27,16 @@ from agentserve.tasks.workflow.signals import Signals
 from agentserve.tasks.workflow.usage import UsageCounter
 from agentserve.tasks.workflow.waits import Waits
 from tests.support.interruptions import WHILE_WAITING, Bench
-from tests.support.workflows import ASYNC_ONLY, ASYNC_WAITS, COMPOUND, FOREVER, SIMPLE, WAITS, generate
+from tests.support.workflows import (
+    ASYNC_ONLY,
+    ASYNC_WAITS,
+    COMPOUND,
+    FOREVER,
+    SIMPLE,
+    WAITS,
+    WITH_PRINCIPAL,
+    generate,
+)
 
 # A workflow's runs cost the square of its length. These give short ones that nest and wait, in both kinds of code.
 SEEDS = [23, 69, 151, 230]
@@ -53,7 +62,7 @@ async def test_an_interrupted_workflow_does_what_a_straight_one_does(stack, seed
 async def test_each_kind_of_statement(stack, blocking):
     """Whatever the seeds happen to hold."""
     bench = await Bench(stack).start()
-    simple = [[kind] for kind in (SIMPLE if blocking else SIMPLE + ASYNC_ONLY)]
+    simple = [[kind] for kind in SIMPLE + WITH_PRINCIPAL + ([] if blocking else ASYNC_ONLY)]
     compound = [[kind, [["ask"], ["raise" if kind == "except" else "step"]], [["step"]]] for kind in COMPOUND]
     checks = (bench.check([statement, ["step"]], blocking) for statement in simple + compound)
     for interrupted in await asyncio.gather(*checks):
