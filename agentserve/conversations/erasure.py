@@ -58,7 +58,9 @@ class Erasure:
         self._kinds = [
             self._schedules,
             self._tasks,
-            _Kind(conversations.KIND, "conversations", _skill_of_conversation, turns and turns.erase),
+            _Kind(
+                conversations.KIND, "conversations", _skill_of_conversation, turns.erase if turns else None
+            ),
             _Kind(memory.KIND, "memory", lambda record: memory.StoredMemory.decode(record).skill),
             _Kind(VALUE, "idempotency", idempotency.skill_of),
         ]

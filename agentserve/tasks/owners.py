@@ -26,17 +26,21 @@ class SkillName(NamedTuple):
     """What a record says of the skill that made it."""
 
     agent: str
-    version: str | None  # None for the latest
+    version: str | None  # None for the latest that has the skill
     skill: str
 
     @classmethod
     def of(cls, call: Call) -> SkillName:
-        return cls(call.agent or "", call.target and call.target.agent.definition.version, call.skill or "")
+        version = call.target.agent.definition.version if call.target else None
+        return cls(call.agent or "", version, call.skill or "")
 
     def gate_in(self, catalog: Catalog) -> Gate | None:
         """None once it is no longer served."""
-        with contextlib.suppress(Problem, KeyError):
-            return catalog.find(self.agent, self.version).skills[self.skill].gate
+        with contextlib.suppress(Problem):
+            found = catalog.find(self.agent, self.version)
+            for agent in [found] if self.version else reversed(found.versions):
+                if self.skill in agent.skills:
+                    return agent.skills[self.skill].gate
         return None
 
 

@@ -99,7 +99,7 @@ async def leave_text(web, who, mark):
     message = {"messageId": f"{mark}-a2a", "contextId": f"{mark}-context", "role": "ROLE_USER"}
     message |= {"parts": [{"data": {"text": "hi"}}], "metadata": {"skill": "child"}}
     request = {"jsonrpc": "2.0", "id": 1, "method": "SendMessage", "params": {"message": message}}
-    assert "result" in (reply := await send("/app/a2a", request, a2a_version="1.0")), reply
+    assert "result" in (reply := await send("/a2a/app", request, a2a_version="1.0")), reply
     return task
 
 
