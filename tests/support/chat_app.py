@@ -61,6 +61,22 @@ async def reply(
             else:
                 yield ToolResult(call=call.id, status="denied")
                 yield f"Not done: {decision.note}."
+        case "both":  # two calls at once, each with an approval
+            calls = [ToolCall(name="refund", arguments={"order": order}) for order in (1, 2)]
+            for call in calls:
+                yield call
+            decisions = [await ctx.approval(f"Refund {call.arguments}?", tool_call=call) for call in calls]
+            for call, decision in zip(calls, decisions, strict=True):
+                yield ToolResult(call=call.id, status="succeeded" if decision else "denied")
+        case "quiet":  # nothing follows the approval
+            yield (call := ToolCall(name="refund"))
+            await ctx.approval("Refund?", tool_call=call)
+        case "then":  # as `fickle`, after an approval
+            yield "Before. "
+            await ctx.approval("Go on?")
+            yield f"Process {os.getpid()}. "
+            await released(rest)
+            yield "Second half."
         case "confirm":
             yield "Yes." if await ctx.approval("Go on?") else "No."
         case "ask":

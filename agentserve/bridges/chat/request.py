@@ -9,7 +9,8 @@ from agentserve.bridges.chat import events
 from agentserve.bridges.chat.caller import Caller
 from agentserve.bridges.chat.events import ChatEvent
 from agentserve.bridges.chat.following import NOTE
-from agentserve.bridges.chat.turns import DirectTurn, TaskTurn, Turn
+from agentserve.bridges.chat.lookup import TASK_OF
+from agentserve.bridges.chat.turns import DirectTurn, TaskTurn, Turn, not_open
 from agentserve.conversations.repository import encode_message
 from agentserve.core import meta
 from agentserve.core.conversation import TurnOptions
@@ -28,14 +29,7 @@ class ChatRequest(Caller):
 
     async def conversation(self, conversation_id: str) -> Mapping[str, Any] | None:
         """The caller's, as `conversation.get` gives it."""
-        try:
-            found: Mapping[str, Any] = await self.operate(
-                "conversation.get", conversation=conversation_id, agent=self.skill.agent.key
-            )
-        except Problem as problem:
-            if problem.status != 404:
-                raise
-            return None
+        found: Mapping[str, Any] | None = await self._found("conversation.get", conversation=conversation_id)
         return found
 
     async def turn(self, task_id: str | None) -> TaskTurn | None:
@@ -54,6 +48,15 @@ class ChatRequest(Caller):
     async def under_way(self, conversation_id: str) -> TaskTurn | None:
         found = await self.conversation(conversation_id)
         return await self.turn(found["task"]) if found else None
+
+    async def asking(self, conversation_id: str, question_id: str) -> TaskTurn:
+        """The conversation's turn that has asked it, or else `conflict`. It may have ended since."""
+        if (turn := await self.under_way(conversation_id)) and turn.owns(question_id):
+            return turn
+        reply = question_id.rpartition("-")[0]
+        if turn := await self.turn(await self._found(TASK_OF, conversation=conversation_id, message=reply)):
+            return turn
+        raise not_open(question_id)
 
     async def begin(
         self,
@@ -127,6 +130,14 @@ class ChatRequest(Caller):
                 await response.end()
         finally:
             response.close()
+
+    async def _found(self, op: str, **operands: Any) -> Any:
+        try:
+            return await self.operate(op, agent=self.skill.agent.key, **operands)
+        except Problem as problem:
+            if problem.status != 404:
+                raise
+            return None
 
     def _payload(self, message: Message, params: Mapping[str, Any]) -> bytes:
         name = self.skill.signature.message_name

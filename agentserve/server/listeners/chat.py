@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import importlib
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from agentserve.bridges.chat.following import Following
+from agentserve.bridges.chat.lookup import declare_lookup
+from agentserve.conversations.queue import TurnQueue
 from agentserve.core.problems import MissingExtra
 from agentserve.server.runtime import Runtime
 
@@ -17,7 +19,10 @@ class _Protocol(NamedTuple):
 
 
 # By setting.
-_PROTOCOLS: dict[str, _Protocol] = {}
+_PROTOCOLS: dict[str, _Protocol] = {
+    "ag_ui": _Protocol("ag_ui.routes", "ag-ui", "AG-UI is at /-/ag-ui/{agent}."),
+    "vercel": _Protocol("vercel.routes", None, "The AI SDK's useChat is served at /-/vercel/{agent}."),
+}
 
 
 def install(runtime: Runtime) -> None:
@@ -25,6 +30,7 @@ def install(runtime: Runtime) -> None:
     if not any(skill.signature.message_name for skill in runtime.catalog.skills()):
         return
     runtime.services["chat"] = Following(runtime.dispatcher, runtime.tasks)
+    declare_lookup(runtime.dispatcher, cast(TurnQueue, runtime.services["conversations"]).repository)
     for setting, protocol in _PROTOCOLS.items():
         if getattr(runtime.settings, setting):
             try:

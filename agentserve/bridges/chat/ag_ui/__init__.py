@@ -1,0 +1,1 @@
+"""AG-UI, which CopilotKit and others speak."""
