@@ -59,7 +59,9 @@ class Following(Service):
                 task = await latest()
                 async for logged in self._repository.log(task.id, seen, task.seq):
                     if not transcript.ended:
-                        transcript.add(logged.event(), task.usage, task.question and task.question.id)
+                        transcript.add(
+                            logged.event(), task.usage, task.question.id if task.question else None
+                        )
                 seen = task.seq
                 for event in transcript.take():
                     await call.send(event)
