@@ -36,6 +36,8 @@ def agentcard(
     definition, ids = agent.definition, agent.capability_ids
     prominent_first = sorted(agent.skills.values(), key=lambda skill: skill is not agent.default_skill)
     ours = {"description": agent.description, **catalogue_facts(agent), **links}
+    if stateful := [ids[skill.id] for skill in prominent_first if skill.stateful]:
+        ours["stateful"] = stateful
     goals = definition.goal_subscriptions
     card = {
         "agent_id": agent_id,

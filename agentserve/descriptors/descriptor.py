@@ -100,6 +100,7 @@ def skill_entry(skill: CompiledSkill) -> dict[str, Any]:
         "destructive": skill.destructive,
         "task": skill.task,
         "resume": skill.resume,
+        "stateful": skill.stateful,
         "default": skill is skill.agent.default_skill,
         "public": skill.gate.public,
         "scopes": sorted(skill.gate.scopes),

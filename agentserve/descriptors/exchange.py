@@ -64,6 +64,7 @@ class AxDocument:
                     "description": skill.description,
                     "tags": list(skill.options.get("tags", ())),
                     "streaming": skill.signature.streams,
+                    "stateful": skill.stateful or None,
                     "rate_limit": None if self.limits is None else skill.options.get("rate_limit"),
                 }
             )

@@ -126,7 +126,9 @@ def _operations(skill: CompiledSkill, schemas: SharedSchemas) -> dict[str, Any]:
         "security": _security(skill.gate),
         "responses": _responses(skill, schemas),
     }
-    headers = parts.headers(*(("Prefer", "Webhook") if signature.input else ()))
+    headers: list[dict[str, Any]] = parts.headers(*(("Prefer", "Webhook") if signature.input else ()))
+    if skill.stateful:
+        headers.append(parts.CONVERSATION)
     # With a body that is not JSON, the other parameters have only the query to travel in.
     query = list(_query(skill, parameters)) if signature.input or skill.body_parameter else []
     in_query = [entry | {"required": False} for entry in query if entry["name"] != skill.body_parameter]
@@ -208,7 +210,11 @@ def _responses(skill: CompiledSkill, schemas: SharedSchemas) -> dict[str, Any]:
                 content[kind] = {"schema": output} if media.is_json(kind) else _raw(output, kind)
         success = {"description": "The result.", "content": content}
     accepted = {} if signature.input else {"202": {"$ref": "#/components/responses/Accepted"}}
-    return {"200": success} | accepted | parts.problems(*(() if skill.gate.open else ("401", "403")))
+    statuses = [] if skill.gate.open else ["401", "403"]
+    if skill.stateful:
+        success["headers"] = parts.NAMING_HEADERS
+        statuses.append("409")
+    return {"200": success} | accepted | parts.problems(*statuses)
 
 
 def _raw(schema: Schema, kind: str) -> dict[str, Any]:

@@ -27,12 +27,19 @@ _HEADERS = {
     "tracestate": (_TEXT, "W3C Trace Context."),
     "baggage": (_TEXT, "W3C Baggage. Its `session.id` names the session."),
 }
+CONVERSATION = {
+    "name": "X-Conversation-ID",
+    "in": "header",
+    "description": "The conversation to go on with, or to begin. Without it, the reply names a new one.",
+    "schema": {**_TEXT, "minLength": 1, "maxLength": 256},
+}
+NAMING_HEADERS = {"X-Conversation-ID": {"description": "The call's conversation.", "schema": _TEXT}}
 _PROBLEMS = {
     "400": ("BadInput", "The request is `malformed`, or is `invalid-input` with a list of `errors`."),
     "401": ("Unauthenticated", "The credentials are missing or not valid."),
     "403": ("Forbidden", "The caller lacks a scope, or belongs to another tenant."),
-    "404": ("NotFound", "There is no such task, or it is someone else's."),
-    "409": ("Conflict", "The task is not in a state that allows this."),
+    "404": ("NotFound", "It does not exist, or is someone else's."),
+    "409": ("Conflict", "The task or the conversation is not in a state that allows this."),
     "429": ("RateLimited", "A rate limit was reached."),
     "503": ("Unavailable", "No work was begun, so the call may be repeated."),
     "default": ("Problem", "Any other failure, the skill's own among them. `code` says which."),

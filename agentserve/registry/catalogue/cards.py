@@ -61,6 +61,7 @@ def _operation(skill: Mapping[str, Any]) -> dict[str, Any]:
             "scopes": member(ours, "scopes", list),
             "streaming": skill.get("streaming") is True or None,
             "task": ours.get("task") is True or None,
+            "stateful": ours.get("stateful") is True or None,
             "default": ours.get("default") is True or None,
         }
     )

@@ -12,11 +12,12 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 from pydantic import BaseModel
 
-from agentserve.client.messages import Update, bad_reply
+from agentserve.client.messages import NamingUpdate, Update, bad_reply
 from agentserve.client.resolution import origin_of
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition.catalog import Catalog
 from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.meta import CONVERSATION
 from agentserve.core.operations import AccessRule, Operation
 from agentserve.core.principals import Principal
 from agentserve.core.problems import Problem, quoted, suggestion
@@ -27,6 +28,7 @@ from agentserve.registry.access import Readers
 from agentserve.registry.catalogue.catalogue import Catalogue
 from agentserve.registry.catalogue.credentials import GatewayCredentials
 from agentserve.registry.catalogue.entries import may_change
+from agentserve.registry.gateway.conversations import ConversationIds, named_in
 from agentserve.registry.gateway.upstream import Callee, Upstream, carried_meta, passed_on
 from agentserve.registry.invoking import BatchItem, operation_name
 
@@ -76,12 +78,14 @@ class Gateway(AccessRule):
         readers: Readers,
         credentials: GatewayCredentials,
         tickets: Tickets,
+        conversations: ConversationIds,
         upstreams: Mapping[str, Upstream],
     ) -> None:
         self._catalogue = catalogue
         self._readers = readers
         self._credentials = credentials
         self._tickets = tickets
+        self._conversations = conversations
         self._upstreams = upstreams
 
     async def identify(self, call: Call) -> None:
@@ -115,13 +119,11 @@ class Gateway(AccessRule):
         if isinstance(call, BatchItem):
             call.emits_upstream = operation is not None and "chunk_schema" in operation
         callee = replace(callee, operation=operation)
-        updates = self._upstreams[callee.route["kind"]].invoke(callee, params, carried_meta(call))
-        last = await _relayed(updates, emit, callee)
+        last = await _relayed(self._invoked(call, callee, params), emit, callee)
         if last.kind == "accepted":
             if not member(last.data, "id", str):
                 raise passed_on(bad_reply("The agent gave no id for its task."), callee.entry.id)
-            place = origin_of(callee.route["url"])
-            ticket = self._tickets.issue(call.principal, callee.entry.id, place, last.data["id"])
+            ticket = self._ticket(call, callee, last.data["id"])
             return _event(last._replace(data=last.data | {"id": ticket, "agent": callee.entry.id}), callee)
         if last.kind == "deferred":
             call.reply_meta = {**call.reply_meta, "retry-after": "1"}
@@ -158,6 +160,31 @@ class Gateway(AccessRule):
             return _event(last, callee)
 
         return forward if op in _FORWARDED else own
+
+    async def _invoked(
+        self, call: Call, callee: Callee, params: dict[str, Any]
+    ) -> AsyncGenerator[Update, None]:
+        """The agent's events, with its conversation's id changed on the way there and back."""
+        meta, named = carried_meta(call), named_in(call, callee)
+        if named is not None:
+            meta[CONVERSATION] = self._conversations.for_agent(call, callee, named)
+        try:
+            async with contextlib.aclosing(
+                self._upstreams[callee.route["kind"]].invoke(callee, params, meta)
+            ) as updates:
+                async for update in updates:
+                    if isinstance(update, NamingUpdate) and CONVERSATION not in call.reply_meta:
+                        ours = named or self._conversations.for_caller(call, callee, update.conversation)
+                        call.reply_meta = {**call.reply_meta, CONVERSATION: ours}
+                    yield update
+        except Problem as problem:
+            # The task that holds this caller's conversation, which it must be able to answer or cancel.
+            if named and problem.code == "conflict" and (task := member(problem.extensions, "task", str)):
+                problem.extensions["task"] = self._ticket(call, callee, task)
+            raise
+
+    def _ticket(self, call: Call, callee: Callee, task: str) -> str:
+        return self._tickets.issue(call.principal, callee.entry.id, origin_of(callee.route["url"]), task)
 
     async def _admit(self, call: Call, entry_id: str) -> Callee:
         directory = await self._catalogue.current()

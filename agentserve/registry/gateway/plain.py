@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx2
 
-from agentserve.client.messages import Unreachable, Update, bad_reply, problem_of
+from agentserve.client.messages import Unreachable, Update, bad_reply, naming, problem_of
 from agentserve.client.net.fetching import joined, web_url
 from agentserve.client.resolution import origin_of
 from agentserve.core.calls import FINAL_EVENTS
@@ -50,7 +50,7 @@ class PlainPosts:
         async with self._exchange(callee, "POST", url, params, meta) as response:
             if response.status_code != 202:
                 async for update in self._updates(response):
-                    yield update
+                    yield naming(update, response.headers)
                 return
             value = await self._value(response, strict=False)
             place = joined(url, response.headers.get("location", ""))
@@ -59,7 +59,7 @@ class PlainPosts:
             if "location" not in response.headers or origin_of(place) != origin_of(url):
                 yield Update("deferred", value)
             else:
-                yield Update("accepted", _as_task(value, "running") | {"id": place})
+                yield naming(Update("accepted", _as_task(value, "running") | {"id": place}), response.headers)
 
     async def operate(
         self, callee: Callee, op: str, operands: dict[str, Any]

@@ -29,6 +29,7 @@ from agentserve.registry.catalogue.credentials import GatewayCredentials
 from agentserve.registry.discovery import StoredAgents
 from agentserve.registry.gateway.a2a import A2aMessages
 from agentserve.registry.gateway.bindings import Bindings, catalogue_network
+from agentserve.registry.gateway.conversations import ConversationIds
 from agentserve.registry.gateway.operations import Gateway, Tickets
 from agentserve.registry.gateway.plain import PlainPosts
 from agentserve.registry.gateway.upstream import Upstream
@@ -74,7 +75,7 @@ class RegistryService(Service):
         catalogue = self._catalogue = Catalogue(runtime.store, index, settings.max_entries)
         stack.push_async_callback(catalogue.close)
         try:
-            tickets = Tickets(await runtime.store.setdefault("registry-secret", os.urandom(64)))
+            secret = await runtime.store.setdefault("registry-secret", os.urandom(64))
             await catalogue.catch_up()
         except (Problem, StoreError) as error:
             raise SetupError(f"The catalogue cannot be read: {error}") from None
@@ -107,7 +108,9 @@ class RegistryService(Service):
             "post": PlainPosts(http, credentials, settings.max_message),
             "a2a": A2aMessages(functools.partial(self._call_a2a, http), credentials),
         }
-        gateway = Gateway(catalogue, self.readers, credentials, tickets, upstreams)
+        gateway = Gateway(
+            catalogue, self.readers, credentials, Tickets(secret), ConversationIds(secret), upstreams
+        )
         publishers, limit = Publishers(self.readers), settings.rate_limit or "off"
         runtime.dispatcher.declare(
             Operation("agents.put", publishing.put, access=publishers),

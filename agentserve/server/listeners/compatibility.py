@@ -16,7 +16,9 @@ def install(runtime: Runtime) -> None:
     app, dispatcher, publisher = runtime.http, runtime.dispatcher, runtime.publisher
     for skill in runtime.catalog.skills():
         capabilities.behaviour(skill)  # a wrong value stops start-up, not the first reader
-    publisher.amendments.append(capabilities.add_capabilities)
+    publisher.amendments.append(
+        partial(capabilities.add_capabilities, runtime.settings.conversation_retention)
+    )
 
     at_root = [Route("GET", routes.ROOT_DESCRIPTOR)]
     dispatcher.declare(replace(dispatcher.operations["describe"], name="describe-default", routes=at_root))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from agentserve.core.definition.catalog import CompiledAgent, CompiledSkill
+from agentserve.core.meta import CONVERSATION
 from agentserve.core.problems import DefinitionError, quoted
 from agentserve.descriptors.addresses import Addresses
 from agentserve.descriptors.descriptor import without_empty
@@ -14,7 +15,7 @@ _LEVELS = {
     "expectedOutputVariability": ("none", "low", "medium", "high"),
     "responseLatency": ("low", "medium", "high"),
 }
-_CONVENTIONS = {
+_CONVENTIONS: dict[str, dict[str, Any]] = {
     "state": {
         "session": {"meta": "x-session-id", "parameter": "session_id", "lifetime": "chosen by the caller"},
         "task": {"member": "taskId", "header": "x-task-id", "poll": "/tasks/{taskId}"},
@@ -34,11 +35,17 @@ def behaviour(skill: CompiledSkill) -> dict[str, Any]:
                 f"Skill {skill.id!r} of agent {skill.agent.name!r}: "
                 f"the extension {name} is one of {choices}, not {quoted(value)}."
             )
-    return ({"responseLatency": "high"} if skill.task else {}) | stated
+    implied = {"responseLatency": "high" if skill.task else None, "memoryEnabled": skill.stateful or None}
+    return without_empty(implied) | stated
 
 
-def add_capabilities(document: dict[str, Any], agent: CompiledAgent, addresses: Addresses) -> None:
-    """The schemas stay in `skills` alone, since repeating them would double the document."""
+def add_capabilities(
+    retention: float, document: dict[str, Any], agent: CompiledAgent, addresses: Addresses
+) -> None:
+    """The schemas stay in `skills` alone, since repeating them would double the document.
+
+    `retention` is that of a conversation.
+    """
     for entry, skill in zip(document["capabilities"], agent.skills.values(), strict=True):
         formats = {"inputFormat": list(skill.accepts), "outputFormat": list(skill.produces)}
         entry |= behaviour(skill) | without_empty(
@@ -49,4 +56,14 @@ def add_capabilities(document: dict[str, Any], agent: CompiledAgent, addresses: 
                 "contentTypes": without_empty(formats),
             }
         )
-    document["x-agentserve"] = _CONVENTIONS | document.get("x-agentserve", {})
+    conventions = _CONVENTIONS
+    if any(skill.stateful for skill in agent.skills.values()):
+        conversation = {
+            "meta": CONVERSATION,
+            "default": "the session's id, or else a new one that the reply gives",
+            "retention": retention,
+            "lifetime": "until it is deleted, or `retention` seconds after its last turn",
+            "path": "/-/conversations/{id}",
+        }
+        conventions = conventions | {"state": conventions["state"] | {"conversation": conversation}}
+    document["x-agentserve"] = conventions | document.get("x-agentserve", {})
