@@ -79,6 +79,8 @@ class _Run:
             return await self._invoke(await self._begin(None, 0, plan.history))
         call.meta = {**call.meta, meta.CONVERSATION: plan.id}
         call.reply_meta = {**call.reply_meta, meta.CONVERSATION: plan.id}
+        if call.fetch:  # its URL is the same in every conversation
+            call.reply_meta = {**call.reply_meta, "cache-control": "no-store"}
         if (shared := self._shared_turn()) is not None:
             return await self._within(shared)
         if self._skill.read_only:
