@@ -64,7 +64,7 @@ class ConversationAccess(Owner):
             return Admitted(stored, True)
         if stored is not None and (owner := self.of(stored).proven(known)) is not None:
             call.principal = owner  # so that no authenticator is asked again
-        return Admitted(await self.check(call, catalog, stored and self.of(stored)), False)
+        return Admitted(await self.check(call, catalog, self.of(stored) if stored else None), False)
 
     async def _own(self, call: Call, agent: str, known: Known) -> StoredConversation | None:
         """An id is unique only for one caller, so the caller's own comes before an anonymous one."""

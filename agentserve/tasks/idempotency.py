@@ -54,10 +54,12 @@ class Key(NamedTuple):
     @classmethod
     def of(cls, call: Call) -> Key:
         given = given_key(call.meta)
-        named = call.target and call.target.stateful and meta.conversation_id(call.meta)
-        name = _hash([owner_of(call.principal), str(call.target), given])
+        owner, stateful = owner_behind(call), call.target is not None and call.target.stateful
+        named = stateful and meta.conversation_id(call.meta)
+        # A turn's outcome comes from its owner's conversation, so it is replayed to nobody else.
+        name = _hash([owner if stateful else owner_of(call.principal), str(call.target), given])
         fingerprint = _hash([call.params, named] if named else call.params)
-        return cls(PREFIX + name, fingerprint, owner_behind(call), SkillName.of(call))
+        return cls(PREFIX + name, fingerprint, owner, SkillName.of(call))
 
     def record(self, lines: bytes = b"", **facts: Any) -> bytes:
         return jsontext.dumps({"fingerprint": self.fingerprint, **facts, "skill": [*self.skill]}) + lines

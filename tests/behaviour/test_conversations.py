@@ -142,7 +142,11 @@ async def test_a_matrix_sender_has_conversations_of_its_own(wire_to, wire_class,
     await (bob := wire_class(alice.server)).connect("bob")
     stack.push_async_callback(bob.disconnect)
     await alice.result("chat", {"message": "secret"}, meta={ID: "c"})
+    keyed = {ID: "d", "idempotency-key": "1"}
+    await alice.result("add", {"item": "secret"}, meta={ID: "d"})
+    await alice.result("add", {"item": "pen"}, meta=keyed)
     assert (await bob.problem(op="conversation.messages", conversation="c"))["status"] == 404
     assert (await bob.result(op="conversation.list"))["conversations"] == []
+    assert await bob.result("add", {"item": "pen"}, meta=keyed) == ["pen"]
     assert len(texts(await alice.result(op="conversation.messages", conversation="c"))) == 2
-    assert len((await alice.result(op="conversation.list"))["conversations"]) == 1
+    assert len((await alice.result(op="conversation.list"))["conversations"]) == 2

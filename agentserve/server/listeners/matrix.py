@@ -50,6 +50,7 @@ def install(runtime: Runtime) -> None:
     runtime.publisher.amendments.append(_add_matrix)
     runtime.tasks.preparers.append(_give_to_sender)
     runtime.dispatcher.operation_stages.append(_with_sender)
+    runtime.dispatcher.stages.insert(0, _with_sender)
 
 
 def _chat(runtime: Runtime) -> Chat | None:

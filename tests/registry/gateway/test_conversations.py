@@ -45,7 +45,8 @@ async def test_callers_who_use_one_id_share_nothing(gateway, as_record):
 async def test_streams_repeats_and_open_questions(gateway):
     http, call = await gateway()
     streamed = await call("chat", {"message": "Hi"}, READER)
-    assert json.loads(streamed.text.splitlines()[-1])["meta"] == {ID: (named := streamed.headers[ID])}
+    named = streamed.headers[ID]
+    assert json.loads(streamed.text.splitlines()[-1])["meta"] == {ID: named}
     keyed = [await call("add", {"item": "a"}, READER | {"idempotency-key": "k"}) for _ in range(2)]
     assert keyed[0].headers[ID] == keyed[1].headers[ID]
     assert ID not in (await call("ping", {}, READER, "long" * 99)).headers
