@@ -9,6 +9,7 @@ import pytest
 
 from agentserve import Agent, Context, Conversation, Message, Principal, Problem, skill
 from agentserve.testing import TestClient
+from agentserve.transports.http.paths import escaped_path
 from tests.conversations.conftest import ALICE
 from tests.support.waiting import until
 
@@ -124,6 +125,14 @@ async def test_any_id_fits_in_a_path(web, named):
     assert len((await http.get(f"{path}/messages", params=query)).json()["messages"]) == 1
     assert (await http.get(path, params={"agent": "other"})).status_code == 404
     assert [(await http.delete(path, params=query)).status_code for _ in range(2)] == [204, 404]
+
+
+def test_an_escaped_slash_is_found_under_a_mounts_prefix():
+    assert (
+        escaped_path("/-/conversations/a/%", b"/my%20app/-/conversations/a%2f%25")
+        == "/-/conversations/a%2F%25"
+    )
+    assert escaped_path("/-/conversations/a/b", b"/rewritten%2Fby/a/proxy") == "/-/conversations/a/b"
 
 
 async def test_the_gate_is_that_of_the_last_turns_skill(web):

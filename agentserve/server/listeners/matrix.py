@@ -8,7 +8,6 @@ from agentserve.bridges.chat.skills import chat_skills, usual_chat_skill
 from agentserve.client.net.trust import client_context
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition.catalog import CompiledAgent, CompiledSkill
-from agentserve.core.operations import Operation
 from agentserve.core.principals import owner_of
 from agentserve.core.problems import MissingExtra, SetupError
 from agentserve.descriptors.addresses import Addresses
@@ -78,8 +77,8 @@ def _chat_skill(runtime: Runtime) -> CompiledSkill | None:
     return skill
 
 
-def _with_sender(operation: Operation, handler: Handler) -> Handler:
-    """Lets an operation find what belongs to a sender that shows no credentials."""
+def _with_sender(_: object, handler: Handler) -> Handler:
+    """Lets an operation or a turn find what belongs to a sender that shows no credentials."""
 
     async def standing_in(call: Call, emit: Emit) -> Event:
         call.stand_in = sender_of(call)
