@@ -72,7 +72,8 @@ class Transcript:
             self.end(events.Stopped(usage) if stopped else events.Failed(event.problem, usage))
 
     def end(self, ending: events.Ending) -> None:
-        self._close()
+        if not (self._exact and isinstance(ending, events.Failed) and ending.ongoing):  # or the text goes on
+            self._close()
         self._pending.append(ending)
         self.ended = True
 

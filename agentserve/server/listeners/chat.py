@@ -22,6 +22,7 @@ class _Protocol(NamedTuple):
 _PROTOCOLS: dict[str, _Protocol] = {
     "ag_ui": _Protocol("ag_ui.routes", "ag-ui", "AG-UI is at /-/ag-ui/{agent}."),
     "vercel": _Protocol("vercel.routes", None, "The AI SDK's useChat is served at /-/vercel/{agent}."),
+    "openai": _Protocol("openai.routes", "openai", "OpenAI clients take /-/openai/v1 as their base URL."),
 }
 
 

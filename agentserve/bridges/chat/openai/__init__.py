@@ -1,0 +1,1 @@
+"""Chat skills behind OpenAI's API: models, Chat Completions and Responses."""

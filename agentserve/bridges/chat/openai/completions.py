@@ -1,0 +1,168 @@
+"""Chat Completions. The client has the history, and nothing is stored."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from pydantic import BaseModel
+
+from agentserve.bridges.chat import events
+from agentserve.bridges.chat.events import ChatEvent
+from agentserve.bridges.chat.files import data_url
+from agentserve.bridges.chat.openai import content, models, options
+from agentserve.bridges.chat.openai.errors import error_of
+from agentserve.bridges.chat.openai.exchange import OpenAiRequest, as_text, encode
+from agentserve.bridges.chat.openai.unstored import begin_unstored
+from agentserve.conversations.replies import Piece
+from agentserve.core.problems import Problem
+from agentserve.core.values import jsontext
+from agentserve.core.values.checking import checked
+from agentserve.transports.http.streams import server_sent_event
+
+Json = dict[str, Any]
+
+_TEXTS = {"text": "content", "reasoning": "reasoning_content"}
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class _Body(BaseModel):
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+
+
+async def create(request: OpenAiRequest) -> None:
+    given = await request.read(Json)
+    body = checked(_Body, given, "The request")
+    model = await models.admit(request, body.model)
+    options.refuse_unsupported(given)
+    params = options.parameters_for(request.skill, given)
+    history, message = content.users_turn(content.read_messages(given.get("messages")), "messages")
+    turn = await begin_unstored(request, message, history, params, can_restart=not body.stream)
+    if body.stream:
+        chunks = _Chunks(model, bool(body.stream_options and body.stream_options.include_usage))
+        await request.stream(turn, chunks.encode)
+    else:
+        whole = _Whole()
+        await request.follow(turn, whole.add)
+        if not request.gone:
+            await request.answer(encode(whole.completion(model)))
+
+
+class _Deltas:
+    """`tool_calls` would tell the client to run them, so the agent's own are `executed_tools`, once they have run."""
+
+    def __init__(self) -> None:
+        self._calls: dict[str, Piece] = {}
+        self._counts: dict[str, int] = {}
+        self._last: dict[str, tuple[str, str]] = {}  # by kind, the id and the text of the latest piece
+
+    def of(self, event: ChatEvent) -> Json | None:
+        match event:
+            case events.TextDelta(kind, id, text):
+                last_id, last_text = self._last.get(kind, (id, ""))
+                self._last[kind] = id, text
+                runs_on = id != last_id and not (last_text[-1].isspace() or text[0].isspace())
+                return {_TEXTS[kind]: f"\n\n{text}" if runs_on else text}
+            case events.WholePart({"type": "tool-call"} as call):
+                self._calls[call["id"]] = call
+            case events.WholePart({"type": "tool-result"} as result):
+                call = self._calls.pop(result["call"], {"name": "", "arguments": {}})
+                ran = {"id": result["call"], "name": call["name"], "arguments": as_text(call["arguments"])}
+                ran |= {"status": result["status"], "output": as_text(result["value"])}
+                return self._entry("executed_tools", type="function", **ran)
+            case events.WholePart({"file": file}) if file["media_type"].startswith("image/"):
+                return self._entry("images", type="image_url", image_url={"url": data_url(file)})
+            case events.WholePart({"file": file}):
+                members = {"filename": file["name"], "file_data": data_url(file)}
+                return self._entry("files", type="file", file=members)
+        return None
+
+    def _entry(self, name: str, /, **members: Any) -> Json:
+        """The SDKs merge a list's entries by their `index`."""
+        index = self._counts[name] = self._counts.get(name, -1) + 1
+        return {name: [{"index": index, **members}]}
+
+
+class _Chunks:
+    def __init__(self, model: str, with_usage: bool) -> None:
+        self._head = _head(model) | {"object": "chat.completion.chunk"}
+        self._with_usage = with_usage
+        self._deltas = _Deltas()
+
+    def encode(self, event: ChatEvent) -> Iterator[bytes]:
+        match event:
+            case events.Begun():
+                yield self._choice({"role": "assistant", "content": ""})
+            case events.Finished(usage):
+                yield self._choice({}, "stop")
+                if self._with_usage:
+                    yield self._chunk(choices=[], usage=_usage(usage))
+                yield server_sent_event(b"[DONE]")
+            case events.Failed(problem):
+                yield self._error(problem)
+            case events.Stopped():
+                yield self._error(_stopped())
+            case _ if delta := self._deltas.of(event):
+                yield self._choice(delta)
+
+    def _choice(self, delta: Json, finish_reason: str | None = None) -> bytes:
+        return self._chunk(choices=[{"index": 0, "delta": delta, "finish_reason": finish_reason}])
+
+    def _chunk(self, **members: Any) -> bytes:
+        return server_sent_event(encode(ChatCompletionChunk(**self._head, **members)))
+
+    def _error(self, problem: Problem) -> bytes:
+        return server_sent_event(jsontext.dumps({"error": error_of(problem)}))
+
+
+class _Whole:
+    def __init__(self) -> None:
+        self._events: list[ChatEvent] = []
+
+    async def add(self, event: ChatEvent) -> None:
+        if isinstance(event, events.Restarted):
+            self._events.clear()
+        self._events.append(event)
+
+    def completion(self, model: str) -> ChatCompletion:
+        """Raises the turn's problem."""
+        ending = self._events[-1]
+        if not isinstance(ending, events.Finished):
+            raise ending.problem if isinstance(ending, events.Failed) else _stopped()
+        pieces: dict[str, list[Any]] = {"content": []}
+        for delta in filter(None, map(_Deltas().of, self._events)):
+            for name, value in delta.items():
+                pieces.setdefault(name, []).extend([value] if isinstance(value, str) else value)
+        message = {name: "".join(all) if name in _TEXTS.values() else all for name, all in pieces.items()}
+        message |= {"role": "assistant", "refusal": None}
+        choice = {"index": 0, "message": message, "finish_reason": "stop", "logprobs": None}
+        members = {"object": "chat.completion", "choices": [choice], "usage": _usage(ending.usage)}
+        return ChatCompletion.model_validate(_head(model) | members)
+
+
+def _head(model: str) -> Json:
+    return {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+
+
+def _usage(usage: events.Usage) -> Json:
+    """Zeros if the skill reported none, since programs read it without a check."""
+    count = (usage or {}).get
+    return {
+        "prompt_tokens": count("input_tokens", 0),
+        "completion_tokens": count("output_tokens", 0),
+        "total_tokens": count("input_tokens", 0) + count("output_tokens", 0),
+        "prompt_tokens_details": {"cached_tokens": count("cached_tokens", 0)},
+        "completion_tokens_details": {"reasoning_tokens": count("reasoning_tokens", 0)},
+    }
+
+
+def _stopped() -> Problem:
+    return Problem.of("cancelled", "The turn was stopped before its reply was complete.")
