@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import re
 import signal
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -14,7 +15,9 @@ from pydantic import BaseModel
 
 from agentserve import Agent, Context, Conversation, File, Message, Problem, skill
 from agentserve.messages import FilePart, Part
+from examples import support
 from tests.support import chat_app
+from tests.support.processes import ROOT
 from tests.support.waiting import until
 from tests.support.wires.http import http_client
 
@@ -298,7 +301,7 @@ async def test_a_client_never_runs_a_failed_agent_again(start, task, status):
 
 async def test_a_client_may_try_again_if_nothing_has_started(start):
     client = (await start(chat_app.reply, rate_limit="1/hour")).with_options(max_retries=0)
-    await chat(client, "hi", "own")
+    await say(client, "hi", "own")
     for call in [chat(client, "hi", "own", stream=True), say(client, "hi", "own")]:
         error = await refusal(call)
         assert error.code == "rate_limit_exceeded"
@@ -517,11 +520,35 @@ async def test_a_second_caller_gets_nothing_by_the_same_ids(client, client_of):
     assert (await say(ann, [approval(asked)], "guarded")).output_text == "Done."
 
 
+async def test_a_rerun_that_differs_ends_a_streamed_completion_and_replaces_a_whole_one(start):
+    runs, go = [], asyncio.Event()
+
+    @skill(task=True, resume=True)
+    async def fickle(message: Message, ctx: Context) -> AsyncIterator[str]:
+        runs.append(message.text)
+        yield f"Run {runs.count(message.text)}."
+        await go.wait()
+        await ctx.sleep(3600)
+
+    client = await start(fickle, park_after=0.01)
+    whole = asyncio.create_task(chat(client, "whole", "own"))
+    stream = await chat(client, "streamed", "own", stream=True)
+    go.set()
+    runtime = client.server.runtime
+    await until(lambda: len(runs) == 2 and not runtime.tasks.worker.attempts)
+    runtime.dispatcher.skip(3600)
+    assert (await whole).choices[0].message.content == "Run 2."
+    with pytest.raises(openai.APIError, match="cannot take back"):
+        [chunk async for chunk in stream]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["SIGTERM", "SIGKILL"])
 async def test_a_stream_resumes_after_a_restart(run, client_of, node, tmp_path, number):
     def start():
-        return run("tests.support.chat_app:agents", "--openai", "--no-tls", "--lease", "2", "--grace", "0.2").ready()
+        return run(
+            "tests.support.chat_app:agents", "--openai", "--no-tls", "--lease", "2", "--grace", "0.2"
+        ).ready()
 
     server, go = await asyncio.to_thread(start), tmp_path / "go"
     client, heard = client_of(server), {}
@@ -548,6 +575,17 @@ async def test_a_stream_resumes_after_a_restart(run, client_of, node, tmp_path, 
         assert seen == {"rest": [each.to_dict() for each in rest], "whole": f"{begins}Second half."}
     assert [each.delta for each in rest if each.type == DELTA] == ["Second half."]
     assert (await streamed(client, [approval(asked)], previous_response_id=asked.id)).output_text == "Done."
+
+
+async def test_the_manuals_example(start, capsys, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    client = await start([support.agent], no_tls=True)
+    code = re.search(r"```python fragment\n(.*?)```", (ROOT / "docs" / "openai.md").read_text(), re.S)[1]
+    code, replaced = re.subn(r'base_url="[^"]*"', f'base_url="{base_url(client.server)}"', code)
+    assert replaced == 1
+    await asyncio.to_thread(exec, code, names := {})
+    names["client"].close()
+    assert capsys.readouterr().out == "The money is on its way.\n"
 
 
 @pytest.mark.slow

@@ -93,7 +93,7 @@ class _Deltas:
 
 class _Chunks:
     def __init__(self, model: str, with_usage: bool) -> None:
-        self._head = _head(model) | {"object": "chat.completion.chunk"}
+        self._head: Json = _head(model) | {"object": "chat.completion.chunk"}
         self._with_usage = with_usage
         self._deltas = _Deltas()
 
@@ -141,7 +141,9 @@ class _Whole:
         for delta in filter(None, map(_Deltas().of, self._events)):
             for name, value in delta.items():
                 pieces.setdefault(name, []).extend([value] if isinstance(value, str) else value)
-        message = {name: "".join(all) if name in _TEXTS.values() else all for name, all in pieces.items()}
+        message: Json = {
+            name: "".join(all) if name in _TEXTS.values() else all for name, all in pieces.items()
+        }
         message |= {"role": "assistant", "refusal": None}
         choice = {"index": 0, "message": message, "finish_reason": "stop", "logprobs": None}
         members = {"object": "chat.completion", "choices": [choice], "usage": _usage(ending.usage)}

@@ -44,9 +44,7 @@ def parameters_for(skill: CompiledSkill, body: Mapping[str, Any]) -> dict[str, A
     """The members that the skill declares, by Chat Completions' names. Raises for a format that it does not."""
     given = {name: value for name, value in body.items() if name not in _OURS}
     given |= dict.fromkeys(_MOST_TOKENS, next((body[name] for name in _MOST_TOKENS if name in body), None))
-    text, reasoning = (
-        body[name] if isinstance(body.get(name), dict) else {} for name in ("text", "reasoning")
-    )
+    text, reasoning = _members(body.get("text")), _members(body.get("reasoning"))
     nested = {
         "reasoning_effort": reasoning.get("effort"),
         "verbosity": text.get("verbosity"),
@@ -67,6 +65,10 @@ def parameters_for(skill: CompiledSkill, body: Mapping[str, Any]) -> dict[str, A
         for name, value in given.items()
         if value is not None and name in declared and name != skill.signature.message_name
     }
+
+
+def _members(given: Any) -> dict[str, Any]:
+    return given if isinstance(given, dict) else {}
 
 
 def _as_response_format(given: Any) -> Any:

@@ -88,7 +88,7 @@ class Output:
         output = self._items[self._void :]
         if self._texts is not None:
             output[-1] = _with_text(output[-1], "".join(self._texts), "in_progress")
-        fixed = {"object": "response", "parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
+        fixed: Json = {"object": "response", "parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
         return api.Response(**self._head, **self._state, **fixed, incomplete_details=None, output=output)
 
     def _end(self, ending: events.Ending) -> None:
@@ -191,7 +191,9 @@ class Output:
         if question.approval:
             untied = {"name": "approval", "arguments": {"question": question.text}}
             tool = self._tool(self._calls.get(question.tool_call or "", untied))
-            return McpApprovalRequest(id=name, type="mcp_approval_request", question=question.text, **tool)
+            return McpApprovalRequest(
+                id=name, type="mcp_approval_request", **tool | {"question": question.text}
+            )
         return api.ResponseFunctionToolCall(
             id=self._id("fc"),
             type="function_call",
@@ -232,7 +234,9 @@ class Output:
     def _emit(self, kind: type[BaseModel], **members: Any) -> None:
         self._number += 1
         if self._is_due():
-            self._write(kind(type=_type_of(kind), sequence_number=self._number, **members))
+            self._write(
+                kind.model_validate(members | {"type": _type_of(kind), "sequence_number": self._number})
+            )
 
     def _is_due(self) -> bool:
         return self._cursor is not None and self._number > self._cursor

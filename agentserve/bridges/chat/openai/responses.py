@@ -125,6 +125,7 @@ async def _answer(request: OpenAiRequest, body: _Body) -> StoredResponse | None:
     """None unless the input ends with an answer. The task has all that comes before it."""
     items = [*content.each(body.items, "input")]
     item, at = items[-1] if items else ({}, "")
+    answer: Any
     match item:
         case {"type": "mcp_approval_response"}:
             if not isinstance(item.get("approve"), bool):

@@ -32,7 +32,7 @@ class StoredResponse:
     async def find(cls, request: OpenAiRequest, id: ResponseId | None) -> Self:
         """Raises `not-found` unless the task is the caller's."""
         try:
-            note = id and await TaskTurn(request, id.task).note()
+            note: Any = id and await TaskTurn(request, id.task).note()
         except Problem as problem:
             raise (not_found() if problem.status == 404 else problem) from None
         match note:
