@@ -77,7 +77,7 @@ class Terminal:
     def show(self, value: Any, one_line: bool = False) -> None:
         if sys.stdout.isatty():
             self._clear_bar()
-        with _until_the_reader_leaves():
+        with until_the_reader_leaves():
             if self._raw and isinstance(value, str):
                 _print_raw(value)
             elif one_line or self._as_json:
@@ -105,7 +105,7 @@ class Terminal:
     def show_line(self, item: Item, line: Callable[[Item], str]) -> None:
         if self._as_json:
             return self.show(item)
-        with _until_the_reader_leaves():
+        with until_the_reader_leaves():
             print(printable(line(item).rstrip()), flush=True)
 
     def note(self, text: str, event: str = "note") -> None:
@@ -159,7 +159,7 @@ class Terminal:
 
 
 @contextlib.contextmanager
-def _until_the_reader_leaves() -> Iterator[None]:
+def until_the_reader_leaves() -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:  # as after `| head`; leaving cancels the call
