@@ -20,6 +20,7 @@ from agentserve.core import meta
 from agentserve.core.calls import Call, Event, discard
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.dispatch.dispatcher import Dispatcher
+from agentserve.core.dispatch.failures import error_event
 from agentserve.core.dispatch.following import FollowedTask, FollowUps, owners_question
 from agentserve.core.dispatch.identity import Identity
 from agentserve.core.principals import Peer, owner_of
@@ -50,8 +51,8 @@ class MatrixChat:
         call = Call(self._skill.agent.key, self._skill.id, b"{}", {}, TRANSPORT, Peer(message.sender))
         try:
             await self._take(room, message, call)
-        except Problem as problem:
-            await room.reply(message, problem.detail)
+        except Exception as error:  # the room's other messages must still be read
+            await room.reply(message, error_event(call, error).value["detail"])
 
     async def _take(self, room: Room, message: ChatMessage, call: Call) -> None:
         refuse_stale(message.age)

@@ -106,6 +106,7 @@ def skill_entry(skill: CompiledSkill) -> dict[str, Any]:
         "scopes": sorted(skill.gate.scopes),
         "sunset": skill.sunset and skill.sunset.isoformat(),
         "chunks": signature.emits and signature.chunk and {"schema": signature.chunk.schema},
+        "chat": signature.message_name and {"parameter": signature.message_name},
         "inputStream": signature.input
         and {"parameter": signature.input_name, "schema": signature.input.schema},
     }

@@ -128,7 +128,7 @@ async def test_a_turn_outlives_its_server(run, screen, tmp_path):
     await ann.type("thanks\n", "Heard: refund|thanks")
 
 
-async def test_piped_lines(chat, tmp_path):
+async def test_piped_lines(chat, shell, uri, tmp_path):
     (tmp_path / "a.txt").write_text("abc")
     first = await chat("one\n\nweather\nrefund\nn\n", "--attach", tmp_path / "a.txt")
     assert (first.code, first.out) == (0, "Heard: one +a.txt=abc\nIt rains.\nOne moment.\nKept.\n")
@@ -146,12 +146,14 @@ async def test_piped_lines(chat, tmp_path):
     resumed = await chat("y\nend\n", *same, "--quiet")
     assert resumed.out == "One moment.\nRefunded.\nHeard: one|weather|refund|refund|end\n"
     assert resumed.err == "Refund it? [y/n] \n"
+    bare = await shell("chat", uri.removesuffix("/desk"), "--token", "ann", stdin=b"hi")
+    assert bare.out == "Heard: hi\n"
     pieces = (await chat("weather", "--json")).lines
     assert [piece["type"] for piece in pieces][2:] == ["tool-call", "tool-result", "text", "text", "file"]
 
 
 async def test_finding_the_skill_and_reading_any_reply(serve, shell, tmp_path):
-    desk, many = Agent("desk", default=True), Agent("many")
+    desk, many = Agent("desk"), Agent("many")
 
     @desk.skill
     @many.skill
@@ -169,8 +171,9 @@ async def test_finding_the_skill_and_reading_any_reply(serve, shell, tmp_path):
 
     desk.skill(talking.add)
     root = address_of(await serve([desk, many], no_grpc=True), "")
-    for path in ("", "desk", "desk/plain", "many/plain"):
-        assert (await shell("chat", root + path, stdin="a\u200db\u202e".encode())).out == "a\u200db\\u202e\n"
+    for path in ("desk", "desk/", "desk/plain", "many/plain"):
+        done = await shell("chat", root + path, stdin="a\u200db\u202e".encode())
+        assert done.out == "a\u200db\\u202e\n", done.err
     assert (await shell("chat", root + "many/emitting", stdin=b"hi")).out == "Once\n"
     assert "Name one of: plain, emitting, filing." in (await shell("chat", root + "many")).err
     assert "'add' is not a chat skill" in (await shell("chat", root + "desk/add")).err

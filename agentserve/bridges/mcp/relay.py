@@ -6,7 +6,7 @@ import contextlib
 import math
 from typing import Any
 
-from agentserve.bridges.mcp.conversations import implied_by
+from agentserve.bridges.mcp.conversations import NEW, implied_by
 from agentserve.bridges.mcp.request import McpRequest
 from agentserve.bridges.mcp.results import (
     Result,
@@ -85,6 +85,9 @@ class Relay:
             )
             problem = Problem.of("too-large", detail)
         result = self._reply(last, problem) if self.tool.is_chat else self._value(last, problem)
+        argument = self.tool.conversation_argument
+        if argument and problem and problem.code == "conflict" and "question" in problem.extensions:
+            result["content"][0]["text"] += f'\nTo leave that conversation, pass {argument}="{NEW}".'
         if problem is None and self.conversation is not None:
             name_conversation(result, self.tool, self.conversation, self.conversation != self._implied)
         return result

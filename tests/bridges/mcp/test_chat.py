@@ -83,6 +83,15 @@ async def test_strangers_share_nothing(serve, revision):
                 assert "No result gave that value" in refusal
 
 
+async def test_a_question_that_the_client_cannot_answer_does_not_trap_it(serve):
+    async with official(await serve(talking.make(task=True), mcp=True, no_tls=True), OLD) as client:
+        assert "input-required" in (await Model(client).say("refund"))[0]
+        blocked = await client.call_tool("chat", {"message": "hello"})
+        assert blocked.is_error
+        way_out = handle_in(blocked.content[0].text)
+        assert await Model(client, conversation=way_out).say("hello") == ["Heard: hello"]
+
+
 async def test_any_stateful_tool(serve):
     agent = talking.make()
 

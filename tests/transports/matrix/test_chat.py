@@ -1,12 +1,13 @@
 """People's messages to a chat skill, through a real Synapse."""
 
+import asyncio
 import uuid
 from urllib.parse import quote
 
 import httpx2
 import pytest
 
-from agentserve import Agent, Conversation, Message, SetupError
+from agentserve import Agent, Context, Conversation, Message, SetupError
 from agentserve.security.auth.matrix_senders import MatrixSender
 from agentserve.transports.matrix import events, rooms
 from tests.support import talking
@@ -102,6 +103,33 @@ async def test_a_message_from_before_a_question_does_not_answer_it(serve, room, 
         patch.setattr(events.ChatMessage, "age", 3600)
         assert "waits for an answer" in await room.say("yes")
     assert await room.say("no, too dear") == "Kept."
+
+
+@pytest.mark.slow
+async def test_replicas_answer_once_and_a_drain_posts_its_reply(serve, room):
+    began, go = asyncio.Event(), asyncio.Event()
+
+    async def chat(message: Message, talk: Conversation, ctx: Context) -> str:
+        if message.text == "ask":
+            return str(await ctx.ask("How many?", int) + 1)
+        began.set()
+        await go.wait()
+        return f"{len(talk.messages)} before"
+
+    old = await serve(Agent("desk", skills=[chat]), **room.settings, grace=60)
+    slow = await room.send("slow")
+    await began.wait()
+    await serve(Agent("desk", skills=[chat]), **room.settings)
+    stopping = asyncio.create_task(old.__aexit__(None, None, None))
+    await until(lambda: old.runtime.dispatcher.draining)
+    go.set()
+    await stopping
+    assert [reply["body"] for reply in await room.replies(slow, 1)] == ["0 before"]
+    await serve(Agent("desk", skills=[chat]), **room.settings)
+    assert await room.say("again") == "2 before"
+    assert await room.say("ask") == "How many? (a JSON integer)"
+    assert await room.say("41") == "42"
+    assert len(await room.replies()) == 4
 
 
 @pytest.mark.slow
