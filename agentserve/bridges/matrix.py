@@ -17,7 +17,7 @@ from agentserve.conversations.queue import TurnQueue
 from agentserve.conversations.record import key_of
 from agentserve.conversations.replies import Piece, Reply
 from agentserve.core import meta
-from agentserve.core.calls import Call, Event, discard
+from agentserve.core.calls import FINAL_EVENTS, Call, Event, discard
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.dispatch.failures import error_event
@@ -28,12 +28,14 @@ from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.core.values.schemas import admitted_types
 from agentserve.security.auth.matrix_senders import TRANSPORT, sender_of
+from agentserve.storage.contract import StoreError
 from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.repository import refusing_outages
 from agentserve.transports.matrix.events import ChatMessage
 from agentserve.transports.matrix.rooms import Room, refuse_stale
 
 STOP = "!stop"
+_LONGEST_DRAIN = 24 * 3600.0
 
 
 class MatrixChat:
@@ -65,14 +67,15 @@ class MatrixChat:
                 await task.cancel()
             await room.reply(message, "Stopped." if turns else "There is nothing to stop.")
         elif turns and (answered := await self._answer(turns[0], message, text)):
-            room.replies.spawn(_Follower(room, message, turns[0], answered).run())
+            room.replies.spawn(_Follower(self._engine, room, message, turns[0], answered).run())
         else:
             call.meta = {meta.CONVERSATION: conversation, "prefer": "respond-async"}
             call.payload = jsontext.dumps({self._skill.signature.message_name: text})
             event = await self._dispatcher.dispatch(call, discard)
             if event.problem is not None:
                 raise event.problem
-            room.replies.spawn(_Follower(room, message, self._task(call, event.value["id"]), None).run())
+            task = self._task(call, event.value["id"])
+            room.replies.spawn(_Follower(self._engine, room, message, task, None).run())
 
     async def _conversation_id(self, room: Room, message: ChatMessage) -> str:
         """The whole room knows a thread's id, and a turn's anonymous child would answer to whoever has ours."""
@@ -118,7 +121,11 @@ class MatrixChat:
 class _Follower:
     """Posts what a turn says from its start, or from the question `answered`, up to its end or its next question."""
 
-    def __init__(self, room: Room, message: ChatMessage, task: FollowedTask, answered: str | None) -> None:
+    def __init__(
+        self, engine: TaskEngine, room: Room, message: ChatMessage, task: FollowedTask, answered: str | None
+    ) -> None:
+        self._engine = engine
+        self._seen = 0
         self._room = room
         self._message = message
         self._task = task
@@ -129,15 +136,32 @@ class _Follower:
 
     async def run(self) -> None:
         last = await self._task.watch(self._emit)
+        if last.seq is None and self._question is None and self._room.dispatcher.draining:
+            with contextlib.suppress(Problem, StoreError):
+                last = await self._see_out() or last
         if self._question is not None:
             await self._post(_prompt(self._question))
         elif last.problem is None:
             self._reply.finish(last.data)
             await self._post()
         elif last.seq is None:  # only the watch has ended
-            await self._post(f"{last.problem.detail} The turn goes on, but its reply cannot be posted here.")
+            await self._post(f"The turn goes on, but its reply cannot be posted here ({last.problem.code}).")
         else:
             await self._post("" if last.problem.code == "cancelled" else last.problem.detail)
+
+    async def _see_out(self) -> Event | None:
+        """A drain ends a watch, but lets a turn that is running here finish. Gives its last event, if it does."""
+        repository, attempts = self._engine.repository, self._engine.worker.attempts
+        task = await repository.wait_until(
+            self._task.id,
+            lambda now: now.needs_caller or now.status == "queued" or now.id not in attempts,
+            _LONGEST_DRAIN,
+        )
+        async for logged in repository.log(self._task.id, self._seen, task.seq if task else 0):
+            if logged.kind in FINAL_EVENTS:
+                return logged.event()
+            await self._emit(logged.event())
+        return None
 
     async def _emit(self, event: Event) -> None:
         if event.kind == "chunk":
@@ -149,6 +173,7 @@ class _Follower:
             self._reply.add(jsontext.dumps(" [The rest outgrew the task's log (max_task_log).]"))
         elif event.kind == "ask":
             await self._note_question(event.value)
+        self._seen = event.seq or self._seen
 
     async def _note_question(self, asked: Any) -> None:
         if asked["id"] == self._answered:
