@@ -67,6 +67,8 @@ class Following(Service):
                     await call.send(event)
                 if transcript.ended or not call.live:
                     return Event("result")
+                if call.stopped is not None:  # by its own reader, which has stalled
+                    raise call.stopped
                 if self._is_elsewhere(task):
                     raise unavailable("The server is shutting down. The turn goes on: resume its stream.")
 

@@ -3,11 +3,14 @@
 import asyncio
 import json
 import sys
+from collections.abc import AsyncIterator
 
 import pytest
+from ag_ui.core import RunAgentInput
 
 from agentserve import Agent, Message, skill
 from agentserve.bridges.chat import events
+from agentserve.bridges.chat.ag_ui.encoder import Encoder as AgUiEncoder
 from agentserve.bridges.chat.vercel.chunks import Encoder
 from agentserve.core.problems import MissingExtra
 from tests.support import chat_app
@@ -103,8 +106,8 @@ async def test_a_client_s_history_begins_a_conversation_and_never_adds_to_one(fr
     assert "planted" not in (await client.get(f"/-/conversations/{ID}/messages")).text
 
 
-async def test_an_approval_counts_only_for_its_own_conversation_and_caller(front, protocol):
-    client, asking = await front(), [protocol.message("refund", "1")]
+async def test_an_approval_counts_only_for_its_own_conversation_and_caller(front, protocol, store_url):
+    client, asking = await front(store=store_url), [protocol.message("refund", "1")]
 
     async def ask(id, key):
         return protocol.question(
@@ -233,6 +236,31 @@ async def test_a_drain_sees_out_a_turn_that_it_is_finishing(front, protocol, tmp
         await response.aread()
     await closing
     assert text_in(response) == "First half. Second half."
+
+
+async def test_a_reader_that_stalls_is_dropped(front, protocol):
+    @skill
+    async def flood(message: Message) -> AsyncIterator[str]:
+        for _ in range(100):
+            yield "x" * 150_000
+        await asyncio.Event().wait()
+
+    client = await front(Agent("helper", skills=[flood]), stall_timeout=0.2, max_task_log=2**25)
+    ended = []
+    client.server.runtime.dispatcher.observers.append(lambda call, event: ended.append(call.op))
+    body = protocol.body([protocol.message("hi", "1")])
+    async with client.stream("POST", f"/-/{protocol.name}/helper", json=body):
+        await until(lambda: "task.chat.follow" in ended)
+
+
+def test_ag_ui_voids_a_reply_s_text_reasoning_and_files():
+    said = [AgUi().message("hi", "1")]
+    encode = AgUiEncoder(RunAgentInput.model_validate(AgUi().body(said)))
+    file = {"type": "file", "id": "f", "file": {"data": "", "media_type": "a/b", "name": None}}
+    happened = [events.TextStart("reasoning", "r"), events.WholePart(file), events.Restarted()]
+    *_, snapshot, void = events_in(b"".join(data for event in happened for data in encode(event)).decode())
+    assert snapshot["messages"] == [*said, {"id": "r", "role": "reasoning", "content": ""}]
+    assert (void["messageId"], void["activityType"]) == ("f", "void")
 
 
 async def test_a_page_that_sends_only_its_last_message_can_answer(web):
