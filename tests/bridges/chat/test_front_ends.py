@@ -14,6 +14,7 @@ from agentserve.bridges.chat.ag_ui.encoder import Encoder as AgUiEncoder
 from agentserve.bridges.chat.vercel.chunks import Encoder
 from agentserve.core.problems import MissingExtra
 from tests.support import chat_app
+from tests.support.processes import FREE_PORTS, ROOT, ServerProcess
 from tests.support.waiting import until
 
 ID = "0123456789abcdef"
@@ -301,3 +302,12 @@ async def test_a_flag_without_its_extra_names_it(serve, monkeypatch):
     monkeypatch.setitem(sys.modules, "ag_ui", None)
     with pytest.raises(MissingExtra, match="--ag-ui needs the ag-ui extra"):
         await serve(chat_app.agents(), ag_ui=True)
+
+
+def test_dev_turns_the_front_ends_on(tmp_path):
+    server = ServerProcess(["dev", ROOT / "examples" / "support.py", *FREE_PORTS], tmp_path)
+    try:
+        banner = server.ready().stderr
+    finally:
+        server.kill()
+    assert [route for route in ("/-/ag-ui/", "/-/vercel/", "/-/openai/v1") if route not in banner] == []
