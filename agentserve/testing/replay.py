@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ _REMEDY = (
 )
 # A step may give another value each time, and so a difference between two runs proves nothing by itself.
 _CONFIRMATIONS = 5
+_MADE_ID = re.compile(r"[0-9a-f]{24}(-[0-9a-f]{8})?")
 _KINDS = {
     "step": "step {}",
     "ask": "the question {}",
@@ -61,10 +63,10 @@ async def check_replay(runtime: Runtime, scenario: Scenario) -> Any:
     varies = False
     for point in range(1, len(straight.points) + 1):
         run = await _Run(runtime, point).go(scenario)
-        if run.trace != straight.trace and not varies:
+        if run.compared != straight.compared and not varies:
             for _ in range(_CONFIRMATIONS):
-                varies = varies or (await _Run(runtime, None).go(scenario)).trace != straight.trace
-                varies = varies or (await _Run(runtime, point).go(scenario)).trace != run.trace
+                varies = varies or (await _Run(runtime, None).go(scenario)).compared != straight.compared
+                varies = varies or (await _Run(runtime, point).go(scenario)).compared != run.compared
             if not varies:
                 raise run.fault(_difference(straight.trace, run.trace))
     return straight.outcome
@@ -119,6 +121,9 @@ class _Run:
                     chunks.append(last)
         usage = (await task.get())["usage"]
         self.trace = _Trace(sorted(self._steps.values()), chunks, _comparable(last), usage)
+        self.compared: object = self.trace
+        if self._attempts and (skill := self._attempts[0].attempt.call.target) is not None and skill.stateful:
+            self.compared = sorted(map(_without_ids, self.trace.steps)), _without_ids(self.trace[1:])
 
     async def _result(self, task: TaskHandle) -> Any:
         both = [asyncio.create_task(task.result()), asyncio.create_task(self._driver.run())]
@@ -195,6 +200,11 @@ def _comparable(outcome: Any) -> Any:
     if isinstance(outcome, Problem):
         return f"{outcome.status} {outcome.code}" if "request_id" in outcome.extensions else str(outcome)
     return outcome
+
+
+def _without_ids(value: Any) -> str:
+    """Each task gives its messages and parts ids of its own."""
+    return _MADE_ID.sub("", repr(value))
 
 
 def _difference(straight: _Trace, other: _Trace) -> str:

@@ -1,6 +1,7 @@
 """Chat skills: their messages, their replies, and what a front end may ask of a turn."""
 
 import asyncio
+import contextlib
 import json
 from collections.abc import AsyncIterator, Iterator
 
@@ -322,3 +323,19 @@ async def test_a_turn_reads_only_its_history_and_writes_only_what_is_new(talker,
     assert read == [(26, 4)]
     assert [item.seq for each in written for item in each.append] == [31, 32]
     assert not any("state" in each.entries for each in written)
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+async def test_check_replay_sees_past_the_ids_of_each_run(talker, faulty):
+    done = set()
+
+    @skill(task=True, resume=True)
+    async def chat(message: Message, ctx: Context) -> AsyncIterator[str | Part]:
+        seen_before = ctx.task_id in done
+        done.add(ctx.task_id)
+        yield (call := await ctx.step("model", lambda: ToolCall(name="look")))
+        yield ToolResult(call=call.id, value=await ctx.step("look", lambda: faulty and seen_before))
+
+    checking = (await talker(chat)).client.check_replay("chat", {"message": "Hi."})
+    with pytest.raises(AssertionError, match="interrupted") if faulty else contextlib.nullcontext():
+        await checking

@@ -9,7 +9,7 @@ import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
 import agentserve
-from agentserve import Client, TaskHandle, TokenSource, testing
+from agentserve import Client, TaskHandle, TokenSource, messages, testing
 from agentserve.cli import output
 from agentserve.cli.commands import health, validate
 from agentserve.client.options import Options
@@ -24,7 +24,7 @@ from tests.surface import commands, names, snapshot, wire
 from tests.surface.__main__ import record
 from tests.surface.reading import read_surface
 
-PUBLIC = {"agentserve": agentserve.__all__, "agentserve.testing": testing.__all__}
+PUBLIC = {module.__name__: module.__all__ for module in (agentserve, messages, testing)}
 STUBS = "agentserve.transports.grpc.agent_pb2"
 
 
