@@ -17,18 +17,21 @@ EXTRAS = {name: needs for name, needs in DECLARED.items() if name != "all"}
 PLAIN_INSTALL = """
 import sys
 sys.modules.update(dict.fromkeys(
-    "a2a docket huggingface_hub mcp nio numpy onnxruntime redis tokenizers "
+    "a2a ag_ui docket huggingface_hub mcp nio numpy onnxruntime openai redis tokenizers "
     "opentelemetry.exporter opentelemetry.sdk".split()
 ))
 from agentserve.cli import main
 main()
 """
 RUN = ["run", str(ROOT / "examples/hello.py"), *FREE_PORTS]
+CHAT = ["run", str(ROOT / "examples/support.py"), *FREE_PORTS]
 MATRIX = ["--matrix", "http://{closed}", "--matrix-token", "token"]
 USES = {
     "redis": [[*RUN, "--store", "redis://{closed}"]],
     "mcp": [[*RUN, "--mcp"], ["mcp", RUN[1]]],
     "a2a": [[*RUN, "--a2a"]],
+    "openai": [[*CHAT, "--openai"]],
+    "ag-ui": [[*CHAT, "--ag-ui"]],
     "otel": [RUN],
     "registry": [["registry", *FREE_PORTS, "--embedding-model", "./model"]],
     "matrix": [

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import sys
 from collections.abc import AsyncIterator
 
 import pytest
@@ -12,7 +11,6 @@ from agentserve import Agent, Message, skill
 from agentserve.bridges.chat import events
 from agentserve.bridges.chat.ag_ui.encoder import Encoder as AgUiEncoder
 from agentserve.bridges.chat.vercel.chunks import Encoder
-from agentserve.core.problems import MissingExtra
 from tests.support import chat_app
 from tests.support.processes import FREE_PORTS, ROOT, ServerProcess
 from tests.support.waiting import until
@@ -294,14 +292,6 @@ def test_a_rerun_does_not_repeat_what_the_page_cannot_drop(rerun, shown):
     names = [chunk.get("delta", chunk["type"]) for chunk in chunks]
     assert [name for name in names[3:-2] if not name.startswith("text-")] == shown
     assert (names[2], names.count("text-start"), names.count("text-end")) == ("reset-step", 1, 1)
-
-
-async def test_a_flag_without_its_extra_names_it(serve, monkeypatch):
-    for name in [name for name in sys.modules if name.startswith("agentserve.bridges.chat.ag_ui")]:
-        monkeypatch.delitem(sys.modules, name)
-    monkeypatch.setitem(sys.modules, "ag_ui", None)
-    with pytest.raises(MissingExtra, match="--ag-ui needs the ag-ui extra"):
-        await serve(chat_app.agents(), ag_ui=True)
 
 
 def test_dev_turns_the_front_ends_on(tmp_path):
