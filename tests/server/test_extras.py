@@ -63,4 +63,4 @@ def test_a_feature_without_its_extra_says_what_to_install(extra, arguments, tmp_
 
 def test_the_advice_and_the_all_extra_follow_the_declared_extras():
     assert REQUIREMENTS == EXTRAS
-    assert set(re.findall(r"\w+", *DECLARED["all"])) == {"agentserve", *EXTRAS}
+    assert set(re.findall(r"[\w-]+", *DECLARED["all"])) == {"agentserve", *EXTRAS}
