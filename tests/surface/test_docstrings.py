@@ -4,17 +4,21 @@ import functools
 import inspect
 
 import agentserve
-from agentserve import testing
+from agentserve import messages, testing
 from tests.surface import names, snapshot
 
 ROUTINES = (property, functools.cached_property, classmethod, staticmethod)
 
 
 def undocumented():
-    exported = {name: getattr(module, name) for module in (agentserve, testing) for name in module.__all__}
+    exported = {
+        name: getattr(module, name) for module in (agentserve, messages, testing) for name in module.__all__
+    }
     owners = exported | names.RETURNED
     for label, kind in snapshot.load().items():
-        name, *parts = label.removeprefix("python ").removeprefix("testing.").split(" > ")
+        name, *parts = (
+            label.removeprefix("python ").removeprefix("testing.").removeprefix("messages.").split(" > ")
+        )
         if not label.startswith("python ") or kind == "type alias" or len(parts) > 1:
             continue
         found = inspect.getattr_static(owners[name], parts[0], None) if parts else owners[name]
