@@ -327,3 +327,14 @@ async def test_the_local_user_erases_what_anonymous_calls_stored(serve):
 async def test_anonymous_callers_cannot_erase_each_other(serve):
     async with http_client(await serve(Agent("shop", skills=[note]), no_tls=True)) as web:
         assert "not one person" in (await web.delete("/-/me")).json()["detail"]
+
+
+@pytest.mark.raw_frames
+async def test_on_every_transport(wire_to):
+    wire = await wire_to(
+        Agent("sample", skills=[note]), auth=lambda meta: meta.bearer and Principal(meta.bearer)
+    )
+    await wire.result("note", {"text": "hi"}, meta=(ann := {"authorization": "Bearer ann"}))
+    assert await left(wire.server.runtime.store) == ["conversation", "memory"]
+    assert await wire.result(op="caller.erase", meta=ann) is None
+    assert await left(wire.server.runtime.store) == []
