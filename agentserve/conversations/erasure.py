@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from time import monotonic
 from typing import NamedTuple
@@ -29,6 +29,7 @@ from agentserve.tasks.schedules import record as schedules
 
 _PAGE = 32  # few, as an idempotency record may hold a whole stream
 _BATCH = 256  # erased at once, so that they share a flush to disk
+_STOPPED_AT_ONCE = 32  # few, so that none spends its time for clean-up waiting for the others
 
 
 class _Kind(NamedTuple):
@@ -88,16 +89,15 @@ class Erasure:
             raise unavailable(detail, erased=self._erased) from None
 
     async def _stop_tasks(self) -> None:
-        """Before the mark, since clean-up may need a child. Parents first, or they would react to a child's end."""
-        unfinished = [
-            (task.depth, task.id)
-            async for record in self._owned(self._tasks)
-            if not (task := Task.decode(record.body)).over
-        ]
-        # The newest first within a depth, so that a task which ends makes no room for another to begin.
-        unfinished.sort(key=lambda pair: pair[0])
-        for _, group in itertools.groupby(unfinished, key=lambda pair: pair[0]):
-            await self._erase(self._tasks, [task_id for _, task_id in group])
+        """Before the mark, since clean-up may need a child."""
+        unfinished: defaultdict[tuple[int, int], list[str]] = defaultdict(list)
+        async for record in self._owned(self._tasks):
+            if not (task := Task.decode(record.body)).over:
+                unfinished[_stopping_order(task)].append(task.id)
+        at_once = min(_STOPPED_AT_ONCE, self._engine.policy.task_concurrency)
+        for _, ids in sorted(unfinished.items()):
+            for start in range(0, len(ids), at_once):
+                await self._erase(self._tasks, ids[start : start + at_once])
 
     async def _mark(self) -> None:
         for owner in self._owners - {ANONYMOUS}:
@@ -123,11 +123,9 @@ class Erasure:
                 await self._store.write(Write(Record(kind.name, record_id, 0, b""), ANY, delete=True))
             self._erased[kind.plural] += 1
 
-        for start in range(0, len(ids), _BATCH):
-            batch = map(erase, ids[start : start + _BATCH])
-            for outcome in await asyncio.gather(*batch, return_exceptions=True):
-                if outcome is not None:
-                    raise outcome
+        for outcome in await asyncio.gather(*map(erase, ids), return_exceptions=True):
+            if outcome is not None:
+                raise outcome
 
     async def _erase_task(self, task_id: str) -> None:
         if (task := await self._engine.repository.load(task_id)) is not None:
@@ -161,6 +159,14 @@ class Erasure:
     def _proves(self, owner: str, gate: Gate | None) -> bool:
         """The skill's scopes do not matter: an owner who has lost them may still erase."""
         return owner == ANONYMOUS or Owned(None, owner, gate).proven(self._known) is not None
+
+
+def _stopping_order(task: Task) -> tuple[int, int]:
+    """Parents first, or they would react to a child's end.
+
+    Then those that have not begun, so that none does; those that hold a slot; and those whose clean-up needs one.
+    """
+    return task.depth, 1 if task.lease is not None else 2 if task.suspended or task.finished else 0
 
 
 def _skill_of_task(record: Record) -> SkillName:

@@ -93,3 +93,12 @@ async def test_schedules(as_, uri):
     assert len((await as_("olga", "schedules", "list", uri, "--owner", "*", "--json")).lines) == 2
     assert "exactly one of --cron" in (await as_(*create)).err
     assert "not valid" in (await as_(*create, "--cron", "soon")).err
+
+
+async def test_erasing_needs_a_yes(as_, uri, server, make_client):
+    client = await make_client(server, token="ann")
+    await client.submit(f"{uri}/refund")
+    assert "Add --yes" in (await as_("ann", "erase", uri)).err
+    assert [task async for task in client.tasks(uri)]
+    await as_("ann", "erase", uri, "--yes")
+    assert not [task async for task in client.tasks(uri)]

@@ -241,6 +241,30 @@ async def test_a_parked_task_cleans_up_with_a_child_and_its_retry_and_children_g
     assert (done, await left((await ann.runtime()).store)) == (["released"], [])
 
 
+async def test_running_tasks_make_room_for_clean_up_and_queued_ones_never_begin(talker):
+    done = []
+
+    @skill(task=True, resume=True)
+    async def asking(ctx: Context) -> None:
+        try:
+            await ctx.ask("Well?")
+        finally:
+            await ctx.step("undo", done.append, "undone")
+
+    @skill(task=True)
+    async def busy() -> None:
+        done.append("began")
+        await asyncio.Event().wait()
+
+    ann = await talker(asking, busy, task_concurrency=1)
+    await ann.parked(await ann.submit("asking"))
+    for _ in range(3):
+        await ann.submit("busy")
+    await until(lambda: done)
+    await ann.client.erase_me("shop", principal=ALICE)
+    assert done == ["began", "undone"]
+
+
 async def test_only_what_the_caller_is_proven_to_own_also_without_scopes_or_features(talker):
     def staff(meta):
         return {"staff": Principal("ann", ["use"]), "demoted": Principal("ann")}.get(meta.bearer)
