@@ -148,6 +148,18 @@ async def test_a_call_and_a_task_belong_to_their_sender(start, join, sample, pro
     assert (await call.last())["data"] == "released"
 
 
+async def test_a_sender_has_its_own_memory_and_erases_it(start, join):
+    async def count(ctx: Context) -> int:
+        await ctx.memory.set("n", n := await ctx.memory.get("n", 0) + 1)
+        return n
+
+    await start(Agent("sample", skills=[count]))
+    alice, bob, keyed = await join(), await join("bob"), {"idempotency-key": "k"}
+    assert [await alice.result(), await alice.result(meta=keyed), await bob.result()] == [1, 2, 1]
+    await alice.result(op="caller.erase", agent=None)
+    assert [await alice.result(meta=keyed), await bob.result()] == [1, 2]
+
+
 async def test_the_homeserver_s_word_can_authenticate(start, join):
     async def whoami(ctx: Context) -> str:
         return ctx.principal.subject
