@@ -10,6 +10,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from agentserve.adapters.serving import chat as chat
+    from agentserve.adapters.serving import durable as durable
     from agentserve.bridges.mcp.asking.answers import ModelReply as ModelReply
     from agentserve.bridges.mcp.asking.answers import Root as Root
     from agentserve.bridges.mcp.asking.answers import Roots as Roots
@@ -80,6 +82,7 @@ if TYPE_CHECKING:
 
 # Loaded on first use, so that defining skills imports no network library.
 _HOMES = {
+    "adapters.serving": ["chat", "durable"],
     "bridges.mcp.asking.answers": ["ModelReply", "Root", "Roots"],
     "client.calls.handles": ["TaskHandle"],
     "client.client": ["Client"],

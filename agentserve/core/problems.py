@@ -19,6 +19,9 @@ REQUIREMENTS = {
     "matrix": ["aiohttp>=3.10", "matrix-nio>=0.26,<0.27"],
     "openai": ["openai>=3.76,<4"],
     "ag-ui": ["ag-ui-protocol>=1.0,<2"],
+    "pydantic-ai": ["pydantic-ai-slim>=2.84,<3"],
+    "langgraph": ["langchain-core>=1.9,<2", "langgraph>=1.3,<2"],
+    "openai-agents": ["openai-agents>=0.30,<0.31"],
 }
 TYPE_PREFIX = "urn:agentserve:problem:"
 

@@ -6,15 +6,17 @@ import functools
 import importlib
 import inspect
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
+from agentserve.adapters.frameworks import KINDS, is_framework_agent
 from agentserve.core.definition.agents import Agent
 from agentserve.core.definition.callables import name_of
 from agentserve.core.definition.catalog import as_agents
 from agentserve.core.definition.option_rules import agent_name_from
 from agentserve.core.definition.skills import marked_members, options_of
-from agentserve.core.problems import SetupError, suggestion
+from agentserve.core.problems import SetupError, quoted, suggestion
 from agentserve.server.imported_files import report_imports
 from agentserve.server.importing import INIT, SOURCE_FOLDER, import_file, load_once, search_first, search_last
 
@@ -57,6 +59,8 @@ def _find_agents(module: ModuleType, name: str) -> list[Agent]:
     if marked:
         summary = (module.__doc__ or "").strip().partition("\n\n")[0]
         return [Agent(name, skills=marked, description=summary or None)]
+    if is_framework_agent(found := getattr(module, "agent", None)):
+        return _agents_in(found, name)
     raise SetupError(
         f"{module.__name__} has no `agents`, no `agent` and no @skill functions. "
         "Decorate a function with @skill, or name the agent as in app:my_agent."
@@ -69,8 +73,17 @@ def _is_own_function(value: object, module: ModuleType) -> bool:
 
 
 def _agents_in(found: object, name: str) -> list[Agent]:
+    if is_framework_agent(found):
+        from agentserve.adapters.serving import chat
+
+        found = chat(found)
     if options_of(found) is not None:
         return [Agent(name, skills=[found])]
+    if not (callable(found) or isinstance(found, Agent | Sequence)):
+        raise SetupError(
+            f"Expected an Agent, a list of them, a function that returns either, a skill, {KINDS}, "
+            f"but got {quoted(found)}."
+        )
     try:
         return as_agents(found)  # type: ignore[arg-type]
     except SetupError:

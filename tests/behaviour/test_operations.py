@@ -76,7 +76,7 @@ _KEY = {"kty": "OKP", "crv": "Ed25519", "x": "11qYAYKxCrfVS_7TyWQHOg7hcvPapiMlrw
 async def test_no_operation_tells_a_stranger_anything(wire_to, stack):
     runs = []
 
-    async def classified(talk: Conversation) -> str:
+    async def classified(message: Message, talk: Conversation) -> str:
         talk.add(Message.of("classified"))
         runs.append("ran")
         return "done"
@@ -84,6 +84,7 @@ async def test_no_operation_tells_a_stranger_anything(wire_to, stack):
     tokens = JWT(issuer="https://issuer.example", audience="sample", jwks={"keys": [_KEY]})
     hidden = Agent("sample", description="classified", skills=[classified], private=True)
     features = {"mcp": True, "a2a": True, "console": True, "admin_key": "admin", "embedding_model": "off"}
+    features |= {"openai": True, "ag_ui": True, "vercel": True}
     wire = await wire_to([hidden, *registry_agents()], auth=[tokens, by_name], **features)
     web = await stack.enter_async_context(http_client(wire.server))
     record = {
@@ -93,7 +94,7 @@ async def test_no_operation_tells_a_stranger_anything(wire_to, stack):
         "endpoint": wire.server.addresses.http,
     }
     assert (await web.post("/agents", json=record, headers={"x-api-key": "admin"})).status_code == 201
-    accepted = await web.post("/sample", headers=ANN | {"prefer": "respond-async"})
+    accepted = await web.post("/sample", json={"message": "Hi."}, headers=ANN | {"prefer": "respond-async"})
     task, conversation = accepted.json()["id"], accepted.headers["x-conversation-id"]
     assert (await web.get(f"/tasks/{task}", headers=ANN | {"prefer": "wait=20"})).json()["result"] == "done"
 
@@ -111,6 +112,7 @@ async def test_no_operation_tells_a_stranger_anything(wire_to, stack):
         operands |= {"entry": "listed"} if op in ("agents.get", "agents.invoke", "agents.delete") else {}
         operands |= {"entry": "listed", "items": [{}]} if op == "agents.batch" else {}
         operands |= {"conversation": conversation} if op.startswith("conversation.") else {}
+        operands |= {"message": "m"} if op == "conversation.chat.task" else {}
         last = await wire.call(op=op, **operands)
         assert "classified" not in str(last) and task not in str(last), op
         if op.startswith("task.a2a."):

@@ -1,0 +1,50 @@
+"""`chat` and `durable`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, Unpack, cast
+
+from agentserve.adapters.frameworks import adapter_for
+from agentserve.core.context import Context
+from agentserve.core.conversation import Conversation
+from agentserve.core.definition.skills import SkillOptions, skill
+from agentserve.core.messages import Message, Part
+from agentserve.core.problems import DefinitionError
+
+A = TypeVar("A")
+
+
+def durable(agent: A, *, emit: bool = False) -> A:
+    """A copy of a framework's agent, with that framework's own API, for use inside a skill.
+
+    Each model call and tool call is a step, usage is reported, and the framework's approvals and interrupts are
+    asked of the caller. With `emit`, its text, reasoning and tool calls are also sent as the skill's chunks.
+    Raises DefinitionError for an object of no framework that we know.
+    """
+    return cast(A, adapter_for(agent, "durable").durable(agent, emit))
+
+
+def chat(
+    agent: object, *, context: Callable[[Context], Any] | None = None, **options: Unpack[SkillOptions]
+) -> Callable[..., Any]:
+    """A resumable chat skill, with the id `chat`, that a framework's agent answers. Takes `@skill`'s options.
+
+    `context`, which may be async, gives the framework's dependencies or context for each run.
+    Raises DefinitionError for an object of no framework that we know.
+    """
+    adapter = adapter_for(agent, "chat")
+    if context is not None and not callable(context):
+        raise DefinitionError("context= is a function of ctx, as in context=lambda ctx: Deps(ctx.principal).")
+    speaking = adapter.durable(agent, True)
+
+    async def answer(message: Message, talk: Conversation, ctx: Context) -> Any:
+        given = context(ctx) if context else None
+        given = await given if inspect.isawaitable(given) else given
+        return await adapter.reply(speaking, talk.messages, message, given)
+
+    answer.__doc__ = adapter.description(agent) or "Talk with the agent."
+    answer.__annotations__["return"] = adapter.result_type(agent)
+    usual: SkillOptions = {"id": "chat", "task": True, "resume": True, "chunks": str | Part}
+    return skill(answer, **usual | options)
