@@ -59,24 +59,22 @@ async def test_rows_that_moved_between_pages_leave_no_copy_while_others_write(op
     assert store._read("PRAGMA integrity_check") == [("ok",)]
 
 
-async def test_cached_pages_do_not_bring_copies_back(opened, tmp_path):
-    for own in (True, False):
-        store, chance = await opened(), random.Random(2)
-        purger = store if own else await opened()
+@pytest.mark.parametrize("own", [True, False])
+async def test_cached_pages_do_not_bring_copies_back(opened, tmp_path, own):
+    store, chance = await opened(), random.Random(2)
+    purger = store if own else await opened()
 
-        def put(number, chance=chance):
-            body = (b"SECRET" if number % 2 else b"public") + b"x" * chance.randint(50, 600)
-            return Write(Record("note", str(number), 1, body), ANY)
+    def put(number):
+        body = (b"SECRET" if number % 2 else b"public") + b"x" * chance.randint(50, 600)
+        return Write(Record("note", str(number), 1, body), ANY)
 
-        await store.write(*map(put, range(3000)))
-        await store.write(*map(put, chance.sample(range(3000), 3000)))
-        await store.write(*(put(n)._replace(delete=True) for n in range(2999, 0, -2)))
-        kept = [record._replace(revision=2) async for record in store.scan("note")]
-        assert await purger._writer.write(
-            lambda db: remnants.clear_slice(db, tmp_path / "tasks.db", 0), "purges"
-        )
-        await store.write(*(Write(record, ANY) for record in kept))
-        assert remnants.empty_wal(store.path) and not copies(tmp_path)
+    await store.write(*map(put, range(3000)))
+    await store.write(*map(put, chance.sample(range(3000), 3000)))
+    await store.write(*(put(n)._replace(delete=True) for n in range(2999, 0, -2)))
+    kept = [record._replace(revision=2) async for record in store.scan("note")]
+    assert await purger._writer.write(lambda db: remnants.clear_slice(db, tmp_path / "tasks.db", 0), "purges")
+    await store.write(*(Write(record, ANY) for record in kept))
+    assert remnants.empty_wal(store.path) and not copies(tmp_path)
 
 
 async def test_what_has_expired_goes_too_and_a_long_reader_is_named(opened, tmp_path, monkeypatch):
