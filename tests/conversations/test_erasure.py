@@ -251,16 +251,19 @@ async def test_running_tasks_make_room_for_clean_up_and_queued_ones_never_begin(
         finally:
             await ctx.step("undo", done.append, "undone")
 
-    @skill(task=True)
-    async def busy() -> None:
+    @skill(task=True, resume=True)
+    async def busy(ctx: Context, ask: bool = False) -> None:
+        if ask:
+            await ctx.ask("Now?")
         done.append("began")
         await asyncio.Event().wait()
 
     ann = await talker(asking, busy, task_concurrency=1)
+    await ann.parked(oldest := await ann.submit("busy", {"ask": True}))
     await ann.parked(await ann.submit("asking"))
-    for _ in range(3):
-        await ann.submit("busy")
+    await oldest.answer("yes")
     await until(lambda: done)
+    await ann.submit("busy")
     await ann.client.erase_me("shop", principal=ALICE)
     assert done == ["began", "undone"]
 
