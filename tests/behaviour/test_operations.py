@@ -67,7 +67,7 @@ async def test_a_document_that_is_text_arrives_as_text(wire_to):
 # What anyone may have from a guarded server, whether that is a result or a "not found".
 OPEN = {
     *("agents", "agents.list", "agents.get", "agents.search", "agents.batch", "agent-exchange"),
-    *("jwks", "resource-metadata", "webfinger", "mcp.tools"),
+    *("jwks", "resource-metadata", "webfinger", "mcp.tools", "openai.models"),
 }
 _KEY = {"kty": "OKP", "crv": "Ed25519", "x": "11qYAYKxCrfVS_7TyWQHOg7hcvPapiMlrwIaaPcHURo"}  # RFC 8037's
 
