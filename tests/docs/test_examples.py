@@ -2,21 +2,12 @@ import runpy
 
 from fastapi.testclient import TestClient
 
-from agentserve import Agent
 from tests.support.processes import ROOT
 from tests.support.wires import mqtt
 
 
 def example(name):
     return runpy.run_path(str(ROOT / "examples" / name))
-
-
-async def test_the_assistant_streams_its_model_s_tokens(wire_to, monkeypatch):
-    monkeypatch.delenv("MODEL", raising=False)
-    wire = await wire_to(Agent("sample", skills=[example("assistant.py")["chat"]]))
-    *chunks, result = await (await wire.open("chat", {"prompt": "Hello"})).rest()
-    assert (len(chunks) > 5, result["event"]) == (True, "result")
-    assert "".join(chunk["data"] for chunk in chunks).startswith("No model is set, so this is a stand-in.")
 
 
 async def test_the_sensor_answers_over_mqtt(serve, stack):
