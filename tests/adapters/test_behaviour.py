@@ -1,0 +1,379 @@
+"""What `chat` and `durable` do, in the same words for every framework. Choose one with `-k langgraph`."""
+
+import asyncio
+import base64
+import json
+
+import pytest
+
+from agentserve import Agent, Context, Image, Message, Problem, chat, durable, skill
+from agentserve.messages import FilePart, Part
+from agentserve.testing import TestClient
+from tests.support.framework_agents import APIS, INSTRUCTIONS, Account, Report
+from tests.support.model_server import MODEL, PRIVATE, REPORT, STORY, STORY_SO_FAR, USAGE
+from tests.support.waiting import until
+
+BOTH_APIS = pytest.mark.parametrize("api", APIS)
+FORECAST = [("call", "forecast", {"city": "Oslo"}), ("succeeded", "rain in Oslo")]
+REFUND = [("call", "refund", {"order": "A1"}), ("succeeded", "refunded A1")]
+WEATHER = ["Let me look. ", *FORECAST, "Results: rain in Oslo"]
+WEATHER_AND_REFUND = ["Let me look. ", *FORECAST, *REFUND, "Results: rain in Oslo; refunded A1"]
+
+
+class Desk:
+    """Talks as Ann, in one conversation."""
+
+    def __init__(self, client):
+        self.client = client
+
+    async def begin(self, message, **options):
+        return await self.client.submit("chat", {"message": message}, **options)
+
+    async def say(self, message, **options):
+        return await (await self.begin(message, **options)).result()
+
+    async def stored(self):
+        return await self.client.messages("desk", "c")
+
+    async def reply(self):
+        return outline((await self.stored())[-1]["parts"])
+
+    async def parked(self, task):
+        """Its question, once it has left memory."""
+
+        async def is_parked():
+            record = await (await self.client._host.runtime()).tasks.repository.load(task.id)
+            if record.idle:
+                await self.client.advance(60)
+            assert not record.finished, await task.get()
+            return record.parked
+
+        await until(is_parked, "the task to be parked")
+        return (await task.get())["question"]
+
+
+@pytest.fixture
+def desk_of(stack):
+    async def start(*skills):
+        client = TestClient(Agent("desk", skills=skills), principal="ann", conversation="c")
+        return Desk(await stack.enter_async_context(client))
+
+    return start
+
+
+@pytest.fixture
+async def desk(desk_of, framework):
+    return await desk_of(chat(framework.build()))
+
+
+def outline(parts):
+    """Chunks or stored parts, without reasoning, and with the text that is in one piece joined."""
+    lines = []
+    for part in ({"type": "text", "text": each} if isinstance(each, str) else each for each in parts):
+        if part["type"] == "text" and part["text"]:
+            lines.append((lines.pop() if lines and isinstance(lines[-1], str) else "") + part["text"])
+        elif part["type"] == "tool-call":
+            lines.append(("call", part["name"], part["arguments"]))
+        elif part["type"] == "tool-result":
+            lines.append((part["status"], part["value"]))
+    return lines
+
+
+def of_type(kind, parts):
+    return [part for part in parts if isinstance(part, dict) and part["type"] == kind]
+
+
+async def chunks_of(task):
+    """All of them, once it has ended. None may have been voided."""
+    events = [event async for event in task.watch()]
+    assert "restarted" not in [event.kind for event in events]
+    return [event.data for event in events if event.kind == "chunk"]
+
+
+async def read_until(task, text):
+    heard = []
+    async for event in task.watch():
+        heard += [event.data] if event.kind == "chunk" else []
+        if outline(heard) == [text]:
+            return
+    raise AssertionError(f"It ended after {heard}: {await task.get()}")
+
+
+async def failure_of(call):
+    with pytest.raises(Problem) as caught:
+        await call
+    return caught.value
+
+
+async def assert_usage(task, answers):
+    usage, expected = (await task.get())["usage"], {name: each * answers for name, each in USAGE.items()}
+    assert list(usage["models"]) == [MODEL]
+    for figures in (usage, usage["models"][MODEL]):
+        assert {name: figures[name] for name in USAGE} == expected
+
+
+@BOTH_APIS
+async def test_tokens_arrive_before_the_model_has_finished(desk, model_server):
+    await read_until(task := await desk.begin("story"), STORY_SO_FAR)
+    await until(lambda: model_server.requests[0].outcome == "holding")
+    model_server.release()
+    assert await task.result() == STORY
+    assert [each for each in await chunks_of(task) if each] == ["Once ", "upon ", "a ", "time."]
+    assert await desk.reply() == [STORY]
+
+
+@BOTH_APIS
+async def test_a_tool_call_is_streamed_stored_and_counted(desk, tools):
+    task = await desk.begin("weather")
+    assert await task.result() == "Results: rain in Oslo"
+    chunks = await chunks_of(task)
+    assert outline(chunks) == await desk.reply() == WEATHER
+    [call], [result] = of_type("tool-call", chunks), of_type("tool-result", chunks)
+    assert (call["id"], result["call"], tools.log) == ("call_1_0_0", "call_1_0_0", ["forecast Oslo"])
+    await assert_usage(task, 2)
+
+
+async def test_reasoning_is_streamed_and_stored(desk):
+    chunks = await chunks_of(await desk.begin("weather"))
+    for parts in (chunks, (await desk.stored())[1]["parts"]):
+        assert "".join(part["text"] for part in of_type("reasoning", parts)) == "Better check first."
+
+
+@BOTH_APIS
+async def test_later_turns_send_the_model_what_the_frameworks_own_history_would(
+    desk, framework, model_server
+):
+    texts = ["Hello.", "weather", "Thanks."]
+    for text in texts:
+        answer = await desk.say(text)
+    assert answer == "Heard: Hello.|weather|Thanks."
+    served = [*model_server.requests]
+    await framework.converse(framework.build(), *texts)
+    assert [each.history for each in served] == [
+        each.history for each in model_server.requests[len(served) :]
+    ]
+    assert [each.system for each in served] == [[INSTRUCTIONS]] * 4
+    stored = await desk.stored()
+    assert [each["role"] for each in stored] == ["user", "assistant"] * 3
+    assert INSTRUCTIONS not in json.dumps(stored)
+
+
+async def test_parallel_tools_run_at_once(desk, tools):
+    assert await desk.say("meet") == "Results: slow met quick; quick met slow"
+    assert tools.log[2:] == ["quick left", "slow left"]
+
+
+@BOTH_APIS
+async def test_parallel_tools_keep_their_results_after_parking(desk, tools, model_server):
+    await desk.parked(task := await desk.begin("meet, then refund"))
+    await task.answer(True)
+    assert await task.result() == "Results: slow met quick; quick met slow; refunded A1"
+    expected = {"call_1_0_0": "slow met quick", "call_1_0_1": "quick met slow", "call_1_1_0": "refunded A1"}
+    for parts in (await chunks_of(task), (await desk.stored())[1]["parts"]):
+        assert sorted((each["call"], each["value"]) for each in of_type("tool-result", parts)) == [
+            *expected.items()
+        ]
+    assert (len(tools.log), len(model_server.requests)) == (5, 3)
+
+
+@BOTH_APIS
+@pytest.mark.parametrize("wait", ["in memory", "parked", "restarted"])
+async def test_a_tool_runs_once_it_is_approved(desk, tools, model_server, wait):
+    task = await desk.begin("weather, then refund")
+
+    async def asked():
+        record = await task.get()
+        assert record["status"] != "failed", record
+        return record.get("question")
+
+    question = await (desk.parked(task) if wait == "parked" else until(asked))
+    if wait == "restarted":
+        await desk.client.restart()
+    assert (question["tool_call"], tools.log) == ("call_1_1_0", ["forecast Oslo"])
+    assert "refund" in question["text"] and "A1" in question["text"]
+    await task.answer(True, question["id"])
+    assert await task.result() == WEATHER_AND_REFUND[-1]
+    assert outline(await chunks_of(task)) == await desk.reply() == WEATHER_AND_REFUND
+    assert (tools.log, len(model_server.requests)) == (["forecast Oslo", "refund A1"], 3)
+    await assert_usage(task, 3)
+    kinds = [(each.kind, each.data) async for each in task.watch()]
+    shown = [data for kind, data in kinds[: [kind for kind, _ in kinds].index("ask")] if kind == "chunk"]
+    assert outline(shown)[-1] == REFUND[0]
+
+
+@BOTH_APIS
+async def test_a_refused_tool_never_runs_and_the_model_is_told(desk, tools, model_server):
+    await desk.parked(task := await desk.begin("refund"))
+    await task.answer({"approved": False, "note": "Too late."})
+    assert "The user did not approve this call. They said: Too late." in await task.result()
+    for parts in (await chunks_of(task), (await desk.stored())[1]["parts"]):
+        assert [(each["call"], each["status"]) for each in of_type("tool-result", parts)] == [
+            ("call_1_0_0", "denied")
+        ]
+    assert await desk.say("Fine.") == "Heard: refund|Fine."
+    _, told, later = model_server.requests
+    assert (later.results, tools.log) == (told.results, [])
+
+
+async def test_of_two_calls_at_once_only_the_approved_one_runs(desk, tools):
+    task = await desk.begin("two refunds")
+    for _ in range(2):
+        question = await desk.parked(task)
+        await task.answer("B2" in question["text"], question["id"])
+    await task.result()
+    results = {each["call"]: each["status"] for each in of_type("tool-result", await chunks_of(task))}
+    assert (results, tools.log) == ({"call_1_0_0": "denied", "call_1_0_1": "succeeded"}, ["refund B2"])
+
+
+@BOTH_APIS
+async def test_structured_output_is_the_result_and_its_published_type(desk_of, framework):
+    desk = await desk_of(chat(framework.build(Report)))
+    task = await desk.begin("weather")
+    assert await task.result() == REPORT
+    streamed = outline(await chunks_of(task))
+    assert streamed in (FORECAST, ["Let me look. ", *FORECAST])  # text cannot always be told from output
+    assert await desk.say("Again.") == REPORT
+    assert json.loads((await desk.reply())[-1]) == REPORT
+    [published] = (await desk.client.resolve("chat")).descriptor["skills"]
+    assert published["output"]["properties"].keys() == REPORT.keys()
+
+
+@BOTH_APIS
+async def test_stop_closes_the_providers_connection_and_keeps_the_reply_so_far(desk, model_server):
+    await read_until(task := await desk.begin("story"), STORY_SO_FAR)
+    await task.cancel()
+    await until(lambda: model_server.requests[0].outcome == "disconnected", "the connection to close")
+    assert await desk.reply() == [STORY_SO_FAR]
+    assert await desk.say("Go on.") == "Heard: story|Go on."
+    assert [each.replies for each in model_server.requests] == [[], [STORY_SO_FAR]]
+
+
+@BOTH_APIS
+@pytest.mark.parametrize("text", ["linger", "refund"], ids=["in a tool", "at an approval"])
+async def test_the_next_turn_works_after_a_stop_that_left_a_call_without_a_result(
+    desk, tools, model_server, text
+):
+    task = await desk.begin(text)
+    await (desk.parked(task) if text == "refund" else until(lambda: tools.log))
+    await task.cancel()
+    assert await desk.say("Never mind.") == f"Heard: {text}|Never mind."
+    assert (tools.log, len(model_server.requests)) == ([] if text == "refund" else ["alone came"], 2)
+
+
+@BOTH_APIS
+@pytest.mark.parametrize(("text", "status"), [("overloaded", 503), ("drop", None), ("error", None)])
+async def test_a_providers_error_fails_the_turn_without_its_words(desk, model_server, caplog, text, status):
+    problem = await failure_of((task := await desk.begin(text)).result())
+    assert (problem.code, problem.extensions.get("upstream")) == ("bad-gateway", {"status": status})
+    assert PRIVATE not in repr([await task.get(), [each async for each in task.watch()]])
+    assert "The model's provider failed" in caplog.text and len(model_server.requests) == 1
+    assert await desk.say("Hello.") == "Heard: Hello."
+
+
+async def test_a_turn_that_is_retried_after_a_providers_error_repeats_only_that_call(
+    desk, model_server, tools
+):
+    await failure_of((task := await desk.begin(text := "weather, then overloaded")).result())
+    model_server.scripts[text] = model_server.scripts["weather"]
+    assert await (await task.retry()).result() == WEATHER[-1]
+    assert ([each.round for each in model_server.requests], tools.log) == ([0, 1, 1], ["forecast Oslo"])
+    assert await desk.reply() == WEATHER
+
+
+async def test_context_is_made_for_each_caller(desk_of, framework):
+    async def account(ctx):
+        return Account(f"{ctx.principal.subject}'s plan")
+
+    desk = await desk_of(chat(framework.build(), context=account))
+    for name in ("ann", "bob"):
+        assert await desk.say("plan", principal=name) == f"Results: {name}'s plan"
+
+
+@BOTH_APIS
+async def test_an_image_reaches_the_model_on_its_turn_and_the_next(desk, model_server):
+    picture = Image(data=b"\x89PNG\r\n\x1a\n\xff", media_type="image/png")
+    assert await desk.say(Message.of("Look.", FilePart(file=picture))) == "Heard: Look."
+    await desk.say("And now?")
+    url = f"data:image/png;base64,{base64.b64encode(picture.data).decode()}"
+    assert [each.images for each in model_server.requests] == [[url], [url]]
+
+
+@pytest.mark.parametrize("tool", ["whoami", "whoami_sync"])
+async def test_two_users_at_once_each_reach_their_own_principal(desk, tool):
+    names = ["ann", "bob"]
+    tasks = [await desk.begin(tool, principal=name) for name in names]
+    for name, task in zip(names, tasks, strict=True):
+        both = f"{name} and {name}"
+        assert outline(await chunks_of(task)) == [("call", tool, {}), ("succeeded", both), f"Results: {both}"]
+
+
+@BOTH_APIS
+@pytest.mark.parametrize("emit", [False, True], ids=["quiet", "emitting"])
+async def test_durable_replays_inside_an_ordinary_skill(desk_of, framework, model_server, tools, emit):
+    agent = durable(framework.build(), emit=emit)
+
+    @skill(task=True, resume=True, chunks=str | Part)
+    async def work(ctx: Context) -> list[str]:
+        answers = [await framework.run(agent, text) for text in ("weather, then refund", "Hello.")]
+        return [*answers, await ctx.ask("Anything else?")]
+
+    desk = await desk_of(work)
+    task = await desk.client.submit("work")
+    for answer in (True, "No."):
+        await desk.parked(task)
+        await task.answer(answer)
+    assert await task.result() == [WEATHER_AND_REFUND[-1], "Heard: Hello.", "No."]
+    assert (tools.log, len(model_server.requests)) == (["forecast Oslo", "refund A1"], 4)
+    spoken = [*WEATHER_AND_REFUND[:-1], f"{WEATHER_AND_REFUND[-1]}Heard: Hello."]
+    assert outline(await chunks_of(task)) == (spoken if emit else [])
+    await assert_usage(task, 4)
+
+
+@BOTH_APIS
+async def test_durable_replays_structured_output_and_the_frameworks_own_error(
+    desk_of, framework, model_server
+):
+    agent, seen = durable(framework.build(Report)), []
+
+    @skill(task=True, resume=True)
+    async def work(ctx: Context) -> bool:
+        seen.append(await framework.run(agent, "Report."))
+        try:
+            await framework.run(agent, "overloaded")
+        except framework.provider_error() as error:
+            seen.append(error.status_code)
+        return await ctx.ask("Go on?", bool)
+
+    desk = await desk_of(work)
+    await desk.parked(task := await desk.client.submit("work"))
+    await task.answer(True)
+    assert await task.result()
+    assert (seen, len(model_server.requests)) == ([Report(**REPORT), 503] * 2, 2)
+
+
+async def test_durable_works_in_a_direct_call_in_a_step_and_outside_any_skill(desk_of, framework):
+    agent = durable(framework.build())
+
+    async def direct() -> str:
+        return await framework.run(agent, "weather")
+
+    @skill(task=True, resume=True)
+    async def stepped(ctx: Context) -> str:
+        return await ctx.step("ask", direct)
+
+    desk = await desk_of(direct, stepped)
+    answers = await asyncio.gather(desk.client.call("direct"), desk.client.call("stepped"), direct())
+    assert answers == [WEATHER[-1]] * 3
+
+
+async def test_each_call_is_a_step_with_a_readable_name(desk):
+    await (task := await desk.begin("weather")).result()
+    names = [step["name"] for step in await task.steps()]
+    assert [name for name in names if name in ("model", "forecast")] == ["model", "forecast", "model"]
+
+
+@BOTH_APIS
+async def test_an_interruption_at_any_record_changes_nothing(desk):
+    options = {"answers": [True], "conversation": None}
+    result = await desk.client.check_replay("chat", {"message": "weather, then refund"}, **options)
+    assert result == WEATHER_AND_REFUND[-1]
