@@ -1,0 +1,111 @@
+"""What the model and the tools of one `Runner.run` share."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import functools
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from typing import Any, Literal, TypeVar
+from weakref import WeakKeyDictionary
+
+from agents import RunConfig, RunContextWrapper
+
+from agentserve.adapters import shared
+from agentserve.adapters.openai_agents import messages
+from agentserve.core.context import Context, SyncContext, current_context
+from agentserve.core.messages import Part, ToolCall
+from agentserve.core.workflow.steps import Step
+
+T = TypeVar("T")
+
+IN_TOOL = contextvars.ContextVar("whether a tool is running", default=False)
+_RUNS: WeakKeyDictionary[RunContextWrapper[Any], Run] = WeakKeyDictionary()
+_CURRENT: contextvars.ContextVar[Run | None] = contextvars.ContextVar("the SDK's run", default=None)
+
+
+class Run:
+    def __init__(self, ctx: Context | SyncContext, emits: bool, config: RunConfig | None) -> None:
+        self.ctx = ctx
+        self.emits = emits
+        self.provider = config and config.model_provider
+        self.turn = 0
+        self.calls: dict[str, ToolCall] = {}  # those of the last response that have no result yet
+        self.statuses: dict[str, Literal["succeeded", "failed", "denied"]] = {}
+
+    @staticmethod
+    def begin_turn(run_context: RunContextWrapper[Any], emit: bool, config: RunConfig | None) -> Run | None:
+        """None outside a skill. A model is given no run context, so this leaves the run for `current`."""
+        try:
+            ctx = current_context()
+        except RuntimeError:
+            _CURRENT.set(None)
+            return None
+        run = _RUNS.setdefault(run_context, Run(ctx, emit and not IN_TOOL.get(), config))
+        run.turn += 1
+        _CURRENT.set(run)
+        return run
+
+    @staticmethod
+    def current() -> Run | None:
+        return _CURRENT.get()
+
+    async def step(self, name: str, key: Any, body: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        step = Step(name, key=[self.turn, key])
+        if isinstance(self.ctx, Context):
+            return await self.ctx.step(step, body)
+        loop = asyncio.get_running_loop()
+
+        def on_own_loop() -> T:
+            task = asyncio.run_coroutine_threadsafe(body(), loop)
+            started.append(task)
+            return task.result()
+
+        started: list[Any] = []
+        try:
+            return await _on_thread(self.ctx.step, step, on_own_loop)  # type: ignore[no-any-return]
+        finally:
+            for task in started:
+                task.cancel()
+
+    async def emit(self, *chunks: str | Part) -> None:
+        for chunk in chunks if self.emits else ():
+            if isinstance(self.ctx, Context):
+                await self.ctx.emit(chunk)
+            else:
+                self.ctx.emit(chunk)
+
+    async def refusal_of(self, call: ToolCall) -> str | None:
+        """Asks the caller. None if they approve, or else what the model is to be told."""
+        ctx: Any = self.ctx
+        if isinstance(ctx, SyncContext):
+            ctx = SimpleNamespace(approval=functools.partial(_on_thread, ctx.approval))
+        if decision := await shared.approval_of(ctx, call):
+            return None
+        self.statuses[call.id] = "denied"
+        return shared.denial(decision)
+
+    async def finish(self, item: Any, value: Any = None) -> None:
+        """Sends the result that an item of the SDK's is, unless that has been done."""
+        if (call := self.calls.pop(messages.answered_by(item) or "", None)) is not None:
+            await self.emit(*messages.result_parts(item, self.statuses.pop(call.id, None), value))
+
+    async def finish_from(self, items: Sequence[Any]) -> None:
+        """For the results that only the next model call shows, such as a hand-off's or a guardrail's."""
+        latest = {messages.answered_by(item): item for item in items} if self.calls else {}
+        for call_id in [call_id for call_id in self.calls if call_id in latest]:
+            await self.finish(latest[call_id])
+
+    async def hand_off(self, tool_name: str, output: str) -> None:
+        if call := next((call for call in self.calls.values() if call.name == tool_name), None):
+            await self.finish(messages.output_item(call.id, output))
+
+
+async def _on_thread(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A thread of its own, since steps nest and a pool could fill with those that wait for inner ones."""
+    pool = ThreadPoolExecutor(1)
+    job = pool.submit(contextvars.copy_context().run, function, *args, **kwargs)
+    pool.shutdown(wait=False)
+    return await asyncio.wrap_future(job)
