@@ -18,7 +18,7 @@ PLAIN_INSTALL = """
 import sys
 sys.modules.update(dict.fromkeys(
     "a2a ag_ui docket huggingface_hub mcp nio numpy onnxruntime openai redis tokenizers "
-    "opentelemetry.exporter opentelemetry.sdk".split()
+    "agents langgraph opentelemetry.exporter opentelemetry.sdk pydantic_ai".split()
 ))
 from agentserve.cli import main
 main()
@@ -26,12 +26,21 @@ main()
 RUN = ["run", str(ROOT / "examples/hello.py"), *FREE_PORTS]
 CHAT = ["run", str(ROOT / "examples/support.py"), *FREE_PORTS]
 MATRIX = ["--matrix", "http://{closed}", "--matrix-token", "token"]
+# Agents of frameworks that are too old for their adapters to be imported.
+OLD_AGENTS = """
+typed = type("AbstractAgent", (), {"__module__": "pydantic_ai"})()
+graph = type("Pregel", (), {"__module__": "langgraph"})()
+runner = type("Agent", (), {"__module__": "agents"})()
+"""
 USES = {
     "redis": [[*RUN, "--store", "redis://{closed}"]],
     "mcp": [[*RUN, "--mcp"], ["mcp", RUN[1]]],
     "a2a": [[*RUN, "--a2a"]],
     "openai": [[*CHAT, "--openai"]],
     "ag-ui": [[*CHAT, "--ag-ui"]],
+    "pydantic-ai": [["run", "old:typed", *FREE_PORTS]],
+    "langgraph": [["run", "old:graph", *FREE_PORTS]],
+    "openai-agents": [["run", "old:runner", *FREE_PORTS]],
     "otel": [RUN],
     "registry": [["registry", *FREE_PORTS, "--embedding-model", "./model"]],
     "matrix": [
@@ -45,6 +54,7 @@ USES = {
 def test_a_feature_without_its_extra_says_what_to_install(extra, arguments, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("OTEL_TRACES_EXPORTER", "console" if extra == "otel" else "none")
+    (tmp_path / "old.py").write_text(OLD_AGENTS)
     (tmp_path / "model").mkdir()
     for name in ("model.onnx", "tokenizer.json"):
         (tmp_path / "model" / name).touch()
