@@ -42,7 +42,8 @@ def chat(
     async def answer(message: Message, talk: Conversation, ctx: Context) -> Any:
         given = context(ctx) if context else None
         given = await given if inspect.isawaitable(given) else given
-        return await adapter.reply(speaking, talk.messages, message, given)
+        more = {"talk": talk} if "talk" in inspect.signature(adapter.reply).parameters else {}
+        return await adapter.reply(speaking, talk.messages, message, given, **more)
 
     answer.__doc__ = adapter.description(agent) or "Talk with the agent."
     answer.__annotations__["return"] = adapter.result_type(agent)

@@ -76,12 +76,14 @@ def description(agent: Pregel[Any]) -> str | None:
     return None
 
 
-async def reply(agent: Any, talk: Conversation, message: Message, context: Any) -> Any:
+async def reply(
+    agent: Any, history: Sequence[Message], message: Message, context: Any, talk: Conversation
+) -> Any:
     ctx, serde = current_context(Context), JsonPlusSerializer()
     stored = talk.state.get(_STATE)
     kept = serde.loads_typed((stored[0], base64.b64decode(stored[1]))) if stored else {}
-    system = to_native([each for each in talk.messages if each.role == "system"])
-    turns = [each for each in talk.messages if each.role != "system"]
+    system = to_native([each for each in history if each.role == "system"])
+    turns = [each for each in history if each.role != "system"]
     earlier = _history(turns, kept.get("thread"))
     given = [*system, *(to_native(turns) if earlier is None else earlier), *to_native([message])]
     before = _outline(given)
@@ -347,12 +349,12 @@ def _output_type(graph: Any) -> Any:
     """`create_agent` has that channel in any case, and shows its `response_format` nowhere but in a closure."""
     if (channel := graph.channels.get(_OUTPUT)) is None:
         return None
-    if not isinstance(channel.ValueType, typing.TypeVar):
-        return channel.ValueType
     node = getattr(graph.nodes.get("model"), "bound", None)
     function = getattr(getattr(node, "inner", node), "func", None)
-    found = inspect.getclosurevars(function).nonlocals.get("initial_response_format") if function else None
-    return found and (dict[str, Any] if isinstance(found.schema, dict) else found.schema)
+    known = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
+    if (form := known.get("initial_response_format", channel)) is channel:
+        return channel.ValueType
+    return form and (dict[str, Any] if isinstance(form.schema, dict) else form.schema)
 
 
 def _history(turns: Sequence[Message], thread: dict[str, Any] | None) -> list[BaseMessage] | None:
