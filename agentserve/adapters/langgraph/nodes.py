@@ -18,6 +18,7 @@ from langchain_core.callbacks import AsyncCallbackHandler, BaseCallbackManager
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.outputs import LLMResult
 from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.channels import BinaryOperatorAggregate, LastValue
 from langgraph.config import get_config
 from langgraph.constants import START, TAG_NOSTREAM
@@ -133,16 +134,22 @@ class _Node(Runnable[Any, Any]):
             return await self.inner.ainvoke(input, config, **kwargs)
         return await self._run(current_context(), input, config)
 
-    def _call(self, ctx: Context | SyncContext, state: Any, config: RunnableConfig, place: Place) -> Any:
+    async def _call(self, ctx: Context | SyncContext, state: Any, config: RunnableConfig, place: Place) -> Any:
         config = {**config, "configurable": {**config["configurable"], PLACE: place}}
-        return (self.inner.ainvoke if isinstance(ctx, Context) else self.inner.invoke)(state, config)
+        token = var_child_runnable_config.set(config)  # for the models that the node calls without a config
+        try:
+            if isinstance(ctx, Context):
+                return await self.inner.ainvoke(state, config)
+            return self.inner.invoke(state, config)
+        finally:
+            var_child_runnable_config.reset(token)
 
     async def _run(self, ctx: Context | SyncContext, state: Any, config: RunnableConfig) -> Any:
         around, facts = config["configurable"][PLACE], config["metadata"]
         key = digest(around.key, facts["langgraph_step"], self.name, facts["langgraph_path"][:2])
         place = Place(around.run, key, around.emit)
         if isinstance(self.inner, Pregel):
-            return await done(self._call(ctx, state, config, place))
+            return await self._call(ctx, state, config, place)
         calls, seen = _tool_calls(self.inner, state) if isinstance(self.inner, ToolNode) else ([], state)
         if len(calls) < 2:
             return await self._step(ctx, calls[0]["name"] if calls else self.name, state, config, place)
@@ -182,7 +189,7 @@ class _Node(Runnable[Any, Any]):
             listener = _Listener(place.emit and not is_tool and not name.endswith(_HOOKS), ids)
             inside = Place(run if not is_tool else Run(), place.key, listener.emit)
             try:
-                update = await done(self._call(ctx, state, listener.added_to(config), inside))
+                update = await self._call(ctx, state, listener.added_to(config), inside)
             except GraphInterrupt as pause:
                 return Outcome(
                     interrupts=[(each.value, each.id, each.response_schema) for each in pause.args[0]]
