@@ -134,7 +134,9 @@ class _Node(Runnable[Any, Any]):
             return await self.inner.ainvoke(input, config, **kwargs)
         return await self._run(current_context(), input, config)
 
-    async def _call(self, ctx: Context | SyncContext, state: Any, config: RunnableConfig, place: Place) -> Any:
+    async def _call(
+        self, ctx: Context | SyncContext, state: Any, config: RunnableConfig, place: Place
+    ) -> Any:
         config = {**config, "configurable": {**config["configurable"], PLACE: place}}
         token = var_child_runnable_config.set(config)  # for the models that the node calls without a config
         try:
