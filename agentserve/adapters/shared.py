@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
-from agentserve.core.context import Context
+from agentserve.core.context import CURRENT, Context, SyncContext, current_context
 from agentserve.core.messages import ToolCall
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.core.workflow.approvals import Decision
+
+T = TypeVar("T")
 
 log = logging.getLogger("agentserve")
 
@@ -33,3 +38,19 @@ def provider_failure(ctx: Context, error: BaseException, status: int | None) -> 
     how = f"answered {status}" if status else "could not be reached, or broke off"
     detail = f"The model's provider {how}. The server's log has the cause under request {ctx.request_id}."
     return Problem.of("bad-gateway", detail, request_id=ctx.request_id, upstream={"status": status})
+
+
+def in_skill() -> bool:
+    return CURRENT.get(None) is not None
+
+
+def wait_on_server_loop(ctx: SyncContext, work: Callable[[Context], Awaitable[T]]) -> T:
+    """For a framework's sync API."""
+    return ctx._wait(lambda: work(ctx._context))
+
+
+async def on_server_loop(work: Callable[[Context], Awaitable[T]]) -> T:
+    """From any event loop, such as the one that a framework starts on a sync skill's thread."""
+    if isinstance(ctx := current_context(), Context):
+        return await work(ctx)
+    return await asyncio.to_thread(lambda: wait_on_server_loop(current_context(SyncContext), work))

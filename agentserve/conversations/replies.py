@@ -50,7 +50,7 @@ class Reply:
             self._metadata = value.get("metadata", {}) if is_message else {}
         except (ValueError, TypeError):
             pieces = [_piece_of(result.decode())]
-        streamed = {kind for kind, _ in self._texts}
+        streamed = {kind for (kind, _), texts in self._texts.items() if any(texts)}
         return [
             self._add(piece)
             for piece in pieces

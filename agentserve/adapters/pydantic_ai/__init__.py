@@ -1,0 +1,154 @@
+"""The adapter for pydantic-ai."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+import uuid
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints
+
+import pydantic_ai
+from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext
+from pydantic_ai.agent import AbstractAgent, WrapperAgent
+from pydantic_ai.capabilities import AbstractCapability, HandleDeferredToolCalls
+from pydantic_ai.durable_exec import BaseDurabilityCapability
+
+from agentserve.adapters import shared
+from agentserve.adapters.pydantic_ai import messages
+from agentserve.adapters.pydantic_ai.engine import Durability, step
+from agentserve.core.context import Context, current_context
+from agentserve.core.messages import Message
+from agentserve.core.problems import DefinitionError, Problem
+from agentserve.core.values.attachments import File
+from agentserve.core.workflow.steps import Step
+
+
+class DurableAgent(WrapperAgent[Any, Any]):
+    """Every way to run an agent goes through `iter`, which adds the engine to that run alone."""
+
+    def __init__(self, agent: AbstractAgent[Any, Any], emit: bool) -> None:
+        super().__init__(agent)
+        self._emit = emit
+        self._name = agent.name or "agent"  # the framework would name it after a variable, on its first run
+
+    @property
+    def name(self) -> str | None:
+        return self._name
+
+    @name.setter
+    def name(self, value: str | None) -> None:
+        self._name = value or "agent"
+
+    @asynccontextmanager
+    async def iter(self, *args: Any, **options: Any) -> AsyncIterator[Any]:  # type: ignore[override]
+        if shared.in_skill():
+            # Concurrent runs begin in a fixed order, but may reach their models in any.
+            run = await step(Step(f"start {self._name}", key="run"), _new_id)
+            speaks = self._emit and not Durability().in_durable_unit
+            added = _capabilities(run, messages.Speaker(run) if speaks else None)
+            options["capabilities"] = [*(options.get("capabilities") or ()), *added]
+        async with self.wrapped.iter(*args, **options | {"infer_name": False}) as running:
+            yield running
+
+    def run_sync(self, *args: Any, **options: Any) -> Any:
+        if not shared.in_skill() or isinstance(ctx := current_context(), Context):
+            return super().run_sync(*args, **options)
+        # There a cancel reaches it, and the provider's connections stay with one event loop.
+        return shared.wait_on_server_loop(ctx, lambda _: self.run(*args, **options))
+
+
+def durable(agent: AbstractAgent[Any, Any], emit: bool) -> DurableAgent:
+    if engine := BaseDurabilityCapability.from_agent(agent):
+        raise DefinitionError(
+            f"This agent already runs on {engine.engine_name}, and a run has one durable engine. "
+            f"Remove {type(engine).__name__} from its capabilities."
+        )
+    return DurableAgent(agent.wrapped if isinstance(agent, DurableAgent) else agent, emit)
+
+
+def result_type(agent: AbstractAgent[Any, Any]) -> Any:
+    return functools.reduce(operator.or_, _types_in(agent.output_type))
+
+
+def description(agent: AbstractAgent[Any, Any]) -> str | None:
+    return agent.description
+
+
+async def reply(agent: DurableAgent, history: Sequence[Message], message: Message, context: Any) -> Any:
+    ctx, speaker = current_context(Context), messages.Speaker("")
+    prompt, earlier = messages.prompt_of(message), messages.history_of(history)
+    # The framework adds its system prompt only to an empty history.
+    if earlier and (
+        system := await agent.system_prompt_parts(deps=context, prompt=prompt, message_history=earlier)
+    ):
+        earlier.insert(0, pydantic_ai.ModelRequest(system))
+    try:
+        result = await agent.wrapped.run(
+            prompt,
+            message_history=earlier,
+            deps=context,
+            infer_name=False,
+            capabilities=_capabilities("", speaker, _refuse_external),
+        )
+    except (pydantic_ai.ModelAPIError, pydantic_ai.FallbackExceptionGroup) as error:
+        last = error.exceptions[-1] if isinstance(error, ExceptionGroup) else error
+        raise shared.provider_failure(ctx, error, getattr(last, "status_code", None)) from error
+    await ctx.emit(messages.transcript_of(result.new_messages(), speaker.results))
+    output = result.output
+    return messages.file_of(output) if isinstance(output, pydantic_ai.BinaryContent) else output
+
+
+def _capabilities(
+    run: str, speaker: messages.Speaker | None, check: Any = None
+) -> list[AbstractCapability[Any]]:
+    async def approve(_: RunContext[Any], requests: DeferredToolRequests) -> DeferredToolResults | None:
+        if check:
+            check(requests)
+        results = DeferredToolResults()
+        for part in requests.approvals:
+            ask = functools.partial(shared.approval_of, call=messages.call_of(part))
+            decision = await shared.on_server_loop(ask)
+            results.approvals[part.tool_call_id] = bool(decision) or pydantic_ai.ToolDenied(
+                shared.denial(decision)
+            )
+        return results if results.approvals else None
+
+    return [HandleDeferredToolCalls(approve), Durability(run, speaker.handle if speaker else None)]
+
+
+def _refuse_external(requests: DeferredToolRequests) -> None:
+    if names := ", ".join(sorted({call.tool_name for call in requests.calls})):
+        raise Problem(
+            501,
+            f"The agent left {names} for its caller to run, which a chat cannot do. Have the tool wait with "
+            "current_context().ask or wait_for, or give the agent a HandleDeferredToolCalls capability.",
+        )
+
+
+async def _new_id() -> str:
+    return uuid.uuid4().hex
+
+
+def _types_in(output: Any) -> Iterator[Any]:
+    match output:
+        case list() | tuple():
+            for each in output:
+                yield from _types_in(each)
+        case pydantic_ai.ToolOutput():
+            yield from _types_in(output.output)
+        case pydantic_ai.NativeOutput() | pydantic_ai.PromptedOutput():
+            yield from _types_in(output.outputs)
+        case pydantic_ai.TextOutput():
+            yield from _types_in(output.output_function)
+        case _ if get_origin(output) in (Union, UnionType):
+            yield from _types_in(get_args(output))
+        case _ if inspect.isroutine(output):
+            yield from _types_in(get_type_hints(output, include_extras=True).get("return", Any))
+        case _ if output is pydantic_ai.BinaryImage:
+            yield File
+        case _ if output is not DeferredToolRequests:
+            yield NoneType if output is None else output

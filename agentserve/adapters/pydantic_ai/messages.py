@@ -1,0 +1,230 @@
+"""Our messages as pydantic-ai's, and its events as our chunks."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict, deque
+from collections.abc import AsyncIterable, Iterator, Sequence
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai import messages as native
+
+from agentserve.adapters.pydantic_ai.engine import step
+from agentserve.adapters.shared import on_server_loop
+from agentserve.core.messages import FilePart, Message, Part, Reasoning, Text, ToolCall, ToolResult
+from agentserve.core.values.attachments import File
+from agentserve.core.workflow.steps import Step
+
+_KEY = "pydantic_ai"
+# Callers read what is kept. So no instructions, URLs or application's metadata, nor what differs on a rerun.
+_RESPONSE_FIELDS = {
+    *("kind", "parts", "usage", "finish_reason", "model_name", "canonical_system"),
+    *("provider_name", "provider_details", "provider_response_id"),
+}
+_REQUEST_PARTS = {
+    *("user-prompt", "tool-return", "retry-prompt", "retry-feedback"),
+    *("tool-availability-delta", "capability-load-delta"),
+}
+_STATUSES: dict[str, Any] = {"success": "succeeded", "denied": "denied"}
+_OUTCOMES: dict[str, Any] = {"succeeded": "success", "denied": "denied", "failed": "failed"}
+
+
+def prompt_of(message: Message) -> str | list[native.UserContent]:
+    """Only its text and files: all else in a user's message is the caller's own word."""
+    content: list[native.UserContent] = [
+        part.text if isinstance(part, Text) else _binary(part.file)
+        for part in message.parts
+        if isinstance(part, Text | FilePart)
+    ]
+    return content[0] if len(content) == 1 and isinstance(content[0], str) else content
+
+
+def history_of(messages: Sequence[Message]) -> list[native.ModelMessage]:
+    history: list[native.ModelMessage] = []
+    for message in messages:
+        if message.role == "assistant":
+            history += _restored(message) or _translated(message)
+        elif message.role == "system":
+            history.append(native.ModelRequest([native.SystemPromptPart(message.text)]))
+        else:
+            history.append(native.ModelRequest([native.UserPromptPart(prompt_of(message))]))
+    return history
+
+
+def transcript_of(turn: Sequence[native.ModelMessage], shown: Sequence[ToolResult]) -> Text:
+    """An empty piece that carries the turn as the framework has it, less the results that the reply holds."""
+    answer = itertools.dropwhile(lambda message: isinstance(message, native.ModelRequest), turn)
+    results = _by_call(shown)
+    kept = []
+    for message in native.ModelMessagesTypeAdapter.dump_python([*answer], mode="json"):
+        if message["kind"] == "response":
+            kept.append(_pruned({name: message[name] for name in message if name in _RESPONSE_FIELDS}))
+            continue
+        parts = [part for part in message["parts"] if part["part_kind"] in _REQUEST_PARTS]
+        for part in parts:
+            part |= {"timestamp": None, "metadata": None}
+            same = results[part.get("tool_call_id")] if part["part_kind"] == "tool-return" else None
+            if same and same[0].value == part["content"]:
+                same.popleft()
+                del part["content"]
+        if parts:
+            kept.append({"kind": "request", "parts": [*map(_pruned, parts)]})
+    return Text(text="", metadata={_KEY: kept})
+
+
+def call_of(part: native.BaseToolCallPart) -> ToolCall:
+    try:
+        arguments: Any = part.args_as_dict()
+    except ValueError:  # the model is about to be told so
+        arguments = part.args
+    return ToolCall(id=part.tool_call_id, name=part.tool_name, arguments=arguments)
+
+
+def file_of(content: native.BinaryContent) -> File:
+    return File(data=content.data, media_type=content.media_type)
+
+
+class Speaker:
+    """Sends one run's events. It gets the model's inside the model's step, and the tools' outside any."""
+
+    def __init__(self, run: str) -> None:
+        self.results: list[ToolResult] = []
+        self._run = run
+        self._called: set[tuple[int, str]] = set()
+
+    async def handle(self, run: RunContext[Any], events: AsyncIterable[native.AgentStreamEvent]) -> None:
+        text = _Prose(run)
+        async for event in events:
+            match event:
+                case native.PartStartEvent(part=native.TextPart(content=words)):
+                    await _emit(text.add(words, begins=event.previous_part_kind != "text"))
+                case native.PartDeltaEvent(delta=native.TextPartDelta(content_delta=words)):
+                    await _emit(text.add(words, begins=False))
+                case native.PartStartEvent(part=native.ThinkingPart(content=words)) if words:
+                    gap = "\n\n" if event.previous_part_kind == "thinking" else ""
+                    await _emit(Reasoning(text=gap + words))
+                case native.PartDeltaEvent(delta=native.ThinkingPartDelta(content_delta=thought)) if thought:
+                    await _emit(Reasoning(text=thought))
+                case native.PartStartEvent(part=native.FilePart(content=content)):
+                    await _emit(FilePart(file=file_of(content)))
+                case native.PartEndEvent(part=native.NativeToolCallPart() as call):
+                    await _emit(call_of(call))
+                case native.PartStartEvent(part=native.NativeToolReturnPart() as returned):
+                    await _emit(_result_of(returned))
+                case native.FunctionToolCallEvent(part=part):
+                    # A call is announced again once it is approved.
+                    if (known := (run.run_step, part.tool_call_id)) not in self._called:
+                        self._called.add(known)
+                        await _emit(call_of(part))
+                case native.FunctionToolResultEvent(part=native.ToolReturnPart() as returned):
+                    await self._send_result(run.run_step, _result_of(returned))
+
+    async def _send_result(self, position: int, result: ToolResult) -> None:
+        self.results.append(result)
+        if sum(position == at for at, _ in self._called) < 2:
+            return await _emit(result)
+        # A rerun may get parallel results in another order, which only a step's chunks may come in.
+        await step(Step("send result", key=[self._run, position, result.call]), lambda: _emit(result))
+
+
+class _Prose:
+    """A response's text, less any that is structured output."""
+
+    def __init__(self, run: RunContext[Any]) -> None:
+        parameters = run.model_request_parameters
+        self._mode = parameters.output_mode if parameters else "text"
+        self._held = ""
+        self._shown: bool | None = None
+        # After rejected output, no tool's result lies between the two texts.
+        retried = run.messages and isinstance(run.messages[-1].parts[-1], native.RetryFeedbackPart)
+        self._gap = "\n\n" if retried and self._mode == "text" else ""
+
+    def add(self, words: str, begins: bool) -> str:
+        if begins:
+            self._shown = {"text": True, "native": False, "prompted": False}.get(self._mode)
+        self._held += words
+        if self._shown is None and (start := self._held.lstrip()):
+            self._shown = start[0] not in "{[`"  # the framework takes JSON in place of the output tool's call
+        if not (self._shown and self._held):
+            return ""
+        words, self._held, self._gap = self._gap + self._held, "", ""
+        return words
+
+
+async def _emit(chunk: str | Part) -> None:
+    if chunk:
+        await on_server_loop(lambda ctx: ctx.emit(chunk))
+
+
+def _result_of(part: native.BaseToolReturnPart) -> ToolResult:
+    plain = native.ModelRequest([native.ToolReturnPart(part.tool_name, part.content, part.tool_call_id)])
+    value = native.ModelMessagesTypeAdapter.dump_python([plain], mode="json")[0]["parts"][0]["content"]
+    return ToolResult(call=part.tool_call_id, status=_STATUSES.get(part.outcome, "failed"), value=value)
+
+
+def _restored(reply: Message) -> list[native.ModelMessage]:
+    """Nothing, unless this framework finished the turn."""
+    kept = next((part.metadata[_KEY] for part in reply.parts if _KEY in part.metadata), [])
+    results = _by_call(reply.parts)
+
+    def whole(part: dict[str, Any]) -> dict[str, Any]:
+        if part["part_kind"] != "tool-return" or "content" in part:
+            return part
+        return part | {"content": results[part["tool_call_id"]].popleft().value}
+
+    try:
+        return native.ModelMessagesTypeAdapter.validate_python(
+            [message | {"parts": [*map(whole, message["parts"])]} for message in kept]
+        )
+    except (ValueError, LookupError):  # written by another version, or changed since
+        return []
+
+
+def _translated(reply: Message) -> Iterator[native.ModelMessage]:
+    """Reasoning is left out, since providers refuse it without their signature."""
+    results = _by_call(reply.parts)
+    for are_results, parts in itertools.groupby(reply.parts, lambda part: isinstance(part, ToolResult)):
+        said: list[native.ModelResponsePart] = []
+        returned: list[native.ModelRequestPart] = []
+        for part in () if are_results else parts:
+            if isinstance(part, Text) and part.text:
+                said.append(native.TextPart(part.text))
+            elif isinstance(part, FilePart):
+                said.append(native.FilePart(_binary(part.file)))
+            elif isinstance(part, ToolCall):
+                arguments = part.arguments if isinstance(part.arguments, dict) else {"input": part.arguments}
+                said.append(native.ToolCallPart(part.name, arguments, part.id))
+                returned.append(_return_of(part, results[part.id]))
+        if said:
+            yield native.ModelResponse(said)
+        if returned:
+            yield native.ModelRequest(returned)
+
+
+def _return_of(call: ToolCall, results: deque[ToolResult]) -> native.ToolReturnPart:
+    if not results:
+        stopped = "The turn was stopped before this call had a result."
+        return native.ToolReturnPart(call.name, stopped, call.id, outcome="interrupted")
+    result = results.popleft()
+    value = result.status if result.value is None and result.status != "succeeded" else result.value
+    return native.ToolReturnPart(call.name, value, call.id, outcome=_OUTCOMES[result.status])
+
+
+def _by_call(parts: Sequence[Part]) -> defaultdict[str, deque[ToolResult]]:
+    """Some models repeat their ids."""
+    results: defaultdict[str, deque[ToolResult]] = defaultdict(deque)
+    for part in parts:
+        if isinstance(part, ToolResult):
+            results[part.call].append(part)
+    return results
+
+
+def _pruned(members: dict[str, Any]) -> dict[str, Any]:
+    if "parts" in members:
+        members = members | {"parts": [*map(_pruned, members["parts"])]}
+    return {name: value for name, value in members.items() if value is not None or name == "content"}
+
+
+def _binary(file: File) -> native.BinaryContent:
+    return native.BinaryContent.narrow_type(native.BinaryContent(file.data, media_type=file.media_type))
