@@ -9,7 +9,7 @@ import pytest
 from agentserve import Agent, Context, Image, Message, Problem, chat, durable, skill
 from agentserve.messages import FilePart, Part
 from agentserve.testing import TestClient
-from tests.support.framework_agents import APIS, INSTRUCTIONS, Account, Report
+from tests.support.framework_agents import APIS, INSTRUCTIONS, Account, Report, of_type, outline
 from tests.support.model_server import MODEL, PRIVATE, REPORT, STORY, STORY_SO_FAR, USAGE
 from tests.support.waiting import until
 
@@ -64,23 +64,6 @@ def desk_of(stack):
 @pytest.fixture
 async def desk(desk_of, framework):
     return await desk_of(chat(framework.build()))
-
-
-def outline(parts):
-    """Chunks or stored parts, without reasoning, and with the text that is in one piece joined."""
-    lines = []
-    for part in ({"type": "text", "text": each} if isinstance(each, str) else each for each in parts):
-        if part["type"] == "text" and part["text"]:
-            lines.append((lines.pop() if lines and isinstance(lines[-1], str) else "") + part["text"])
-        elif part["type"] == "tool-call":
-            lines.append(("call", part["name"], part["arguments"]))
-        elif part["type"] == "tool-result":
-            lines.append((part["status"], part["value"]))
-    return lines
-
-
-def of_type(kind, parts):
-    return [part for part in parts if isinstance(part, dict) and part["type"] == kind]
 
 
 async def chunks_of(task):

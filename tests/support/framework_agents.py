@@ -106,10 +106,10 @@ class PydanticAI(Framework):
             """The caller's plan."""
             return ctx.deps.plan
 
+        reasons = {"openai_supports_encrypted_reasoning_content": True}
         model = OpenAIChatModel if self.api == "chat" else OpenAIResponsesModel
         return Agent(
-            model(MODEL, provider=OpenAIProvider(openai_client=self._client())),
-            model_settings={"openai_send_reasoning_ids": True},
+            model(MODEL, provider=OpenAIProvider(openai_client=self._client()), profile=reasons),
             system_prompt=INSTRUCTIONS,
             tools=[*self.tools.plain(), plan, Tool(self.tools.refund, requires_approval=True)],
             deps_type=Account,
@@ -241,3 +241,20 @@ class OpenAIAgents(Framework):
 
 
 FRAMEWORKS = {"pydantic_ai": PydanticAI, "langgraph": LangGraph, "openai_agents": OpenAIAgents}
+
+
+def outline(parts):
+    """Chunks or stored parts, without reasoning, and with the text that is in one piece joined."""
+    lines = []
+    for part in ({"type": "text", "text": each} if isinstance(each, str) else each for each in parts):
+        if part["type"] == "text" and part["text"]:
+            lines.append((lines.pop() if lines and isinstance(lines[-1], str) else "") + part["text"])
+        elif part["type"] == "tool-call":
+            lines.append(("call", part["name"], part["arguments"]))
+        elif part["type"] == "tool-result":
+            lines.append((part["status"], part["value"]))
+    return lines
+
+
+def of_type(kind, parts):
+    return [part for part in parts if isinstance(part, dict) and part["type"] == kind]
