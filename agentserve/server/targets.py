@@ -72,6 +72,21 @@ def _is_own_function(value: object, module: ModuleType) -> bool:
     return inspect.isfunction(value) and getattr(value, "__module__", None) == module.__name__
 
 
+def _may_make_agents(value: object) -> bool:
+    """An object whose call needs a prompt is an agent of a framework that we do not know."""
+    if not callable(value):
+        return False
+    if inspect.isroutine(value):
+        return True  # calling it names the argument that is missing
+    try:
+        inspect.signature(value).bind()
+    except TypeError:
+        return False
+    except ValueError:  # it has no signature
+        pass
+    return True
+
+
 def _agents_in(found: object, name: str) -> list[Agent]:
     if is_framework_agent(found):
         from agentserve.adapters.serving import chat
@@ -79,7 +94,7 @@ def _agents_in(found: object, name: str) -> list[Agent]:
         found = chat(found)
     if options_of(found) is not None:
         return [Agent(name, skills=[found])]
-    if not (callable(found) or isinstance(found, Agent | Sequence)):
+    if not (isinstance(found, Agent | Sequence) or _may_make_agents(found)):
         raise SetupError(
             f"Expected an Agent, a list of them, a function that returns either, a skill, {KINDS}, "
             f"but got {quoted(found)}."

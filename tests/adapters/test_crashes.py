@@ -63,7 +63,7 @@ async def test_no_finished_call_is_made_again_and_the_user_gets_the_reply_once(
     servers = ServerProcess(flags, tmp_path, command=command)
     stack.callback(servers.kill)
     await asyncio.to_thread(servers.ready)
-    client, desk = await make_client(api_key="ann"), address_of(servers, "desk", "https")
+    client, desk = await make_client(api_key="ann"), address_of(servers, "desk", "http")
     shown, restarts, results = [], [], []
 
     def restart():
@@ -80,7 +80,7 @@ async def test_no_finished_call_is_made_again_and_the_user_gets_the_reply_once(
         await until(lambda: condition() or following.done(), what, timeout=150)
         assert condition(), (following.exception(), servers.stderr)
 
-    task = await client.submit(f"{desk}/chat", {"message": "go"}, conversation="c", retries=20)
+    task = await client.submit(f"{desk}/chat", {"message": "go"}, conversation="c")
     following = asyncio.create_task(follow())
     stack.callback(following.cancel)
     await reach(lambda: tools.log.count("slow came") == 2, "the tool that was cut off to run again")

@@ -34,9 +34,9 @@ async def test_a_bare_agent_answers_every_kind_of_client(
     name, run, tmp_path, model_server, make_client, stack
 ):
     (tmp_path / "app.py").write_text(APP.format(name=name, url=model_server.url))
-    server = run("app:my_agent", "--no-tls", "--mcp", "--a2a", "--vercel", "--ag-ui", "--openai")
+    server = run("app:my_agent", "--mcp", "--a2a", "--vercel", "--ag-ui", "--openai")
     await asyncio.to_thread(server.ready)
-    client, http = await make_client(), await stack.enter_async_context(http_client(server))
+    client, http = await make_client(server), await stack.enter_async_context(http_client(server))
 
     heard = []
     for binding in ("https", "wss", "grpc", "unix"):
