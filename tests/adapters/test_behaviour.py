@@ -33,7 +33,7 @@ class Desk:
         return await (await self.begin(message, **options)).result()
 
     async def stored(self):
-        return await self.client.messages("desk", "c")
+        return [each async for each in self.client.messages("desk", "c")]
 
     async def reply(self):
         return outline((await self.stored())[-1]["parts"])

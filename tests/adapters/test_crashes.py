@@ -100,7 +100,7 @@ async def test_no_finished_call_is_made_again_and_the_user_gets_the_reply_once(
     assert sorted(tools.log) == [
         *("quick came", "quick left", "refund A1", "slow came", "slow came", "slow left", "the test left")
     ]
-    question, reply = await client.messages(desk, "c")
+    question, reply = [each async for each in client.messages(desk, "c")]
     assert (outline(question["parts"]), results) == (["go"], [wording])
     for parts in (shown, reply["parts"]):
         assert in_any_order_of_results(outline(parts)) == [*REPLY, wording]
