@@ -10,5 +10,5 @@ def order_status(order: str) -> str:
     return f"{order} left the warehouse today."
 
 
-model = os.environ.get("MODEL", "openai:gpt-5-mini")
+model = os.environ.get("MODEL", "openai:gpt-6.1-terra")
 agent = create_agent(model, tools=[order_status], system_prompt="You help with orders.")

@@ -11,5 +11,5 @@ def order_status(order: str) -> str:
     return f"{order} left the warehouse today."
 
 
-model = os.environ.get("MODEL", "gpt-5-mini")
+model = os.environ.get("MODEL", "gpt-6.1-terra")
 agent = Agent("orders", model=model, tools=[order_status], instructions="You help with orders.")

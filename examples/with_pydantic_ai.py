@@ -4,7 +4,7 @@ import os
 
 from pydantic_ai import Agent
 
-agent = Agent(os.environ.get("MODEL", "openai:gpt-5-mini"), instructions="You help with orders.")
+agent = Agent(os.environ.get("MODEL", "openai:gpt-6.1-terra"), instructions="You help with orders.")
 
 
 @agent.tool_plain

@@ -27,7 +27,7 @@ def test_an_example_runs_and_its_agents_compile(code, tmp_path, monkeypatch):
     # A framework wants a key as it makes its model, which is not called here.
     monkeypatch.setenv("OPENAI_API_KEY", "unused")
     monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:0/v1")
-    monkeypatch.delenv("MODEL", raising=False)
+    monkeypatch.setenv("MODEL", "openai:own")
     module = ModuleType("example")
     monkeypatch.setitem(sys.modules, "example", module)
     exec(compile(code, "example.py", "exec"), vars(module))

@@ -1,0 +1,61 @@
+"""What the page on frameworks shows, against a model server on loopback."""
+
+import asyncio
+import re
+import runpy
+
+import pytest
+
+from agentserve import Client
+from agentserve.testing import TestClient
+from tests.support.model_server import Answer, ModelServer, call
+from tests.support.processes import ROOT
+
+BLOCKS = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/frameworks.md").read_text(), re.M | re.S)
+
+
+@pytest.fixture
+def model(monkeypatch):
+    with ModelServer() as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        monkeypatch.setenv("OPENAI_API_KEY", "key")
+        monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+        monkeypatch.setenv("LANGSMITH_TRACING", "false")
+        monkeypatch.setenv("MODEL", "openai:own")  # pydantic-ai warns of a real one once that is deprecated
+        monkeypatch.delenv("OPENAI_API_BASE", raising=False)
+        yield server
+
+
+@pytest.mark.parametrize("framework", ["pydantic_ai", "langgraph", "openai_agents"])
+async def test_an_example_is_served_as_it_is(framework, model, run):
+    example = ROOT / f"examples/with_{framework}.py"
+    assert example.read_text() in BLOCKS
+    assert len(example.read_text().splitlines()) < 25
+    model.scripts["Where is A1?"] = [Answer(calls=(call("order_status", order="A1"),))]
+    env = {"MODEL": "own"} if framework == "openai_agents" else {}
+    await asyncio.to_thread(run(example, "--no-grpc", env=env).ready)
+    name = example.stem
+    async with Client() as client:
+        answer = await client.call(f"agent+unix://{name}/chat", {"message": "Where is A1?"})
+    assert answer == "Results: A1 left the warehouse today."
+    assert [request.system for request in model.requests] == [["You help with orders."]] * 2
+
+
+def agent_of(name, folder):
+    [code] = [block for block in BLOCKS if f'{name} = Agent("{name}"' in block]
+    (file := folder / "block.py").write_text(code)
+    return runpy.run_path(str(file))[name]
+
+
+async def test_the_shop_refunds_its_own_caller_once_that_is_approved(model, tmp_path):
+    async with TestClient(agent_of("shop", tmp_path), principal="ada") as client:
+        answer = await client.call("chat", {"message": "refund"}, answers=[True])
+        assert re.fullmatch(r"Results: Refunded A1 to ada, as (?!None)\S+\.", answer)
+        assert "did not approve" in await client.call("chat", {"message": "refund"}, answers=[False])
+
+
+async def test_the_press_keeps_its_draft_through_any_interruption(model, tmp_path):
+    async with TestClient(agent_of("press", tmp_path)) as client:
+        refusal = {"approved": False, "note": "shorter"}
+        answer = await client.check_replay("announce", {"topic": "tea"}, answers=[refusal])
+    assert answer == "Heard: Rewrite: Heard: Announce tea. (shorter)"
