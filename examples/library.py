@@ -2,23 +2,32 @@
 
 agentserve run examples/library.py                  # this project's docs
 LIBRARY_DIR=~/notes agentserve run examples/library.py
+LIBRARY_MODEL=PROVIDER:NAME agentserve run examples/library.py
+
+With the `pydantic-ai` extra it also has `chat`, which is answered by that model, or else by an offline stand-in.
 """
 
+import json
 import os
 import re
 import sqlite3
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import webencodings
 from pydantic import BaseModel, Field
 
-from agentserve import Agent, Problem, SyncContext
+from agentserve import Agent, Problem, SetupError, SyncContext, chat
 
 SUFFIXES = {".md", ".markdown", ".txt", ".rst"}
 LARGEST_FILE = 4 * 1024 * 1024
+LONGEST_READING = 20_000  # characters that a model is given at once
+MODEL = os.environ.get("LIBRARY_MODEL")
+STAND_IN = "an offline stand-in for a model, which quotes the best match"
+FILLER = re.compile(r"\b(an?|are|can|do|does|how|i|in|is|me|my|of|the|to|what|when|where|which|why)\b", re.I)
 
 
 class Hit(BaseModel):
@@ -124,6 +133,7 @@ def open_shelf() -> Iterator[Shelf]:
     shelf = Shelf(Path(os.environ.get("LIBRARY_DIR") or Path(__file__).parents[1] / "docs").expanduser())
     try:
         shelf.reindex()
+        print(about_chat, file=sys.stderr)
         yield shelf
     finally:
         shelf.close()
@@ -177,5 +187,70 @@ def look_up(topic: str, ctx: SyncContext) -> Section:
             return section
     raise Problem(409, f"{doc} has changed since it was indexed. Run `index` first.")
 
+
+def librarian() -> Any:
+    """An ordinary pydantic-ai agent. That is imported here, so that the skills above do without it."""
+    import pydantic_ai
+    from pydantic_ai.models.function import FunctionModel
+
+    agent = pydantic_ai.Agent(
+        MODEL or FunctionModel(stream_function=stand_in, model_name="stand-in"),
+        deps_type=Shelf,
+        description=f"Answer questions from the documents, using {MODEL or STAND_IN}.",
+        instructions="Search the library, read what fits, and answer from that alone. Name your sources.",
+        retries=3,
+    )
+
+    @agent.tool
+    def search(run: pydantic_ai.RunContext[Shelf], query: str) -> list[dict[str, Any]]:
+        """Find the sections that best match some words."""
+        return [hit.model_dump() for hit in run.deps.search(query, 5)]
+
+    @agent.tool
+    def read(run: pydantic_ai.RunContext[Shelf], doc: str, heading: str) -> dict[str, str]:
+        """Read a section, by the `doc` and `heading` that `search` gave."""
+        try:
+            sections = run.deps.sections(doc)
+        except Problem as problem:
+            raise pydantic_ai.ModelRetry(problem.detail) from None
+        if not (text := "".join(section.text for section in sections if section.heading == heading)):
+            raise pydantic_ai.ModelRetry(f"{doc} has no section {heading!r}.")
+        return {"doc": doc, "heading": heading, "text": text.strip()[:LONGEST_READING]}
+
+    return agent
+
+
+async def stand_in(messages: list[Any], _: object) -> AsyncIterator[Any]:
+    """Does what a model would: it searches for the user's words, reads the best hit, and answers."""
+    from pydantic_ai.messages import ToolReturnPart, UserPromptPart
+    from pydantic_ai.models.function import DeltaToolCall
+
+    match messages[-1].parts[-1]:
+        case UserPromptPart(content=said):
+            words = said if isinstance(said, str) else " ".join(one for one in said if isinstance(one, str))
+            query = " ".join(FILLER.sub("", words).split())
+            yield {0: DeltaToolCall("search", json.dumps({"query": query}))}
+            return
+        case ToolReturnPart(tool_name="search", content=[best, *_]):
+            yield {0: DeltaToolCall("read", json.dumps({"doc": best["doc"], "heading": best["heading"]}))}
+            return
+        case ToolReturnPart(tool_name="search"):
+            answer = "Nothing in the library has those words."
+        case ToolReturnPart(content={"doc": doc, "heading": heading, "text": text}):
+            answer = f'From {doc}, under "{heading}":\n\n{text}'
+        case failed:
+            answer = f"{failed.content} Run `index` if the folder has changed."
+    for line in f"{answer}\n\n(This is {STAND_IN}.)".splitlines(keepends=True):
+        yield line
+
+
+try:
+    library.skill(chat(librarian(), context=lambda ctx: ctx.state))
+except (ImportError, SetupError) as error:
+    if MODEL:
+        raise
+    about_chat = f"The library has no `chat`, which needs agentserve's `pydantic-ai` extra: {error}"
+else:
+    about_chat = f"The library's `chat` uses {MODEL or STAND_IN}."
 
 agents = [library]

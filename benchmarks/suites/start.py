@@ -49,7 +49,7 @@ async def measure(bench: Bench) -> AsyncIterator[Row]:
     rounds = []
     for _ in range(math.ceil(bench.rounds / 4)):  # a start takes longer than a round
         samples: list[float] = []
-        for first_answer, environment in ((_ours, ".venv-demo"), (_fastmcp, ".venv-fastmcp")):
+        for first_answer, environment in ((_ours, ".venv-plain"), (_fastmcp, ".venv-fastmcp")):
             python = str(ROOT / environment / "bin/python")
             async with AsyncExitStack() as stack:
                 began = time.perf_counter()
