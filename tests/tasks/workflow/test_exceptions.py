@@ -310,6 +310,11 @@ def test_only_the_exception_s_own_class_must_still_exist():
         thaw(freeze(Short(1)).replace(b'"Short"', b'"Connection"'))
 
 
+def test_a_class_with_the_name_of_one_of_its_bases_keeps_the_others():
+    made = type("Short", (Short, KeyError), {"__module__": Short.__module__})
+    assert isinstance(back := replayed(made(1)), Short) and isinstance(back, KeyError)
+
+
 def test_a_class_that_this_process_never_made_comes_back_as_a_namesake():
     made = type("NoSuchKey", (KeyError,), {"__module__": "cloud.made_at_run_time"})
     error = thaw(freeze(made("a")).replace(b"NoSuchKey", b"NoSuchBucket"))

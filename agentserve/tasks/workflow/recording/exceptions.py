@@ -273,7 +273,9 @@ class _Reader(snapshots.SnapshotReader):
 
     def _class_of(self, record: dict[str, Any]) -> Any:
         try:
-            return self.find_class(record["class"])
+            # A class may have taken the name of one of its bases, as pydantic-ai's HTTP errors do.
+            if record["class"] not in record.get("bases", ()):
+                return self.find_class(record["class"])
         except LookupError:
             if "bases" not in record:
                 raise
