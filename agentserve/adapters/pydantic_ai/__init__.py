@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-import uuid
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
 from types import NoneType, UnionType
@@ -47,7 +46,7 @@ class DurableAgent(WrapperAgent[Any, Any]):
     async def iter(self, *args: Any, **options: Any) -> AsyncIterator[Any]:  # type: ignore[override]
         if shared.in_skill():
             # Concurrent runs begin in a fixed order, but may reach their models in any.
-            run = await step(Step(f"start {self._name}", key="run"), _new_id)
+            run = await step(Step(f"start {self._name}", key="run"), _step_key)
             speaks = self._emit and not Durability().in_durable_unit
             added = _capabilities(run, messages.Speaker(run) if speaks else None)
             options["capabilities"] = [*(options.get("capabilities") or ()), *added]
@@ -96,7 +95,9 @@ async def reply(agent: DurableAgent, history: Sequence[Message], message: Messag
         )
     except (pydantic_ai.ModelAPIError, pydantic_ai.FallbackExceptionGroup) as error:
         last = error.exceptions[-1] if isinstance(error, ExceptionGroup) else error
-        raise shared.provider_failure(ctx, error, getattr(last, "status_code", None)) from error
+        # For an error in mid-stream, the framework makes up a status.
+        status = None if getattr(last, "in_stream", False) else getattr(last, "status_code", None)
+        raise shared.provider_failure(ctx, error, status) from error
     await ctx.emit(messages.transcript_of(result.new_messages(), speaker.results))
     output = result.output
     return messages.file_of(output) if isinstance(output, pydantic_ai.BinaryContent) else output
@@ -129,8 +130,8 @@ def _refuse_external(requests: DeferredToolRequests) -> None:
         )
 
 
-async def _new_id() -> str:
-    return uuid.uuid4().hex
+async def _step_key() -> str:
+    return current_context().step_key or ""
 
 
 def _types_in(output: Any) -> Iterator[Any]:

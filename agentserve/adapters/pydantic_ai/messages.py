@@ -94,16 +94,22 @@ class Speaker:
         self._called: set[tuple[int, str]] = set()
 
     async def handle(self, run: RunContext[Any], events: AsyncIterable[native.AgentStreamEvent]) -> None:
-        text = _Prose(run)
+        # Where the output may be structured, any text may be its JSON, and would take its place in the reply.
+        prose = not run.model_request_parameters or run.model_request_parameters.output_mode == "text"
+        # After rejected output, no tool's result lies between the two texts.
+        asked = run.messages[-1].parts if run.messages else ()
+        gap = "\n\n" if any(isinstance(part, native.RetryFeedbackPart) for part in asked) else ""
         async for event in events:
             match event:
-                case native.PartStartEvent(part=native.TextPart(content=words)):
-                    await _emit(text.add(words, begins=event.previous_part_kind != "text"))
-                case native.PartDeltaEvent(delta=native.TextPartDelta(content_delta=words)):
-                    await _emit(text.add(words, begins=False))
+                case (
+                    native.PartStartEvent(part=native.TextPart(content=words))
+                    | native.PartDeltaEvent(delta=native.TextPartDelta(content_delta=words))
+                ) if prose and words:
+                    await _emit(gap + words)
+                    gap = ""
                 case native.PartStartEvent(part=native.ThinkingPart(content=words)) if words:
-                    gap = "\n\n" if event.previous_part_kind == "thinking" else ""
-                    await _emit(Reasoning(text=gap + words))
+                    follows = event.previous_part_kind == "thinking"
+                    await _emit(Reasoning(text=f"\n\n{words}" if follows else words))
                 case native.PartDeltaEvent(delta=native.ThinkingPartDelta(content_delta=thought)) if thought:
                     await _emit(Reasoning(text=thought))
                 case native.PartStartEvent(part=native.FilePart(content=content)):
@@ -128,33 +134,8 @@ class Speaker:
         await step(Step("send result", key=[self._run, position, result.call]), lambda: _emit(result))
 
 
-class _Prose:
-    """A response's text, less any that is structured output."""
-
-    def __init__(self, run: RunContext[Any]) -> None:
-        parameters = run.model_request_parameters
-        self._mode = parameters.output_mode if parameters else "text"
-        self._held = ""
-        self._shown: bool | None = None
-        # After rejected output, no tool's result lies between the two texts.
-        retried = run.messages and isinstance(run.messages[-1].parts[-1], native.RetryFeedbackPart)
-        self._gap = "\n\n" if retried and self._mode == "text" else ""
-
-    def add(self, words: str, begins: bool) -> str:
-        if begins:
-            self._shown = {"text": True, "native": False, "prompted": False}.get(self._mode)
-        self._held += words
-        if self._shown is None and (start := self._held.lstrip()):
-            self._shown = start[0] not in "{[`"  # the framework takes JSON in place of the output tool's call
-        if not (self._shown and self._held):
-            return ""
-        words, self._held, self._gap = self._gap + self._held, "", ""
-        return words
-
-
 async def _emit(chunk: str | Part) -> None:
-    if chunk:
-        await on_server_loop(lambda ctx: ctx.emit(chunk))
+    await on_server_loop(lambda ctx: ctx.emit(chunk))
 
 
 def _result_of(part: native.BaseToolReturnPart) -> ToolResult:
