@@ -70,6 +70,8 @@ async def reply(agent: Agent[Any], history: Sequence[Message], message: Message,
         log.warning("The model's answer could not be used (request %s): %r", ctx.request_id, error)
         detail = f"The model's answer could not be used. The server's log has the cause under request {ctx.request_id}."
         raise Problem.of("bad-gateway", detail, request_id=ctx.request_id) from error
+    except agents.MaxTurnsExceeded as error:
+        raise Problem.of("bad-gateway", f"The model did not come to an answer: {error}.") from error
     except agents.ModelRefusalError as error:
         raise Problem(422, f"The model refused: {error.refusal}") from error
     except agents.AgentsException as error:
