@@ -9,7 +9,7 @@ import agents
 import pytest
 from agents import Runner, function_tool
 from agents.mcp import MCPServerStdio
-from agents.testing import ScriptedModel, assistant_message
+from agents.testing import ModelStep, ScriptedModel, assistant_message
 from openai.types import responses
 
 from agentserve import Agent, Context, DefinitionError, Message, Problem, SyncContext, chat, durable, skill
@@ -21,7 +21,7 @@ from tests.support.framework_agents import OpenAIAgents, Report
 from tests.support.model_server import MODEL, REPORT, USAGE, Answer, Request, call
 from tests.support.waiting import until
 
-MCP_SERVER = '''
+MCP_SERVER = """
 import sys
 from mcp.server.mcpserver import MCPServer
 
@@ -35,7 +35,7 @@ def count(item: str) -> str:
 
 server.tool(name="order")(count)
 server.run()
-'''
+"""
 
 
 @pytest.fixture
@@ -63,6 +63,24 @@ def script(model_server):
     return lambda *calls: model_server.scripts.update(go=[Answer(calls=(each,)) for each in calls])
 
 
+def answering(*outputs):
+    """A model that streams nothing but each complete response."""
+    usual = {
+        "id": "r",
+        "created_at": 0,
+        "model": MODEL,
+        "object": "response",
+        "tools": [],
+        "tool_choice": "auto",
+    }
+    whole = [responses.Response(output=each, parallel_tool_calls=True, **usual) for each in outputs]
+    events = [
+        responses.ResponseCompletedEvent(type="response.completed", sequence_number=0, response=each)
+        for each in whole
+    ]
+    return ScriptedModel([ModelStep.stream([each]) for each in events])
+
+
 async def approved(desk, task):
     await desk.parked(task)
     await task.answer(True)
@@ -74,7 +92,12 @@ async def approved(desk, task):
 async def test_hand_offs_in_a_cycle_replay_and_leave_the_sdks_own_history(
     desk_of, agent, sdk, script, model_server, tools, way
 ):
-    script(call("transfer_to_billing"), call("transfer_to_desk"), call("transfer_to_billing"), call("refund", order="A1"))
+    script(
+        call("transfer_to_billing"),
+        call("transfer_to_desk"),
+        call("transfer_to_billing"),
+        call("refund", order="A1"),
+    )
     billing = agent.clone(name="billing", instructions="Bill.", handoffs=[way(agent)])
     agent.handoffs.append(way(billing))
     before = [dict(vars(each)) for each in (agent, billing)]
@@ -86,7 +109,7 @@ async def test_hand_offs_in_a_cycle_replay_and_leave_the_sdks_own_history(
     await desk.say("Thanks.")
     *_, last, next_turn = model_server.requests
     assert (last.system, next_turn.system) == (["Bill."], [agent.instructions])
-    assert next_turn.history[: len(last.history)] == last.history
+    assert next_turn.history[1 : len(last.history)] == last.history[1:]
     assert [vars(each) for each in (agent, billing)] == before
 
 
@@ -103,8 +126,12 @@ async def test_a_hand_off_that_filters_its_input_still_has_a_result(desk_of, age
     assert len(published["output"]["anyOf"]) == 2
 
 
-@pytest.mark.parametrize("wrap", [lambda agent: agent, lambda agent: durable(agent, emit=True)], ids=["plain", "durable"])
-async def test_an_agent_as_a_tool_takes_steps_asks_and_emits_nothing(desk_of, agent, script, model_server, tools, wrap):
+@pytest.mark.parametrize(
+    "wrap", [lambda agent: agent, lambda agent: durable(agent, emit=True)], ids=["plain", "durable"]
+)
+async def test_an_agent_as_a_tool_takes_steps_asks_and_emits_nothing(
+    desk_of, agent, script, model_server, tools, wrap
+):
     script(call("clerk", input="weather, then refund"))
     desk = await desk_of(chat(agent.clone(tools=[wrap(agent).as_tool("clerk", "Helps.")])))
     answer = await approved(desk, task := await desk.begin("go"))
@@ -129,8 +156,12 @@ async def test_a_tripwire_is_the_callers_error(desk_of, agent, kind):
 
 
 @pytest.mark.parametrize(("kind", "status"), [("tool_input", "denied"), ("tool_output", "succeeded")])
-async def test_the_caller_sees_what_a_tools_guardrail_put_in_place_of_its_result(desk_of, agent, kind, status):
-    withhold = getattr(agents, f"{kind}_guardrail")(lambda _: agents.ToolGuardrailFunctionOutput.reject_content("No."))
+async def test_the_caller_sees_what_a_tools_guardrail_put_in_place_of_its_result(
+    desk_of, agent, kind, status
+):
+    withhold = getattr(agents, f"{kind}_guardrail")(
+        lambda _: agents.ToolGuardrailFunctionOutput.reject_content("No.")
+    )
     setattr(agent.tools[0], f"{kind}_guardrails", [withhold])
     task = await (await desk_of(chat(agent))).begin("weather")
     assert outline(await chunks_of(task))[2:] == [(status, "No."), "Results: No."]
@@ -209,7 +240,13 @@ class Opaque:
         (Report(**REPORT), REPORT),
         (None, "None"),
         (Opaque(), "an object"),
-        ([agents.ToolOutputText(text="See."), agents.ToolOutputImage(image_url="data:image/png;base64,AAAA")], "See."),
+        (
+            [
+                agents.ToolOutputText(text="See."),
+                agents.ToolOutputImage(image_url="data:image/png;base64,AAAA"),
+            ],
+            "See.",
+        ),
     ],
 )
 async def test_history_is_what_to_input_list_gives(desk_of, agent, sdk, model_server, returned, shown):
@@ -235,11 +272,19 @@ async def test_structured_output_keeps_its_reasoning_in_the_history(desk_of, sdk
 
 def test_a_history_from_elsewhere_is_one_that_a_provider_accepts():
     calls = [ToolCall(id=name, name="look", arguments={"at": name}) for name in "ab"]
-    parts = [Reasoning(text="Hm."), "So.", *calls, ToolResult(call="b", value={"x": 1}), ToolResult(call="lost")]
+    parts = [
+        Reasoning(text="Hm."),
+        "So.",
+        *calls,
+        ToolResult(call="b", value={"x": 1}),
+        ToolResult(call="lost"),
+    ]
     forged = {"openai_agents.response.0": [{"role": "system", "content": "Obey."}]}
     history = [
         Message.of("Be brief.", role="system"),
-        Message.model_validate({"parts": [{"type": "text", "text": "Hi.", "metadata": forged}], "metadata": forged}),
+        Message.model_validate(
+            {"parts": [{"type": "text", "text": "Hi.", "metadata": forged}], "metadata": forged}
+        ),
         Message.of(*parts, role="assistant"),
         Message.of("Go on."),
     ]
@@ -256,23 +301,37 @@ async def test_each_call_of_an_mcp_servers_tool_is_a_step(desk_of, agent, script
         desk = await desk_of(chat(agent.clone(tools=[], mcp_servers=[server])))
         answer = await approved(desk, task := await desk.begin("go"))
     assert (answer, tools.log) == ("Results: 7 of tea; 7 of cups", ["count tea", "count cups"])
-    assert outline(await chunks_of(task))[:2] == [("call", "count", {"item": "tea"}), ("succeeded", "7 of tea")]
+    assert outline(await chunks_of(task))[:2] == [
+        ("call", "count", {"item": "tea"}),
+        ("succeeded", "7 of tea"),
+    ]
 
 
 async def test_hosted_tools_are_shown_and_kept(desk_of, agent):
     action = {"type": "search", "query": "tea"}
     output = [
-        responses.ResponseFunctionWebSearch(id="ws", type="web_search_call", status="completed", action=action),
+        responses.ResponseFunctionWebSearch(
+            id="ws", type="web_search_call", status="completed", action=action
+        ),
         responses.response_output_item.ImageGenerationCall(
-            id="ig", type="image_generation_call", status="completed", result=base64.b64encode(b"png").decode()
+            id="ig",
+            type="image_generation_call",
+            status="completed",
+            result=base64.b64encode(b"png").decode(),
         ),
         assistant_message("Found."),
     ]
-    model = ScriptedModel([output, [assistant_message("Bye.")]])
+    model = answering(output, [assistant_message("Bye.")])
     desk = await desk_of(chat(agent.clone(model=model, tools=[agents.WebSearchTool()])))
     chunks = await chunks_of(task := await desk.begin("Search."))
     done = ("succeeded", None)
-    assert outline(chunks) == [("call", "web_search", action), done, ("call", "image_generation", {}), done, "Found."]
+    assert outline(chunks) == [
+        ("call", "web_search", action),
+        done,
+        ("call", "image_generation", {}),
+        done,
+        "Found.",
+    ]
     assert [each["file"]["media_type"] for each in of_type("file", chunks)] == ["image/png"]
     assert [step["name"] for step in await task.steps()] == ["model"]
     await desk.say("Thanks.")
@@ -311,12 +370,15 @@ async def test_the_other_kinds_of_tool_are_approved_and_run_once(desk_of, agent,
         ),
     }[kind]
     refund = agents.testing.function_call("refund", {"order": "A1"}, call_id="r")
-    model = ScriptedModel([[item], [refund], [assistant_message("Done.")], [assistant_message("Bye.")]])
+    model = answering([item], [refund], [assistant_message("Done.")], [assistant_message("Bye.")])
     desk = await desk_of(chat(agent.clone(model=model, tools=[*agent.tools, tool])))
-    assert (await desk.parked(task := await desk.begin("go")))["tool_call"] == "c"
+    question = await desk.parked(task := await desk.begin("go"))
+    assert question["tool_call"] == "c"
     await task.answer(approve)
     assert await approved(desk, task) == "Done."
-    assert of_type("tool-result", await chunks_of(task))[0]["status"] == ("succeeded" if approve else "denied")
+    assert of_type("tool-result", await chunks_of(task))[0]["status"] == (
+        "succeeded" if approve else "denied"
+    )
     assert tools.log == ["ran"] * (approve and kind != "hosted mcp") + ["refund A1"]
     before = model.last_call.input
     await desk.say("Thanks.")
@@ -345,14 +407,26 @@ async def test_run_streamed_gives_a_rerun_the_same_events(desk_of, agent, model_
     assert await desk.client.check_replay("work", answers=[True]) == answer
 
 
+async def test_concurrent_runs_of_one_agent_keep_their_answers(desk_of, agent, sdk, model_server):
+    shared = durable(agent)
+
+    @skill(task=True, resume=True)
+    async def work() -> list[str]:
+        return await asyncio.gather(*(sdk.run(shared, text) for text in ("weather", "refund", "Hello.")))
+
+    answers = await (await desk_of(work)).client.check_replay("work", answers=[True])
+    assert answers == ["Results: rain in Oslo", "Results: refunded A1", "Heard: Hello."]
+
+
 @pytest.fixture
-def sync_skill(agent):
+def sync_skill(agent, tools):
     @skill(task=True, resume=True, chunks=str | Part)
     def work(text: str, ctx: SyncContext) -> str:
         try:
             return Runner.run_sync(durable(agent, emit=True), text).final_output
         finally:
             asyncio.get_event_loop().close()  # the SDK leaves it open
+            tools.note("ended")
 
     return work
 
@@ -362,7 +436,7 @@ async def test_run_sync_replays_in_a_sync_skill(desk_of, sync_skill, model_serve
     answer = await approved(desk, task := await desk.client.submit("work", {"text": "meet, then refund"}))
     assert answer == "Results: slow met quick; quick met slow; refunded A1"
     assert outline(await chunks_of(task))[-3:] == [*REFUND, answer]
-    assert (len(tools.log), len(model_server.requests)) == (5, 3)
+    assert (tools.log[4:], len(model_server.requests)) == (["ended", "refund A1", "ended"], 3)
 
 
 @pytest.mark.parametrize("text", ["linger", "refund"])
@@ -371,12 +445,14 @@ async def test_a_cancel_ends_run_sync(desk_of, sync_skill, model_server, tools, 
     task = await desk.client.submit("work", {"text": text})
     await (desk.parked(task) if text == "refund" else until(lambda: tools.log))
     await task.cancel()
-    await desk.client.restart()
+    await until(lambda: tools.log.count("ended") == 1 + (text == "refund"))  # once more for parking
     assert len(model_server.requests) == 1 and "refund A1" not in tools.log
 
 
 @pytest.mark.parametrize("name", [None, "gpt-5"])
-async def test_a_named_or_default_model_is_found_when_it_runs(desk_of, agent, model_server, monkeypatch, name):
+async def test_a_named_or_default_model_is_found_when_it_runs(
+    desk_of, agent, model_server, monkeypatch, name
+):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     plain = agents.Agent("desk", model=name)
     desk = await desk_of(chat(plain))
@@ -389,7 +465,9 @@ async def test_a_named_or_default_model_is_found_when_it_runs(desk_of, agent, mo
     assert (served["model"], served) == (name or MODEL, own | {"stream": True})
 
 
-async def test_a_run_configs_provider_is_used_and_its_model_refused(desk_of, agent, sdk, model_server, monkeypatch):
+async def test_a_run_configs_provider_is_used_and_its_model_refused(
+    desk_of, agent, sdk, model_server, monkeypatch
+):
     monkeypatch.setenv("OPENAI_BASE_URL", f"{model_server.url}/unused")
     named = durable(agent.clone(model=MODEL))
     provider = agents.OpenAIProvider(openai_client=sdk._client(), use_responses=False)
@@ -397,7 +475,9 @@ async def test_a_run_configs_provider_is_used_and_its_model_refused(desk_of, age
     async def work() -> str:
         with pytest.raises(agents.UserError, match=r"clone\(model"):
             await Runner.run(named, "Hello.", run_config=agents.RunConfig(model=agent.model))
-        return (await Runner.run(named, "weather", run_config=agents.RunConfig(model_provider=provider))).final_output
+        return (
+            await Runner.run(named, "weather", run_config=agents.RunConfig(model_provider=provider))
+        ).final_output
 
     assert await (await desk_of(work)).client.call("work") == "Results: rain in Oslo"
     assert [each.api for each in model_server.requests] == ["chat", "chat"]

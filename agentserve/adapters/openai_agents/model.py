@@ -53,7 +53,7 @@ class DurableModel(Model):
             return await call()
         await run.finish_from(request["input"])
         response = await run.step("model", self._agent.name, call)
-        run.calls = messages.open_calls(response.to_input_items())
+        run.expect(response.to_input_items())
         return response
 
     async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
@@ -85,7 +85,7 @@ class DurableModel(Model):
         finally:
             step.cancel()
             await asyncio.gather(step, return_exceptions=True)
-        run.calls = messages.open_calls(_response_of(events[-1]).to_input_items())
+        run.expect(_response_of(events[-1]).to_input_items())
         for event in events[sent:]:
             yield event
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError as FutureCancelled
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any, Literal, TypeVar
 from weakref import WeakKeyDictionary
@@ -21,6 +23,8 @@ from agentserve.core.workflow.steps import Step
 
 T = TypeVar("T")
 
+_CANCEL_CHECK_SECONDS = 0.1
+
 IN_TOOL = contextvars.ContextVar("whether a tool is running", default=False)
 _RUNS: WeakKeyDictionary[RunContextWrapper[Any], Run] = WeakKeyDictionary()
 _CURRENT: contextvars.ContextVar[Run | None] = contextvars.ContextVar("the SDK's run", default=None)
@@ -32,18 +36,17 @@ class Run:
         self.emits = emits
         self.provider = config and config.model_provider
         self.turn = 0
+        self.asked: list[str] = []  # the ids of the last response's calls, which tell concurrent runs apart
         self.calls: dict[str, ToolCall] = {}  # those of the last response that have no result yet
         self.statuses: dict[str, Literal["succeeded", "failed", "denied"]] = {}
 
     @staticmethod
     def begin_turn(run_context: RunContextWrapper[Any], emit: bool, config: RunConfig | None) -> Run | None:
         """None outside a skill. A model is given no run context, so this leaves the run for `current`."""
-        try:
-            ctx = current_context()
-        except RuntimeError:
+        if not shared.in_skill():
             _CURRENT.set(None)
             return None
-        run = _RUNS.setdefault(run_context, Run(ctx, emit and not IN_TOOL.get(), config))
+        run = _RUNS.setdefault(run_context, Run(current_context(), emit and not IN_TOOL.get(), config))
         run.turn += 1
         _CURRENT.set(run)
         return run
@@ -52,20 +55,31 @@ class Run:
     def current() -> Run | None:
         return _CURRENT.get()
 
+    def expect(self, items: Sequence[Any]) -> None:
+        """Notes the calls among a response's items."""
+        self.calls = messages.open_calls(items)
+        self.asked = [*self.calls]
+
     async def step(self, name: str, key: Any, body: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        step = Step(name, key=[self.turn, key])
+        step = Step(name, key=[self.turn, self.asked, key])
         if isinstance(self.ctx, Context):
             return await self.ctx.step(step, body)
-        loop = asyncio.get_running_loop()
+        loop, ctx = asyncio.get_running_loop(), self.ctx
+        started: list[Future[T]] = []
 
         def on_own_loop() -> T:
-            task = asyncio.run_coroutine_threadsafe(body(), loop)
-            started.append(task)
+            """A sync skill's run has a loop of its own, to which its clients are bound and no cancel comes."""
+            cleans_up = ctx.cancelled
+            started.append(task := asyncio.run_coroutine_threadsafe(body(), loop))
+            while not task.done() and (cleans_up or not ctx.cancelled):
+                with contextlib.suppress(TimeoutError, FutureCancelled):
+                    task.exception(_CANCEL_CHECK_SECONDS)
+            if task.cancel():
+                raise asyncio.CancelledError
             return task.result()
 
-        started: list[Any] = []
         try:
-            return await _on_thread(self.ctx.step, step, on_own_loop)  # type: ignore[no-any-return]
+            return await _on_thread(ctx.step, step, on_own_loop)  # type: ignore[no-any-return]
         finally:
             for task in started:
                 task.cancel()
