@@ -129,7 +129,7 @@ def _copy_of(agent: Agent[Any], emit: bool, copies: dict[int, Agent[Any]]) -> Ag
     """`copies` has those that are made already, by the id of the original, as hand-offs may form a cycle."""
     if id(agent) not in copies:
         made: Any = copy.copy(agent)
-        made.__class__ = _durable_class(getattr(agent, "plain_class", type(agent)), emit)
+        made.__class__ = _durable_class(getattr(made, "plain_class", made.__class__), emit)
         made.tools = [*agent.tools]
         copies[id(agent)] = made
         made._wrap(copies)

@@ -64,29 +64,29 @@ class DurableModel(Model):
                     yield event
             return
         live: asyncio.Queue[Any] = asyncio.Queue()
+        seen: list[Any] = []
+
+        def forward(event: Any) -> None:
+            seen.append(event)
+            live.put_nowait(event)
 
         async def call() -> list[Any]:
             """All events are recorded, since the skill may make chunks of them."""
-            events: list[Any] = []
-            end = await self._stream(
-                request, run, lambda event: (events.append(event), live.put_nowait(event))
-            )
-            return [*events, end]
+            end = await self._stream(request, run, forward)
+            return [*seen, end]
 
         await run.finish_from(request["input"])
         step = asyncio.create_task(run.step("model", self._agent.name, call))
         step.add_done_callback(lambda _: live.put_nowait(None))
         try:
-            sent = 0
             while (event := await live.get()) is not None:
-                sent += 1
                 yield event
             events = step.result()
         finally:
             step.cancel()
             await asyncio.gather(step, return_exceptions=True)
         run.expect(_response_of(events[-1]).to_input_items())
-        for event in events[sent:]:
+        for event in events[len(seen) :]:
             yield event
 
     async def _stream(self, request: dict[str, Any], run: Run, on_event: Callable[[Any], object]) -> Any:
