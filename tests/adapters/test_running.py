@@ -71,7 +71,8 @@ async def test_a_bare_agent_answers_every_kind_of_client(
 
     a2a = await a2a_calls.official(stack, server, "JSONRPC 1.0", "/a2a/app", streaming=False)
     [reply] = await a2a_calls.exchange(a2a, a2a_calls.message(None, "weather"))
-    assert "".join(a2a_calls.texts(reply["task"])).endswith(ANSWER)
+    [artifact] = reply["task"]["artifacts"]
+    assert "".join(part.get("text", "") for part in artifact["parts"]).endswith(ANSWER)
     assert server.stop() == 0 and "Traceback" not in server.stderr
 
 
