@@ -2,7 +2,7 @@
 ARG BASE=docker.io/library/python:3.13-slim
 
 FROM ${BASE} AS build
-# A list from: redis, mcp, a2a, otel, registry, matrix.
+# A list from: redis, mcp, a2a, otel, registry, matrix, openai, ag-ui, pydantic-ai, langgraph, openai-agents.
 ARG EXTRAS=redis
 RUN python3 -m venv /opt/venv
 COPY pyproject.toml README.md LICENSE /source/

@@ -8,7 +8,7 @@ import pytest
 
 from agentserve import Client
 from agentserve.testing import TestClient
-from tests.support.model_server import Answer, ModelServer, call
+from tests.support.model_server import USAGE, Answer, ModelServer, call
 from tests.support.processes import ROOT
 
 BLOCKS = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/frameworks.md").read_text(), re.M | re.S)
@@ -34,10 +34,10 @@ async def test_an_example_is_served_as_it_is(framework, model, run):
     model.scripts["Where is A1?"] = [Answer(calls=(call("order_status", order="A1"),))]
     env = {"MODEL": "own"} if framework == "openai_agents" else {}
     await asyncio.to_thread(run(example, "--no-grpc", env=env).ready)
-    name = example.stem
     async with Client() as client:
-        answer = await client.call(f"agent+unix://{name}/chat", {"message": "Where is A1?"})
-    assert answer == "Results: A1 left the warehouse today."
+        task = await client.submit(f"agent+unix://{example.stem}/chat", {"message": "Where is A1?"})
+        assert await task.result() == "Results: A1 left the warehouse today."
+        assert (await task.get())["usage"]["output_tokens"] == 2 * USAGE["output_tokens"]
     assert [request.system for request in model.requests] == [["You help with orders."]] * 2
 
 
