@@ -3,6 +3,7 @@
 import os
 
 from langchain.agents import create_agent
+from langchain_openai import ChatOpenAI
 
 
 def order_status(order: str) -> str:
@@ -10,5 +11,6 @@ def order_status(order: str) -> str:
     return f"{order} left the warehouse today."
 
 
-model = os.environ.get("MODEL", "openai:gpt-6.1-terra")
+# Without stream_usage, LangChain asks no server but OpenAI's own for the usage of a stream.
+model = ChatOpenAI(model=os.environ.get("MODEL", "gpt-6.1-terra"), stream_usage=True)
 agent = create_agent(model, tools=[order_status], system_prompt="You help with orders.")

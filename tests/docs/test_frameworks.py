@@ -32,7 +32,7 @@ async def test_an_example_is_served_as_it_is(framework, model, run):
     assert example.read_text() in BLOCKS
     assert len(example.read_text().splitlines()) < 25
     model.scripts["Where is A1?"] = [Answer(calls=(call("order_status", order="A1"),))]
-    env = {"MODEL": "own"} if framework == "openai_agents" else {}
+    env = {} if framework == "pydantic_ai" else {"MODEL": "own"}
     await asyncio.to_thread(run(example, "--no-grpc", env=env).ready)
     async with Client() as client:
         task = await client.submit(f"agent+unix://{example.stem}/chat", {"message": "Where is A1?"})
