@@ -42,7 +42,7 @@ from agentserve.adapters.langgraph.nodes import (
     step,
 )
 from agentserve.adapters.langgraph.threads import Scratch, callers_thread, checkpoint_of
-from agentserve.adapters.langgraph.updates import as_message, with_messages
+from agentserve.adapters.langgraph.updates import as_message, ids_of, messages_in, with_messages
 from agentserve.core.context import Context, SyncContext, current_context
 from agentserve.core.conversation import Conversation
 from agentserve.core.messages import Message, ToolCall
@@ -98,7 +98,7 @@ async def reply(
         raise shared.provider_failure(ctx, error, getattr(error, "status_code", None)) from error
     output, final = call.values.pop(_OUTPUT, None), convert_to_messages(call.values.pop("messages", []))
     run, kept = call.place.run, {"channels": call.values} if call.values else {}
-    if earlier is not None or run.stray or _outline(final) != _outline([*run.said.values()], before):
+    if earlier is not None or run.stray or _outline(final) != _outline(run.said, before):
         # The reply does not tell the whole of it: a node has summarised, say, or added a message of its own.
         lasting = [each for each in final if all(each.id != other.id for other in system)]
         kept["thread"] = {"first": [*turns, message][0].id, "last": _mark(message), "messages": lasting}
@@ -109,7 +109,7 @@ async def reply(
         talk.state.pop(_STATE, None)
     if _output_type(agent):
         return output
-    return next((str(each.text) for each in reversed(run.said.values()) if each.type == "ai"), "")
+    return next((str(each.text) for each in reversed(run.said) if each.type == "ai"), "")
 
 
 @functools.cache
@@ -163,12 +163,15 @@ class _Call:
         self.place = Place(Run(), key or "", graph.emits)
         self._graph, self._ctx, self._config = graph, ctx, config or {}
         self._conf = (graph.config or {}).get("configurable", {}) | self._config.get("configurable", {})
-        self._asked: set[int] = set()  # the places in `Run.calls` of those that were put up for approval
+        self._asked: set[int] = set()  # the numbers of the run's tool calls that were put up for approval
 
     async def stream(self, input: Any, options: dict[str, Any]) -> AsyncGenerator[Any, None]:
         graph, ctx = self._graph, self._ctx
-        inherited = ensure_config(self._config)["configurable"]
+        ambient, given = ensure_config()["configurable"], self._config.get("configurable", {})
+        inherited = given if "thread_id" in given else ambient | given  # as LangGraph has it
         around = inherited.get(PLACE)
+        if PLACE in ambient and not ambient[PLACE].emit:
+            self.place = Place(self.place.run, self.place.key, False)
         if inherited.get("checkpoint_ns"):  # a subgraph, whose parent has the checkpoints and the interrupts
             if around is None:
                 await self._start(False)
@@ -190,7 +193,8 @@ class _Call:
             saver.put(*checkpoint_of(self.values, saver, config, {}))
         if converts_messages(graph):
             ids = ids_from(self.place.key)
-            input = with_messages(input, lambda given: [as_message(each, ids) for each in given])
+            input = with_messages(input, lambda each: as_message(each, ids))
+        self.place.run.known |= ids_of([*messages_in(self.values), *messages_in(input)])
         conf = {"thread_id": thread, "checkpoint_id": None, PLACE: self.place}
         answers: dict[str, Any] = {}
         while True:
@@ -277,22 +281,24 @@ class _Call:
 
     def _calls_of(self, actions: list[Any], id: str) -> list[ToolCall]:
         """A batch names no ids. Its calls are the latest that fit."""
-        made, calls = self.place.run.calls, []
+        made = [call for each in self.place.run.said for call in getattr(each, "tool_calls", ())]
+        calls = []
         for number, action in reversed([*enumerate(actions)]):
             call = ToolCall(id=digest(id, number), name=action["name"], arguments=action["args"])
             for at in reversed(range(len(made))):
-                if at not in self._asked and (made[at].name, made[at].arguments) == (
+                if at not in self._asked and (made[at]["name"], made[at]["args"]) == (
                     call.name,
                     call.arguments,
                 ):
                     self._asked.add(at)
-                    call = made[at]
+                    call.id = made[at]["id"] or call.id
                     break
             calls.append(call)
         return calls[::-1]
 
     async def _decide(self, call: ToolCall) -> dict[str, str]:
-        if decision := await shared.approval_of(self._ctx, call):
+        ctx, ask = self._ctx, functools.partial(shared.approval_of, call=call)
+        if decision := await ask(ctx) if isinstance(ctx, Context) else shared.wait_on_server_loop(ctx, ask):
             return {"type": "approve"}
         self.place.run.denied.add(call.id)
         return {"type": "reject", "message": shared.denial(decision)}
@@ -321,10 +327,7 @@ class _Call:
 
 
 def _context() -> Context | SyncContext | None:
-    try:
-        return current_context()
-    except RuntimeError:
-        return None
+    return current_context() if shared.in_skill() else None
 
 
 def _scoped(config: RunnableConfig) -> RunnableConfig:

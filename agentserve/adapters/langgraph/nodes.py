@@ -32,7 +32,7 @@ from langgraph.types import Command, Interrupt
 from agentserve.adapters.langgraph.messages import parts_of, pieces_of, result_of
 from agentserve.adapters.langgraph.updates import Packer, as_message, messages_in, with_messages
 from agentserve.core.context import Context, SyncContext, current_context
-from agentserve.core.messages import Part, Text, ToolCall
+from agentserve.core.messages import Part, Text
 from agentserve.core.workflow.steps import Step
 
 PLACE = "__agentserve_place"  # in `configurable`, where LangGraph passes it on and keeps it out of metadata
@@ -45,11 +45,16 @@ _HOOKS = (".before_agent", ".before_model", ".after_model", ".after_agent")
 class Run:
     """What the nodes of one call of a graph share. A rerun rebuilds it from their records."""
 
-    said: dict[str | None, BaseMessage] = dataclasses.field(default_factory=dict)  # by id, in order
-    calls: list[ToolCall] = dataclasses.field(default_factory=list)
-    denied: set[str] = dataclasses.field(default_factory=set)
+    known: set[str | None] = dataclasses.field(default_factory=set)  # the ids of messages that are not new
+    denied: set[str] = dataclasses.field(default_factory=set)  # the ids of tool calls
+    said: list[BaseMessage] = dataclasses.field(default_factory=list)
     recalled: bool = False  # whether an interrupt since the last pause came from a record
     stray: bool = False  # whether text was streamed that no node returned
+
+    def note(self, message: BaseMessage) -> None:
+        self.said.append(message)
+        self.known.add(message.id)
+        self.denied.discard(getattr(message, "tool_call_id", ""))  # some models repeat their ids
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,6 +128,7 @@ class _Node(Runnable[Any, Any]):
         self.inner: Any = inner.copy({"nodes": durable_nodes(inner)}) if isinstance(inner, Pregel) else inner
         self.name: str = name
         self._converts = converts
+        self._is_tool = isinstance(inner, ToolNode)
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         if config is None or PLACE not in config["configurable"]:
@@ -152,7 +158,7 @@ class _Node(Runnable[Any, Any]):
         place = Place(around.run, key, around.emit)
         if isinstance(self.inner, Pregel):
             return await self._call(ctx, state, config, place)
-        calls, seen = _tool_calls(self.inner, state) if isinstance(self.inner, ToolNode) else ([], state)
+        calls, seen = _tool_calls(self.inner, state) if self._is_tool else ([], state)
         if len(calls) < 2:
             return await self._step(ctx, calls[0]["name"] if calls else self.name, state, config, place)
 
@@ -163,81 +169,82 @@ class _Node(Runnable[Any, Any]):
             return await self._step(current_context(), call["name"], given, get_config(), own)
 
         if isinstance(ctx, Context):
-            start: Any = task(one, name=TOOL_TASK)
+            start: Any = task(name=TOOL_TASK)(one)
             outputs = await asyncio.gather(*map(start, range(len(calls))), return_exceptions=True)
             if errors := [each for each in outputs if isinstance(each, BaseException)]:
                 raise errors[0]
         else:
-            start = task(lambda number: finish(one(number)), name=TOOL_TASK)
+            start = task(name=TOOL_TASK)(lambda number: finish(one(number)))
             outputs = [future.result() for future in [*map(start, range(len(calls)))]]
         return _combined(outputs)
 
     async def _step(
         self, ctx: Context | SyncContext, name: str, state: Any, config: RunnableConfig, place: Place
     ) -> Any:
-        is_tool, run, here = (
-            isinstance(self.inner, ToolNode),
-            place.run,
-            config["configurable"]["checkpoint_ns"],
-        )
-        packer = Packer(state.get("state", state) if is_tool and isinstance(state, dict) else state)
-        known = {getattr(each, "id", None) for each in messages_in(state)}
+        run, here = place.run, config["configurable"]["checkpoint_ns"]
+        packer = Packer(state.get("state", state) if self._is_tool and isinstance(state, dict) else state)
         ran = False
 
         async def work() -> Outcome:
             nonlocal ran
-            ran, outcome = True, Outcome()
-            ids = ids_from(digest(place.key, ctx.step_key or ctx.request_id))
-            listener = _Listener(place.emit and not is_tool and not name.endswith(_HOOKS), ids)
-            inside = Place(run if not is_tool else Run(), place.key, listener.emit)
-            try:
-                update = await self._call(ctx, state, listener.added_to(config), inside)
-            except GraphInterrupt as pause:
-                return Outcome(
-                    interrupts=[(each.value, each.id, each.response_schema) for each in pause.args[0]]
-                )
-            except ParentCommand as raised:
-                update, outcome.for_parent = raised.args[0], True
-                update = dataclasses.replace(update, graph="") if update.graph == here else update
-            new: list[BaseMessage] = []
-
-            def note(written: list[Any]) -> list[Any]:
-                kept = []
-                for value in written:
-                    message = value if packer.was_given(value) else as_message(value, ids)
-                    kept.append(message if self._converts or isinstance(value, BaseMessage) else value)
-                    is_new = isinstance(message, AIMessage | ToolMessage) and not packer.was_given(value)
-                    if is_new and message.id not in known and message.id not in run.said:
-                        new.append(message)
-                return kept
-
-            outcome.update = packer.pack(with_messages(update, note))
-            outcome.said = [*(_without_output(new, listener) if _has_output(update) else new)]
-            if place.emit:
-                for message in outcome.said:
-                    for part in listener.parts_of(message, run.denied):
-                        await done(ctx.emit(part))
-            outcome.stray = bool(listener.streamed)
-            return outcome
+            ran = True
+            return await self._perform(ctx, state, config, place, packer)
 
         outcome: Outcome = await step(ctx, name, place.key, work)
+        run.stray |= outcome.stray
+        for message in outcome.said:
+            run.note(message)
         if outcome.interrupts is not None:
             run.recalled |= not ran
             raise GraphInterrupt(
                 [Interrupt(value, id, response_schema=form) for value, id, form in outcome.interrupts]
             )
-        run.stray |= outcome.stray
-        for message in outcome.said:
-            run.said[message.id] = message
-            calls = getattr(message, "tool_calls", ())
-            run.calls += [
-                ToolCall(id=each["id"] or "", name=each["name"], arguments=each["args"]) for each in calls
-            ]
-            run.denied.discard(getattr(message, "tool_call_id", ""))
         update = packer.unpack(outcome.update)
         if outcome.for_parent:
             raise ParentCommand(dataclasses.replace(update, graph=update.graph or here))
         return update
+
+    async def _perform(
+        self, ctx: Context | SyncContext, state: Any, config: RunnableConfig, place: Place, packer: Packer
+    ) -> Outcome:
+        run, outcome, update = place.run, Outcome(), None
+        ids = ids_from(digest(place.key, ctx.step_key or ctx.request_id))
+        listener = _Listener(place.emit and not self._is_tool and not self.name.endswith(_HOOKS), ids)
+        # That of a durable graph which the node calls. Its steps are not replayed once this one is recorded.
+        inner = Run(run.known | packer.ids, run.denied)
+        try:
+            update = await self._call(
+                ctx, state, listener.added_to(config), Place(inner, place.key, listener.emit)
+            )
+        except GraphInterrupt as pause:
+            outcome.interrupts = [(each.value, each.id, each.response_schema) for each in pause.args[0]]
+        except ParentCommand as raised:
+            update, outcome.for_parent = raised.args[0], True
+            if update.graph == config["configurable"]["checkpoint_ns"]:  # which differs on a rerun
+                update = dataclasses.replace(update, graph="")
+        run.recalled |= inner.recalled
+        outcome.said = inner.said if listener.emit else []
+        known = inner.known if listener.emit else run.known | packer.ids
+        # A plain graph that the node calls has paused with these, and an approval needs its call to be shown.
+        new: list[BaseMessage] = [
+            each for each in listener.nested if outcome.interrupts and each.id not in known
+        ]
+
+        def name(value: Any) -> Any:
+            if packer.was_given(value):
+                return value
+            message = as_message(value, ids)
+            if isinstance(message, AIMessage | ToolMessage) and message.id not in known:
+                new.append(message)
+            return message if self._converts or isinstance(value, BaseMessage) else value
+
+        outcome.update = packer.pack(with_messages(update, name))
+        for message in _without_output(new, listener) if _has_output(update) else new:
+            outcome.said.append(message)
+            for part in listener.parts_of(message, run.denied) if place.emit else ():
+                await done(ctx.emit(part))
+        outcome.stray = inner.stray or bool(listener.streamed)
+        return outcome
 
 
 class _Listener(AsyncCallbackHandler):
@@ -249,13 +256,16 @@ class _Listener(AsyncCallbackHandler):
         self.emit = emit
         self.streamed: dict[str, tuple[str | None, list[str]]] = {}  # by part: the message's id and its text
         self.structured = False
+        self.nested: list[AIMessage] = []  # the answers of models in graphs that the node calls
+        self._space = ""
+        self._deeper: set[UUID] = set()
         self._ids = ids
         self._parts: dict[UUID, str] = {}
         self._models: dict[UUID, str | None] = {}
 
     def added_to(self, config: RunnableConfig) -> RunnableConfig:
         """In place of an outer step's, which would count the same calls."""
-        manager = config["callbacks"]
+        manager, self._space = config["callbacks"], config["configurable"]["checkpoint_ns"]
         assert isinstance(manager, BaseCallbackManager)
         manager = manager.copy()
         for outer in [each for each in manager.handlers if isinstance(each, _Listener)]:
@@ -282,12 +292,15 @@ class _Listener(AsyncCallbackHandler):
     async def on_chat_model_start(
         self, serialized: Any, messages: Any, *, run_id: UUID, **facts: Any
     ) -> None:
-        self._models[run_id] = (facts.get("metadata") or {}).get("ls_model_name")
+        metadata = facts.get("metadata") or {}
+        self._models[run_id] = metadata.get("ls_model_name")
         settings = (facts.get("options") or {}) | (facts.get("invocation_params") or {})
         if settings.get("response_format") or settings.get("ls_structured_output_format"):
             self.structured = True
         elif self.emit and TAG_NOSTREAM not in (facts.get("tags") or ()):
             self._parts[run_id] = next(self._ids)
+            if metadata.get("langgraph_checkpoint_ns", self._space) != self._space:
+                self._deeper.add(run_id)
 
     async def on_llm_new_token(self, token: Any, *, run_id: UUID, chunk: Any = None, **facts: Any) -> None:
         if (part := self._parts.get(run_id)) and (message := getattr(chunk, "message", None)):
@@ -300,6 +313,8 @@ class _Listener(AsyncCallbackHandler):
         message = getattr(next(itertools.chain(*response.generations), None), "message", None)
         if isinstance(message, AIMessage) and (part := self._parts.get(run_id)) in self.streamed:
             self.streamed[part] = message.id, self.streamed[part][1]
+        if isinstance(message, AIMessage) and run_id in self._deeper:
+            self.nested.append(message)
         if isinstance(message, AIMessage) and (usage := message.usage_metadata):
             current_context().usage(
                 model=message.response_metadata.get("model_name") or self._models.get(run_id),
@@ -328,7 +343,7 @@ def _combined(outputs: list[Any]) -> Any:
     updates = [each for output in outputs for each in (output if isinstance(output, list) else [output])]
     if all(isinstance(each, dict) for each in updates):
         return {key: [message for each in updates for message in each[key]] for key in updates[0]}
-    sends = [
+    sends: list[Any] = [
         each
         for each in updates
         if isinstance(each, Command)

@@ -42,24 +42,32 @@ def messages_in(state: Any, key: str = "messages") -> list[Any]:
     return [*found] if isinstance(found, list | tuple) else []
 
 
-def with_messages(update: Any, change: Callable[[list[Any]], list[Any]]) -> Any:
-    """A graph's input or a node's output, with `change` applied to what it writes to `messages`."""
+def ids_of(messages: list[Any]) -> set[str | None]:
+    return {getattr(each, "id", None) for each in messages}
+
+
+def with_messages(update: Any, change: Callable[[Any], Any]) -> Any:
+    """A graph's input or a node's output, with `change` applied to each that it writes to `messages`."""
     if isinstance(update, Command):
         return dataclasses.replace(update, update=with_messages(update.update, change))
     if isinstance(update, list):
         return [with_messages(each, change) for each in update]
     if isinstance(update, dict) and (written := update.get("messages")) is not None:
-        if isinstance(written, Overwrite):
-            return update | {"messages": Overwrite(change(written.value))}
-        return update | {"messages": change(written if isinstance(written, list) else [written])}
+        return update | {"messages": _each(written, change)}
     if isinstance(update, BaseModel) and (written := messages_in(update)):
-        return update.model_copy(update={"messages": change(written)})
+        return update.model_copy(update={"messages": _each(written, change)})
     return update
+
+
+def _each(written: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(written, Overwrite):
+        return Overwrite(_each(written.value, change))
+    return [*map(change, written)] if isinstance(written, list) else change(written)
 
 
 def as_message(value: Any, ids: Iterator[str]) -> Any:
     """With an id, since the one that LangGraph would give it differs on a rerun."""
-    with contextlib.suppress(ValueError, NotImplementedError):
+    with contextlib.suppress(ValueError, LookupError, TypeError, NotImplementedError):
         [message] = convert_to_messages([value])
         return message if message.id else message.model_copy(update={"id": next(ids)})
     return value
@@ -71,6 +79,7 @@ class Packer:
     def __init__(self, state: Any) -> None:
         self._given = messages_in(state)
         self._places = {id(each): (number, _fields(each)) for number, each in enumerate(self._given)}
+        self.ids = ids_of(self._given)
 
     def was_given(self, message: Any) -> bool:
         return id(message) in self._places
