@@ -119,11 +119,9 @@ class DirectHold:
         return lambda writes: repository.tasks.checked(repository.store.write(*writes, *others))
 
     async def _leave(self) -> None:
-        """What this fails to remove, the next turn or the sweep does."""
         self._call.cleaning_up = True
         try:
-            with contextlib.suppress(StoreError):
-                await self._queue.leave(self._key, self.ticket.id)
+            await self._queue.leave(self._key, self.ticket.id)
         finally:
             self._call.cleaning_up = False
 

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
+from itertools import islice
 from weakref import WeakValueDictionary
 
 from agentserve.conversations.plan import repeated
@@ -47,6 +48,7 @@ class TurnQueue(Service):
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._listeners: dict[str, set[Listener]] = {}
         self._stale: set[str] = set()
+        self._left: set[tuple[str, str]] = set()  # tickets that an outage has kept in their queues, by key
         self._anonymous_room = 0
         self._background = Background()
         self._store.watchers[KIND] = self.changed
@@ -132,14 +134,11 @@ class TurnQueue(Service):
         return True
 
     async def leave(self, key: str, ticket_id: str) -> None:
-        """End a turn that saves nothing."""
-        while True:
-            async with self.editing(key) as stored:
-                if stored is None or (ticket := stored.ticket(ticket_id)) is None:
-                    return
-                stored.queue.remove(ticket)
-                if await self.commit(stored):
-                    return
+        """End a turn that saves nothing. In an outage the sweep does, as no other process can tell that it has."""
+        try:
+            await self._remove(key, ticket_id)
+        except StoreError:
+            self._left.add((key, ticket_id))
 
     async def erase(self, key: str) -> None:
         """Delete a conversation. Its tasks are cancelled, and its direct calls fail."""
@@ -176,6 +175,15 @@ class TurnQueue(Service):
         if (task_id := _task_to_stop(stored)) is not None:
             await self._cancel(task_id)
 
+    async def _remove(self, key: str, ticket_id: str) -> None:
+        while True:
+            async with self.editing(key) as stored:
+                if stored is None or (ticket := stored.ticket(ticket_id)) is None:
+                    return
+                stored.queue.remove(ticket)
+                if await self.commit(stored):
+                    return
+
     async def _cancel(self, task_id: str) -> None:
         with contextlib.suppress(Problem):  # it has just ended
             await self._tasks.update(task_id, lambda change: lifecycle.cancel(change, self.policy))
@@ -190,6 +198,10 @@ class TurnQueue(Service):
             try:
                 for key in await self._store.due(KIND, UNDER_WAY, self._store.clock(), _MOST_SWEPT):
                     await self.review(key, overdue=True)
+                    await asyncio.sleep(0)
+                for left in [*islice(self._left, _MOST_SWEPT)]:
+                    await self._remove(*left)
+                    self._left.remove(left)
                     await asyncio.sleep(0)
             except StoreError:
                 await asyncio.sleep(self.policy.lease / 2)  # holders get a while to be seen again

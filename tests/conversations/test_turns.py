@@ -300,6 +300,23 @@ async def test_a_save_that_is_in_doubt_is_made_once(talker, monkeypatch, task, l
     assert await shop.call("add", {"item": "x"}, idempotency_key="k") == ["x"]
 
 
+async def test_a_turn_that_failed_in_an_outage_frees_its_conversation_afterwards(talker, monkeypatch):
+    async def down(*writes):
+        raise StoreError("the connection broke")
+
+    async def fail(talk: Conversation[Cart]) -> None:
+        monkeypatch.setattr(store, "write", down)
+        raise Problem(502, "Not now.")
+
+    shop = await talker(fail, lease=1)
+    store = (await shop.runtime()).store
+    write = store.write
+    await refusal(shop.call("fail"))
+    assert len((await shop.stored()).queue) == 1
+    monkeypatch.setattr(store, "write", write)
+    await shop.queued(0)  # or another replica would see a live holder, and refuse a turn that does not wait
+
+
 @EITHER_WAY
 async def test_a_direct_call_shares_the_turn_and_a_child_task_cannot(talker, task):
     @skill(task=task)
