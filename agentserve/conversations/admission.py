@@ -59,6 +59,7 @@ class Admission:
     def _prepare(self, skill: CompiledSkill, call: Call, change: Change) -> None:
         task, retried = change.task, change.entries.get(plans.ENTRY)
         plan = Plan.of(call, skill, task.owner) if retried is None else Plan.decode(retried)
+        plan.asked, plan.retry = plan.asked or change.now, retried is not None
         message = settle_message(call, skill, self._max_depth)
         change.entries |= {lifecycle.PARAMETERS: call.payload, plans.ENTRY: plan.encode()}
         if plan.stored:

@@ -31,7 +31,7 @@ _SHORTEST_ANONYMOUS_ID = 16
 
 @dataclass
 class Plan:
-    """A task keeps it beside its parameters. The last five are `TurnOptions`."""
+    """A task keeps it beside its parameters. From `history` to `instructions` they are `TurnOptions`."""
 
     id: str
     owner: str
@@ -42,6 +42,8 @@ class Plan:
     regenerate: bool = False
     after: str | None = None
     instructions: list[Message] = field(default_factory=list)
+    asked: float | None = None  # when its first task was submitted
+    retry: bool = False
 
     @property
     def key(self) -> str:
@@ -82,6 +84,17 @@ class Plan:
         self, repository: ConversationRepository, stored: StoredConversation, message: Message | None
     ) -> int:
         """How many of the stored messages the turn follows. Raises `not-found` and `conflict`."""
+        base = await self._wanted_base(repository, stored, message)
+        if self.retry and base < stored.messages and stored.updated > (self.asked or 0):
+            raise Problem.of(
+                "conflict",
+                "The conversation has gone on since this task was submitted, and a retry would drop those turns.",
+            )
+        return base
+
+    async def _wanted_base(
+        self, repository: ConversationRepository, stored: StoredConversation, message: Message | None
+    ) -> int:
         if message is not None and (found := await repository.find(stored, message.id)) is not None:
             if found.message.role != "user":
                 raise Problem.of("conflict", f"The id {quoted(message.id)} is that of the agent's message.")

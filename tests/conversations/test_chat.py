@@ -199,6 +199,27 @@ async def test_a_front_end_may_regenerate_or_go_on_from_an_earlier_reply(talker,
     assert await shop.texts() == ["a", "a after ", "d", "d after a"]
 
 
+@pytest.mark.parametrize("moved_on", [False, True])
+async def test_a_retried_edit_drops_no_turn_that_came_after_it(talker, moved_on):
+    failures = [Problem(502, "The model is down.")]
+
+    @skill(task=True, resume=True)
+    async def chat(message: Message) -> str:
+        if message.text == "A" and failures:
+            raise failures.pop()
+        return "."
+
+    shop = await talker(chat)
+    await shop.call("chat", said("a", "a"))
+    await refusal((edit := await shop.submit("chat", said("A", "a"))).result())
+    if moved_on:
+        await shop.call("chat", said("b", "b"))
+        assert "has gone on" in (await refusal(edit.retry())).detail
+    else:
+        await (await edit.retry()).result()
+    assert await shop.texts() == (["a", ".", "b", "."] if moved_on else ["A", "."])
+
+
 @EITHER_WAY
 async def test_a_stopped_turn_keeps_its_message_and_the_reply_so_far_but_no_state(talker, task):
     @skill(task=task, busy="interrupt")
