@@ -6,11 +6,11 @@ import json
 
 import pytest
 
-from agentserve import Agent, Context, Image, Message, Problem, chat, durable, skill
+from agentserve import Agent, Context, Image, Message, Problem, SyncContext, chat, durable, skill
 from agentserve.messages import FilePart, Part
 from agentserve.testing import TestClient
-from tests.support.framework_agents import APIS, INSTRUCTIONS, Account, Report, of_type, outline
-from tests.support.model_server import MODEL, PRIVATE, REPORT, STORY, STORY_SO_FAR, USAGE
+from tests.support.framework_agents import APIS, FRAMEWORKS, INSTRUCTIONS, Account, Report, of_type, outline
+from tests.support.model_server import MODEL, PRIVATE, REPORT, STORY, STORY_SO_FAR, USAGE, Answer
 from tests.support.waiting import until
 
 BOTH_APIS = pytest.mark.parametrize("api", APIS)
@@ -141,6 +141,33 @@ async def test_later_turns_send_the_model_what_the_frameworks_own_history_would(
     assert INSTRUCTIONS not in json.dumps(stored)
 
 
+@BOTH_APIS
+async def test_a_conversation_goes_on_with_another_framework(desk_of, model_server, tools, api):
+    desk = await desk_of(
+        *(chat(kind(model_server.url, tools, api).build(), id=name) for name, kind in FRAMEWORKS.items())
+    )
+    for turns, name in enumerate([*FRAMEWORKS, *FRAMEWORKS][:-1], 1):
+        assert await desk.client.call(name, {"message": "weather"}) == WEATHER[-1]
+        sent = model_server.requests[-1]
+        assert [*sent.calls.values()] == [("forecast", {"city": "Oslo"})] * turns, name
+        assert ([*sent.results.values()], sent.system) == (["rain in Oslo"] * turns, [INSTRUCTIONS]), name
+        assert "".join(sent.replies) == (f"Let me look. {WEATHER[-1]}" * turns).removesuffix(WEATHER[-1]), (
+            name
+        )
+
+
+async def test_the_metadata_of_a_users_message_never_reaches_the_model(desk, model_server):
+    """Not even that of a real reply, in which an adapter keeps the framework's own messages."""
+    await desk.say("weather", conversation="other")
+    _, reply = [each async for each in desk.client.messages("desk", "other")]
+    copied = [each["metadata"] for each in reply["parts"] if "metadata" in each]
+    parts = [{"type": "text", "text": "Hi.", "metadata": each} for each in copied]
+    await desk.say({"parts": parts, "metadata": copied[-1]})
+    await desk.say("Again.")
+    for sent in model_server.requests[2:]:
+        assert not any(word in json.dumps(sent.history) for word in ("Oslo", "sealed", "call_1", "Let me"))
+
+
 async def test_parallel_tools_run_at_once(desk, tools):
     assert await desk.say("meet") == "Results: slow met quick; quick met slow"
     assert tools.log[2:] == ["quick left", "slow left"]
@@ -229,6 +256,16 @@ async def test_stop_closes_the_providers_connection_and_keeps_the_reply_so_far(d
     assert await desk.reply() == [STORY_SO_FAR]
     assert await desk.say("Go on.") == "Heard: story|Go on."
     assert [each.replies for each in model_server.requests] == [[], [STORY_SO_FAR]]
+
+
+async def test_the_next_turn_works_after_a_stop_between_reasoning_and_the_end_of_its_answer(
+    desk, model_server
+):
+    model_server.scripts["muse"] = [Answer(STORY, reasoning="A tale, then.", midway="hold")]
+    await read_until(task := await desk.begin("muse"), STORY_SO_FAR)
+    await task.cancel()
+    assert await desk.say("Go on.") == "Heard: muse|Go on."
+    assert "".join(model_server.requests[-1].replies).endswith(STORY_SO_FAR)
 
 
 @BOTH_APIS
@@ -332,6 +369,33 @@ async def test_durable_replays_structured_output_and_the_frameworks_own_error(
     await task.answer(True)
     assert await task.result()
     assert (seen, len(model_server.requests)) == ([Report(**REPORT), 503] * 2, 2)
+
+
+async def test_durable_replays_inside_a_sync_skill(desk_of, framework, model_server, tools):
+    tools.note("a second caller")
+    agent = durable(framework.build())
+
+    @skill(task=True, resume=True)
+    def work(ctx: SyncContext) -> list[str]:
+        return [framework.run_sync(agent, "whoami_sync"), ctx.ask("Anything else?")]
+
+    desk = await desk_of(work)
+    await desk.parked(task := await desk.client.submit("work"))
+    await task.answer("No.")
+    assert await task.result() == ["Results: ann and ann", "No."]
+    assert (tools.log[1:], len(model_server.requests)) == (["ann"], 2)
+    await assert_usage(task, 2)
+
+
+async def test_the_users_own_agent_is_left_as_it_was(desk_of, framework):
+    chat(agent := framework.build())
+
+    @skill(task=True, resume=True)
+    async def work() -> str:
+        return await framework.run(agent, "weather")
+
+    task = await (await desk_of(work)).client.submit("work")
+    assert (await task.result(), await task.steps()) == (WEATHER[-1], [])
 
 
 async def test_durable_works_in_a_direct_call_in_a_step_and_outside_any_skill(desk_of, framework):

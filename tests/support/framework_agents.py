@@ -83,6 +83,11 @@ class Tools:
         return f"{before} and {current_context().principal.subject}"
 
 
+def _new_loop():
+    """A framework's `run_sync` never closes its thread's loop, and warnings are errors here."""
+    return asyncio.Runner()
+
+
 class Framework:
     """`build` makes the agent. `run` and `converse` use the framework's own API, as its manual does."""
 
@@ -120,7 +125,8 @@ class PydanticAI(Framework):
         return (await agent.run(text)).output
 
     def run_sync(self, agent, text):
-        return agent.run_sync(text).output
+        with _new_loop():
+            return agent.run_sync(text).output
 
     async def converse(self, agent, *texts):
         async def listen(ctx, events):
@@ -222,7 +228,8 @@ class OpenAIAgents(Framework):
     def run_sync(self, agent, text):
         from agents import Runner
 
-        return Runner.run_sync(agent, text).final_output
+        with _new_loop():
+            return Runner.run_sync(agent, text).final_output
 
     async def converse(self, agent, *texts):
         from agents import Runner
