@@ -47,10 +47,12 @@ class DurableAgent(WrapperAgent[Any, Any]):
         if shared.in_skill():
             # Concurrent runs begin in a fixed order, but may reach their models in any.
             run = await step(Step(f"start {self._name}", key="run"), _step_key)
-            speaks = self._emit and not Durability().in_durable_unit
-            added = _capabilities(run, messages.Speaker(run) if speaks else None)
+            speaker = messages.Speaker(run, _is_text(options.get("output_type") or self.output_type))
+            is_sub_agent = Durability().in_durable_unit
+            added = _capabilities(run, speaker if self._emit and not is_sub_agent else None)
             options["capabilities"] = [*(options.get("capabilities") or ()), *added]
-        async with self.wrapped.iter(*args, **options | {"infer_name": False}) as running:
+        options["infer_name"] = False
+        async with self.wrapped.iter(*args, **options) as running:
             yield running
 
     def run_sync(self, *args: Any, **options: Any) -> Any:
@@ -70,7 +72,7 @@ def durable(agent: AbstractAgent[Any, Any], emit: bool) -> DurableAgent:
 
 
 def result_type(agent: AbstractAgent[Any, Any]) -> Any:
-    return functools.reduce(operator.or_, _types_in(agent.output_type))
+    return _type_of(agent.output_type)
 
 
 def description(agent: AbstractAgent[Any, Any]) -> str | None:
@@ -78,7 +80,7 @@ def description(agent: AbstractAgent[Any, Any]) -> str | None:
 
 
 async def reply(agent: DurableAgent, history: Sequence[Message], message: Message, context: Any) -> Any:
-    ctx, speaker = current_context(Context), messages.Speaker("")
+    ctx, speaker = current_context(Context), messages.Speaker("", _is_text(agent.output_type))
     prompt, earlier = messages.prompt_of(message), messages.history_of(history)
     # The framework adds its system prompt only to an empty history.
     if earlier and (
@@ -91,7 +93,7 @@ async def reply(agent: DurableAgent, history: Sequence[Message], message: Messag
             message_history=earlier,
             deps=context,
             infer_name=False,
-            capabilities=_capabilities("", speaker, _refuse_external),
+            capabilities=_capabilities("", speaker, in_chat=True),
         )
     except (pydantic_ai.ModelAPIError, pydantic_ai.FallbackExceptionGroup) as error:
         last = error.exceptions[-1] if isinstance(error, ExceptionGroup) else error
@@ -104,11 +106,11 @@ async def reply(agent: DurableAgent, history: Sequence[Message], message: Messag
 
 
 def _capabilities(
-    run: str, speaker: messages.Speaker | None, check: Any = None
+    run: str, speaker: messages.Speaker | None, in_chat: bool = False
 ) -> list[AbstractCapability[Any]]:
     async def approve(_: RunContext[Any], requests: DeferredToolRequests) -> DeferredToolResults | None:
-        if check:
-            check(requests)
+        if in_chat:
+            _refuse_external(requests)
         results = DeferredToolResults()
         for part in requests.approvals:
             ask = functools.partial(shared.approval_of, call=messages.call_of(part))
@@ -134,22 +136,32 @@ async def _step_key() -> str:
     return current_context().step_key or ""
 
 
-def _types_in(output: Any) -> Iterator[Any]:
-    match output:
-        case list() | tuple():
-            for each in output:
-                yield from _types_in(each)
-        case pydantic_ai.ToolOutput():
-            yield from _types_in(output.output)
-        case pydantic_ai.NativeOutput() | pydantic_ai.PromptedOutput():
-            yield from _types_in(output.outputs)
-        case pydantic_ai.TextOutput():
-            yield from _types_in(output.output_function)
-        case _ if get_origin(output) in (Union, UnionType):
-            yield from _types_in(get_args(output))
-        case _ if inspect.isroutine(output):
-            yield from _types_in(get_type_hints(output, include_extras=True).get("return", Any))
-        case _ if output is pydantic_ai.BinaryImage:
-            yield File
-        case _ if output is not DeferredToolRequests:
-            yield NoneType if output is None else output
+def _is_text(output: Any) -> bool:
+    """Otherwise any text may be the output's JSON, and would also take the output's place in the reply."""
+    return all(choice in (str, NoneType) for choice in _choices(output))
+
+
+def _choices(output: Any) -> Iterator[Any]:
+    if isinstance(output, list | tuple) or get_origin(output) in (Union, UnionType):
+        for each in get_args(output) or output:
+            yield from _choices(each)
+    elif output is not DeferredToolRequests:
+        yield NoneType if output is None else output
+
+
+def _type_of(output: Any) -> Any:
+    types = []
+    for choice in _choices(output):
+        match choice:
+            case (
+                pydantic_ai.ToolOutput(output=inner)
+                | pydantic_ai.NativeOutput(outputs=inner)
+                | pydantic_ai.PromptedOutput(outputs=inner)
+                | pydantic_ai.TextOutput(output_function=inner)
+            ):
+                types.append(_type_of(inner))
+            case _ if inspect.isroutine(choice):
+                types.append(_type_of(get_type_hints(choice, include_extras=True).get("return", Any)))
+            case _:
+                types.append(File if choice is pydantic_ai.BinaryImage else choice)
+    return functools.reduce(operator.or_, types)

@@ -88,14 +88,13 @@ def file_of(content: native.BinaryContent) -> File:
 class Speaker:
     """Sends one run's events. It gets the model's inside the model's step, and the tools' outside any."""
 
-    def __init__(self, run: str) -> None:
+    def __init__(self, run: str, shows_text: bool) -> None:
         self.results: list[ToolResult] = []
         self._run = run
+        self._shows_text = shows_text
         self._called: set[tuple[int, str]] = set()
 
     async def handle(self, run: RunContext[Any], events: AsyncIterable[native.AgentStreamEvent]) -> None:
-        # Where the output may be structured, any text may be its JSON, and would take its place in the reply.
-        prose = not run.model_request_parameters or run.model_request_parameters.output_mode == "text"
         # After rejected output, no tool's result lies between the two texts.
         asked = run.messages[-1].parts if run.messages else ()
         gap = "\n\n" if any(isinstance(part, native.RetryFeedbackPart) for part in asked) else ""
@@ -104,7 +103,7 @@ class Speaker:
                 case (
                     native.PartStartEvent(part=native.TextPart(content=words))
                     | native.PartDeltaEvent(delta=native.TextPartDelta(content_delta=words))
-                ) if prose and words:
+                ) if self._shows_text and words:
                     await _emit(gap + words)
                     gap = ""
                 case native.PartStartEvent(part=native.ThinkingPart(content=words)) if words:
