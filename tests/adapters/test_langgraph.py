@@ -9,7 +9,7 @@ from typing import Annotated, TypedDict
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain.agents.middleware import HumanInTheLoopMiddleware, wrap_model_call, wrap_tool_call
 from langchain.tools import ToolRuntime
 from langchain_core.messages import AIMessage, RemoveMessage, SystemMessage, ToolMessage
 from langchain_core.tools import StructuredTool
@@ -27,7 +27,7 @@ from mcp.server import MCPServer
 from openai import DefaultAsyncHttpxClient, DefaultHttpxClient
 from pydantic import BaseModel
 
-from agentserve import Agent, Context, Conversation, Message, chat, current_context, durable, skill
+from agentserve import Agent, Context, Conversation, chat, current_context, durable, skill
 from agentserve.core.problems import DefinitionError
 from agentserve.testing import TestClient
 from tests.support.model_server import MODEL, Answer, call
@@ -281,6 +281,46 @@ async def test_a_sub_agent_in_a_tool_is_silent_and_counted_once(serve, model, mo
     task = await client.submit("chat", {"message": "plan"})
     assert await heard(task) == "[plan][succeeded]Results: HEARD: HI. HEARD: HI."
     assert (await task.get())["usage"]["input_tokens"] == 400
+
+
+async def test_a_node_with_steps_of_its_own_says_everything_once(serve, model):
+    async def write(state):
+        step = current_context().step
+        return {"messages": [await step(name, model.ainvoke, name) for name in ("draft", "edit")]}
+
+    client = await serve(chat(chain(write)))
+    assert await heard(await client.submit("chat", {"message": "Go."})) == "Heard: draftHeard: edit"
+    assert await client.check_replay("chat", {"message": "Go."}, conversation=None) == "Heard: edit"
+
+
+async def test_the_words_of_a_failed_try_stay_out_of_the_history(serve, model, model_server):
+    async def speak(state):
+        return {"messages": [await model.ainvoke(state["messages"] if model_server.requests else "drop")]}
+
+    graph = StateGraph(MessagesState).add_edge(START, "speak")
+    graph.add_node(speak, retry_policy=RetryPolicy(initial_interval=0, jitter=False, retry_on=Exception))
+    client = await serve(chat(graph.compile()))
+    for text in "ab":
+        await say(client, text)
+    assert [each.replies for each in model_server.requests] == [[], [], ["Heard: a"]]
+
+
+async def test_middleware_that_is_not_async_works_in_a_chat(serve, model):
+    def forecast(city: str) -> str:
+        """The weather."""
+        return "sun"
+
+    @wrap_model_call
+    def around_model(request, handler):
+        return handler(request)
+
+    @wrap_tool_call
+    def around_tool(request, handler):
+        return handler(request).model_copy(update={"content": "fog"})
+
+    client = await serve(chat(create_agent(model, [forecast], middleware=[around_model, around_tool])))
+    task = await client.submit("chat", {"message": "weather"})
+    assert await heard(task) == "Let me look. [forecast][succeeded]Results: fog"
 
 
 class Modelled(BaseModel):

@@ -27,6 +27,7 @@ from langgraph.func import task
 from langgraph.graph import add_messages
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
+from langgraph.runtime import get_runtime
 from langgraph.types import Command, Interrupt
 
 from agentserve.adapters.langgraph.messages import parts_of, pieces_of, result_of
@@ -38,6 +39,7 @@ from agentserve.core.workflow.steps import Step
 PLACE = "__agentserve_place"  # in `configurable`, where LangGraph passes it on and keeps it out of metadata
 TOOL_TASK = "__tool_call__"
 FROM_MODEL = "raised_by_model"  # an attribute of an exception, so that it is recorded too
+_SYNC_MIDDLEWARE = "Asynchronous implementation of awrap_"
 _HOOKS = (".before_agent", ".before_model", ".after_model", ".after_agent")
 
 
@@ -149,6 +151,10 @@ class _Node(Runnable[Any, Any]):
             if isinstance(ctx, Context):
                 return await self.inner.ainvoke(state, config)
             return self.inner.invoke(state, config)
+        except NotImplementedError as error:
+            if isinstance(ctx, SyncContext) or not str(error).startswith(_SYNC_MIDDLEWARE):
+                raise
+            return await asyncio.to_thread(self.inner.invoke, state, config)  # since `chat` is always async
         finally:
             var_child_runnable_config.reset(token)
 
@@ -208,7 +214,8 @@ class _Node(Runnable[Any, Any]):
         self, ctx: Context | SyncContext, state: Any, config: RunnableConfig, place: Place, packer: Packer
     ) -> Outcome:
         run, outcome, update = place.run, Outcome(), None
-        ids = ids_from(digest(place.key, ctx.step_key or ctx.request_id))
+        attempt = getattr(get_runtime().execution_info, "node_attempt", 1)
+        ids = ids_from(digest(place.key, ctx.step_key or ctx.request_id, attempt))
         listener = _Listener(place.emit and not self._is_tool and not self.name.endswith(_HOOKS), ids)
         # That of a durable graph which the node calls. Its steps are not replayed once this one is recorded.
         inner = Run(run.known | packer.ids, run.denied)
@@ -260,6 +267,7 @@ class _Listener(AsyncCallbackHandler):
         self._space = ""
         self._deeper: set[UUID] = set()
         self._ids = ids
+        self._step = current_context().step_key
         self._parts: dict[UUID, str] = {}
         self._models: dict[UUID, str | None] = {}
 
@@ -297,6 +305,8 @@ class _Listener(AsyncCallbackHandler):
         settings = (facts.get("options") or {}) | (facts.get("invocation_params") or {})
         if settings.get("response_format") or settings.get("ls_structured_output_format"):
             self.structured = True
+        elif current_context().step_key != self._step:
+            return  # a rerun would not hear a step inside the node, and so would send its message twice
         elif self.emit and TAG_NOSTREAM not in (facts.get("tags") or ()):
             self._parts[run_id] = next(self._ids)
             if metadata.get("langgraph_checkpoint_ns", self._space) != self._space:
