@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from agentserve.core.problems import DefinitionError, MissingExtra
 
 if TYPE_CHECKING:
+    from agentserve.core.conversation import Conversation
     from agentserve.core.messages import Message
 
 
@@ -24,7 +24,7 @@ class Adapter(Protocol):
     def description(self, agent: Any) -> str | None:
         """For the descriptor, so never its instructions."""
 
-    async def reply(self, agent: Any, history: Sequence[Message], message: Message, context: Any) -> Any:
+    async def reply(self, agent: Any, talk: Conversation, message: Message, context: Any) -> Any:
         """Run a turn of what `durable` gave with `emit`, and return a value of the `result_type`."""
 
 

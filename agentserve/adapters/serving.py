@@ -42,8 +42,7 @@ def chat(
     async def answer(message: Message, talk: Conversation, ctx: Context) -> Any:
         given = context(ctx) if context else None
         given = await given if inspect.isawaitable(given) else given
-        more = {"talk": talk} if "talk" in inspect.signature(adapter.reply).parameters else {}
-        return await adapter.reply(speaking, talk.messages, message, given, **more)
+        return await adapter.reply(speaking, talk, message, given)
 
     answer.__doc__ = adapter.description(agent) or "Talk with the agent."
     answer.__annotations__["return"] = adapter.result_type(agent)

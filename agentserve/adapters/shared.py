@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from typing import TypeVar
 
 from agentserve.core.context import CURRENT, Context, SyncContext, current_context
@@ -18,6 +19,9 @@ T = TypeVar("T")
 log = logging.getLogger("agentserve")
 
 _LONGEST_ARGUMENTS = 2000
+
+# An agent that a tool runs emits nothing, whichever framework each is of.
+IN_TOOL = ContextVar("whether a tool is running", default=False)
 
 
 async def approval_of(ctx: Context, call: ToolCall) -> Decision:

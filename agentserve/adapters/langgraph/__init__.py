@@ -56,14 +56,12 @@ def description(agent: Pregel[Any]) -> str | None:
     return None
 
 
-async def reply(
-    agent: Any, history: Sequence[Message], message: Message, context: Any, talk: Conversation
-) -> Any:
+async def reply(agent: Any, talk: Conversation, message: Message, context: Any) -> Any:
     ctx, serde = current_context(Context), JsonPlusSerializer()
     stored = talk.state.get(_STATE)
     kept = serde.loads_typed((stored[0], base64.b64decode(stored[1]))) if stored else {}
-    system = to_native([each for each in history if each.role == "system"])
-    turns = [each for each in history if each.role != "system"]
+    system = to_native([each for each in talk.messages if each.role == "system"])
+    turns = [each for each in talk.messages if each.role != "system"]
     earlier = _history(turns, kept.get("thread"))
     given = [*system, *(to_native(turns) if earlier is None else earlier), *to_native([message])]
     before = _outline(given)

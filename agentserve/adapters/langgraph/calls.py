@@ -51,7 +51,7 @@ class GraphCall:
         key: str | None = None,
     ) -> None:
         self.values = values or {}
-        self.place = Place(Run(), key or "", graph.emits)
+        self.place = Place(Run(), key or "", graph.emits and not shared.IN_TOOL.get())
         self._graph, self._ctx, self._config = graph, ctx, config or {}
         self._conf = (graph.config or {}).get("configurable", {}) | self._config.get("configurable", {})
         self._asked: set[int] = set()  # the numbers of the run's tool calls that were put up for approval
@@ -61,8 +61,6 @@ class GraphCall:
         ambient, given = ensure_config()["configurable"], self._config.get("configurable", {})
         inherited = given if "thread_id" in given else ambient | given  # as LangGraph has it
         around = inherited.get(PLACE)
-        if PLACE in ambient and not ambient[PLACE].emit:
-            self.place = Place(self.place.run, self.place.key, False)
         if inherited.get("checkpoint_ns"):  # a subgraph, whose parent has the checkpoints and the interrupts
             if around is None:
                 await self._start(False)

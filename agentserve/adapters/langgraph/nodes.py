@@ -32,6 +32,7 @@ from langgraph.types import Command, Interrupt
 
 from agentserve.adapters.langgraph.messages import parts_of, pieces_of, result_of
 from agentserve.adapters.langgraph.updates import Packer, as_message, messages_in, with_messages
+from agentserve.adapters.shared import IN_TOOL
 from agentserve.core.context import Context, SyncContext, current_context
 from agentserve.core.messages import Part, Text
 from agentserve.core.workflow.steps import Step
@@ -147,6 +148,7 @@ class _Node(Runnable[Any, Any]):
     ) -> Any:
         config = {**config, "configurable": {**config["configurable"], PLACE: place}}
         token = var_child_runnable_config.set(config)  # for the models that the node calls without a config
+        in_tool = IN_TOOL.set(self._is_tool or IN_TOOL.get())
         try:
             if isinstance(ctx, Context):
                 return await self.inner.ainvoke(state, config)
@@ -156,6 +158,7 @@ class _Node(Runnable[Any, Any]):
                 raise
             return await asyncio.to_thread(self.inner.invoke, state, config)  # since `chat` is always async
         finally:
+            IN_TOOL.reset(in_tool)
             var_child_runnable_config.reset(token)
 
     async def _run(self, ctx: Context | SyncContext, state: Any, config: RunnableConfig) -> Any:

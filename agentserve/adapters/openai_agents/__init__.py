@@ -6,7 +6,6 @@ import copy
 import functools
 import logging
 import operator
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import agents
@@ -20,6 +19,7 @@ from agentserve.adapters.openai_agents.model import DurableModel, ResponseFailed
 from agentserve.adapters.openai_agents.run import Run
 from agentserve.adapters.openai_agents.tools import durable_tool
 from agentserve.core.context import Context, current_context
+from agentserve.core.conversation import Conversation
 from agentserve.core.messages import Message
 from agentserve.core.problems import DefinitionError, Problem
 
@@ -59,11 +59,13 @@ def description(agent: Agent[Any]) -> str | None:
     return agent.handoff_description
 
 
-async def reply(agent: Agent[Any], history: Sequence[Message], message: Message, context: Any) -> Any:
+async def reply(agent: Agent[Any], talk: Conversation, message: Message, context: Any) -> Any:
     """Each turn begins with this agent, whichever ended the last, since only the first one's guardrails run."""
     ctx = current_context(Context)
     try:
-        return (await Runner.run(agent, messages.items_of([*history, message]), context=context)).final_output
+        return (
+            await Runner.run(agent, messages.items_of([*talk.messages, message]), context=context)
+        ).final_output
     except _PROVIDER_ERRORS as error:
         raise shared.provider_failure(ctx, error, getattr(error, "status_code", None)) from error
     except agents.ModelBehaviorError as error:

@@ -17,6 +17,7 @@ from agents import RunConfig, RunContextWrapper
 
 from agentserve.adapters import shared
 from agentserve.adapters.openai_agents import messages
+from agentserve.adapters.shared import IN_TOOL
 from agentserve.core.context import Context, SyncContext, current_context
 from agentserve.core.messages import Part, ToolCall
 from agentserve.core.workflow.steps import Step
@@ -25,7 +26,6 @@ T = TypeVar("T")
 
 _CANCEL_CHECK_SECONDS = 0.1
 
-IN_TOOL = contextvars.ContextVar("whether a tool is running", default=False)
 _RUNS: WeakKeyDictionary[RunContextWrapper[Any], Run] = WeakKeyDictionary()
 _CURRENT: contextvars.ContextVar[Run | None] = contextvars.ContextVar("the SDK's run", default=None)
 

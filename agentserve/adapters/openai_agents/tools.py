@@ -16,7 +16,8 @@ from agents.tool_context import ToolContext
 from pydantic_core import to_json
 
 from agentserve.adapters.openai_agents import internals, messages
-from agentserve.adapters.openai_agents.run import IN_TOOL, Run
+from agentserve.adapters.openai_agents.run import Run
+from agentserve.adapters.shared import IN_TOOL
 from agentserve.core.problems import Problem
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
@@ -19,7 +19,9 @@ from pydantic_ai.durable_exec import BaseDurabilityCapability
 from agentserve.adapters import shared
 from agentserve.adapters.pydantic_ai import messages
 from agentserve.adapters.pydantic_ai.engine import Durability, step
+from agentserve.adapters.shared import IN_TOOL
 from agentserve.core.context import Context, current_context
+from agentserve.core.conversation import Conversation
 from agentserve.core.messages import Message
 from agentserve.core.problems import DefinitionError, Problem
 from agentserve.core.values.attachments import File
@@ -49,7 +51,9 @@ class DurableAgent(WrapperAgent[Any, Any]):
             run = await step(Step(f"start {self._name}", key="run"), _step_key)
             speaker = messages.Speaker(run, _is_text(options.get("output_type") or self.output_type))
             is_sub_agent = Durability().in_durable_unit
-            added = _capabilities(run, speaker if self._emit and not is_sub_agent else None)
+            added = _capabilities(
+                run, speaker if self._emit and not IN_TOOL.get() and not is_sub_agent else None
+            )
             options["capabilities"] = [*(options.get("capabilities") or ()), *added]
         options["infer_name"] = False
         async with self.wrapped.iter(*args, **options) as running:
@@ -79,9 +83,9 @@ def description(agent: AbstractAgent[Any, Any]) -> str | None:
     return agent.description
 
 
-async def reply(agent: DurableAgent, history: Sequence[Message], message: Message, context: Any) -> Any:
+async def reply(agent: DurableAgent, talk: Conversation, message: Message, context: Any) -> Any:
     ctx, speaker = current_context(Context), messages.Speaker("", _is_text(agent.output_type))
-    prompt, earlier = messages.prompt_of(message), messages.history_of(history)
+    prompt, earlier = messages.prompt_of(message), messages.history_of(talk.messages)
     # The framework adds its system prompt only to an empty history.
     if earlier and (
         system := await agent.system_prompt_parts(deps=context, prompt=prompt, message_history=earlier)
