@@ -469,8 +469,14 @@ async def test_results_that_came_in_reverse_are_not_sent_again(serve):
 
     agent = durable(pai.Agent(script.model, tools=[wait]), emit=True)
 
+    async def dawdle(_, events):
+        """So that a rerun's results pile up, and the framework sorts them by call."""
+        async for _ in events:
+            for _ in range(1000):
+                await asyncio.sleep(0)
+
     async def work():
-        return (await agent.run("Hi.")).output
+        return (await agent.run("Hi.", event_stream_handler=dawdle if ended else None)).output
 
     assert (await rerun(serve, work))[0] == ["6; 5; 4; 3; 2; 1"] * 2
 

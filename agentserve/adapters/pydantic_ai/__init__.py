@@ -45,7 +45,7 @@ class DurableAgent(WrapperAgent[Any, Any]):
         self._name = value or "agent"
 
     @asynccontextmanager
-    async def iter(self, *args: Any, **options: Any) -> AsyncIterator[Any]:  # type: ignore[override]
+    async def iter(self, *args: Any, **options: Any) -> AsyncIterator[Any]:
         if shared.in_skill():
             # Concurrent runs begin in a fixed order, but may reach their models in any.
             run = await step(Step(f"start {self._name}", key="run"), _step_key)

@@ -145,7 +145,7 @@ def _result_of(part: native.BaseToolReturnPart) -> ToolResult:
 
 def _restored(reply: Message) -> list[native.ModelMessage]:
     """Nothing, unless this framework finished the turn."""
-    kept = next((part.metadata[_KEY] for part in reply.parts if _KEY in part.metadata), [])
+    kept: list[Any] = next((part.metadata[_KEY] for part in reply.parts if _KEY in part.metadata), [])
     results = _by_call(reply.parts)
 
     def whole(part: dict[str, Any]) -> dict[str, Any]:
