@@ -177,13 +177,14 @@ class _Node(Runnable[Any, Any]):
             given = {"__type": "tool_call_with_context", "tool_call": call, "state": seen}
             return await self._step(current_context(), call["name"], given, get_config(), own)
 
+        as_task: Any = task(name=TOOL_TASK)
         if isinstance(ctx, Context):
-            start: Any = task(name=TOOL_TASK)(one)
+            start = as_task(one)
             outputs = await asyncio.gather(*map(start, range(len(calls))), return_exceptions=True)
             if errors := [each for each in outputs if isinstance(each, BaseException)]:
                 raise errors[0]
         else:
-            start = task(name=TOOL_TASK)(lambda number: finish(one(number)))
+            start = as_task(lambda number: finish(one(number)))
             outputs = [future.result() for future in [*map(start, range(len(calls)))]]
         return _combined(outputs)
 
