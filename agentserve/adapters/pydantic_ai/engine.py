@@ -12,7 +12,7 @@ from pydantic_ai.agent import AbstractAgent, EventStreamHandler, WrapperAgent
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.toolsets import DynamicToolset
 
-from agentserve.adapters.shared import in_skill
+from agentserve.adapters.shared import IN_TOOL, in_skill
 from agentserve.core.context import Context, SyncContext, current_context
 from agentserve.core.workflow.steps import Step
 
@@ -47,6 +47,13 @@ class Durability(units.BaseDurabilityCapability[Any]):
         # Steps run in this process and are known by their call. So toolsets are bound as a run finds them,
         # which takes in those of `run(toolsets=)` and `override`, and their ids need not be unique.
         return toolset.visit_and_replace(self._recorded)
+
+    async def wrap_tool_execute(self, ctx: RunContext[Any], **call: Any) -> Any:
+        token = IN_TOOL.set(True)
+        try:
+            return await super().wrap_tool_execute(ctx, **call)
+        finally:
+            IN_TOOL.reset(token)
 
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
