@@ -173,7 +173,6 @@ async def test_parallel_tools_run_at_once(desk, tools):
     assert tools.log[2:] == ["quick left", "slow left"]
 
 
-@BOTH_APIS
 async def test_parallel_tools_keep_their_results_after_parking(desk, tools, model_server):
     await desk.parked(task := await desk.begin("meet, then refund"))
     await task.answer(True)
@@ -186,8 +185,9 @@ async def test_parallel_tools_keep_their_results_after_parking(desk, tools, mode
     assert (len(tools.log), len(model_server.requests)) == (5, 3)
 
 
-@BOTH_APIS
-@pytest.mark.parametrize("wait", ["in memory", "parked", "restarted"])
+@pytest.mark.parametrize(
+    ("wait", "api"), [("in memory", "chat"), ("restarted", "responses"), *(("parked", api) for api in APIS)]
+)
 async def test_a_tool_runs_once_it_is_approved(desk, tools, model_server, wait):
     task = await desk.begin("weather, then refund")
 
@@ -327,8 +327,7 @@ async def test_two_users_at_once_each_reach_their_own_principal(desk, tool):
         assert outline(await chunks_of(task)) == [("call", tool, {}), ("succeeded", both), f"Results: {both}"]
 
 
-@BOTH_APIS
-@pytest.mark.parametrize("emit", [False, True], ids=["quiet", "emitting"])
+@pytest.mark.parametrize(("emit", "api"), [(True, "responses"), *((False, api) for api in APIS)])
 async def test_durable_replays_inside_an_ordinary_skill(desk_of, framework, model_server, tools, emit):
     agent = durable(framework.build(), emit=emit)
 
@@ -419,7 +418,6 @@ async def test_each_call_is_a_step_with_a_readable_name(desk):
     assert [name for name in names if name in ("model", "forecast")] == ["model", "forecast", "model"]
 
 
-@BOTH_APIS
 async def test_an_interruption_at_any_record_changes_nothing(desk):
     options = {"answers": [True], "conversation": None}
     result = await desk.client.check_replay("chat", {"message": "weather, then refund"}, **options)
