@@ -177,6 +177,6 @@ async def test_finding_the_skill_and_reading_any_reply(serve, shell, tmp_path):
     assert (await shell("chat", root + "many/emitting", stdin=b"hi")).out == "Once\n"
     assert "Name one of: plain, emitting, filing." in (await shell("chat", root + "many")).err
     assert "'add' is not a chat skill" in (await shell("chat", root + "desk/add")).err
-    (folder := tmp_path / "saved").mkdir()
+    folder = tmp_path / "not" / "there"
     await shell("chat", root + "many/filing", "--save-files", folder, stdin=b"a\nb")
     assert sorted(os.listdir(folder)) == ["2-_.profile", "_.profile"]

@@ -52,7 +52,7 @@ async def command(
     ] = None,
     save_files: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", exists=True, file_okay=False, help="Where the agent's files are saved."),
+        typer.Option(metavar="DIR", file_okay=False, help="Where the agent's files are saved."),
     ] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no reasoning or tool calls.")] = False,
     as_json: AsJson = False,
@@ -61,6 +61,8 @@ async def command(
     with as_usage():
         check_options({"conversation": conversation}, CALL_NAMES)
         files = [_read(name) for name in attach or ()]
+        if save_files is not None:
+            _make_folder(save_files)
     uri, parameter = await _find_chat(client, uri)
     keyboard = _Keyboard()
     terminal = Terminal(keyboard, as_json)
@@ -298,6 +300,13 @@ def _piece(reply: Reply, chunk: bytes) -> dict[str, Any]:
         return reply.add(chunk)
     except ValueError:  # the turn under way may be another skill's
         return reply.add(jsontext.dumps(chunk.decode() + "\n"))
+
+
+def _make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Problem.of("malformed", f"The folder {path} cannot be made ({error.strerror}).") from None
 
 
 def _read(name: str) -> File:
