@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from agentserve.conversations import plan as plans
 from agentserve.conversations.direct import Join
 from agentserve.conversations.plan import Plan, marks_of, settle_message
@@ -39,14 +41,18 @@ class Admission:
     def joining(self, skill: CompiledSkill, call: Call, plan: Plan, message: Message | None) -> Join:
         async def join(stored: StoredConversation | None, ticket: Ticket) -> StoredConversation:
             stored = stored or self.blank(skill, call, plan)
-            # `after` may name a reply that is still to come.
-            known = not stored.queue or plan.after is None
-            if known and await plan.base_in(self._repository, stored, message) == stored.messages:
-                said = [*plan.seed_for(stored), *filter(None, [message])]
-                self._repository.check_room(stored, sum(len(encode_message(each)) for each in said))
-            ticket.message, stored.skill = marks_of(message), skill.id
+            ticket.message, stored.skill, busy = marks_of(message), skill.id, skill.busy
+            if not stored.queue or plan.after is None:  # `after` may name a reply that is still to come
+                # If its id is in the queue, then it is a repeat of that or of nothing.
+                queued = message is not None and stored.tickets_for(message.id)
+                asked = dataclasses.replace(plan, regenerate=True) if queued else plan
+                if await asked.base_in(self._repository, stored, message) == stored.messages:
+                    said = [*plan.seed_for(stored), *filter(None, [message])]
+                    self._repository.check_room(stored, sum(len(encode_message(each)) for each in said))
+                else:
+                    busy = "interrupt"  # it replaces a stored message, and would drop what those turns add
             ancestors = call.meta.get(meta.TURNS, "").split(",")
-            await self._queue.join(stored, ticket, skill.busy, ancestors, plan.regenerate)
+            await self._queue.join(stored, ticket, busy, ancestors, plan.regenerate)
             return stored
 
         return join

@@ -59,7 +59,14 @@ class ConversationOperations:
         control = functools.partial(
             declare, access=access, operands=models.NamedConversation, counts_as="control"
         )
-        control("get", self.get, "Read a conversation", returns=models.ConversationView, read_only=True)
+        control(
+            "get",
+            self.get,
+            "Read a conversation",
+            returns=models.ConversationView,
+            read_only=True,
+            during_drain=True,  # a drain may be waiting for that task to be answered or stopped
+        )
         control("delete", self.delete, "Erase a conversation")
 
     async def get(self, call: Call, emit: Emit) -> Event:

@@ -94,7 +94,10 @@ class TurnQueue(Service):
     async def join(
         self, stored: StoredConversation, ticket: Ticket, busy: str, ancestors: Collection[str], again: bool
     ) -> None:
-        """Add a ticket, or raise why not. `again` lets it have the same message as one that is there."""
+        """Add a ticket, or raise why not. `again` lets it have the same message as one that is there.
+
+        One whose message has the id of another's replaces that, and so interrupts it and those after it.
+        """
         if stored.revision is None:
             await self._check_cap(stored.owner)
         head = await self._drop_lost(stored)
@@ -107,10 +110,13 @@ class TurnQueue(Service):
                     "This call would wait for a turn of its conversation that led to it. "
                     "Call the skill directly to share that turn, or give another conversation.",
                 )
-            if ticket.message is not None and other.message == ticket.message and not again:
-                raise repeated(other.task)
-        if busy == "interrupt":
-            for other in ahead:
+        replaced = [
+            one for one in ahead if one.message and ticket.message and one.message[0] == ticket.message[0]
+        ]
+        if replaced and replaced[-1].message == ticket.message and not again:
+            raise repeated(replaced[-1].task)
+        if busy == "interrupt" or replaced:
+            for other in ahead if busy == "interrupt" else ahead[ahead.index(replaced[0]) :]:
                 other.stop = True
         elif ahead:
             _refuse_to_wait(ahead[0], head if ahead[0] is stored.queue[0] else None, busy)

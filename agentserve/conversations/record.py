@@ -79,6 +79,11 @@ class StoredConversation:
     def ticket(self, ticket_id: str) -> Ticket | None:
         return next((ticket for ticket in self.queue if ticket.id == ticket_id), None)
 
+    def tickets_for(self, message_id: str) -> list[Ticket]:
+        """Those of the turns that are yet to be saved, and have a message with that id."""
+        entry = message_entry(message_id)
+        return [one for one in self.queue if one.base is None and one.message and one.message[0] == entry]
+
     def indexes(self, now: float) -> dict[str, float]:
         """Lists are by the negative of `updated`, so that the latest comes first."""
         found = {owner_index(self.owner): 0.0, tenant_list(self.tenant, self.agent): -self.updated}

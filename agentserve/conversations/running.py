@@ -22,6 +22,7 @@ from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition.catalog import CompiledSkill
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.messages import ID_SOURCE, Message
+from agentserve.core.problems import Problem
 from agentserve.tasks.attempt import Attempt, patiently
 from agentserve.tasks.repository import refusing_outages
 from agentserve.tasks.workflow.journal import TaskJournal
@@ -186,8 +187,10 @@ class _Run:
     async def _as_first_found(self, attempt: Attempt, base: int, state: bytes | None) -> tuple[int, bytes]:
         """Other turns do not wait for a reader, and a new state's defaults may be random."""
         if attempt.task.attempt > 1 and (first := await attempt.entry(_START)) is not None:
-            number, _, state = first.partition(b" ")
-            return min(base, int(number)), state
+            number, _, found = first.partition(b" ")
+            base, state = min(base, int(number)), found if state else self._model.refitted(found)
+            if state == found:
+                return base, state
         state = state or self._model.initial()
         entries = {_START: b"%d %b" % (base, state)}
         attempt.post(lambda change: change.entries.update(entries))
@@ -200,8 +203,15 @@ class _Run:
 
     async def _invoke(self, turn: ActiveTurn) -> Event:
         call = self._call
-        for model in self._skill.signature.needs.state_models():
-            turn.conversation(model)  # here, so that no dependency is opened for a state that does not fit
+        try:
+            for model in self._skill.signature.needs.state_models():
+                turn.conversation(model)  # here, so that no dependency is opened if the state does not fit
+        except Problem:
+            if (attempt := self._attempt) is not None and attempt.task.resumable:
+                await attempt.on_misfit()
+                if attempt.suspended:
+                    raise asyncio.CancelledError from None
+            raise
         call.turn = turn
         token = ID_SOURCE.set(turn.new_id)
         try:

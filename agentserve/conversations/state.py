@@ -49,12 +49,31 @@ class StateModel:
                 errors=problem.errors,
             ) from None
 
+    def read_recorded(self, text: bytes) -> Any:
+        """As a step left it. Raises `conflict`."""
+        try:
+            return self._reader.read(text, "It")
+        except Problem as problem:
+            detail = f"The state that a step of this task recorded no longer fits {self._name}."
+            advice = "Have the model accept it, or submit the task again."
+            raise Problem.of(
+                "conflict", f"{detail} {problem.detail} {advice}", errors=problem.errors
+            ) from None
+
     def write(self, state: Any) -> bytes:
         """Raises ValueError."""
         return self._writer.write(state)
 
     def initial(self) -> bytes:
         return self.write(self.read(EMPTY))
+
+    def refitted(self, initial: bytes) -> bytes:
+        """Another version's initial state, with this one's defaults for the members that no longer fit."""
+        if self._fits(initial):
+            return initial
+        members = from_json(initial).items()
+        kept = jsontext.dumps({name: one for name, one in members if self._fits(jsontext.dumps({name: one}))})
+        return self.write(self.read(kept)) if self._fits(kept) else self.initial()
 
     def to_save(self, state: Any, stored: bytes, known: bytes) -> bytes:
         """`stored` if it has not changed. `known` is what the model made of `stored`.
@@ -77,6 +96,13 @@ class StateModel:
                 if self._reader.read(merged, "It") == read:
                     return merged
         return text
+
+    def _fits(self, text: bytes) -> bool:
+        try:
+            self._reader.read(text, "It")
+        except Problem:
+            return False
+        return True
 
 
 def overwrite(old: Any, new: Any) -> Any:

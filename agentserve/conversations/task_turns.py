@@ -12,6 +12,7 @@ from agentserve.conversations.queue import TurnQueue
 from agentserve.conversations.record import StoredConversation, Ticket
 from agentserve.conversations.replies import Reply, reply_id
 from agentserve.conversations.repository import Addition, decode_message
+from agentserve.core.messages import Message
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.core.values.parameters import as_object
@@ -56,6 +57,13 @@ class TaskTurns:
         text = await self._tasks.entry(task_id, plans.ENTRY)
         return None if text is None else Plan.decode(text)
 
+    async def chat_of(self, task_id: str) -> tuple[Plan, Message] | None:
+        """With its message. None if the task is gone, or is no chat's."""
+        plan, parameters = await self.plan_of(task_id), await self._tasks.entry(task_id, lifecycle.PARAMETERS)
+        if plan is None or plan.parameter is None or parameters is None:
+            return None
+        return plan, decode_message(jsontext.dumps(as_object(parameters)[plan.parameter]))
+
     async def _end(self, stored: StoredConversation, change: Change) -> bool:
         """A task that still has to clean up keeps its place. False if there is nothing to write."""
         task = change.task
@@ -74,11 +82,10 @@ class TaskTurns:
     async def _keep_stopped(self, stored: StoredConversation, ticket: Ticket, change: Change) -> None:
         """From the task's log, since its skill may be in no process's memory."""
         task = change.task
-        plan, parameters = await self.plan_of(task.id), await self._tasks.entry(task.id, lifecycle.PARAMETERS)
-        if plan is None or parameters is None:
-            return
         with contextlib.suppress(Problem):  # a stop goes through, even if its turn cannot be kept
-            message = decode_message(jsontext.dumps(as_object(parameters)[plan.parameter or ""]))
+            if (asked := await self.chat_of(task.id)) is None:
+                return
+            plan, message = asked
             base, seed = await plan.base_in(self._repository, stored, message), plan.seed_for(stored)
             reply = (await self._reply_so_far(task, change)).message()
             addition = Addition(base, seed, [message, reply] if reply.parts else [message])

@@ -98,7 +98,7 @@ class ActiveTurn:
                     "The conversation's state has changed since this task's steps ran. Submit it again.",
                 )
             owning = self.conversation(self.model.declared)
-            owning.state = overwrite(owning.state, self.model.read(state))
+            owning.state = overwrite(owning.state, self.model.read_recorded(state))
 
     def _origin(self) -> str:
         return "" if self.is_new else hashlib.blake2b(self._stored, digest_size=8).hexdigest()

@@ -68,8 +68,8 @@ class Talker:
 
 @pytest.fixture
 def talker(stack, store_url):
-    async def start(*skills, others=(), **settings):
-        agents = [Agent("shop", skills=skills), *others]
+    async def start(*skills, others=(), version="0.1.0", **settings):
+        agents = [Agent("shop", skills=skills, version=version), *others]
         settings = {"store": store_url, "park_after": 1, **settings}
         return Talker(await stack.enter_async_context(TestClient(agents, **settings)))
 

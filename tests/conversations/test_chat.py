@@ -220,6 +220,54 @@ async def test_a_retried_edit_drops_no_turn_that_came_after_it(talker, moved_on)
     assert await shop.texts() == (["a", ".", "b", "."] if moved_on else ["A", "."])
 
 
+@skill(task=True, resume=True)
+async def asking(message: Message, talk: Conversation, ctx: Context) -> str:
+    return await ctx.ask("Sure?")
+
+
+@EITHER_WAY
+@pytest.mark.parametrize(
+    ("text", "id", "options", "kept"),
+    [
+        ("A", "a", {}, ["A"]),
+        ("a", "a", {"regenerate": True}, ["a"]),
+        ("B", "b", {}, ["a", "B"]),
+        ("b", "b", {"regenerate": True}, ["a", "b"]),
+        ("b", "b", {}, None),
+        ("c", "c", {}, None),
+        ("c", "c", {"regenerate": True}, None),
+        ("c", "c", {"after": "a"}, None),
+    ],
+)
+async def test_only_an_edit_or_a_regeneration_interrupts_a_question(talker, task, text, id, options, kept):
+    shop = await talker(echo, asking)
+    await shop.call("echo", said("a", "a"))
+    await shop.parked(waiting := await shop.submit("asking", said("b", "b")))
+    outcome = await front_end(shop, said(text, id), task, **options)
+    if kept is None:
+        assert (outcome.status, (await waiting.get())["status"]) == (409, "input-required")
+    else:
+        assert ((await shop.texts())[::2], (await waiting.get())["status"]) == (kept, "cancelled")
+
+
+async def test_an_edit_can_be_taken_back_and_spares_the_turns_before_its_message(talker):
+    release = asyncio.Event()
+
+    async def slow(message: Message, talk: Conversation) -> str:
+        await release.wait()
+        return "Done."
+
+    shop = await talker(echo, asking, slow)
+    await shop.call("echo", said("a", "a"))
+    await shop.parked(await shop.submit("asking", said("A", "a")))
+    await shop.call("echo", said("a", "a"))
+    turns = [("slow", "b", "b"), ("echo", "c", "c"), ("echo", "d", "d"), ("echo", "C", "c")]
+    tasks = [await shop.submit(name, said(text, id)) for name, text, id in turns]
+    release.set()
+    await tasks[-1].result()
+    assert await shop.texts() == ["a", "a after ", "b", "Done.", "C", "C after a/b"]
+
+
 @EITHER_WAY
 async def test_a_stopped_turn_keeps_its_message_and_the_reply_so_far_but_no_state(talker, task):
     @skill(task=task, busy="interrupt")

@@ -457,6 +457,54 @@ async def test_state_that_no_longer_fits_is_a_conflict_and_stays(talker, task):
     assert await later.state() == {"items": ["tea"]}
 
 
+def packing(default):
+    """One version of a skill that waits, whose `bags` are of the default's type."""
+
+    class Trip(BaseModel):
+        id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+        bags: type(default) = default
+
+    @skill(task=True, resume=True)
+    async def pack(talk: Conversation[Trip], ctx: Context, in_step: bool = False) -> list:
+        if in_step:
+            await ctx.step("add", lambda: setattr(talk.state, "bags", 1))
+        same = await ctx.step("id", lambda: talk.state.id) == talk.state.id
+        return [await ctx.ask("Sure?"), same, talk.state.bags]
+
+    return pack
+
+
+async def test_a_first_turn_that_waits_through_a_deploy_takes_the_new_defaults(talker):
+    old = await talker(packing(0))
+    await old.parked(task := await old.submit("pack"))
+    (await old.runtime()).tasks.scheduler.stopped = True
+    await talker(packing([]))
+    await task.answer("yes")
+    assert await task.result() == ["yes", True, []]
+
+
+@pytest.mark.parametrize("stored", [True, False], ids=["stored", "recorded"])
+async def test_a_waiting_turn_whose_state_does_not_fit_is_left_to_another_build(talker, stored):
+    old = await talker(packing(0))
+    await old.parked(task := await old.submit("pack", {"in_step": True}))
+    if stored:
+        await task.answer("yes")
+        await task.result()
+        await old.parked(task := await old.submit("pack"))
+    engine = (await old.runtime()).tasks
+    engine.scheduler.stopped = True
+    await talker(packing([]), version="0.2.0")
+    await task.answer("yes")
+
+    async def tried():
+        record = await engine.repository.load(task.id)
+        return record.declined or record.finished
+
+    await until(tried)
+    engine.scheduler.stopped = False
+    assert await task.result() == ["yes", True, 1]
+
+
 async def test_an_older_version_keeps_the_members_that_it_lacks_but_a_rename_is_done_once(talker):
     class Line(BaseModel):
         name: str

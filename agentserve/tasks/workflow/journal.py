@@ -381,6 +381,8 @@ class TaskJournal:
             try:
                 self.shared.restore(mark, record.note.get(_SHARED))
             except Problem as problem:
+                await self.attempt.on_misfit()
+                self._refuse_if_suspended()
                 await self.ending.fail(problem)
         return outcome
 
