@@ -82,6 +82,9 @@ async def reply(
         case "ask":
             yield "One thing. "
             yield f"Seats: {await ctx.ask('How many seats?', int)}."
+        case "seats":  # a question, and then an approval
+            yield "One thing. "
+            await ctx.approval(f"Book {await ctx.ask('How many seats?', int)}?")
         case "files":
             files = [part.file for part in message.parts if isinstance(part, FilePart)]
             yield ", ".join(f"{file.name} {file.media_type} {file.data.hex()}" for file in files)

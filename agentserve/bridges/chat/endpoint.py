@@ -11,16 +11,22 @@ from agentserve.bridges.chat.turns import TaskTurn, Turn
 from agentserve.core.conversation import TurnOptions
 from agentserve.core.messages import Message, Part
 from agentserve.core.problems import Problem, quoted
+from agentserve.core.values import jsontext
 from agentserve.transports.http.app import HttpApp
 from agentserve.transports.http.paths import split_agent, split_skill
-from agentserve.transports.http.replies import reply, respond
+from agentserve.transports.http.replies import problem_headers, reply, respond
 from agentserve.transports.http.requests import HttpRequest
 
 _LONGEST_ID = 256
+_PLAIN = {"content-type": "text/plain; charset=utf-8", "x-content-type-options": "nosniff"}
+_PRIVATE_JSON = {"content-type": "application/json", "cache-control": "no-store"}
 
 
 class ChatEndpoint:
-    """`POST SKILL` runs, `GET SKILL/ID/stream` resumes and `POST SKILL/ID/stop` stops."""
+    """`POST SKILL` runs and `POST SKILL/ID/stop` stops. `GET SKILL/ID/stream` and `/messages` are optional.
+
+    With `plain_errors`, a client that does not ask for JSON gets only a problem's detail.
+    """
 
     def __init__(
         self,
@@ -28,13 +34,18 @@ class ChatEndpoint:
         name: str,
         run: Callable[[ChatRequest], Awaitable[tuple[Turn, Encode]]],
         resume: Callable[[TaskTurn], Encode] | None = None,
+        history: Callable[[ChatRequest, str], Awaitable[Any]] | None = None,
         headers: Mapping[str, str] = {},
+        plain_errors: bool = False,
     ) -> None:
         self._dispatcher = app.dispatcher
         self._name = name
         self._run = run
         self._resume = resume
+        self._history = history
+        self._actions = ["stop", *(["stream"] if resume else []), *(["messages"] if history else [])]
         self._headers = headers
+        self._plain_errors = plain_errors
         app.route(f"/-/{name}/{{rest:path}}", self._handle, ("GET", "POST"))
 
     async def _handle(self, http: HttpRequest) -> None:
@@ -44,17 +55,27 @@ class ChatEndpoint:
         except Problem as problem:
             call = http.call(None, None)
             call.reply_meta = request.headers
-            await reply(http, call, request.refusal(problem))
+            event = request.refusal(problem)
+            if self._plain_errors and "json" not in http.headers.get("accept", "") and event.problem:
+                headers = request.headers | problem_headers(event.problem) | _PLAIN
+                return await respond(
+                    http, event.problem.status, headers, event.problem.detail.encode(errors="replace")
+                )
+            await reply(http, call, event)
 
     async def _answer(self, request: ChatRequest) -> None:
         http = request.http
-        address, conversation, action = _split(http, ("stop", "stream") if self._resume else ("stop",))
-        if http.scope["method"] != (allowed := "GET" if action == "stream" else "POST"):
+        address, conversation, action = _split(http, self._actions)
+        if http.scope["method"] != (allowed := "POST" if action in (None, "stop") else "GET"):
             raise Problem.of("method-not-allowed", f"Use {allowed} here.", headers={"allow": allowed})
         on_disconnect = dict(http.query).get("on_disconnect", "continue")
         if on_disconnect not in ("continue", "stop"):
             raise Problem.of("malformed", f"on_disconnect is continue or stop, not {quoted(on_disconnect)}.")
         await request.admit(*split_skill(address))
+        if action == "messages" and self._history:
+            return await respond(
+                http, 200, _PRIVATE_JSON, jsontext.dumps(await self._history(request, conversation))
+            )
         if action is None:
             turn, encode = await self._run(request)
         elif (found := await request.under_way(conversation)) and action == "stream" and self._resume:

@@ -9,7 +9,7 @@ from agentserve.bridges.chat import events
 from agentserve.bridges.chat.caller import Caller
 from agentserve.bridges.chat.events import ChatEvent
 from agentserve.bridges.chat.following import NOTE
-from agentserve.bridges.chat.lookup import TASK_OF
+from agentserve.bridges.chat.lookup import LATEST, TASK_OF
 from agentserve.bridges.chat.turns import DirectTurn, TaskTurn, Turn, not_open
 from agentserve.conversations.repository import encode_message
 from agentserve.core import meta
@@ -31,6 +31,15 @@ class ChatRequest(Caller):
         """The caller's, as `conversation.get` gives it."""
         found: Mapping[str, Any] | None = await self._found("conversation.get", conversation=conversation_id)
         return found
+
+    async def messages(self, conversation_id: str) -> list[Any]:
+        """The latest, as JSON has them, with that of the turn under way."""
+        return await self._found(LATEST, conversation=conversation_id) or []
+
+    async def task_of(self, conversation_id: str, message_id: str) -> str | None:
+        """That of a message's turn, which is stored or in the queue."""
+        task: str | None = await self._found(TASK_OF, conversation=conversation_id, message=message_id)
+        return task
 
     async def turn(self, task_id: str | None) -> TaskTurn | None:
         """None unless that is the caller's task, and the skill's."""
@@ -54,7 +63,7 @@ class ChatRequest(Caller):
         if (turn := await self.under_way(conversation_id)) and turn.owns(question_id):
             return turn
         reply = question_id.rpartition("-")[0]
-        if turn := await self.turn(await self._found(TASK_OF, conversation=conversation_id, message=reply)):
+        if turn := await self.turn(await self.task_of(conversation_id, reply)):
             return turn
         raise not_open(question_id)
 

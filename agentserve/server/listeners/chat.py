@@ -6,7 +6,7 @@ import importlib
 from typing import NamedTuple, cast
 
 from agentserve.bridges.chat.following import Following
-from agentserve.bridges.chat.lookup import declare_lookup
+from agentserve.bridges.chat.lookup import declare_lookups
 from agentserve.conversations.queue import TurnQueue
 from agentserve.core.problems import MissingExtra
 from agentserve.server.runtime import Runtime
@@ -31,7 +31,7 @@ def install(runtime: Runtime) -> None:
     if not any(skill.signature.message_name for skill in runtime.catalog.skills()):
         return
     runtime.services["chat"] = Following(runtime.dispatcher, runtime.tasks)
-    declare_lookup(runtime.dispatcher, cast(TurnQueue, runtime.services["conversations"]).repository)
+    declare_lookups(runtime.dispatcher, cast(TurnQueue, runtime.services["conversations"]))
     for setting, protocol in _PROTOCOLS.items():
         if getattr(runtime.settings, setting):
             try:

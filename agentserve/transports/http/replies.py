@@ -30,7 +30,7 @@ async def reply(request: HttpRequest, call: Call, event: Event) -> None:
     status, extra = 200, {"content-type": "application/json", **call.reply_meta}
     if event.problem is not None:
         status = event.problem.status
-        extra |= _problem_headers(event.problem)
+        extra |= problem_headers(event.problem)
     elif event.kind == "accepted":
         status = 202
         extra |= {"location": f"{request.base_url}/tasks/{event.value['id']}", "retry-after": "1"}
@@ -90,7 +90,7 @@ def refusal_headers(problem: Problem) -> dict[str, str]:
     return headers | {"cache-control": "no-store"}
 
 
-def _problem_headers(problem: Problem) -> dict[str, str]:
+def problem_headers(problem: Problem) -> dict[str, str]:
     return refusal_headers(problem) | {"content-type": "application/problem+json"}
 
 

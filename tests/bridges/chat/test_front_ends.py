@@ -80,6 +80,8 @@ def front(web, protocol):
     async def start(agents=None, **settings):
         client = await web(agents or chat_app.agents(), vercel=True, ag_ui=True, **settings)
 
+        client.headers["accept"] = "application/json, text/event-stream"
+
         def post(body, agent="helper", key=None, **headers):
             headers |= {"authorization": f"Bearer {key}"} if key else {}
             return client.post(f"/-/{protocol.name}/{agent}", json=body, headers=headers)
@@ -235,6 +237,26 @@ async def test_a_drain_sees_out_a_turn_that_it_is_finishing(front, protocol, tmp
         await response.aread()
     await closing
     assert text_in(response) == "First half. Second half."
+
+
+@pytest.mark.parametrize("action", ["answer", "stop"])
+async def test_a_drain_takes_the_answer_or_the_stop_that_it_waits_for(front, protocol, action, monkeypatch):
+    client, asking = await front(), [protocol.message("refund", "1")]
+    question = protocol.question(events_in((await client.run(protocol.body(asking), "direct")).text))
+    with monkeypatch.context() as patch:
+        patch.setattr(client.server.runtime.dispatcher, "draining", True)
+        assert (await client.say("new")).status_code == 503
+        if action == "answer":
+            assert text_in(await client.run(protocol.approving(asking, question), "direct")) == "Done."
+        else:
+            assert (await client.post(f"/-/{protocol.name}/direct/{ID}/stop")).status_code == 204
+
+
+async def test_an_approval_counts_with_a_refused_message_after_it(front, protocol):
+    client, asking = await front(), [protocol.message("refund", "1")]
+    body = protocol.approving(asking, protocol.question(events_in((await client.say("refund", "1")).text)))
+    body["messages"].append(protocol.message("refused", "2"))
+    assert text_in(await client.run(body | {"messageId": "a"})) == "Done."
 
 
 async def test_a_reader_that_stalls_is_dropped(front, protocol):

@@ -93,6 +93,65 @@ async def test_use_chat_answers_approvals_and_questions(page):
     """)
 
 
+async def test_use_chat_edits_and_regenerates_around_approvals_and_questions(page):
+    await page("""
+        let chat = new Chat();
+        await chat.say("refund");
+        await chat.regenerate();
+        same([chat.error, chat.shown], [undefined, ["Checking. ", "tool-refund approval-requested"]]);
+        same(await chat.say("history", { messageId: chat.messages[0].id }), ["nothing"]);
+
+        chat = new Chat();
+        await chat.say("refund");
+        await chat.sendMessage({ text: "refused" });
+        await chat.addToolApprovalResponse({ id: chat.messages[1].parts[2].approval.id, approved: true });
+        assert.match((await chat.say("history"))[0], /^user:refund . assistant:Checking.\\s+Done.$/);
+
+        chat = new Chat();
+        await chat.say("ask");
+        await chat.sendMessage({ text: "many" });
+        same(await chat.say("3", { messageId: chat.lastMessage.id }), ["Seats: 3."]);
+        await chat.regenerate();
+        assert.match(chat.error.message, /^That message was the answer/);
+        await chat.regenerate({ messageId: chat.messages[0].id });
+        same(chat.shown, ["One thing. ", "data-question"]);
+        await chat.halt();
+        await chat.say("history");
+        await chat.regenerate();
+        same(chat.shown, ["user:ask | assistant:One thing. "]);
+    """)
+
+
+async def test_use_chat_opens_a_conversation_on_another_device(page):
+    await page("""
+        async function reopened({ id }, key = "ann") {
+          const response = await fetch(`${given.url}/-/vercel/guarded/${id}/messages`, { headers: keyOf(key) });
+          const messages = await response.json();
+          if (messages.length) await ai.validateUIMessages({ messages });
+          const other = new Chat({ agent: "guarded", key, id, messages });
+          await other.resumeStream();
+          return other;
+        }
+        const shown = ({ messages }) => messages.map((one) => [one.id, new Chat({ messages: [one] }).shown]);
+        const chat = new Chat({ agent: "guarded", key: "ann" });
+        same((await reopened(chat)).messages, []);
+        for (const text of ["think", "tool", "tool failed", "draw", "refund"]) await chat.say(text);
+        await chat.decide(false);
+        await chat.say("refund");
+        same(shown(await reopened(chat)), shown(chat));
+        same((await reopened(chat, "bob")).messages, []);
+        await chat.say("refund", { messageId: chat.messages[2].id });
+        const other = await reopened(chat);
+        same(shown(other), shown(chat));
+        same(await other.decide(true), ["Checking. ", "tool-refund output-available", "Done."]);
+
+        await other.say("seats");
+        await other.say("2");
+        const reply = (await reopened(chat)).messages.slice(-2);
+        same(reply.map((one) => new Chat({ messages: [one] }).shown), [["One thing. "], other.shown]);
+    """)
+
+
 async def test_ag_ui_gets_every_kind_of_part(page):
     await page("""
         let thread = new Thread();
@@ -233,20 +292,31 @@ async def test_the_manual_s_pages_talk_to_the_example(serve, node):
     agent = runpy.run_path(str(ROOT / "examples" / "support.py"))["agent"]
     url = (await serve(agent, vercel=True, ag_ui=True, no_tls=True)).addresses.http
     manual = (ROOT / "docs" / "chat.md").read_text().replace("http://localhost:8000", url)
-    vercel, ag_ui = re.findall(r"^```js\n(.*?)^```", manual, re.M | re.S)
+    vercel, ag_ui = (
+        f'const token = "t";\n{one}' for one in re.findall(r"^```js\n(.*?)^```", manual, re.M | re.S)
+    )
     script = """
         const chat = new Chat(options);
         await send(chat, "Where is order 7?");
         same(chat.shown, ["tool-find_order output-available", "Order 7 has shipped."]);
         await send(chat, "Refund it");
-        await decide(chat, chat.lastMessage.parts[1], true);
-        await until(() => chat.responses === 3);
-        same(chat.shown, ["tool-refund output-available", "The money is on its way."]);
+        const asking = chat.lastMessage;
+        await send(chat, "Wait");
+        assert.match(chat.error.message, /^The conversation waits for an answer/);
+        await decide(chat, asking.parts[1], true);
+        await until(() => chat.responses === 4);
+        const done = ["tool-refund output-available", "The money is on its way."];
+        same(new Chat({ messages: chat.messages.slice(0, -1) }).shown, done);
+        same(new Chat({ messages: await load(chat.id) }).shown, done);
         same((await stop(chat))[1].status, 204);
     """
     await node(PAGES + vercel + script, url=url)
     script = """
         await send("Refund order 8");
+        await assert.rejects(send("Wait"), /Answer the open/);
+        agent.pendingInterrupts = []; // as after a reload
+        await assert.rejects(send("Wait"), /409/);
+        await agent.runAgent();
         await answer(false);
         same(agent.messages.at(-1).content, "I have left it as it is.");
         same((await stop()).status, 204);

@@ -138,8 +138,7 @@ class Encoder:
             elif part["status"] == "denied":
                 yield {"type": "tool-output-denied", "toolCallId": call}
             else:
-                text = value if isinstance(value, str) else jsontext.dumps(value).decode()
-                yield {"type": "tool-output-error", "toolCallId": call, "errorText": text}
+                yield {"type": "tool-output-error", "toolCallId": call, "errorText": error_text(value)}
 
     def _approval(self, question: Question) -> Iterator[Chunk]:
         call = question.tool_call
@@ -174,6 +173,10 @@ class Encoder:
         yield {"type": "finish", "finishReason": reason} | (
             {"messageMetadata": {"usage": spent}} if spent else {}
         )
+
+
+def error_text(value: Any) -> str:
+    return value if isinstance(value, str) else jsontext.dumps(value).decode()
 
 
 def _output(call: str, value: Any) -> Chunk:

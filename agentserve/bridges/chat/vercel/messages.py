@@ -24,6 +24,10 @@ class Approval(_Model):
     approved: StrictBool | None = None
     reason: str | None = None
 
+    @property
+    def decision(self) -> dict[str, Any]:
+        return {"approved": self.approved, "note": self.reason}
+
 
 class UiPart(_Model):
     """Of any type, with the members that are read here."""
@@ -35,6 +39,7 @@ class UiPart(_Model):
     media_type: str | None = None
     filename: str | None = None
     tool_call_id: str | None = None
+    state: str | None = None
     approval: Approval | None = None
 
 

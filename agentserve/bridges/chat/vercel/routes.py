@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
+from agentserve.bridges.chat import events
 from agentserve.bridges.chat.endpoint import ChatEndpoint, begin_turn, last_of_user
 from agentserve.bridges.chat.events import Question
 from agentserve.bridges.chat.request import ChatRequest
 from agentserve.bridges.chat.transcript import question_of
 from agentserve.bridges.chat.turns import TaskTurn, not_open
 from agentserve.bridges.chat.vercel.chunks import Encoder
+from agentserve.bridges.chat.vercel.history import ui_messages
 from agentserve.bridges.chat.vercel.messages import QUESTION, ChatBody, UiMessage
 from agentserve.core.dispatch.following import owners_question
 from agentserve.core.messages import Message, Text
@@ -18,24 +21,47 @@ from agentserve.transports.http.app import HttpApp
 
 
 def mount(app: HttpApp) -> None:
-    ChatEndpoint(app, "vercel", _run, _resume, {"x-vercel-ai-ui-message-stream": "v1"})
+    # The page makes the body of a refusal its error's message.
+    headers = {"x-vercel-ai-ui-message-stream": "v1"}
+    ChatEndpoint(app, "vercel", _run, _resume, _history, headers, plain_errors=True)
+
+
+async def _history(request: ChatRequest, conversation: str) -> list[dict[str, Any]]:
+    """With the part of a reply under way that `_resume` leaves out."""
+    messages = await request.messages(conversation)
+
+    async def add_earlier(event: events.ChatEvent) -> None:
+        if isinstance(event, events.Begun) and event.earlier:
+            messages.append({"id": event.reply, "role": "assistant", "parts": event.earlier})
+
+    if turn := await request.under_way(conversation):
+        turn.after, turn.live = _answered_by_message, False
+        if all(message["id"] != turn.reply for message in messages):
+            await turn.follow(add_earlier)
+    return ui_messages(messages)
 
 
 def _resume(turn: TaskTurn) -> Encoder:
     """The page builds its last message anew, and that began at the last question which a message answered."""
-    turn.after = lambda question: not question.approval
+    turn.after = _answered_by_message
     return Encoder()
+
+
+def _answered_by_message(question: Question) -> bool:
+    return not question.approval
 
 
 async def _run(request: ChatRequest) -> tuple[TaskTurn, Encoder]:
     body = await request.read(ChatBody)
     if (last := body.continued()) is None:
+        await _pass_on_decision(request, body)
         return await _turn_of(request, body), Encoder()
+    del body.messages[body.messages.index(last) + 1 :]  # such as a message that was refused
     kept, step = last.steps()
     for part in reversed(step):
         if (approval := part.approval) is not None and approval.approved is not None:
             turn = await request.asking(body.id, approval.id)
-            await turn.answer(approval.id, {"approved": approval.approved, "note": approval.reason})
+            await turn.answer(approval.id, approval.decision)
             return turn, Encoder(last.id, last.parts, part)
     # The page has some of a reply, and wants the rest.
     passed = {last.id, *(part.approval.id for part in kept if part.approval)}
@@ -47,12 +73,34 @@ async def _run(request: ChatRequest) -> tuple[TaskTurn, Encoder]:
     return turn, Encoder(last.id, kept)
 
 
+async def _pass_on_decision(request: ChatRequest, body: ChatBody) -> None:
+    """By itself a page sends only a response in its last message. Any other comes with its next message."""
+    parts = (
+        part for message in body.messages for part in message.parts if part.state == "approval-responded"
+    )
+    given = {part.approval.id: part.approval for part in parts if part.approval}
+    if not (given and (turn := await request.under_way(body.id)) and (question := await turn.question())):
+        return
+    if question.approval and (approval := given.get(question.id)) and approval.approved is not None:
+        await turn.answer(approval.id, approval.decision)
+
+
 async def _turn_of(request: ChatRequest, body: ChatBody) -> TaskTurn:
     """The one that the user's last message begins, has begun, or answers."""
     index, regenerate = last_of_user(body.messages), body.trigger == "regenerate-message"
     message, before = body.messages[index].as_message(), body.messages[:index]
-    may_answer = not regenerate and body.message_id != message.id and index == len(body.messages) - 1
-    if may_answer and (asked := _question_in(before)) is not None:
+    again, is_last = regenerate or body.message_id == message.id, index == len(body.messages) - 1
+    may_answer, asked = is_last and not again, _question_in(before)
+    if asked is not None and again and await request.task_of(body.id, message.id) is None:
+        turn = await request.under_way(body.id)
+        if turn is None or (question := await turn.question()) is None or question.id != asked:
+            raise Problem.of(
+                "conflict",
+                "That message was the answer to a question, and began no turn. "
+                "Edit or regenerate from the message that led to the question, or send a new one.",
+            )
+        return await _answer(turn, asked, message)  # its first try did not go through
+    if asked is not None and may_answer:
         try:
             return await _answer(await request.asking(body.id, asked), asked, message)
         except Problem as problem:
