@@ -6,7 +6,7 @@ import dataclasses
 
 from agentserve.conversations import plan as plans
 from agentserve.conversations.direct import Join
-from agentserve.conversations.plan import Plan, marks_of, settle_message
+from agentserve.conversations.plan import Plan, marks_of, moved_on, settle_message
 from agentserve.conversations.queue import TurnQueue
 from agentserve.conversations.record import StoredConversation, Ticket
 from agentserve.conversations.repository import encode_message
@@ -46,7 +46,10 @@ class Admission:
                 # If its id is in the queue, then it is a repeat of that or of nothing.
                 queued = message is not None and stored.tickets_for(message.id)
                 asked = dataclasses.replace(plan, regenerate=True) if queued else plan
-                if await asked.base_in(self._repository, stored, message) == stored.messages:
+                adds = await asked.base_in(self._repository, stored, message) == stored.messages
+                if plan.retry and (queued or not adds) and any(one.base is None for one in stored.queue):
+                    raise moved_on()
+                if adds:
                     said = [*plan.seed_for(stored), *filter(None, [message])]
                     self._repository.check_room(stored, sum(len(encode_message(each)) for each in said))
                 else:

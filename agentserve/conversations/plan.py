@@ -86,10 +86,7 @@ class Plan:
         """How many of the stored messages the turn follows. Raises `not-found` and `conflict`."""
         base = await self._wanted_base(repository, stored, message)
         if self.retry and base < stored.messages and stored.updated > (self.asked or 0):
-            raise Problem.of(
-                "conflict",
-                "The conversation has gone on since this task was submitted, and a retry would drop those turns.",
-            )
+            raise moved_on()
         return base
 
     async def _wanted_base(
@@ -145,6 +142,13 @@ def settle_message(call: Call, skill: CompiledSkill, max_depth: int) -> Message 
 def marks_of(message: Message | None) -> list[str] | None:
     """For its ticket."""
     return [message_entry(message.id), content_digest(message)] if message else None
+
+
+def moved_on() -> Problem:
+    return Problem.of(
+        "conflict",
+        "The conversation has gone on since this task was submitted, and a retry would drop those turns.",
+    )
 
 
 def repeated(task: str | None) -> Problem:

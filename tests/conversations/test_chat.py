@@ -250,6 +250,15 @@ async def test_only_an_edit_or_a_regeneration_interrupts_a_question(talker, task
         assert ((await shop.texts())[::2], (await waiting.get())["status"]) == (kept, "cancelled")
 
 
+@pytest.mark.parametrize(("failed", "later"), [("a", "b"), ("b", "b")])
+async def test_a_retry_interrupts_no_later_turn(talker, failed, later):
+    shop = await talker(skill(echo, task=True, resume=True), asking)
+    await shop.call("echo", said("a", "a"))
+    await refusal((task := await shop.submit("echo", said("fail", failed))).result())
+    await shop.parked(await shop.submit("asking", said("b", later)))
+    assert "has gone on" in (await refusal(task.retry())).detail
+
+
 async def test_an_edit_can_be_taken_back_and_spares_the_turns_before_its_message(talker):
     release = asyncio.Event()
 

@@ -240,16 +240,16 @@ async def test_a_drain_sees_out_a_turn_that_it_is_finishing(front, protocol, tmp
 
 
 @pytest.mark.parametrize("action", ["answer", "stop"])
-async def test_a_drain_takes_the_answer_or_the_stop_that_it_waits_for(front, protocol, action, monkeypatch):
-    client, asking = await front(), [protocol.message("refund", "1")]
+async def test_a_drain_takes_the_answer_or_the_stop_that_it_waits_for(front, protocol, action):
+    client, asking = await front(grace=60), [protocol.message("refund", "1")]
     question = protocol.question(events_in((await client.run(protocol.body(asking), "direct")).text))
-    with monkeypatch.context() as patch:
-        patch.setattr(client.server.runtime.dispatcher, "draining", True)
-        assert (await client.say("new")).status_code == 503
-        if action == "answer":
-            assert text_in(await client.run(protocol.approving(asking, question), "direct")) == "Done."
-        else:
-            assert (await client.post(f"/-/{protocol.name}/direct/{ID}/stop")).status_code == 204
+    closing = asyncio.ensure_future(client.server.__aexit__(None, None, None))
+    await until(lambda: client.server.runtime.dispatcher.draining)
+    if action == "answer":
+        assert text_in(await client.run(protocol.approving(asking, question), "direct")) == "Done."
+    else:
+        assert (await client.post(f"/-/{protocol.name}/direct/{ID}/stop")).status_code == 204
+    await closing
 
 
 async def test_an_approval_counts_with_a_refused_message_after_it(front, protocol):
