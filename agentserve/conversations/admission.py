@@ -13,16 +13,17 @@ from agentserve.conversations.repository import encode_message
 from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.definition.catalog import CompiledSkill
+from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.messages import Message
 from agentserve.tasks import lifecycle
 from agentserve.tasks.record import Change
 
 
 class Admission:
-    def __init__(self, queue: TurnQueue, max_depth: int) -> None:
+    def __init__(self, dispatcher: Dispatcher, queue: TurnQueue) -> None:
         self._queue = queue
         self._repository = queue.repository
-        self._max_depth = max_depth
+        self._dispatcher = dispatcher
 
     def stage(self, skill: CompiledSkill, inner: Handler) -> Handler:
         async def handle(call: Call, emit: Emit) -> Event:
@@ -69,7 +70,8 @@ class Admission:
         task, retried = change.task, change.entries.get(plans.ENTRY)
         plan = Plan.of(call, skill, task.owner) if retried is None else Plan.decode(retried)
         plan.asked, plan.retry = plan.asked or change.now, retried is not None
-        message = settle_message(call, skill, self._max_depth)
+        plan.screened = bool(self._dispatcher.middleware_of(skill))
+        message = settle_message(call, skill, self._dispatcher.limits.max_depth)
         change.entries |= {lifecycle.PARAMETERS: call.payload, plans.ENTRY: plan.encode()}
         if plan.stored:
             task.meta[meta.CONVERSATION] = plan.id

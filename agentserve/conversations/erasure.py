@@ -24,7 +24,7 @@ from agentserve.tasks import record as tasks
 from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.operations import UNWINDING_SECONDS
 from agentserve.tasks.owners import SkillName, mark_erased
-from agentserve.tasks.record import Task, owner_index
+from agentserve.tasks.record import Task, owner_index, parent_index
 from agentserve.tasks.schedules import record as schedules
 
 _PAGE = 32  # few, as an idempotency record may hold a whole stream
@@ -128,20 +128,26 @@ class Erasure:
                 raise outcome
 
     async def _erase_task(self, task_id: str) -> None:
+        """With its children at open skills, which are anonymous and so in no owner's index."""
         if (task := await self._engine.repository.load(task_id)) is not None:
             # Clean-up that never ends must not use up the time of every repeat.
             patience = min(UNWINDING_SECONDS, self._seconds / 3)
             await self._engine.operations.erase(task, patience, even_if_running=True)
+            async for record in self._listed(tasks.KIND, parent_index(task_id)):
+                if Task.decode(record.body).owner == ANONYMOUS:
+                    await self._erase_task(record.id)
 
     async def _owned(self, kind: _Kind) -> AsyncIterator[Record]:
         for owner in self._owners:
-            async for record in self._listed(kind.name, owner) if owner else self._anonymous(kind.name):
+            async for record in (
+                self._listed(kind.name, owner_index(owner)) if owner else self._anonymous(kind.name)
+            ):
                 if self._proves(owner, kind.skill(record).gate_in(self._catalog)):
                     yield record
 
-    async def _listed(self, kind: str, owner: str) -> AsyncIterator[Record]:
+    async def _listed(self, kind: str, index: str) -> AsyncIterator[Record]:
         before = None
-        while page := await self._store.find(kind, owner_index(owner), before, _PAGE):
+        while page := await self._store.find(kind, index, before, _PAGE):
             for record in page:
                 yield record
             before = page[-1].id

@@ -24,6 +24,7 @@ from agentserve.core.values.parameters import as_object
 from agentserve.tasks.owners import owner_behind
 
 ENTRY = "turn:plan"  # of a task
+HEARD = "heard"  # a task's entry: the message of a `screened` turn, once it has reached the skill
 
 _ID = re.compile(r"[!-~]([ -~]{0,254}[!-~])?")
 _SHORTEST_ANONYMOUS_ID = 16
@@ -44,6 +45,7 @@ class Plan:
     instructions: list[Message] = field(default_factory=list)
     asked: float | None = None  # when its first task was submitted
     retry: bool = False
+    screened: bool = False  # a middleware may change or refuse its message
 
     @property
     def key(self) -> str:
@@ -52,7 +54,7 @@ class Plan:
     @classmethod
     def of(cls, call: Call, skill: CompiledSkill, owner: str = ANONYMOUS) -> Plan:
         """Raises `malformed` for an id that cannot be used."""
-        options, owner = call.turn_options or TurnOptions(), owner or owner_behind(call)
+        options, owner = call.turn_options or TurnOptions(), owner or _owner_for(call)
         named = meta.conversation_id(call.meta, call.parent is None) if options.stored else None
         if named is not None:
             check_id(named, owner)
@@ -106,6 +108,13 @@ class Plan:
 
 
 _encode = ValueEncoder(Plan).write
+
+
+def _owner_for(call: Call) -> str:
+    """An open skill that is called for a known caller keeps the conversation for that caller, who can so erase it."""
+    while (owner := owner_behind(call)) == ANONYMOUS and call.parent is not None:
+        call = call.parent
+    return owner
 
 
 def check_id(conversation_id: str, owner: str) -> None:

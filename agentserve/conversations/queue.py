@@ -126,8 +126,11 @@ class TurnQueue(Service):
         ticket.parked = ticket.task is not None and bool(stored.queue)
         stored.queue.append(ticket)
 
-    async def commit(self, stored: StoredConversation, write: Writer | None = None) -> bool:
+    async def commit(
+        self, stored: StoredConversation, write: Writer | None = None, moved: bool = True
+    ) -> bool:
         """Call while `editing`. False if someone else has written first."""
+        stored.moved = self._store.clock() if moved else stored.moved
         woken = await self._wake(stored)
         writes = [self.repository.write_of(stored), *(woken.writes() if woken else ())]
         if not await (write(writes) if write else self._tasks.checked(self._store.write(*writes))):
@@ -172,11 +175,12 @@ class TurnQueue(Service):
                 before = len(stored.queue)
                 if overdue or before > 1:
                     await self._drop_lost(stored)
-                # Writing one that nobody waits behind puts off the next look.
-                if len(stored.queue) == before and not (overdue and before == 1):
+                moved = len(stored.queue) != before
+                # Writing it puts off the next look.
+                if not moved and not (overdue and before and stored.pause(self._store.clock())):
                     self._tell(key, stored)
                     break
-                if await self.commit(stored):
+                if await self.commit(stored, moved=moved):
                     break
         if (task_id := _task_to_stop(stored)) is not None:
             await self._cancel(task_id)

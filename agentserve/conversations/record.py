@@ -61,6 +61,7 @@ class StoredConversation:
     size: int = 0  # of the messages, in bytes
     state_size: int = 0
     saved: list[str] = field(default_factory=list)  # the last few tickets, for a write that is in doubt
+    moved: float = 0.0  # when its queue last changed, by the store's clock
     queue: list[Ticket] = field(default_factory=list)
     revision: int | None = None  # as it was read; None for one that is not stored yet
     appended: list[Logged] = field(default_factory=list)
@@ -93,9 +94,17 @@ class StoredConversation:
             found[owner_list(self.owner, self.agent)] = -self.updated
             found[namesakes(self.subject or "", self.agent, self.id)] = 0.0
         if self.queue:
-            watched = len(self.queue) > 1 or self.queue[0].stop
-            found[UNDER_WAY] = now if watched else now + _UNWATCHED_SECONDS
+            found[UNDER_WAY] = now + self.pause(now)
         return found
+
+    def pause(self, now: float) -> float:
+        """Until the next look at its turn. A task ends its own, unless it is erased, and may wait for days."""
+        head = self.queue[0]
+        if head.stop and head.base is None:
+            return 0.0
+        if len(self.queue) == 1:
+            return _UNWATCHED_SECONDS
+        return min(max(1.0, (now - self.moved) / 2), _UNWATCHED_SECONDS) if head.task else 0.0
 
     def write(self, now: float, retention: float) -> Write:
         """It does not expire while a turn waits, and is not kept if none has succeeded."""

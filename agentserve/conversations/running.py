@@ -10,10 +10,10 @@ from typing import TypeVar
 
 from agentserve.conversations.admission import Admission
 from agentserve.conversations.direct import DirectHold, interrupted, lost
-from agentserve.conversations.plan import Plan, settle_message
+from agentserve.conversations.plan import HEARD, Plan, settle_message
 from agentserve.conversations.queue import TurnQueue
 from agentserve.conversations.record import StoredConversation
-from agentserve.conversations.repository import Addition
+from agentserve.conversations.repository import Addition, encode_message
 from agentserve.conversations.state import EMPTY, StateModel
 from agentserve.conversations.task_turns import TaskTurns, ticket_id
 from agentserve.conversations.turn import ActiveTurn, Speech
@@ -40,7 +40,8 @@ class Turns:
     def __init__(self, dispatcher: Dispatcher, queue: TurnQueue) -> None:
         self.queue = queue
         self.limits = dispatcher.limits
-        self.admission = Admission(queue, dispatcher.limits.max_depth)
+        self.admission = Admission(dispatcher, queue)
+        self.middleware_of = dispatcher.middleware_of
         self.tasks = TaskTurns(queue)
         stateful = {skill.agent for skill in dispatcher.catalog.skills() if skill.stateful}
         self.models = {agent: StateModel(agent) for agent in stateful}
@@ -71,7 +72,9 @@ class _Run:
         self._plan = plan
         self._attempt = call.journal.attempt if isinstance(call.journal, TaskJournal) else None
         self._message = settle_message(call, skill, turns.limits.max_depth)
-        self._payload = call.payload
+        self._heard = not turns.middleware_of(
+            skill
+        )  # or else a stopped turn might keep what one would refuse
         self._speech = Speech(call, self._message, emit, turns.limits.max_message) if self._message else None
 
     async def run(self) -> Event:
@@ -152,7 +155,7 @@ class _Run:
                     raise asyncio.CancelledError
             except BaseException:
                 stopped = call.stopped is not None and call.stopped.code == "cancelled"
-                if stopped and self._speech is not None and self._attempt is None:
+                if stopped and self._speech is not None and self._heard and self._attempt is None:
                     await hold.save_stopped(Addition(base, seed, self._said(None)))
                 raise
             if event.kind == "result":
@@ -212,20 +215,22 @@ class _Run:
                 if attempt.suspended:
                     raise asyncio.CancelledError from None
             raise
-        call.turn = turn
+        call.turn, call.on_message = turn, self._hear if self._speech else None
         token = ID_SOURCE.set(turn.new_id)
         try:
             return await self._inner(call, self._speech.emit if self._speech else self._emit)
         finally:
             ID_SOURCE.reset(token)
 
+    def _hear(self, message: Message) -> None:
+        assert self._speech is not None
+        if self._attempt is not None and self._plan.screened:
+            entries = {HEARD: encode_message(message)}
+            self._attempt.post(lambda change: change.entries.update(entries))
+        self._heard, self._speech.message = True, message
+
     def _said(self, result: bytes | None) -> list[Message]:
-        if self._speech is None:
-            return []
-        if self._call.payload is not self._payload:  # a middleware has changed it
-            changed = settle_message(self._call, self._skill, self._turns.limits.max_depth)
-            self._speech.message = changed or self._speech.message
-        return self._speech.said(result)
+        return self._speech.said(result) if self._speech else []
 
     async def _read(self, use_store: Callable[[], Awaitable[T]]) -> T:
         if self._attempt is not None:

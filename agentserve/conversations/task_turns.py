@@ -12,6 +12,7 @@ from agentserve.conversations.queue import TurnQueue
 from agentserve.conversations.record import StoredConversation, Ticket
 from agentserve.conversations.replies import Reply, reply_id
 from agentserve.conversations.repository import Addition, decode_message
+from agentserve.core.limits import at_capacity
 from agentserve.core.messages import Message
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
@@ -19,7 +20,7 @@ from agentserve.core.values.parameters import as_object
 from agentserve.storage.contract import Write
 from agentserve.tasks import lifecycle
 from agentserve.tasks.queues import digest
-from agentserve.tasks.record import Change, Task
+from agentserve.tasks.record import KIND, Change, Task, turn_index
 
 
 class TaskTurns:
@@ -46,6 +47,7 @@ class TaskTurns:
                 join: Join = change.turn
                 stored = await join(stored, ticket := Ticket(ticket_id(task.id), task.id))
                 if ticket.parked:
+                    await self._check_cap(task)
                     lifecycle.wait_for_turn(change)
             else:
                 task.conversation = None if task.over else task.conversation
@@ -63,6 +65,16 @@ class TaskTurns:
         if plan is None or plan.parameter is None or parameters is None:
             return None
         return plan, decode_message(jsontext.dumps(as_object(parameters)[plan.parameter]))
+
+    async def _check_cap(self, task: Task) -> None:
+        """These are in no worker's queue yet, so its caps do not see them. As there, a child is never refused."""
+        policy = self._queue.policy
+        setting = "max_queued_per_caller" if policy.max_queued_per_caller else "max_queued_tasks"
+        most = getattr(policy, setting)
+        if not task.depth and await self._tasks.store.count(KIND, turn_index(task.owner)) >= most:
+            raise at_capacity(
+                f"This caller has {most} tasks waiting for their turns ({setting}).", setting, most
+            )
 
     async def _end(self, stored: StoredConversation, change: Change) -> bool:
         """A task that still has to clean up keeps its place. False if there is nothing to write."""
@@ -86,6 +98,10 @@ class TaskTurns:
             if (asked := await self.chat_of(task.id)) is None:
                 return
             plan, message = asked
+            if plan.screened:
+                if (heard := await self._tasks.entry(task.id, plans.HEARD)) is None:
+                    return
+                message = decode_message(heard)
             base, seed = await plan.base_in(self._repository, stored, message), plan.seed_for(stored)
             reply = (await self._reply_so_far(task, change)).message()
             addition = Addition(base, seed, [message, reply] if reply.parts else [message])

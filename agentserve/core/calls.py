@@ -133,6 +133,7 @@ class Call:
     # Is given the `Change` that stores the call as a task, to add to or refuse; and again if that is not written.
     amend: Callable[[Any], Awaitable[None]] | None = None
     turn: Turn | None = None
+    on_message: Callable[[Any], None] | None = None  # is shown a chat's message as it reaches the skill
     turn_options: TurnOptions | None = None
     # Gives the writes that record an outcome under the call's idempotency key, to be made with its effects.
     recording: Callable[[Event], Awaitable[Sequence[Any]]] | None = None

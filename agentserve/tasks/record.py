@@ -211,6 +211,8 @@ class Task:
         if self.question is not None:
             scope = self.question.scope
             found[question_index(self.owner) if scope is None else approval_index(tenant, scope)] = 0.0
+        if self.waiting is not None and self.waiting["for"] == "turn":
+            found[turn_index(self.owner)] = 0.0
         if self.runnable:
             found[self.queue().name] = self.created
         if self.lease is not None:
@@ -300,6 +302,10 @@ def parent_index(task_id: str) -> str:
 
 def question_index(owner: str) -> str:
     return f"asks:{digest(owner)}"
+
+
+def turn_index(owner: str) -> str:
+    return f"awaits-turn:{digest(owner)}"
 
 
 def approval_index(tenant: str, scope: str) -> str:

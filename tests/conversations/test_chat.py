@@ -8,9 +8,10 @@ from collections.abc import AsyncIterator, Iterator
 import pytest
 from pydantic import BaseModel
 
-from agentserve import Call, Context, Conversation, Image, Message, Principal, Problem, skill
+from agentserve import Agent, Call, Context, Conversation, Image, Message, Principal, Problem, skill
 from agentserve.core.conversation import TurnOptions
 from agentserve.messages import FilePart, Part, Reasoning, Text, ToolCall, ToolResult
+from agentserve.testing import TestClient
 from tests.support.waiting import until
 
 EITHER_WAY = pytest.mark.parametrize("task", [False, True], ids=["direct", "task"])
@@ -293,10 +294,10 @@ async def test_a_stopped_turn_keeps_its_message_and_the_reply_so_far_but_no_stat
     await shop.queued(0)
     assert (await shop.texts(), await shop.state()) == (["left", "Well, "], None)
     await anext(second := shop.stream("chat", {"message": "cut"}))
-    await asyncio.gather(
-        *(shop.call("chat", {"message": text}) for text in ("also", "last")), return_exceptions=True
-    )
+    also = asyncio.ensure_future(refusal(shop.call("chat", {"message": "also"})))
     assert (await refusal(anext(second))).code == "cancelled"
+    await shop.call("chat", {"message": "last"})  # whether or not the one before it has begun
+    assert (await also).code == "cancelled"
     asked = [message.text for message in await shop.messages() if message.role == "user"]
     assert (asked, await shop.state()) == (["left", "cut", "also", "last"], {"last": True})
 
@@ -417,3 +418,56 @@ async def test_check_replay_sees_past_the_ids_of_each_run(talker, faulty):
     checking = (await talker(chat)).client.check_replay("chat", {"message": "Hi."})
     with pytest.raises(AssertionError, match="interrupted") if faulty else contextlib.nullcontext():
         await checking
+
+
+@EITHER_WAY
+async def test_a_stopped_turn_keeps_only_what_the_middleware_has_let_through(talker, task):
+    judging = asyncio.Event()
+
+    def moderating(inner):
+        async def handle(call, emit):
+            if b"forbidden" in call.payload:
+                judging.set()
+                await asyncio.Event().wait()
+            call.params = json.loads(call.payload.replace(b"4242", b"****"))
+            return await inner(call, emit)
+
+        return handle
+
+    @skill(task=task, busy="interrupt")
+    async def chat(message: Message) -> AsyncIterator[str]:
+        yield "Hm."
+        if message.text != "last":
+            await asyncio.Event().wait()
+
+    shop = await talker(chat, middleware=[moderating])
+    await anext(first := shop.stream("chat", {"message": "4242"}))
+    second = asyncio.ensure_future(refusal(shop.call("chat", {"message": "forbidden"})))
+    await judging.wait()
+    await shop.call("chat", {"message": "last"})
+    await asyncio.gather(second, refusal(anext(first)))
+    assert await shop.texts() == ["****", "Hm.", "last", "Hm."]
+
+
+@EITHER_WAY
+async def test_what_an_open_agent_was_told_for_a_caller_is_erased_with_it(stack, store_url, task):
+    async def by_name(credentials):
+        return Principal(credentials["x-api-key"])
+
+    @skill(task=task)
+    async def front(text: str, ctx: Context) -> list[str]:
+        return await ctx.call("helper/echo", {"message": text}, conversation="the-same-for-everyone")
+
+    agents = [Agent("shop", auth=by_name, skills=[front]), Agent("helper", skills=[skill(echo, task=task)])]
+    client = await stack.enter_async_context(TestClient(agents, store=store_url))
+    assert await client.call("shop/front", {"text": "secret"}, api_key="ann") == ["secret after ", ""]
+    assert await client.call("shop/front", {"text": "other"}, api_key="bob") == ["other after ", ""]
+    await client.erase_me("shop", api_key="ann")
+    store = (await client._host.runtime()).store
+    kept = [
+        item.data
+        for kind in ("conversation", "task")
+        async for record in store.scan(kind)
+        for item in await store.log(kind, record.id, 0, 100)
+    ]
+    assert b"other" in b"".join(kept) and b"secret" not in b"".join(kept)

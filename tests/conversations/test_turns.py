@@ -18,6 +18,7 @@ from agentserve import (
     Message,
     Principal,
     Problem,
+    Schedule,
     SyncContext,
     skill,
 )
@@ -598,6 +599,46 @@ async def test_the_store_itself_drops_one_that_nobody_comes_back_to(talker):
         return not [record async for record in store.scan("conversation")]
 
     await until(is_gone)
+
+
+async def test_a_schedule_keeps_one_conversation(talker):
+    counts = []
+
+    @skill(task=True, schedule=Schedule(every=60))
+    async def tick(talk: Conversation) -> None:
+        counts.append(talk.state.setdefault("ticks", []).append(1) or len(talk.state["ticks"]))
+
+    shop = await talker(tick, max_conversations=1)
+
+    async def has_ticked():
+        await shop.client.advance(60)
+        return len(counts) >= 3
+
+    await until(has_ticked)
+    assert counts[:3] == [1, 2, 3]
+
+
+async def test_tasks_that_wait_for_their_turns_count_against_their_caller(talker):
+    hold, begun, release = holding(task=True)
+    shop = await talker(hold, max_queued_per_caller=2)
+    tasks = [await shop.submit("hold")]
+    await begun.wait()
+    tasks += [await shop.submit("hold") for _ in range(2)]
+    assert "max_queued_per_caller" in (await refusal(shop.submit("hold", retries=0))).detail
+    release.set()
+    await asyncio.gather(*(task.result() for task in tasks))
+
+
+async def test_a_turn_behind_a_task_that_has_vanished_is_found_though_looks_grow_rare(talker):
+    hold, begun, _ = holding(task=True)
+    shop = await talker(hold, skill(add, task=True))
+    first = await shop.submit("hold")
+    await begun.wait()
+    following = await shop.submit("add", {"item": "x"})
+    stored = await shop.stored()
+    assert [stored.pause(stored.moved + age) for age in (0, 600, 30 * DAY)] == [1, 300, 3600]
+    await (await shop.runtime()).tasks.repository.erase(first.id)
+    assert await following.result() == ["x"]
 
 
 class Needy(BaseModel):

@@ -223,6 +223,9 @@ class Dispatcher:
         self.identified(call)
         return await operation.handler(call, emit)
 
+    def middleware_of(self, skill: CompiledSkill) -> list[Middleware]:
+        return [*self._middleware, *skill.agent.definition.middleware]
+
     def counts_as(self, op: object, given: Mapping[str, str]) -> CountsAs:
         """The limit for a request with that op and meta. For transports that have limits of their own."""
         operation = self.operations.get(op) if type(op) is str else None
@@ -337,7 +340,7 @@ class Dispatcher:
     def _compile(self, skill: CompiledSkill) -> None:
         """Build the skill's two chains, leaving out every link that it does not need."""
         runner = Runner(skill, self.resources)
-        middleware = [*self._middleware, *skill.agent.definition.middleware]
+        middleware = self.middleware_of(skill)
         run = chain = wrap(runner.run, middleware)
         if runner.sends_events or middleware:
             renews = skill.signature.streams

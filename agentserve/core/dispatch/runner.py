@@ -38,9 +38,8 @@ class Runner:
         self.may_use_thread = not signature.is_async or bool(signature.needs)
         self.sends_events = signature.streams or signature.input is not None or bool(signature.needs)
         self._late_context = lambda call, emit: self._context(call, resources.pace(call, emit))
-        self.run = (
-            self._run_fully if self.may_use_thread or self.sends_events or concurrency else self._run_plainly
-        )
+        plain = not (self.may_use_thread or self.sends_events or concurrency or skill.stateful)
+        self.run = self._run_plainly if plain else self._run_fully
 
     async def _run_plainly(self, call: Call, emit: Emit) -> Event:
         """The same as `_run_fully` for a skill that uses none of its features."""
@@ -58,6 +57,8 @@ class Runner:
         signature, resources = self._signature, self._resources
         items = self._input_items(call) if signature.input else None
         arguments = signature.parameters.read(call.payload, self._limits.max_depth)
+        if call.on_message is not None:
+            call.on_message(arguments[signature.message_name or ""])
         if items is not None and call.brokered:
             await emit(Event("opened"))
         data, begin = None, None if call.journal is None else call.journal.begin

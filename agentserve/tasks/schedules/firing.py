@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 
+from agentserve.core import meta
 from agentserve.core.backoff import Backoff
 from agentserve.core.calls import Call, discard
 from agentserve.core.definition.catalog import CompiledSkill
@@ -86,6 +87,8 @@ class Firing:
             skill.agent.key, skill.id, schedule.params.encode(), {"prefer": "respond-async"}, "schedule"
         )
         call.version, call.amend = skill.agent.definition.version, amend
+        if skill.stateful:  # or each firing would begin a conversation, until there was room for no more
+            call.meta = {**call.meta, meta.CONVERSATION: f"schedule-{schedule.id}"}
         call.principal = _caller(schedule, skill)
         return call
 
