@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from itertools import islice
 from weakref import WeakValueDictionary
 
@@ -21,6 +21,7 @@ from agentserve.storage.contract import StoreError, Write
 from agentserve.tasks import lifecycle
 from agentserve.tasks.attempt import patiently
 from agentserve.tasks.record import Change, Policy, Task, owner_index
+from agentserve.tasks.repository import listed
 
 log = logging.getLogger("agentserve")
 
@@ -69,16 +70,8 @@ class TurnQueue(Service):
         async with self._locks.setdefault(key, asyncio.Lock()):
             yield await self.repository.load(key)
 
-    @contextlib.contextmanager
-    def listening(self, key: str, listener: Listener) -> Iterator[None]:
-        group = self._listeners.setdefault(key, set())
-        group.add(listener)
-        try:
-            yield
-        finally:
-            group.discard(listener)
-            if not group:
-                del self._listeners[key]
+    def listening(self, key: str, listener: Listener) -> contextlib.AbstractContextManager[None]:
+        return listed(self._listeners, key, listener)
 
     def changed(self, key: str | None) -> None:
         """Another process has written it, or something else that does not `commit`."""

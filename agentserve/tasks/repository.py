@@ -7,8 +7,9 @@ import contextlib
 import logging
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from time import monotonic
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 from agentserve.core.clock import Clock
@@ -17,6 +18,8 @@ from agentserve.storage.contract import ANY, Logged, Record, Store, StoreError, 
 from agentserve.tasks import lifecycle
 from agentserve.tasks.queues import GROUP, Queue, memory_for
 from agentserve.tasks.record import INDEXES, KIND, Change, Index, Task
+
+T = TypeVar("T")
 
 log = logging.getLogger("agentserve")
 
@@ -165,8 +168,8 @@ class TaskRepository:
             return task
 
     async def erase(self, task_id: str, *indexes: str) -> None:
-        listed = Record(KIND, task_id, 0, b"", dict.fromkeys((*INDEXES, *indexes), 0))  # should it be lost
-        await self.checked(self.store.write(Write(listed, ANY, delete=True)))
+        record = Record(KIND, task_id, 0, b"", dict.fromkeys((*INDEXES, *indexes), 0))  # should it be lost
+        await self.checked(self.store.write(Write(record, ANY, delete=True)))
         self.changed(task_id)
 
     async def view(self, task: Task, for_operator: bool = False) -> bytes:
@@ -238,16 +241,8 @@ class TaskRepository:
         for listener in [listener for group in groups for listener in group]:
             listener()
 
-    @contextlib.contextmanager
-    def listening(self, task_id: str, listener: Callable[[], None]) -> Iterator[None]:
-        group = self._listeners.setdefault(task_id, set())
-        group.add(listener)
-        try:
-            yield
-        finally:
-            group.discard(listener)
-            if not group:
-                del self._listeners[task_id]
+    def listening(self, task_id: str, listener: Callable[[], None]) -> AbstractContextManager[None]:
+        return listed(self._listeners, task_id, listener)
 
     @contextlib.contextmanager
     def following(self, task: Task) -> Iterator[Callable[[], Awaitable[Task]]]:
@@ -292,6 +287,19 @@ class TaskRepository:
                         task = found or await self.load(task_id)
                     return task
         return await self.load(task_id)
+
+
+@contextlib.contextmanager
+def listed(groups: dict[str, set[T]], key: str, member: T) -> Iterator[None]:
+    """For as long as the block runs. A group goes with its last member."""
+    group = groups.setdefault(key, set())
+    group.add(member)
+    try:
+        yield
+    finally:
+        group.discard(member)
+        if not group:
+            del groups[key]
 
 
 @contextlib.contextmanager
