@@ -51,7 +51,7 @@ class GraphCall:
         key: str | None = None,
     ) -> None:
         self.values = values or {}
-        self.place = Place(Run(), key or "", graph.emits and not shared.IN_TOOL.get())
+        self.place = Place(Run(), key or "", graph.emits and not shared.in_tool())
         self._graph, self._ctx, self._config = graph, ctx, config or {}
         self._conf = (graph.config or {}).get("configurable", {}) | self._config.get("configurable", {})
         self._asked: set[int] = set()  # the numbers of the run's tool calls that were put up for approval

@@ -9,12 +9,12 @@ from typing import Any, Literal
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 from pydantic_core import to_jsonable_python
 
+from agentserve.adapters.shared import NO_RESULT, arguments_of
 from agentserve.core.messages import FilePart, Message, Part, Reasoning, Text, ToolCall, ToolResult
 from agentserve.core.values import jsontext
 from agentserve.core.values.attachments import File
 
 _NATIVE = "langchain"
-_NO_RESULT = "The turn was stopped before this call had a result."
 
 
 def pieces_of(message: BaseMessage, part: str) -> Iterator[Text | Reasoning]:
@@ -102,14 +102,13 @@ def _reply(reply: Message) -> Iterator[BaseMessage]:
             if isinstance(part, Text):
                 growing.content = "\n\n".join(filter(None, [growing.text, part.text]))
             else:
-                arguments = part.arguments if isinstance(part.arguments, dict) else {"input": part.arguments}
                 growing.tool_calls.append(
-                    {"type": "tool_call", "id": part.id, "name": part.name, "args": arguments}
+                    {"type": "tool_call", "id": part.id, "name": part.name, "args": arguments_of(part)}
                 )
     for message, results in said:
         yield message
         for number, call in enumerate(message.tool_calls):
-            result = results.get(call["id"]) or ToolResult(call="", status="failed", value=_NO_RESULT)
+            result = results.get(call["id"]) or ToolResult(call="", status="failed", value=NO_RESULT)
             yield _tool_message(result, f"{message.id}-{number}", call["id"])
 
 

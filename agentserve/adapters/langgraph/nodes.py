@@ -6,6 +6,7 @@ The logic is written once, as coroutines. With a `SyncContext` they never suspen
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import hashlib
 import inspect
@@ -32,7 +33,7 @@ from langgraph.types import Command, Interrupt
 
 from agentserve.adapters.langgraph.messages import parts_of, pieces_of, result_of
 from agentserve.adapters.langgraph.updates import Packer, as_message, messages_in, with_messages
-from agentserve.adapters.shared import IN_TOOL
+from agentserve.adapters.shared import emit, running_tool
 from agentserve.core.context import Context, SyncContext, current_context
 from agentserve.core.messages import Part, Text
 from agentserve.core.workflow.steps import Step
@@ -148,7 +149,6 @@ class _Node(Runnable[Any, Any]):
     ) -> Any:
         config = {**config, "configurable": {**config["configurable"], PLACE: place}}
         token = var_child_runnable_config.set(config)  # for the models that the node calls without a config
-        in_tool = IN_TOOL.set(self._is_tool or IN_TOOL.get())
         try:
             if isinstance(ctx, Context):
                 return await self.inner.ainvoke(state, config)
@@ -158,7 +158,6 @@ class _Node(Runnable[Any, Any]):
                 raise
             return await asyncio.to_thread(self.inner.invoke, state, config)  # since `chat` is always async
         finally:
-            IN_TOOL.reset(in_tool)
             var_child_runnable_config.reset(token)
 
     async def _run(self, ctx: Context | SyncContext, state: Any, config: RunnableConfig) -> Any:
@@ -224,9 +223,10 @@ class _Node(Runnable[Any, Any]):
         # That of a durable graph which the node calls. Its steps are not replayed once this one is recorded.
         inner = Run(run.known | packer.ids, run.denied)
         try:
-            update = await self._call(
-                ctx, state, listener.added_to(config), Place(inner, place.key, listener.emit)
-            )
+            with running_tool() if self._is_tool else contextlib.nullcontext():
+                update = await self._call(
+                    ctx, state, listener.added_to(config), Place(inner, place.key, listener.emit)
+                )
         except GraphInterrupt as pause:
             outcome.interrupts = [(each.value, each.id, each.response_schema) for each in pause.args[0]]
         except ParentCommand as raised:
@@ -253,7 +253,7 @@ class _Node(Runnable[Any, Any]):
         for message in _without_output(new, listener) if _has_output(update) else new:
             outcome.said.append(message)
             for part in listener.parts_of(message, run.denied) if place.emit else ():
-                await done(ctx.emit(part))
+                await emit(part)
         outcome.stray = inner.stray or bool(listener.streamed)
         return outcome
 
@@ -321,7 +321,7 @@ class _Listener(AsyncCallbackHandler):
             for piece in pieces_of(message, part):
                 _, text = self.streamed.setdefault(part, (message.id, []))
                 text += [piece.text] if isinstance(piece, Text) else []
-                await done(current_context().emit(piece))
+                await emit(piece)
 
     async def on_llm_end(self, response: LLMResult, *, run_id: UUID, **facts: Any) -> None:
         message = getattr(next(itertools.chain(*response.generations), None), "message", None)

@@ -13,6 +13,7 @@ from typing import Any
 
 from pydantic_core import from_json, to_json, to_jsonable_python
 
+from agentserve.adapters.shared import NO_RESULT
 from agentserve.core.messages import FilePart, Message, Part, Reasoning, Text, ToolCall, ToolResult
 from agentserve.core.values.attachments import File
 
@@ -21,7 +22,6 @@ Item = dict[str, Any]
 # A digest follows it, since the text of two responses may join into one part.
 _RESPONSE = "openai_agents.response."
 _OUTPUT = "openai_agents.output"
-_STOPPED = "The turn was stopped before this call had a result."
 _SOUNDS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 
 
@@ -167,7 +167,7 @@ def _with_results(responses: Iterator[list[Item]], parts: Sequence[Part]) -> Ite
             if (call_id := _awaited(item)) is None or call_id in given:
                 continue
             if (result := results.get(call_id)) is None:
-                yield output_item(call_id, _STOPPED)
+                yield output_item(call_id, NO_RESULT)
             elif (own := result.metadata.get(_OUTPUT)) and (
                 item.get("id") or own["type"] == "function_call_output"
             ):

@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import CancelledError as FutureCancelled
-from concurrent.futures import Future, ThreadPoolExecutor
-from types import SimpleNamespace
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Literal, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -17,14 +12,11 @@ from agents import RunConfig, RunContextWrapper
 
 from agentserve.adapters import shared
 from agentserve.adapters.openai_agents import messages
-from agentserve.adapters.shared import IN_TOOL
 from agentserve.core.context import Context, SyncContext, current_context
 from agentserve.core.messages import Part, ToolCall
 from agentserve.core.workflow.steps import Step
 
 T = TypeVar("T")
-
-_CANCEL_CHECK_SECONDS = 0.1
 
 _RUNS: WeakKeyDictionary[RunContextWrapper[Any], Run] = WeakKeyDictionary()
 _CURRENT: contextvars.ContextVar[Run | None] = contextvars.ContextVar("the SDK's run", default=None)
@@ -46,7 +38,7 @@ class Run:
         if not shared.in_skill():
             _CURRENT.set(None)
             return None
-        run = _RUNS.setdefault(run_context, Run(current_context(), emit and not IN_TOOL.get(), config))
+        run = _RUNS.setdefault(run_context, Run(current_context(), emit and not shared.in_tool(), config))
         run.turn += 1
         _CURRENT.set(run)
         return run
@@ -60,43 +52,16 @@ class Run:
         self.calls = messages.open_calls(items)
         self.asked = [*self.calls]
 
-    async def step(self, name: str, key: Any, body: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        step = Step(name, key=[self.turn, self.asked, key])
-        if isinstance(self.ctx, Context):
-            return await self.ctx.step(step, body)
-        loop, ctx = asyncio.get_running_loop(), self.ctx
-        started: list[Future[T]] = []
-
-        def on_own_loop() -> T:
-            """A sync skill's run has a loop of its own, to which its clients are bound and no cancel comes."""
-            cleans_up = ctx.cancelled
-            started.append(task := asyncio.run_coroutine_threadsafe(body(), loop))
-            while not task.done() and (cleans_up or not ctx.cancelled):
-                with contextlib.suppress(TimeoutError, FutureCancelled):
-                    task.exception(_CANCEL_CHECK_SECONDS)
-            if task.cancel():
-                raise asyncio.CancelledError
-            return task.result()
-
-        try:
-            return await _on_thread(ctx.step, step, on_own_loop)  # type: ignore[no-any-return]
-        finally:
-            for task in started:
-                task.cancel()
+    async def step(self, name: str, key: Any, body: Callable[[], Awaitable[T]]) -> T:
+        return await shared.step(Step(name, key=[self.turn, self.asked, key]), body)
 
     async def emit(self, *chunks: str | Part) -> None:
         for chunk in chunks if self.emits else ():
-            if isinstance(self.ctx, Context):
-                await self.ctx.emit(chunk)
-            else:
-                self.ctx.emit(chunk)
+            await shared.emit(chunk)
 
     async def refusal_of(self, call: ToolCall) -> str | None:
         """Asks the caller. None if they approve, or else what the model is to be told."""
-        ctx: Any = self.ctx
-        if isinstance(ctx, SyncContext):
-            ctx = SimpleNamespace(approval=functools.partial(_on_thread, ctx.approval))
-        if decision := await shared.approval_of(ctx, call):
+        if decision := await shared.on_server_loop(functools.partial(shared.approval_of, call=call)):
             return None
         self.statuses[call.id] = "denied"
         return shared.denial(decision)
@@ -115,11 +80,3 @@ class Run:
     async def hand_off(self, tool_name: str, output: str) -> None:
         if call := next((call for call in self.calls.values() if call.name == tool_name), None):
             await self.finish(messages.output_item(call.id, output))
-
-
-async def _on_thread(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A thread of its own, since steps nest and a pool could fill with those that wait for inner ones."""
-    pool = ThreadPoolExecutor(1)
-    job = pool.submit(contextvars.copy_context().run, function, *args, **kwargs)
-    pool.shutdown(wait=False)
-    return await asyncio.wrap_future(job)

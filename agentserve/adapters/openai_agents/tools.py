@@ -17,7 +17,7 @@ from pydantic_core import to_json
 
 from agentserve.adapters.openai_agents import internals, messages
 from agentserve.adapters.openai_agents.run import Run
-from agentserve.adapters.shared import IN_TOOL
+from agentserve.adapters.shared import running_tool
 from agentserve.core.problems import Problem
 
 
@@ -126,11 +126,8 @@ def _function_tool(tool: FunctionTool, run: Run) -> FunctionTool:
 
 async def _step(run: Run, name: str, key: Any, function: Callable[[], Any]) -> Any:
     async def body() -> Any:
-        token = IN_TOOL.set(True)
-        try:
+        with running_tool():
             return await _outcome(function())
-        finally:
-            IN_TOOL.reset(token)
 
     return await run.step(name, key, body)
 

@@ -18,7 +18,7 @@ from pydantic_ai.durable_exec import BaseDurabilityCapability
 
 from agentserve.adapters import shared
 from agentserve.adapters.pydantic_ai import messages
-from agentserve.adapters.pydantic_ai.engine import Durability, step
+from agentserve.adapters.pydantic_ai.engine import Durability
 from agentserve.core.context import Context, current_context
 from agentserve.core.conversation import Conversation
 from agentserve.core.messages import Message
@@ -47,9 +47,9 @@ class DurableAgent(WrapperAgent[Any, Any]):
     async def iter(self, *args: Any, **options: Any) -> AsyncIterator[Any]:
         if shared.in_skill():
             # Concurrent runs begin in a fixed order, but may reach their models in any.
-            run = await step(Step(f"start {self._name}", key="run"), _step_key)
+            run = await shared.step(Step(f"start {self._name}", key="run"), _step_key)
             speaker = messages.Speaker(run, _is_text(options.get("output_type") or self.output_type))
-            added = _capabilities(run, speaker if self._emit and not shared.IN_TOOL.get() else None)
+            added = _capabilities(run, speaker if self._emit and not shared.in_tool() else None)
             options["capabilities"] = [*(options.get("capabilities") or ()), *added]
         options["infer_name"] = False
         async with self.wrapped.iter(*args, **options) as running:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -12,8 +11,8 @@ from pydantic_ai.agent import AbstractAgent, EventStreamHandler, WrapperAgent
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.toolsets import DynamicToolset
 
-from agentserve.adapters.shared import IN_TOOL, in_skill
-from agentserve.core.context import Context, SyncContext, current_context
+from agentserve.adapters.shared import in_skill, running_tool, step
+from agentserve.core.context import current_context
 from agentserve.core.workflow.steps import Step
 
 _UNNAMED = "agentserve-unnamed"
@@ -49,11 +48,8 @@ class Durability(units.BaseDurabilityCapability[Any]):
         return toolset.visit_and_replace(self._recorded)
 
     async def wrap_tool_execute(self, ctx: RunContext[Any], **call: Any) -> Any:
-        token = IN_TOOL.set(True)
-        try:
+        with running_tool():
             return await super().wrap_tool_execute(ctx, **call)
-        finally:
-            IN_TOOL.reset(token)
 
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
@@ -145,21 +141,6 @@ class _Backend(units.JournalCallableOperationBackend[Any]):
             case _:
                 name = name.removeprefix("agent__")
         return await step(Step(name, key=key), body)
-
-
-async def step(options: Step, body: Callable[[], Awaitable[Any]]) -> Any:
-    """Also from a thread's own event loop, as `run_stream_sync` has. `body` stays on that loop."""
-    ctx, loop = current_context(), asyncio.get_running_loop()
-
-    async def here() -> Any:
-        return await body()
-
-    def from_thread() -> Any:
-        return asyncio.run_coroutine_threadsafe(here(), loop).result()
-
-    if isinstance(ctx, Context):
-        return await ctx.step(options, here)
-    return await asyncio.to_thread(lambda: current_context(SyncContext).step(options, from_thread))
 
 
 async def _counted(request: Callable[[], Awaitable[Any]]) -> object:

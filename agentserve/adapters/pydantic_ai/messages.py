@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import AsyncIterable, Iterator, Sequence
 from typing import Any
 
 from pydantic_ai import RunContext
 from pydantic_ai import messages as native
 
-from agentserve.adapters.pydantic_ai.engine import step
-from agentserve.adapters.shared import on_server_loop
-from agentserve.core.messages import FilePart, Message, Part, Reasoning, Text, ToolCall, ToolResult
+from agentserve.adapters.shared import NO_RESULT, arguments_of, emit, results_by_call, step
+from agentserve.core.messages import FilePart, Message, Reasoning, Text, ToolCall, ToolResult
 from agentserve.core.values.attachments import File
 from agentserve.core.workflow.steps import Step
 
@@ -55,7 +54,7 @@ def history_of(messages: Sequence[Message]) -> list[native.ModelMessage]:
 def transcript_of(turn: Sequence[native.ModelMessage], shown: Sequence[ToolResult]) -> Text:
     """An empty piece that carries the turn as the framework has it, less the results that the reply holds."""
     answer = itertools.dropwhile(lambda message: isinstance(message, native.ModelRequest), turn)
-    results = _by_call(shown)
+    results = results_by_call(shown)
     kept = []
     for message in native.ModelMessagesTypeAdapter.dump_python([*answer], mode="json"):
         if message["kind"] == "response":
@@ -104,37 +103,33 @@ class Speaker:
                     native.PartStartEvent(part=native.TextPart(content=words))
                     | native.PartDeltaEvent(delta=native.TextPartDelta(content_delta=words))
                 ) if self._shows_text and words:
-                    await _emit(gap + words)
+                    await emit(gap + words)
                     gap = ""
                 case native.PartStartEvent(part=native.ThinkingPart(content=words)) if words:
                     follows = event.previous_part_kind == "thinking"
-                    await _emit(Reasoning(text=f"\n\n{words}" if follows else words))
+                    await emit(Reasoning(text=f"\n\n{words}" if follows else words))
                 case native.PartDeltaEvent(delta=native.ThinkingPartDelta(content_delta=thought)) if thought:
-                    await _emit(Reasoning(text=thought))
+                    await emit(Reasoning(text=thought))
                 case native.PartStartEvent(part=native.FilePart(content=content)):
-                    await _emit(FilePart(file=file_of(content)))
+                    await emit(FilePart(file=file_of(content)))
                 case native.PartEndEvent(part=native.NativeToolCallPart() as call):
-                    await _emit(call_of(call))
+                    await emit(call_of(call))
                 case native.PartStartEvent(part=native.NativeToolReturnPart() as returned):
-                    await _emit(_result_of(returned))
+                    await emit(_result_of(returned))
                 case native.FunctionToolCallEvent(part=part):
                     # A call is announced again once it is approved.
                     if (known := (run.run_step, part.tool_call_id)) not in self._called:
                         self._called.add(known)
-                        await _emit(call_of(part))
+                        await emit(call_of(part))
                 case native.FunctionToolResultEvent(part=native.ToolReturnPart() as returned):
                     await self._send_result(run.run_step, _result_of(returned))
 
     async def _send_result(self, position: int, result: ToolResult) -> None:
         self.results.append(result)
         if sum(position == at for at, _ in self._called) < 2:
-            return await _emit(result)
+            return await emit(result)
         # A rerun may get parallel results in another order, which only a step's chunks may come in.
-        await step(Step("send result", key=[self._run, position, result.call]), lambda: _emit(result))
-
-
-async def _emit(chunk: str | Part) -> None:
-    await on_server_loop(lambda ctx: ctx.emit(chunk))
+        await step(Step("send result", key=[self._run, position, result.call]), lambda: emit(result))
 
 
 def _result_of(part: native.BaseToolReturnPart) -> ToolResult:
@@ -146,7 +141,7 @@ def _result_of(part: native.BaseToolReturnPart) -> ToolResult:
 def _restored(reply: Message) -> list[native.ModelMessage]:
     """Nothing, unless this framework finished the turn."""
     kept: list[Any] = next((part.metadata[_KEY] for part in reply.parts if _KEY in part.metadata), [])
-    results = _by_call(reply.parts)
+    results = results_by_call(reply.parts)
 
     def whole(part: dict[str, Any]) -> dict[str, Any]:
         if part["part_kind"] != "tool-return" or "content" in part:
@@ -163,7 +158,7 @@ def _restored(reply: Message) -> list[native.ModelMessage]:
 
 def _translated(reply: Message) -> Iterator[native.ModelMessage]:
     """Reasoning is left out, since providers refuse it without their signature."""
-    results = _by_call(reply.parts)
+    results = results_by_call(reply.parts)
     for are_results, parts in itertools.groupby(reply.parts, lambda part: isinstance(part, ToolResult)):
         said: list[native.ModelResponsePart] = []
         returned: list[native.ModelRequestPart] = []
@@ -173,8 +168,7 @@ def _translated(reply: Message) -> Iterator[native.ModelMessage]:
             elif isinstance(part, FilePart):
                 said.append(native.FilePart(_binary(part.file)))
             elif isinstance(part, ToolCall):
-                arguments = part.arguments if isinstance(part.arguments, dict) else {"input": part.arguments}
-                said.append(native.ToolCallPart(part.name, arguments, part.id))
+                said.append(native.ToolCallPart(part.name, arguments_of(part), part.id))
                 returned.append(_return_of(part, results[part.id]))
         if said:
             yield native.ModelResponse(said)
@@ -184,20 +178,10 @@ def _translated(reply: Message) -> Iterator[native.ModelMessage]:
 
 def _return_of(call: ToolCall, results: deque[ToolResult]) -> native.ToolReturnPart:
     if not results:
-        stopped = "The turn was stopped before this call had a result."
-        return native.ToolReturnPart(call.name, stopped, call.id, outcome="interrupted")
+        return native.ToolReturnPart(call.name, NO_RESULT, call.id, outcome="interrupted")
     result = results.popleft()
     value = result.status if result.value is None and result.status != "succeeded" else result.value
     return native.ToolReturnPart(call.name, value, call.id, outcome=_OUTCOMES[result.status])
-
-
-def _by_call(parts: Sequence[Part]) -> defaultdict[str, deque[ToolResult]]:
-    """Some models repeat their ids."""
-    results: defaultdict[str, deque[ToolResult]] = defaultdict(deque)
-    for part in parts:
-        if isinstance(part, ToolResult):
-            results[part.call].append(part)
-    return results
 
 
 def _pruned(members: dict[str, Any]) -> dict[str, Any]:
