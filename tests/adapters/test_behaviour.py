@@ -6,9 +6,8 @@ import json
 
 import pytest
 
-from agentserve import Agent, Context, Image, Message, Problem, SyncContext, chat, durable, skill
+from agentserve import Context, Image, Message, Problem, SyncContext, chat, durable, skill
 from agentserve.messages import FilePart, Part
-from agentserve.testing import TestClient
 from tests.support.framework_agents import APIS, FRAMEWORKS, INSTRUCTIONS, Account, Report, of_type, outline
 from tests.support.model_server import MODEL, PRIVATE, REPORT, STORY, STORY_SO_FAR, USAGE, Answer
 from tests.support.waiting import until
@@ -18,47 +17,6 @@ FORECAST = [("call", "forecast", {"city": "Oslo"}), ("succeeded", "rain in Oslo"
 REFUND = [("call", "refund", {"order": "A1"}), ("succeeded", "refunded A1")]
 WEATHER = ["Let me look. ", *FORECAST, "Results: rain in Oslo"]
 WEATHER_AND_REFUND = ["Let me look. ", *FORECAST, *REFUND, "Results: rain in Oslo; refunded A1"]
-
-
-class Desk:
-    """Talks as Ann, in one conversation."""
-
-    def __init__(self, client):
-        self.client = client
-
-    async def begin(self, message, **options):
-        return await self.client.submit("chat", {"message": message}, **options)
-
-    async def say(self, message, **options):
-        return await (await self.begin(message, **options)).result()
-
-    async def stored(self):
-        return [each async for each in self.client.messages("desk", "c")]
-
-    async def reply(self):
-        return outline((await self.stored())[-1]["parts"])
-
-    async def parked(self, task):
-        """Its question, once it has left memory."""
-
-        async def is_parked():
-            record = await (await self.client._host.runtime()).tasks.repository.load(task.id)
-            if record.idle:
-                await self.client.advance(60)
-            assert not record.finished, await task.get()
-            return record.parked
-
-        await until(is_parked, "the task to be parked")
-        return (await task.get())["question"]
-
-
-@pytest.fixture
-def desk_of(stack):
-    async def start(*skills):
-        client = TestClient(Agent("desk", skills=skills), principal="ann", conversation="c")
-        return Desk(await stack.enter_async_context(client))
-
-    return start
 
 
 @pytest.fixture

@@ -12,11 +12,11 @@ from agents.mcp import MCPServerStdio
 from agents.testing import ModelStep, ScriptedModel, assistant_message
 from openai.types import responses
 
-from agentserve import Agent, Context, DefinitionError, Message, Problem, SyncContext, chat, durable, skill
+from agentserve import Context, DefinitionError, Message, Problem, SyncContext, chat, durable, skill
 from agentserve.adapters.openai_agents.messages import items_of
+from agentserve.adapters.shared import NO_RESULT
 from agentserve.messages import Part, Reasoning, ToolCall, ToolResult
-from agentserve.testing import TestClient
-from tests.adapters.test_behaviour import BOTH_APIS, REFUND, Desk, chunks_of, failure_of, of_type, outline
+from tests.adapters.test_behaviour import BOTH_APIS, REFUND, chunks_of, failure_of, of_type, outline
 from tests.support.framework_agents import OpenAIAgents, Report
 from tests.support.model_server import MODEL, REPORT, USAGE, Answer, Request, call
 from tests.support.waiting import until
@@ -46,15 +46,6 @@ def sdk(model_server, tools, api):
 @pytest.fixture
 def agent(sdk):
     return sdk.build()
-
-
-@pytest.fixture
-def desk_of(stack):
-    async def start(*skills):
-        client = TestClient(Agent("desk", skills=skills), principal="ann", conversation="c")
-        return Desk(await stack.enter_async_context(client))
-
-    return start
 
 
 @pytest.fixture
@@ -268,6 +259,13 @@ async def test_structured_output_keeps_its_reasoning_in_the_history(desk_of, sdk
     await desk.say("go")
     await desk.say("Again.")
     assert model_server.requests[-1].history[:-1] == (await Runner.run(agent, "go")).to_input_list()
+
+
+def test_calls_that_repeat_an_id_keep_their_own_results():
+    call = ToolCall(id="0", name="look", arguments={})
+    parts = [call, ToolResult(call="0", value="a"), call, ToolResult(call="0", value="b"), call]
+    items = items_of([Message.of(*parts, role="assistant")])
+    assert [each["output"] for each in items[1::2]] == ["a", "b", NO_RESULT]
 
 
 def test_a_history_from_elsewhere_is_one_that_a_provider_accepts():

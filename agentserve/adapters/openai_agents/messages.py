@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic_core import from_json, to_json, to_jsonable_python
 
-from agentserve.adapters.shared import NO_RESULT
+from agentserve.adapters.shared import NO_RESULT, results_by_call
 from agentserve.core.messages import FilePart, Message, Part, Reasoning, Text, ToolCall, ToolResult
 from agentserve.core.values.attachments import File
 
@@ -157,16 +157,19 @@ def _reply_items(parts: Sequence[Part]) -> Iterator[list[Item]]:
 
 def _with_results(responses: Iterator[list[Item]], parts: Sequence[Part]) -> Iterator[Item]:
     """Each result follows its response, in the order of the calls, whichever finished first."""
-    results = {part.call: part for part in parts if isinstance(part, ToolResult)}
+    results = results_by_call(parts)
     for items in responses:
         yield from (
             {name: each for name, each in item.items() if (name, each) != ("status", None)} for item in items
         )
         given = set(map(answered_by, items))
         for item in items:
-            if (call_id := _awaited(item)) is None or call_id in given:
+            if (call_id := _awaited(item)) is None:
                 continue
-            if (result := results.get(call_id)) is None:
+            result = results[call_id].popleft() if results[call_id] else None
+            if call_id in given:
+                continue
+            if result is None:
                 yield output_item(call_id, NO_RESULT)
             elif (own := result.metadata.get(_OUTPUT)) and (
                 item.get("id") or own["type"] == "function_call_output"
