@@ -126,6 +126,12 @@ async def test_the_metadata_of_a_users_message_never_reaches_the_model(desk, mod
         assert not any(word in json.dumps(sent.history) for word in ("Oslo", "sealed", "call_1", "Let me"))
 
 
+async def test_the_id_of_a_users_message_displaces_none_of_the_models(desk, model_server):
+    await desk.say("Hello.")
+    await desk.say({"id": "resp_1_0", "parts": [{"type": "text", "text": "Again."}]})  # the provider's id
+    assert model_server.requests[-1].replies == ["Heard: Hello."]
+
+
 async def test_parallel_tools_run_at_once(desk, tools):
     assert await desk.say("meet") == "Results: slow met quick; quick met slow"
     assert tools.log[2:] == ["quick left", "slow left"]

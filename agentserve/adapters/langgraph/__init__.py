@@ -18,7 +18,7 @@ from langgraph.pregel import Pregel
 
 from agentserve.adapters import shared
 from agentserve.adapters.langgraph.calls import GraphCall, in_callers_thread
-from agentserve.adapters.langgraph.messages import to_native
+from agentserve.adapters.langgraph.messages import native_id, to_native
 from agentserve.adapters.langgraph.nodes import (
     FROM_MODEL,
     digest,
@@ -79,7 +79,11 @@ async def reply(agent: Any, talk: Conversation, message: Message, context: Any) 
     if earlier is not None or run.stray or _outline(final) != _outline(run.said, before):
         # The reply does not tell the whole of it: a node has summarised, say, or added a message of its own.
         lasting = [each for each in final if all(each.id != other.id for other in system)]
-        kept["thread"] = {"first": [*turns, message][0].id, "last": _mark(message), "messages": lasting}
+        kept["thread"] = {
+            "first": native_id([*turns, message][0]),
+            "last": _mark(message),
+            "messages": lasting,
+        }
     if kept:
         kind, data = serde.dumps_typed(kept)
         talk.state[_STATE] = [kind, base64.b64encode(data).decode()]
@@ -149,8 +153,8 @@ def _history(turns: Sequence[Message], thread: dict[str, Any] | None) -> list[Ba
         return None
     messages, since = thread["messages"], turns[marks.index(thread["last"]) + 1 :]
     ids = [each.id for each in messages]
-    if ids[:1] == [thread["first"]] and turns[0].id in ids:  # the skill's `history` holds here too
-        messages = messages[ids.index(turns[0].id) :]
+    if ids[:1] == [thread["first"]] and native_id(turns[0]) in ids:  # the skill's `history` holds here too
+        messages = messages[ids.index(native_id(turns[0])) :]
     return [*messages, *to_native(since[1:] if since and since[0].role == "assistant" else since)]
 
 

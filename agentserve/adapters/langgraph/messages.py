@@ -68,13 +68,18 @@ def to_native(history: Sequence[Message]) -> list[BaseMessage]:
         if message.role == "assistant":
             native += _reply(message)
         elif message.role == "system":
-            native.append(SystemMessage(message.text, id=message.id))
+            native.append(SystemMessage(message.text, id=native_id(message)))
         elif any(isinstance(part, FilePart) for part in message.parts):
             blocks = [_block(part) for part in message.parts if isinstance(part, Text | FilePart)]
-            native.append(HumanMessage([*blocks], id=message.id))
+            native.append(HumanMessage([*blocks], id=native_id(message)))
         else:
-            native.append(HumanMessage(message.text, id=message.id))
+            native.append(HumanMessage(message.text, id=native_id(message)))
     return native
+
+
+def native_id(message: Message) -> str:
+    """A caller chooses its own ids, and in a graph a message replaces any other of the same id."""
+    return f"{message.role}:{message.id}"
 
 
 def _reply(reply: Message) -> Iterator[BaseMessage]:
