@@ -9,7 +9,12 @@ from typing import Annotated, TypedDict
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware, wrap_model_call, wrap_tool_call
+from langchain.agents.middleware import (
+    HumanInTheLoopMiddleware,
+    before_model,
+    wrap_model_call,
+    wrap_tool_call,
+)
 from langchain.tools import ToolRuntime
 from langchain_core.messages import AIMessage, RemoveMessage, SystemMessage, ToolMessage
 from langchain_core.tools import StructuredTool
@@ -488,3 +493,31 @@ def test_chat_needs_messages():
 def test_langchain_itself_is_not_needed():
     code = "import sys; sys.modules['langchain'] = None; import agentserve.adapters.langgraph"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("added", [True, False], ids=["added", "removed"])
+async def test_a_deploy_that_changes_the_nodes_repeats_no_call(desk_of, model, model_server, tools, added):
+    @before_model
+    def audit(state, runtime): ...
+
+    review = HumanInTheLoopMiddleware({"refund": True})
+    versions = [[review], [audit, review]][:: 1 if added else -1]
+    calls = [call("forecast", city="Oslo"), call("refund", order="A1"), call("refund", order="B2")]
+    model_server.scripts["go"] = [Answer(calls=(each,)) for each in calls]
+
+    @skill(task=True, resume=True)
+    async def work() -> list[str]:
+        agent = durable(create_agent(model, [tools.forecast, tools.refund], middleware=versions[0]))
+        said = (await agent.ainvoke({"messages": [("user", "go")]}))["messages"]
+        return [said[-1].text, await current_context().ask("Anything else?")]
+
+    desk = await desk_of(work)
+    await desk.parked(task := await desk.client.submit("work"))
+    await task.answer(True)
+    assert "B2" in (await desk.parked(task))["text"]
+    del versions[0]
+    await task.answer(True)
+    assert (await desk.parked(task))["text"] == "Anything else?"
+    await task.answer("No.")
+    assert await task.result() == ["Results: rain in Oslo; refunded A1; refunded B2", "No."]
+    assert (tools.log, len(model_server.requests)) == (["forecast Oslo", "refund A1", "refund B2"], 4)

@@ -143,7 +143,9 @@ class GraphCall:
             )
             return waiting, saver.changes(thread, state)
 
-        waiting, changes = await step(self._ctx, "pause", self.place.key, pause)
+        # A recorded checkpoint fits only a graph that came here by the same way.
+        way = digest(sorted((node, [*visits]) for node, visits in run.visits.items()))
+        waiting, changes = await step(self._ctx, "pause", [self.place.key, way], pause)
         run.recalled = False
         saver.restore(thread, changes)
         if not state.interrupts:

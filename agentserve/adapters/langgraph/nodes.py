@@ -13,7 +13,7 @@ import inspect
 import itertools
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
-from uuid import UUID
+from uuid import UUID, uuid4
 
 from langchain_core.callbacks import AsyncCallbackHandler, BaseCallbackManager
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
@@ -54,6 +54,8 @@ class Run:
     said: list[BaseMessage] = dataclasses.field(default_factory=list)
     recalled: bool = False  # whether an interrupt since the last pause came from a record
     stray: bool = False  # whether text was streamed that no node returned
+    # For each node, its visits' numbers by LangGraph's steps, which shift when a deploy adds or removes a node.
+    visits: dict[tuple[str, str], dict[int, int]] = dataclasses.field(default_factory=dict)
 
     def note(self, message: BaseMessage) -> None:
         self.said.append(message)
@@ -162,19 +164,21 @@ class _Node(Runnable[Any, Any]):
 
     async def _run(self, ctx: Context | SyncContext, state: Any, config: RunnableConfig) -> Any:
         around, facts = config["configurable"][PLACE], config["metadata"]
-        key = digest(around.key, facts["langgraph_step"], self.name, facts["langgraph_path"][:2])
+        visits = around.run.visits.setdefault((around.key, self.name), {})
+        visit = visits.setdefault(facts["langgraph_step"], len(visits))
+        key = digest(around.key, self.name, visit, facts["langgraph_path"][:2])
         place = Place(around.run, key, around.emit)
         if isinstance(self.inner, Pregel):
             return await self._call(ctx, state, config, place)
         calls, seen = _tool_calls(self.inner, state) if self._is_tool else ([], state)
         if len(calls) < 2:
-            return await self._step(ctx, calls[0]["name"] if calls else self.name, state, config, place)
+            return await self._step(ctx, calls[0] if calls else None, state, config, place)
 
         # As tasks, each has interrupts of its own, and one that has finished is not run again after another's.
         async def one(number: int) -> Any:
             call, own = calls[number], dataclasses.replace(place, key=digest(key, number))
             given = {"__type": "tool_call_with_context", "tool_call": call, "state": seen}
-            return await self._step(current_context(), call["name"], given, get_config(), own)
+            return await self._step(current_context(), call, given, get_config(), own)
 
         as_task: Any = task(name=TOOL_TASK)
         if isinstance(ctx, Context):
@@ -188,7 +192,7 @@ class _Node(Runnable[Any, Any]):
         return _combined(outputs)
 
     async def _step(
-        self, ctx: Context | SyncContext, name: str, state: Any, config: RunnableConfig, place: Place
+        self, ctx: Context | SyncContext, call: Any, state: Any, config: RunnableConfig, place: Place
     ) -> Any:
         run, here = place.run, config["configurable"]["checkpoint_ns"]
         packer = Packer(state.get("state", state) if self._is_tool and isinstance(state, dict) else state)
@@ -199,7 +203,8 @@ class _Node(Runnable[Any, Any]):
             ran = True
             return await self._perform(ctx, state, config, place, packer)
 
-        outcome: Outcome = await step(ctx, name, place.key, work)
+        name, key = (call["name"], [place.key, call.get("id")]) if call else (self.name, place.key)
+        outcome: Outcome = await step(ctx, name, key, work)
         run.stray |= outcome.stray
         for message in outcome.said:
             run.note(message)
@@ -218,7 +223,7 @@ class _Node(Runnable[Any, Any]):
     ) -> Outcome:
         run, outcome, update = place.run, Outcome(), None
         attempt = getattr(get_runtime().execution_info, "node_attempt", 1)
-        ids = ids_from(digest(place.key, ctx.step_key or ctx.request_id, attempt))
+        ids = ids_from(digest(place.key, ctx.step_key or uuid4(), attempt))
         listener = _Listener(place.emit and not self._is_tool and not self.name.endswith(_HOOKS), ids)
         # That of a durable graph which the node calls. Its steps are not replayed once this one is recorded.
         inner = Run(run.known | packer.ids, run.denied)
