@@ -386,3 +386,25 @@ async def test_an_interruption_at_any_record_changes_nothing(desk):
     options = {"answers": [True], "conversation": None}
     result = await desk.client.check_replay("chat", {"message": "weather, then refund"}, **options)
     assert result == WEATHER_AND_REFUND[-1]
+
+
+@pytest.mark.parametrize("inner", FRAMEWORKS)
+async def test_any_frameworks_agent_in_a_tool_emits_nothing_and_keeps_its_steps(
+    desk_of, framework, model_server, tools, inner
+):
+    other = FRAMEWORKS[inner](model_server.url, tools)
+    helper, found = durable(other.build(), emit=True), WEATHER_AND_REFUND[-1]
+
+    async def delegate() -> str:
+        """Ask another agent."""
+        return await other.run(helper, "weather, then refund")
+
+    tools.plain = lambda: [delegate]
+    model_server.scripts["go"] = [Answer(calls=(("delegate", {}),))]
+    desk = await desk_of(chat(framework.build()))
+    await desk.parked(task := await desk.begin("go"))
+    await task.answer(True)
+    expected = [("call", "delegate", {}), ("succeeded", found), f"Results: {found}"]
+    assert outline(await chunks_of(task)) == expected
+    assert (tools.log, len(model_server.requests)) == (["forecast Oslo", "refund A1"], 5)
+    await assert_usage(task, 5)
