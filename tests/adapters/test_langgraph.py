@@ -33,6 +33,7 @@ from openai import DefaultAsyncHttpxClient, DefaultHttpxClient
 from pydantic import BaseModel
 
 from agentserve import Agent, Context, Conversation, chat, current_context, durable, skill
+from agentserve.adapters.langgraph import threads
 from agentserve.core.problems import DefinitionError
 from agentserve.testing import TestClient
 from tests.support.model_server import MODEL, Answer, call
@@ -521,3 +522,19 @@ async def test_a_deploy_that_changes_the_nodes_repeats_no_call(desk_of, model, m
     await task.answer("No.")
     assert await task.result() == ["Results: rain in Oslo; refunded A1; refunded B2", "No."]
     assert (tools.log, len(model_server.requests)) == (["forecast Oslo", "refund A1", "refund B2"], 4)
+
+
+def test_a_pause_records_every_table_of_langgraphs_saver():
+    tables = {name for name, value in vars(InMemorySaver()).items() if isinstance(value, dict)}
+    assert tables == {"storage", *threads._TABLES}
+
+
+async def test_a_tool_node_with_its_own_messages_key_has_a_step_for_each_call(serve, tools):
+    class Work(Counted):
+        work: Annotated[list, add_messages]
+
+    calls = [{"id": city, "name": "forecast", "args": {"city": city}} for city in ("Oslo", "Bern")]
+    graph = chain(("tools", ToolNode([tools.forecast], messages_key="work")), state=Work)
+    client = await serve(running(graph, {"work": [AIMessage("", tool_calls=calls)]}))
+    await (task := await client.submit("run")).result()
+    assert [step["name"] for step in await task.steps()].count("forecast") == 2

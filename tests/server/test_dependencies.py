@@ -36,7 +36,15 @@ DECLARED = {
 PROVIDERS = metadata.packages_distributions()
 USERS_OWN = {"PIL", "attr", "pandas", "sqlalchemy"}  # imported only for a value or a type that uses it
 # Beside those that a private name is imported from.
-PRIVATELY_USED = {"aiomqtt", "httpx2", "mcp", "paho-mqtt", "pydantic", "python-dotenv", "uvicorn"}
+PRIVATELY_USED = {
+    *("aiomqtt", "httpx2", "mcp", "paho-mqtt", "pydantic", "python-dotenv", "uvicorn"),
+    *(
+        "langchain-core",
+        "langgraph",
+        "langgraph-checkpoint",
+        "openai-agents",
+    ),  # tests/adapters checks those parts
+}
 
 
 def imported():

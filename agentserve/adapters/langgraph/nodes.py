@@ -353,7 +353,7 @@ def _tool_calls(node: ToolNode, state: Any) -> tuple[list[Any], Any]:
         return (state if len(state) == 1 and isinstance(state[0], dict) and "name" in state[0] else []), state
     if isinstance(state, dict) and state.get("__type") == "tool_call_with_context":
         return [state["tool_call"]], state["state"]
-    messages = messages_in(state, getattr(node, "_messages_key", "messages"))
+    messages = messages_in(state, node._messages_key)
     return next((each.tool_calls for each in reversed(messages) if isinstance(each, AIMessage)), []), state
 
 

@@ -55,9 +55,7 @@ class Scratch(InMemorySaver):
             for id, row in saved.items()
         }
         for table in _TABLES:
-            rows |= {
-                (table, *key[1:]): row for key, row in getattr(self, table, {}).items() if key[0] == thread
-            }
+            rows |= {(table, *key[1:]): row for key, row in getattr(self, table).items() if key[0] == thread}
         return {
             key: copy.copy(row)
             for key, row in rows.items()
