@@ -32,7 +32,7 @@ from mcp.server import MCPServer
 from openai import DefaultAsyncHttpxClient, DefaultHttpxClient
 from pydantic import BaseModel
 
-from agentserve import Agent, Context, Conversation, chat, current_context, durable, skill
+from agentserve import Agent, Context, Conversation, Problem, chat, current_context, durable, skill
 from agentserve.adapters.langgraph import threads
 from agentserve.core.problems import DefinitionError
 from agentserve.testing import TestClient
@@ -202,6 +202,26 @@ async def test_interrupts_at_once_and_in_turn_become_questions(serve):
     assert await task.result() == ["Ann", "None", "False"]
     assert {each["text"]: each["schema"].get("type") for each in asked}["Sure?"] == "boolean"
     assert await client.check_replay("run", on_ask=lambda ask: answers[ask.text]) == ["Ann", "None", "False"]
+
+
+async def test_an_answer_that_does_not_fit_the_response_schema_is_refused(serve):
+    class Age(BaseModel):
+        years: int
+
+    def ask(state):
+        return {"log": [str(interrupt("Age?", response_schema=Age).years)]}
+
+    client = await serve(running(chain(ask), {"log": []}))
+    task = await client.submit("run")
+
+    async def asked():
+        return (await task.get()).get("question")
+
+    await until(asked)
+    with pytest.raises(Problem, match="years") as caught:
+        await task.answer({"years": "many"})
+    await task.answer({"years": 7})
+    assert (caught.value.code, await task.result()) == ("invalid-input", ["7"])
 
 
 @pytest.mark.parametrize(("approved", "log"), [(True, ["a", "b"]), (False, ["a"])])

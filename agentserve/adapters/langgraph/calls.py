@@ -10,12 +10,15 @@ import typing
 from collections.abc import AsyncGenerator
 from typing import Annotated, Any
 
+from jsonschema import Draft202012Validator, SchemaError
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.errors import NodeCancelledError
 from langgraph.types import Command
-from pydantic import WithJsonSchema
+from pydantic import AfterValidator, WithJsonSchema
 from pydantic_core import to_json
+from referencing import Registry
+from referencing.exceptions import Unresolvable
 
 from agentserve.adapters import shared
 from agentserve.adapters.langgraph.nodes import (
@@ -165,9 +168,7 @@ class GraphCall:
             if all(_is_yes_or_no(each["allowed_decisions"]) for each in value["review_configs"]):
                 return {"decisions": [await self._decide(call) for call in calls]}
         text = value if isinstance(value, str) else to_json(value, fallback=str).decode()
-        kind = _ANSWERS.get(str(schema.get("type")), Any) if schema else Any
-        answer = Annotated[kind, WithJsonSchema(schema)] if schema and "$defs" not in schema else kind
-        return await done(self._ctx.ask(text, answer, key=id))
+        return await done(self._ctx.ask(text, _answer_type(schema) if schema else Any, key=id))
 
     def _calls_of(self, actions: list[Any], id: str) -> list[ToolCall]:
         """A batch names no ids. Its calls are the latest that fit."""
@@ -222,6 +223,20 @@ def in_callers_thread(config: RunnableConfig) -> RunnableConfig:
     if "thread_id" not in conf or str(conf["thread_id"]).startswith(callers_thread("")):
         return config
     return {**config, "configurable": conf | {"thread_id": callers_thread(conf["thread_id"])}}
+
+
+def _answer_type(schema: dict[str, Any]) -> Any:
+    """It refuses an answer that does not fit, which LangGraph would fail the whole run for."""
+
+    def check(answer: Any) -> Any:
+        with contextlib.suppress(SchemaError, Unresolvable):  # a graph's own dict may be any
+            Draft202012Validator.check_schema(schema)
+            for fault in Draft202012Validator(schema, registry=Registry()).iter_errors(answer):
+                raise ValueError(f"{fault.json_path}: {fault.message[-300:]}")
+        return answer
+
+    kind: Any = Annotated[_ANSWERS.get(str(schema.get("type")), Any), AfterValidator(check)]
+    return kind if "$defs" in schema else Annotated[kind, WithJsonSchema(schema)]
 
 
 def _without_pauses(chunk: Any) -> Any:
