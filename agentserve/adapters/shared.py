@@ -44,11 +44,24 @@ def in_tool() -> bool:
     return _IN_TOOL.get()
 
 
-async def approval_of(ctx: Context, call: ToolCall) -> Decision:
-    """A rerun finds the answer by the call's id, name and arguments, since some models repeat their ids."""
+async def approval_of(ctx: Context, call: ToolCall, turn: int | None) -> Decision:
+    """A rerun finds the answer by the whole call and the model's `turn`, since some models repeat their ids.
+
+    `turn` is None where the call's own step asked for approval, as its record will do again.
+    """
     arguments = jsontext.dumps(call.arguments).decode()
     shown = arguments if len(arguments) <= _LONGEST_ARGUMENTS else f"{arguments[:_LONGEST_ARGUMENTS]}..."
-    return await ctx.approval(f"Run {call.name} with {shown}?", key=[call.name, arguments], tool_call=call)
+    return await ctx.approval(f"Run {call.name} with {shown}?", key=_key(call, turn), tool_call=call)
+
+
+def asked_before(call: ToolCall, turn: int) -> bool:
+    """If so, the call needs `approval_of` even though a deploy has since let its tool run without."""
+    workflow = current_context()._call.workflow
+    return workflow is not None and workflow.asked_before(call.id, _key(call, turn))
+
+
+def _key(call: ToolCall, turn: int | None) -> object:
+    return [call.name, jsontext.dumps(call.arguments).decode(), turn]
 
 
 def denial(decision: Decision) -> str:

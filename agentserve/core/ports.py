@@ -42,6 +42,9 @@ class Workflow(Protocol):
 
     async def approval(self, question: PendingQuestion) -> Decision: ...
 
+    def asked_before(self, tool_call: str, key: object) -> bool:
+        """Whether an earlier attempt wanted this approval, with no scope, and this one has not. Safe on any thread."""
+
     def add_usage(self, usage: Usage, step: str | None) -> bool:
         """False if it has been counted before. `step` is the journal's `record_name` where it was reported."""
 

@@ -93,6 +93,7 @@ class Framework:
 
     def __init__(self, url, tools, api="responses"):
         self.url, self.tools, self.api = url, tools, api
+        self.name, self.gated, self.middleware = "desk", True, []  # for a deploy to change
 
     def _client(self):
         import openai
@@ -116,7 +117,8 @@ class PydanticAI(Framework):
         return Agent(
             model(MODEL, provider=OpenAIProvider(openai_client=self._client()), profile=reasons),
             system_prompt=INSTRUCTIONS,
-            tools=[*self.tools.plain(), plan, Tool(self.tools.refund, requires_approval=True)],
+            tools=[*self.tools.plain(), plan, Tool(self.tools.refund, requires_approval=self.gated)],
+            name=self.name,
             deps_type=Account,
             output_type=output or str,
         )
@@ -171,7 +173,8 @@ class LangGraph(Framework):
             model,
             [*self.tools.plain(), plan, self.tools.refund],
             system_prompt=INSTRUCTIONS,
-            middleware=[HumanInTheLoopMiddleware({"refund": True})],
+            middleware=[*self.middleware, *[HumanInTheLoopMiddleware({"refund": True})] * self.gated],
+            name=self.name,
             context_schema=Account,
             response_format=output,
         )
@@ -209,13 +212,13 @@ class OpenAIAgents(Framework):
         agents.set_tracing_disabled(True)
         model = agents.OpenAIChatCompletionsModel if self.api == "chat" else agents.OpenAIResponsesModel
         return agents.Agent(
-            name="desk",
+            name=self.name,
             instructions=INSTRUCTIONS,
             model=model(MODEL, self._client()),
             model_settings=agents.ModelSettings(include_usage=True),
             tools=[
                 *map(agents.function_tool, [*self.tools.plain(), plan]),
-                agents.function_tool(self.tools.refund, needs_approval=True),
+                agents.function_tool(self.tools.refund, needs_approval=self.gated),
             ],
             output_type=output,
         )

@@ -161,12 +161,14 @@ class GraphCall:
     async def _answer(self, id: str, value: Any, schema: Any) -> Any:
         if isinstance(value, dict) and value.get("type") == "tool_approval" and _is_yes_or_no(schema):
             return await self._decide(
-                ToolCall(id=value["tool_call_id"], name=value["name"], arguments=value["args"])
+                ToolCall(id=value["tool_call_id"], name=value["name"], arguments=value["args"]), None
             )
         if isinstance(value, dict) and value.keys() >= {"action_requests", "review_configs"}:
             calls = self._calls_of(value["action_requests"], id)
             if all(_is_yes_or_no(each["allowed_decisions"]) for each in value["review_configs"]):
-                return {"decisions": [await self._decide(call) for call in calls]}
+                return {
+                    "decisions": [await self._decide(call, self.place.run.turn_of(call)) for call in calls]
+                }
         text = value if isinstance(value, str) else to_json(value, fallback=str).decode()
         return await done(self._ctx.ask(text, _answer_type(schema) if schema else Any, key=id))
 
@@ -187,11 +189,9 @@ class GraphCall:
             calls.append(call)
         return calls[::-1]
 
-    async def _decide(self, call: ToolCall) -> dict[str, str]:
-        ctx, ask = self._ctx, functools.partial(shared.approval_of, call=call)
-        if decision := await ask(ctx) if isinstance(ctx, Context) else shared.wait_on_server_loop(ctx, ask):
+    async def _decide(self, call: ToolCall, turn: int | None) -> dict[str, str]:
+        if decision := await self.place.run.decide(self._ctx, call, turn):
             return {"type": "approve"}
-        self.place.run.denied.add(call.id)
         return {"type": "reject", "message": shared.denial(decision)}
 
     async def _values(self, graph: Any, config: RunnableConfig) -> dict[str, Any]:

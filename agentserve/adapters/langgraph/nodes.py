@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import inspect
 import itertools
@@ -31,11 +32,13 @@ from langgraph.pregel import Pregel
 from langgraph.runtime import get_runtime
 from langgraph.types import Command, Interrupt
 
+from agentserve.adapters import shared
 from agentserve.adapters.langgraph.messages import parts_of, pieces_of, result_of
 from agentserve.adapters.langgraph.updates import Packer, as_message, messages_in, with_messages
 from agentserve.adapters.shared import emit, running_tool
 from agentserve.core.context import Context, SyncContext, current_context
-from agentserve.core.messages import Part, Text
+from agentserve.core.messages import Part, Text, ToolCall
+from agentserve.core.workflow.approvals import Decision
 from agentserve.core.workflow.steps import Step
 
 PLACE = "__agentserve_place"  # in `configurable`, where LangGraph passes it on and keeps it out of metadata
@@ -50,7 +53,8 @@ class Run:
     """What the nodes of one call of a graph share. A rerun rebuilds it from their records."""
 
     known: set[str | None] = dataclasses.field(default_factory=set)  # the ids of messages that are not new
-    denied: set[str] = dataclasses.field(default_factory=set)  # the ids of tool calls
+    # About the tool calls that have no result yet, by their ids.
+    decided: dict[str, tuple[ToolCall, Decision]] = dataclasses.field(default_factory=dict)
     said: list[BaseMessage] = dataclasses.field(default_factory=list)
     recalled: bool = False  # whether an interrupt since the last pause came from a record
     stray: bool = False  # whether text was streamed that no node returned
@@ -60,7 +64,32 @@ class Run:
     def note(self, message: BaseMessage) -> None:
         self.said.append(message)
         self.known.add(message.id)
-        self.denied.discard(getattr(message, "tool_call_id", ""))  # some models repeat their ids
+        self.decided.pop(getattr(message, "tool_call_id", ""), None)  # some models repeat their ids
+
+    @property
+    def denied(self) -> set[str]:
+        return {id for id, (_, decision) in [*self.decided.items()] if not decision}
+
+    def turn_of(self, call: ToolCall) -> int:
+        """How often its id has been used."""
+        return sum(made["id"] == call.id for each in self.said for made in getattr(each, "tool_calls", ()))
+
+    async def decide(self, ctx: Context | SyncContext, call: ToolCall, turn: int | None) -> Decision:
+        ask = functools.partial(shared.approval_of, call=call, turn=turn)
+        decision = await ask(ctx) if isinstance(ctx, Context) else shared.wait_on_server_loop(ctx, ask)
+        self.decided[call.id] = call, decision
+        return decision
+
+    async def refusal_of(self, ctx: Context | SyncContext, made: Any) -> ToolMessage | None:
+        """An answer holds also where a deploy has removed the middleware that asked for it."""
+        call = ToolCall(id=made.get("id") or "", name=made["name"], arguments=made.get("args", {}))
+        asked, decision = self.decided.get(call.id, (None, None))
+        if asked != call:
+            turn = self.turn_of(call)
+            decision = await self.decide(ctx, call, turn) if shared.asked_before(call, turn) else None
+        if decision is None or decision.approved:
+            return None
+        return ToolMessage(shared.denial(decision), tool_call_id=call.id, name=call.name, status="error")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -196,12 +225,12 @@ class _Node(Runnable[Any, Any]):
     ) -> Any:
         run, here = place.run, config["configurable"]["checkpoint_ns"]
         packer = Packer(state.get("state", state) if self._is_tool and isinstance(state, dict) else state)
-        ran = False
+        ran, refusal = False, call and await run.refusal_of(ctx, call)
 
         async def work() -> Outcome:
             nonlocal ran
             ran = True
-            return await self._perform(ctx, state, config, place, packer)
+            return await self._perform(ctx, state, config, place, packer, refusal)
 
         name, key = (call["name"], [place.key, call.get("id")]) if call else (self.name, place.key)
         outcome: Outcome = await step(ctx, name, key, work)
@@ -219,18 +248,28 @@ class _Node(Runnable[Any, Any]):
         return update
 
     async def _perform(
-        self, ctx: Context | SyncContext, state: Any, config: RunnableConfig, place: Place, packer: Packer
+        self,
+        ctx: Context | SyncContext,
+        state: Any,
+        config: RunnableConfig,
+        place: Place,
+        packer: Packer,
+        refusal: ToolMessage | None,
     ) -> Outcome:
         run, outcome, update = place.run, Outcome(), None
         attempt = getattr(get_runtime().execution_info, "node_attempt", 1)
         ids = ids_from(digest(place.key, ctx.step_key or uuid4(), attempt))
         listener = _Listener(place.emit and not self._is_tool and not self.name.endswith(_HOOKS), ids)
         # That of a durable graph which the node calls. Its steps are not replayed once this one is recorded.
-        inner = Run(run.known | packer.ids, run.denied)
+        inner = Run(run.known | packer.ids, run.decided)
         try:
             with running_tool() if self._is_tool else contextlib.nullcontext():
-                update = await self._call(
-                    ctx, state, listener.added_to(config), Place(inner, place.key, listener.emit)
+                update = (
+                    {self.inner._messages_key: [refusal]}
+                    if refusal
+                    else await self._call(
+                        ctx, state, listener.added_to(config), Place(inner, place.key, listener.emit)
+                    )
                 )
         except GraphInterrupt as pause:
             outcome.interrupts = [(each.value, each.id, each.response_schema) for each in pause.args[0]]

@@ -52,7 +52,7 @@ class DurableModel(Model):
         if run is None:
             return await call()
         await run.finish_from(request["input"])
-        response = await run.step("model", self._agent.name, call)
+        response = await run.step("model", self._key(run), call)
         run.expect(response.to_input_items())
         return response
 
@@ -76,7 +76,7 @@ class DurableModel(Model):
             return [*seen, end]
 
         await run.finish_from(request["input"])
-        step = asyncio.create_task(run.step("model", self._agent.name, call))
+        step = asyncio.create_task(run.step("model", self._key(run), call))
         step.add_done_callback(lambda _: live.put_nowait(None))
         try:
             while (event := await live.get()) is not None:
@@ -123,6 +123,10 @@ class DurableModel(Model):
             raise ResponseFailed(f"The model's stream ended without a complete response: {why}")
         await run.emit(*chunks.rest(_response_of(end).to_input_items()))
         return end
+
+    def _key(self, run: Run) -> str | None:
+        """Names tell silent runs apart, such as a guardrail's. The run that speaks needs none, so may be renamed."""
+        return None if run.emits else self._agent.name
 
     def _resolve(self, default: MultiProvider) -> Model:
         if isinstance(self.chosen, Model):

@@ -59,9 +59,14 @@ class Run:
         for chunk in chunks if self.emits else ():
             await shared.emit(chunk)
 
+    def asked_before(self, call_id: str) -> bool:
+        return call_id in self.calls and shared.asked_before(self.calls[call_id], self.turn)
+
     async def refusal_of(self, call: ToolCall) -> str | None:
         """Asks the caller. None if they approve, or else what the model is to be told."""
-        if decision := await shared.on_server_loop(functools.partial(shared.approval_of, call=call)):
+        if decision := await shared.on_server_loop(
+            functools.partial(shared.approval_of, call=call, turn=self.turn)
+        ):
             return None
         self.statuses[call.id] = "denied"
         return shared.denial(decision)

@@ -40,7 +40,14 @@ def durable_tool(tool: Tool, run: Run) -> Tool:
         return {"approve": True} if refusal is None else {"approve": False, "reason": refusal}
 
     def step(function: Callable[..., Any], call_id: Callable[..., Any]) -> Any:
-        return lambda *args: _step(run, tool.name, call_id(*args), functools.partial(function, *args))
+        async def perform(*args: Any) -> Any:
+            key = call_id(*args)
+            id = key[0] if isinstance(key, list) else key
+            if run.asked_before(id) and (refusal := await run.refusal_of(run.calls[id])):
+                raise PermissionError(refusal)  # which the SDK tells the model
+            return await _step(run, tool.name, key, functools.partial(function, *args))
+
+        return perform
 
     made: Any = copy.copy(tool)
     if isinstance(tool, agents.HostedMCPTool):
@@ -65,6 +72,7 @@ def durable_tool(tool: Tool, run: Run) -> Tool:
 def _function_tool(tool: FunctionTool, run: Run) -> FunctionTool:
     # Its exception is recorded as one, and turned into the model's text afterwards, on each rerun alike.
     inner = internals.with_error_function(tool, lambda _, error: _failure(error))
+    guarded = tool.needs_approval is not False or bool(tool.tool_input_guardrails)
 
     async def call(context: ToolContext[Any], arguments: str) -> Any:
         try:
@@ -97,7 +105,9 @@ def _function_tool(tool: FunctionTool, run: Run) -> FunctionTool:
     async def approve(data: Any) -> ToolGuardrailFunctionOutput:
         context = data.context
         run.statuses[context.tool_call_id] = "denied"  # unless the tool's own guardrails let it run too
-        if await internals.needs_approval(tool, context):
+        if run.asked_before(context.tool_call_id) or (
+            guarded and await internals.needs_approval(tool, context)
+        ):
             try:
                 refusal = await run.refusal_of(messages.call_of(context.tool_call.model_dump()))
             except Problem as problem:
@@ -115,12 +125,11 @@ def _function_tool(tool: FunctionTool, run: Run) -> FunctionTool:
     # With an error function, the SDK would make a result of the CancelledError that parks or stops the task.
     made = internals.with_error_function(tool, None)
     made.on_invoke_tool, made.custom_data_extractor = invoke, finish
-    if tool.needs_approval is not False or tool.tool_input_guardrails:
-        made.needs_approval = False
-        made.tool_input_guardrails = [
-            ToolInputGuardrail(approve, "approval"),
-            *(tool.tool_input_guardrails or ()),
-        ]
+    made.needs_approval = False
+    made.tool_input_guardrails = [
+        ToolInputGuardrail(approve, "approval"),
+        *(tool.tool_input_guardrails or ()),
+    ]
     return made
 
 

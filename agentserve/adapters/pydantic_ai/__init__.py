@@ -108,19 +108,22 @@ async def reply(agent: DurableAgent, talk: Conversation, message: Message, conte
 def _capabilities(
     run: str, speaker: messages.Speaker | None, in_chat: bool = False
 ) -> list[AbstractCapability[Any]]:
-    async def approve(_: RunContext[Any], requests: DeferredToolRequests) -> DeferredToolResults | None:
+    engine = Durability(run, speaker.handle if speaker else None)
+
+    async def approve(asking: RunContext[Any], requests: DeferredToolRequests) -> DeferredToolResults | None:
         if in_chat:
             _refuse_external(requests)
         results = DeferredToolResults()
         for part in requests.approvals:
-            ask = functools.partial(shared.approval_of, call=messages.call_of(part))
+            turn = None if (asking.run_step, part.tool_call_id) in engine.called else asking.run_step
+            ask = functools.partial(shared.approval_of, call=messages.call_of(part), turn=turn)
             decision = await shared.on_server_loop(ask)
             results.approvals[part.tool_call_id] = bool(decision) or pydantic_ai.ToolDenied(
                 shared.denial(decision)
             )
         return results if results.approvals else None
 
-    return [HandleDeferredToolCalls(approve), Durability(run, speaker.handle if speaker else None)]
+    return [HandleDeferredToolCalls(approve), engine]
 
 
 def _refuse_external(requests: DeferredToolRequests) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from pydantic_ai import AbstractToolset, ModelResponse, RunContext, UserError
+from pydantic_ai import AbstractToolset, ApprovalRequired, ModelResponse, RunContext, UserError
 from pydantic_ai import durable_exec as units
 from pydantic_ai.agent import AbstractAgent, EventStreamHandler, WrapperAgent
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.toolsets import DynamicToolset
 
-from agentserve.adapters.shared import in_skill, running_tool, step
+from agentserve.adapters.pydantic_ai.messages import call_of
+from agentserve.adapters.shared import asked_before, in_skill, running_tool, step
 from agentserve.core.context import current_context
 from agentserve.core.workflow.steps import Step
 
@@ -31,13 +32,14 @@ class Durability(units.BaseDurabilityCapability[Any]):
     def __init__(self, run: str = "", handler: EventStreamHandler[Any] | None = None) -> None:
         super().__init__(name="agent", event_stream_handler=handler)
         self._run = run
+        self.called: set[tuple[int, str | None]] = set()  # tool calls that became steps, by turn and id
 
     @property
     def in_durable_context(self) -> bool:
         return in_skill()
 
     def get_durable_operation_backend(self) -> _Backend:
-        return _Backend(self._run)
+        return _Backend(self._run, self.called)
 
     def for_agent(self, agent: AbstractAgent[Any, Any]) -> Any:
         return super().for_agent(_Binding(agent))
@@ -48,6 +50,8 @@ class Durability(units.BaseDurabilityCapability[Any]):
         return toolset.visit_and_replace(self._recorded)
 
     async def wrap_tool_execute(self, ctx: RunContext[Any], **call: Any) -> Any:
+        if not ctx.tool_call_approved and asked_before(call_of(call["call"]), ctx.run_step):
+            raise ApprovalRequired
         with running_tool():
             return await super().wrap_tool_execute(ctx, **call)
 
@@ -107,10 +111,10 @@ class _Binding(WrapperAgent[Any, Any]):
 
 
 class _Backend(units.JournalCallableOperationBackend[Any]):
-    def __init__(self, run: str) -> None:
+    def __init__(self, run: str, called: set[tuple[int, str | None]]) -> None:
         config = units.RoleBasedOperationConfig[Any](model={}, event={}, capability={}, tool={})
         super().__init__(agent_name="agent", config=config)
-        self._run = run
+        self._run, self._called = run, called
 
     async def execute(
         self,
@@ -132,6 +136,8 @@ class _Backend(units.JournalCallableOperationBackend[Any]):
                 return await step(Step("compact messages", key=key), lambda: _counted(body))
             case units.ToolsetCallToolId():
                 name = str(cache_key[0])
+                if run is not None:
+                    self._called.add((run.run_step, run.tool_call_id))
             case units.ToolsetValidateToolArgumentsId():
                 name = f"validate {cache_key[0]}"
             case units.ToolsetGetToolsId(toolset_id=toolset):

@@ -187,6 +187,7 @@ class TaskJournal:
         self._call = attempt.call
         self._clock = attempt.repository.clock
         self._records = records
+        self._approvals = [name for name, record in records.items() if record.kind == "approval"]
         self._parents = {name for record in records.values() for name in record.ancestors()}
         self._numbers = itertools.count(1 + max([0, *(record.order or 0 for record in records.values())]))
         self._seen_before = self._seen = max([0, *(record.seen for record in records.values())])
@@ -226,6 +227,13 @@ class TaskJournal:
         here, activity.handling = self._where(), sys.exception()
         activity.place = here = here._replace(place=self._matcher.place(activity, here.place))
         _here.set(here)
+
+    def has_unclaimed(self, approval: Activity) -> bool:
+        """Whether a record of it, in the step that is running here, has yet to be asked for."""
+        if not self._approvals:
+            return False
+        stem = stem_of(self.record_name, self._matcher.place(approval, self._where().place).identity)
+        return any(name.startswith(f"{stem}:") and name in self._records for name in self._approvals)
 
     async def run(self, activity: Activity) -> Any:
         if activity.place is None:

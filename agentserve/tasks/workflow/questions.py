@@ -179,6 +179,15 @@ class Questions:
         await self._attempt.commit(decide)
 
 
+def asked_before(journal: TaskJournal, tool_call: str, key: object) -> bool:
+    """See `Workflow.asked_before`. The activity is as `Questions.approval` makes it."""
+    return journal.has_unclaimed(
+        Activity(
+            "approval", Step("approval"), [None, key, *filter(None, [tool_call])], lambda _: asyncio.sleep(0)
+        )
+    )
+
+
 async def answer(
     repository: TaskRepository,
     task_id: str,

@@ -12,7 +12,7 @@ from agentserve.core.workflow.signals import CompiledSignal
 from agentserve.core.workflow.usage import Usage
 from agentserve.tasks.workflow import sleeps
 from agentserve.tasks.workflow.journal import TaskJournal
-from agentserve.tasks.workflow.questions import Questions
+from agentserve.tasks.workflow.questions import Questions, asked_before
 from agentserve.tasks.workflow.signals import Signals
 from agentserve.tasks.workflow.usage import UsageCounter
 
@@ -29,6 +29,9 @@ class TaskWorkflow:
 
     async def approval(self, question: PendingQuestion) -> Decision:
         return await self._questions.approval(question)
+
+    def asked_before(self, tool_call: str, key: object) -> bool:
+        return asked_before(self._journal, tool_call, key)
 
     async def sleep(self, until: float, hint: str, key: object) -> None:
         await sleeps.sleep(self._journal, self._signals.overdue, until, hint, key)
