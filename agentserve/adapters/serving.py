@@ -35,7 +35,7 @@ def chat(
     Raises DefinitionError for an object of no framework that we know.
     """
     adapter = adapter_for(agent, "chat")
-    if context is not None and not callable(context):
+    if context is not None and not _takes_context(context):
         raise DefinitionError("context= is a function of ctx, as in context=lambda ctx: Deps(ctx.principal).")
     speaking = adapter.durable(agent, True)
 
@@ -48,3 +48,17 @@ def chat(
     answer.__annotations__["return"] = adapter.result_type(agent)
     usual: SkillOptions = {"id": "chat", "task": True, "resume": True, "chunks": str | Part}
     return skill(answer, **usual | options)
+
+
+def _takes_context(function: Any) -> bool:
+    """A class must say so, or `context=Deps` would put the context in its first field."""
+    try:
+        signature = inspect.signature(function)
+        [first] = signature.bind(None).arguments
+    except TypeError:
+        return False
+    except ValueError:  # a built-in with no signature
+        return not inspect.isclass(function)
+    parameter = signature.parameters[first]
+    named = first in ("ctx", "context") and parameter.annotation in (parameter.empty, Any, "Any")
+    return not inspect.isclass(function) or named or "Context" in str(parameter.annotation)

@@ -177,7 +177,15 @@ def _print_raw(text: str) -> None:
 def answer_of(text: str, schema: Any) -> Any:
     if _is_yes_or_no(schema) and text.strip().lower() in _YES_OR_NO:
         return _YES_OR_NO[text.strip().lower()]
+    word, _, note = text.partition(",")
+    if _takes_note(schema) and word.strip().lower() in _YES_OR_NO:
+        return {"approved": _YES_OR_NO[word.strip().lower()], "note": note.strip() or None}
     return value_of(text, schema)
+
+
+def _takes_note(schema: Any) -> bool:
+    """Whether it is an approval's, and not merely of that shape."""
+    return _is_yes_or_no(schema) and all(f'"{name}"' in json.dumps(schema) for name in ("approved", "note"))
 
 
 def _is_yes_or_no(schema: Any) -> bool:
@@ -197,6 +205,8 @@ def _hint(schema: Any) -> str:
         return f" [{'/'.join(map(str, schema['enum']))}]"
     if isinstance(schema.get("properties"), dict):
         return f" [JSON with {', '.join(schema['properties'])}]"
+    if _takes_note(schema):
+        return " [y/n, optional note]"
     kind = schema.get("type", "string")
     return " [y/n]" if _is_yes_or_no(schema) else "" if kind == "string" else f" [{kind}]"
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from inspect import ismodule
 from typing import Any, Unpack
 
+from agentserve.adapters.frameworks import is_framework_agent
+from agentserve.adapters.serving import chat
 from agentserve.client.caller import Caller, Uri
 from agentserve.client.calls.credentials import Keyring
 from agentserve.client.calls.routes import CallTarget
@@ -231,9 +233,10 @@ class _TestLocator:
 
 
 def _as_agents(given: Any) -> Any:
-    """Marked skills, or a module of them, make an agent named `app`."""
+    """Marked skills, a module of them or a framework's agent make an agent named `app`."""
     if isinstance(given, str):
         return load_agents(given)
+    given = chat(given) if is_framework_agent(given) else given
     listed = list(given) if isinstance(given, Sequence) else [given]
     if listed and all(options_of(entry) is not None or ismodule(entry) for entry in listed):
         return Agent("app", skills=listed)

@@ -7,11 +7,12 @@ import sys
 
 import pytest
 
-from agentserve import chat, durable
+from agentserve import Agent, Context, chat, durable
 from agentserve.core.problems import DefinitionError
+from agentserve.testing import TestClient
 from tests.support import a2a_calls, mcp_clients
 from tests.support.fixtures.client import address_of
-from tests.support.framework_agents import FRAMEWORKS
+from tests.support.framework_agents import FRAMEWORKS, Account
 from tests.support.processes import ROOT
 from tests.support.wires.http import http_client
 
@@ -97,6 +98,24 @@ def test_an_unknown_object_stops_start_up(run, tmp_path, value):
     assert server.process.wait(90) != 0
     assert all(kind in server.stderr for kind in KINDS) and "Crew" in server.stderr, server.stderr
     assert "Traceback" not in server.stderr
+
+
+def test_a_context_that_cannot_take_ctx_is_refused(framework):
+    class Deps:
+        def __init__(self, call: Context): ...
+
+    agent = framework.build()
+    chat(agent, context=Deps)
+    for wrong in (Account, Account("gold"), lambda: None, lambda ctx, more: None):
+        with pytest.raises(DefinitionError, match="context= is a function of ctx"):
+            chat(agent, context=wrong)
+
+
+async def test_a_frameworks_agent_is_tested_as_it_is_and_is_no_skill_without_chat(framework):
+    async with TestClient(agent := framework.build()) as client:
+        assert await client.call("chat", {"message": "Hi."}) == "Heard: Hi."
+    with pytest.raises(DefinitionError, match=r"chat\(agent\)"):
+        Agent("desk", skills=[agent])
 
 
 def test_no_framework_is_imported_until_one_of_its_objects_is_given():

@@ -98,13 +98,13 @@ async def test_in_a_terminal(uri, screen, shell, tmp_path):
     await ann.type("fail\n", "Out of credit.")
 
     await ann.type("refund\n", "One moment.\r\n")
-    await ann.type("", "Refund it? [y/n] ")
+    await ann.type("", "Refund it? [y/n, optional note] ")
     await ann.type("\x03", "Stopped.")
-    await ann.type("refund\n", "[y/n] ")
+    await ann.type("refund\n", "[y/n, optional note] ")
     for _ in range(2):
-        await ann.type("maybe\n", "[y/n] ")
+        await ann.type("maybe\n", "[y/n, optional note] ")
     await ann.type("maybe\n", "\n> ")
-    await ann.type("next\n", "[y/n] ")
+    await ann.type("next\n", "[y/n, optional note] ")
     await ann.type("y\n", "Refunded.")
     await ann.type("", "|refund|refund|next\r\n> ")
     await ann.type("\x04", "\n")
@@ -120,7 +120,7 @@ async def test_a_turn_outlives_its_server(run, screen, tmp_path):
     server = run("desk", *flags).ready()
     ann = screen(address_of(server, "desk", "http"))
     await ann.type("", "\n> ")
-    await ann.type("refund\n", "[y/n] ")
+    await ann.type("refund\n", "[y/n, optional note] ")
     server.stop(signal.SIGKILL)
     await ann.type("y\n", "y")
     run("desk", *flags, "--port", urlsplit(server.addresses.http).port).ready()
@@ -145,7 +145,7 @@ async def test_piped_lines(chat, shell, uri, tmp_path):
     assert left.code == 1 and "still open" in left.err
     resumed = await chat("y\nend\n", *same, "--quiet")
     assert resumed.out == "One moment.\nRefunded.\nHeard: one|weather|refund|refund|end\n"
-    assert resumed.err == "Refund it? [y/n] \n"
+    assert resumed.err == "Refund it? [y/n, optional note] \n"
     bare = await shell("chat", uri.removesuffix("/desk"), "--token", "ann", stdin=b"hi")
     assert bare.out == "Heard: hi\n"
     pieces = (await chat("weather", "--json")).lines

@@ -42,7 +42,9 @@ async def test_a_call_says_whom_it_waits_for(as_, uri, server, make_client, monk
     assert (await call).value == [False, None]
     assert "Waiting for another caller with the scope refunds:approve: Refund?" in (await call).err
     own = await as_("ann", "call", f"{uri}/refund", "scope:=null", stdin=b"y\n")
-    assert (own.value, "Refund? [y/n]" in own.err) == ([True, None], True)
+    assert (own.value, "Refund? [y/n, optional note]" in own.err) == ([True, None], True)
+    noted = await as_("ann", "call", f"{uri}/refund", "scope:=null", stdin=b"No, wrong account\n")
+    assert noted.value == [False, "wrong account"]
 
 
 async def test_an_approver_lists_and_decides(as_, uri):

@@ -115,7 +115,10 @@ def collect(source: object) -> list[Skill]:
         return members
     if callable(source):
         return [Skill(source, {})]
-    raise DefinitionError(f"skills= was given {source!r}, which is not callable and has no @skill members.")
+    raise DefinitionError(
+        f"skills= was given {source!r}, which is not callable and has no @skill members. "
+        "Another framework's agent goes in as chat(agent)."
+    )
 
 
 def _needs_instance(owner: type, found: Skill) -> bool:
