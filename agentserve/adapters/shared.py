@@ -44,8 +44,8 @@ def in_tool() -> bool:
     return _IN_TOOL.get()
 
 
-async def approval_of(ctx: Context, call: ToolCall, turn: int | None) -> Decision:
-    """A rerun finds the answer by the whole call and the model's `turn`, since some models repeat their ids.
+async def approval_of(ctx: Context, call: ToolCall, turn: object) -> Decision:
+    """A rerun finds the answer by the whole call and `turn`, its place in a run, since some models repeat their ids.
 
     `turn` is None where the call's own step asked for approval, as its record will do again.
     """
@@ -54,13 +54,13 @@ async def approval_of(ctx: Context, call: ToolCall, turn: int | None) -> Decisio
     return await ctx.approval(f"Run {call.name} with {shown}?", key=_key(call, turn), tool_call=call)
 
 
-def asked_before(call: ToolCall, turn: int) -> bool:
+def asked_before(call: ToolCall, turn: object) -> bool:
     """If so, the call needs `approval_of` even though a deploy has since let its tool run without."""
     workflow = current_context()._call.workflow
     return workflow is not None and workflow.asked_before(call.id, _key(call, turn))
 
 
-def _key(call: ToolCall, turn: int | None) -> object:
+def _key(call: ToolCall, turn: object) -> object:
     return [call.name, jsontext.dumps(call.arguments).decode(), turn]
 
 

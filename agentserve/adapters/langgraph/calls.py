@@ -54,7 +54,7 @@ class GraphCall:
         key: str | None = None,
     ) -> None:
         self.values = values or {}
-        self.place = Place(Run(), key or "", graph.emits and not shared.in_tool())
+        self.place = Place(Run(key or ""), key or "", graph.emits and not shared.in_tool())
         self._graph, self._ctx, self._config = graph, ctx, config or {}
         self._conf = (graph.config or {}).get("configurable", {}) | self._config.get("configurable", {})
         self._asked: set[int] = set()  # the numbers of the run's tool calls that were put up for approval
@@ -130,6 +130,7 @@ class GraphCall:
             return secrets.token_hex(12), saved and saved.checkpoint["id"]
 
         key, base = await step(self._ctx, "start", self._graph.name, start)
+        self.place.run.key = key
         self.place = Place(self.place.run, key, self.place.emit)
         return typing.cast(str | None, base)
 
@@ -189,7 +190,7 @@ class GraphCall:
             calls.append(call)
         return calls[::-1]
 
-    async def _decide(self, call: ToolCall, turn: int | None) -> dict[str, str]:
+    async def _decide(self, call: ToolCall, turn: object) -> dict[str, str]:
         if decision := await self.place.run.decide(self._ctx, call, turn):
             return {"type": "approve"}
         return {"type": "reject", "message": shared.denial(decision)}

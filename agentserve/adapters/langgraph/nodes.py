@@ -52,6 +52,7 @@ _HOOKS = (".before_agent", ".before_model", ".after_model", ".after_agent")
 class Run:
     """What the nodes of one call of a graph share. A rerun rebuilds it from their records."""
 
+    key: str = ""  # that of the call's own place
     known: set[str | None] = dataclasses.field(default_factory=set)  # the ids of messages that are not new
     # About the tool calls that have no result yet, by their ids.
     decided: dict[str, tuple[ToolCall, Decision]] = dataclasses.field(default_factory=dict)
@@ -70,11 +71,13 @@ class Run:
     def denied(self) -> set[str]:
         return {id for id, (_, decision) in [*self.decided.items()] if not decision}
 
-    def turn_of(self, call: ToolCall) -> int:
-        """How often its id has been used."""
-        return sum(made["id"] == call.id for each in self.said for made in getattr(each, "tool_calls", ()))
+    def turn_of(self, call: ToolCall) -> object:
+        """This run, and how often it has used the call's id."""
+        return self.key, sum(
+            made["id"] == call.id for each in self.said for made in getattr(each, "tool_calls", ())
+        )
 
-    async def decide(self, ctx: Context | SyncContext, call: ToolCall, turn: int | None) -> Decision:
+    async def decide(self, ctx: Context | SyncContext, call: ToolCall, turn: object) -> Decision:
         ask = functools.partial(shared.approval_of, call=call, turn=turn)
         decision = await ask(ctx) if isinstance(ctx, Context) else shared.wait_on_server_loop(ctx, ask)
         self.decided[call.id] = call, decision
@@ -261,7 +264,7 @@ class _Node(Runnable[Any, Any]):
         ids = ids_from(digest(place.key, ctx.step_key or uuid4(), attempt))
         listener = _Listener(place.emit and not self._is_tool and not self.name.endswith(_HOOKS), ids)
         # That of a durable graph which the node calls. Its steps are not replayed once this one is recorded.
-        inner = Run(run.known | packer.ids, run.decided)
+        inner = Run(place.key, run.known | packer.ids, run.decided)
         try:
             with running_tool() if self._is_tool else contextlib.nullcontext():
                 update = (

@@ -115,7 +115,7 @@ def _capabilities(
             _refuse_external(requests)
         results = DeferredToolResults()
         for part in requests.approvals:
-            turn = None if (asking.run_step, part.tool_call_id) in engine.called else asking.run_step
+            turn = None if (asking.run_step, part.tool_call_id) in engine.called else [run, asking.run_step]
             ask = functools.partial(shared.approval_of, call=messages.call_of(part), turn=turn)
             decision = await shared.on_server_loop(ask)
             results.approvals[part.tool_call_id] = bool(decision) or pydantic_ai.ToolDenied(

@@ -50,7 +50,7 @@ class Durability(units.BaseDurabilityCapability[Any]):
         return toolset.visit_and_replace(self._recorded)
 
     async def wrap_tool_execute(self, ctx: RunContext[Any], **call: Any) -> Any:
-        if not ctx.tool_call_approved and asked_before(call_of(call["call"]), ctx.run_step):
+        if not ctx.tool_call_approved and asked_before(call_of(call["call"]), [self._run, ctx.run_step]):
             raise ApprovalRequired
         with running_tool():
             return await super().wrap_tool_execute(ctx, **call)
