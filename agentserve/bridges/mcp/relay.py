@@ -32,7 +32,7 @@ class Relay:
     def __init__(self, tool: Tool, exchange: McpRequest | None, limit: int) -> None:
         self.tool = tool
         self.exchange = exchange  # None while no request is there to be told
-        self.call = exchange and exchange.call  # of the request that began it
+        self.call = exchange.call if exchange else None  # of the request that began it
         self.conversation: str | None = None  # the id of the one that the tool ran in, once that is known
         self._implied = implied_by(exchange) if exchange and tool.skill.stateful else None
         self._limit = limit
