@@ -21,6 +21,7 @@ from langchain_core.tools import StructuredTool
 from langchain_openai import ChatOpenAI
 from langgraph.channels import DeltaChannel
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde import jsonplus
 from langgraph.config import get_store
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph, add_messages
@@ -36,6 +37,7 @@ from agentserve import Agent, Context, Conversation, Problem, chat, current_cont
 from agentserve.adapters.langgraph import threads
 from agentserve.core.problems import DefinitionError
 from agentserve.testing import TestClient
+from tests.support.framework_agents import Report
 from tests.support.model_server import MODEL, Answer, call
 from tests.support.waiting import until
 
@@ -449,6 +451,13 @@ async def test_a_sync_skill_streams_and_replays(serve, model, model_server, tool
     await answer_after_restarts(client, task := await client.submit("run"), True, True)
     assert await task.result() == ["think", "tools", "think", "messages"]
     assert (sorted(tools.log), len(model_server.requests)) == (["A1", "A1", "B2", "B2"], 4)
+
+
+async def test_structured_output_brings_no_warning_about_checkpoints(serve, model, monkeypatch, caplog):
+    monkeypatch.setattr(jsonplus, "_warned_unregistered_types", set())
+    client = await serve(chat(create_agent(model, response_format=Report)))
+    assert (await say(client, "Report."))["city"] == "Oslo"
+    assert "unregistered type" not in caplog.text
 
 
 async def test_concurrent_calls_of_one_graph_keep_their_results(serve):

@@ -8,6 +8,7 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer, _create_msgpack_ext_hook
 from langgraph.types import StateSnapshot
 
 from agentserve.adapters.langgraph.nodes import digest
@@ -32,6 +33,11 @@ def checkpoint_of(
     return config, checkpoint, {"source": "update", "step": -1, "parents": {}}, versions
 
 
+class _AnyType(set[tuple[str, ...]]):
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
 class Scratch(InMemorySaver):
     """Lasts for one run. A rerun gets the graph's state from the nodes' records.
 
@@ -40,7 +46,11 @@ class Scratch(InMemorySaver):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        serde = JsonPlusSerializer()
+        # Not in strict mode. It allows any type, but would warn of each in a checkpointer that is not the user's.
+        if serde._allowed_msgpack_modules is True:
+            serde = JsonPlusSerializer(__unpack_ext_hook__=_create_msgpack_ext_hook(_AnyType()))
+        super().__init__(serde=serde)
         self._recorded: _Rows = {}
 
     def get_next_version(self, current: Any, channel: None) -> Any:
