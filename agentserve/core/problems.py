@@ -20,7 +20,12 @@ REQUIREMENTS = {
     "openai": ["openai>=3.76,<4"],
     "ag-ui": ["ag-ui-protocol>=1.0,<2"],
     "pydantic-ai": ["pydantic-ai-slim>=2.84,<3"],
-    "langgraph": ["langchain-core>=1.9,<1.10", "langgraph>=1.3,<1.4", "langgraph-checkpoint>=4.4.2,<4.5"],
+    "langgraph": [
+        "langchain-core>=1.9,<1.10",
+        "langgraph>=1.3,<1.4",
+        "langgraph-checkpoint>=4.4.2,<4.5",
+        "langgraph-prebuilt>=1.2,<1.3",
+    ],
     "openai-agents": ["openai-agents>=0.30,<0.31"],
 }
 TYPE_PREFIX = "urn:agentserve:problem:"

@@ -38,12 +38,8 @@ USERS_OWN = {"PIL", "attr", "pandas", "sqlalchemy"}  # imported only for a value
 # Beside those that a private name is imported from.
 PRIVATELY_USED = {
     *("aiomqtt", "httpx2", "mcp", "paho-mqtt", "pydantic", "python-dotenv", "uvicorn"),
-    *(
-        "langchain-core",
-        "langgraph",
-        "langgraph-checkpoint",
-        "openai-agents",
-    ),  # tests/adapters checks those parts
+    # tests/adapters checks the parts of these.
+    *("langchain-core", "langgraph", "langgraph-checkpoint", "langgraph-prebuilt", "openai-agents"),
 }
 
 
