@@ -178,7 +178,7 @@ class Caller:
         """The open questions that the caller may answer, at every agent of that server. Each names its `task`."""
         return self._operation(uri, options, unlisted=True).listed("question.list", "questions")
 
-    async def schedule(
+    async def create_schedule(
         self,
         uri: Uri,
         params: Any = None,

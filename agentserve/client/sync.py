@@ -217,7 +217,7 @@ class SyncCaller:
         """As `Client.questions`."""
         return self._portal.iterate(self._caller.questions(uri, **relayed(options)))
 
-    def schedule(
+    def create_schedule(
         self,
         uri: Uri,
         params: Any = None,
@@ -229,9 +229,9 @@ class SyncCaller:
         overlap: Literal["skip", "allow"] = "skip",
         **options: Unpack[Options],
     ) -> dict[str, Any]:
-        """As `Client.schedule`."""
+        """As `Client.create_schedule`."""
         given = {"cron": cron, "every": every, "at": at, "tz": tz, "overlap": overlap} | relayed(options)
-        return self._portal.run(lambda: self._caller.schedule(uri, params, **given))
+        return self._portal.run(lambda: self._caller.create_schedule(uri, params, **given))
 
     def schedules(
         self, uri: Uri, *, owner: str | None = None, **options: Unpack[Options]

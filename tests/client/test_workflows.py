@@ -65,7 +65,7 @@ async def test_what_is_repeated_after_a_lost_reply_acts_once(client_to, relay_fo
     again = await failed.retry()
     assert (await again.result(), again.id != failed.id) == (2, True)
 
-    made = await client.schedule(f"{uri}/digest?top=3", every=timedelta(hours=1))
+    made = await client.create_schedule(f"{uri}/digest?top=3", every=timedelta(hours=1))
     assert (made["params"], made["every"]) == ({"top": 3}, 3600)
     assert await listed(client.schedules(uri)) == [made] == [await client.get_schedule(uri, made["id"])]
     await client.delete_schedule(uri, made["id"])
@@ -205,15 +205,15 @@ def test_blocking_code_has_every_operation():
 
         assert client.call("refund", on_approval=approve) == [True, None]
 
-        made = client.schedule("digest", {"top": 4}, at=began + timedelta(days=1))
-        daily = client.schedule("digest", cron="0 7 * * *", tz="Europe/Berlin", overlap="allow")
+        made = client.create_schedule("digest", {"top": 4}, at=began + timedelta(days=1))
+        daily = client.create_schedule("digest", cron="0 7 * * *", tz="Europe/Berlin", overlap="allow")
         assert (daily["tz"], daily["overlap"]) == ("Europe/Berlin", "allow")
         client.delete_schedule("sample", daily["id"])
         client.advance(timedelta(days=1))
         assert client.task("sample", client.get_schedule("sample", made["id"])["task"]).result() == 4
         assert [each["id"] for each in client.schedules("sample", owner="*", token="olga")] == [made["id"]]
         with pytest.raises(Problem, match="exactly one of cron, every and at"):
-            client.schedule("digest")
+            client.create_schedule("digest")
 
 
 async def test_grpc_s_own_port_needs_no_descriptor(serve, make_client):

@@ -298,7 +298,7 @@ async def test_only_what_the_caller_is_proven_to_own_also_without_scopes_or_feat
     client, store = first.client, (await first.runtime()).store
     for agent, who in [("desk", "staff"), ("club", "partner")]:
         await (await client.submit(f"{agent}/note", {"text": who}, idempotency_key="k", **as_(who))).result()
-        await client.schedule(f"{agent}/note", {"text": who}, every=3600, **as_(who))
+        await client.create_schedule(f"{agent}/note", {"text": who}, every=3600, **as_(who))
     running = asyncio.create_task(client.call("club/slow", **as_("partner")))
     await began.wait()
     later = await talker(plain, others=agents(skill(id="note")(plain)))

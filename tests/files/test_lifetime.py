@@ -123,7 +123,7 @@ async def test_a_retry_memory_and_a_schedule_each_hold_files(folder_place):
         retry = await failed.retry()
         await failed.delete()
         await client.call("remember", {"source": INLINE})
-        await client.schedule("monthly", {"source": INLINE}, every=timedelta(days=15))
+        await client.create_schedule("monthly", {"source": INLINE}, every=timedelta(days=15))
         await client.advance(timedelta(days=3))
         await client.advance(timedelta(days=18))
         assert await retry.result() == "made hello"

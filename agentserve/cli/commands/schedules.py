@@ -42,7 +42,7 @@ async def create(
     stdin = Stdin()
     arguments = ShellArguments(items or (), stdin)
     params = await arguments.params((await client.resolve(uri)).entry or {}, in_uri=bool(uri.query))
-    schedule = await client.schedule(
+    schedule = await client.create_schedule(
         uri, params, cron=cron, every=every, at=at, tz=tz, overlap=overlap, idempotency_key=idempotency_key
     )
     Terminal(stdin, as_json).show(schedule)

@@ -371,5 +371,5 @@ async def test_the_client_signals_schedules_and_outlasts_its_watches(start, clie
         await task.signal("note", note, idempotency_key=note)
     assert await caller.task(DIRECT, task.id, token="bank").signal("paid", 5) is None
     assert await result == ["one", "two", 5]
-    made = await caller.schedule(f"{DIRECT}/digest", {"top": 2}, every=3600)
+    made = await caller.create_schedule(f"{DIRECT}/digest", {"top": 2}, every=3600)
     assert [each async for each in caller.schedules(DIRECT)] == [made]
