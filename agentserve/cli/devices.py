@@ -27,7 +27,7 @@ NONE_LISTED = (
     "and that this login may read agents/-/devices/+."
 )
 
-_NEEDS = {"wait_for_device": "device", "no_wait": "device", "expires": "no_wait", "label": "all"}
+_NEEDS = {"wait_for_device": "device", "no_wait": "device", "ttl": "no_wait", "label": "all"}
 _EXCLUDES = {
     "all": ("device", "detach", "answer", "save_files"),
     "no_wait": ("wait_for_device", "detach", "answer", "save_files"),

@@ -90,15 +90,13 @@ class Caller:
         return self._handle(uri, task["id"], kept, submitted=call)
 
     async def send(
-        self, uri: Uri, params: Any = None, *, expires: Duration = KEPT_SECONDS, **options: Unpack[Options]
+        self, uri: Uri, params: Any = None, *, ttl: Duration = KEPT_SECONDS, **options: Unpack[Options]
     ) -> None:
         """Leave a call for `device`, online or not. Returns once the broker has it, and nobody hears the outcome.
 
-        It runs once, unless the device has not taken it within `expires`.
+        It runs once, unless the device has not taken it within `ttl`.
         """
-        await Command(self._locator, uri, params, self._options_for(options), self._max_message).leave(
-            expires
-        )
+        await Command(self._locator, uri, params, self._options_for(options), self._max_message).leave(ttl)
 
     async def devices(
         self, uri: Uri, *, labels: Mapping[str, str] | None = None, **options: Unpack[Options]

@@ -48,10 +48,10 @@ def check_labels(labels: Mapping[str, str] | None) -> None:
         raise TypeError(f"labels maps strings to strings, unlike {labels!r}.")
 
 
-def seconds_kept(expires: Duration) -> float:
-    seconds = expires.total_seconds() if isinstance(expires, timedelta) else expires
+def seconds_kept(ttl: Duration) -> float:
+    seconds = ttl.total_seconds() if isinstance(ttl, timedelta) else ttl
     if not (isinstance(seconds, Real) and 0 < float(seconds) < math.inf):
-        raise ValueError(f"expires is a positive number of seconds, not {expires!r}.")
+        raise ValueError(f"ttl is a positive number of seconds, not {ttl!r}.")
     return float(seconds)
 
 
@@ -150,8 +150,8 @@ class Broadcast(_OfFleet, SkillCall):
 class Command(SkillCall):
     """A call that ends when the broker has taken it."""
 
-    async def leave(self, expires: Duration) -> None:
-        seconds = seconds_kept(expires)
+    async def leave(self, ttl: Duration) -> None:
+        seconds = seconds_kept(ttl)
         if not self.options.get("device"):
             raise TypeError("send() needs a device, since a broker keeps only the calls that name one.")
         if self.inputs is not None:

@@ -164,10 +164,10 @@ class SyncCaller:
         return SyncTaskHandle(self._portal, handle)
 
     def send(
-        self, uri: Uri, params: Any = None, *, expires: Duration = KEPT_SECONDS, **options: Unpack[Options]
+        self, uri: Uri, params: Any = None, *, ttl: Duration = KEPT_SECONDS, **options: Unpack[Options]
     ) -> None:
         """As `Client.send`."""
-        self._portal.run(lambda: self._caller.send(uri, params, expires=expires, **relayed(options)))
+        self._portal.run(lambda: self._caller.send(uri, params, ttl=ttl, **relayed(options)))
 
     def devices(
         self, uri: Uri, *, labels: Mapping[str, str] | None = None, **options: Unpack[Options]

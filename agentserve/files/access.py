@@ -114,7 +114,7 @@ class SignedUrls:
         """None on a server without HTTP, whose files are fetched by `file.get`."""
         if not self._site.has_http:
             return None
-        expires = str(int(self._files.clock.now() + self._files.limits.file_url_lifetime) + 1)
+        expires = str(int(self._files.clock.now() + self._files.limits.file_url_ttl) + 1)
         base = self._site.seen_from(base_url).http or ""
         return (
             f"{base}/-/files/{file_id}?expires={expires}&signature={await self._signature(file_id, expires)}"

@@ -25,7 +25,7 @@ class FileLimits(NamedTuple):
     max_files: int
     file_quota: int
     file_retention: float
-    file_url_lifetime: float
+    file_url_ttl: float
 
 
 @dataclass

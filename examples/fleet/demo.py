@@ -82,7 +82,7 @@ async def show(fleet: Fleet, uri: str) -> None:
 
         fleet.pumps["pump-2"].terminate()
         await asyncio.to_thread(fleet.pumps["pump-2"].wait)
-        await client.send(f"{uri}/set_speed", {"rpm": 600}, device="pump-2", expires=3600)
+        await client.send(f"{uri}/set_speed", {"rpm": 600}, device="pump-2", ttl=3600)
         await asyncio.to_thread(fleet.start_pump, "pump-2")
         status = await client.call(f"{uri}/status", device="pump-2", wait_for_device=True)
         print("Back from an absence:", status)

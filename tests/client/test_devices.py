@@ -325,11 +325,11 @@ async def test_a_device_that_is_unknown_or_away(fleet, client):
         await client.call(dose, {"litres": 1}, device="p1")
     assert not raised.value.sent
 
-    await client.send(dose, {"litres": 2}, device="p1", expires=1)
+    await client.send(dose, {"litres": 2}, device="p1", ttl=1)
     with pytest.raises(Problem, match="p1 stayed offline") as raised:
         await client.call(dose, {"litres": 3}, device="p1", wait_for_device=True, timeout=1)
     assert raised.value.code == "timeout"
-    await client.send(dose, {"litres": 4}, device="p1", expires=timedelta(hours=1), timeout=LONG)
+    await client.send(dose, {"litres": 4}, device="p1", ttl=timedelta(hours=1), timeout=LONG)
     waiting = asyncio.create_task(client.call(dose, {"litres": 5}, device="p1", wait_for_device=True))
     await asyncio.sleep(2.1)  # the broker counts whole seconds
     await fleet.start("p1")
@@ -338,7 +338,7 @@ async def test_a_device_that_is_unknown_or_away(fleet, client):
 
 async def test_expiry_does_not_cut_off_a_command_that_has_begun(fleet, client):
     server = await fleet.start("p1")
-    await client.send(f"{fleet.uri}/stall", device="p1", expires=60)
+    await client.send(f"{fleet.uri}/stall", device="p1", ttl=60)
     await until((fleet.folder / "p1/stalled").exists)
     assert [call.deadline for call in server.runtime.dispatcher._live] == [float("inf")]
 
@@ -522,7 +522,7 @@ async def test_bad_arguments(fleet, client):
     with pytest.raises(TypeError, match="needs a device"):
         await client.send(fleet.uri)
     with pytest.raises(ValueError, match="expires"):
-        await client.send(fleet.uri, device="p1", expires=0)
+        await client.send(fleet.uri, device="p1", ttl=0)
     for given in (
         {"labels": {"floor": 2}},
         {"labels": "site=north"},

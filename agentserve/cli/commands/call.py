@@ -49,7 +49,7 @@ async def command(
     no_wait: Annotated[
         bool, typer.Option("--no-wait", help="Leave the call at the broker for --device, and print nothing.")
     ] = False,
-    expires: Annotated[
+    ttl: Annotated[
         float | None,
         typer.Option(metavar="SECONDS", help="How long --no-wait's call is kept. Default: 3600."),
     ] = None,
@@ -68,7 +68,7 @@ async def command(
             device=device,
             wait_for_device=wait_for_device,
             no_wait=no_wait,
-            expires=expires is not None,
+            ttl=ttl is not None,
             all=every_device,
             label=label,
             detach=detach,
@@ -86,8 +86,8 @@ async def command(
     options: Options = {"idempotency_key": idempotency_key, "webhook": webhook, "conversation": conversation}
     options |= {"skill": skill, "wait_for_device": wait_for_device}
     with as_usage():
-        if expires is not None:
-            seconds_kept(expires)
+        if ttl is not None:
+            seconds_kept(ttl)
         check_options(options, CALL_NAMES)
         make_folder(save_files)
     with Terminal(stdin, as_json, raw, quiet, answer or ()) as terminal:
@@ -103,8 +103,8 @@ async def command(
         transfers = Transfers(client, uri, terminal, save_files)
         params = {name: await transfers.with_uploads(value) for name, value in params.items()}
         if no_wait:
-            await client.send(uri, params, expires=expires or KEPT_SECONDS, **options)
-            terminal.note(f"The broker keeps the call for {device} for {expires or KEPT_SECONDS:g} s.")
+            await client.send(uri, params, ttl=ttl or KEPT_SECONDS, **options)
+            terminal.note(f"The broker keeps the call for {device} for {ttl or KEPT_SECONDS:g} s.")
             return
         if detach:
             terminal.show(await (await client.submit(uri, params, **options)).get())

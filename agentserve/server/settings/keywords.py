@@ -72,7 +72,7 @@ class ServerSettings(TypedDict, total=False):
     max_files: int
     file_quota: int
     file_retention: float
-    file_url_lifetime: float
+    file_url_ttl: float
     webhook_origins: str | Iterable[str]
     webhook_secret: str | Iterable[str]
     webhook_attempts: int

@@ -91,7 +91,7 @@ class FileSettings(SettingsGroup):
     file_retention: Seconds = Field(
         24 * 3600, description="Seconds a file is kept that no task or conversation has taken."
     )
-    file_url_lifetime: Seconds = Field(3600, description="Seconds for which a file's signed URL is good.")
+    file_url_ttl: Seconds = Field(3600, description="Seconds for which a file's signed URL is good.")
 
     @field_validator("files", mode="before")
     @classmethod
