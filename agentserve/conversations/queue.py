@@ -252,7 +252,7 @@ class TurnQueue(Service):
         if anonymous and self._anonymous_room > 0:
             self._anonymous_room -= 1
             return
-        setting = "max_anonymous_conversations" if anonymous else "max_conversations"
+        setting = "max_anonymous_conversations" if anonymous else "max_conversations_per_caller"
         room = (most := getattr(limits, setting)) - await self._store.count(KIND, owner_index(owner))
         if room <= 0:
             who = "Anonymous callers have" if anonymous else "This caller has"

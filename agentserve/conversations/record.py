@@ -26,7 +26,7 @@ _UNWATCHED_SECONDS = 3600.0
 class ConversationLimits(NamedTuple):
     conversation_retention: float
     max_conversation: int
-    max_conversations: int
+    max_conversations_per_caller: int
     max_anonymous_conversations: int
     max_waiting_turns: int
 

@@ -22,7 +22,7 @@ DUE = "due"  # lists every file and every hold, at the time when the sweeper is 
 
 class FileLimits(NamedTuple):
     max_file: int
-    max_files: int
+    max_files_per_caller: int
     file_quota: int
     file_retention: float
     file_url_ttl: float

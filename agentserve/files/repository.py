@@ -116,8 +116,10 @@ class FileRepository:
         return count, used, record.revision if record else None
 
     def _check(self, count: int, used: int) -> None:
-        if count > (most := self.limits.max_files):
-            raise Problem.of("too-large", f"This caller has {most} files already (max_files). Delete some.")
+        if count > (most := self.limits.max_files_per_caller):
+            raise Problem.of(
+                "too-large", f"This caller has {most} files already (max_files_per_caller). Delete some."
+            )
         if used > self.limits.file_quota:
             raise over_quota(self.limits)
 

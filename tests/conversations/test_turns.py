@@ -555,12 +555,15 @@ async def test_a_state_that_could_not_be_read_back_fails_its_turn(talker, task, 
 @EITHER_WAY
 async def test_the_limits(talker, task):
     hold, begun, release = holding(task=task)
-    limits = {"max_conversation": 100, "max_conversations": 2, "max_waiting_turns": 1}
+    limits = {"max_conversation": 100, "max_conversations_per_caller": 2, "max_waiting_turns": 1}
     shop = await talker(skill(add, task=task), hold, max_anonymous_conversations=1, **limits)
     await shop.call("add", {"item": "tea"})
     assert "max_conversation)" in (await refusal(shop.call("add", {"item": "x" * 100}))).detail
     await shop.call("add", {"item": "x"}, conversation="d")
-    assert "max_conversations" in (await refusal(shop.call("add", {"item": "x"}, conversation="e"))).detail
+    assert (
+        "max_conversations_per_caller"
+        in (await refusal(shop.call("add", {"item": "x"}, conversation="e"))).detail
+    )
     await shop.call("add", {"item": "x"}, conversation="e", principal=Principal("bob"))
     await shop.call("add", {"item": "x"}, conversation=None, principal=None)
     anonymous = await refusal(shop.call("add", {"item": "x"}, conversation=None, principal=None))
@@ -608,7 +611,7 @@ async def test_a_schedule_keeps_one_conversation(talker):
     async def tick(talk: Conversation) -> None:
         counts.append(talk.state.setdefault("ticks", []).append(1) or len(talk.state["ticks"]))
 
-    shop = await talker(tick, max_conversations=1)
+    shop = await talker(tick, max_conversations_per_caller=1)
 
     async def has_ticked():
         await shop.client.advance(60)

@@ -119,7 +119,7 @@ async def test_an_upload_beyond_a_limit_leaves_nothing(site, place, limit, decla
 
 
 async def test_quotas_are_for_each_caller_and_hold_under_a_race(site):
-    web = await site(file_quota=50, max_files=7)
+    web = await site(file_quota=50, max_files_per_caller=7)
     outcomes = await asyncio.gather(*(web.post("/-/files", content=b"x" * 10) for _ in range(20)))
     stored = [each.json() for each in outcomes if each.status_code == 201]
     assert len(stored) == 5
@@ -127,7 +127,7 @@ async def test_quotas_are_for_each_caller_and_hold_under_a_race(site):
     await web.delete(f"/-/files/{stored[0]['id']}")
     for _ in range(3):
         await web.upload(b"x")
-    assert "(max_files)" in (await web.post("/-/files", content=b"")).text
+    assert "(max_files_per_caller)" in (await web.post("/-/files", content=b"")).text
 
 
 async def test_a_declared_digest_is_checked(site, folder_place):

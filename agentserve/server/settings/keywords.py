@@ -57,11 +57,11 @@ class ServerSettings(TypedDict, total=False):
     question_timeout: float
     park_after: float
     idempotency_retention: float
-    max_schedules: int
+    max_schedules_per_caller: int
     min_schedule_interval: float
     conversation_retention: float
     max_conversation: int
-    max_conversations: int
+    max_conversations_per_caller: int
     max_anonymous_conversations: int
     max_waiting_turns: int
     memory_retention: float
@@ -69,7 +69,7 @@ class ServerSettings(TypedDict, total=False):
     max_memory_value: int
     files: _File | None
     max_file: int
-    max_files: int
+    max_files_per_caller: int
     file_quota: int
     file_retention: float
     file_url_ttl: float

@@ -53,7 +53,7 @@ class TaskSettings(SettingsGroup):
     idempotency_retention: Seconds = Field(
         _DEFAULT.idempotency_retention, description="Seconds an Idempotency-Key is remembered."
     )
-    max_schedules: Count = Field(100, description="Schedules that one caller may have.")
+    max_schedules_per_caller: Count = Field(100, description="Schedules that one caller may have.")
     min_schedule_interval: Seconds = Field(
         60, description="The fewest seconds between two firings of a caller's schedule."
     )
@@ -66,7 +66,7 @@ class ConversationSettings(SettingsGroup):
     max_conversation: Count = Field(
         64 * 1024 * 1024, description="Bytes of one conversation's messages and state."
     )
-    max_conversations: Count = Field(10_000, description="Conversations that one caller may have.")
+    max_conversations_per_caller: Count = Field(10_000, description="Conversations that one caller may have.")
     max_anonymous_conversations: Count = Field(
         1_000_000, description="Conversations that all anonymous callers may have together."
     )
@@ -84,7 +84,7 @@ class FileSettings(SettingsGroup):
         None, description="Where files are kept: a folder or s3://BUCKET/PREFIX. Default: the state folder."
     )
     max_file: Count = Field(5 * 1024**3, description="Bytes of one stored file.")
-    max_files: Count = Field(
+    max_files_per_caller: Count = Field(
         100_000, description="Files that one caller may have, or all anonymous callers together."
     )
     file_quota: Count = Field(50 * 1024**3, description="Bytes that those files may have in all.")

@@ -43,7 +43,7 @@ _GUARD_SECONDS = 3600.0
 
 
 class ScheduleLimits(NamedTuple):
-    max_schedules: int
+    max_schedules_per_caller: int
     min_schedule_interval: float
     idempotency_retention: float
 
@@ -221,14 +221,15 @@ class ScheduleOperations:
 
     async def _room(self, owner: str, now: float) -> list[Write]:
         """At the cap, one that has no firing left gives way."""
-        most, index = self._limits.max_schedules, owner_index(owner)
+        most, index = self._limits.max_schedules_per_caller, owner_index(owner)
         if (count := await self._store.count(KIND, index)) < most:
             return []
         held = await self._repository.listed(index, None, count)
         spent = [one for one in held if one.next is None or one.has_lapsed(now)]
         if (active := len(held) - len(spent)) >= most:
             raise Problem.of(
-                "conflict", f"This caller has {active} schedules already (max_schedules). Delete one first."
+                "conflict",
+                f"This caller has {active} schedules already (max_schedules_per_caller). Delete one first.",
             )
         spent.sort(key=lambda one: one.expires or 0)
         return [one.deleting() for one in spent[: max(len(held) + 1 - most, 0)]]

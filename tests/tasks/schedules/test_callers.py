@@ -174,14 +174,14 @@ async def test_one_that_lapsed_during_downtime_does_not_fire(site):
 
 
 async def test_the_cap_holds_across_servers_and_a_spent_schedule_gives_way(site):
-    servers = [await site(desk(), max_schedules=3) for _ in range(2)]
+    servers = [await site(desk(), max_schedules_per_caller=3) for _ in range(2)]
     server = servers[0]
     await server.run("create", skill="remind", at=later(server, HOUR))
     tries = [servers[n % 2].run("create", skill="remind", every=90_000 + n) for n in range(10)]
     refused = [
         one for one in await asyncio.gather(*tries, return_exceptions=True) if isinstance(one, Problem)
     ]
-    assert [(one.status, "max_schedules" in one.detail) for one in refused] == [(409, True)] * 8
+    assert [(one.status, "max_schedules_per_caller" in one.detail) for one in refused] == [(409, True)] * 8
     await server.run("create", "bob", **HOURLY)
     await server.advance(2 * HOUR)
     await server.run("create", **HOURLY)
@@ -190,7 +190,7 @@ async def test_the_cap_holds_across_servers_and_a_spent_schedule_gives_way(site)
 
 
 async def test_many_are_listed_in_pages_and_each_fires_once(site):
-    server = await site(desk(), max_schedules=250)
+    server = await site(desk(), max_schedules_per_caller=250)
     at = later(server, HOUR)
     made = [await server.run("create", skill="remind", at=at, params={"text": str(n)}) for n in range(210)]
     expected, listed, cursor = sorted(one["id"] for one in made), [], None
