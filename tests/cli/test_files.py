@@ -45,8 +45,8 @@ async def test_put_get_and_delete(server, shell, tmp_path):
     assert (put.value["name"], put.value["size"], put.err) == ("a.txt", 5, "")
     (here / "a.txt").write_text("mine")
     refused = await shell("files", "get", uri, put.value["id"])
-    assert (refused.code, "--force" in refused.err, (here / "a.txt").read_text()) == (2, True, "mine")
-    await shell("files", "get", uri, put.value["id"], "--force")
+    assert (refused.code, "--overwrite" in refused.err, (here / "a.txt").read_text()) == (2, True, "mine")
+    await shell("files", "get", uri, put.value["id"], "--overwrite")
     assert (here / "a.txt").read_text() == "hello"
 
     piped = (await shell("files", "put", uri, "-", "--name", "../.b\u202e", stdin=b"piped")).value

@@ -18,8 +18,8 @@ app = typer.Typer(no_args_is_help=True, help="List, read and erase your conversa
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="The conversation's id.", show_default=False)]
 Owner = Annotated[str | None, typer.Option(metavar="SUBJECT", help="Whose it is. For operators.")]
-Issuer = Annotated[str | None, typer.Option("--owner-issuer", help="Where two owners have that subject.")]
-Tenant = Annotated[str | None, typer.Option("--owner-tenant", help="Likewise.")]
+Issuer = Annotated[str | None, typer.Option(help="The owner's, where two callers have that subject.")]
+Tenant = Annotated[str | None, typer.Option(help="The owner's, where two callers have that subject.")]
 
 
 @app.command("list")
@@ -45,14 +45,12 @@ async def get(
     uri: AgentUri,
     conversation: Id,
     owner: Owner = None,
-    owner_issuer: Issuer = None,
-    owner_tenant: Tenant = None,
+    issuer: Issuer = None,
+    tenant: Tenant = None,
     as_json: AsJson = False,
 ) -> None:
     """Print a conversation's record."""
-    found = await client.get_conversation(
-        uri, conversation, owner=owner, issuer=owner_issuer, tenant=owner_tenant
-    )
+    found = await client.get_conversation(uri, conversation, owner=owner, issuer=issuer, tenant=tenant)
     Terminal(Stdin(), as_json).show(found)
 
 
@@ -63,13 +61,13 @@ async def messages(
     uri: AgentUri,
     conversation: Id,
     owner: Owner = None,
-    owner_issuer: Issuer = None,
-    owner_tenant: Tenant = None,
+    issuer: Issuer = None,
+    tenant: Tenant = None,
     limit: Limit = 0,
     as_json: AsJson = False,
 ) -> None:
     """Print a conversation's messages, oldest first."""
-    listed = client.messages(uri, conversation, owner=owner, issuer=owner_issuer, tenant=owner_tenant)
+    listed = client.messages(uri, conversation, owner=owner, issuer=issuer, tenant=tenant)
     await Terminal(Stdin(), as_json).show_each(listed, _message_line, limit, "It has no messages.")
 
 
@@ -80,12 +78,12 @@ async def delete(
     uri: AgentUri,
     conversation: Id,
     owner: Owner = None,
-    owner_issuer: Issuer = None,
-    owner_tenant: Tenant = None,
+    issuer: Issuer = None,
+    tenant: Tenant = None,
     as_json: AsJson = False,
 ) -> None:
     """Erase a conversation's state and messages, stopping its turns."""
-    await client.delete_conversation(uri, conversation, owner=owner, issuer=owner_issuer, tenant=owner_tenant)
+    await client.delete_conversation(uri, conversation, owner=owner, issuer=issuer, tenant=tenant)
 
 
 def _line(conversation: Item) -> str:

@@ -52,7 +52,7 @@ async def get(
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="PATH", help="A file, a folder, or - for stdout.")
     ] = ".",
-    force: Annotated[bool, typer.Option("--force", help="Replace a file that exists.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a file that exists.")] = False,
     quiet: Quiet = False,
     as_json: AsJson = False,
 ) -> None:
@@ -62,8 +62,8 @@ async def get(
         return await _write_to_stdout(client, uri, file, terminal)
     blob = await client.get_file(uri, file)
     with as_usage():
-        path = _free(output, safe_name(blob.name or blob.id), force)
-    await Transfers(client, uri, terminal).download(blob, path, overwrite=force)
+        path = _free(output, safe_name(blob.name or blob.id), overwrite)
+    await Transfers(client, uri, terminal).download(blob, path, overwrite=overwrite)
     terminal.show(blob.model_dump() | {"path": str(path)})
 
 
@@ -85,12 +85,12 @@ async def _write_to_stdout(client: Client, uri: AgentUri, file: str, terminal: T
         sys.stdout.buffer.flush()
 
 
-def _free(output: str, name: str, force: bool) -> Path:
+def _free(output: str, name: str, overwrite: bool) -> Path:
     path = Path(os.path.expanduser(output))
     if path.is_dir() or output.endswith("/"):
         path /= name
-    if os.path.lexists(path) and not force:
-        raise ValueError(f"{path} exists. Pass --force to replace it, or --output with another path.")
+    if os.path.lexists(path) and not overwrite:
+        raise ValueError(f"{path} exists. Pass --overwrite to replace it, or --output with another path.")
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a regular file. To write to a pipe or a device, use --output -.")
     return path
