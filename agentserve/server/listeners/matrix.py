@@ -67,8 +67,8 @@ def _chat_skill(runtime: Runtime) -> CompiledSkill | None:
     catalog, named = runtime.catalog, runtime.settings.matrix_chat
     chats = {f"{agent.key}/{skill.id}": skill for agent in catalog for skill in chat_skills(agent)}
     if named is not None:
-        if named not in chats and named != "none":
-            raise SetupError(f"--matrix-chat is one of {', '.join([*chats, 'none'])}, not {named!r}.")
+        if named not in chats and named != "off":
+            raise SetupError(f"--matrix-chat is one of {', '.join([*chats, 'off'])}, not {named!r}.")
         return chats.get(named)
     if len(chats) == 1:
         return next(iter(chats.values()))

@@ -123,7 +123,7 @@ class MatrixSettings(SettingsGroup):
         (), description="The Matrix users whose requests are answered."
     )
     matrix_chat: str | None = Field(
-        None, description="The chat skill for plain Matrix messages, as AGENT/SKILL, or none."
+        None, description="The chat skill for plain Matrix messages, as AGENT/SKILL, or 'off'."
     )
     matrix_ca: Path | None = Field(None, description="PEM file of a CA that the homeserver is checked by.")
 
