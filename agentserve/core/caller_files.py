@@ -61,19 +61,20 @@ class Files:
         blob: Blob = await self._perform(put.activity(key, run))
         return blob
 
-    async def get(self, id: str) -> Blob:
-        """The caller's file of that id. Raises `not-found`."""
-        return await self._use("get", id, self._store().get)
+    async def get(self, file: Blob | str) -> Blob:
+        """The caller's stored file, given as a Blob or its id. Raises `not-found`."""
+        return await self._use("get", file, self._store().get)
 
-    async def delete(self, blob: Blob | str) -> None:
+    async def delete(self, file: Blob | str) -> None:
         """Remove the caller's file now, whatever holds it. Does nothing if there is none."""
-        await self._use("delete", blob if isinstance(blob, str) else blob.id, self._store().delete)
+        await self._use("delete", file, self._store().delete)
 
-    async def url(self, blob: Blob) -> str:
+    async def url(self, file: Blob) -> str:
         """A new signed URL, to hand to someone other than the caller. Raises `not-found`."""
-        return blob.url or await self._store().url(self._call, blob.id)
+        return file.url or await self._store().url(self._call, file.id)
 
-    async def _use(self, verb: str, blob_id: str, use: Callable[[Call, str], Awaitable[T]]) -> T:
+    async def _use(self, verb: str, file: Blob | str, use: Callable[[Call, str], Awaitable[T]]) -> T:
+        blob_id = file if isinstance(file, str) else file.id
         activity = Activity("file", Step(f"files.{verb}"), [blob_id], lambda _: use(self._call, blob_id))
         outcome: T = await self._perform(activity)
         return outcome
@@ -130,17 +131,17 @@ class SyncFiles:
         blob: Blob = step.serve(lambda: files._perform(activity), wait)
         return blob
 
-    def get(self, id: str) -> Blob:
+    def get(self, file: Blob | str) -> Blob:
         """As `Files.get`."""
-        return self._waiter.wait(lambda: self._files.get(id))
+        return self._waiter.wait(lambda: self._files.get(file))
 
-    def delete(self, blob: Blob | str) -> None:
+    def delete(self, file: Blob | str) -> None:
         """As `Files.delete`."""
-        self._waiter.wait(lambda: self._files.delete(blob))
+        self._waiter.wait(lambda: self._files.delete(file))
 
-    def url(self, blob: Blob) -> str:
+    def url(self, file: Blob) -> str:
         """As `Files.url`."""
-        return self._waiter.wait(lambda: self._files.url(blob))
+        return self._waiter.wait(lambda: self._files.url(file))
 
 
 class _Put(NamedTuple):
