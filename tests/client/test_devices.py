@@ -521,7 +521,7 @@ async def test_bad_arguments(fleet, client):
             await client.call(fleet.uri, device=name)
     with pytest.raises(TypeError, match="needs a device"):
         await client.send(fleet.uri)
-    with pytest.raises(ValueError, match="expires"):
+    with pytest.raises(ValueError, match="ttl"):
         await client.send(fleet.uri, device="p1", ttl=0)
     for given in (
         {"labels": {"floor": 2}},

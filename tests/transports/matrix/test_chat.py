@@ -147,7 +147,7 @@ async def test_the_id_cannot_be_worked_out_from_the_room(serve, room, tmp_path):
 
 @pytest.mark.slow
 async def test_the_chat_skill_is_named_by_a_setting(serve, synapse):
-    with pytest.raises(SetupError, match="one of desk/chat, none, not 'desk/add'"):
+    with pytest.raises(SetupError, match="one of desk/chat, off, not 'desk/add'"):
         await serve(talking.make(), matrix_chat="desk/add", **synapse.settings)
 
 
