@@ -1,77 +1,144 @@
 """The manual is held to the product."""
 
+import json
 import os
 import re
 import subprocess
 import sys
-from types import ModuleType
+from pathlib import Path
 
 import pytest
 
 from agentserve import Agent, Server
 from agentserve.core.definition.skills import marked_members
 from agentserve.server.settings.model import Settings, flag_of
+from tests.support.manual import PAGES, prose
+from tests.support.manual import blocks as all_blocks
 from tests.support.processes import ROOT
-
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-EXAMPLES = [
-    pytest.param(code, id=f"{page.name}-{number}")
-    for page in PAGES
-    for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S), 1)
-]
+from tests.support.reader import RUNNABLE, Reader
 
 
-@pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_runs_and_its_agents_compile(code, tmp_path, monkeypatch):
+def blocks(page):
+    """Until the reference is converted, only the Python of a page without notes."""
+    found = all_blocks(page)
+    if page.parent.name == "guides" or any(one.note for one in found):
+        return found
+    return [one for one in found if one.language in ("python", "json") and "def main" not in one.code]
+
+
+BLOCKS = [block for page in PAGES for block in blocks(page)]
+DATA = ("text", "json")
+OUTSIDE_PROGRAMS = re.compile(r"^(\$ )?(grpcurl|schemathesis) ", re.MULTILINE)
+# What a page writes for a service that the reader has, and the fixture that gives ours.
+SERVICES = {
+    "postgresql://USER:PASSWORD@HOST/DATABASE": "postgres_store_url",
+    "redis://localhost:6379/0": "redis_store_url",
+}
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT)).removeprefix("docs/")
+
+
+def followed(page):
+    return [one for one in blocks(page) if one.noted("file:") or (one.language in RUNNABLE and not one.note)]
+
+
+def with_marks(page):
+    slow = any(OUTSIDE_PROGRAMS.search(block.code) for block in followed(page))
+    return pytest.param(page, id=name_of(page), marks=[pytest.mark.slow] if slow else [])
+
+
+@pytest.fixture
+def reader(shell, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.delenv("SSL_CERT_FILE")  # `shell` names an empty file, which httpx refuses
     # A framework wants a key as it makes its model, which is not called here.
     monkeypatch.setenv("OPENAI_API_KEY", "unused")
     monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:0/v1")
     monkeypatch.setenv("MODEL", "openai:own")
-    module = ModuleType("example")
-    monkeypatch.setitem(sys.modules, "example", module)
-    exec(compile(code, "example.py", "exec"), vars(module))
+    reader = Reader(shell, monkeypatch)
+    yield reader
+    reader.close()
+
+
+def agents_of(module):
     agents = [value for value in vars(module).values() if isinstance(value, Agent) and value.offered]
-    if any(marked_members(module)):
-        agents.append(Agent("example", skills=[module]))
-    for agent in agents:
-        assert list(Server(agent).catalog.skills())
+    return [*agents, Agent("example", skills=[module])] if any(marked_members(module)) else agents
+
+
+@pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if followed(page)])
+async def test_a_page_can_be_followed(page, reader, request):
+    for written, fixture in SERVICES.items():
+        if any(written in block.code for block in followed(page)):
+            reader.stand_ins[written] = request.getfixturevalue(fixture)
+    for block in followed(page):
+        await reader.follow(block)
+    for module in reader.modules:
+        for agent in agents_of(module):
+            assert list(Server(agent).catalog.skills())
+
+
+def why_nothing_runs(block):
+    if test := block.noted("tested in"):
+        takes = rf'examples\(\s*"[^"]*{re.escape(block.page.name)}", __file__'
+        if not ((ROOT / test).is_file() and re.search(takes, (ROOT / test).read_text())):
+            return f'{test} does not take it with examples("{name_of(block.page)}", __file__)'
+    elif reason := block.noted("not run:"):
+        if len(reason.split()) < 3:
+            return "it gives no reason"
+    elif not block.noted("file:"):
+        if block.note:
+            return "its comment is none of `file:`, `tested in` and `not run:`"
+        if block.language not in (*RUNNABLE, *DATA):
+            return f"no test runs ```{block.language}"
+        if block.language == "text" and re.search(r"(?m)^(\$ )?(agentserve|curl|pip|python3?) ", block.code):
+            return "it has commands, so it is no ```text"
+    return None
+
+
+def test_every_example_is_run_or_says_why_not():
+    assert [f"{block}: {why}" for block in BLOCKS if (why := why_nothing_runs(block))] == []
+    assert [name_of(page) for page in PAGES if "```" in prose(page)] == []
+
+
+def test_the_json_examples_are_json():
+    shown = [block for block in BLOCKS if block.language == "json"]
+    assert shown and all(json.loads(block.code) for block in shown)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_the_examples_pass_strict_mypy(tmp_path):
-    for example in EXAMPLES:
-        (tmp_path / f"{re.sub('[.-]', '_', example.id)}.py").write_text(example.values[0])
-    done = subprocess.run(
-        [
-            sys.executable,
-            "-m",
-            "mypy",
-            "--strict",
-            "--ignore-missing-imports",
-            "--follow-imports=silent",
-            ".",
-        ],
-        cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-    )
+    """In one run, with the project's own settings, so that it shares the cache of `scripts/check`."""
+    for block in BLOCKS:
+        if block.language == "python":
+            # An example may import a file that its page has saved.
+            page = re.sub(r"\W", "_", name_of(block.page))
+            saved = [one for one in blocks(block.page) if (one.noted("file:") or "").endswith(".py")]
+            code = block.code
+            for one in sorted(saved, key=lambda one: (one.line > block.line, -one.line)):
+                stem = Path(one.noted("file:")).stem
+                code = re.sub(rf"(?m)^from {stem} import", f"from {page}_{one.line} import", code)
+            (tmp_path / f"{page}_{block.line}.py").write_text(code)
+    done = subprocess.run([sys.executable, "-m", "mypy", tmp_path], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            headings = re.findall(r"^#+ (.*)", prose(target), re.M)
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
-            ]
+            ], f"{path}#{anchor}"
 
 
 def test_every_setting_is_documented():

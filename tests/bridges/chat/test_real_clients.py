@@ -291,7 +291,7 @@ async def test_a_stream_resumes_after_the_page_reloads_and_the_server_restarts(r
 async def test_the_manual_s_pages_talk_to_the_example(serve, node):
     agent = runpy.run_path(str(ROOT / "examples" / "support.py"))["agent"]
     url = (await serve(agent, vercel=True, ag_ui=True, no_tls=True)).addresses.http
-    manual = (ROOT / "docs" / "chat.md").read_text().replace("http://localhost:8000", url)
+    manual = (ROOT / "docs" / "chat.md").read_text().replace("http://localhost:8443", url)
     vercel, ag_ui = (
         f'const token = "t";\n{one}' for one in re.findall(r"^```js\n(.*?)^```", manual, re.M | re.S)
     )
