@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -22,6 +23,7 @@ from agentserve.descriptors.publisher import MAX_AGE, VARIANTS, Document, Publis
 
 # A mapping is JSON. Text, such as a .proto file, travels in frames as a JSON string.
 Content: TypeAlias = Mapping[str, Any] | str | Document
+_OfAgent: TypeAlias = Callable[[CompiledAgent, Addresses], Content | Awaitable[Content]]
 # The URL at which another protocol reaches an agent, or None if it does not.
 Locate: TypeAlias = Callable[[CompiledAgent, Addresses], str | None]
 
@@ -32,7 +34,7 @@ class Publication:
 
     op: str  # the dispatcher operation that answers with it
     media_type: str
-    of_agent: Callable[[CompiledAgent, Addresses], Content | Awaitable[Content]] | None = None
+    of_agent: _OfAgent | None = None
     path: str | None = None  # under each agent's base
     root_path: str | None = None  # where the default agent's is too, or else the server's
     of_server: Callable[[Addresses], Content | Awaitable[Content]] | None = None
@@ -40,7 +42,7 @@ class Publication:
     public_only: bool = False  # a private agent has none, even for a caller with access
     link: str | None = None  # the name under which other documents point to it, such as `openapi_url`
     stamp: Callable[[], Hashable] | None = None  # it is built again when this changes
-    of_version: Callable[[CompiledAgent, Addresses], Content] | None = None  # where the path names a version
+    of_version: _OfAgent | None = None  # where the path names a version
 
 
 class Publications:
@@ -49,6 +51,7 @@ class Publications:
         self.kinds: dict[str, Publication] = {}
         self.protocols: dict[str, Locate] = {}  # beside the descriptor's transports, such as `mcp`
         self._built: OrderedDict[Hashable, Document] = OrderedDict()
+        self._building = defaultdict[str, asyncio.Lock](asyncio.Lock)  # so that callers share one build
 
     def add(self, publication: Publication) -> Operation:
         """Returns its operation."""
@@ -78,8 +81,9 @@ class Publications:
         addresses = self.publisher.site.seen_from(base_url)
         key = (publication, agent, addresses, publication.stamp and publication.stamp())
         if (document := self._built.get(key)) is None:
-            document = await _build(publication, agent, addresses)
-            document = self._built.setdefault(key, document)
+            async with self._building[publication.op]:
+                document = self._built.get(key) or await _build(publication, agent, addresses)
+                self._built[key] = document
         self._built.move_to_end(key)
         if len(self._built) > VARIANTS * len(self.kinds) * (len(self.publisher.catalog.every_version) + 1):
             self._built.popitem(last=False)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import Collection, Coroutine
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
 T = TypeVar("T")
@@ -64,6 +65,23 @@ class TaskSet(set[asyncio.Task[Any]]):
     def cancel(self) -> None:
         for task in self:
             task.cancel()
+
+
+class BuiltOnThread(Generic[T]):
+    """A value that takes too long to make on the loop. It is made once, when first asked for."""
+
+    def __init__(self, build: Callable[[], T]) -> None:
+        self._build = build
+        self._building: asyncio.Future[T] | None = None
+
+    async def get(self) -> T:
+        """Those who wait share a failure, and the next to ask tries again."""
+        building = self._building
+        if building is None or (building.done() and building.exception()):
+            executor = ThreadPoolExecutor(1)  # not the loop's own, which users' code may keep full
+            building = self._building = asyncio.wrap_future(executor.submit(self._build))
+            executor.shutdown(wait=False)
+        return await asyncio.shield(building)
 
 
 async def cancel_and_wait(tasks: Collection[asyncio.Task[Any]]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import logging
 from typing import Any
@@ -38,10 +39,10 @@ def install(runtime: Runtime) -> None:
         _publish_openapi(runtime)
 
 
-def _proto(agent: CompiledAgent, addresses: Addresses) -> str:
+async def _proto(agent: CompiledAgent, addresses: Addresses) -> str:
     from agentserve.descriptors.proto.text import proto
 
-    return proto(agent, addresses)
+    return await asyncio.to_thread(proto, agent, addresses)  # slow for an agent with many skills
 
 
 def _check_cards(catalog: Catalog) -> None:
@@ -153,12 +154,12 @@ def _publish_openapi(runtime: Runtime) -> None:
     runtime.publisher.amendments.append(_announce_openapi)
 
 
-def _openapi(
+async def _openapi(
     runtime: Runtime, agent: CompiledAgent, addresses: Addresses, pinned: bool = False
 ) -> dict[str, Any]:
     from agentserve.descriptors.openapi import openapi
 
-    return openapi(agent, addresses, runtime.dispatcher.operations.values(), pinned)
+    return await asyncio.to_thread(openapi, agent, addresses, runtime.dispatcher.operations.values(), pinned)
 
 
 def _announce_openapi(document: dict[str, Any], agent: CompiledAgent, addresses: Addresses) -> None:

@@ -7,7 +7,7 @@ import contextlib
 import socket
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import grpc
 
@@ -16,6 +16,7 @@ from agentserve.core.limits import Limits
 from agentserve.core.ports import Service
 from agentserve.core.problems import SetupError
 from agentserve.core.system import open_files
+from agentserve.core.system.background import BuiltOnThread
 from agentserve.core.values import saved
 from agentserve.descriptors.addresses import Site
 from agentserve.security.hosts import authority
@@ -36,7 +37,7 @@ _MOST_METADATA = 64 * 1024
 _UNTIL_CLOSED = 365 * 24 * 3600.0
 
 
-class GrpcListener(Service, grpc.GenericRpcHandler):
+class GrpcListener(Service, grpc.aio.ServerInterceptor):
     """`claim` holds the port until gRPC, which cannot be handed a socket, binds it.
 
     Workers that are to `share` a port bind it side by side.
@@ -61,6 +62,7 @@ class GrpcListener(Service, grpc.GenericRpcHandler):
         self._claim = claim
         self._options = [*_options(dispatcher.limits), ("grpc.so_reuseport", int(share))]
         self._routes: GrpcRoutes | None = None
+        self._imports = BuiltOnThread(_import_routes)
         self._server: grpc.aio.Server | None = None
         self._stopping: asyncio.Task[None] | None = None
 
@@ -73,9 +75,11 @@ class GrpcListener(Service, grpc.GenericRpcHandler):
             raise RuntimeError("A gRPC service must be added before the listener starts.")
         self._loaded_routes().add(service, handlers)
 
-    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Handler | None:
-        """gRPC asks this for each RPC."""
-        return (self._routes or self._loaded_routes()).find(handler_call_details.method)
+    async def intercept_service(self, continuation: Any, details: grpc.HandlerCallDetails) -> Any:
+        """Finds each RPC's handler. gRPC's usual way to do that could not wait for one to be built."""
+        if self._routes is None:
+            await self._imports.get()
+        return await self._loaded_routes().find(details.method)
 
     async def open(self, stack: AsyncExitStack) -> None:
         self._credentials = server_credentials(self._tls) if self._tls else None
@@ -84,7 +88,7 @@ class GrpcListener(Service, grpc.GenericRpcHandler):
     async def start(self) -> None:
         # gRPC accepts for itself, and leaves callers waiting when it cannot. Past this, it turns them away.
         room = ("grpc.max_allowed_incoming_connections", open_files.room_for_connections())
-        server = grpc.aio.server(handlers=[self], options=[*self._options, room])
+        server = grpc.aio.server(interceptors=[self], options=[*self._options, room])
         if self._claim is not None:
             with contextlib.suppress(OSError):
                 self._claim.shutdown(socket.SHUT_RDWR)  # a child that a lifespan forked has a copy
@@ -120,16 +124,20 @@ class GrpcListener(Service, grpc.GenericRpcHandler):
             task.cancel()
 
     def _loaded_routes(self) -> GrpcRoutes:
-        """Protobuf takes megabytes and tens of milliseconds to import, which a server that gets no RPC is spared."""
         if self._routes is None:
-            with open_files.reserve.lent():
-                from agentserve.transports.grpc.routes import GrpcRoutes
-
-                certified = bool(self._tls and self._tls.client_ca)
-                self._routes = GrpcRoutes(self._dispatcher, self._site, certified, self._ready)
+            certified = bool(self._tls and self._tls.client_ca)
+            self._routes = _import_routes()(self._dispatcher, self._site, certified, self._ready)
             if self._stopping is not None:
                 self._routes.health.drain()
         return self._routes
+
+
+def _import_routes() -> type[GrpcRoutes]:
+    """Protobuf takes megabytes and tens of milliseconds to import, which a server that gets no RPC is spared."""
+    with open_files.reserve.lent():
+        from agentserve.transports.grpc.routes import GrpcRoutes
+
+    return GrpcRoutes
 
 
 def _options(limits: Limits) -> list[tuple[str, int]]:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from functools import cached_property
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any, TypeAlias
 
 import grpc
@@ -12,8 +11,10 @@ from google.protobuf.descriptor_pool import DescriptorPool
 
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.problems import SetupError
+from agentserve.core.system.background import BuiltOnThread
 from agentserve.descriptors.addresses import Site
 from agentserve.transports.grpc import agent_pb2, health
+from agentserve.transports.grpc.callers import Rpc
 from agentserve.transports.grpc.service import AgentService
 from agentserve.transports.grpc.typed.services import ReflectedPool, TypedServices
 
@@ -33,6 +34,7 @@ class GrpcRoutes:
         self.health = health.Health(self._names, ready)
         self._services: list[ServiceDescriptor] = []
         self._handlers: dict[str, Handler] = {}
+        self._reflection = BuiltOnThread(self._reflection_handler)
         self.add(agent_pb2.DESCRIPTOR.services_by_name["AgentService"], agents.handlers())
         self.add(health.SERVICE, self.health.handlers())
 
@@ -43,13 +45,12 @@ class GrpcRoutes:
         self._services.append(service)
         self._handlers |= {f"/{service.full_name}/{name}": handler for name, handler in handlers.items()}
 
-    def find(self, path: str) -> Handler | None:
+    async def find(self, path: str) -> Handler | None:
         if path in self._handlers:
             return self._handlers[path]
-        return self._reflection if path in _REFLECTION else self._typed.find(path)
+        return await (self._reflection.get() if path in _REFLECTION else self._typed.find(path))
 
-    @cached_property
-    def _reflection(self) -> Handler:
+    def _reflection_handler(self) -> Handler:
         from grpc_reflection.v1alpha import reflection, reflection_pb2
 
         pool = DescriptorPool()
@@ -58,8 +59,20 @@ class GrpcRoutes:
         # As in agents.json, a tenant's agents are described to those who know its name, but not listed.
         added = (service.full_name for service in self._services)
         listed = [*added, *self._typed.names(tenants=False), reflection.SERVICE_NAME]
+        reflected = ReflectedPool(pool, self._typed)
+        servicer = reflection.aio.ReflectionServicer(listed, reflected)
+
+        async def with_files(requests: AsyncIterator[Any]) -> AsyncIterator[Any]:
+            async for request in requests:
+                await reflected.add_file_for(request.file_by_filename or request.file_containing_symbol)
+                yield request
+
+        async def reflect(requests: AsyncIterator[Any], rpc: Rpc) -> AsyncIterator[Any]:
+            async for response in servicer.ServerReflectionInfo(with_files(requests), rpc):
+                yield response
+
         return grpc.stream_stream_rpc_method_handler(
-            reflection.aio.ReflectionServicer(listed, ReflectedPool(pool, self._typed)).ServerReflectionInfo,
+            reflect,
             reflection_pb2.ServerReflectionRequest.FromString,
             reflection_pb2.ServerReflectionResponse.SerializeToString,
         )

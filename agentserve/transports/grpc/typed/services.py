@@ -1,4 +1,4 @@
-"""Finds each agent's typed service by name. One is built only when it is first called or asked about."""
+"""Finds each agent's typed service by name. One is built, off the loop, when first called or asked about."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from google.protobuf.descriptor_pool import DescriptorPool
 
 from agentserve.core.definition.catalog import CompiledAgent
 from agentserve.core.problems import Problem, quoted, suggestion
+from agentserve.core.system.background import BuiltOnThread
 from agentserve.descriptors.proto.names import file_of, package_of, service_of
 from agentserve.descriptors.proto.types import typed_service
 from agentserve.transports.grpc.callers import Rpc, conclude
@@ -38,28 +39,28 @@ class TypedServices:
         # A client made for an exact version goes on working when that becomes the newest of its major.
         self._agents = {_name(agent, exact): agent for agent in agents for exact in (True, False)}
         self._public = {package_of(agent): agent for agent in agents if not agent.private}
-        self._codecs: dict[CompiledAgent, TypedCodec | Problem] = {}
+        self._codecs = {agent: BuiltOnThread(partial(_codec_of, agent)) for agent in agents}
         self._handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
 
     def names(self, tenants: bool) -> list[str]:
         """Those of agents that are not private."""
         return [_name(agent) for agent in self._public.values() if tenants or not agent.definition.tenant]
 
-    def file_for(self, name: str) -> FileDescriptor | None:
+    async def file_for(self, name: str) -> FileDescriptor | None:
         """The public file that has this name, or would hold this symbol."""
         for package, agent in self._public.items():
             if name == file_of(package) or name.startswith(f"{package}."):
-                codec = self._codec(agent)
+                codec = await self._codecs[agent].get()
                 return None if isinstance(codec, Problem) else codec.file
         return None
 
-    def find(self, path: str) -> grpc.RpcMethodHandler[Any, Any] | None:
+    async def find(self, path: str) -> grpc.RpcMethodHandler[Any, Any] | None:
         if path in self._handlers:
             return self._handlers[path]
         service, _, name = path.removeprefix("/").partition("/")
         if (agent := self._agents.get(service)) is None:
             return None
-        codec = self._codec(agent)
+        codec = await self._codecs[agent].get()
         if isinstance(codec, Problem) or name not in codec.service.methods:
             return grpc.stream_stream_rpc_method_handler(partial(self._refuse, agent, name))
         method = codec.service.methods[name]
@@ -76,7 +77,7 @@ class TypedServices:
         return handler
 
     async def _refuse(self, agent: CompiledAgent, name: str, _: object, rpc: Rpc) -> None:
-        codec = self._codec(agent)
+        codec = await self._codecs[agent].get()
         if isinstance(codec, Problem):
             problem = Problem.from_dict(codec.to_dict())
         else:
@@ -87,42 +88,37 @@ class TypedServices:
             rpc, await self._host.dispatcher.refuse_at(agent.gate if agent.private else None, call, problem)
         )
 
-    def _codec(self, agent: CompiledAgent) -> TypedCodec | Problem:
-        if agent not in self._codecs:
-            try:
-                self._codecs[agent] = TypedCodec(typed_service(agent))
-            except Problem as problem:
-                log.error("Agent %r: %s", agent.key, problem.detail)
-                self._codecs[agent] = problem
-        return self._codecs[agent]
-
 
 class ReflectedPool:
-    """What reflection takes for a pool: a typed service's file joins it just before it is looked for."""
+    """What reflection takes for a pool. A typed service's file joins it just before it is looked for."""
 
     def __init__(self, pool: DescriptorPool, services: TypedServices) -> None:
         self._pool = pool
         self._services = services
         self._added: set[str] = set()
 
-    def FindFileByName(self, name: str) -> Any:
-        return self._with(name).FindFileByName(name)
+    async def add_file_for(self, name: str) -> None:
+        file = await self._services.file_for(name)
+        if file is not None and file.name not in self._added:
+            self._pool.AddSerializedFile(file.serialized_pb)
+            self._added.add(file.name)
 
     def FindFileContainingSymbol(self, name: str) -> Any:
         try:
-            return self._with(name).FindFileContainingSymbol(name)
+            return self._pool.FindFileContainingSymbol(name)
         except KeyError:  # the pool does not count a method as a symbol, but clients ask for one
             return self._pool.FindMethodByName(name).containing_service.file
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._pool, name)
 
-    def _with(self, name: str) -> DescriptorPool:
-        file = self._services.file_for(name)
-        if file is not None and file.name not in self._added:
-            self._pool.AddSerializedFile(file.serialized_pb)
-            self._added.add(file.name)
-        return self._pool
+
+def _codec_of(agent: CompiledAgent) -> TypedCodec | Problem:
+    try:
+        return TypedCodec(typed_service(agent))
+    except Problem as problem:
+        log.error("Agent %r: %s", agent.key, problem.detail)
+        return problem
 
 
 def _name(agent: CompiledAgent, exact: bool = False) -> str:

@@ -6,6 +6,7 @@ import json
 import math
 import subprocess
 import sys
+import threading
 from collections.abc import AsyncIterator
 
 import grpc
@@ -16,6 +17,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from agentserve import Agent, APIKeys, Context, skill
 from agentserve.core.calls import Event
+from agentserve.descriptors.proto import types as proto_types
 from agentserve.transports.grpc import agent_pb2 as pb
 from agentserve.transports.grpc.agent_pb2_grpc import AgentServiceStub
 from tests.support.grpc_calls import bare_failure, call, failure, result
@@ -340,6 +342,41 @@ async def test_each_version_has_its_own_service(serve, typed_client):
             b"", metadata=[("x-agent-version", "2")]
         )
         assert client.types.WhichResponse.FromString(await rpc).result == expected
+
+
+@pytest.mark.parametrize("first", ["call", "reflection", "proto"])
+async def test_other_calls_are_served_while_a_typed_service_is_built_once(typed, monkeypatch, first):
+    client, types = await typed()
+    reflection = reflection_pb2_grpc.ServerReflectionStub(client.channel).ServerReflectionInfo
+    symbol = reflection_pb2.ServerReflectionRequest(file_containing_symbol=client.service)
+    builder, builds, may_end = proto_types._Builder, [], threading.Event()
+
+    def slow_builder(agent):
+        builds.append(threading.current_thread())
+        assert builds[-1] is not threading.main_thread()
+        may_end.wait()
+        return builder(agent)
+
+    async def ask():
+        if first == "call":
+            return (await client.Add(types.AddRequest(a=2, b=3))).result == 5
+        if first == "reflection":
+            return (await reflection(iter([symbol])).read()).HasField("file_descriptor_response")
+        return "rpc Add(" in (await client.plain.Invoke(pb.Call(op="proto"))).result_json
+
+    monkeypatch.setattr(proto_types, "_Builder", slow_builder)
+    impatient, *patient = (asyncio.create_task(ask()) for _ in range(3))
+    try:
+        await until(lambda: builds)
+        assert await result(client.plain.Invoke(call("add", a=1, b=2))) == 3
+        assert not any(asking.done() for asking in patient)
+        if first == "call":
+            impatient.cancel()
+    finally:
+        may_end.set()
+    assert await asyncio.gather(*patient) == [True, True]
+    await asyncio.wait([impatient])
+    assert len(builds) == 1
 
 
 async def test_a_private_agent_answers_only_its_callers_and_is_not_in_reflection(serve, typed_client):
