@@ -61,6 +61,8 @@ class RoutedSkill(Protocol):
 
     id: str
     task: bool
+    resume: bool
+    idempotent: bool
     stateful: bool
     agent: Any
     gate: Any

@@ -129,7 +129,7 @@ class Idempotency:
             self._repository,
             self._policy,
             Key.of(call),
-            skill.idempotent or skill.resume,
+            _may_rerun(call),
             self._max_depth,
             self.settling,
             retention_for(call, self._policy.idempotency_retention),
@@ -145,17 +145,27 @@ class Idempotency:
             return await hold.run(inner, call, emit)
         if "task" in hold.key.read(record):
             return await self._submit(call, emit)
-        with refusing_outages():
-            return await replay(self._repository.store, hold.key, record, call, emit)
+        return await replay(hold.key, record, call, emit)
 
 
-async def replay(store: Store, key: Key, record: bytes, call: Call, emit: Emit) -> Event:
-    """The outcome of the direct call that first used the key."""
-    facts = key.read(record)
-    if "until" in facts and await _is_held(store, facts, call):
+async def may_take_over(store: Store, facts: dict[str, Any], call: Call) -> bool:
+    """Whether the key's direct call was cut off and may run again. Raises `conflict` while it runs.
+
+    Ask once for each record that is read, since the lease may end between two askings.
+    """
+    if "until" not in facts:
+        return False
+    if await _is_held(store, facts, call):
+        note_stored(call)
         raise Problem.of(
             "conflict", "The first call with that Idempotency-Key is still running.", retry_after=1
         )
+    return _may_rerun(call)
+
+
+async def replay(key: Key, record: bytes, call: Call, emit: Emit) -> Event:
+    """The outcome of the direct call that first used the key, and no longer runs."""
+    facts = key.read(record)
     if "until" in facts or facts.get("cut_off"):
         raise Problem.of(
             "interrupted",
@@ -203,10 +213,8 @@ class _Hold:
         await store.presence.start(self._policy.lease)
         while True:
             found = await store.get(VALUE, self.key.name)
-            if found is not None:
-                facts = self.key.read(found.body)
-                if "until" not in facts or not self._may_rerun or await _is_held(store, facts, call):
-                    return found.body
+            if found is not None and not await may_take_over(store, self.key.read(found.body), call):
+                return found.body
             guard = await unless_parent_erased(store, call, self.key.owner)
             try:
                 if await self._swap(found.revision if found else None, self._lease(), *guard):
@@ -314,6 +322,11 @@ async def _is_held(store: Store, facts: dict[str, Any], call: Call) -> bool:
         return True
     process = facts.get("process")
     return process is not None and await store.presence.is_running(process)
+
+
+def _may_rerun(call: Call) -> bool:
+    assert call.target is not None
+    return call.target.idempotent or call.target.resume
 
 
 def _has_bad_input(call: Call, max_depth: int) -> bool:

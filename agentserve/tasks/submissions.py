@@ -68,7 +68,7 @@ class Submissions:
             idempotency.note_stored(call)
             if isinstance(stored, Record):
                 assert key is not None
-                return await idempotency.replay(self._repository.store, key, stored.body, call, emit)
+                return await idempotency.replay(key, stored.body, call, emit)
         task, accepted = stored
         if call.target and call.target.stateful and meta.CONVERSATION in task.meta:
             call.reply_meta = {**call.reply_meta, meta.CONVERSATION: task.meta[meta.CONVERSATION]}
@@ -79,17 +79,21 @@ class Submissions:
 
     async def _find_or_create(self, call: Call, key: idempotency.Key | None) -> tuple[Task, bytes] | Record:
         """The task and its view, or the record of a direct call that used the key."""
-        task = None
+        task, store = None, self._repository.store
         while task is None:
-            if key is None or (record := await self._repository.store.get(VALUE, key.name)) is None:
+            if key is None or (record := await store.get(VALUE, key.name)) is None:
                 task = await self._create(call, key)
-            elif "task" not in (facts := key.read(record.body)):
+            elif await idempotency.may_take_over(store, facts := key.read(record.body), call):
+                task = await self._create(call, key, replacing=record.revision)
+            elif "task" not in facts:
                 return record
             elif (task := await self._repository.load(facts["task"])) is None:
                 raise Problem.of("gone", "The task that this Idempotency-Key started has been erased.")
         return task, await self._repository.view(task)
 
-    async def _create(self, call: Call, key: idempotency.Key | None) -> Task | None:
+    async def _create(
+        self, call: Call, key: idempotency.Key | None, replacing: int | None = None
+    ) -> Task | None:
         """None if another call took the key first, or its caller has just been erased."""
         skill, now = call.target, self._repository.store.clock()
         assert skill is not None
@@ -120,7 +124,7 @@ class Submissions:
         lifecycle.enqueue(change)
         if key is not None:
             expires = now + idempotency.retention_for(call, self._policy.idempotency_retention)
-            change.others.append(Write(key.stored(key.record(task=task.id), expires), None))
+            change.others.append(Write(key.stored(key.record(task=task.id), expires), replacing))
         change.others += await unless_parent_erased(self._repository.store, call, task.owner)
         if call.amend is not None:
             await call.amend(change)

@@ -14,7 +14,7 @@ from pydantic import AfterValidator, BaseModel
 
 from agentserve import Context, Principal, Problem, SyncContext, skill
 from agentserve.storage.contract import StoreError, StoreFull
-from agentserve.tasks import lifecycle
+from agentserve.tasks import idempotency, lifecycle
 from agentserve.tasks.record import Task
 from tests.support.waiting import until
 
@@ -312,6 +312,39 @@ async def test_a_key_is_held_until_a_cancelled_thread_returns(node, idempotent):
     await until(lambda: not one.dispatcher.in_flight)
     repeat = await one.send("charge", key)
     assert repeat == 2 if idempotent else repeat["code"] == "interrupted"
+
+
+@pytest.mark.parametrize("as_task", [False, True])
+@pytest.mark.parametrize("idempotent", [False, True])
+async def test_a_repeat_that_meets_the_end_of_a_dead_holders_lease(node, monkeypatch, idempotent, as_task):
+    runs = []
+
+    @skill(idempotent=idempotent)
+    async def charge() -> int:
+        runs.append(1)
+        if len(runs) == 1:
+            await asyncio.Event().wait()
+        return len(runs)
+
+    one, key = await node(charge), {"idempotency-key": "k"}
+    first = asyncio.create_task(one.send("charge", key))
+    await until(lambda: runs)
+    holder, held = one.call, iter([True])
+
+    async def held_at_first(*_):
+        return next(held, False)
+
+    monkeypatch.setattr(idempotency, "_is_held", held_at_first)
+    repeat = key | {"prefer": "respond-async"} if as_task else key
+    assert (await one.send("charge", repeat))["code"] == "conflict"
+    answer = await one.send("charge", repeat)
+    if not idempotent:
+        assert answer["code"] == "interrupted"
+    else:
+        assert ((await one.settled(answer["id"]))["result"] if as_task else answer) == 2
+        assert await one.send("charge", repeat) and len(runs) == 2
+    holder.cancel()
+    await first
 
 
 async def test_a_key_is_free_after_bad_input_and_after_its_time(node):
