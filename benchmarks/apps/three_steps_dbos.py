@@ -1,21 +1,9 @@
-"""`three_steps` as a queued DBOS workflow. Without a key it does not call Conductor, and it has no admin server."""
-
-import contextlib
-import os
-from collections.abc import AsyncIterator
+"""`three_steps` as a queued DBOS workflow."""
 
 from dbos import DBOS
-from fastapi import FastAPI
 from pydantic import BaseModel
 
-DBOS(
-    config={
-        "name": "bench",
-        "system_database_url": os.environ["BENCH_DATABASE"],
-        "enable_otlp": False,
-        "log_level": "WARNING",
-    }
-)
+from benchmarks.apps.on_dbos import QUEUE, app
 
 
 @DBOS.step()
@@ -30,24 +18,13 @@ async def count(number: int) -> int:
     return number
 
 
-@contextlib.asynccontextmanager
-async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-    DBOS.launch()
-    await DBOS.register_queue_async("bench")
-    yield
-    DBOS.destroy()
-
-
-app = FastAPI(lifespan=lifespan)
-
-
 class Parameters(BaseModel):
     number: int
 
 
 @app.post("/bench/count", status_code=202)
 async def submit(parameters: Parameters) -> dict[str, str]:
-    return {"id": (await DBOS.enqueue_workflow_async("bench", count, parameters.number)).workflow_id}
+    return {"id": (await DBOS.enqueue_workflow_async(QUEUE, count, parameters.number)).workflow_id}
 
 
 @app.get("/tasks/{id}")
