@@ -37,7 +37,11 @@ class Reply:
 
     def add(self, chunk: bytes) -> Piece:
         """Raises ValueError for a chunk that is neither text nor a part."""
-        return self._add(_piece_of(from_json(chunk)))
+        value, last = from_json(chunk), self._last
+        if type(value) is str and last[0] == "text":  # as most are
+            self._texts[last].append(value)
+            return {"type": "text", "id": last[1], "text": value}
+        return self._add(_piece_of(value))
 
     def finish(self, result: bytes) -> list[Piece]:
         """What the skill's result adds. Its text does not count if text was streamed, since it repeats that."""

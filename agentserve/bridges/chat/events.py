@@ -40,7 +40,7 @@ class TextStart:
     id: str
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # one for each token, and a frozen one takes three times as long to make
 class TextDelta:
     kind: str
     id: str

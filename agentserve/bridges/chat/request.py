@@ -126,10 +126,18 @@ class ChatRequest(Caller):
 
         async def send(event: ChatEvent) -> None:
             nonlocal failure
-            if isinstance(event, events.Failed) and not response.begun:
+            if response.begun:
+                data = b"".join(encode(event))
+            elif isinstance(event, events.Failed):
                 failure = event.problem
+                return
             else:
-                await response.add(b"".join(encode(event)), isinstance(event, events.Begun) and not eager)
+                data = response.first(b"".join(encode(event)), isinstance(event, events.Begun) and not eager)
+            if data and not response.put_nowait(data):
+                try:
+                    await response.put(data)
+                except Problem:  # the reader has stalled
+                    self.leave()
 
         try:
             await self.follow(turn, send, stop_if_gone)
@@ -159,14 +167,11 @@ class _Response(StreamedResponse):
         self._held = b""
         self._lost = request.leave  # type: ignore[method-assign]
 
-    async def add(self, data: bytes, hold: bool) -> None:
-        self._held += data
-        if self._held and (self.begun or not hold):
-            data, self._held = self._held, b""
-            try:
-                await self.put(data)
-            except Problem:  # the reader has stalled
-                self._lost()
+    def first(self, data: bytes, hold: bool) -> bytes:
+        """What the response is to begin with, which is nothing while it is held."""
+        data = self._held + data
+        self._held = data if hold else b""
+        return b"" if hold else data
 
     def _is_due(self) -> bool:
         """What is held goes out in place of the first heartbeat."""

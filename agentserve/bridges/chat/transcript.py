@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -46,16 +45,20 @@ class Transcript:
 
     def take(self) -> list[ChatEvent]:
         """The events since the last time."""
-        taken = [*filter(None, [self._begun]), *self._pending]
-        self._shown |= any(isinstance(event, events.TextStart | events.WholePart) for event in taken)
+        taken = self._pending if self._begun is None else [self._begun, *self._pending]
+        if not self._shown:
+            self._shown = any(isinstance(event, events.TextStart | events.WholePart) for event in taken)
         self._begun, self._pending, self._shown_open = None, [], self._open
         return taken
 
     def add(self, event: Event, usage: events.Usage = None, open_question: str | None = None) -> None:
         """`usage` and the id of the `open_question` are the task's, as of this event or later."""
         if event.kind == "chunk":
-            with contextlib.suppress(ValueError):  # from a version in which the skill was no chat
-                self._add_piece(self._reply.add(event.data))
+            try:
+                piece = self._reply.add(event.data)
+            except ValueError:  # from a version in which the skill was no chat
+                return
+            self._add_piece(piece)
         elif event.kind == "restarted":
             self._restart()
         elif event.kind == "ask":
@@ -87,7 +90,7 @@ class Transcript:
                 self._close()
                 self._open = key
                 self._pending.append(events.TextStart(*key))
-            self._pending.append(events.TextDelta(*key, piece["text"]))
+            self._pending.append(events.TextDelta(key[0], key[1], piece["text"]))
 
     def _close(self) -> None:
         if self._open is not None:

@@ -47,7 +47,8 @@ class DirectTurn(Turn):
 
         async def emit(event: Event) -> None:
             transcript.add(event, call.usage)
-            self._caller.headers |= call.reply_meta
+            if call.reply_meta:
+                self._caller.headers |= call.reply_meta
             for each in transcript.take():
                 await send(each)
 

@@ -19,7 +19,7 @@ class Outbox(Generic[T]):
         self._items: list[T] = []
         self._size = 0
         self._waiting = 0
-        self._filled = asyncio.Event()
+        self._filled: asyncio.Future[None] | None = None  # what the writer waits for
         self._room = asyncio.Event()
         self._turn = asyncio.Lock()
 
@@ -34,31 +34,45 @@ class Outbox(Generic[T]):
                         await self._room.wait()
             finally:
                 self._waiting -= 1
+        self._add(item, size)
+
+    def put_nowait(self, item: T, size: int) -> bool:
+        """False, with nothing queued, if `put` would wait."""
+        if self._size >= _HIGH_WATER or self._waiting:
+            return False
+        self._add(item, size)
+        return True
+
+    def _add(self, item: T, size: int) -> None:
         if not self.closed:
             if not self._items:
-                self._filled.set()
+                self._wake_writer()
             self._items.append(item)
             self._size += size
 
+    def _wake_writer(self) -> None:
+        if self._filled is not None and not self._filled.done():
+            self._filled.set_result(None)
+
     def offer(self, item: T) -> None:
         """Queue something that only matters on a silent line, such as a heartbeat."""
-        if not self._items and not self.closed:
-            self._items.append(item)
-            self._filled.set()
+        if not self._items:
+            self._add(item, 0)
 
     def close(self) -> None:
         """What is queued is still written."""
         self.closed = True
-        self._filled.set()
+        self._wake_writer()
         self._room.set()
 
     async def take(self) -> list[T]:
         """Everything queued, once there is something. Empty when closed and drained."""
         while not self._items and not self.closed:
-            self._filled.clear()
-            await self._filled.wait()
+            self._filled = asyncio.get_running_loop().create_future()
+            await self._filled
         items, self._items, self._size = self._items, [], 0
-        self._room.set()
+        if self._waiting:
+            self._room.set()
         return items
 
     async def pump(self, write: Callable[[list[T]], Awaitable[None]]) -> None:

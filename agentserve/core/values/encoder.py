@@ -52,6 +52,9 @@ class ValueEncoder:
         self._strict = None if exact is None else True
         self._check = instance_check(self._sent)
         self._serialize = output_serializer(with_checked_returns(self._sent)).to_json
+        first = self._declared["choices"][0] if self._declared["type"] == "union" else self._declared
+        if first == {"type": "str"}:
+            self.write = self._write_text  # type: ignore[method-assign]
 
     def write(self, value: Any) -> bytes:
         """Raises ValueError, with the path, type and remedy, for a value that cannot be sent faithfully."""
@@ -81,6 +84,10 @@ class ValueEncoder:
         finally:
             if drained:
                 drained.pop(get_ident(), None)
+
+    def _write_text(self, value: Any) -> bytes:
+        """Where any string will do, as for a model's tokens, there is nothing to check in one."""
+        return jsontext.dumps(value) if type(value) is str else ValueEncoder.write(self, value)
 
     def _coerced(self, value: Any, error: ValidationError) -> Any:
         if self._strict:

@@ -53,12 +53,19 @@ class StreamedResponse:
         self._quiet = False
         return (self._outbox if self._writer else self._begin()).put(data, len(data))
 
+    def put_nowait(self, data: bytes) -> bool:
+        """False, with nothing written, while the reader is behind."""
+        self._quiet = False
+        return (self._outbox if self._writer else self._begin()).put_nowait(data, len(data))
+
     async def send(self, document: object, name: str = "") -> None:
         """JSON as a server-sent event."""
         await self.put(server_sent_event(jsontext.dumps(document), name))
 
     async def put(self, data: bytes) -> None:
         """A reader that stalls is dropped, without the stream's proper end, and that is raised."""
+        if self.put_nowait(data):
+            return
         try:
             async with asyncio.timeout(self._limits.stall_timeout):
                 await self.write(data)

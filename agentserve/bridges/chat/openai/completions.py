@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import secrets
 import time
-from collections.abc import Iterator
 from typing import Any
 
-from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.chat import ChatCompletion
 from pydantic import BaseModel
 
 from agentserve.bridges.chat import events
@@ -26,6 +25,8 @@ from agentserve.transports.http.streams import server_sent_event
 Json = dict[str, Any]
 
 _TEXTS = {"text": "content", "reasoning": "reasoning_content"}
+_CHOICE = server_sent_event(b'%b,"choices":[{"index":0,"delta":%b,"finish_reason":%b}]}')
+_USAGE = server_sent_event(b'%b,"choices":[],"usage":%b}')
 
 
 class _StreamOptions(BaseModel):
@@ -62,15 +63,15 @@ class _Deltas:
     def __init__(self) -> None:
         self._calls: dict[str, Piece] = {}
         self._counts: dict[str, int] = {}
-        self._last: dict[str, tuple[str, str]] = {}  # by kind, the id and the text of the latest piece
+        self._last: dict[str, events.TextDelta] = {}  # by kind
 
     def of(self, event: ChatEvent) -> Json | None:
+        if isinstance(event, events.TextDelta):
+            last, text = self._last.get(event.kind, event), event.text
+            self._last[event.kind] = event
+            runs_on = event.id != last.id and not (last.text[-1].isspace() or text[0].isspace())
+            return {_TEXTS[event.kind]: f"\n\n{text}" if runs_on else text}
         match event:
-            case events.TextDelta(kind, id, text):
-                last_id, last_text = self._last.get(kind, (id, ""))
-                self._last[kind] = id, text
-                runs_on = id != last_id and not (last_text[-1].isspace() or text[0].isspace())
-                return {_TEXTS[kind]: f"\n\n{text}" if runs_on else text}
             case events.WholePart({"type": "tool-call"} as call):
                 self._calls[call["id"]] = call
             case events.WholePart({"type": "tool-result"} as result):
@@ -95,32 +96,33 @@ class _Deltas:
 
 
 class _Chunks:
+    """Each is a `ChatCompletionChunk`. What they have in common is written once."""
+
     def __init__(self, model: str, with_usage: bool) -> None:
-        self._head: Json = _head(model) | {"object": "chat.completion.chunk"}
+        self._head = jsontext.dumps(_head(model) | {"object": "chat.completion.chunk"}).removesuffix(b"}")
         self._with_usage = with_usage
         self._deltas = _Deltas()
 
-    def encode(self, event: ChatEvent) -> Iterator[bytes]:
+    def encode(self, event: ChatEvent) -> list[bytes]:
+        if delta := self._deltas.of(event):
+            return [self._choice(delta)]
         match event:
             case events.Begun():
-                yield self._choice({"role": "assistant", "content": ""})
+                return [self._choice({"role": "assistant", "content": ""})]
             case events.Finished(usage):
-                yield self._choice({}, "stop")
-                if self._with_usage:
-                    yield self._chunk(choices=[], usage=_usage(usage))
-                yield server_sent_event(b"[DONE]")
+                counted = [self._usage(usage)] if self._with_usage else []
+                return [self._choice({}, b'"stop"'), *counted, server_sent_event(b"[DONE]")]
             case events.Failed(problem):
-                yield self._error(problem)
+                return [self._error(problem)]
             case events.Stopped():
-                yield self._error(_stopped())
-            case _ if delta := self._deltas.of(event):
-                yield self._choice(delta)
+                return [self._error(_stopped())]
+        return []
 
-    def _choice(self, delta: Json, finish_reason: str | None = None) -> bytes:
-        return self._chunk(choices=[{"index": 0, "delta": delta, "finish_reason": finish_reason}])
+    def _choice(self, delta: Json, finish_reason: bytes = b"null") -> bytes:
+        return _CHOICE % (self._head, jsontext.dumps(delta), finish_reason)
 
-    def _chunk(self, **members: Any) -> bytes:
-        return server_sent_event(encode(ChatCompletionChunk(**self._head, **members)))
+    def _usage(self, usage: events.Usage) -> bytes:
+        return _USAGE % (self._head, jsontext.dumps(_usage(usage)))
 
     def _error(self, problem: Problem) -> bytes:
         return server_sent_event(jsontext.dumps({"error": error_of(problem)}))
