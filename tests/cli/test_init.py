@@ -1,4 +1,4 @@
-"""`agentserve init`. tests/server/test_packaging.py installs such a project, and tests/deploy builds its image."""
+"""`agentserve init`. tests/docs/test_tutorial.py installs such a project, and tests/deploy builds its image."""
 
 import os
 import re

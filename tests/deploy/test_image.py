@@ -1,7 +1,10 @@
 """The Dockerfiles, built and run by buildah, which needs root but no Docker engine and no image registry."""
 
+import contextlib
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import tomllib
@@ -11,6 +14,7 @@ import httpx2
 import psutil
 import pytest
 
+from tests.support import manual, tutorial
 from tests.support.processes import COMMAND, FREE_PORTS, ROOT, ServerProcess
 
 TRUST = Path("/etc/ssl/certs/ca-certificates.crt")
@@ -54,15 +58,35 @@ def buildah(tmp_path):
 @pytest.mark.timeout(1800)
 def test_our_image_and_a_new_projects_answer_and_stop_cleanly(buildah, debian, tmp_path):
     """One test, so that they share a base and wheels however the tests are dealt out."""
-    project = tmp_path / "App#"  # the agent is `app` here too
+    project = tmp_path / "App#"
     subprocess.run([*COMMAND, "init", project], cwd=ROOT, umask=0o077, check=True)
+    tutorial.save_files(project)
     (wheels := tmp_path / "wheels").mkdir()
     mount = f"--volume={wheels}:/wheels"
     make_base(buildah, debian, mount)
     for name, context in {"ours": ROOT, "new": project}.items():
         flags = ["--pull-never", "--network=host", mount, "--build-arg=BASE=localhost/base"]
         buildah("build", *flags, "-t", name, context)
-        check_image(buildah, name, tmp_path / name)
+    with serving(buildah, "ours", tmp_path, "--env=AGENTSERVE_NO_TLS=true") as url:
+        assert httpx2.post(f"{url}/app/hello", json={"name": "Ada"}, trust_env=False).json() == "Hello, Ada!"
+    follow_the_tutorial(buildah, project)
+
+
+def follow_the_tutorial(buildah, project):
+    """buildah takes the variables and the mounted file of its `docker run`."""
+
+    def shell(command, **env):
+        options = {"cwd": project, "env": os.environ | env, "capture_output": True, "text": True}
+        return subprocess.run(command, shell=True, check=True, **options).stdout.strip()
+
+    starting, calling = manual.examples("tutorial.md", __file__)
+    key = shell(f"{shlex.join(COMMAND)} keys create ada", PYTHONPATH=str(ROOT))
+    shell(starting.splitlines()[0].removeprefix("$ "))
+    flags = [f"--env={variable}" for variable in re.findall(r"-e (\S+)", starting)]
+    flags += [f"--volume={project}{mount}" for mount in re.findall(r'-v "\$PWD(\S+)"', starting)]
+    command, printed = calling.removeprefix("$ ").splitlines()
+    with serving(buildah, "new", project, *flags) as url:
+        assert printed.strip(".") in shell(command.replace("http://127.0.0.1:8443", url), KEY=key)
 
 
 def make_base(buildah, debian, mount):
@@ -81,20 +105,19 @@ def make_base(buildah, debian, mount):
     buildah("commit", "--rm", base, "localhost/base")
 
 
-def check_image(buildah, name, folder):
+@contextlib.contextmanager
+def serving(buildah, name, folder, *flags):
+    """Gives the URL of a container, and then checks its health, its user and how it stops."""
     image = json.loads(buildah("inspect", "--type", "image", name))["Docker"]["config"]
     assert list(image["Volumes"]) == ["/state"]
 
     container = buildah("from", "--pull-never", name)
     # It shares this machine's network, so it is kept to loopback.
-    inside = ["run", "--network", "host", "--env", "AGENTSERVE_HOST=127.0.0.1", container, "--"]
-    arguments = [*inside, *image["Entrypoint"], *image["Cmd"], *FREE_PORTS, "--no-tls"]
-    folder.mkdir()
+    inside = ["run", "--network", "host", "--env", "AGENTSERVE_HOST=127.0.0.1", *flags, container, "--"]
+    arguments = [*inside, *image["Entrypoint"], *image["Cmd"], *FREE_PORTS]
     server = ServerProcess(arguments, folder, ENV, buildah.command)
     try:
-        server.ready()
-        reply = httpx2.post(f"{server.addresses.http}/app/hello", json={"name": "Ada"}, trust_env=False)
-        assert reply.json() == "Hello, Ada!"
+        yield server.ready().addresses.http
         assert buildah(*inside, *image["Healthcheck"]["Test"][1:]) == "ok"
         family = psutil.Process(server.process.pid).children(recursive=True)
         # buildah's own helpers carry the same arguments.

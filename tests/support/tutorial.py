@@ -1,0 +1,12 @@
+"""The project that the tutorial's reader ends up with."""
+
+import re
+
+from tests.support.processes import ROOT
+
+PAGE = (ROOT / "docs/tutorial.md").read_text()
+
+
+def save_files(folder):
+    for name, code in re.findall(r"Save this as `(\S+)`.*?^```python\n(.*?)^```", PAGE, re.M | re.S):
+        (folder / name).write_text(code)
