@@ -159,9 +159,10 @@ def test_the_tests_that_the_manual_names_exist():
     ] == []
 
 
-def test_the_readme_leads_to_every_page():
-    readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
+def test_the_contents_lead_to_every_page():
+    contents = (ROOT / "docs/index.md").read_text()
+    names = [name_of(page) for page in ROOT.glob("docs/**/*.md")]
+    assert [name for name in names if f"]({name})" not in contents] == ["index.md"]
 
 
 def test_the_architecture_names_files_that_exist():

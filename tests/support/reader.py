@@ -93,6 +93,8 @@ class Reader:
         if _SERVES.match(command):
             await self._serve(command)
             return 0, ""
+        if command == "kill %1":
+            return await asyncio.to_thread(next(iter(self._servers.values())).stop), ""
         command = self._here(command)
         if command.startswith("agentserve ") and not _NEEDS_A_SHELL.search(_QUOTED.sub("", command)):
             outcome = await self._shell(*_words(command)[1:])
