@@ -33,6 +33,13 @@ async def nested(apply: bool = False, seconds: float = 0) -> int:
     return asyncio.run(asyncio.sleep(seconds, 1))
 
 
+@agent.skill
+async def nested_among_others(apply: bool) -> int:
+    """The inner run takes the callbacks that the outer one has already counted."""
+    first, *_ = await asyncio.gather(nested(apply, 0.05), *(asyncio.sleep(0) for _ in range(50)))
+    return first
+
+
 @agent.skill(task=True)
 async def nested_task(ctx: Context) -> int:
     return await ctx.step("nested", nested, seconds=0.01)

@@ -45,7 +45,7 @@ async def test_nest_asyncio_works_on_the_standard_loop(run, stack, store_url, pa
     held = await hold_on(callers)
     for wire in callers:
         assert await wire.result("kind") == "asyncio"
-        assert await wire.result("nested", {"apply": patched == "call"}) == 1
+        assert await wire.result("nested_among_others", {"apply": patched == "call"}) == 1
         assert await wire.result("loop_of_its_own") == 1
         task = (await wire.call("nested_task"))["data"]["id"]
         assert await wire.result(op="task.watch", task=task) == 1

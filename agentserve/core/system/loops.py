@@ -46,6 +46,10 @@ def run_until_done(loop: asyncio.AbstractEventLoop, future: asyncio.Future[T]) -
             if not any(frame.f_code.co_flags & inspect.CO_COROUTINE for frame in frames):
                 log.error("A callback raised %r, which does not stop the server.", error, exc_info=error)
             traceback.clear_frames(error.__traceback__)  # they would keep the task, and put off that line
+        except IndexError:
+            # Applied inside a callback, nest_asyncio runs those that the unpatched loop was about to.
+            if not hasattr(loop, "_nest_patched"):
+                raise
     return future.result()
 
 
