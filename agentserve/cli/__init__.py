@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import importlib
 import sys
 from collections.abc import Sequence
 
@@ -14,6 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Without `arguments` it is the whole program, and sees to it that the process ends."""
     if arguments is None:
         with watchdog.program():
+            _start_quickly(serving=sys.argv[1:2] == ["run"])
             return main(sys.argv[1:])
     try:
         _run_command(list(arguments))
@@ -21,6 +24,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print_users_traceback(error)
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)
+
+
+def _start_quickly(serving: bool) -> None:
+    """What imports make lasts, so searching it for garbage again and again would only delay the start."""
+    gc.set_threshold(gc.get_threshold()[0], 200)
+    if serving:
+        importlib.import_module("agentserve.cli.serving")
+        gc.freeze()  # before users' code is imported, whose garbage must still be found
 
 
 def _run_command(arguments: list[str]) -> None:

@@ -18,10 +18,13 @@ def test_defining_skills_imports_no_network_library():
 async def test_a_server_loads_no_library_of_a_feature_that_is_off(run, tmp_path):
     (tmp_path / "loaded.py").write_text(
         "import sys\nfrom agentserve import skill\n\n"
-        "@skill\ndef loaded() -> list[str]:\n    return list(sys.modules)\n"
+        "@skill\ndef loaded() -> list[str]:\n    return list(sys.modules)\n\n"
+        "@skill\ndef runner() -> str:\n    from uvicorn import run\n    return run.__module__\n"
     )
     server = run("loaded", "--no-tls", "--no-grpc", "--mqtt", "off").ready()
     async with http_client(server) as http:
-        loaded = set((await http.post("/loaded", json={})).json())
+        loaded = set((await http.post("/loaded/loaded", json={})).json())
+        assert (await http.post("/loaded/runner", json={})).json() == "uvicorn.main"
     assert "uvicorn" in loaded
+    assert not loaded & {"click", "watchfiles"}
     assert not loaded & {"cryptography", "jwt", "grpc", "aiomqtt", "redis", "docket", "limits", "numpy"}

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping
 from agentserve.core.values import jsontext
 from agentserve.server.runtime import Runtime
 from agentserve.transports.http.app import HttpApp
-from agentserve.transports.http.listener import HttpListener
 from agentserve.transports.http.origins import LIVENESS_PATHS, READINESS_PATHS
 from agentserve.transports.http.replies import respond
 from agentserve.transports.http.requests import HttpRequest
+from agentserve.transports.http.uvicorn_import import import_uvicorn_lazily
 from agentserve.transports.sockets import bind_tcp, withheld_at
 from agentserve.transports.websocket import WebSocketEndpoint
 
@@ -23,6 +23,9 @@ def install(runtime: Runtime) -> None:
     websocket = app.websocket = WebSocketEndpoint(runtime.dispatcher)
     _add_health_routes(app, runtime.troubles)
     if runtime.listening:
+        import_uvicorn_lazily()
+        from agentserve.transports.http.listener import HttpListener
+
         tls = runtime.tls.renewing_context() if runtime.tls else None
         if runtime.shared is None:
             listening = runtime.passed.http or bind_tcp(settings.host, settings.port, "--port")
