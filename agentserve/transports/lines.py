@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from agentserve.core.calls import Event
@@ -74,15 +74,17 @@ class LineSessions:
     def __init__(self) -> None:
         self._open: set[LineSession] = set()
 
-    @contextlib.asynccontextmanager
-    async def holding(self, session: LineSession) -> AsyncIterator[LineSession]:
+    def add(self, session: LineSession) -> None:
+        """Whoever adds a session must `end` it."""
         self._open.add(session)
-        try:
-            yield session
-        finally:
+
+    async def end(self, *sessions: LineSession) -> None:
+        """Cancel their calls, and wait for those."""
+        for session in sessions:
             self._open.discard(session)
             session.abandon()
             session.connection.release_claim()
+        for session in sessions:
             await session.finish()
 
     async def flush(self) -> None:

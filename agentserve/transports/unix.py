@@ -137,7 +137,8 @@ class UnixListener(Service):
         caller = self._callers[task] = _Caller(self._dispatcher, writer)
         try:
             with contextlib.suppress(OSError, Problem, asyncio.CancelledError):
-                async with self._sessions.holding(caller.session) as session:
+                self._sessions.add(session := caller.session)
+                try:
                     while data := await reader.read(_READ_SIZE):
                         await session.feed(data)
                         if session.pending > UNCOUNTED:
@@ -146,6 +147,8 @@ class UnixListener(Service):
                         await session.feed(b"\n")
                         session.connection.end_of_frames()
                         await session.finish()
+                finally:
+                    await self._sessions.end(session)
                 writer.close()
                 await writer.wait_closed()
         finally:

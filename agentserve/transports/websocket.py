@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -63,7 +62,8 @@ class WebSocketEndpoint:
 
         if request.link is not None:
             request.link.on_lost = abandon  # reading may be paused
-        async with self.sessions.holding(session), contextlib.AsyncExitStack() as stack:
+        self.sessions.add(session)
+        try:
             while (message := await request.receive())["type"] == "websocket.receive":
                 if CLAIM in message:
                     session.connection.claim = message[CLAIM]
@@ -77,19 +77,23 @@ class WebSocketEndpoint:
                 del message  # an idle connection must not keep its last one
                 if rpc is None and self.json_rpc and (b'"jsonrpc"' in data or b'"capability"' in data):
                     rpc = self.json_rpc(self._dispatcher, write, "websocket", prepare=prepare, **options)
-                    await stack.enter_async_context(self.sessions.holding(rpc))
+                    self.sessions.add(rpc)
                 if rpc is None or not await rpc.take(data):
                     data = data if data.endswith(b"\n") else data + b"\n"
                     await session.feed(data)
                 del data
                 if session.connection.claim is not None:
                     session.connection.release_claim()
+        finally:
+            await self.sessions.end(*filter(None, (session, rpc)))
 
 
 def _negotiate(headers: dict[str, str]) -> tuple[str | None, dict[str, str]]:
     """The subprotocol to answer with, which is never the token, and the calls' default meta."""
+    if "sec-websocket-protocol" not in headers:
+        return None, headers
     meta = dict(headers)
-    offered = [name.strip() for name in meta.pop("sec-websocket-protocol", "").split(",")]
+    offered = [name.strip() for name in meta.pop("sec-websocket-protocol").split(",")]
     tokens = [
         name.removeprefix(BEARER_SUBPROTOCOL) for name in offered if name.startswith(BEARER_SUBPROTOCOL)
     ]

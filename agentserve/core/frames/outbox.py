@@ -6,6 +6,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
+from agentserve.core.system.background import wake
+
 T = TypeVar("T")
 
 _HIGH_WATER = 64 * 1024
@@ -20,7 +22,7 @@ class Outbox(Generic[T]):
         self._size = 0
         self._waiting = 0
         self._filled: asyncio.Future[None] | None = None  # what the writer waits for
-        self._room = asyncio.Event()
+        self._room: asyncio.Future[None] | None = None  # what the producer whose turn it is waits for
         self._turn = asyncio.Lock()
 
     async def put(self, item: T, size: int) -> None:
@@ -30,8 +32,8 @@ class Outbox(Generic[T]):
             try:
                 async with self._turn:
                     while self._size >= _HIGH_WATER and not self.closed:
-                        self._room.clear()
-                        await self._room.wait()
+                        self._room = asyncio.get_running_loop().create_future()
+                        await self._room
             finally:
                 self._waiting -= 1
         self._add(item, size)
@@ -46,13 +48,9 @@ class Outbox(Generic[T]):
     def _add(self, item: T, size: int) -> None:
         if not self.closed:
             if not self._items:
-                self._wake_writer()
+                wake(self._filled)
             self._items.append(item)
             self._size += size
-
-    def _wake_writer(self) -> None:
-        if self._filled is not None and not self._filled.done():
-            self._filled.set_result(None)
 
     def offer(self, item: T) -> None:
         """Queue something that only matters on a silent line, such as a heartbeat."""
@@ -62,8 +60,8 @@ class Outbox(Generic[T]):
     def close(self) -> None:
         """What is queued is still written."""
         self.closed = True
-        self._wake_writer()
-        self._room.set()
+        wake(self._filled)
+        wake(self._room)
 
     async def take(self) -> list[T]:
         """Everything queued, once there is something. Empty when closed and drained."""
@@ -72,7 +70,7 @@ class Outbox(Generic[T]):
             await self._filled
         items, self._items, self._size = self._items, [], 0
         if self._waiting:
-            self._room.set()
+            wake(self._room)
         return items
 
     async def pump(self, write: Callable[[list[T]], Awaitable[None]]) -> None:

@@ -84,6 +84,12 @@ class BuiltOnThread(Generic[T]):
         return await asyncio.shield(building)
 
 
+def wake(waiter: asyncio.Future[None] | None) -> None:
+    """For a single waiter, a future is lighter than an `asyncio.Event`, which takes nearly 1 kB."""
+    if waiter is not None and not waiter.done():
+        waiter.set_result(None)
+
+
 async def cancel_and_wait(tasks: Collection[asyncio.Task[Any]]) -> None:
     """What they raise is dropped."""
     for task in tasks:

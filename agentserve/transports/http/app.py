@@ -204,6 +204,7 @@ class HttpApp:
             escaped = escaped_path(path, scope.get("raw_path")) if path.startswith("/-/") else path
             inner = {
                 **scope,
+                _REQUEST: request,
                 _ESCAPED: escaped != path,
                 "path": escaped.rstrip("/") or "/",
                 "root_path": "",
@@ -211,7 +212,7 @@ class HttpApp:
                 "path_params": {},
             }
             router = self._routers.get(path[1:].partition("/")[0]) or self._routers["{"]
-            await router({**inner, _REQUEST: request}, request.receive, request.send)
+            await router(inner, request.receive, request.send)
         except Problem as problem:
             await self._refuse(request, problem)
         except HTTPException as error:

@@ -18,6 +18,7 @@ from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.memory import SMALL, Claim
 from agentserve.core.principals import Peer
 from agentserve.core.problems import Problem
+from agentserve.core.system.background import wake
 from agentserve.core.values import jsontext
 from agentserve.transports.http.message_limit import MessageLimit
 from agentserve.transports.http.requests import (
@@ -140,6 +141,7 @@ class HttpProtocol(HttpToolsProtocol):
         except httptools.HttpParserUpgrade as upgrade:
             if not self._declined:
                 self.handle_websocket_upgrade()
+                del self.parser  # it refers to this protocol, which can now be freed
                 if self.transport.is_closing():  # websockets has answered a faulty handshake itself
                     self._record(Problem.of("malformed", "The WebSocket handshake is not valid."))
             elif self.parser.get_method() == b"CONNECT":
@@ -223,6 +225,35 @@ def _too_long(part: str) -> Problem:
     return Problem(431, f"The request's {part} is larger than {_LONGEST_HEAD} bytes.", code="too-large")
 
 
+class _Inbox:
+    """A WebSocket's messages, for its one reader. An `asyncio.Queue` takes 4 kB even when it is empty."""
+
+    __slots__ = ("_arrival", "_newer", "_older")
+
+    def __init__(self) -> None:
+        self._newer: list[Any] = []
+        self._older: list[Any] = []  # in reverse
+        self._arrival: asyncio.Future[None] | None = None
+
+    def empty(self) -> bool:
+        return not (self._older or self._newer)
+
+    def put_nowait(self, message: Any) -> None:
+        self._newer.append(message)
+        wake(self._arrival)
+
+    def get_nowait(self) -> Any:
+        if not self._older:
+            self._older, self._newer = self._newer[::-1], []
+        return self._older.pop()
+
+    async def get(self) -> Any:
+        if self.empty():
+            self._arrival = asyncio.get_running_loop().create_future()
+            await self._arrival
+        return self.get_nowait()
+
+
 class WebSocketProtocol(WebSocketsSansIOProtocol):
     """uvicorn closes the connection on an oversized message. This skips it, and the other calls go on."""
 
@@ -234,6 +265,18 @@ class WebSocketProtocol(WebSocketsSansIOProtocol):
         super().__init__(*args, **kwargs)
         self.link: ConnectionInfo = self.app_state[CONNECTION_INFO]
         self._limit = MessageLimit(self.config.ws_max_size)
+        self.queue = _Inbox()  # type: ignore[assignment]
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self.link.leave_http(transport)
+
+    def start_keepalive(self) -> None:
+        """The handshake is over, and so its headers are of no more use."""
+        super().start_keepalive()
+        self.request.headers.clear()  # the parser keeps the request
+        self.scope["headers"].clear()  # type: ignore[attr-defined]
+        del self.request, self.response
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)

@@ -60,11 +60,19 @@ class ConnectionInfo:
         self.on_lost: Callable[[], None] | None = None
         self.whole_request = False  # the body has arrived, so reading it needs no timer
 
+    def leave_http(self, flow: Flow) -> None:
+        """Let go of the HTTP protocol, so that it is freed."""
+        self.flow, self.cut, self.send_result = flow, None, _send_nothing
+
     def lose(self) -> None:
-        self.lost, self.cut = True, None
-        self.send_result = lambda scope, body: False  # and no cycle keeps the protocol alive
+        self.lost = True
+        self.leave_http(self.flow)
         if self.on_lost is not None:
             self.on_lost()
+
+
+def _send_nothing(scope: object, body: bytes) -> bool:
+    return False
 
 
 class HttpRequest:

@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import json
 import re
+import weakref
 from urllib.parse import urlsplit
 
 import pytest
+from websockets.frames import Frame, Opcode
 
 from agentserve.transports.http import protocols, requests
+from tests.support.waiting import until
 
 
 @pytest.fixture
@@ -106,3 +109,23 @@ async def test_a_trailer_is_not_taken_for_a_header(dial):
     head = b"POST /sample/facts HTTP/1.1\r\nhost: localhost\r\ntransfer-encoding: chunked\r\n\r\n"
     reply = await dial(head + b"2\r\n{}\r\n0\r\nbaggage: late=1\r\n\r\n")
     assert reply.endswith(b'"baggage":{}')
+
+
+async def test_a_websocket_frees_its_http_protocol_and_reads_a_burst_in_order(serve, sample, stack):
+    server = await serve(sample, no_tls=True)
+    reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(server.addresses.http).port)
+    stack.callback(writer.close)
+    connections = server.runtime.services["http"]._state.connections
+    await until(lambda: connections)
+    before_upgrade = weakref.ref(*connections)
+    writer.write(
+        b"GET /sample/add HTTP/1.1\r\nhost: localhost\r\nconnection: upgrade\r\nupgrade: websocket\r\n"
+        b"sec-websocket-version: 13\r\nsec-websocket-key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
+    )
+    assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 101")
+    assert before_upgrade() is None
+
+    calls = (b'{"id":%d,"params":{"a":%d,"b":1}}' % (n, n) for n in range(50))
+    writer.write(b"".join(Frame(Opcode.TEXT, call).serialize(mask=True) for call in calls))
+    replies = await reader.readuntil(b'"data":50}')
+    assert list(map(int, re.findall(rb'"data":(\d+)', replies))) == list(range(1, 51))
