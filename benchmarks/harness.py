@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import psutil
@@ -95,8 +96,14 @@ class Bench:
     seconds: float
     python: str = sys.executable
 
-    async def start(self, *arguments: object, port: int, env: Mapping[str, str] | None = None) -> Process:
-        """Runs Python with `arguments`, and returns once it listens on `port`."""
+    def within(self, environment: str) -> Bench:
+        """Starts its servers in that virtual environment, which `scripts/benchmark` makes."""
+        return replace(self, python=str(ROOT / environment / "bin/python"))
+
+    async def start(
+        self, *arguments: object, port: int, env: Mapping[str, str] | None = None, stop: int = signal.SIGTERM
+    ) -> Process:
+        """Runs Python with `arguments`, and returns once it listens on `port`. The signal `stop` ends it."""
         log = self.folder / f"{port}.log"
         with log.open("w") as output:
             child = subprocess.Popen(
@@ -107,7 +114,7 @@ class Bench:
                 stderr=output,
             )
         self.stack.callback(child.wait)
-        self.stack.callback(child.terminate)
+        self.stack.callback(child.send_signal, stop)
         deadline = time.monotonic() + 120
         while not _listens(port) or ("agentserve" in arguments and "Try it" not in log.read_text()):
             if child.poll() is not None or time.monotonic() > deadline:

@@ -7,21 +7,29 @@ from pathlib import Path
 
 from benchmarks.harness import Row
 
-HEADER = "| Path | agentserve | Compared with | Ratio | Target | p50 / p99 ms |\n|---|--:|---|--:|---|--:|"
+HEADER = "| Path | agentserve | Compared with | Ratio | p50 / p99 ms |\n|---|--:|---|--:|--:|"
 
 
 def table_row(row: Row) -> str:
-    target = ""
-    if row.met is not None:
-        bound = f"≤ {row.at_most:g}" if row.at_most is not None else f"≥ {row.at_least:g}"
-        target = f"{bound}, {'met' if row.met else '**missed**'}"
     latency = f"{row.figures.p50:.2f} / {row.figures.p99:.2f}" if row.figures else ""
     cells = [row.path, f"{_number(row.ours)} {row.unit}", f"{row.peer_name}: {_number(row.peer)}"]
-    return "| " + " | ".join([*cells, f"{row.ratio:.2f}", target, latency]) + " |"
+    return "| " + " | ".join([*cells, f"{row.ratio:.2f}", latency]) + " |"
+
+
+def verdict(row: Row) -> str:
+    """For the terminal alone: the docs state figures."""
+    if row.met is None:
+        return ""
+    bound = f"≤ {row.at_most:.3g}" if row.at_most is not None else f"≥ {row.at_least:g}"
+    return f" {bound}, {'met' if row.met else 'MISSED'}"
+
+
+def write(rows: Sequence[Row], path: Path) -> None:
+    path.write_text("\n".join([HEADER, *map(table_row, rows), ""]))
 
 
 def draw(rows: Sequence[Row], path: Path) -> None:
-    """Each cost that has a target, as a share of the peer's."""
+    """The main costs, each as a share of the peer's."""
     import matplotlib
 
     matplotlib.use("agg")
@@ -31,16 +39,10 @@ def draw(rows: Sequence[Row], path: Path) -> None:
     labels = [f"{row.path.replace('`', '')}: {row.ratio:.2f} of {row.peer_name}" for row in costs]
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "agentserve", "font.size": 9}
     figure, axes = pyplot.subplots(figsize=(10, 1 + 0.3 * len(costs)), layout="constrained")
-    axes.barh(
-        labels, [row.ratio for row in costs], color=["#2b6cb0" if row.met else "#c53030" for row in costs]
-    )
-    axes.scatter(
-        [row.at_most for row in costs], labels, marker="|", color="black", s=160, label="target", zorder=3
-    )
+    axes.barh(labels, [row.ratio for row in costs], color="#2b6cb0")
     axes.axvline(1, color="grey", linewidth=0.8, linestyle="--")
     axes.set_xlabel("Cost as a share of the peer's; less is better")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 

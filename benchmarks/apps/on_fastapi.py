@@ -7,7 +7,7 @@ from pathlib import Path
 from time import time
 from typing import Annotated, Any
 
-from fastapi import Depends, FastAPI, Header, HTTPException
+from fastapi import Depends, FastAPI, Header, HTTPException, WebSocket
 from fastapi.sse import EventSourceResponse
 from joserfc import jwt
 from joserfc.jwk import KeySet
@@ -57,6 +57,13 @@ async def words(body: Count) -> AsyncIterable[str]:
 async def slow_words() -> AsyncIterable[str]:
     yield "word"
     await asyncio.sleep(0.05)
+
+
+@app.websocket("/ws")
+async def echo(socket: WebSocket) -> None:
+    await socket.accept()
+    async for text in socket.iter_text():
+        await socket.send_text(text)
 
 
 @lru_cache

@@ -1,8 +1,9 @@
-"""HTTP calls and streams, beside FastAPI and bare ASGI."""
+"""HTTP calls and streams, beside FastAPI, Litestar, Robyn and bare ASGI."""
 
 from __future__ import annotations
 
 import json
+import signal
 import ssl
 import statistics
 import time
@@ -14,7 +15,7 @@ from joserfc.jwk import ECKey, KeySet
 from benchmarks import drivers
 from benchmarks.apps.work import AUDIENCE, ISSUER, order
 from benchmarks.drivers import PAIR, HttpConnection
-from benchmarks.harness import Bench, Process, Row, expect
+from benchmarks.harness import Bench, Process, Row, expect, free_port
 
 FASTAPI = "benchmarks.apps.on_fastapi:app"
 CHUNKS = 2000
@@ -24,30 +25,39 @@ async def measure(bench: Bench) -> AsyncIterator[Row]:
     env, bearer = _credentials(bench)
     ours, fastapi = await bench.ours("--no-tls", env=env), await bench.uvicorn(FASTAPI, env=env)
     bare = await bench.uvicorn("benchmarks.apps.on_asgi:app", "--lifespan", "off")
+    litestar = await bench.uvicorn("benchmarks.apps.on_litestar:app")
+    port = free_port()
+    robyn = await bench.within(".venv-robyn").start(
+        "-m", "benchmarks.apps.on_robyn", port, "--log-level", "ERROR", port=port, stop=signal.SIGKILL
+    )  # it outlives SIGTERM
 
-    lanes = [await drivers.http(bench, server, "/bench/add", PAIR, b"3") for server in (ours, fastapi, bare)]
-    own, peer, floor = await bench.compare(*lanes)
-    yield Row.of_cpu("HTTP `add(a, b)`", own, "FastAPI", peer, 0.5)
+    servers = (ours, fastapi, litestar, robyn, bare)
+    own, *peers, floor = await bench.compare(
+        *[await drivers.http(bench, server, "/bench/add", PAIR, b"3") for server in servers]
+    )
+    for name, peer, at_most in zip(("FastAPI", "Litestar", "Robyn"), peers, (0.3, 0.45, 0.55), strict=True):
+        yield Row.of_cpu("HTTP `add(a, b)`", own, name, peer, at_most)
     yield Row.of_cpu("HTTP `add(a, b)`, against the floor", own, "bare ASGI", floor)
 
     model = order()
-    for path, skill, body, reply, headers in [
-        ("HTTP, a skill that awaits", "add_later", PAIR, b"3", None),
+    for path, skill, body, reply, headers, at_most in [
+        ("HTTP, a skill that awaits", "add_later", PAIR, b"3", None, 0.65),
         (
             "HTTP, a 10 kB model in and out",
             "forward",
             {"order": model.model_dump()},
             model.model_dump_json().encode(),
             None,
+            0.6,
         ),
-        ("HTTP, with a cached JWT", "add_guarded", PAIR, b"3", bearer),
+        ("HTTP, with a cached JWT", "add_guarded", PAIR, b"3", bearer, 0.65),
     ]:
         lanes = [
             await drivers.http(bench, server, f"/bench/{skill}", body, reply, headers)
             for server in (ours, fastapi)
         ]
         own, peer = await bench.compare(*lanes)
-        yield Row.of_cpu(path, own, "FastAPI", peer, 0.65)
+        yield Row.of_cpu(path, own, "FastAPI", peer, at_most)
 
     yield await _with_tls(bench)
     async for row in _streams(bench, ours, fastapi):

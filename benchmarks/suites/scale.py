@@ -11,11 +11,13 @@ from benchmarks import drivers
 from benchmarks.apps.work import order
 from benchmarks.drivers import PAIR
 from benchmarks.harness import Bench, Process, Row, expect
+from benchmarks.suites.http import FASTAPI
 
 # Ten times the size may cost ten times as much, and the measurement is good to about a tenth.
 LINEAR = 11
 # A call should not pay for what it does not use.
 FLAT = 1.25
+WEBSOCKET_KB = 20
 HANDSHAKE = (
     b"GET /ws HTTP/1.1\r\nhost: 127.0.0.1\r\nconnection: upgrade\r\nupgrade: websocket\r\n"
     b"sec-websocket-version: 13\r\nsec-websocket-key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
@@ -74,11 +76,8 @@ async def _connections(bench: Bench) -> AsyncIterator[Row]:
     servers, grown, counts = [], [], (1000, 10_000)
     for count in counts:
         server = await bench.ours("--no-tls", "--stall-timeout", 600)  # these sockets answer no ping
-        before = server.megabytes()
-        for _ in range(count // 100):
-            await asyncio.gather(*(_idle_websocket(bench, server) for _ in range(100)))
         servers.append(server)
-        grown.append(server.megabytes() - before)
+        grown.append(await _growth_for_websockets(bench, server, count))
     few, many = await bench.compare(
         *[await drivers.http(bench, each, "/bench/add", PAIR, b"3") for each in servers]
     )
@@ -87,6 +86,17 @@ async def _connections(bench: Bench) -> AsyncIterator[Row]:
             raise AssertionError(f"{count} WebSockets were opened, but the server has {held} descriptors")
     yield Row("Memory for 10,000 idle WebSockets", grown[1], "1,000", grown[0], "MB", at_most=LINEAR)
     yield Row.of_cpu("A call beside 10,000 idle WebSockets", many, "1,000", few, FLAT)
+    fastapi = await bench.uvicorn(FASTAPI, "--ws", "websockets-sansio", "--ws-ping-timeout", 600)
+    own = grown[1] * 1e3 / counts[1]
+    peer = await _growth_for_websockets(bench, fastapi, 3000) * 1e3 / 3000
+    yield Row("Memory for an idle WebSocket", own, "FastAPI", peer, "kB", at_most=WEBSOCKET_KB / peer)
+
+
+async def _growth_for_websockets(bench: Bench, server: Process, count: int) -> float:
+    before = server.megabytes()
+    for _ in range(count // 100):
+        await asyncio.gather(*(_idle_websocket(bench, server) for _ in range(100)))
+    return server.megabytes() - before
 
 
 async def _idle_websocket(bench: Bench, server: Process) -> None:

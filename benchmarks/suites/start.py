@@ -16,7 +16,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 
 from benchmarks.drivers import PAIR, HttpConnection
-from benchmarks.harness import ROOT, Bench, Process, Row, expect, free_port
+from benchmarks.harness import Bench, Process, Row, expect, free_port
 
 _REVISION = "2026-07-28"
 MCP_CALL = {
@@ -50,17 +50,18 @@ async def measure(bench: Bench) -> AsyncIterator[Row]:
     for _ in range(math.ceil(bench.rounds / 4)):  # a start takes longer than a round
         samples: list[float] = []
         for first_answer, environment in ((_ours, ".venv-plain"), (_fastmcp, ".venv-fastmcp")):
-            python = str(ROOT / environment / "bin/python")
             async with AsyncExitStack() as stack:
                 began = time.perf_counter()
-                server = await first_answer(dataclasses.replace(bench, stack=stack, python=python))
+                server = await first_answer(dataclasses.replace(bench.within(environment), stack=stack))
                 samples.append((time.perf_counter() - began) * 1e3)
                 await asyncio.sleep(1)
                 samples.append(server.megabytes())
         rounds.append(samples)
     own_time, own_memory, peer_time, peer_memory = map(statistics.median, zip(*rounds, strict=True))
-    yield Row("Start to first answer, all five transports", own_time, "fastmcp", peer_time, "ms", at_most=0.7)
-    yield Row("Idle memory", own_memory, "fastmcp", peer_memory, "MB", at_most=0.9)
+    yield Row(
+        "Start to first answer, all five transports", own_time, "fastmcp", peer_time, "ms", at_most=0.39
+    )
+    yield Row("Idle memory", own_memory, "fastmcp", peer_memory, "MB", at_most=0.86)
 
 
 async def _ours(bench: Bench) -> Process:
