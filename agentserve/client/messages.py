@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple, Protocol
 
 from agentserve.core.calls import Call, Event
@@ -200,12 +197,3 @@ def header_value(name: str, text: str) -> str:
     if not text.isascii():
         raise Problem.of("malformed", f"Over HTTP, meta {quoted(name)} must be ASCII. Percent-encode it.")
     return text.strip()
-
-
-def retry_after(text: object) -> float | None:
-    """Seconds to wait, from a number or an HTTP date."""
-    with contextlib.suppress(ValueError, OverflowError):
-        return max(0.0, float(str(text)))
-    with contextlib.suppress(ValueError, OverflowError):
-        return max(0.0, parsedate_to_datetime(str(text)).timestamp() - time.time())
-    return None

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import math
 import re
+import time
 from collections.abc import Mapping
+from datetime import UTC
+from email.utils import parsedate_to_datetime
 from urllib.parse import unquote
 
 from agentserve.core.problems import Problem, quoted
@@ -75,3 +78,18 @@ def trace_id(meta: Mapping[str, str]) -> str | None:
     """The trace that a valid `traceparent` names."""
     match = _TRACEPARENT.fullmatch(meta.get("traceparent", "").strip())
     return match[1] if match else None
+
+
+def retry_after(value: object, default: float = 0.0) -> float:
+    """The seconds to wait that a Retry-After gives, as a number or an HTTP date, or else `default`."""
+    text = str(value).strip()
+    try:
+        seconds = float(text)
+    except ValueError:
+        try:
+            moment = parsedate_to_datetime(text)
+            # A date of the asctime form names no zone, and HTTP's dates are all in UTC.
+            seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time()
+        except (ValueError, OverflowError):
+            return default
+    return default if math.isnan(seconds) else min(max(0.0, seconds), 2.0**31)

@@ -22,14 +22,13 @@ from agentserve.client.messages import (
     NamingUpdate,
     Unreachable,
     Update,
-    retry_after,
 )
 from agentserve.client.net.sharing import own_copy
 from agentserve.client.options import Options, meta_of
 from agentserve.client.uris import AgentUri
 from agentserve.core.backoff import Backoff
 from agentserve.core.calls import FINAL_EVENTS
-from agentserve.core.meta import trace_id
+from agentserve.core.meta import retry_after, trace_id
 from agentserve.core.outbound.options import Approval, Progress, Question
 from agentserve.core.problems import Problem
 from agentserve.core.system.propagators import load_propagators
@@ -176,7 +175,7 @@ class Invocation:
     async def pause(self, attempt: int, problem: Problem) -> None:
         """Back off, or raise the problem if the wait would be too long to be of use."""
         asked = retry_after(problem.extensions.get("retry_after", problem.headers.get("retry-after")))
-        wait = max(asked or 0, _BACKOFF.delay(attempt))
+        wait = max(asked, _BACKOFF.delay(attempt))
         if wait > _LONGEST_WAIT or monotonic() + wait >= self.deadline:
             raise problem
         await asyncio.sleep(wait)

@@ -25,11 +25,11 @@ from agentserve.client.messages import (
     header_value,
     naming,
     problem_of,
-    retry_after,
 )
 from agentserve.client.net.sharing import own_copy
 from agentserve.client.resolution import Endpoint, origin_of
 from agentserve.core.calls import FINAL_EVENTS
+from agentserve.core.meta import retry_after
 from agentserve.core.operations import Route
 from agentserve.core.problems import Problem, quoted, too_large
 from agentserve.core.values import jsontext
@@ -249,7 +249,7 @@ class _HttpCall:
         if isinstance(value, dict) and value.keys() >= {"id", "status", "agent", "skill"}:
             return Update("accepted", value)
         self._deferred = self._deferred_at(target, headers)
-        self._interval = max(0.05, retry_after(headers.get("retry-after", 1)) or 0)
+        self._interval = max(0.05, retry_after(headers.get("retry-after"), 1))
         return Update("deferred")
 
     def _deferred_at(self, target: str, headers: Mapping[str, str]) -> str:

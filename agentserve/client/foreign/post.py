@@ -28,13 +28,13 @@ from agentserve.client.messages import (
     bad_reply,
     naming,
     problem_of,
-    retry_after,
 )
 from agentserve.client.net.fetching import joined, web_url
 from agentserve.client.resolution import ForeignEndpoint, origin_of
 from agentserve.core.calls import FINAL_EVENTS
 from agentserve.core.frames.encoding import LineSplitter
 from agentserve.core.media import NDJSON_TYPES, SSE
+from agentserve.core.meta import retry_after
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.core.values.parameters import as_object
@@ -161,7 +161,7 @@ class PostConnector(WebConnector):
             if not response.is_success:
                 raise _refusal(response, await self._web.read(response))
             status = "running" if response.status_code == 202 else "succeeded"
-            pause = max(0.05, retry_after(response.headers.get("retry-after", 1)) or 0)
+            pause = max(0.05, retry_after(response.headers.get("retry-after"), 1))
             return _as_task(await self._value(response, status != "running"), status), pause
 
     async def _updates(self, response: httpx2.Response) -> Updates:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Mapping
-from email.utils import parsedate_to_datetime
-from time import time
+from collections.abc import Callable
 
 from agentserve.core import meta
 from agentserve.core.calls import Call, Event
@@ -27,7 +25,8 @@ def error_event(call: Call, error: BaseException) -> Event:
     own = Problem.from_dict(problem.to_dict())
     own.headers = problem.headers
     if own.status in (429, 503) and "retry_after" not in own.extensions:
-        own.extensions["retry_after"] = _wait_in(own.headers)
+        asked = next((text for name, text in own.headers.items() if name.lower() == "retry-after"), None)
+        own.extensions["retry_after"] = math.ceil(meta.retry_after(asked, 1))
     own.instance = problem.instance or f"urn:agentserve:request:{call.request_id}"
     for observer in observers:
         observer(own, error)
@@ -35,17 +34,6 @@ def error_event(call: Call, error: BaseException) -> Event:
         return Event.error(own)
     except ValueError as unwritable:
         return error_event(call, unwritable)
-
-
-def _wait_in(headers: Mapping[str, str]) -> int:
-    """The seconds that a problem's own Retry-After asks for, or else one."""
-    text = next((str(value).strip() for name, value in headers.items() if name.lower() == "retry-after"), "")
-    try:
-        return max(
-            0, int(text) if text.isdigit() else math.ceil(parsedate_to_datetime(text).timestamp() - time())
-        )
-    except (ValueError, OverflowError):
-        return 1
 
 
 def _problem(call: Call, error: BaseException) -> Problem:

@@ -9,7 +9,6 @@ import os
 import re
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from email.utils import parsedate_to_datetime
 from typing import Protocol, TypeAlias
 
 import orjson
@@ -194,7 +193,7 @@ class Webhooks(Service):
             return Failure("its body could not be written")
         if 200 <= status < 300:
             return None
-        return Failure(f"{origin} answered {status}", _wait_asked(retry_after), status == 410)
+        return Failure(f"{origin} answered {status}", meta.retry_after(retry_after), status == 410)
 
 
 def only_for_tasks(skill: CompiledSkill, inner: Handler) -> Handler:
@@ -208,15 +207,6 @@ def only_for_tasks(skill: CompiledSkill, inner: Handler) -> Handler:
         return inner(call, emit)
 
     return inner if skill.task else handle
-
-
-def _wait_asked(retry_after: str) -> float:
-    try:
-        if retry_after.isdigit():
-            return float(retry_after)
-        return parsedate_to_datetime(retry_after).timestamp() - time.time()
-    except (ValueError, OverflowError):
-        return 0.0
 
 
 def _checked(headers: Mapping[str, str]) -> dict[str, str]:
