@@ -45,12 +45,12 @@ def install(runtime: Runtime) -> None:
 def _subscribe(runtime: Runtime, triggers: list[Trigger]) -> None:
     from agentserve.transports.mqtt.connection import session_expiry
     from agentserve.transports.mqtt.pubsub import sessions
-    from agentserve.transports.mqtt.pubsub.subscribers import BrokerAccess, CallSubscriber, Subscribers
+    from agentserve.transports.mqtt.pubsub.subscribers import CallSubscriber, SubscriberAccess, Subscribers
     from agentserve.transports.mqtt.pubsub.task_subscriber import TaskSubscriber
 
     settings, limits = runtime.settings, runtime.dispatcher.limits
     assert runtime.broker is not None
-    access = BrokerAccess(*runtime.broker, settings.device or None)
+    access = SubscriberAccess(*runtime.broker, settings.device or None)
     # Together they leave half of `max_calls` to callers.
     room = max(1, min(limits.max_connection_calls, limits.max_calls // 2 // len(triggers)))
     kept = session_expiry(settings.device_retention if access.device else _REPLICA_RETENTION)

@@ -34,14 +34,14 @@ _START_SECONDS = 5.0
 _STOP_SECONDS = 2.0
 
 
-class BrokerAccess(NamedTuple):
+class SubscriberAccess(NamedTuple):
     broker: Broker
     tls: ssl.SSLContext | None
     device: str | None
 
 
 class Subscriber(BrokeredListener):
-    def __init__(self, trigger: Trigger, access: BrokerAccess) -> None:
+    def __init__(self, trigger: Trigger, access: SubscriberAccess) -> None:
         super().__init__(f"MQTT broker at {access.broker.url} (for {trigger.skill})", _START_SECONDS)
         self._trigger = trigger
         self._access = access
@@ -99,7 +99,7 @@ class Subscriber(BrokeredListener):
 class CallSubscriber(Subscriber):
     """For a skill that is not a task. Nothing is stored, and at most `room` calls run at once."""
 
-    def __init__(self, trigger: Trigger, access: BrokerAccess, room: int) -> None:
+    def __init__(self, trigger: Trigger, access: SubscriberAccess, room: int) -> None:
         super().__init__(trigger, access)
         self._name = f"agentserve-on-{os.urandom(6).hex()}"
         self._room = asyncio.Semaphore(room)

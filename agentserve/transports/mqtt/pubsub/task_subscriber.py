@@ -22,7 +22,7 @@ from agentserve.transports.brokered import BrokerError
 from agentserve.transports.mqtt.connection import BrokerConnection
 from agentserve.transports.mqtt.deliveries import delivery_of
 from agentserve.transports.mqtt.pubsub.sessions import KeptSession, SessionList
-from agentserve.transports.mqtt.pubsub.subscribers import BrokerAccess, Subscriber, leave
+from agentserve.transports.mqtt.pubsub.subscribers import Subscriber, SubscriberAccess, leave
 
 log = logging.getLogger("agentserve")
 
@@ -36,7 +36,7 @@ class TaskSubscriber(Subscriber):
     """The broker keeps messages for `retention` seconds while no server runs."""
 
     def __init__(
-        self, trigger: Trigger, access: BrokerAccess, store: Store, lease: float, retention: int
+        self, trigger: Trigger, access: SubscriberAccess, store: Store, lease: float, retention: int
     ) -> None:
         super().__init__(trigger, access)
         self.sessions = SessionList(store, trigger.mark, lease)
