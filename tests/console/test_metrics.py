@@ -113,6 +113,26 @@ async def test_a_task_counts_once_and_its_suspension_is_no_error(visit):
     await says(page, Calls="1 call", Errors="No errors", Cost="2 spent")
 
 
+async def test_a_retry_after_is_waited_out_also_when_the_tab_comes_back(visit):
+    page = await visit(shop(), "metrics")
+    await loaded(page)
+    await page.clock.install()
+    await page.reload()
+    await loaded(page)
+    await page.evaluate("""() => {
+        window.asked = 0;
+        const refusal = JSON.stringify({ status: 429, detail: "Not so often.", retry_after: 1800 });
+        window.fetch = async () => (asked++, new Response(refusal, { status: 429 }));
+    }""")
+    await page.clock.fast_forward("00:10")
+    await expect(page.get_by_text("Not so often.")).to_be_visible()
+    await page.clock.fast_forward("20:00")
+    await page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+    assert await page.evaluate("asked") == 1
+    await page.clock.fast_forward("11:00")
+    await page.wait_for_function("() => asked === 2")
+
+
 async def test_a_cancelled_task_has_not_failed(visit):
     page = await visit(shop(), "metrics")
     (accepted,) = await post(page, "/shop/order")

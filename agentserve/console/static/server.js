@@ -147,34 +147,37 @@ export function watch(task, listener, signal) {
 }
 
 // Runs `refresh` now, then `ms` after each run while the tab is visible, and at once when the tab or the connection is back.
-// Runs never overlap. `refresh` shows its own problems: one that it throws is dropped, but its `retry_after` is waited out.
+// Runs never overlap. `refresh` shows its own problem, and returns or throws it. Nothing runs until its `retry_after` is over.
 // The promise is of the first run's end. With a refused credential there is one run, since each counts as a failed login.
 export function poll(refresh, signal, ms = 2000) {
   let timer = null;
   let running = false;
   let again = false;
   let ranRefused = false;
+  let notBefore = 0;
 
   async function run() {
     clearTimeout(timer);
     if (signal.aborted || (again = running)) return;
     running = true;
-    let pause = ms;
+    let problem;
     const futile = ranRefused && me.refused;
     ranRefused = me.refused;
     try {
-      if (!futile) await refresh();
-    } catch (problem) {
-      if (problem instanceof Error) reportError(problem);
-      pause = pauseAfter(problem, ms);
+      if (!futile) problem = await refresh();
+    } catch (thrown) {
+      if (thrown instanceof Error) reportError(thrown);
+      problem = thrown;
     }
     running = false;
-    timer = setTimeout(runIfVisible, again ? 0 : pause);
+    notBefore = performance.now() + pauseAfter(problem, 0);
+    timer = setTimeout(runIfVisible, pauseAfter(problem, again ? 0 : ms));
   }
 
   const runIfVisible = () => document.hidden || run();
-  document.addEventListener("visibilitychange", runIfVisible, { signal });
-  connection.addEventListener("back", runIfVisible, { signal });
+  const runEarly = () => performance.now() < notBefore || runIfVisible();
+  document.addEventListener("visibilitychange", runEarly, { signal });
+  connection.addEventListener("back", runEarly, { signal });
   return run();
 }
 

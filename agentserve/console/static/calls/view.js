@@ -11,6 +11,7 @@ async function catchUp({ id, task }) {
     update(id, { outcome: found.status, code: found.error?.code, seconds: secondsTaken(found) });
   } catch (problem) {
     if ([404, 410].includes(problem.status)) update(id, { task: undefined, code: "the task is gone" });
+    else return problem;
   }
 }
 
@@ -58,8 +59,14 @@ export function view({ leaving }) {
     list.querySelector("a").focus();
   }
 
+  async function catchUpAll() {
+    const problems = await Promise.all(calls().filter((call) => call.task && call.seconds == null).map(catchUp));
+    refresh();
+    return problems.find(Boolean);
+  }
+
   show();
-  poll(() => Promise.all(calls().filter((call) => call.task && call.seconds == null).map(catchUp)).then(refresh), leaving);
+  poll(catchUpAll, leaving);
   return [
     el("h1", {}, "Recent calls"),
     el("p", { class: "prose" }, `The last ${MOST_CALLS} calls from this tab. Choose one to open its form with the same input.`),

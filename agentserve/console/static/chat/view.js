@@ -5,7 +5,7 @@ import { draft, keepDraft } from "../forms/drafts.js";
 import { randomId } from "../forms/repeats.js";
 import { valueView } from "../forms/values.js";
 import { recall, remember } from "../saved.js";
-import { LOST, isAnonymous, me, operate, pauseAfter, poll } from "../server.js";
+import { LOST, isAnonymous, me, operate, poll } from "../server.js";
 import { Composer } from "./composer.js";
 import { Conversations } from "./conversations.js";
 import { Transcript, readPage } from "./transcript.js";
@@ -45,7 +45,6 @@ class Chat {
   #followed = new Set();
   #seen = null; // the record as it was when the messages were last read
   #reading = 0;
-  #notBefore = 0;
   #title = el("span", { class: "soft" }, "New conversation");
   #fault = el("div");
   #state = el("details", { class: "state", hidden: true }, el("summary", {}, "State"), el("div"));
@@ -158,7 +157,7 @@ class Chat {
   // Finds what was saved, and turns that were begun elsewhere.
   async #refresh() {
     const { agent, conversation } = this.place;
-    if (!conversation || this.#turn || performance.now() < this.#notBefore) return;
+    if (!conversation || this.#turn) return;
     const reading = ++this.#reading;
     try {
       // Whoever has not signed in has no conversation with a guarded agent.
@@ -176,8 +175,8 @@ class Chat {
       this.#join(page.turn);
     } catch (problem) {
       if (problem instanceof Error) throw problem;
-      this.#notBefore = performance.now() + pauseAfter(problem, 0);
       if (problem.code !== LOST.code) this.#fault.replaceChildren(problemView(problem));
+      return problem;
     }
   }
 

@@ -199,6 +199,7 @@ export async function view({ query, agents, leaving }) {
     trouble.show(gist(problem));
     content.classList.toggle("stale", Boolean(problem));
     show();
+    return problem;
   }
 
   await poll(refresh, leaving);

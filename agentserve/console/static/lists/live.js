@@ -51,8 +51,9 @@ export function live(read, show, leaving, explain = () => null) {
     } catch (problem) {
       if (problem instanceof Error) throw problem;
       if (signal.aborted) return;
-      notBefore = LASTING.includes(problem.status) ? Infinity : performance.now() + Math.max(owed, 1000 * number(problem.retry_after ?? 0));
+      notBefore = LASTING.includes(problem.status) ? Infinity : performance.now() + owed;
       say(problem.code === LOST.code ? "Reconnecting…" : "Paused", problem);
+      return problem;
     }
   }
 

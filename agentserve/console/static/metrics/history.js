@@ -70,6 +70,7 @@ class History extends EventTarget {
       this.problem = problem;
     }
     this.dispatchEvent(new Event("change"));
+    return this.problem;
   }
 
   #take(reading) {

@@ -50,6 +50,7 @@ export function childrenCard(parent, leaving) {
     } catch (problem) {
       stale = ![401, 403].includes(problem.status);
       if (problem.code !== LOST.code) trouble.show(gist(problem));
+      return problem;
     }
   }
 

@@ -3,7 +3,7 @@
 import { card, el, empty, gist, link, problemView, setQuery, slot } from "../dom.js";
 import { Chunks } from "../forms/chunks.js";
 import { valueView } from "../forms/values.js";
-import { LOST, isAnonymous, operate, pauseAfter, poll, watch } from "../server.js";
+import { LOST, isAnonymous, operate, poll, watch } from "../server.js";
 import { isFinished } from "../tasks/task.js";
 import { acts, mayRetry } from "./acts.js";
 import { Chart } from "./chart.js";
@@ -144,10 +144,10 @@ export async function view({ parts: [id], ...context }) {
       if (problem instanceof Error) throw problem;
       if (leaving.aborted) return;
       const { status, code } = problem;
-      soonest = performance.now() + pauseAfter(problem, 0);
       if (status === 404 || (!page && [400, 401, 403].includes(status))) end(unavailable(problem));
       else if (!page) element.replaceChildren(...unavailable(problem));
       else if (code !== LOST.code) trouble.show(gist(problem)); // the shell tells of a lost connection
+      return problem;
     }
   }
 
