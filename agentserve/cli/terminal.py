@@ -28,6 +28,9 @@ Answers = Annotated[
 Raw = Annotated[bool, typer.Option("--raw", help="Print text as it is, and not as JSON.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 Limit = Annotated[int, typer.Option(min=0, help="The most to list; 0 lists all.")]
+Owner = Annotated[
+    str | None, typer.Option(metavar="SUBJECT", help="Whose to list, or * for everyone's. For operators.")
+]
 IdempotencyKey = Annotated[str | None, typer.Option(help="A repeat gets the first outcome.")]
 Item = dict[str, Any]
 

@@ -212,7 +212,7 @@ class Caller:
     async def schedules(
         self, uri: Uri, *, owner: str | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[dict[str, Any], None]:
-        """The caller's schedules at an agent, or at one of its skills. An operator may give `owner="*"`."""
+        """The caller's schedules at an agent, or at one of its skills. An operator may give an `owner`, or `*`."""
         listing = self._operation(uri, options, unlisted=owner is not None)
         filters = _named_in(uri, await listing.locate(), options)
         async with aclosing(listing.listed("schedule.list", "schedules", owner=owner, **filters)) as listed:

@@ -10,14 +10,14 @@ import typer
 from agentserve.cli.connecting import with_client
 from agentserve.cli.output import AsJson
 from agentserve.cli.stdin import Stdin
-from agentserve.cli.terminal import Item, Limit, Terminal
+from agentserve.cli.terminal import Item, Limit, Owner, Terminal
 from agentserve.client.client import Client
 from agentserve.client.uris import AgentUri
 
 app = typer.Typer(no_args_is_help=True, help="List, read and erase your conversations with an agent.")
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="The conversation's id.", show_default=False)]
-Owner = Annotated[str | None, typer.Option(metavar="SUBJECT", help="Whose it is. For operators.")]
+Whose = Annotated[str | None, typer.Option(metavar="SUBJECT", help="Whose it is. For operators.")]
 Issuer = Annotated[str | None, typer.Option(help="The owner's, where two callers have that subject.")]
 Tenant = Annotated[str | None, typer.Option(help="The owner's, where two callers have that subject.")]
 
@@ -27,7 +27,7 @@ Tenant = Annotated[str | None, typer.Option(help="The owner's, where two callers
 async def list_conversations(
     client: Client,
     uri: AgentUri,
-    owner: Annotated[str | None, typer.Option(help="A subject, or * for everyone. For operators.")] = None,
+    owner: Owner = None,
     limit: Limit = 50,
     as_json: AsJson = False,
 ) -> None:
@@ -44,7 +44,7 @@ async def get(
     client: Client,
     uri: AgentUri,
     conversation: Id,
-    owner: Owner = None,
+    owner: Whose = None,
     issuer: Issuer = None,
     tenant: Tenant = None,
     as_json: AsJson = False,
@@ -60,7 +60,7 @@ async def messages(
     client: Client,
     uri: AgentUri,
     conversation: Id,
-    owner: Owner = None,
+    owner: Whose = None,
     issuer: Issuer = None,
     tenant: Tenant = None,
     limit: Limit = 0,
@@ -77,7 +77,7 @@ async def delete(
     client: Client,
     uri: AgentUri,
     conversation: Id,
-    owner: Owner = None,
+    owner: Whose = None,
     issuer: Issuer = None,
     tenant: Tenant = None,
     as_json: AsJson = False,

@@ -10,7 +10,7 @@ from agentserve.cli.arguments import Items, ShellArguments
 from agentserve.cli.connecting import with_client
 from agentserve.cli.output import AsJson, as_usage
 from agentserve.cli.stdin import Stdin
-from agentserve.cli.terminal import IdempotencyKey, Item, Limit, Terminal
+from agentserve.cli.terminal import IdempotencyKey, Item, Limit, Owner, Terminal
 from agentserve.client.client import Client
 from agentserve.client.uris import AgentUri
 
@@ -53,7 +53,7 @@ async def create(
 async def list_schedules(
     client: Client,
     uri: AgentUri,
-    owner: Annotated[str | None, typer.Option(help="* lists everyone's. For operators.")] = None,
+    owner: Owner = None,
     limit: Limit = 50,
     as_json: AsJson = False,
 ) -> None:

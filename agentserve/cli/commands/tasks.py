@@ -13,7 +13,17 @@ from agentserve.cli.connecting import with_client
 from agentserve.cli.files import SaveFiles, Transfers, make_folder
 from agentserve.cli.output import AsJson, as_usage
 from agentserve.cli.stdin import Stdin
-from agentserve.cli.terminal import Answers, IdempotencyKey, Item, Limit, Quiet, Raw, Terminal, answer_of
+from agentserve.cli.terminal import (
+    Answers,
+    IdempotencyKey,
+    Item,
+    Limit,
+    Owner,
+    Quiet,
+    Raw,
+    Terminal,
+    answer_of,
+)
 from agentserve.client.client import Client
 from agentserve.client.uris import AgentUri
 from agentserve.core.devices import device_of
@@ -38,7 +48,7 @@ async def list_tasks(
     label: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Such as session.id=7.")
     ] = None,
-    owner: Annotated[str | None, typer.Option(help="A subject, or * for everyone. For operators.")] = None,
+    owner: Owner = None,
     parent: Annotated[str | None, typer.Option(metavar="ID", help="The children of that task.")] = None,
     since: Annotated[str | None, typer.Option(metavar="TIME", help="Created at or after; ISO 8601.")] = None,
     until: Annotated[str | None, typer.Option(metavar="TIME", help="Created before.")] = None,

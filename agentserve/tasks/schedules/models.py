@@ -37,7 +37,7 @@ class NamedSchedule(BaseModel):
 class ScheduleFilter(BaseModel):
     agent: str | None = None
     skill: str | None = None
-    owner: str | None = Field(None, pattern=r"^\*$", description="`*` lists everyone's, for an operator.")
+    owner: str | None = Field(None, description="A subject, or * for everyone. For operators.")
     limit: int = Field(50, ge=1, le=500)
     cursor: str | None = Field(None, pattern=f"^{SCHEDULE_ID.pattern}$")
 
@@ -88,7 +88,7 @@ class ScheduleView(BaseModel):
             overlap=schedule.overlap,
             next=_time(schedule.next),
             expires=_time(schedule.expires),
-            owner=None if schedule.declared else from_json(schedule.owner)[2],
+            owner=schedule.subject,
             declared=schedule.declared,
             task=task,
             last=LastRun(time=timestamp(made_at(task)), status=statuses.get(task)) if task else None,

@@ -130,11 +130,11 @@ class ScheduleOperations:
     async def listing(self, call: Call, emit: Emit) -> Event:
         asked: ScheduleFilter = call.operands
         indexes = {owner_index(owner_of(principal)) for principal in call.subject.values()}
-        if asked.owner is not None:
-            if not any(map(may_operate, call.subject.values())):
-                detail = f"Only an operator lists everyone's schedules. The caller lacks the scope {OPERATE}."
-                raise Problem.of("forbidden", detail, missing_scopes=[OPERATE])
+        if asked.owner is not None and any(map(may_operate, call.subject.values())):
             indexes, call.role = {ALL}, "operator"
+        elif asked.owner not in (None, *(principal.subject for principal in call.subject.values())):
+            detail = f"Only an operator may list others' schedules. That takes the scope {OPERATE}."
+            raise Problem.of("forbidden", detail, missing_scopes=[OPERATE])
         page, size = SchedulePage(schedules=[], next=asked.cursor), 0
         for _ in range(_MOST_SCANNED // _PAGE):
             found = [
@@ -160,6 +160,8 @@ class ScheduleOperations:
     def _is_listed(self, schedule: StoredSchedule, call: Call) -> bool:
         asked: ScheduleFilter = call.operands
         if asked.agent not in (None, schedule.agent) or asked.skill not in (None, schedule.skill):
+            return False
+        if asked.owner not in (None, "*", schedule.subject):
             return False
         visible = self._ownership.is_visible(schedule, call.subject)
         return visible and schedule.is_shown(self._repository.clock.now())

@@ -49,6 +49,11 @@ class StoredSchedule:
         return self.principal is None
 
     @property
+    def subject(self) -> str | None:
+        """Who made it, unless it is declared."""
+        return None if self.declared else from_json(self.owner)[2]
+
+    @property
     def tenant(self) -> str:
         return (self.principal or {}).get("tenant") or self.agent.rpartition("/")[0]
 

@@ -88,10 +88,14 @@ async def test_it_tells_how_its_last_run_went(site):
     assert (await server.run("get", schedule=made["id"]))["last"] == shown["last"] | {"status": None}
 
 
-async def test_an_operator_may_delete_it(site):
+async def test_an_operator_may_find_it_by_its_owner_and_delete_it(site):
     server = await site(desk())
     made, operator = await server.run("create", **HOURLY), Principal("olga", [OPERATE])
     assert (await ids(server, operator), await ids(server, operator, owner="*")) == ([], [made["id"]])
+    found = [await ids(server, operator, owner=owner) for owner in ("ann", "bob")]
+    assert (found, await ids(server, owner="ann")) == ([[made["id"]], []], [made["id"]])
+    with pytest.raises(Problem, match="Only an operator"):
+        await ids(server, "bob", owner="ann")
     await server.run("delete", operator, schedule=made["id"])
     assert await ids(server) == []
 
