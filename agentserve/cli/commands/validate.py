@@ -9,8 +9,9 @@ import typer
 from agentserve.cli.groups import with_groups
 from agentserve.cli.output import REFUSED, AsJson, print_json, printable, run
 from agentserve.cli.reach import AccessFlags, Checks, Reach
-from agentserve.cli.sources import is_url, origin_uri, read_file
+from agentserve.cli.sources import is_url, names_a_document, origin_uri, read_file
 from agentserve.client.errors import FetchFailed, UntrustedDescriptor
+from agentserve.client.resolution import origin_of
 from agentserve.client.resolving.resolver import Resolver
 from agentserve.core.problems import Problem
 from agentserve.descriptors.reading.recognition import COMPANION_MARKS, TITLES, Kind, kind_of
@@ -77,12 +78,23 @@ def _check(content: bytes, what: str, kind: Kind | None) -> _Findings:
     return _Findings(kind, [*repeats, *validate(document, kind)], warnings(document, kind))
 
 
+async def _fetch(resolver: Resolver, url: str, headers: dict[str, Any]) -> bytes:
+    try:
+        return (await resolver.documents.fetch(url, headers)).content
+    except FetchFailed as error:
+        if "answered" not in error.extensions or names_a_document(url):
+            raise
+        origin = origin_of(url)
+        advice = f"Give a document's own URL, such as {origin}/.well-known/agents.json or {origin}/AGENT/agent.json."
+        raise FetchFailed(f"{error.detail} {advice}", **error.extensions) from None
+
+
 async def _check_url(
     resolver: Resolver, url: str, headers: dict[str, Any], kind: Kind | None
 ) -> tuple[_Findings, bool]:
     """With whether it is signed."""
     async with resolver:
-        found = _check((await resolver.documents.fetch(url, headers)).content, "The answer", kind)
+        found = _check(await _fetch(resolver, url, headers), "The answer", kind)
         if found.kind in COMPANION_MARKS:
             return found, False
         try:

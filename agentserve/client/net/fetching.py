@@ -159,8 +159,10 @@ def content_of(document: CachedDocument, what: str) -> Any:
         raise Problem.from_dict(told | {"status": document.status})
     if document.status == 401:
         raise Problem(401, f"{what} at {document.url} needs credentials.")
+    cause = told.get("detail") if isinstance(told, dict) else None
     raise FetchFailed(
-        f"{what} at {document.url} was answered with status {document.status}.",
+        f"{what} at {document.url} was answered with status {document.status}."
+        + (f" Its server says {quoted(cause)}." if cause else ""),
         url=document.url,
         reason="status",
         answered=document.status,

@@ -332,4 +332,7 @@ async def test_all_that_our_server_publishes_is_valid(serve):
         "validate", server.addresses.http + "/.well-known/agent-exchange", "--trusted-keys", "A" * 43
     )
     assert pinned.exit_code == 1 and "/security/signature: The signing key" in pinned.stdout
-    assert (await command("validate", server.addresses.http + "/nobody/agent.json")).exit_code == 3
+    absent = await command("validate", server.addresses.http + "/nobody/agent.json")
+    assert absent.exit_code == 3 and "There is no agent 'nobody'" in absent.stderr
+    site = await command("validate", server.addresses.http)
+    assert site.exit_code == 3 and f"such as {server.addresses.http}/.well-known/agents.json" in site.stderr
