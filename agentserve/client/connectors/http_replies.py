@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from agentserve.client.connectors.lines import read_frame
 from agentserve.client.messages import ClientRequest, Update, bad_reply
@@ -13,6 +13,9 @@ from agentserve.core.frames.encoding import LineSplitter
 from agentserve.core.problems import Problem, quoted, too_large
 from agentserve.core.values import jsontext
 from agentserve.descriptors.reading.profiles import member
+
+if TYPE_CHECKING:
+    from httpx2 import ServerSentEvent
 
 _JSON, _FRAMES = media.JSON.encode(), f"{media.JSON}, {media.NDJSON}".encode()
 _FORMATS = {"sse": media.SSE, "ndjson": media.NDJSON}
@@ -163,7 +166,8 @@ async def _lines(body: AsyncIterator[bytes], limit: int) -> AsyncGenerator[Any, 
         yield read(line)
 
 
-async def _events(body: AsyncIterator[bytes], limit: int, is_text: bool) -> AsyncGenerator[Any, None]:
+async def server_sent_events(body: AsyncIterator[bytes], limit: int) -> AsyncGenerator[ServerSentEvent, None]:
+    """Raises `too-large` for an event of more than `limit` bytes."""
     import httpx2
 
     # The format is always UTF-8, and may begin with a byte-order mark.
@@ -171,6 +175,14 @@ async def _events(body: AsyncIterator[bytes], limit: int, is_text: bool) -> Asyn
     response = httpx2.Response(200, headers=headers, content=body, request=httpx2.Request("GET", "/"))
     try:
         async for event in httpx2.EventSource(response, limit):
+            yield event
+    except httpx2.SSEError:
+        raise too_large("The reply", limit) from None
+
+
+async def _events(body: AsyncIterator[bytes], limit: int, is_text: bool) -> AsyncGenerator[Any, None]:
+    async with contextlib.aclosing(server_sent_events(body, limit)) as events:
+        async for event in events:
             if event.data == _DONE:
                 return
             value = _data(event.data, is_text)
@@ -178,8 +190,6 @@ async def _events(body: AsyncIterator[bytes], limit: int, is_text: bool) -> Asyn
                 raise _failure(value, event.data)
             if event.data:
                 yield value
-    except httpx2.SSEError:
-        raise too_large("The reply", limit) from None
 
 
 def _data(text: str, is_text: bool) -> Any:

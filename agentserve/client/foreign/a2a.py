@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 from urllib.parse import quote
 
+from agentserve.client.connectors.http_replies import server_sent_events
 from agentserve.client.foreign.a2a_errors import problem_of
 from agentserve.client.foreign.a2a_parts import Json, content_of, data_part, value_of, without_emitted
 from agentserve.client.foreign.a2a_tasks import RemoteTask
@@ -218,9 +219,9 @@ class _A2aCall:
         headers = self._headers | ({"accept": f"{SSE}, application/json"} if method in _STREAMED else {})
         async with self._web.request(verb, url, headers, body) as reply:
             if reply.is_success and media_type(reply) == SSE:
-                async for data in self._web.events(reply):
-                    if data:
-                        yield read(parsed(data))
+                async for event in server_sent_events(reply.aiter_raw(), self._web.limit):
+                    if event.data:
+                        yield read(parsed(event.data.encode()))
                 return
             content = await self._web.read(reply)
         if not reply.is_success:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote, urlsplit
 
 import httpx2
 
-from agentserve.client.connectors import unrouted
+from agentserve.client.connectors import http_replies, unrouted
 from agentserve.client.foreign.web import (
     Exchange,
     Updates,
@@ -31,9 +31,6 @@ from agentserve.client.messages import (
 )
 from agentserve.client.net.fetching import joined, web_url
 from agentserve.client.resolution import ForeignEndpoint, origin_of
-from agentserve.core.calls import FINAL_EVENTS
-from agentserve.core.frames.encoding import LineSplitter
-from agentserve.core.media import NDJSON_TYPES, SSE
 from agentserve.core.meta import retry_after
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
@@ -42,7 +39,6 @@ from agentserve.descriptors.reading.profiles import member
 from agentserve.tasks.routes import ROUTES
 
 _ACCEPT = {"accept": "application/json, */*;q=0.1"}
-_EVENTS = frozenset({"chunk", "progress", "ask", "restarted", "truncated", "heartbeat", *FINAL_EVENTS})
 _TASK_MEMBERS = frozenset({"id", "status", "agent", "skill"})
 _NOT_SERVED = (404, 405)
 
@@ -88,7 +84,11 @@ class PostConnector(WebConnector):
                     raise refusal
                 updates = _elsewhere(second(), request, refusal)
             else:
-                updates = self._accepted(response) if response.status_code == 202 else self._updates(response)
+                updates = (
+                    self._accepted(response)
+                    if response.status_code == 202
+                    else self._updates(response, request)
+                )
             async with contextlib.aclosing(updates):
                 async for update in updates:
                     yield naming(update, response.headers)
@@ -143,7 +143,7 @@ class PostConnector(WebConnector):
             route.method, url, headers | resumed, body if route.has_body else None
         ) as response:
             if not watching or _is_stream(response):
-                async for update in self._updates(response):
+                async for update in self._updates(response, request):
                     yield update if watching else update._replace(data=_by_url(update.data, place))
                 return
         while True:  # it keeps no log, so only its end can be told
@@ -164,35 +164,22 @@ class PostConnector(WebConnector):
             pause = max(0.05, retry_after(response.headers.get("retry-after"), 1))
             return _as_task(await self._value(response, status != "running"), status), pause
 
-    async def _updates(self, response: httpx2.Response) -> Updates:
+    async def _updates(self, response: httpx2.Response, request: ClientRequest) -> Updates:
         if not response.is_success:
             raise _refusal(response, await self._web.read(response))
         if not _is_stream(response):
             yield Update("result", await self._value(response))
             return
-        framed = False
         yield Update("opened")
-        async for item in self._items(response):
-            if member(item, "event", str) not in _EVENTS:
-                yield Update("chunk", item)
-                continue
-            framed = True
-            yield Update.from_frame(item)
-        if framed:
-            raise bad_reply("The stream stopped before its last event.")
-        yield Update("result")
-
-    async def _items(self, response: httpx2.Response) -> AsyncIterator[Any]:
-        if media_type(response) == SSE:
-            async for data in self._web.events(response):
-                yield _json_or_text(data)
-            return
-        splitter = LineSplitter(self._web.limit)
-        async for data in response.aiter_raw():
-            for line in splitter.feed(data):
-                yield parsed(line)
-        for line in splitter.finish():
-            yield parsed(line)
+        updates = http_replies.updates_in(
+            response.aiter_raw(), media_type(response), request, self._web.limit
+        )
+        try:
+            async with contextlib.aclosing(updates):
+                async for update in updates:
+                    yield update
+        except ConnectionError:  # the body was whole, so asking again would not help
+            raise bad_reply("The stream stopped before its last event.") from None
 
     async def _value(self, response: httpx2.Response, strict: bool = True) -> Any:
         content = await self._web.read(response)
@@ -213,7 +200,7 @@ async def _elsewhere(second: Connector, request: ClientRequest, refusal: Problem
 
 
 def _is_stream(response: httpx2.Response) -> bool:
-    return response.is_success and media_type(response) in (SSE, *NDJSON_TYPES)
+    return response.is_success and http_replies.is_stream(media_type(response))
 
 
 def _json_or_text(text: bytes) -> Any:

@@ -99,11 +99,6 @@ class Web:
                 raise bad_reply(f"The reply is larger than {self.limit} bytes (max_message).")
         return bytes(content)
 
-    async def events(self, response: httpx2.Response) -> AsyncIterator[bytes]:
-        """The data of each server-sent event."""
-        async for event in httpx2.EventSource(response, max_event_size=self.limit):
-            yield event.data.encode()
-
     def hold(self, key: Hashable, stream: AsyncGenerator[Any, None]) -> None:
         """Keep a call's open stream for the watch that comes next. It is closed if none does."""
         self._release(key)

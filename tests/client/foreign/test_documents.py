@@ -96,6 +96,11 @@ async def test_its_streams_tasks_and_errors_arrive_as_ours(site, make_client):
     client, uri = await make_client(retries=0), f"agent+{site.url}/tides/{skill}"
     site.put("/api", b'data: {"t":1}\n\ndata: two\n\n', content_type="text/event-stream")
     assert [chunk async for chunk in client.stream(uri)] == [{"t": 1}, "two"]
+    site.put("/api", b"\xef\xbb\xbfdata: 1\n\ndata: [DONE]\n\n", content_type="text/event-stream")
+    assert await client.call(uri) == [1]
+    site.put("/api", b"data: 1\n\nevent: error\ndata: Dry.\n\n", content_type="text/event-stream")
+    with pytest.raises(Problem, match="ended with an error: 'Dry"):
+        await client.call(uri)
     site.put("/api", b'{"t":1}\n{"t":2}', content_type="application/x-ndjson")
     assert await client.call(uri) == [{"t": 1}, {"t": 2}]
 
