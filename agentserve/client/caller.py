@@ -282,7 +282,7 @@ class Caller:
         return await upload.send(source, name, media_type)
 
     async def get_file(self, uri: Uri, file: StoredFile, **options: Unpack[Options]) -> Blob:
-        """A stored file's `Blob`, with a new `url`. Here and below, `file` is a Blob, its JSON or its id."""
+        """A stored file's `Blob`, with a new `url` and none of its bytes. `file` is a Blob, its JSON or its id."""
         return await self._download(uri, options).describe(file)
 
     async def download_file(

@@ -16,7 +16,7 @@ class ResolveStep(NamedTuple):
 
 
 class ResolutionError(Problem):
-    """A URI did not lead to an agent. `steps` holds what the resolver had done by then."""
+    """A URI did not lead to an agent."""
 
     STATUS: ClassVar[int] = 502
     CODE: ClassVar[str] = "resolution-failed"
@@ -24,6 +24,7 @@ class ResolutionError(Problem):
     def __init__(self, detail: str, **members: Any) -> None:
         super().__init__(self.STATUS, detail, code=self.CODE, **members)
         self.steps: tuple[ResolveStep, ...] = ()
+        """What the resolver had done by then."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.detail,), self.__dict__

@@ -37,9 +37,13 @@ class DeviceReply:
     """One device's part in a broadcast: its `result`, or else its `problem`."""
 
     device: str
+    """The device's name."""
     result: Any = None
+    """What the skill gave; None if there is a problem."""
     problem: Problem | None = None
-    task: str | None = None  # its id, if the skill ran as one
+    """Why there is no result, silence included."""
+    task: str | None = None
+    """The task's id, if the skill ran as one."""
 
 
 def check_labels(labels: Mapping[str, str] | None) -> None:

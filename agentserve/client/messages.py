@@ -25,11 +25,14 @@ _TLS_HINTS = {
 
 
 class Update(NamedTuple):
-    """One event of a call or a task. For `error` and `rejected`, `data` is the Problem."""
+    """One event of a call or a task, as `TaskHandle.watch` yields it."""
 
     kind: str
+    """Such as `chunk`, `ask`, `result` or `error`."""
     data: Any = None
-    seq: int | None = None  # the number in a task's log
+    """What it carries. For `error` and `rejected`, that is the Problem."""
+    seq: int | None = None
+    """Its number in a task's log."""
 
     @classmethod
     def from_frame(cls, frame: Frame) -> Update:
@@ -71,11 +74,12 @@ def _conversation_in(meta: object) -> str | None:
 
 
 class Unreachable(Problem):
-    """The connection failed. Unless `sent`, the agent provably never got the call."""
+    """The connection to the agent failed."""
 
     def __init__(self, detail: str, sent: bool = False) -> None:
         super().__init__(503, detail, code="unreachable", sent=sent)
         self.sent = sent
+        """False if the agent provably never got the call."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.detail, self.sent), self.__dict__

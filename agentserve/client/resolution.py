@@ -76,16 +76,27 @@ class Resolution:
     """Where a URI leads. It is shared between calls, so its documents must not be changed."""
 
     uri: AgentUri
-    agent: str | None  # as frames name it: `name` or `tenant/name`; None leaves it to the server
-    skill: str | None  # None leaves it to the agent
-    endpoints: tuple[Endpoint, ...]  # best first, and empty only from `Resolver.inspect`
-    origin: str  # what the caller's credentials were given for; see `origin_of`
+    """What was resolved."""
+    agent: str | None
+    """As frames name it: `name` or `tenant/name`. None leaves it to the server."""
+    skill: str | None
+    """None leaves it to the agent."""
+    endpoints: tuple[Endpoint, ...]
+    """Where the agent can be called, best first."""
+    origin: str
+    """The origin that the caller's credentials were given for."""
     descriptor: Mapping[str, Any] | None = None
+    """The agent's descriptor, if there is one."""
     descriptor_url: str | None = None
-    entry: Mapping[str, Any] | None = None  # the skill's, in the descriptor
+    """Where that was found."""
+    entry: Mapping[str, Any] | None = None
+    """The skill's entry in the descriptor."""
     steps: tuple[ResolveStep, ...] = ()
-    signed: bool = False  # the descriptor's signature was verified
-    version: str | None = None  # what the caller asked for, such as `2`; send it as x-agent-version
+    """What the resolver did, in order."""
+    signed: bool = False
+    """Whether the descriptor's signature was verified."""
+    version: str | None = None
+    """The version that the caller asked for, such as `2`."""
     skill_named: bool = False  # by the URI, rather than being the agent's default
 
     def skill_url(self, endpoint: Endpoint) -> str:

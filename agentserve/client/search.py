@@ -32,18 +32,24 @@ class SearchOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True)
 class Hit:
-    """All of it but the score is what the agent's publisher says."""
+    """One agent that a search found. All of it but the score is what the agent's publisher says."""
 
     id: str
+    """The entry's id at the registry."""
     name: str
+    """The agent's name."""
     description: str
+    """What the agent does."""
     score: float | None
-    skill: str | None  # the skill that fits best
-    fields: Mapping[str, Any]  # the whole result, as the registry sent it
+    """How well it fits the query; higher is better."""
+    skill: str | None
+    """The skill that fits best."""
+    fields: Mapping[str, Any]
+    """The whole result, as the registry sent it."""
 
 
 class Hits(list[Hit]):
-    """One page of results. `total` counts those of every page, and `fields` is the whole answer."""
+    """One page of the results of a search, as a list of `Hit`."""
 
     def __init__(self, answer: Any) -> None:
         results = answer.get("results") if isinstance(answer, dict) else None
@@ -51,7 +57,9 @@ class Hits(list[Hit]):
             raise bad_reply("The answer is not that of a search: it has no `results` with ids.")
         super().__init__(map(_hit, results))
         self.fields: Mapping[str, Any] = answer
+        """The whole answer, as the registry sent it."""
         self.total: int = member(answer, "count", int) or len(results)
+        """The number of results on every page."""
 
 
 def search_url(registry: str) -> str:

@@ -378,7 +378,9 @@ class SyncTaskHandle:
 
     def __init__(self, portal: ClientPortal, handle: TaskHandle) -> None:
         self.id = handle.id
+        """As `TaskHandle.id`."""
         self.uri = handle.uri
+        """As `TaskHandle.uri`."""
         self._portal = portal
         self._handle = handle
 

@@ -30,16 +30,27 @@ _PROTOCOLS = {name + web: name for name in ("mcp", "a2a") for web in ("", "-http
 
 @dataclass(frozen=True, slots=True)
 class AgentUri:
-    """Every part but `userinfo` is held decoded. A URI has a `host` or a `did`, never both."""
+    """An `agent://` URI in its parts. It has a `host` or a `did`, never both.
 
-    host: str = ""  # lower case; an IPv6 address has no brackets
+    Every part but `userinfo` is held decoded.
+    """
+
+    host: str = ""
+    """In lower case. An IPv6 address has no brackets."""
     port: int | None = None
-    segments: tuple[str, ...] = ()  # a trailing slash leaves an empty one
+    """None unless the URI gives one."""
+    segments: tuple[str, ...] = ()
+    """Those of the path. A trailing slash leaves an empty one."""
     query: tuple[tuple[str, str], ...] = ()
+    """Each name with its value, in order."""
     fragment: str | None = None
+    """What follows `#`."""
     binding: str | None = None
+    """What follows `agent+` in the scheme, such as `wss`."""
     did: str | None = None
-    userinfo: str | None = field(default=None, repr=False)  # it may hold a broker's password
+    """The DID that stands in for a host."""
+    userinfo: str | None = field(default=None, repr=False)
+    """What comes before `@`. It may hold a broker's password."""
 
     @staticmethod
     def parse(text: str | AgentUri) -> AgentUri:

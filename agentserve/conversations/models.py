@@ -28,7 +28,7 @@ class NamedConversation(BaseModel):
     agent: _Agent = None
     owner: str | None = Field(None, description="The subject whose it is. For operators.")
     issuer: str | None = Field(None, description="The owner's, where two callers have that subject.")
-    tenant: str | None = Field(None, description="Likewise.")
+    tenant: str | None = Field(None, description="The owner's, where two callers have that subject.")
 
 
 class MessageFilter(NamedConversation):

@@ -42,11 +42,17 @@ class Blob(BaseModel):
 
     # In this order, which `blob_references.UNSIGNED` relies on.
     id: str
-    name: str | None = None  # a caller's text: never use it as a path
+    """Names it at the server that stores it."""
+    name: str | None = None
+    """A caller's text: never use it as a path."""
     media_type: str
+    """Such as `application/pdf`."""
     size: int
+    """In bytes."""
     sha256: str
+    """The digest of its bytes, in hex."""
     url: str | None = Field(None, repr=False, description="Signed, and good for a while with no credentials.")
+    """Signed, and good for a while with no credentials. It is None inside a skill: see `Files.url`."""
 
     def __aiter__(self) -> AsyncGenerator[bytes, None]:
         """Its bytes in pieces, inside a skill. Raises `not-found` unless the skill's caller has this file."""

@@ -21,7 +21,7 @@ FINAL_EVENTS = frozenset({"result", "accepted", "error"})
 
 
 class Event:
-    """One thing that happened in a call. `data` is JSON text on one line, written once for all transports."""
+    """One thing that happened in a call, such as a chunk or its result."""
 
     __slots__ = ("data", "kind", "problem", "seq")
 
@@ -29,6 +29,7 @@ class Event:
         self, kind: str, data: bytes = b"null", problem: Problem | None = None, seq: int | None = None
     ) -> None:
         self.kind = kind
+        """Such as `chunk`, `progress` or `result`."""
         self.data = data  # for `error` and `rejected`, the problem document
         self.problem = problem
         self.seq = seq  # the number in a task's log
@@ -114,10 +115,7 @@ class MessageDelivery:
 
 
 class Call:
-    """One request, from its arrival to its last event.
-
-    Attributes that few calls use are class-level defaults, so that a plain call stays cheap to make.
-    """
+    """One request as middleware sees it, from its arrival to its last event."""
 
     # Set by the transport, where it has them.
     op: str = "call"  # or an operation such as `describe`, whose arguments are the payload
@@ -149,8 +147,10 @@ class Call:
     operands: Any = None  # an operation's, as its model has read them
     subject: Any = None  # what an operation's access rule has looked up
     principal: Principal | None = None  # given beforehand, it replaces authentication but not scopes
+    """The authenticated caller; None when anonymous."""
     parent: Call | None = None  # the call whose skill made this one
     task_id: str | None = None  # this is an attempt at a task, which was admitted when submitted
+    """None unless this is an attempt at a task."""
     journal: Journal | None = None
     workflow: Workflow | None = None
     # Is given the `Change` that stores the call as a task, to add to or refuse; and again if that is not written.
@@ -192,11 +192,16 @@ class Call:
         peer: Peer = NO_PEER,
     ) -> None:
         self.agent = agent
+        """The agent's name."""
         self.skill = skill
+        """The skill's id."""
         self.payload = payload
         self.meta = meta
+        """What HTTP sends as headers, in lower case, on any transport."""
         self.transport = transport
+        """How the call came, as in `Context.transport`."""
         self.peer = peer
+        """Where the call came from."""
 
     @property
     def params(self) -> dict[str, Any]:
@@ -239,10 +244,10 @@ class Call:
         self.expires = min(monotonic() + self.timeout, self.deadline)
 
 
-# Takes every event but the last. It waits while the reader is behind.
 Emit: TypeAlias = Callable[[Event], Awaitable[None]]
-# Returns the last event, or raises a Problem.
+"""Takes every event of a call but the last. It waits while the reader is behind."""
 Handler: TypeAlias = Callable[[Call, Emit], Awaitable[Event]]
+"""What middleware wraps, and returns. It gives the call's last event, or raises a Problem."""
 Middleware: TypeAlias = Callable[[Handler], Handler]
 
 

@@ -189,7 +189,10 @@ class _CallFacts:
 
 
 class Context(_CallFacts):
-    """Given to an async skill or dependency that has a parameter of this type."""
+    """What a running skill knows of its call, and its way to the caller, to other agents and to its task.
+
+    It is given to an async skill or dependency that has a parameter of this type.
+    """
 
     def __init__(
         self, call: Call, state: Any, emit: Emit, resources: Resources, encode: Callable[[Any], bytes]

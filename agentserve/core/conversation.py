@@ -16,7 +16,10 @@ HISTORY = 200
 
 
 class Conversation(Generic[State]):
-    """Given to a skill or a dependency that has a parameter of this type. A unit test may make its own."""
+    """The state and the messages that a caller's turns share. `Conversation[Model]` types the state.
+
+    It is given to a skill or a dependency that has a parameter of this type. A unit test may make its own.
+    """
 
     def __init__(self, id: str = "", state: State | None = None, messages: Iterable[Message] = ()) -> None:
         self.id = id

@@ -31,52 +31,72 @@ class _Model(BaseModel):
         repr=False,
         description="A provider's own data, such as a reasoning signature. It is kept as it is.",
     )
+    """A provider's opaque data, such as a reasoning signature, kept as it is."""
 
 
 class Text(_Model):
     """Words for the reader. Without an `id`, it is given one by its message."""
 
     type: Literal["text"] = "text"
+    """Tells the parts apart in JSON."""
     id: _Id = ""
+    """Without one, it is given one by its message."""
     text: str
+    """The words, or a piece of them."""
 
 
 class Reasoning(_Model):
     """A model's thinking. In a stream, pieces that follow each other or share an `id` make one part."""
 
     type: Literal["reasoning"] = "reasoning"
+    """Tells the parts apart in JSON."""
     id: _Id = ""
+    """Without one, it is given one by its message."""
     text: str
+    """The thinking, or a piece of it."""
 
 
 class ToolCall(_Model):
     """A tool that the agent has decided to run."""
 
     type: Literal["tool-call"] = "tool-call"
+    """Tells the parts apart in JSON."""
     id: _Id = Field(default_factory=_new_id)
+    """What its `ToolResult` and its approval name it by."""
     name: str
+    """The tool's name."""
     arguments: Any = Field(default_factory=dict)
+    """What the tool is given, as JSON data."""
 
 
 class ToolResult(_Model):
     """How the tool call whose id is `call` ended."""
 
     type: Literal["tool-result"] = "tool-result"
+    """Tells the parts apart in JSON."""
     id: _Id = ""
+    """Without one, it is given one by its message."""
     call: _Id
+    """The id of its `ToolCall`."""
     status: Literal["succeeded", "failed", "denied"] = "succeeded"
+    """`denied` if its approval was refused."""
     value: Any = None
+    """The tool's result, or why there is none."""
 
 
 class FilePart(_Model):
     """An image, a sound or any other file: a small one inline, or a stored one by reference."""
 
     type: Literal["file"] = "file"
+    """Tells the parts apart in JSON."""
     id: _Id = ""
+    """Without one, it is given one by its message."""
     file: File | Blob
+    """Either kind has `name`, `media_type` and `read()`."""
 
 
 Part: TypeAlias = Annotated[Text | Reasoning | ToolCall | ToolResult | FilePart, Field(discriminator="type")]
+"""Any part of a message. In JSON its `type` says which."""
 
 
 class Message(_Model):
@@ -86,8 +106,11 @@ class Message(_Model):
     _incoming: ClassVar[Any]
 
     id: _Id = Field(default_factory=_new_id, min_length=1)
+    """Unique in its conversation. One is made unless it is given."""
     role: Literal["user", "assistant", "system"] = "user"
+    """Who speaks. An incoming message is the user's."""
     parts: list[Part]
+    """What it holds, in order."""
 
     @classmethod
     def of(cls, *parts: str | Part, role: Literal["user", "assistant", "system"] = "user") -> Self:

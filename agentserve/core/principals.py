@@ -32,11 +32,17 @@ class Principal:
     """An authenticated caller. A subject is unique only within its `issuer` and `tenant`."""
 
     subject: str
+    """Who the caller is."""
     scopes: frozenset[str]
+    """What it may do."""
     claims: Mapping[str, Any]
+    """What else its credential says, such as a token's claims."""
     actors: tuple[str, ...]
+    """Those who act for it under delegation, the latest first."""
     issuer: str
+    """Who vouches for it."""
     tenant: str | None
+    """The tenant that it belongs to, if any."""
 
     def __init__(
         self,
@@ -83,9 +89,13 @@ class Peer:
     """The other end of a connection, as far as the transport can vouch for it."""
 
     address: str | None = None
-    certificate: bytes | None = None  # DER, already verified against the client CA
+    """Its IP address, or on Matrix the sender's id."""
+    certificate: bytes | None = None
+    """Its certificate as DER, already verified against the client CA."""
     uid: int | None = None
+    """Its process's user, on the Unix socket."""
     gid: int | None = None
+    """Its process's primary group, on the Unix socket."""
 
 
 NO_PEER = Peer()
@@ -105,7 +115,9 @@ class Credentials(dict[str, str]):
     ) -> None:
         super().__init__(meta)
         self.peer = peer
+        """Where the call came from."""
         self.transport = transport
+        """How the call came, as in `Context.transport`."""
         self.spend = spend  # for credentials that are good for one call
 
     @property

@@ -100,13 +100,21 @@ class Problem(Exception):
             raise ValueError(f"Frames reserve the member {min(taken)!r}; give it another name.")
         super().__init__(status, detail)
         self.status = int(status)
+        """The HTTP status, on every transport."""
         self.code = code or status_row(status).codes[0]
+        """What a program tells it by, such as `not-found`."""
         self.title = title or self.code.replace("-", " ").capitalize()
+        """The kind of failure, in a few words."""
         self.detail = str(detail) or self.title
+        """What went wrong this time."""
         self.type = type or TYPE_PREFIX + self.code
+        """By default `urn:agentserve:problem:` and the code."""
         self.instance = instance
+        """Names the request that failed, as the server's log does."""
         self.headers = dict(headers or {})
+        """For HTTP callers only."""
         self.extensions = extensions
+        """The document's further members, such as `retry_after`."""
         # Set on another agent's problem, which must not pass for this agent's own.
         self.upstream: str | None = None
 

@@ -21,9 +21,13 @@ class Published:
     """A message that a skill has published."""
 
     topic: str
+    """Where it was sent."""
     payload: bytes
+    """The bytes that a broker would get."""
     qos: int = 1
+    """MQTT's quality of service."""
     retain: bool = False
+    """Whether a broker would keep it for later subscribers."""
 
     @property
     def value(self) -> Any:

@@ -2,12 +2,14 @@
 
 import functools
 import inspect
+import re
 
 import agentserve
 from agentserve import messages, testing
 from tests.surface import names, snapshot
 
 ROUTINES = (property, functools.cached_property, classmethod, staticmethod)
+source_of = functools.cache(inspect.getsource)
 
 
 def undocumented():
@@ -22,16 +24,22 @@ def undocumented():
         if not label.startswith("python ") or kind == "type alias" or len(parts) > 1:
             continue
         found = inspect.getattr_static(owners[name], parts[0], None) if parts else owners[name]
-        if parts and (
-            parts[0] in names.PROTOCOLS or not (inspect.isfunction(found) or isinstance(found, ROUTINES))
-        ):
-            continue
+        if parts and not (inspect.isfunction(found) or isinstance(found, ROUTINES)):
+            if kind == "attribute" and name in exported and not is_described(owners[name], parts[0]):
+                yield label
         # Dataclasses and named tuples make up one that only repeats their signature.
-        if not found.__doc__ or found.__doc__.startswith(f"{name}("):
+        elif names.PROTOCOLS.isdisjoint(parts) and (found.__doc__ or f"{name}(").startswith(f"{name}("):
             yield label
 
 
-def test_every_public_class_function_method_and_property_has_a_docstring():
+def is_described(cls, attribute):
+    """By a string on the line after its assignment, which is where editors look."""
+    own = (base for base in cls.__mro__ if base.__module__.startswith("agentserve"))
+    described = re.compile(rf'^ +(self\.)?{attribute}\b ?[:=].*\n(?:(?: {{8}}.*\n)+ {{4}}\)\n)? +"""', re.M)
+    return any(described.search(source_of(base)) for base in own)
+
+
+def test_every_public_class_function_method_and_attribute_has_a_docstring():
     assert list(undocumented()) == []
 
 

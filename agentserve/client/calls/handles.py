@@ -29,7 +29,9 @@ class TaskHandle:
         if not isinstance(task_id, str) or not task_id.strip("."):
             raise Problem.of("task-not-found", f"{task_id!r} is not a task's id.")
         self.id = task_id
+        """The task's id."""
         self.uri = uri
+        """The URI that leads to its agent."""
         self._follow = follow
         self._known = known
 

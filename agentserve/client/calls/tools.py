@@ -20,19 +20,20 @@ _FOR_ONE_CALL = ("idempotency_key", "inputs")
 class Described:
     def __init__(self, name: str, description: str, schema: dict[str, Any], read_only: bool) -> None:
         self.name = self.__name__ = name
+        """What to call it before a model."""
         self.description = self.__doc__ = description
+        """What the skill does, in its server's words."""
         self.schema = schema
+        """The JSON Schema of its parameters."""
         self.read_only = read_only
+        """Whether its server says that it changes nothing."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
 
 class Tool(Described):
-    """A skill to await, with its `name`, its `description` and the JSON `schema` of its parameters.
-
-    `read_only` is whether its server says that it changes nothing.
-    """
+    """Another agent's skill as an async callable, from `Client.tools`: `await tool(query="tls")`."""
 
     def __init__(self, entry: Mapping[str, Any], call: CallSkill) -> None:
         # A copy, since frameworks change schemas in place and the descriptor is shared.

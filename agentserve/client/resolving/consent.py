@@ -25,9 +25,12 @@ EVERY_SKILL = "*"
 class Grant(NamedTuple):
     """The user's permission for an origin to call a local agent's skill, or with `*` every skill."""
 
-    origin: str  # who calls: a web origin, or a program
+    origin: str
+    """Who calls: a web origin, or a program."""
     agent: str
+    """The local agent's name."""
     skill: str
+    """A skill's id, or `*`."""
 
     @property
     def question(self) -> str:
@@ -105,7 +108,7 @@ class Grants:
 
 
 class Consent:
-    """Decides for one `origin`, by default this program.
+    """Decides which `agent+local://` agents one `origin` may call. By default that is this program.
 
     `ask` gets a Grant, whose `question` it shows, and returns True to allow and remember it. A function
     that is not async runs on a thread. Without `ask`, only stored grants allow a call.

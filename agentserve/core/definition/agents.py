@@ -14,16 +14,20 @@ from agentserve.core.principals import Auth
 
 @dataclass(eq=False, repr=False)
 class Agent:
-    """A definition only: it holds no running state, so several servers can serve the same one.
+    """A named, versioned set of skills, given as `skills=` or added with `@agent.skill`.
 
+    It holds no running state, so several servers can serve the same one.
     `lifespan` is a generator or context manager function, sync or async, that may take the agent.
-    What it yields becomes `ctx.state`. `extensions` are merged into the descriptor, last.
+    What it yields becomes `ctx.state`. `middleware`, `auth`, `scopes` and `rate_limit` apply to all its skills.
+    `extensions` are merged into the descriptor, last.
     """
 
     name: str
+    """Its segment in paths, URIs and topics."""
     _: KW_ONLY
     skills: InitVar[Iterable[object]] = ()
     version: str = "0.1.0"
+    """A semantic version."""
     description: str | None = None
     lifespan: Callable[..., Any] | None = None
     middleware: Sequence[Middleware] = ()

@@ -30,16 +30,21 @@ _FIRINGS_COMPARED = 200
 class Schedule:
     """When a skill runs by itself, as a task. Give one of `cron`, `every` and `at`.
 
-    `tz` is the time zone of a cron line. With `overlap="skip"`, a firing is passed over while the task
-    of the one before is unfinished. A mistake stops the server's start-up.
+    A mistake stops the server's start-up.
     """
 
     cron: str | None = None
+    """Five fields, as in `0 7 * * MON-FRI`."""
     every: Duration | None = None
+    """The time between firings."""
     at: datetime | None = None
+    """The time of a single firing, with a zone."""
     tz: str = "UTC"
+    """The time zone of the cron line."""
     params: Any = None
+    """What the skill is called with."""
     overlap: Overlap = "skip"
+    """With `skip`, a firing is passed over while the task of the one before is unfinished."""
 
 
 class Timing(NamedTuple):

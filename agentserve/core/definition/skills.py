@@ -74,7 +74,11 @@ def skill(function: F, /, **options: Unpack[SkillOptions]) -> F: ...
 @overload
 def skill(**options: Unpack[SkillOptions]) -> Callable[[F], F]: ...
 def skill(function: F | None = None, /, **options: Unpack[SkillOptions]) -> F | Callable[[F], F]:
-    """Mark a callable as a skill. It can still be called as before. Raises DefinitionError for an unknown option."""
+    """Mark a callable as a skill, as `@skill` or `@skill(task=True)`. It can still be called as before.
+
+    Its annotations give the schemas, and its docstring the description.
+    Raises DefinitionError for an unknown option.
+    """
     check_use(function, options)
     if function is None:
         return lambda function: _mark(function, options)

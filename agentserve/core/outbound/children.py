@@ -40,7 +40,9 @@ class ChildTask:
 
     def __init__(self, outbound: Outbound, parent: Call, child: Child) -> None:
         self.id = child.id
+        """The task's id."""
         self.uri = child.uri
+        """The URI that it was submitted to."""
         self._outbound = outbound
         self._parent = parent
         self._child = child
@@ -68,7 +70,9 @@ class SyncChildTask:
 
     def __init__(self, child: ChildTask, wait: Wait) -> None:
         self.id = child.id
+        """As `ChildTask.id`."""
         self.uri = child.uri
+        """As `ChildTask.uri`."""
         self._child = child
         self._wait = wait
 

@@ -20,8 +20,11 @@ class Progress:
     """What a skill has reported with `ctx.progress`. `on_progress` is given one."""
 
     done: float
+    """How much is done, in the skill's own unit."""
     total: float | None = None
+    """How much there is in all, if that is known."""
     message: str | None = None
+    """Words to show beside it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,9 +32,13 @@ class Question:
     """What a skill asks with `ctx.ask`. `on_ask` is given one, and returns an answer that fits `schema`."""
 
     id: str
+    """Names it in an answer."""
     text: str
+    """The words to show."""
     schema: Mapping[str, Any] = field(default_factory=dict)
-    refusal: Problem | None = None  # why the last answer was not taken, when it is asked again
+    """The JSON Schema of an answer."""
+    refusal: Problem | None = None
+    """Why the last answer was not taken, when it is asked again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +47,7 @@ class Approval(Question):
 
     # Not a field of Question, which stored steps know by its fields.
     scope: str = field(kw_only=True)
+    """What a caller needs to answer it."""
 
 
 class TokenSource(ABC):

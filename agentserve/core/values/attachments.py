@@ -22,8 +22,11 @@ class File(BaseModel):
     model_config = ConfigDict(json_schema_extra={ATTACHMENT: "file"}, extra="forbid")
 
     data: bytes = Field(repr=False)
+    """Its bytes, which JSON carries as base64."""
     media_type: str = Field(default=_UNKNOWN_TYPE, pattern=r"^[^/\s]+/[^\r\n]+$")
-    name: str | None = None  # a caller's text: never use it as a path
+    """Such as `application/pdf`."""
+    name: str | None = None
+    """A caller's text: never use it as a path."""
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str], media_type: str | None = None) -> Self:
@@ -43,6 +46,7 @@ class Image(File):
     model_config = ConfigDict(json_schema_extra={ATTACHMENT: "image"})
 
     media_type: str = Field(pattern=r"^image/[^\r\n]+$")
+    """It starts with `image/`."""
 
 
 class Audio(File):
@@ -51,6 +55,7 @@ class Audio(File):
     model_config = ConfigDict(json_schema_extra={ATTACHMENT: "audio"})
 
     media_type: str = Field(pattern=r"^audio/[^\r\n]+$")
+    """It starts with `audio/`."""
 
 
 def is_attachment(schema: Schema | bool, root: Schema) -> bool:

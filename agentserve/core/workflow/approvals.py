@@ -18,11 +18,14 @@ from agentserve.core.workflow.steps import StepTimeout
 
 @dataclass(frozen=True)
 class Decision:
-    """The answer to `ctx.approval`. It is true if approved. `by` is None for an anonymous caller."""
+    """The answer to `ctx.approval`. It is true if approved."""
 
     approved: bool
+    """Whether the answer was yes."""
     by: Principal | None = None
+    """Who answered; None for an anonymous caller."""
     note: str | None = None
+    """The reason that they gave, if any."""
 
     def __bool__(self) -> bool:
         return self.approved

@@ -13,11 +13,13 @@ from agentserve.core.values.decoder import ValueDecoder
 
 @dataclass(frozen=True, slots=True)
 class Signal:
-    """The type of a signal's data, and the scope of those who alone may send it."""
+    """Declares a signal in `signals=`: the type of its data, and the scope of those who alone may send it."""
 
     type: Any = Any
+    """What its data is checked against when it is sent, and what `ctx.wait_for` returns."""
     _: KW_ONLY
     scope: str | None = None
+    """Without one, it comes from the task's owner or an operator."""
 
     def __post_init__(self) -> None:
         check_scope(self.scope)

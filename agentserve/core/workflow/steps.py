@@ -19,21 +19,24 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """Stands in for the name in `ctx.step`. Raises TypeError or ValueError for an option that is not valid.
+    """Stands in for the name in `ctx.step`, to give the step a key, retries or a timeout.
 
-    `key` is any data, and replaces the arguments in telling this step from others of its name.
-    The function is tried up to `attempts` times while it raises `retry_on`. The first wait is `backoff`,
-    and each is twice the last, less up to a fifth. A try that outlasts `timeout` raises a `timeout` problem,
-    which is also a TimeoutError.
+    Raises TypeError or ValueError for an option that is not valid.
     """
 
     name: str
+    """What the task's records, spans and errors call it."""
     _: KW_ONLY
     key: Any = None
+    """Any data. It replaces the arguments in telling this step from others of its name."""
     attempts: int = 1
+    """How often the function is tried in all, while it raises `retry_on`."""
     backoff: Duration = 1
+    """The first wait between tries. Each is twice the last, less up to a fifth."""
     retry_on: type[BaseException] | tuple[type[BaseException], ...] = Exception
+    """The exceptions after which it is tried again."""
     timeout: Duration | None = None
+    """A try that outlasts it raises a `timeout` problem, which is also a TimeoutError."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):

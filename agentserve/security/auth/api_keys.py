@@ -129,8 +129,9 @@ def file_content(entries: list[KeyEntry]) -> bytes:
 
 
 class APIKeys(Mechanism):
-    """`keys` is a file made by `agentserve keys create`, or a mapping from each key to who holds it.
+    """Accepts an API key, sent as `X-API-Key` or as a bearer token.
 
+    `keys` is a file made by `agentserve keys create`, or a mapping from each key to who holds it.
     A change to the file takes effect within a second. Raises SetupError for keys that cannot be used.
     """
 

@@ -44,16 +44,16 @@ class MatrixAddress(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class MatrixAccount:
-    """`room` is where to call; by default it is any that the account shares with the agent.
-
-    Whatever a call carries stays in the room's history, so a caller's token or API key is sent only with
-    `share_credentials`. Raises ValueError.
-    """
+    """The account by which a client calls `agent+matrix://`. Raises ValueError for a value that is not valid."""
 
     homeserver: str
+    """The URL of the account's homeserver."""
     token: str = field(repr=False)
+    """The account's access token."""
     room: str | None = None
+    """Where to call. By default it is any room that the account shares with the agent."""
     share_credentials: bool = False
+    """Whether a call carries the caller's token or API key, which then stays in the room's history."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "homeserver", homeserver_url(self.homeserver))

@@ -14,7 +14,9 @@ class ModelReply(BaseModel):
     model_config = ConfigDict(json_schema_extra={MARK: "sampling"})
 
     text: str
+    """The model's words."""
     model: str | None = None
+    """The model's name, if the caller gives it."""
 
 
 class Root(BaseModel):
@@ -24,7 +26,9 @@ class Root(BaseModel):
     model_config = ConfigDict(json_schema_extra=lambda schema: schema.pop("description", None))
 
     uri: str
+    """Where the folder is, on the caller's machine."""
     name: str | None = None
+    """What the caller calls it."""
 
 
 class Roots(BaseModel):
@@ -33,3 +37,4 @@ class Roots(BaseModel):
     model_config = ConfigDict(json_schema_extra={MARK: "roots"})
 
     roots: list[Root]
+    """One for each folder."""
