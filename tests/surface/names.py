@@ -22,11 +22,11 @@ RETURNED = {
 }
 # The product makes these, so their constructors are internal.
 HANDED_OVER = {
-    "Files",
-    "SyncFiles",
     *RETURNED,
     *("Call", "Caller", "Context", "Event", "Hit", "Hits", "Resolution"),
     *("SyncCaller", "SyncContext", "SyncTaskHandle", "TaskHandle"),
+    *("ChildTask", "Files", "Memory", "TestCaller", "Tool"),
+    *("SyncChildTask", "SyncFiles", "SyncMemory", "SyncTestCaller", "SyncTool"),
 }
 # Classes that the product's own parts also use. Only these members are for users.
 ONLY = {
@@ -42,7 +42,7 @@ INTERNAL = {
     *("CODE", "STATUS", "dialling", "losing", "upstream", "model_config"),
     *("from_event", "from_frame", "may_send_credentials", "spend", "skill_named"),
 }
-PROTOCOLS = {"__aenter__", "__enter__"}
+PROTOCOLS = {"__aenter__", "__enter__", "__aiter__", "__bool__"}
 _KINDS = {
     inspect.Parameter.POSITIONAL_ONLY: "positional {}",
     inspect.Parameter.POSITIONAL_OR_KEYWORD: "positional or keyword {}",
@@ -77,7 +77,7 @@ def _class(label, name, cls, exported):
     for member in _members(cls):
         if member in PROTOCOLS:
             yield f"{label} > {member}", "method"
-        elif not member.startswith("_") and member not in INTERNAL and member in ONLY.get(name, [member]):
+        elif _is_public(member) and member in ONLY.get(name, [member]):
             found = inspect.getattr_static(cls, member, None)
             if isinstance(found, classmethod | staticmethod):
                 yield from _function(f"{label} > {member}", getattr(cls, member), "class ")
@@ -85,6 +85,10 @@ def _class(label, name, cls, exported):
                 yield from _function(f"{label} > {member}", found, skip=1)
             else:
                 yield f"{label} > {member}", "attribute"
+
+
+def _is_public(member):
+    return member == "__call__" or not (member.startswith("_") or member in INTERNAL)
 
 
 def _members(cls):

@@ -13,10 +13,10 @@ READERS = (
     commands.exit_codes,
     wire.meta_keys,
     wire.served,
-    wire.operands,
     wire.problems,
     wire.proto,
     wire.channels,
+    wire.telemetry,
 )
 
 

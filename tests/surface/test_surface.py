@@ -142,6 +142,23 @@ def test_every_meta_key_in_the_manual_is_recorded():
     assert keys and {f"meta {key}" for key in keys} <= snapshot.load().keys()
 
 
+def test_each_blocking_class_has_the_members_and_parameters_of_its_async_twin():
+    recorded = snapshot.load()
+    renamed = {"aclose": "close", "__aenter__": "__enter__"}
+
+    def members(owner):
+        return {
+            " > ".join(renamed.get(part, part) for part in name.split(" > ")[1:]): kind.removeprefix("async ")
+            for name, kind in recorded.items()
+            if name.startswith(f"{owner} > ") and name.split(" > ")[1].isidentifier()
+        }
+
+    twins = [name for name, kind in recorded.items() if kind == "class" and "Sync" in name]
+    assert twins
+    for twin in twins:
+        assert members(twin) == members(twin.replace("Sync", "")), twin
+
+
 def test_a_lost_variable_is_named(monkeypatch):
     broken = breaks_after(lambda: monkeypatch.setattr(environment, "PREFIX", "OTHER_"), commands.variables)
     assert "variable AGENTSERVE_GRACE was removed or renamed" in broken

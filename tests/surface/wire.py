@@ -12,21 +12,22 @@ import httpx2
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 from websockets.asyncio.client import connect
 
-from agentserve import JWT, Agent, Context, Problem, ResolutionError, Server
+from agentserve import JWT, Agent, Context, Conversation, Message, Problem, ResolutionError, Server
 from agentserve.bridges.mcp.asking.questions import DECLINED
 from agentserve.core.frames import connection
 from agentserve.core.frames.encoding import encode_event
 from agentserve.core.problems import STATUSES
 from agentserve.registry.agent import agents as registry_agents
-from agentserve.tasks import listing, operations
+from agentserve.security import audit
 from agentserve.transports.grpc import agent_pb2
 from agentserve.transports.matrix import events
 from agentserve.transports.mqtt import topics
 from tests.surface import source
+from tests.surface.snapshot import REQUIRED
 
 SETTINGS = {"port": 0, "no_tls": True, "grpc_port": 0, "no_unix": True, "mqtt": "off", "grace": 0}
 # The bridges and the root descriptor's route run these for themselves. No caller sends them.
-INTERNAL_OPS = re.compile(r"task\.a2a\..*|mcp\..*|describe-default")
+INTERNAL_OPS = re.compile(r"(task\.a2a|task\.chat|conversation\.chat|mcp|openai)\..*|describe-default")
 # These are told apart behind a pattern or ahead of the router, so each is tried.
 CALLS = [
     ("GET", "/", None),
@@ -78,6 +79,10 @@ def sample_agents():
     @agent.skill(auth=JWT(issuer="https://issuer.example", audience="agent", jwks={"keys": [_KEY]}))
     async def guarded() -> None: ...
 
+    @agent.skill(task=True, schedulable=True)
+    async def chat(message: Message, talk: Conversation) -> str:
+        return ""
+
     tenants = Agent("agent", tenant="tenant")
     tenants.skill(skill, public=True)
     return [agent, tenants]
@@ -95,7 +100,8 @@ async def _served(folder):
     facts = {f"op {op}": "op" for op in ("call", *connection.FOLLOW_UPS)}
     agents = sample_agents()
     settings = SETTINGS | {"state_dir": f"{folder}/agents", "max_task_log": 2048, "heartbeat": 0.05}
-    async with Server(agents, mcp=True, a2a=True, console=True, **settings) as server:
+    features = dict.fromkeys(["mcp", "a2a", "openai", "ag_ui", "vercel", "console"], True)
+    async with Server(agents, **features, **settings) as server:
         facts |= await _routes(server, CALLS)
         for path in SOCKETS:
             async with connect(server.addresses.websocket + path, proxy=None) as socket:
@@ -120,7 +126,10 @@ async def _served(folder):
 
 async def _routes(server, requests, headers=None):
     runtime = server.runtime
-    facts = {f"op {op}": "op" for op in runtime.dispatcher.operations if not INTERNAL_OPS.fullmatch(op)}
+    facts = {}
+    for operation in runtime.dispatcher.operations.values():
+        if not INTERNAL_OPS.fullmatch(operation.name):
+            facts |= _operation(operation)
     for route in (route for router in runtime.http._routers.values() for route in router.routes):
         path = re.sub(r"\{\w+(:path)?\}", lambda match: "**" if match[1] else "*", route.path)
         facts |= {f"route {method} {path}": "pattern" for method in route.methods}
@@ -129,6 +138,14 @@ async def _routes(server, requests, headers=None):
             answer = await http.request(method, path, json=body)
             facts[f"route {method} {path} (tried)"] = str(answer.status_code)
     return facts
+
+
+def _operation(operation):
+    yield (label := f"op {operation.name}"), "op"
+    for name, field in operation.operands.model_fields.items() if operation.operands else ():
+        yield f"{label} > {field.alias or name}", "operand" + (REQUIRED if field.is_required() else "")
+    if isinstance(operation.returns, type):
+        yield from ((f"{label} > reply.{name}", "member") for name in operation.returns.model_fields)
 
 
 async def _frames(server):
@@ -240,23 +257,25 @@ def _message(scope, message):
         yield from _message(label, nested)
 
 
-def operands():
-    for model in (
-        operations._Watch,
-        operations._Answer,
-        operations._Signal,
-        operations._Retry,
-        listing.TaskFilters,
-    ):
-        yield from ((f"operand of a task op {name}", "member") for name in model.model_fields)
-
-
 def channels():
     for topic in (topics.invoke("*"), topics.descriptor("*"), topics.follow_ups("*"), topics.presence("*")):
+        yield f"mqtt {topic}", "topic"
+    for topic in (topics.at("NAME", "*"), topics.everyone("*"), topics.device("NAME"), topics.claim("NAME")):
         yield f"mqtt {topic}", "topic"
     yield f"mqtt {topics.EVENT_NUMBER}", "user property"
     for kind in (events.REQUEST, events.REPLY, events.CLAIM):
         yield f"matrix {kind}", "event type"
+
+
+def telemetry():
+    """The names of metrics, as the source spells them, and the members of a line of the audit log."""
+    for module, node in source.nodes_by_module():
+        if module.startswith("agentserve.server.") and isinstance(node, ast.Constant):
+            if re.fullmatch(r"agentserve_[a-z_]+", str(node.value)) and node.value != "agentserve_call":
+                yield f"metric {node.value}", "name"
+        elif module == audit.__name__ and getattr(node, "name", None) == audit.record_of.__name__:
+            record = next(inner for inner in ast.walk(node) if isinstance(inner, ast.Dict))
+            yield from ((f"audit {name}", "member") for name in source.values(module, record))
 
 
 def meta_keys():
