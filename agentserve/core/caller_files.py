@@ -69,9 +69,10 @@ class Files:
         """Remove the caller's file now, whatever holds it. Does nothing if there is none."""
         await self._use("delete", file, self._store().delete)
 
-    async def url(self, file: Blob) -> str:
+    async def url(self, file: Blob | str) -> str:
         """A new signed URL, to hand to someone other than the caller. Raises `not-found`."""
-        return file.url or await self._store().url(self._call, file.id)
+        blob_id, url = (file, None) if isinstance(file, str) else (file.id, file.url)
+        return url or await self._store().url(self._call, blob_id)
 
     async def _use(self, verb: str, file: Blob | str, use: Callable[[Call, str], Awaitable[T]]) -> T:
         blob_id = file if isinstance(file, str) else file.id
@@ -139,7 +140,7 @@ class SyncFiles:
         """As `Files.delete`."""
         self._waiter.wait(lambda: self._files.delete(file))
 
-    def url(self, file: Blob) -> str:
+    def url(self, file: Blob | str) -> str:
         """As `Files.url`."""
         return self._waiter.wait(lambda: self._files.url(file))
 

@@ -188,3 +188,14 @@ async def test_chunks_and_tasks_get_new_urls_that_are_never_stored(site, tmp_pat
     for name in ("alice", "op"):
         assert [(await web.get(url)).text for url in await urls(name)] == ["page 0", "page 1"]
     assert not any(b"signature=" in path.read_bytes() for path in (tmp_path / "state").glob("tasks.db*"))
+
+
+def test_a_stored_file_is_named_by_its_blob_or_its_id():
+    async def keep(ctx: Context) -> list[bool]:
+        blob = await ctx.files.put(b"kept")
+        named = (blob, blob.id)
+        found = [await ctx.files.get(file) == blob for file in named]
+        return found + [f"/-/files/{blob.id}?" in await ctx.files.url(file) for file in named]
+
+    with TestClient(Agent("a", skills=[keep])) as client:
+        assert client.call("keep") == [True] * 4
