@@ -35,7 +35,7 @@ def show(as_json: AsJson = False) -> None:
 @app.command()
 def grant(
     origin: Annotated[str, typer.Argument(help=f"Who calls. This command line is {ORIGIN}.")],
-    agent: str,
+    agent: Annotated[str, typer.Argument(help="The local agent's name.")],
     skill: Annotated[str, typer.Argument(help=f"A skill, or '{EVERY_SKILL}' for every one.")],
 ) -> None:
     """Give consent ahead of time, for a program that has no one to ask."""
@@ -46,8 +46,8 @@ def grant(
 
 @app.command()
 def revoke(
-    agent: Annotated[str | None, typer.Argument()] = None,
-    skill: Annotated[str | None, typer.Argument()] = None,
+    agent: Annotated[str | None, typer.Argument(help="Only this agent's grants.")] = None,
+    skill: Annotated[str | None, typer.Argument(help="Only those for this skill of it.")] = None,
     origin: Annotated[str | None, typer.Option(help="Only this origin's grants.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Every grant.")] = False,
 ) -> None:
