@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
-from datetime import datetime, timedelta
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, TypeVar, Unpack, overload
 
@@ -32,7 +32,7 @@ from agentserve.client.resolution import Resolution
 from agentserve.client.uris import AgentUri
 from agentserve.core.blobs import Blob
 from agentserve.core.caller_files import Source
-from agentserve.core.clock import Duration
+from agentserve.core.clock import Duration, unchecked_seconds
 
 T = TypeVar("T")
 Uri = str | AgentUri
@@ -201,7 +201,7 @@ class Caller:
             agent=target.agent,
             skill=target.skill,
             params=payloads.with_query(text, target) if target.query else text,
-            every=every.total_seconds() if isinstance(every, timedelta) else every,
+            every=unchecked_seconds(every),
             cron=cron,
             at=at,
             tz=tz,

@@ -18,6 +18,7 @@ from agentserve.client.resolving.did import DidMethod
 from agentserve.client.resolving.static import Source
 from agentserve.client.search import PATIENCE, Hits, SearchOptions, registry_request, search_url
 from agentserve.client.uris import AgentUri
+from agentserve.core.clock import unchecked_seconds
 from agentserve.transports.matrix.addresses import MatrixAccount
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ class Client(Caller):
         url = search_url(registry)
         meta = meta_of(self._defaults)
         meta |= await Keyring(self._defaults, meta, self._network.http, None).for_origin(origin_of(url))
-        patience = self._defaults.get("timeout") or PATIENCE
+        patience = unchecked_seconds(self._defaults.get("timeout")) or PATIENCE
         body = {"query": query, **options}
         return Hits(await registry_request(self._network.web(), "POST", url, meta, body, patience))
 

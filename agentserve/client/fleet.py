@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import math
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
-from datetime import timedelta
-from numbers import Real
 from typing import TYPE_CHECKING, Any, cast
 
 from agentserve.client.calls import results
@@ -18,7 +15,7 @@ from agentserve.client.calls.invocation import Invocation
 from agentserve.client.calls.routes import CallTarget, Locator, Route
 from agentserve.client.calls.skills import SkillCall, task_in
 from agentserve.client.messages import ON_ASK_ADVICE, ClientRequest, Update
-from agentserve.client.options import Options
+from agentserve.client.options import Options, positive_seconds
 from agentserve.client.uris import AgentUri
 from agentserve.core.clock import Duration
 from agentserve.core.problems import Problem
@@ -50,13 +47,6 @@ def check_labels(labels: Mapping[str, str] | None) -> None:
     pairs = labels.items() if isinstance(labels, Mapping) else [(labels, None)] if labels else []
     if not all(isinstance(key, str) and isinstance(value, str) for key, value in pairs):
         raise TypeError(f"labels maps strings to strings, unlike {labels!r}.")
-
-
-def seconds_kept(ttl: Duration) -> float:
-    seconds = ttl.total_seconds() if isinstance(ttl, timedelta) else ttl
-    if not (isinstance(seconds, Real) and 0 < float(seconds) < math.inf):
-        raise ValueError(f"ttl is a positive number of seconds, not {ttl!r}.")
-    return float(seconds)
 
 
 class _OfFleet(Invocation):
@@ -155,7 +145,7 @@ class Command(SkillCall):
     """A call that ends when the broker has taken it."""
 
     async def leave(self, ttl: Duration) -> None:
-        seconds = seconds_kept(ttl)
+        seconds = positive_seconds(ttl, "ttl")
         if not self.options.get("device"):
             raise TypeError("send() needs a device, since a broker keeps only the calls that name one.")
         if self.inputs is not None:

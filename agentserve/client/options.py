@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import Any
 from urllib.parse import quote
 
+from agentserve.core.clock import Duration, unchecked_seconds
 from agentserve.core.devices import checked_name
 from agentserve.core.meta import CONVERSATION
 from agentserve.core.outbound.options import CallDefaults, CallOptions
@@ -30,7 +31,7 @@ _OURS = frozenset({"host", "accept", "content-type", "content-length", "transfer
 
 
 class Defaults(CallDefaults, total=False):
-    timeout: float | None
+    timeout: Duration | None
     device: str | None
     wait_for_device: bool
 
@@ -66,8 +67,8 @@ def check_options(options: Mapping[str, Any], known: frozenset[str]) -> None:
             raise TypeError(f"There is no option {name!r}.{hint}")
         if value is None:
             continue
-        if name == "timeout" and not (isinstance(value, Real) and 0 < float(value) < math.inf):
-            raise ValueError(f"timeout is a positive number of seconds, not {value!r}.")
+        if name == "timeout":
+            positive_seconds(value, "timeout")
         if name in ("retries", "window") and not (_is_whole(value) and value >= (name == "window")):
             raise ValueError(f"{name} is a whole number, at least {int(name == 'window')}, not {value!r}.")
         # An empty one would begin a new conversation with each call, and HTTP would drop the spaces.
@@ -77,6 +78,14 @@ def check_options(options: Mapping[str, Any], known: frozenset[str]) -> None:
             checked_name(value)
         if name == "transport" and not set(transports_of(value)) <= set(BINDINGS):
             raise ValueError(f"transport is one or more of {', '.join(BINDINGS)}, not {value!r}.")
+
+
+def positive_seconds(duration: Duration, name: str) -> float:
+    """Raises ValueError."""
+    seconds = unchecked_seconds(duration)
+    if not (isinstance(seconds, Real) and 0 < float(seconds) < math.inf):
+        raise ValueError(f"{name} is a positive number of seconds, not {duration!r}.")
+    return float(seconds)
 
 
 def _is_whole(value: object) -> bool:

@@ -6,7 +6,6 @@ import hashlib
 import math
 import os
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping
-from datetime import timedelta
 from functools import cached_property
 from time import monotonic
 from typing import TYPE_CHECKING, Any, cast
@@ -28,6 +27,7 @@ from agentserve.client.uris import AgentUri
 from agentserve.core import meta as meta_entries
 from agentserve.core.blobs import Blob, Content
 from agentserve.core.calls import Call, Journal
+from agentserve.core.clock import unchecked_seconds
 from agentserve.core.definition.catalog import CompiledSkill, skill_of
 from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.memory import SMALL
@@ -240,8 +240,6 @@ class _FromCall:
 
 def _options_for(parent: Call, given: Mapping[str, Any]) -> Options:
     options: Any = {"cancel_task": True, **given}
-    if isinstance(timeout := given.get("timeout"), timedelta):
-        options["timeout"] = timeout.total_seconds()
     check_options(options, CALL_NAMES)
     # A streaming skill's `expires` moves on with each event, so only its caller's deadline is handed down.
     target = parent.target
@@ -250,7 +248,7 @@ def _options_for(parent: Call, given: Mapping[str, Any]) -> Options:
     cleaning_up = parent.journal is not None and parent.stopped is not None
     if deadline != math.inf and not cleaning_up:
         remaining = max(deadline - monotonic(), 0.001)
-        options["timeout"] = min(options.get("timeout") or remaining, remaining)
+        options["timeout"] = min(unchecked_seconds(options.get("timeout")) or remaining, remaining)
     options["meta"] = {**_carried(parent), **(options.get("meta") or {}), CHAIN: _chain(parent)}
     return cast(Options, options)
 

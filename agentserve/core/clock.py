@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 from numbers import Real
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 Duration: TypeAlias = float | timedelta
 
@@ -16,9 +16,14 @@ Duration: TypeAlias = float | timedelta
 _LONGEST_TIMER = 3600.0
 
 
+def unchecked_seconds(duration: Any) -> Any:
+    """A timedelta's seconds. Anything else is left as it is, for a check of the caller's own."""
+    return duration.total_seconds() if isinstance(duration, timedelta) else duration
+
+
 def seconds(duration: Duration, what: str) -> float:
     """Raises ValueError, which begins with `what`, for anything but a length of time."""
-    length = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    length = unchecked_seconds(duration)
     if isinstance(length, bool) or not isinstance(length, Real) or not 0 <= float(length) < math.inf:
         raise ValueError(f"{what} is a number of seconds or a timedelta, and not negative: not {duration!r}.")
     return float(length)

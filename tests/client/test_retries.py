@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import socket
+from datetime import timedelta
 from urllib.parse import urlsplit
 
 import pytest
 
-from agentserve import Agent, Principal, Problem, TokenSource, Unreachable
+from agentserve import Agent, Context, Principal, Problem, TokenSource, Unreachable, skill
 from agentserve.client.net.guard import LOOPBACK, Guard
+from agentserve.testing import TestClient
 from tests.support.fixtures.client import Cords, address_of
 from tests.support.sample import sample_agent
 from tests.support.waiting import until
@@ -202,7 +204,9 @@ async def test_a_refused_token_is_renewed_once(scripted, make_client):
 async def test_the_timeout_also_bounds_a_callback(client_to, sample):
     client, uri = await client_to(sample)
     with pytest.raises(Problem, match=r"timeout of 0\.5 s"):
-        await client.call(f"{uri}/greet", on_ask=lambda question: asyncio.Event().wait(), timeout=0.5)
+        await client.call(
+            f"{uri}/greet", on_ask=lambda question: asyncio.Event().wait(), timeout=timedelta(seconds=0.5)
+        )
     await until(lambda: client.server.runtime.dispatcher.in_flight == 0)
 
 
@@ -377,3 +381,14 @@ async def test_a_grpc_agent_that_goes_without_a_word_is_noticed(serve, make_clie
     cut.set()
     with pytest.raises(Unreachable, match="may have run"):
         await call
+
+
+def test_a_calls_timeout_and_a_skills_may_be_a_timedelta():
+    @skill(timeout=timedelta(hours=2))
+    async def hours_left(ctx: Context) -> int:
+        return round(ctx.remaining / 3600)
+
+    with TestClient(Agent("a", skills=[hours_left])) as client:
+        assert [client.call("hours_left"), client.call("hours_left", timeout=timedelta(hours=1))] == [2, 1]
+        with pytest.raises(ValueError, match="timeout is a positive"):
+            client.call("hours_left", timeout=timedelta(0))

@@ -15,9 +15,9 @@ from agentserve.cli.output import AsJson, as_usage
 from agentserve.cli.stdin import Stdin
 from agentserve.cli.terminal import Answers, IdempotencyKey, Quiet, Raw, Terminal
 from agentserve.client.client import Client, resolved_for_call
-from agentserve.client.fleet import KEPT_SECONDS, seconds_kept
+from agentserve.client.fleet import KEPT_SECONDS
 from agentserve.client.foreign.a2a_parts import adds_up_to
-from agentserve.client.options import CALL_NAMES, Options, check_options
+from agentserve.client.options import CALL_NAMES, Options, check_options, positive_seconds
 from agentserve.client.resolving.documents import member
 from agentserve.client.uris import AgentUri
 from agentserve.core.devices import labels_of
@@ -87,7 +87,7 @@ async def command(
     options |= {"skill": skill, "wait_for_device": wait_for_device}
     with as_usage():
         if ttl is not None:
-            seconds_kept(ttl)
+            positive_seconds(ttl, "ttl")
         check_options(options, CALL_NAMES)
         make_folder(save_files)
     with Terminal(stdin, as_json, raw, quiet, answer or ()) as terminal:

@@ -28,6 +28,7 @@ from agentserve.client.options import Options, meta_of
 from agentserve.client.uris import AgentUri
 from agentserve.core.backoff import Backoff
 from agentserve.core.calls import FINAL_EVENTS
+from agentserve.core.clock import unchecked_seconds
 from agentserve.core.meta import retry_after, trace_id
 from agentserve.core.outbound.options import Approval, Progress, Question
 from agentserve.core.problems import Problem
@@ -63,7 +64,7 @@ class Invocation:
         self.keyring = Keyring(options, self.meta, locator.http, locator.parent)
         self.inputs: payloads.InputStream | None = None
         self.heard = False  # the server has sent an event
-        timeout = options.get("timeout")
+        timeout = unchecked_seconds(options.get("timeout"))
         self.deadline = monotonic() + float(timeout) if timeout else math.inf
         self._locator = locator
         self._conversation: Conversation | None = None
@@ -232,7 +233,9 @@ class Invocation:
         if self.deadline != math.inf:
             # Rounded up, so that a skill's own timeout comes before that of a call which it makes.
             remaining = max(self.deadline - monotonic(), 0) + 0.002
-            meta["timeout"] = str(min(round(remaining, 3), self.options.get("timeout") or math.inf))
+            meta["timeout"] = str(
+                min(round(remaining, 3), unchecked_seconds(self.options.get("timeout")) or math.inf)
+            )
         self._keyed = "idempotency-key" in meta
         request.window, request.prepare = self.options.get("window") or request.window, target.prepare
         if route.binding == "mqtt":
@@ -249,7 +252,8 @@ class Invocation:
         except TimeoutError:
             if not timer.expired():
                 raise
-            detail = f"The call did not finish within its timeout of {self.options['timeout']:g} s."
+            timeout = unchecked_seconds(self.options["timeout"])
+            detail = f"The call did not finish within its timeout of {timeout:g} s."
             raise Problem.of("timeout", detail) from None
         finally:
             if inspect.iscoroutine(work):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 from agentserve.core import media
 from agentserve.core.calls import Call
+from agentserve.core.clock import unchecked_seconds
 from agentserve.core.conversation import HISTORY
 from agentserve.core.definition import callables, option_rules
 from agentserve.core.definition.agents import Agent
@@ -63,7 +64,7 @@ class CompiledSkill:
         self.on = self._compile_topic()
         self.sunset = option_rules.sunset_time(options.get("sunset"))
         # None leaves it to the server's limit.
-        self.timeout = (options["timeout"] or math.inf) if "timeout" in options else None
+        self.timeout = (unchecked_seconds(options["timeout"]) or math.inf) if "timeout" in options else None
         public = options.get("public", False)
         scopes = [*(() if public else agent.definition.scopes), *options.get("scopes", ())]
         self.gate = Gate(

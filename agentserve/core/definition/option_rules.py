@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import UTC, date, datetime, time
 from typing import Any, get_args
 
+from agentserve.core.clock import unchecked_seconds
 from agentserve.core.definition.skills import Status
 from agentserve.core.principals import SCOPE
 from agentserve.core.problems import DefinitionError
@@ -179,7 +180,10 @@ _RULES: dict[str, tuple[Callable[[Any], object], str]] = {
     ),
     "busy": (("queue", "reject", "interrupt").__contains__, '"queue", "reject" or "interrupt"'),
     "history": (lambda value: type(value) is int and value >= 0, "a number of messages, from 0"),
-    "timeout": (lambda value: value > 0, "a positive number of seconds, or None for no limit"),
+    "timeout": (
+        lambda value: unchecked_seconds(value) > 0,
+        "a positive number of seconds, or None for no limit",
+    ),
     "concurrency": (lambda value: isinstance(value, int) and value > 0, "a positive integer"),
     "depends": (_listed(_is_dependency), 'a list of agent:// URIs, or of objects with a "uri"'),
     "examples": (_listed(_is_object), "a list of parameter objects"),

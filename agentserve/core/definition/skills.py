@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from datetime import date
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, cast, overload
 
+from agentserve.core.clock import Duration
 from agentserve.core.principals import Auth
 from agentserve.core.problems import DefinitionError, suggestion
 
@@ -46,7 +47,7 @@ class SkillOptions(TypedDict, total=False):
     busy: Literal["queue", "reject", "interrupt"]
     history: int
     default: bool
-    timeout: float | None
+    timeout: Duration | None
     scopes: Sequence[str]
     public: bool
     auth: Auth
