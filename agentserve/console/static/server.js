@@ -147,7 +147,7 @@ export function watch(task, listener, signal) {
 }
 
 // Runs `refresh` now, then `ms` after each run while the tab is visible, and at once when the tab or the connection is back.
-// Runs never overlap. `refresh` shows its own problem, and returns or throws it. Nothing runs until its `retry_after` is over.
+// Runs never overlap. `refresh` shows its own problem, and returns or throws it. Its `retry_after` is waited out, unless the server may be a new one.
 // The promise is of the first run's end. With a refused credential there is one run, since each counts as a failed login.
 export function poll(refresh, signal, ms = 2000) {
   let timer = null;
@@ -175,9 +175,8 @@ export function poll(refresh, signal, ms = 2000) {
   }
 
   const runIfVisible = () => document.hidden || run();
-  const runEarly = () => performance.now() < notBefore || runIfVisible();
-  document.addEventListener("visibilitychange", runEarly, { signal });
-  connection.addEventListener("back", runEarly, { signal });
+  document.addEventListener("visibilitychange", () => performance.now() < notBefore || runIfVisible(), { signal });
+  connection.addEventListener("back", runIfVisible, { signal });
   return run();
 }
 

@@ -334,5 +334,5 @@ async def test_all_that_our_server_publishes_is_valid(serve):
     assert pinned.exit_code == 1 and "/security/signature: The signing key" in pinned.stdout
     absent = await command("validate", server.addresses.http + "/nobody/agent.json")
     assert absent.exit_code == 3 and "There is no agent 'nobody'" in absent.stderr
-    site = await command("validate", server.addresses.http)
+    site = await command("validate", server.addresses.http + "/nobody")
     assert site.exit_code == 3 and f"such as {server.addresses.http}/.well-known/agents.json" in site.stderr
