@@ -67,6 +67,7 @@ class Attempt:
         self._stored = asyncio.Event()  # of the edits that are pending now
         self._wake = asyncio.Event()
         self._writing = False
+        self._proposed: Task | None = None  # by its latest write
         self._erased = False
         self._release: Edit | None = None  # how the task is let go of, once the attempt is suspended
         self._unwinding: asyncio.TimerHandle | None = None
@@ -112,7 +113,7 @@ class Attempt:
         stored = self._stored
         pause = _FIRST_LOOK_SECONDS
         try:
-            with self.repository.listening(self.task.id, self._wake.set):
+            with self.repository.listening(self.task.id, self._notice):
                 while self.held:
                     renewal = loop.call_later(pause, self._wake.set)
                     await self._wake.wait()
@@ -252,6 +253,11 @@ class Attempt:
         if self._unwinding is not None:  # it would keep all that a parked task had in memory
             self._unwinding.cancel()
 
+    def _notice(self) -> None:
+        """Its own write need not be read back."""
+        if (written := self.repository.telling) is None or written.task is not self._proposed:
+            self._wake.set()
+
     def _hand_back(self, change: Change) -> None:
         if self.begun:
             lifecycle.enqueue(change)
@@ -293,7 +299,7 @@ class Attempt:
             task = change.task
             if not self._holds(task) or task.written == self._writes or (not edits and self._until_renewal()):
                 return False
-            change.turn = self.turn
+            change.turn, self._proposed = self.turn, task
             task.written, task.idle = self._writes, self.idle and task.resumable
             task.begun, task.accompanied = not self._delayed, self._accompanied
             task.waiting, task.children = None if task.finished else self.waiting_for, self._children

@@ -26,6 +26,7 @@ from agentserve.storage.contract import StoreError
 from agentserve.tasks import idempotency, lifecycle, waiters, workflow
 from agentserve.tasks.access import Ownership, Standing, TaskAccess, is_same_caller, require_scope
 from agentserve.tasks.attempt import attempt_behind
+from agentserve.tasks.follower import following
 from agentserve.tasks.listing import Listing, Paging, TaskFilters
 from agentserve.tasks.record import Policy, Task, principal_snapshot
 from agentserve.tasks.repository import TaskRepository, refusing_outages, task_not_found
@@ -180,9 +181,10 @@ class TaskOperations:
             )
         if seen == task.seq:
             await emit(Event("opened"))
-        with self._repository.following(task) as latest:
+        with following(self._repository, task) as follower:
             while True:
-                async for logged in self._repository.log(task.id, seen, (await latest()).seq):
+                await follower.latest()
+                async for logged in follower.log(seen):
                     if logged.kind in FINAL_EVENTS:
                         return logged.event()
                     await emit(logged.event())

@@ -6,10 +6,10 @@ import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from time import monotonic
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 from agentserve.core.clock import Clock
@@ -34,6 +34,11 @@ Writer: TypeAlias = Callable[[Change], Awaitable[bool]]
 Read: TypeAlias = Callable[[], Awaitable[Task]]
 
 
+class Written(NamedTuple):
+    task: Task
+    events: Sequence[Logged]  # that the write added, if they are at hand
+
+
 class TaskRepository:
     def __init__(self, store: Store, clock: Clock | None = None) -> None:
         self.store = store
@@ -46,8 +51,8 @@ class TaskRepository:
         self._tidying = asyncio.Lock()
         self._warned = -math.inf
         self.changes = 0  # rises whenever any process may have written a task
+        self.telling: Written | None = None  # what this process wrote, while its listeners are told
         self._listeners: dict[str, set[Callable[[], None]]] = {}
-        self._telling: Task | None = None  # what this process wrote, while its listeners are told
         # One process's edits of a task go in order, or a chatty skill could starve a cancel.
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         store.watchers[KIND] = self.changed
@@ -132,20 +137,20 @@ class TaskRepository:
             return await self.turn_writer(change, self._write)
         return await self._write(change)
 
-    def announce(self, task: Task) -> None:
+    def announce(self, task: Task, events: Sequence[Logged] = ()) -> None:
         """Tell those who wait of a task that this process has just written."""
-        self._telling = task
+        self.telling = Written(task, events)
         try:
             self.changed(task.id)
         finally:
-            self._telling = None
+            self.telling = None
         for observer in self.observers:
             observer(task)
 
     async def _write(self, change: Change) -> bool:
         change.task.revision += 1
         if written := await self.checked(self._save(change)):
-            self.announce(change.task)
+            self.announce(change.task, change.events)
         return bool(written)
 
     async def update(self, task_id: str, edit: Edit, guess: Task | None = None) -> Task | None:
@@ -251,25 +256,6 @@ class TaskRepository:
     def listening(self, task_id: str, listener: Callable[[], None]) -> AbstractContextManager[None]:
         return listed(self._listeners, task_id, listener)
 
-    @contextlib.contextmanager
-    def following(self, task: Task) -> Iterator[Callable[[], Awaitable[Task]]]:
-        """Gives a function that reads the task: first at once, then whenever it may have changed.
-
-        That raises `task-not-found`.
-        """
-        changed = asyncio.Event()
-        changed.set()
-
-        async def latest() -> Task:
-            await changed.wait()
-            changed.clear()
-            if (found := task if task.finished else await self.load(task.id)) is None:
-                raise task_not_found()
-            return found
-
-        with self.listening(task.id, changed.set):
-            yield latest
-
     async def wait_until(
         self, task_id: str, reached: Callable[[Task], object], seconds: float, first: Read | None = None
     ) -> Task | None:
@@ -279,7 +265,7 @@ class TaskRepository:
         def notice() -> None:
             """This process's own writes need not be read back."""
             nonlocal found
-            own = self._telling
+            own = self.telling.task if self.telling else None
             if own is None or reached(own):
                 found = own if own is not None and own.finished else None
                 changed.set()

@@ -22,6 +22,7 @@ from agentserve.core.values.blob_links import id_in_url, unsigned_url
 from agentserve.storage.contract import Logged
 from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.file_urls import TaskUrls
+from agentserve.tasks.follower import following
 from agentserve.tasks.record import Change, Task
 from agentserve.tasks.repository import task_not_found
 
@@ -134,10 +135,10 @@ class Tasks(Service):
             said = await self._history(task, timeline, history, call.base_url)
             await emit(_Update({"task": timeline.snapshot(said)}))
             timeline.keeping = False
-            with self.repository.following(task) as latest:
+            with following(self.repository, task) as follower:
                 while True:
-                    task = timeline.task = await latest()
-                    async for event in self._log(task, timeline.seq, task.seq, call.base_url):
+                    task = timeline.task = await follower.latest()
+                    async for event in self._signed(task, follower.log(timeline.seq), call.base_url):
                         for update in timeline.apply(event):
                             await emit(_Update(update))
                     for update in timeline.note_waiting():
@@ -176,14 +177,16 @@ class Tasks(Service):
         """Whether a drain would wait in vain for this process to finish the task."""
         return self._stopping and (task.status != "running" or task.id not in self._engine.worker.attempts)
 
-    async def _log(self, task: Task, after: int, until: int, base_url: str | None) -> AsyncIterator[Logged]:
-        async for event in self.repository.log(task.id, after, until):
+    async def _signed(
+        self, task: Task, events: AsyncIterator[Logged], base_url: str | None
+    ) -> AsyncIterator[Logged]:
+        async for event in events:
             yield event._replace(data=await self._urls.sign(task, event.data, base_url))
 
     async def _replay(self, task: Task, until: int, base_url: str | None) -> Timeline:
         timeline = self.timeline(task)
         ended = task.finished and until == task.seq  # so its last event replaces every earlier status
-        async for event in self._log(task, 0, until, base_url):
+        async for event in self._signed(task, self.repository.log(task.id, 0, until), base_url):
             if not ended or event.kind not in ("status", "progress"):
                 timeline.apply(event)
         timeline.note_waiting()

@@ -14,6 +14,7 @@ from agentserve.core.ports import Service
 from agentserve.core.problems import Problem, quoted, unavailable
 from agentserve.core.workflow.usage import Usage
 from agentserve.tasks.engine import TaskEngine
+from agentserve.tasks.follower import following
 from agentserve.tasks.record import Task
 
 FOLLOW = "task.chat.follow"
@@ -56,10 +57,10 @@ class Following(Service):
     async def _follow(self, call: Call, emit: Emit) -> Event:
         call = _ours(call)
         transcript, seen = call.transcript, 0
-        with self._repository.following(call.subject.task) as latest:
+        with following(self._repository, call.subject.task) as follower:
             while True:
-                task = await latest()
-                async for logged in self._repository.log(task.id, seen, task.seq):
+                task = await follower.latest()
+                async for logged in follower.log(seen):
                     if not transcript.ended:
                         data = await with_urls(self._resources.file_store, call, logged.data)
                         asked = task.question.id if task.question else None
