@@ -15,7 +15,7 @@ from agentserve.core.principals import ANONYMOUS
 from agentserve.core.values.blob_references import MENTION
 from agentserve.files.record import HOLD, KIND, Hold, StoredFile, file_not_found, holder_index
 from agentserve.files.repository import FileRepository
-from agentserve.storage.contract import ANY, Record, StoreError, Write
+from agentserve.storage.contract import ANY, Append, Record, StoreError, Write
 from agentserve.tasks.owners import SkillName
 from agentserve.tasks.record import KIND as TASK
 from agentserve.tasks.record import Task, owner_index
@@ -26,8 +26,9 @@ _PAGE = 256
 
 
 class Holds:
-    """Stands in for the store's `write`. `holders` gives, for each kind that can hold, the skill of a record.
+    """Stands in for the store's `write` and `append`.
 
+    `holders` gives, for each kind that can hold, the skill of a record.
     A record of a `replacing` kind may never expire, so it holds a file only while an entry still names it.
     """
 
@@ -44,6 +45,7 @@ class Holds:
         self._holders = holders
         self._replacing = replacing
         self._write: Callable[..., Awaitable[bool]] = files.store.write
+        self._append = files.store.append
 
     async def write(self, *writes: Write) -> bool:
         """Raises `not-found`, and writes nothing, if it would grant a file that has gone."""
@@ -69,6 +71,13 @@ class Holds:
                 with contextlib.suppress(StoreError):  # the holds come due
                     await self._release(write.record)
         return True
+
+    async def append(self, kind: str, appends: Sequence[Append]) -> list[bool]:
+        """One that mentions a file is refused, and so comes again as a write."""
+        plain = [one for one in appends if not any(MENTION.search(item.data) for item in one.items)]
+        outcomes = await self._append(kind, plain) if plain else []
+        made = {one.id for one, stored in zip(plain, outcomes, strict=True) if stored}
+        return [one.id in made for one in appends]
 
     async def check(self, hold_id: str) -> None:
         """For one that is due."""

@@ -57,6 +57,7 @@ class FileService:
         self.cleaning = TaskSet()
         holds = Holds(repository, dispatcher.catalog, holders, replacing)
         repository.store.write = holds.write  # type: ignore[method-assign]
+        repository.store.append = holds.append  # type: ignore[method-assign]
         self.sweeper = Sweeper(repository, holds, lease)
         self._lease = lease
         self._resources = dispatcher.resources

@@ -96,6 +96,16 @@ class Write(NamedTuple):
         return body + entries + sum(len(item.data) for item in self.append)
 
 
+class Append(NamedTuple):
+    """Adds to a record's log and replaces its body. Its indexes and its expiry stay as they are."""
+
+    id: str
+    expected: int  # the stored revision
+    revision: int
+    body: bytes
+    items: Sequence[Logged]
+
+
 class Outline(NamedTuple):
     """What a record has besides itself."""
 
@@ -147,6 +157,13 @@ class Store(ABC):
     @abstractmethod
     async def write(self, *writes: Write) -> bool:
         """All of them, or none and False if one does not find what it expects. Each is to another record."""
+
+    @abstractmethod
+    async def append(self, kind: str, appends: Sequence[Append]) -> list[bool]:
+        """Whether each was made, for far less than a write of each costs. Each is to another record.
+
+        One that would be held up, or needs a full store's reserve, may be refused where `write` would make it.
+        """
 
     @abstractmethod
     async def get(self, kind: str, id: str) -> Record | None: ...

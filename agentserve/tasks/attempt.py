@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Awaitable, Callable, Iterator
 from time import monotonic
 from typing import Any, TypeVar
@@ -11,8 +12,9 @@ from typing import Any, TypeVar
 from agentserve.core.calls import Call, Event, enclosing_attempt
 from agentserve.core.dispatch.failures import error_event
 from agentserve.core.problems import Problem
-from agentserve.storage.contract import StoreError
+from agentserve.storage.contract import Append, StoreError
 from agentserve.tasks import lifecycle
+from agentserve.tasks.chunk_writer import ChunkWriter
 from agentserve.tasks.record import Change, Policy, Task
 from agentserve.tasks.repository import Edit, TaskRepository
 
@@ -25,16 +27,20 @@ _FIRST_LOOK_SECONDS = 0.02
 _BEGINNING_SECONDS = 0.1
 _MOST_PENDING = 256
 _MOST_PENDING_BYTES = 1024 * 1024
+# More chunks than this are worth a write of their own.
+_MOST_SHARED = 64
+_MOST_SHARED_BYTES = 8 * 1024
 # A suspended skill gets a moment to end, but one that ignores the cancellation does not keep the task.
 _UNWINDING_SECONDS = 1.0
 
 
 class Attempt:
-    """`keep` does all the writing, so a skill that is cancelled cannot leave a write half made."""
+    """`keep` and the chunk writer do all the writing, so a skill that is cancelled cannot leave a write half made."""
 
     def __init__(
         self,
         repository: TaskRepository,
+        chunk_writer: ChunkWriter,
         policy: Policy,
         task: Task,
         call: Call,
@@ -62,6 +68,12 @@ class Attempt:
         self._lease_ends = monotonic() + min(policy.lease, (task.lease or 0.0) - self._clock())
         self._number = task.attempt
         self._writes = 0
+        self._chunk_writer = chunk_writer
+        self._chunks: list[bytes] = []  # they come before the edits
+        self._shared: Change | None = (
+            None  # what the chunk writer has taken, until that is known to be stored
+        )
+        self._lasting: bytes | None = None  # of `task`
         self._edits: list[Edit] = []
         self._pending_bytes = 0
         self._stored = asyncio.Event()  # of the edits that are pending now
@@ -95,7 +107,8 @@ class Attempt:
     @property
     def stored(self) -> bool:
         """Whether it has nothing more to write or to read."""
-        return not (self._edits or self._writing or self._wake.is_set() or self.suspended)
+        unwritten = self._edits or self._chunks or self._shared or self._writing
+        return not (unwritten or self._wake.is_set() or self.suspended)
 
     @property
     def may_release(self) -> bool:
@@ -118,12 +131,20 @@ class Attempt:
                     renewal = loop.call_later(pause, self._wake.set)
                     await self._wake.wait()
                     renewal.cancel()
+                    if self._shared is not None:
+                        await self._chunk_writer.settled(self)
                     self._wake.clear()
-                    edits, stored = self._edits, self._stored
+                    edits, stored = [*_logging(self._chunks), *self._edits], self._stored
+                    shared, self._shared, self._chunks = self._shared, None, []
                     self._edits, self._stored, self._pending_bytes = [], asyncio.Event(), 0
                     self._writing = True
                     try:
-                        await self._write(edits)
+                        if (
+                            shared is not None
+                        ):  # apart, and under the same number, since it may have been stored
+                            await self._write(_logging([event.data for event in shared.events]))
+                        if edits or shared is None:
+                            await self._write(edits)
                     except (
                         Exception
                     ) as error:  # such as text that cannot be stored; a rerun would meet it too
@@ -135,6 +156,8 @@ class Attempt:
                         self.on_cancel()
                     stored.set()
                     self.refreshed.set()
+                    if self._chunks:
+                        self._chunk_writer.add(self)
                     pause = self._until_renewal()
         finally:
             if self.held and not self._concluded:
@@ -147,6 +170,43 @@ class Attempt:
         """Queue an edit. It is dropped if the task has passed out of this attempt's hands."""
         if self.held:
             self._edits.append(edit)
+            self._wake.set()
+
+    def post_chunk(self, data: bytes) -> None:
+        """As `post`. Unless an edit follows first, it is stored together with other tasks' chunks."""
+        chunks = self._chunks
+        if self._edits or len(chunks) >= _MOST_SHARED or self._pending_bytes + len(data) > _MOST_SHARED_BYTES:
+            self.post(lambda change: lifecycle.log(change, "chunk", data))
+        elif self.held:
+            chunks.append(data)
+            if len(chunks) == 1:
+                self._chunk_writer.add(self)
+
+    def take_chunks(self) -> Append | None:
+        """For the chunk writer. None if they are left to `keep`."""
+        task = self.task
+        if not self._chunks or self._writing or self._wake.is_set() or not self.held:
+            return None
+        # A webhook is listed as soon as there is an event for it, and an append lists nothing.
+        changes_more = task.webhooks or task.finished or task.children != self._children
+        if changes_more or not self.repository.may_append(task.id):
+            self._wake.set()
+            return None
+        change = self.repository.change(after := task.copy())
+        for data in self._chunks:
+            lifecycle.log(change, "chunk", data)
+        after.revision, after.written = task.revision + 1, self._writes + 1
+        self._lasting = self._lasting or task.encode_lasting()
+        body = after.encode_after(self._lasting)
+        self._shared, self._chunks, self._pending_bytes = change, [], 0
+        return Append(task.id, task.revision, after.revision, body, change.events)
+
+    def settle_chunks(self, stored: bool) -> None:
+        if stored and (change := self._shared) is not None:
+            self.task = self._proposed = change.task
+            self._shared, self._writes = None, self._writes + 1
+            self.repository.announce(change.task, change.events)
+        else:
             self._wake.set()
 
     async def commit(self, edit: Edit) -> None:
@@ -314,8 +374,12 @@ class Attempt:
         )
         if renewed is not None:
             self._lease_ends = renewed + self.policy.lease
-        self.task, self._erased = task or self.task, task is None
+        self.task, self._erased, self._lasting = task or self.task, task is None, None
         self.held = task is not None and self._holds(task)
+
+
+def _logging(chunks: list[bytes]) -> list[Edit]:
+    return [functools.partial(lifecycle.log, kind="chunk", data=data) for data in chunks]
 
 
 def _nothing(change: Change) -> None:

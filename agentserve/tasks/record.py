@@ -234,10 +234,20 @@ class Task:
         return twin
 
     def encode(self) -> bytes:
+        return to_json(self._members())
+
+    def encode_lasting(self) -> bytes:
+        """The members that chunks leave as they are, for `encode_after`."""
+        return to_json({name: value for name, value in self._members().items() if name not in _MOVING})
+
+    def encode_after(self, lasting: bytes) -> bytes:
+        """As `encode`, and far quicker, if only chunks have been logged since `encode_lasting`."""
+        moving = self.updated, self.revision, self.seq, self.written
+        return b'%b,"updated":%r,"revision":%d,"seq":%d,"written":%d}' % (lasting[:-1], *moving)
+
+    def _members(self) -> dict[str, Any]:
         """Most of the fields are seldom used, and those that still have their defaults are left out."""
-        return to_json(
-            {name: value for name, value in vars(self).items() if value != _DEFAULTS.get(name, ...)}
-        )
+        return {name: value for name, value in vars(self).items() if value != _DEFAULTS.get(name, ...)}
 
     @classmethod
     def decode(cls, text: bytes) -> Task:
@@ -257,6 +267,7 @@ class Task:
 
 # These are part of the format. `idle` is always written, since its absence marks format 1.
 _DEFAULTS = {name: value for name, value in [*vars(Task("", "", "", "", 0, 0)).items()][6:] if name != "idle"}
+_MOVING = ("updated", "revision", "seq", "written")
 
 
 @dataclass(slots=True)

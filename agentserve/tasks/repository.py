@@ -147,6 +147,10 @@ class TaskRepository:
         for observer in self.observers:
             observer(task)
 
+    def may_append(self, task_id: str) -> bool:
+        """Whether `Store.append` may be used for it, which neither waits its turn nor reports on the store."""
+        return not (self.failing or self.full or task_id in self._turns)
+
     async def _write(self, change: Change) -> bool:
         change.task.revision += 1
         if written := await self.checked(self._save(change)):

@@ -130,6 +130,28 @@ async def test_a_retry_memory_and_a_schedule_each_hold_files(folder_place):
         assert (await client.call("remember", returns=bytes), seen[2:]) == (b"hello", [b"hello"])
 
 
+async def test_a_chunk_holds_the_file_that_it_names(folder_place):
+    made, go_on = [], asyncio.Event()
+
+    async def make(ctx: Context) -> None:
+        made.append(await ctx.files.put(b"x"))
+
+    @skill(task=True, chunks=Blob)
+    async def show(ctx: Context) -> None:
+        await ctx.emit(made[0])
+        await go_on.wait()  # or the task's end would be stored with it
+
+    async with TestClient(Agent("a", skills=[make, show]), files=folder_place.name) as client:
+        await client.call("make")
+        task = await client.submit("show")
+        async for _ in task.stream():
+            go_on.set()
+        await client.advance(timedelta(days=3))
+        assert folder_place.ids() == {made[0].id}
+        await task.delete()
+        await until(lambda: not folder_place.ids())
+
+
 async def test_a_server_that_declares_no_blob_still_removes_what_it_stored(folder_place, tmp_path):
     async def make(ctx: Context) -> str:
         return (await ctx.files.put(b"x")).id

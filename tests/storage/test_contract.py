@@ -7,7 +7,7 @@ import random
 import pytest
 from limits import parse
 
-from agentserve.storage.contract import ANY, FORMAT, LOG_BYTES_READ, VALUE, Logged, Record, Write
+from agentserve.storage.contract import ANY, FORMAT, LOG_BYTES_READ, VALUE, Append, Logged, Record, Write
 from agentserve.storage.counters import Claim
 from agentserve.storage.open import choose_store
 from tests.support.waiting import until
@@ -121,6 +121,44 @@ async def test_writes_are_made_all_or_none(open_store):
     assert await store.get_many("note", ["new", "absent", "old"]) == [note("old")]
     assert (await store.log("note", "new", 0, 9), await store.count("note", "next")) == ([], 0)
     assert await store.write(new, Write(note("old", 2), 1))
+
+
+async def test_each_append_is_made_whole_or_refused_by_itself(open_store):
+    writer, reader, heard = await open_store(), await open_store(), set()
+    reader.watchers["note"] = heard.add
+    ids, last = [*IDS, *map(str, range(600))], 2**62 - 1
+    await writer.write(
+        *(
+            Write(note(id, last, expires=4e9, next=1), None, items(1), {"page": b"1"})
+            for id in [*ids, "stale"]
+        ),
+        Write(note("expired", last, expires=1), None),
+        Write(Record("other", "absent", last, b""), None),
+    )
+    added = {id: items(2, 3, data=id.encode()) for id in ["absent", *ids, "expired"]}
+    added |= {"0": items(*range(2, 5000)), "1": []}
+    appends = [Append(id, last, last + 1, b"\xfe" + id.encode(), more) for id, more in added.items()]
+    outcomes = await writer.append("note", [Append("stale", last - 1, 1, b"", items(2)), *appends])
+    assert outcomes == [False, False, *[True] * len(ids), False]
+    assert await reader.get_many("note", [*added, "stale"]) == [
+        *(note(id, last + 1, b"\xfe" + id.encode(), 4e9, next=1) for id in ids),
+        note("stale", last, expires=4e9, next=1),
+    ]
+    for id in [*IDS, "0", "1", "599"]:
+        assert await reader.log("note", id, 0, 9999) == items(1) + added[id]
+    assert [await reader.log("note", id, 1, 9) for id in ("stale", "absent", "expired")] == [[]] * 3
+    assert (await reader.count("note", "next"), await reader.entry("note", "a", "page")) == (
+        len(ids) + 1,
+        b"1",
+    )
+
+    async def heard_of_a_later_write():
+        return await writer.write(Write(note("later"), ANY)) and "later" in heard
+
+    await until(heard_of_a_later_write)
+    heard.clear()
+    assert await writer.append("note", [Append(id, last + 1, 1, b"", []) for id in ids]) == [True] * len(ids)
+    await until(lambda: heard >= {*ids})
 
 
 async def test_of_rival_writers_one_wins(open_store):

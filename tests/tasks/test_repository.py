@@ -104,6 +104,15 @@ async def test_keys_swap_and_expire(open_store):
     assert (await store.get(VALUE, "shared")).body == b"again"
 
 
+def test_a_task_that_has_only_logged_chunks_is_encoded_whole():
+    change = creation(owner="ann", labels={"seq": '"}é'}, progress={"done": 2**70}, lease=5.0, written=3)
+    task, lasting = change.task, change.task.encode_lasting()
+    lifecycle.log(change, "chunk", b"1")
+    task.revision, task.written = 7, 4
+    assert Task.decode(body := task.encode_after(lasting)) == task
+    assert len(body) == len(task.encode())  # no member comes twice
+
+
 def test_a_view_keeps_users_values_exact_and_on_one_line():
     text, big = 'a"\u2028\0😀', 2**70 + 1
     task = Task("t", "agent", "1.0.0", "skill", 0.0, 0.0, labels={text: text}, status="succeeded")

@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from agentserve.storage.contract import Record, Write
+from agentserve.storage.contract import Append, Record, Write
 
 # An entry of an index ends at 2,704 bytes. Ids that agree for this long sort by their digests.
 LONGEST_KEY = 1024
@@ -55,6 +55,17 @@ def columns_of(requests: Sequence[dict[bytes, Write]]) -> list[Sequence[Any]]:
             entries += [(number, key, *entry) for entry in write.entries.items()]
     records.sort(key=lambda row: row[1])
     return [*_transposed(records, 10), *_transposed(logs, 6), *_transposed(entries, 4)]
+
+
+def append_columns_of(kind: str, appends: Sequence[Append]) -> list[Sequence[Any]]:
+    """The arrays that the function `append` takes."""
+    records = [(key_of(kind, one.id), one.expected, one.revision, one.body) for one in appends]
+    logs = [
+        (place, item.seq, item.kind, item.at, item.data)
+        for place, one in enumerate(appends, 1)
+        for item in one.items
+    ]
+    return [*_transposed(records, 4), *_transposed(logs, 5)]
 
 
 def _transposed(rows: list[tuple[Any, ...]], width: int) -> list[Sequence[Any]]:

@@ -17,6 +17,7 @@ from agentserve.storage.contract import (
     ANY,
     FORMAT,
     LOG_BYTES_READ,
+    Append,
     Logged,
     Outline,
     Record,
@@ -31,7 +32,15 @@ from agentserve.storage.postgres.batches import Batcher
 from agentserve.storage.postgres.changes import KEPT_SECONDS, Changes
 from agentserve.storage.postgres.connection import PATIENCE, Pool
 from agentserve.storage.postgres.counters import PostgresCounters
-from agentserve.storage.postgres.layout import LONGEST_KEY, columns_of, end_of, id_of, key_of, record_of
+from agentserve.storage.postgres.layout import (
+    LONGEST_KEY,
+    append_columns_of,
+    columns_of,
+    end_of,
+    id_of,
+    key_of,
+    record_of,
+)
 from agentserve.storage.postgres.location import Location
 from agentserve.storage.postgres.startup import prepare, survey
 
@@ -112,6 +121,22 @@ class PostgresStore(Store):
             self._in_doubt.add(write.record[:2] for write in writes)
             raise
         return outcome == _WRITTEN
+
+    async def append(self, kind: str, appends: Sequence[Append]) -> list[bool]:
+        records = [(kind, one.id) for one in appends]
+        size = sum(len(item.data) for one in appends for item in one.items)
+        header = (FORMAT, self.location.schema, self._changes.notices(records))
+        if kind in self.watchers:
+            self._changes.expect_more()
+        try:
+            [(places,)] = await self._pool.call(
+                "append", *header, *append_columns_of(kind, appends), seconds=_patience_for(size)
+            )
+        except (StoreError, asyncio.CancelledError):
+            self._in_doubt.add(records)
+            raise
+        made = set(places)
+        return [place in made for place in range(1, len(appends) + 1)]
 
     async def get(self, kind: str, id: str) -> Record | None:
         row = await self._reads.submit(key_of(kind, id))
@@ -204,7 +229,7 @@ class PostgresStore(Store):
     async def _commit(self, requests: list[dict[bytes, Write]], waits: bool) -> list[int]:
         writes = [write for request in requests for write in request.values()]
         notices = self._changes.notices(write.record[:2] for write in writes)
-        seconds = PATIENCE + sum(write.added_bytes() for write in writes) / _SLOWEST_BYTES_A_SECOND
+        seconds = _patience_for(sum(write.added_bytes() for write in writes))
         header = (FORMAT, self.location.schema, notices, waits, len(requests))
         [(outcomes,)] = await self._pool.call("write", *header, *columns_of(requests), seconds=seconds)
         return list(outcomes)
@@ -230,3 +255,7 @@ class PostgresStore(Store):
         if watcher := self.watchers.get(kind):
             self._changes.expect_more()
             watcher(id)
+
+
+def _patience_for(size: int) -> float:
+    return PATIENCE + size / _SLOWEST_BYTES_A_SECOND

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 PREFIX = "agentserve:"
 FORMAT_KEY = PREFIX + "format"
-CHANGES = PREFIX + "changes"  # a channel: the writer's name, a kind and an id, with spaces between
+CHANGES = PREFIX + "changes"  # a channel: the writer's name, a space, and JSON pairs of a kind and an id
 DOCKET = PREFIX + "docket"
 FIELDS = ("revision", "record", "indexes", "expires")
 
@@ -64,7 +64,7 @@ local function list(key, before, after, expires)
 end
 """
 
-# The other keys are records'. The arguments go on with the writer's name, and then for each record a JSON
+# The other keys are records'. The arguments go on with what to publish, and then for each record a JSON
 # header and as many arguments for HSET as that counts.
 # A full Redis refuses only a script's first write, and then only one that adds data. So the fields
 # go first, and the change is made whole or not at all.
@@ -92,9 +92,31 @@ for i, write in ipairs(writes) do
     list(key, before, write.indexes, write.expires)
     if write.expires then redis.call('PEXPIREAT', key, write.expires) else redis.call('PERSIST', key) end
   end
-  redis.call('PUBLISH', '{CHANGES}', ARGV[2] .. ' ' .. write.name)
 end
+redis.call('PUBLISH', '{CHANGES}', ARGV[2])
 return 1
+"""
+
+# The arguments go on with what to publish, what the records' keys begin with, a JSON list, and the bodies and
+# items end to end: redis-py takes microseconds over each argument. For each record, the list has its id, the
+# revision expected, the new one, the body's length, and each item's field and length.
+# Returns a digit for each record: 1 if it was written.
+APPEND = f"""{_WRITING}
+local bytes, at, outcomes = ARGV[5], 1, {{}}
+local function take(length)
+  at = at + length
+  return bytes:sub(at - length, at - 1)
+end
+for i, append in ipairs(cjson.decode(ARGV[4])) do
+  local key, fields = ARGV[3] .. append[1], {{'revision', append[3], 'record', take(append[4])}}
+  for j = 5, #append, 2 do fields[j], fields[j + 1] = append[j], take(append[j + 1]) end
+  outcomes[i] = redis.call('HGET', key, 'revision') == append[2] and '1' or '0'
+  for j = 1, outcomes[i] == '1' and #fields or 0, 1000 do -- Lua unpacks only so many
+    redis.call('HSET', key, unpack(fields, j, math.min(j + 999, #fields)))
+  end
+end
+redis.call('PUBLISH', '{CHANGES}', ARGV[2])
+return table.concat(outcomes)
 """
 
 # Returns how many it took, of at most the second argument.

@@ -7,7 +7,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from agentserve.storage.contract import (
     ANY,
     FORMAT,
     LOG_BYTES_READ,
+    Append,
     Logged,
     Outline,
     Record,
@@ -55,7 +56,7 @@ class RedisStore(Store):
         super().__init__()
         self.location = Location.parse(url)
         self.closing = contextlib.AsyncExitStack()  # unwound by `close`
-        self._name = os.urandom(8).hex()
+        self._name = os.urandom(8).hex().encode()
         self.primary = Primary(self.location)
         self._redis = self.primary.connect(_CONNECTIONS - 1)
         self._subscriber = self.primary.connect(1, blocking=True)
@@ -64,6 +65,7 @@ class RedisStore(Store):
         self._write, self._unlist, self._log, self._sizes = map(
             self._redis.register_script, (layout.WRITE, layout.UNLIST_EXPIRED, layout.LOG, layout.SIZES)
         )
+        self._append = self._redis.register_script(layout.APPEND)
         self._outline = self._redis.register_script(layout.OUTLINE)
         self._probe = self._redis.register_script(layout.PROBE)
         self._write_anyway = self._redis.register_script(EVEN_IF_FULL + layout.WRITE)
@@ -112,18 +114,31 @@ class RedisStore(Store):
 
     async def _write_all(self, writes: Sequence[Write]) -> bool:
         keys = [layout.FORMAT_KEY, *(record_key(*write.record[:2]) for write in writes)]
-        arguments: list[Any] = [FORMAT, self._name, *(part for write in writes for part in _arguments(write))]
+        notice = self._notice(write.record[:2] for write in writes)
+        arguments: list[Any] = [FORMAT, notice, *(part for write in writes for part in _arguments(write))]
         size = sum(write.added_bytes() for write in writes)
         try:
             if size > (_MARGIN if self._refused else RESERVE):
                 await self._ask(require_room(self._redis, size))
-            return await self._commit(self._write, keys, arguments)
+            return bool(await self._commit(self._write, keys, arguments))
         except StoreFull:
             if any(write.creates for write in writes) or self._overdrawn + size > RESERVE:
                 self._refused = max(self._refused, size)
                 raise
         self._overdrawn += size
-        return await self._commit(self._write_anyway, keys, arguments)
+        return bool(await self._commit(self._write_anyway, keys, arguments))
+
+    async def append(self, kind: str, appends: Sequence[Append]) -> list[bool]:
+        records, (header, parts) = [(kind, one.id) for one in appends], _packed(appends)
+        if len(parts) > (_MARGIN if self._refused else RESERVE):
+            await self._ask(require_room(self._redis, len(parts)))
+        arguments = [FORMAT, self._notice(records), record_key(kind, ""), header, parts]
+        try:
+            outcomes = await self._commit(self._append, [layout.FORMAT_KEY], arguments)
+        except (StoreError, asyncio.CancelledError):
+            self._in_doubt.add(records)
+            raise
+        return [digit == "1" for digit in outcomes.decode()]
 
     async def renew(self, record: Record) -> None:
         """Mostly one command, where a write takes a dozen."""
@@ -241,13 +256,14 @@ class RedisStore(Store):
     def counters(self, folder: Callable[[], Path]) -> RedisCounters:
         return RedisCounters(self.primary)
 
-    async def _commit(self, script: AsyncScript, keys: list[str], arguments: list[Any]) -> bool:
+    async def _commit(self, script: AsyncScript, keys: list[str], arguments: list[Any]) -> Any:
+        """What the script returns, which is 0 only if it has written nothing."""
         run = (
             self._replicated(script, keys, arguments)
             if self.location.min_replicas
             else script(keys, arguments)
         )
-        if written := bool(await self._ask(run)):
+        if written := await self._ask(run):
             self.primary.confirm()
         return written
 
@@ -311,11 +327,23 @@ class RedisStore(Store):
             elif message["type"] == "subscribe":
                 self.missed_changes()
             elif message["type"] == "message":
-                writer, *record = message["data"].decode(errors="replace").split(" ", 2)
-                # A channel is shared by all databases.
-                if len(record) == 2 and (writer != self._name or (record[0], record[1]) in self._in_doubt):
-                    self._changed(*record)
+                self._hear(message["data"])
             pinged = message is None
+
+    def _notice(self, records: Iterable[tuple[str, str]]) -> bytes:
+        return b"%b %b" % (self._name, orjson.dumps([*records]))
+
+    def _hear(self, notice: bytes) -> None:
+        writer, _, text = notice.partition(b" ")
+        if (own := writer == self._name) and not self._in_doubt:
+            return
+        try:
+            records = [(str(kind), str(id)) for kind, id in orjson.loads(text)]
+        except (ValueError, TypeError):  # a channel is shared by all databases
+            return
+        for record in records:
+            if not own or record in self._in_doubt:
+                self._changed(*record)
 
 
 def _record(kind: str, id: str, fields: list[Any]) -> Record | None:
@@ -325,16 +353,31 @@ def _record(kind: str, id: str, fields: list[Any]) -> Record | None:
     return Record(kind, id, int(revision), body, orjson.loads(indexes), float(expires) if expires else None)
 
 
+def _stored(item: Logged) -> bytes:
+    return b"%b %r %b" % (item.kind.encode(), item.at, item.data)
+
+
+def _packed(appends: Sequence[Append]) -> tuple[bytes, bytes]:
+    """As `layout.APPEND` takes them."""
+    header, parts = [], []
+    for one in appends:
+        header.append(row := [one.id, str(one.expected), str(one.revision), len(one.body)])
+        parts.append(one.body)
+        for item in one.items:
+            parts.append(stored := _stored(item))
+            row += f"event:{item.seq}", len(stored)
+    return orjson.dumps(header), b"".join(parts)
+
+
 def _arguments(write: Write) -> list[Any]:
     """As `layout.WRITE` takes them. A number that Lua would round is sent as text."""
     record, indexes = write.record, write.record.indexes_json()
     fields = {"record": record.body, "revision": record.revision, "indexes": indexes}
     fields["expires"] = "" if record.expires is None else record.expires
-    fields |= {f"event:{item.seq}": f"{item.kind} {item.at!r} ".encode() + item.data for item in write.append}
+    fields |= {f"event:{item.seq}": _stored(item) for item in write.append}
     fields |= {f"entry:{name}": value for name, value in write.entries.items() if value is not None}
     pairs = [] if write.delete else [part for pair in fields.items() for part in pair]
     header = {
-        "name": f"{record.kind} {record.id}",
         "count": len(pairs),
         "indexes": indexes,
         "dropped": [f"entry:{name}" for name, value in write.entries.items() if value is None],

@@ -21,6 +21,7 @@ from agentserve.storage.contract import (
     ANY,
     LOG_BYTES_READ,
     VALUE,
+    Append,
     Logged,
     Outline,
     Record,
@@ -30,7 +31,7 @@ from agentserve.storage.contract import (
     Survey,
     Write,
 )
-from agentserve.storage.sqlite import remnants, schema
+from agentserve.storage.sqlite import appending, remnants, schema
 from agentserve.storage.sqlite.counters import SqliteCounters
 from agentserve.storage.sqlite.files import connect
 from agentserve.storage.sqlite.group_commit import Effect, GroupCommit
@@ -108,6 +109,17 @@ class SqliteStore(Store):
             raise
         except (StoreError, asyncio.CancelledError):
             self._in_doubt.add(write.record[:2] for write in writes)
+            raise
+
+    async def append(self, kind: str, appends: Sequence[Append]) -> list[bool]:
+        def apply(db: sqlite3.Connection) -> list[bool]:
+            self._written.update([(kind, one.id) for one in appends])
+            return appending.apply(db, kind, appends)
+
+        try:
+            return await self._writer.write(apply)
+        except (StoreError, asyncio.CancelledError):
+            self._in_doubt.add((kind, one.id) for one in appends)
             raise
 
     async def get(self, kind: str, id: str) -> Record | None:

@@ -21,6 +21,7 @@ from agentserve.core.system.background import TaskSet
 from agentserve.storage.contract import StoreError
 from agentserve.tasks import lifecycle, workflow
 from agentserve.tasks.attempt import Attempt, patiently
+from agentserve.tasks.chunk_writer import ChunkWriter
 from agentserve.tasks.record import Change, Policy, Task
 from agentserve.tasks.repository import TaskRepository
 from agentserve.tasks.running.builds import Builds
@@ -59,6 +60,7 @@ class TaskWorker:
         self._dispatcher = dispatcher
         self._repository = repository
         self._policy = policy
+        self._chunk_writer = ChunkWriter(repository.store)
         self._builds = builds
         self._submitted = submitted  # a task that starts at once need not be read back and checked again
         self._parked_early = 0.0
@@ -90,6 +92,7 @@ class TaskWorker:
             _, stuck = await asyncio.wait(self._tasks, timeout=_LAST_WRITES_SECONDS)
             for task in stuck:
                 task.cancel()
+        await self._chunk_writer.close()
 
     def _start(self, task_id: str, allocation: Allocation, known: Task | None) -> None:
         submitted = self._submitted.get(task_id) if known else None
@@ -167,7 +170,7 @@ class TaskWorker:
                 call.task_id, call.target, call.borrows = task.id, skill, allocation.borrows
                 call.content_type, call.reply_type = task.content_type, task.reply_type
                 call.principal = Principal(**task.principal) if task.principal else None
-                return Attempt(repository, self._policy, task, call, after_crash)
+                return Attempt(repository, self._chunk_writer, self._policy, task, call, after_crash)
             task = await repository.load(task_id)
         return None
 

@@ -124,6 +124,9 @@ class Output:
         full = self._size > limit
         if was_full and event.kind != "progress":
             return
+        if event.kind == "chunk" and not full:
+            self._attempt.post_chunk(event.data)
+            return
 
         def edit(change: Change) -> None:
             if event.kind == "progress" and not change.task.finished:

@@ -47,12 +47,12 @@ class Node:
             raise StoreError("cut off")
 
         store = self.engine.store
-        store.write = store.renew = store.tidy = refuse
+        store.write = store.append = store.renew = store.tidy = refuse
         await store.presence.stop()
         await self.engine.scheduler.stop()
 
     def reconnect(self):
-        for name in ("write", "renew", "tidy"):
+        for name in ("write", "append", "renew", "tidy"):
             vars(self.engine.store).pop(name, None)
 
     async def stop(self):
