@@ -35,7 +35,7 @@ def apply(db: sqlite3.Connection, kind: str, appends: Sequence[Append]) -> list[
 
 
 def _run(db: sqlite3.Connection, statement: str, rows: Sequence[tuple[Any, ...]], *more: Any) -> list[Any]:
-    found = []
+    found: list[Any] = []
     for start in range(0, len(rows), _MOST_ROWS):
         page, width = rows[start : start + _MOST_ROWS], len(rows[0])
         spare = -len(page) % _STEP
