@@ -20,15 +20,18 @@ class Follower:
         self._events: Sequence[Logged] = ()  # the last of `_task`'s log
         self._written: Written | None = None  # since `latest` returned
         self._unread = not task.finished  # another process may have written it
-        self._changed = asyncio.Event()
-        self._changed.set()
+        self._changed: asyncio.Future[None] | None = (
+            None  # is awaited for each token, and cheaper than an Event
+        )
+        self._told = True
 
     async def latest(self) -> Task:
         """The task: first at once, then whenever it may have changed. Raises `task-not-found`."""
         self._events = ()
-        await self._changed.wait()
-        self._changed.clear()
-        written, self._written = self._written, None
+        if not self._told:
+            self._changed = asyncio.get_running_loop().create_future()
+            await self._changed
+        written, self._written, self._told = self._written, None, False
         if self._unread:
             self._unread = False
             if (found := await self._repository.load(self._task.id)) is None:
@@ -50,7 +53,9 @@ class Follower:
     def notice(self) -> None:
         self._written = self._repository.telling
         self._unread |= self._written is None
-        self._changed.set()
+        self._told = True
+        if self._changed is not None and not self._changed.done():
+            self._changed.set_result(None)
 
 
 @contextlib.contextmanager

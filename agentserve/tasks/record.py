@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
+import orjson
 from pydantic_core import from_json, to_json, to_jsonable_python
 
 from agentserve.core.principals import ANONYMOUS, Principal, bearer_token
@@ -242,8 +243,8 @@ class Task:
 
     def encode_after(self, lasting: bytes) -> bytes:
         """As `encode`, and far quicker, if only chunks have been logged since `encode_lasting`."""
-        moving = self.updated, self.revision, self.seq, self.written
-        return b'%b,"updated":%r,"revision":%d,"seq":%d,"written":%d}' % (lasting[:-1], *moving)
+        moving = orjson.dumps(self.updated), self.revision, self.seq, self.written
+        return b'%b,"updated":%b,"revision":%d,"seq":%d,"written":%d}' % (lasting[:-1], *moving)
 
     def _members(self) -> dict[str, Any]:
         """Most of the fields are seldom used, and those that still have their defaults are left out."""

@@ -253,9 +253,9 @@ class TaskRepository:
 
     def changed(self, task_id: str | None) -> None:
         self.changes += 1
-        groups = self._listeners.values() if task_id is None else [self._listeners.get(task_id, set())]
-        for listener in [listener for group in groups for listener in group]:
-            listener()
+        for each in [*self._listeners] if task_id is None else [task_id]:
+            for listener in [*self._listeners.get(each, ())]:
+                listener()
 
     def listening(self, task_id: str, listener: Callable[[], None]) -> AbstractContextManager[None]:
         return listed(self._listeners, task_id, listener)
