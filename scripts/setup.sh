@@ -62,6 +62,9 @@ program() {
   command -v "$command" >/dev/null || { install_packages "$@" && command -v "$command" >/dev/null; }
 }
 
+# Debian keeps PostgreSQL's programs off the path.
+has_postgres() { command -v initdb || compgen -G '/usr/lib/postgresql/*/bin/initdb'; } >/dev/null
+
 # conda_program COMMAND PACKAGE: for what Debian lacks. It goes in .tools, so nothing else is touched.
 conda_program() {
   local tool
