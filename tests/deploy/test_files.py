@@ -61,6 +61,7 @@ def test_the_manifest_s_parts_name_each_other():
     assert reached == [("/", "http", labels), ("/metrics", "http", None), ("/", "grpc", labels)]
 
 
+@pytest.mark.slow
 def test_the_systemd_units(monkeypatch, tmp_path):
     service = (ROOT / "deploy/agentserve.service").read_text()
     settings = settings_from(

@@ -426,6 +426,7 @@ async def test_polling_goes_on_while_the_direct_address_is_silent(
     )
 
 
+@pytest.mark.slow
 async def test_no_setting_is_left_in_a_poolers_sessions(opened, stack, shared_postgres, postgres_schema):
     pooler = stack.enter_context(PgBouncer(shared_postgres))
     held = [await asyncpg.connect(pooler.url) for _ in range(3)]

@@ -23,7 +23,7 @@ def program(name):
     """Debian keeps PostgreSQL's off the path."""
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), key=lambda path: -float(path.parent.name))
     found = shutil.which(name, path=os.pathsep.join([os.environ["PATH"], *map(str, debian), "/usr/sbin"]))
-    assert found, f"{name} is not installed; scripts/test brings it in"
+    assert found, f"{name} is not installed; `scripts/test --all` brings it in"
     return found
 
 

@@ -33,7 +33,7 @@ class S3Server:
 
     def __enter__(self):
         program = shutil.which("minio")
-        assert program, "minio is not installed; scripts/test brings it in"
+        assert program, "minio is not installed; `scripts/test --all` brings it in"
         settings = {"MINIO_ROOT_USER": USER, "MINIO_ROOT_PASSWORD": PASSWORD, "HOME": str(self.folder)}
         settings |= dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off")
         with (self.folder / "log").open("w") as log:

@@ -42,9 +42,7 @@ class Sample:
             raise Problem(409, "No.", code="no")
 
 
-@pytest.fixture(
-    params=["sqlite", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("redis", "postgres"))]
-)
+@pytest.fixture(params=["sqlite", "redis", "postgres"])
 def wire_to(request, wire_to):
     if request.param == "sqlite":
         return wire_to

@@ -26,7 +26,7 @@ async def crash(ctx: Context) -> str:
 """
 
 
-@pytest.mark.parametrize("store", ["sqlite", pytest.param("redis", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("store", ["sqlite", "redis"])
 async def test_no_secret_reaches_a_log_a_store_or_a_document(
     run, issuer, stack, start_redis, tmp_path, store
 ):
