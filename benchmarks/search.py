@@ -2,6 +2,8 @@
 
 FOLDER holds ToolE, from the MetaTool benchmark by Yue Huang and co-authors (github.com/HowieHwong/MetaTool, MIT):
 their `plugin_des.json`, and rows of their `all_clean_data.csv` as `queries.csv`.
+
+Choose a model or a weight on the tuning half alone, which is the first query and every second one after it.
 """
 
 from __future__ import annotations
@@ -88,7 +90,8 @@ def quality(folder: Path, tools: dict[str, str], queries: list[dict[str, str]], 
             gains.append(1 / math.log2(names.index(query["Tool"]) + 2) if query["Tool"] in names else 0)
         cost = (server.cpu_seconds() - before) / len(queries) * 1e3
         memory = server.process.memory_info().rss / 1e6
-        return f"| {method} | {statistics.mean(gains):.3f} | {cost:.1f} | {memory:.0f} |"
+        scores = " | ".join(f"{statistics.mean(part):.3f}" for part in (gains[1::2], gains[0::2], gains))
+        return f"| {method} | {scores} | {cost:.1f} | {memory:.0f} |"
 
 
 def fill(folder: Path, tools: dict[str, str], model: str) -> str:
@@ -140,6 +143,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--no-quality", action="store_true")
+    parser.add_argument("--no-scale", action="store_true")
     parser.add_argument(
         "--keep", type=Path, help="a folder that keeps the large catalogue, which is slow to fill"
     )
@@ -149,9 +153,12 @@ def main() -> None:
         queries = list(csv.DictReader(file))
     with tempfile.TemporaryDirectory() as scratch:
         if not options.no_quality:
-            print("| Method | nDCG@5 | CPU for a search, ms | Memory, MB |\n|---|--:|--:|--:|")
+            print("| Method | nDCG@5, held out | Tuning half | All | CPU for a search, ms | Memory, MB |")
+            print("|---|--:|--:|--:|--:|--:|")
             for number, model in enumerate(["off", options.model]):
                 print(quality(Path(scratch, str(number)), tools, queries, model), flush=True)
+        if options.no_scale:
+            return
         small, large = (options.keep or Path(scratch, "small")).absolute(), Path(scratch, "large")
         print(f"\nAdding {_AGENTS:,} agents took {fill(small, tools, options.model)} s of CPU.\n")
         multiply(small, large)

@@ -34,7 +34,7 @@ class Embedder:
         self._truncation = tokenizers.Truncation(max_length=_MOST_TOKENS)
         with weights.open("rb") as file:
             self.fingerprint = hashlib.file_digest(file, "sha256").digest()[:8]
-        self.dimensions = len(self.embed("a first text, to show that the model works"))
+        self.dimensions = self.embed("a first text, to show that the model works").shape[1]
 
     @classmethod
     def load(cls, name_or_folder: str) -> Embedder:
@@ -52,7 +52,10 @@ class Embedder:
             raise SetupError(f"The model {name_or_folder} cannot be loaded: {reason}") from None
 
     def embed(self, text: str) -> NDArray[np.float32]:
-        """A unit vector. One text at a time: in a quantised model, a batch changes its members' vectors."""
+        """Unit vectors: the text's, and then each token's if the model gives them.
+
+        One text at a time: in a quantised model, a batch changes its members' vectors.
+        """
         import numpy as np
 
         encoded = self._tokenizer.encode(text, padding=None, truncation=self._truncation)
@@ -64,8 +67,9 @@ class Embedder:
         output = self._session.run(
             None, {name: np.array([columns[name]], np.int64) for name in self._inputs}
         )[0][0]
-        vector: NDArray[np.float32] = output.mean(axis=0) if output.ndim == 2 else output
-        return (vector / (np.linalg.norm(vector) or 1)).astype(np.float32)
+        vectors = np.vstack([output.mean(axis=0), output] if output.ndim == 2 else [output], dtype=np.float32)
+        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
+        return vectors
 
 
 def _fetch(source: str, names: tuple[str, ...]) -> Path:

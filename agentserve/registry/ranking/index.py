@@ -85,9 +85,8 @@ class Index:
         return asyncio.wrap_future(self._thread.submit(function, *arguments))
 
     def _stamp(self, passages: Sequence[Passage]) -> bytes:
-        assert self._embedder is not None
         texts = ascii([passage.text for passage in passages]).encode()
-        return hashlib.sha256(self._embedder.fingerprint + texts).digest()[:_STAMP_BYTES]
+        return hashlib.sha256(self._vectors.fingerprint + texts).digest()[:_STAMP_BYTES]
 
     def _put(self, entry_id: str, passages: Sequence[Passage], vectors: bytes) -> None:
         self._remove(entry_id)

@@ -353,7 +353,7 @@ async def test_vectors_are_stored_and_made_for_entries_that_lack_them(registry, 
 
         def embed(self, text):
             self.texts.append(text)
-            return np.array([1, 0] if "cook" in text or "hungry" in text else [0, 1], np.float32)
+            return np.array([[1, 0] if "cook" in text or "hungry" in text else [0, 1]], np.float32)
 
     lexical = await registry(store=store)
     await lexical.post("/agents", json=RECORDS, headers=ADMIN)

@@ -1,5 +1,7 @@
 import asyncio
+import hashlib
 
+import numpy as np
 import pytest
 
 from agentserve import SetupError
@@ -71,6 +73,43 @@ async def test_a_filter_reaches_past_the_best_candidates():
         await put(index, str(number), [Passage(None, "tea " + "and cake " * number)])
     assert await found(index, "tea", limit=2) == ["0", "1"]
     assert await found(index, "tea", lambda entry_id: int(entry_id) > 97, 2) == ["98", "99"]
+
+
+class Topics:
+    """A model that knows three topics. A text's vector is the mean of its words'."""
+
+    dimensions, fingerprint = 3, b"topics"
+
+    def embed(self, text):
+        known = {"umbrella": [1, 0, 0], "rain": [1, 0, 0], "euros": [0, 1, 0], "trip": [0, 0, 1]}
+        known |= {"yen": known["euros"], "outing": [0.5, 0, 1]}
+        words = np.array(
+            [known[word] for word in text.replace(".", " ").split() if word in known], np.float32
+        )
+        vectors = np.vstack([words.mean(axis=0), words])
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+async def test_one_word_of_a_long_query_counts_beside_the_whole():
+    index = Index(Topics())
+    for name in ("rain", "outing", "yen"):
+        await put(index, name, [Passage("skill", name)])
+    matches = await index.search("umbrella euros euros trip", bool, 5)
+    # Halfway between the cosine with the whole query and that with its nearest word.
+    whole = 1 / 6**0.5
+    assert [(match.entry_id, match.score, match.skills[0][1]) for match in matches] == [
+        (name, pytest.approx(score, abs=1e-3), pytest.approx(score, abs=1e-3))
+        for name, score in (("yen", whole + 0.5), ("outing", 0.7211), ("rain", whole / 2 + 0.5))
+    ]
+    assert await found(index, "euros") == ["yen"]
+
+
+async def test_vectors_that_a_release_made_in_another_way_are_made_again():
+    index, passages = Index(Topics()), [Passage(None, "rain")]
+    stamp = hashlib.sha256(b"topics['rain']").digest()[:16]
+    stored = stamp + np.array([0, 1, 0], "<f2").tobytes()
+    assert await put(index, "sky", passages, stored) == await index.prepare(passages)
+    assert (await found(index, "umbrella"), await found(index, "euros")) == (["sky"], [])
 
 
 def test_a_model_that_cannot_be_had_is_explained(tmp_path):
