@@ -154,7 +154,7 @@ class Terminal:
 
     def _show_progress(self, progress: Progress) -> None:
         done, total, message = progress.done, progress.total, printable(progress.message or "")
-        numbers = isinstance(done, int | float) and isinstance(total, int | float | None)
+        numbers = all(isinstance(one, int | float) and abs(one) < 2**53 for one in (done, total or 0))
         if self._as_json:
             data = {"done": done, "total": total, "message": progress.message}
             print(json.dumps({"event": "progress", "data": data}), file=sys.stderr)

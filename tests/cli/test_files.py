@@ -1,11 +1,14 @@
 """Files at the command line."""
 
 import hashlib
+import math
 import sys
 
 import pytest
 
-from agentserve import Agent, Blob, Context, File, Message
+from agentserve import Agent, Blob, Context, File, Message, Progress
+from agentserve.cli.stdin import Stdin
+from agentserve.cli.terminal import Terminal
 from agentserve.messages import FilePart
 from tests.support.files_app import docs
 from tests.support.fixtures.client import address_of
@@ -63,6 +66,14 @@ async def test_a_terminal_gets_a_bar(server, shell, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
     assert "5/5 bytes" in (await shell("files", "put", address_of(server, "docs"), "a.txt")).err
+
+
+@pytest.mark.parametrize("done", [10**400, math.nan], ids=["huge", "nan"])
+def test_progress_that_no_bar_can_draw_is_written(done, monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    with Terminal(Stdin(), as_json=False) as terminal:
+        terminal._show_progress(Progress(done, 5, "far"))
+    assert f"[{done}/5] far" in capsys.readouterr().err
 
 
 async def test_call_takes_paths_and_saves_files(server, shell, tmp_path):

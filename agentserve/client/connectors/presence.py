@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from time import monotonic
-from typing import Any, cast
+from typing import Any
 
 from paho.mqtt.client import MQTTMessage
 
@@ -17,6 +17,7 @@ from agentserve.transports.mqtt import topics
 
 # A device's Will and its last events travel on two connections, so either may come first.
 LAST_WORDS_SECONDS = 2.0
+_MOST_REMOVED = 1024
 _ABOVE = topics.EVERY_DEVICE.removesuffix("+")
 _MEMBERS = {"online": bool, "labels": dict, "agents": list, "instance": str}
 
@@ -30,6 +31,7 @@ class DeviceRecords:
         self.retained = 0  # how many stored messages have come
         self._running: dict[str, tuple[object, float]] = {}  # the instance or None, and since when
         self._draining: dict[str, tuple[object, float]] = {}  # the instance, and until when at most
+        self._removed: dict[str, None] = {}  # oldest first
 
     def notice(self, message: MQTTMessage) -> bool:
         """Whether it is on a device's topic. That names the device, since a broker's rules can vouch for it."""
@@ -41,14 +43,25 @@ class DeviceRecords:
         if DEVICE_NAME.fullmatch(name) and _is_record(said):
             self.by_name[name] = {"device": name} | {key: said[key] for key in _MEMBERS}
             self.reply_prefixes[name] = member(said, "reply_prefix", str)
+            self._removed.pop(name, None)
         elif self.by_name.pop(name, None) is None:
             return True
-        if type(grace := said.get("draining")) in (int, float):
-            self._draining[name] = said.get("instance"), monotonic() + cast(float, grace)
+        else:
+            self._note_removal(name)
+        if isinstance(grace := said.get("draining"), int | float) and abs(grace) < 2**53:
+            self._draining[name] = said.get("instance"), monotonic() + grace
         instance = said.get("instance") if said.get("online") else None
         if name not in self._running or self._running[name][0] != instance:
             self._running[name] = instance, monotonic()
         return True
+
+    def _note_removal(self, name: str) -> None:
+        """A call may still have to learn that its device has gone. But names come and go without end."""
+        self._removed[name] = None
+        if len(self._removed) > _MOST_REMOVED:
+            oldest = next(iter(self._removed))
+            for known in (self._removed, self.reply_prefixes, self._running, self._draining):
+                known.pop(oldest, None)
 
     def serving(self, agent: str, labels: Mapping[str, str] | None) -> list[DeviceRecord]:
         """By name."""

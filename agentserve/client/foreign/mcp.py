@@ -188,7 +188,7 @@ class _McpCall:
                     await self._queue.put(Update(kind, task[name]))
             before = task
             # Most tasks are short, so the server's interval is reached by steps.
-            pause = min(pause * 2, max(member(found, "pollIntervalMs", int) or 1000, 50) / 1000)
+            pause = min(pause * 2000, max(member(found, "pollIntervalMs", int) or 1000, 50)) / 1000
             await asyncio.sleep(pause)
 
     def _record(self, task: Json) -> Json:

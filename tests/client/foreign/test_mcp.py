@@ -142,7 +142,9 @@ async def test_what_is_no_mcp_server_is_named(site, make_client):
     assert not refused.value.sent
 
 
-async def test_a_task_over_tls_can_be_left_answered_and_cancelled(serve, make_client):
+async def test_a_task_over_tls_can_be_left_answered_and_cancelled(serve, make_client, monkeypatch):
+    # An interval that no float can hold is approached like any other.
+    monkeypatch.setattr("agentserve.bridges.mcp.tasks._poll_seconds", lambda task, now: 10**400)
     agent = Agent("desk")
 
     @agent.skill(task=True)
