@@ -1,0 +1,1 @@
+"""Coverage-guided fuzzing of the parsers that we wrote. `python -m benchmarks.fuzz TARGET` runs one."""

@@ -1,0 +1,248 @@
+"""The targets that need no server: definitions, stored values, and what other people's agents say."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+from collections import deque
+from collections.abc import AsyncIterator
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from http import HTTPStatus
+from typing import Any
+from uuid import UUID
+
+from paho.mqtt.client import MQTTMessage, topic_matches_sub
+
+from agentserve import AgentUri, Message, Problem
+from agentserve.client.connectors.http_replies import updates_in, value_of
+from agentserve.client.messages import ClientRequest
+from agentserve.client.resolving.documents import Translated, read_descriptor, skill_entry
+from agentserve.core.definition.schedules import Timing
+from agentserve.core.topics import TopicPattern
+from agentserve.core.values import jsontext
+from agentserve.core.values.payloads import PayloadReader
+from agentserve.descriptors.compatibility.changes import breaking_changes, stands_alone
+from agentserve.descriptors.compatibility.schemas import mismatches
+from agentserve.descriptors.reading import validation
+from agentserve.descriptors.reading.profiles import read_profile
+from agentserve.registry.broker.entries import BrokerEntries
+from agentserve.registry.catalogue.cards import record_of
+from agentserve.registry.catalogue.filters import facets_of
+from agentserve.registry.catalogue.records import read_record
+from agentserve.tasks.workflow.recording import exceptions, snapshots
+from agentserve.transports.http.message_limit import MessageLimit
+from benchmarks.fuzz.app import LIMIT, run, server
+from benchmarks.fuzz.targets import cut, parsed, target
+from tests.support import documents as known
+
+
+@target(
+    b"agent+https://u@[::1]:80/a/v1/b?c=d%20e#f",
+    b"agent://did:web:a.b:c/d",
+    b"agent://did%3Aweb%3Aa/b",
+)
+def uris(data: bytes) -> None:
+    with contextlib.suppress(Problem):
+        uri = AgentUri.parse(data.decode(errors="surrogateescape"))
+        assert AgentUri.parse(str(uri)) == uri, str(uri)
+
+
+@target(b"\x01\x82\0\0\0\0ab\x89\x80\0\0\0\0\x80\xfe\0\x20\0\0\0\0" + b"x" * 32)
+def websocket(data: bytes) -> None:
+    def passed(pieces: list[bytes]) -> list[Any]:
+        limit = MessageLimit(20)
+        found = (part for piece in pieces for part in limit.filter(piece))
+        return [item for part in found for item in (part if isinstance(part, bytes) else [part])]
+
+    assert passed([data]) == passed(cut(data, 1))
+
+
+@target(
+    ["*/15 2 * * MON-FRI", "Europe/Berlin"],
+    ["0 0,12 L 1-12/2 *", "Australia/Lord_Howe"],
+    ["30 * LW JAN 5L", "America/St_Johns"],
+    ["0 7 * * 1#2", "UTC"],
+)
+def cron(data: bytes) -> None:
+    """A line that is accepted fires later and later, also as the clocks change. A refusal says what it is about."""
+    match parsed(data):
+        case [line, zone]:
+            try:
+                timing = Timing.of(line, None, None, zone)
+            except ValueError as error:
+                assert str(error).startswith(("The cron line", "There is no time zone", "Give exactly")), (
+                    error
+                )
+                return
+            for moment in (datetime(2031, *day, tzinfo=UTC).timestamp() for day in ((3, 30), (10, 26))):
+                for _ in range(3):
+                    later = timing.after(moment, 0)
+                    assert later is not None and later > moment
+                    moment = later
+
+
+@target(["sensors/{room}/+/{rest...}", "sensors/a/b/c/d"], ["$SYS/{a}/#", "$SYS//"], ["a/b", "a/b"])
+def topics(data: bytes) -> None:
+    """A pattern takes the topics that paho says its filter does."""
+    match parsed(data):
+        case [str(text), str(topic)] if not {"+", "#"} & {*topic}:
+            try:
+                pattern = TopicPattern(text)
+            except ValueError as error:
+                assert type(error) is ValueError
+                return
+            levels = pattern.match(topic)
+            assert (levels is not None) == topic_matches_sub(pattern.filter, topic)
+            assert all(pattern.could_give(*level) for level in (levels or {}).items())
+
+
+@target({"n": 1, "text": "a", "counts": {"a": 1}}, b"21.5\r\n", b"\xef\xbb\xbfon\0", [1, {"a": None}])
+def payloads(data: bytes) -> None:
+    """A sensor's, for parameters of each kind: with all the others taken from the topic, or none."""
+    for name in ("find", "form"):
+        parameters = server().runtime.dispatcher.catalog.find("a").skills[name].signature.parameters
+        names = {*parameters.schema["properties"]}
+        for levels in (set[str](), *(names - {one} for one in names)):
+            with contextlib.suppress(Problem):
+                parameters.read(PayloadReader(parameters, levels).read({}, data), 32)
+
+
+@target(
+    ["text/event-stream", '\ufeffid: 1\r\ndata: {"a":\ndata: 1}\n\n', ": a\rretry: 5\rdata: [DONE]\r\r"],
+    ["text/event-stream", "event: error\ndata: ", {"status": 429, "title": "a", "retry_after": 1}, "\n\n"],
+    ["text/event-stream", "data: ", {"event": "ask", "data": {"id": "q"}, "seq": 1}, "\n\n"],
+    ["application/x-ndjson", {"event": "chunk", "data": 1}, "\n", {"event": "result", "data": None}],
+    ["application/x-ndjson", {"event": "error", "status": 400, "code": "a", "detail": "b", "errors": []}],
+    ["text/plain; charset=utf-16", "ab"],
+)
+def replies(data: bytes) -> None:
+    """A Content-Type, and the pieces of a reply to our client. Where a stream is cut makes no difference."""
+
+    async def read(kind: str, pieces: list[bytes]) -> list[str]:
+        async def body() -> AsyncIterator[bytes]:
+            for piece in pieces:
+                yield piece
+
+        seen = []
+        with contextlib.suppress(Problem, ConnectionError):
+            async for update in updates_in(body(), kind, asked, 10 * LIMIT):
+                seen.append(f"{update.kind} {update.data}")
+        return seen
+
+    asked = ClientRequest("a", "b", {})
+    match parsed(data):
+        case [str(kind), *pieces]:
+            texts = (piece if isinstance(piece, str) else json.dumps(piece) for piece in pieces)
+            content = "".join(texts).encode(errors="surrogatepass")
+            assert run(read(kind, [content])) == run(read(kind, cut(content, 1)))
+            with contextlib.suppress(Problem):
+                value_of(content, {"content-type": kind}, asked)
+
+
+@dataclasses.dataclass
+class Point:
+    x: int
+    y: Any = None
+
+
+def _chained() -> BaseException:
+    error = ExceptionGroup("a", [OSError(2, "b", "c"), Problem(409, "d", extra=1), KeyError(Point(1))])
+    error.__cause__ = UnicodeDecodeError("utf-8", b"a", 0, 1, "b")
+    return error
+
+
+@target(
+    snapshots.freeze({1: (b"a", 2**2001, "\ud83d\ude00"), "b": {frozenset({1.5})}, None: deque([1j], 3)}),
+    snapshots.freeze([datetime(2031, 1, 2, tzinfo=UTC), date.min, Decimal("1.50"), UUID(int=1), range(3)]),
+    snapshots.freeze([Point(1, HTTPStatus.OK), Message.of("a")]),
+    exceptions.freeze(_chained()),
+)
+def records(data: bytes) -> None:
+    """A damaged record of a step is refused, or gives a value that a second recording keeps."""
+    refusal = contextlib.suppress(LookupError, TypeError, ValueError)
+    error = recorded = None
+    with refusal:
+        error = exceptions.thaw(data)
+    if error is not None:
+        assert type(exceptions.thaw(exceptions.freeze(error))) is type(error)
+    with refusal:
+        recorded = snapshots.freeze(snapshots.thaw(data))
+    if recorded is not None:  # sorted, as a set's order may change
+        assert sorted(snapshots.freeze(snapshots.thaw(recorded))) == sorted(recorded)
+
+
+_OURS = {"task": True, "scopes": ["a"], "chunks": {"schema": known.PLACE}, "signals": {"paid": known.PLACE}}
+_DESCRIPTOR = known.DESCRIPTOR | {
+    "authentication": {"schemes": ["Bearer"], "x-scopes": ["a"], "x-openapi-security": {"jwt": {}}},
+    "skills": [*known.DESCRIPTOR["skills"], {"id": "b", "output": known.PLACE, "x-agentserve": _OURS}],
+    "x-agentserve": {"versions": {"1.0.0": "https://example.com/v1"}, "pricing": {}},
+}
+
+
+@target(
+    _DESCRIPTOR,
+    known.CARD,
+    known.AX,
+    known.FIRST_DRAFT,
+    known.A2A,
+    known.OLDER_A2A,
+    known.RECORD,
+    known.REGISTRY,
+)
+def documents(data: bytes) -> None:
+    """As `validate`, a registry's crawler, the resolver and `diff` each read one."""
+    source = "https://example.com/agent.json"
+    with contextlib.suppress(Problem):
+        validation.validate(validation.parse_saved(data, "It")[0])
+    with contextlib.suppress(Problem):
+        document = jsontext.loads(data)
+        facets_of(read_record(record_of(read_profile(document, source), document, "id")), {})
+    with contextlib.suppress(Problem):
+        descriptor = read_descriptor(jsontext.loads(data), source)
+        skill_entry(descriptor, None)
+        if not isinstance(descriptor, Translated):
+            usual, given = [stands_alone(_DESCRIPTOR)], [stands_alone(descriptor)]
+            breaking_changes(usual, given)
+            breaking_changes(given, usual)
+
+
+_SCHEMA = {
+    "$defs": {"a": {"enum": [1, "a"]}},
+    "type": "object",
+    "properties": {
+        "a": {"anyOf": [{"$ref": "#/$defs/a"}, {"type": "null"}]},
+        "b": {"type": "array", "prefixItems": [{"const": 1}], "items": {"type": "string", "pattern": "^a"}},
+        "c": {"type": "number", "minimum": 0, "exclusiveMaximum": 5, "multipleOf": 0.5},
+    },
+    "required": ["a"],
+    "additionalProperties": False,
+}
+
+
+@target(_SCHEMA)
+def schemas(data: bytes) -> None:
+    with contextlib.suppress(Problem):
+        given = jsontext.loads(data)
+        mismatches(given, _SCHEMA, older="sent")
+        mismatches(_SCHEMA, given, older="sent")
+
+
+_DEVICE = {"online": True, "labels": {"a": "b"}, "agents": ["tides"], "instance": "i", "draining": 5}
+
+
+@target(
+    [["agents/tides/descriptor", _DESCRIPTOR], ["agents/-/devices/pump", _DEVICE | {"reply_prefix": "r/"}]]
+)
+def retained(data: bytes) -> None:
+    """Descriptors and devices' records at a broker, as a registry lists them."""
+    entries = BrokerEntries("mqtt://broker", frozenset(), 10)
+    for item in given if isinstance(given := parsed(data), list) else ():
+        match item:
+            case [str(topic), payload]:
+                message = MQTTMessage(topic=topic.encode(errors="replace"))
+                message.payload = json.dumps(payload).encode()
+                entries.notice(message)
+    for content in entries.contents():
+        jsontext.dumps(content)
