@@ -1,9 +1,15 @@
 import asyncio
+import functools
 import gc
 import sys
 from collections.abc import AsyncIterator
 
+import orjson
+import pydantic_core
+
 from agentserve import Agent, Context
+
+_CACHE = type(functools.lru_cache(len))
 
 agent = Agent("sample")
 
@@ -53,7 +59,17 @@ async def asyncio_tasks() -> int:
 
 @agent.skill
 async def live_blocks() -> int:
-    """Resident memory wanders with the allocator; this shows a leak of even one object a call."""
+    """Resident memory wanders with the allocator; this shows a leak of even one object a call.
+
+    A cache with a limit takes hours to fill, and would hide a leak until then. So each is emptied, or else filled.
+    """
+    gc.unfreeze()
+    for found in gc.get_objects():
+        if type(found) is _CACHE and found.cache_info().maxsize is not None:
+            found.cache_clear()
+    for parse in (orjson.loads, pydantic_core.from_json):  # both keep the strings that they have seen
+        for start in range(0, 200_000, 2000):
+            parse(orjson.dumps({f"key {number}": None for number in range(start, start + 2000)}))
     gc.collect()
     return sys.getallocatedblocks()
 

@@ -21,10 +21,10 @@ class Finding(NamedTuple):
 
 
 @contextlib.contextmanager
-def serving(*flags: object) -> Iterator[ServerProcess]:
+def serving(*flags: object, app: str = "app", env: dict[str, str] | None = None) -> Iterator[ServerProcess]:
     with tempfile.TemporaryDirectory() as folder:
-        arguments = ["run", "benchmarks.steadiness.app", *FREE_PORTS, "--mqtt", "local", *flags]
-        server = ServerProcess(arguments, folder, command=["prlimit", f"--data={MEMORY_CAP}", *COMMAND])
+        arguments = ["run", f"benchmarks.steadiness.{app}", *FREE_PORTS, "--mqtt", "local", *flags]
+        server = ServerProcess(arguments, folder, env, command=["prlimit", f"--data={MEMORY_CAP}", *COMMAND])
         try:
             yield server.ready()
         finally:

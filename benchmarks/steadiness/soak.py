@@ -8,56 +8,38 @@ import random
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
-from typing import Any, NamedTuple
-
-import psutil
+from typing import Any
 
 from benchmarks.harness import expect
-from benchmarks.steadiness.rig import FIVE, Finding, connected, megabytes, serving
+from benchmarks.steadiness.rig import FIVE, Finding, connected, serving
+from benchmarks.steadiness.trends import STRETCHES, sample, trends
 from tests.support.processes import ServerProcess
 
-_STRETCHES = 10
 _STALL_SECONDS = 2
-_MOST_GROWTH = 1.05
-
-
-class Sample(NamedTuple):
-    megabytes: float
-    descriptors: int
-    tasks: int
-    blocks: int
 
 
 async def run(minutes: float) -> AsyncIterator[Finding]:
-    """Samples are taken at rest between stretches of load. The first stretches fill the caches."""
+    """Samples are taken at rest between stretches of load."""
     counts = Counter[str]()
     with serving("--stall-timeout", _STALL_SECONDS, "--timeout", 2 * _STALL_SECONDS) as server:
         samples = []
-        for stretch in range(_STRETCHES):
-            until = time.monotonic() + minutes * 60 / _STRETCHES
+        for stretch in range(STRETCHES):
+            until = time.monotonic() + minutes * 60 / STRETCHES
             async with asyncio.TaskGroup() as group:
                 for transport in FIVE:
                     group.create_task(_churn(server, transport, until, random.Random(stretch), counts))
                     group.create_task(_stall(server, transport, until, counts))
             gc.collect()  # a closed gRPC channel of ours keeps its socket until then
             await asyncio.sleep(2 * _STALL_SECONDS + 1)
-            async with connected(server, "unix") as wire:
-                descriptors = psutil.Process(server.process.pid).num_fds()
-                inside = [await wire.result(skill) for skill in ("asyncio_tasks", "live_blocks")]
-                samples.append(Sample(megabytes(server), descriptors, *inside))
+            samples.append(await sample(server))
         logged = server.stderr.count("Traceback")
     yield Finding(
         "Soak",
         ", ".join(f"{count:,} {name}" for name, count in counts.items()) + f"; {logged} tracebacks",
         not logged,
     )
-    for name, values in zip(
-        ("memory, MB", "descriptors", "asyncio tasks", "Python's live blocks"),
-        zip(*samples, strict=True),
-        strict=True,
-    ):
-        flat = max(values[-3:]) <= max(values[2:5]) * _MOST_GROWTH
-        yield Finding(f"Soak: {name}", " ".join(f"{value:.0f}" for value in values), flat)
+    for finding in trends("Soak", samples):
+        yield finding
 
 
 async def _churn(
