@@ -8,8 +8,10 @@ import math
 from collections import deque
 from time import monotonic
 from typing import Any
+from urllib.parse import unquote
 
 import httptools
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
@@ -79,7 +81,6 @@ class HttpProtocol(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         reading = self.scope
-        self._unset_keepalive_if_required()
         unparsed: bytes | None = data
         while unparsed:
             unparsed = self._feed(unparsed)
@@ -102,35 +103,64 @@ class HttpProtocol(HttpToolsProtocol):
             if self._head_size > _LONGEST_HEAD:
                 self._refuse(_too_long("head"))
 
+    # These three replace uvicorn's, which spend a tenth of a small call on options that we leave off.
+
     def on_headers_complete(self) -> None:
-        if self.parser.should_upgrade() and not self._should_upgrade():
-            self._declined = True
+        parser, scope, earlier = self.parser, self.scope, self.cycle
+        scope["method"] = parser.get_method().decode()
+        version = scope["http_version"] = parser.get_http_version()
+        if parser.should_upgrade():
+            self._declined = not self._should_upgrade()
             return
-        super().on_headers_complete()
-        if self.cycle and self.cycle.scope is self.scope:
-            self.headers = _NOWHERE
-            if self.scope["http_version"] == "1.0":
-                self.cycle.__class__ = _UnchunkedCycle
-                self.cycle.waiting_for_100_continue = False
+        url = httptools.parse_url(self.url)
+        path = url.path.decode("ascii")
+        scope["path"] = unquote(path) if "%" in path else path
+        scope["raw_path"], scope["query_string"] = url.path, url.query or b""
+        self.headers = _NOWHERE
+        chunks = version != "1.0"
+        keep_alive = chunks and parser.should_keep_alive() and monotonic() < self.deadline
+        self.cycle = (RequestResponseCycle if chunks else _UnchunkedCycle)(
+            scope,
+            self.transport,
+            self.flow,
+            self.logger,
+            self.access_logger,
+            self.access_log,
+            self.server_state.default_headers,
+            asyncio.Event(),
+            chunks and self.expect_100_continue,
+            keep_alive,
+            self.on_response_complete,
+        )
+        if earlier is None or earlier.response_complete:
+            self._start_asgi_task(self.cycle, self.app)
+        else:
+            self.flow.pause_reading()
+            self.pipeline.appendleft((self.cycle, self.app))
 
     def on_body(self, body: bytes) -> None:
         self._since_body = None
-        super().on_body(body)
         cycle = self.cycle
-        if cycle.response_complete and isinstance(cycle, UploadCycle):
+        if not cycle.response_complete:
+            cycle.body += body
+            if len(cycle.body) > HIGH_WATER_LIMIT:
+                self.flow.pause_reading()
+            cycle.message_event.set()
+        elif isinstance(cycle, UploadCycle):
             # A refused caller that keeps sending is given the time to reach the end, and read its answer.
             steps, cycle.discarded = cycle.discarded // SMALL, cycle.discarded + len(body)
             if cycle.discarded // SMALL > steps and cycle.discarded <= self.dispatcher.limits.max_message:
                 self._idle_since = monotonic()
 
     def on_message_complete(self) -> None:
-        if not self._declined:
-            super().on_message_complete()
-            cycle = self.cycle
-            if cycle is not None and cycle.response_complete and cycle.scope is self.scope:
-                cycle.more_body = False
-                if isinstance(cycle, UploadCycle) and cycle.lingers:
-                    self.transport.close()
+        cycle = self.cycle
+        if cycle is None or cycle.scope is not self.scope:  # it offers an upgrade
+            return
+        cycle.more_body = False
+        if not cycle.response_complete:
+            cycle.message_event.set()
+        elif isinstance(cycle, UploadCycle) and cycle.lingers:
+            self.transport.close()
 
     def _feed(self, data: bytes) -> bytes | None:
         """Returns what must be parsed again."""
