@@ -70,9 +70,7 @@ class Attempt:
         self._writes = 0
         self._chunk_writer = chunk_writer
         self._chunks: list[bytes] = []  # they come before the edits
-        self._shared: Change | None = (
-            None  # what the chunk writer has taken, until that is known to be stored
-        )
+        self._shared: Change | None = None  # taken by the chunk writer, and not yet known to be stored
         self._lasting: bytes | None = None  # of `task`
         self._edits: list[Edit] = []
         self._pending_bytes = 0
@@ -135,16 +133,11 @@ class Attempt:
                         await self._chunk_writer.settled(self)
                     self._wake.clear()
                     edits, stored = [*_logging(self._chunks), *self._edits], self._stored
-                    shared, self._shared, self._chunks = self._shared, None, []
-                    self._edits, self._stored, self._pending_bytes = [], asyncio.Event(), 0
+                    self._chunks, self._edits, self._stored, self._pending_bytes = [], [], asyncio.Event(), 0
                     self._writing = True
                     try:
-                        if (
-                            shared is not None
-                        ):  # apart, and under the same number, since it may have been stored
-                            await self._write(_logging([event.data for event in shared.events]))
-                        if edits or shared is None:
-                            await self._write(edits)
+                        await self._make_sure_of_shared()
+                        await self._write(edits)
                     except (
                         Exception
                     ) as error:  # such as text that cannot be stored; a rerun would meet it too
@@ -349,6 +342,13 @@ class Attempt:
     async def _fail(self, error: Exception) -> None:
         outcome, unwinds = error_event(self.call, error), not self._concluded
         await self._write([lambda change: lifecycle.finish(change, outcome, self.policy, cleanup=unwinds)])
+
+    async def _make_sure_of_shared(self) -> None:
+        """An append that failed may have been made, so it is written again alone, and under the same number."""
+        if (change := self._shared) is not None:
+            self._shared = None
+            await self._write(_logging([event.data for event in change.events]))
+            self.repository.changed(self.task.id)  # if it had been made, its watchers have not been told
 
     async def _write(self, edits: list[Edit]) -> None:
         self._writes += 1

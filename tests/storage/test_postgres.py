@@ -14,7 +14,7 @@ import trustme
 from limits import parse
 
 from agentserve.core.problems import SetupError
-from agentserve.storage.contract import ANY, FORMAT, Logged, Record, StoreError, StoreFull, Write
+from agentserve.storage.contract import ANY, FORMAT, Append, Logged, Record, StoreError, StoreFull, Write
 from agentserve.storage.counters import Claim
 from agentserve.storage.open import choose_store
 from agentserve.storage.postgres import changes, connection
@@ -225,6 +225,7 @@ async def test_a_locked_row_holds_up_only_its_own_write(opened, stack, shared_po
     held = asyncio.ensure_future(store.write(Write(note("held", 2), 1), Write(note("along"), None)))
     await asyncio.sleep(0)
     assert await store.write(Write(note("free"), None))
+    assert await store.append("note", [Append(id, 1, 2, b"", []) for id in ("held", "free")]) == [False, True]
     await store.tidy()
     assert not held.done() and await store.get("note", "along") is None
     await rival.execute("COMMIT")

@@ -149,12 +149,15 @@ async def test_after_a_shared_write_fails_each_chunk_is_stored_once(start, made,
             await append(kind, appends)
         raise error("no reply")
 
+    await until(lambda: watcher.seen == 2)
     speakers.append = fail
     await speakers.say_and_hold("one")
-    await speakers.say("two")
-    speakers.words["bob"].put_nowait(None)  # its end waits behind the append
+    for word in ("two", None):  # these wait behind the append
+        speakers.words["bob"].put_nowait(word)
     await until(lambda: speakers.unwound)
     speakers.gate.set()
+    await until(lambda: watcher.chunks == ["one"])
+    speakers.words["ann"].put_nowait("two")
     await until(lambda: watcher.chunks == ["one", "two"])
     speakers.end()
     await watcher.outcome
