@@ -11,12 +11,13 @@ import pytest
 
 from agentserve import Server
 from agentserve.server.targets import load_agents
+from tests.support.manual import examples
 from tests.support.model_server import Answer, ModelServer, call
 from tests.support.processes import FREE_PORTS, ROOT, ServerProcess
 from tests.support.wires.unix import Wire
 
 LIBRARY = ROOT / "examples/library.py"
-COMMANDS = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/demo.md").read_text(), re.M | re.S)
+COMMANDS = examples("demo.md", __file__)
 EXPECTED = [
     "From rate-limits.md",
     "From rate-limits.md",

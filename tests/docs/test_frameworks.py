@@ -1,6 +1,5 @@
 """What the page on frameworks shows, against a model server on loopback."""
 
-import asyncio
 import re
 import runpy
 
@@ -8,10 +7,11 @@ import pytest
 
 from agentserve import Client
 from agentserve.testing import TestClient
+from tests.support.manual import examples
 from tests.support.model_server import USAGE, Answer, ModelServer, call
 from tests.support.processes import ROOT
 
-BLOCKS = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/frameworks.md").read_text(), re.M | re.S)
+COMMANDS, *BLOCKS = examples("frameworks.md", __file__)
 
 
 @pytest.fixture
@@ -27,18 +27,21 @@ def model(monkeypatch):
 
 
 @pytest.mark.parametrize("framework", ["pydantic_ai", "langgraph", "openai_agents"])
-async def test_an_example_is_served_as_it_is(framework, model, run):
+async def test_an_example_is_served_as_it_is(framework, reader, model, monkeypatch):
     example = ROOT / f"examples/with_{framework}.py"
     assert example.read_text() in BLOCKS
     assert len(example.read_text().splitlines()) < 25
     model.scripts["Where is A1?"] = [Answer(calls=(call("order_status", order="A1"),))]
-    env = {} if framework == "pydantic_ai" else {"MODEL": "own"}
-    await asyncio.to_thread(run(example, "--no-grpc", env=env).ready)
+    if framework != "pydantic_ai":
+        monkeypatch.setenv("MODEL", "own")
+    serve, chat = COMMANDS.replace("pydantic_ai", framework).splitlines()
+    await reader.run(serve.removesuffix(" &"))
+    assert "Results: A1 left the warehouse today." in (await reader.run(chat, b"Where is A1?\n"))[1]
     async with Client() as client:
         task = await client.submit(f"agent+unix://{example.stem}/chat", {"message": "Where is A1?"})
         assert await task.result() == "Results: A1 left the warehouse today."
         assert (await task.get())["usage"]["output_tokens"] == 2 * USAGE["output_tokens"]
-    assert [request.system for request in model.requests] == [["You help with orders."]] * 2
+    assert [request.system for request in model.requests] == [["You help with orders."]] * 4
 
 
 def agent_of(name, folder):

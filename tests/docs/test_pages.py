@@ -1,43 +1,30 @@
 """The manual is held to the product."""
 
+import ast
 import json
-import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
-from agentserve import Agent, Server
-from agentserve.core.definition.skills import marked_members
+from agentserve import Server
 from agentserve.server.settings.model import Settings, flag_of
-from tests.support.manual import PAGES, prose
-from tests.support.manual import blocks as all_blocks
+from tests.support.manual import PAGES, agents_of, blocks, name_of, prose
 from tests.support.processes import ROOT
-from tests.support.reader import RUNNABLE, Reader
-
-
-def blocks(page):
-    """Until the reference is converted, only the Python of a page without notes."""
-    found = all_blocks(page)
-    if page.parent.name == "guides" or any(one.note for one in found):
-        return found
-    return [one for one in found if one.language in ("python", "json") and "def main" not in one.code]
-
+from tests.support.reader import RUNNABLE
 
 BLOCKS = [block for page in PAGES for block in blocks(page)]
 DATA = ("text", "json")
 OUTSIDE_PROGRAMS = re.compile(r"^(\$ )?(grpcurl|schemathesis) ", re.MULTILINE)
 # What a page writes for a service that the reader has, and the fixture that gives ours.
-SERVICES = {
+STORES = {
     "postgresql://USER:PASSWORD@HOST/DATABASE": "postgres_store_url",
     "redis://localhost:6379/0": "redis_store_url",
 }
-
-
-def name_of(page):
-    return str(page.relative_to(ROOT)).removeprefix("docs/")
+OWN_BROKER = "--mqtt mqtt://127.0.0.1:1883"
 
 
 def followed(page):
@@ -49,38 +36,29 @@ def with_marks(page):
     return pytest.param(page, id=name_of(page), marks=[pytest.mark.slow] if slow else [])
 
 
-@pytest.fixture
-def reader(shell, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.delenv("SSL_CERT_FILE")  # `shell` names an empty file, which httpx refuses
-    # A framework wants a key as it makes its model, which is not called here.
-    monkeypatch.setenv("OPENAI_API_KEY", "unused")
-    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:0/v1")
-    monkeypatch.setenv("MODEL", "openai:own")
-    reader = Reader(shell, monkeypatch)
-    yield reader
-    reader.close()
-
-
-def agents_of(module):
-    agents = [value for value in vars(module).values() if isinstance(value, Agent) and value.offered]
-    return [*agents, Agent("example", skills=[module])] if any(marked_members(module)) else agents
-
-
 @pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if followed(page)])
 async def test_a_page_can_be_followed(page, reader, request):
-    for written, fixture in SERVICES.items():
-        if any(written in block.code for block in followed(page)):
-            reader.stand_ins[written] = request.getfixturevalue(fixture)
+    code = "".join(block.code for block in followed(page))
+    reader.stand_ins |= {url: request.getfixturevalue(name) for url, name in STORES.items() if url in code}
+    if OWN_BROKER in code:
+        reader.stand_ins["1883"] = str(urlsplit(request.getfixturevalue("mosquitto").url).port)
+    if "localhost:4318" in code:
+        reader.stand_ins["4318"] = str(request.getfixturevalue("collector").server_port)
     for block in followed(page):
         await reader.follow(block)
     for module in reader.modules:
         for agent in agents_of(module):
             assert list(Server(agent).catalog.skills())
+
+
+def uncalled(code):
+    """Functions that are neither run as `main` or a test, nor marked as skills, nor used by another."""
+    tree = ast.parse(code)
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} | {"main"}
+    functions = [node for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+    return [
+        one.name for one in functions if not (one.decorator_list or one.name in used or "test_" in one.name)
+    ]
 
 
 def why_nothing_runs(block):
@@ -98,6 +76,8 @@ def why_nothing_runs(block):
             return f"no test runs ```{block.language}"
         if block.language == "text" and re.search(r"(?m)^(\$ )?(agentserve|curl|pip|python3?) ", block.code):
             return "it has commands, so it is no ```text"
+        if block.language == "python" and (names := uncalled(block.code)):
+            return f"nothing calls {names}"
     return None
 
 

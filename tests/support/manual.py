@@ -2,8 +2,11 @@
 
 import re
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
+from agentserve import Agent
+from agentserve.core.definition.skills import marked_members
 from tests.support.processes import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -25,6 +28,10 @@ class Block(NamedTuple):
         """What follows `file:`, `tested in` or `not run:`, if that begins the note."""
         found = _NOTE.fullmatch(self.note)
         return found[2] if found and found[1] == kind else None
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT)).removeprefix("docs/")
 
 
 def blocks(page):
@@ -53,3 +60,15 @@ def examples(page, test_file):
     ]
     assert found, f"{page} leaves no block to {test}"
     return found
+
+
+def defined(code):
+    """The module that an example's code makes."""
+    module = ModuleType("example")
+    exec(code, vars(module))
+    return module
+
+
+def agents_of(module):
+    agents = [value for value in vars(module).values() if isinstance(value, Agent) and value.offered]
+    return [*agents, Agent("example", skills=[module])] if any(marked_members(module)) else agents

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import ModuleType
 from urllib.parse import urlsplit
@@ -14,6 +15,9 @@ from tests.support.processes import ServerProcess
 
 RUNNABLE = ("python", "sh", "console")
 _SERVES = re.compile(r"(\w+=\S+ +)*agentserve (run|dev|registry) ")
+_ONLY_READS = re.compile(
+    r"agentserve (questions|devices|search|\w+ list) |tail |curl (?!.* (-[dFXT]|--json) )", re.DOTALL
+)
 _NEEDS_A_SHELL = re.compile(r"[|<>;&`]|\$\(")
 _QUOTED = re.compile(r"""'[^']*'|"[^"$`]*\"""")
 # Each flag's default, and the banner's name for the listener.
@@ -50,6 +54,7 @@ class Reader:
     def __init__(self, shell, monkeypatch):
         self.stand_ins = {}  # from the page's text to what takes its place, such as a port
         self.modules = []
+        self._variables = set()
         self._servers = {}  # by the HTTP port that the page gives them
         self._shell, self._monkeypatch = shell, monkeypatch
 
@@ -63,15 +68,21 @@ class Reader:
             await self._execute(block, name)
         elif not name:
             for command, shown in commands(block):
-                code, printed = await self._run(command)
-                # A command that is shown to fail says so in its output.
-                assert fits(self._here(shown), printed) if shown else code == 0, (
-                    f"{block}: {command}\n{printed}"
-                )
+                await self._expect(command, self._here(shown), block)
 
     def close(self):
         for server in self._servers.values():
             server.kill()
+
+    async def _expect(self, command, shown, block):
+        """A command must print what is shown, or else succeed. One that only reads may have to wait for the server."""
+        deadline = time.monotonic() + (30 if _ONLY_READS.match(command) else 0)
+        while True:
+            code, printed = await self.run(command)
+            if fits(shown, printed) if shown else code == 0:
+                return
+            assert time.monotonic() < deadline, f"{block}: {command}\n{printed}"
+            await asyncio.sleep(0.02)
 
     def _here(self, text):
         for written, real in self.stand_ins.items():
@@ -89,15 +100,20 @@ class Reader:
             if name.startswith("test_") or (name == "main" and not file):
                 await (function() if inspect.iscoroutinefunction(function) else asyncio.to_thread(function))
 
-    async def _run(self, command):
+    async def run(self, command, stdin=None):
+        """Its exit status, and what it printed."""
         if _SERVES.match(command):
             await self._serve(command)
             return 0, ""
         if command == "kill %1":
             return await asyncio.to_thread(next(iter(self._servers.values())).stop), ""
         command = self._here(command)
+        for port in re.findall(r"(?:localhost|127\.0\.0\.1):(\d+)", command):
+            assert any(port in real for real in self.stand_ins.values()), (
+                f"The page serves nothing for {command}"
+            )
         if command.startswith("agentserve ") and not _NEEDS_A_SHELL.search(_QUOTED.sub("", command)):
-            outcome = await self._shell(*_words(command)[1:])
+            outcome = await self._shell(*_words(command)[1:], stdin=stdin)
             return outcome.code, outcome.err + outcome.out
         return await self._in_bash(command)
 
@@ -113,6 +129,7 @@ class Reader:
                 self._monkeypatch.chdir(value)
             elif name not in ("_", "SHLVL") and os.environ.get(name) != value:
                 self._monkeypatch.setenv(name, value)
+                self._variables.add(name)
         return done.returncode, done.stderr + printed
 
     async def _serve(self, command):
@@ -131,7 +148,13 @@ class Reader:
         await asyncio.to_thread(server.ready)
         for listener, port in written.items():
             if port and (address := getattr(server.addresses, listener)):
-                self.stand_ins[port] = str(urlsplit(address).port)
+                self._move(port, str(urlsplit(address).port))
+
+    def _move(self, port, real):
+        """A variable may hold the port that an earlier server had."""
+        for name in self._variables if port in self.stand_ins else ():
+            self._monkeypatch.setenv(name, os.environ[name].replace(f":{self.stand_ins[port]}", f":{real}"))
+        self.stand_ins[port] = real
 
 
 def _words(command):

@@ -137,7 +137,7 @@ def test_a_renamed_meta_key_is_named(monkeypatch):
 
 
 def test_every_meta_key_in_the_manual_is_recorded():
-    table = (ROOT / "docs/wire.md").read_text().split("| Meta | |")[1].split("\n\n")[0]
+    table = (ROOT / "docs/wire.md").read_text().split("| Meta | Meaning |")[1].split("\n\n")[0]
     keys = re.findall(r"`(.+?)`", " ".join(re.findall(r"^\|(.*?)\|", table, re.M)))
     assert keys and {f"meta {key}" for key in keys} <= snapshot.load().keys()
 

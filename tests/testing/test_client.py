@@ -4,7 +4,6 @@ import asyncio
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import ModuleType
 from typing import Annotated
 
 import pytest
@@ -13,7 +12,6 @@ from agentserve import Agent, Context, Depends, Principal, Problem, SetupError, 
 from agentserve.client.net.guard import LOOPBACK
 from agentserve.testing import TestClient
 from tests.support.fixtures.client import address_of
-from tests.support.processes import ROOT
 from tests.support.sample import Tone, sample_agent
 from tests.support.waiting import until
 
@@ -186,13 +184,6 @@ async def test_the_blocking_client(serve, sample, probe):
 
     await asyncio.to_thread(use)
     await until(lambda: probe.log == ["cleaned up"])
-
-
-async def test_the_manual_s_own_tests_pass():
-    page, example = (ROOT / "docs/testing.md").read_text(), ModuleType("example")
-    exec(page.split("```python\n")[1].split("```")[0], vars(example))
-    await asyncio.to_thread(example.test_an_order)
-    await example.test_a_bad_order()
 
 
 def test_a_blocking_client_says_that_it_does_not_survive_a_fork(monkeypatch):

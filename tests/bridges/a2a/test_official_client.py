@@ -13,7 +13,7 @@ from agentserve import Agent
 from examples.hello import hello
 from tests.support import a2a_app
 from tests.support.a2a_calls import BINDINGS, data, exchange, message, official, texts
-from tests.support.processes import ROOT
+from tests.support.manual import defined, examples
 from tests.support.waiting import until
 
 every_binding = pytest.mark.parametrize("binding", BINDINGS)
@@ -166,10 +166,8 @@ async def test_a_task_survives_kill_9(run, stack, tmp_path):
 
 
 async def test_the_client_in_the_manual(serve):
-    page = (ROOT / "docs/a2a.md").read_text()
-    example = {}
-    exec(page.partition("```python\n")[2].partition("```")[0], example)
+    [code] = examples("a2a.md", __file__)
     server = await serve(Agent("hello", skills=[hello]), a2a=True)
     for binding in ("JSONRPC", "HTTP+JSON", "GRPC"):
-        [reply] = await example["greet"](f"{server.addresses.http}/a2a/hello", server.ca, binding)
+        [reply] = await defined(code).greet(f"{server.addresses.http}/a2a/hello", server.ca, binding)
         assert reply.message.parts[0].text == "Hello, Ada!"

@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import json
-import re
 import signal
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -15,9 +14,7 @@ from pydantic import BaseModel
 
 from agentserve import Agent, Context, Conversation, File, Message, Problem, skill
 from agentserve.messages import FilePart, Part
-from examples import support
 from tests.support import chat_app
-from tests.support.processes import ROOT
 from tests.support.waiting import until
 from tests.support.wires.http import http_client
 
@@ -583,17 +580,6 @@ async def test_a_stream_resumes_after_a_restart(run, client_of, node, tmp_path, 
         assert seen == {"rest": [each.to_dict() for each in rest], "whole": f"{begins}Second half."}
     assert [each.delta for each in rest if each.type == DELTA] == ["Second half."]
     assert (await streamed(client, [approval(asked)], previous_response_id=asked.id)).output_text == "Done."
-
-
-async def test_the_manuals_example(start, capsys, monkeypatch):
-    monkeypatch.setenv("no_proxy", "*")
-    client = await start([support.agent], no_tls=True)
-    code = re.search(r"```python fragment\n(.*?)```", (ROOT / "docs" / "openai.md").read_text(), re.S)[1]
-    code, replaced = re.subn(r'base_url="[^"]*"', f'base_url="{base_url(client.server)}"', code)
-    assert replaced == 1
-    await asyncio.to_thread(exec, code, names := {})
-    names["client"].close()
-    assert capsys.readouterr().out == "The money is on its way.\n"
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """The `ai` and `@ag-ui/client` packages against a server."""
 
 import asyncio
-import re
 import runpy
 import signal
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import chat_app
+from tests.support.manual import examples
 from tests.support.processes import ROOT
 from tests.support.waiting import until
 
@@ -291,9 +291,9 @@ async def test_a_stream_resumes_after_the_page_reloads_and_the_server_restarts(r
 async def test_the_manual_s_pages_talk_to_the_example(serve, node):
     agent = runpy.run_path(str(ROOT / "examples" / "support.py"))["agent"]
     url = (await serve(agent, vercel=True, ag_ui=True, no_tls=True)).addresses.http
-    manual = (ROOT / "docs" / "chat.md").read_text().replace("http://localhost:8443", url)
     vercel, ag_ui = (
-        f'const token = "t";\n{one}' for one in re.findall(r"^```js\n(.*?)^```", manual, re.M | re.S)
+        f'const token = "t";\n{one}'.replace("http://localhost:8443", url)
+        for one in examples("chat.md", __file__)
     )
     script = """
         const chat = new Chat(options);

@@ -1,7 +1,6 @@
 """`client.tools`."""
 
 import asyncio
-import re
 
 import pytest
 
@@ -9,7 +8,7 @@ from agentserve import Problem, SyncClient
 from agentserve.client.net.guard import LOOPBACK
 from agentserve.testing import TestClient
 from tests.support import a2a_app
-from tests.support.processes import ROOT
+from tests.support.manual import defined, examples
 from tests.support.sdk_servers import Calculator, Poet
 
 
@@ -52,11 +51,9 @@ async def test_tools_of_other_protocols(host, make_client):
 
 
 async def test_the_manuals_agent_serves_another_servers_tools(host):
-    page = (ROOT / "docs/other-agents.md").read_text()
-    example = {}
-    exec(re.search(r"### Serving them as your own.*?```python\n(.*?)```", page, re.S)[1], example)
+    [code] = examples("other-agents.md", __file__)
     calculator = await Calculator().start(host)
-    agent = await asyncio.to_thread(example["relay"], calculator.uri, LOOPBACK)
+    agent = await asyncio.to_thread(defined(code).relay, calculator.uri, LOOPBACK)
     async with TestClient(agent, allow_networks=LOOPBACK) as client:
         tools = by_name(await client.tools("relay"))
         assert [name for name, tool in tools.items() if tool.read_only] == ["weather"]

@@ -11,10 +11,16 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 from agentserve import JWT, Agent, Context, Server, SetupError
 from agentserve.core.problems import DefinitionError
 from tests.support.issuer import AUDIENCE, b64, bearer
-from tests.support.processes import ROOT
+from tests.support.manual import examples
 from tests.support.wires.http import http_client
 
-PAGE = (ROOT / "docs/security.md").read_text()
+RECIPES = dict(
+    zip(
+        ("Amazon Cognito", "Microsoft Entra ID", "Auth0", "Keycloak"),
+        examples("security.md", __file__),
+        strict=True,
+    )
+)
 OPENID = "/.well-known/openid-configuration"
 
 
@@ -44,7 +50,7 @@ def other_key():
 
 def recipe(provider, issuer):
     """The flags as settings, with the stub in place of the provider's host."""
-    command = re.search(rf"### {provider}\n\n```sh\n(.*?)```", PAGE, re.DOTALL)[1]
+    command = RECIPES[provider]
     words = shlex.split(re.sub(r"https://[^/]+", issuer.url, command.replace("\\\n", ""), count=1))[3:]
     return {flag[2:].replace("-", "_"): value for flag, value in zip(words[::2], words[1::2], strict=True)}
 

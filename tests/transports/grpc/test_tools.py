@@ -1,30 +1,10 @@
-"""The commands in docs/grpc.md, and the stub generator."""
+"""The stub generator."""
 
-import re
 import shutil
 import subprocess
 import sys
-from urllib.parse import urlsplit
-
-import pytest
 
 from tests.support.processes import ROOT
-
-
-@pytest.mark.slow
-def test_the_grpcurl_commands_in_the_docs(run, tmp_path):
-    page = (ROOT / "docs/grpc.md").read_text()
-    (tmp_path / "app.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
-    server = run("app").ready()
-    commands = re.findall(r"^(grpcurl .*?)\n# (.*?)$", page, re.DOTALL | re.MULTILINE)
-    assert len(commands) == page.count("\ngrpcurl ") > 0
-    for command, expected in commands:
-        command = command.replace("50051", str(urlsplit(server.addresses.grpc).port))
-        done = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True, timeout=60)
-        assert expected in done.stdout + done.stderr, command
-        assert (done.returncode == 0) == ("not-found" not in expected), done.stderr
-    assert server.stop() == 0
-    assert "Traceback" not in server.stderr
 
 
 def test_the_stub_check_fails_only_when_the_proto_has_changed(tmp_path):

@@ -1,12 +1,8 @@
 import asyncio
 import contextlib
-import json
 import os
 import re
-import shlex
 import signal
-import subprocess
-from urllib.parse import urlsplit
 
 import psutil
 import pytest
@@ -123,16 +119,8 @@ async def test_the_will_clears_only_the_killed_replicas_presence(serve, run, sam
     await until(lambda: present("sample"))
 
 
-async def test_the_documented_commands_and_a_broker_that_dies_with_its_server(run):
+async def test_the_default_broker_dies_with_its_server(run):
     server = run(ROOT / "examples/hello.py", env={"AGENTSERVE_MQTT": ""}).ready()
-    port = str(urlsplit(server.addresses.mqtt).port)
-    commands = re.findall(r"^mosquitto_.*", PAGE.replace("1883", port), re.MULTILINE)
-    plain, correlated, descriptor = (
-        subprocess.check_output(shlex.split(line), text=True) for line in commands
-    )
-    assert json.loads(plain)["data"] == "Hello, World!"
-    assert f"`{correlated.strip()}`" in PAGE
-    assert json.loads(descriptor)["transport"]["mqtt"] == f"{server.addresses.mqtt}/agents/hello/invoke"
     family = psutil.Process(server.process.pid).children(recursive=True)
     assert "mosquitto" in [child.name() for child in family]
     server.stop(signal.SIGKILL)

@@ -16,6 +16,7 @@ from agentserve.core.problems import SetupError
 from agentserve.transports.mqtt.commands import Commands
 from agentserve.transports.mqtt.connection import BrokerConnection
 from agentserve.transports.mqtt.session import DeviceSession
+from tests.support.manual import examples
 from tests.support.mqtt_caller import Caller, passwords, retained
 from tests.support.processes import ROOT
 from tests.support.pump_app import effects, pump_agent
@@ -323,12 +324,9 @@ async def test_replies_stay_under_the_prefix(device, stack, mosquitto, tmp_path,
 
 async def test_stock_clients_call_with_mqtt_311(device, stack, mosquitto):
     await stack.enter_async_context(device("pump-1", mosquitto.url))
-    subscribe, publish = (
-        re.search(rf"^mosquitto_{verb} .*-V 311.*?(?= &$|$)", PAGE, re.MULTILINE)[0]
-        .replace("1883", str(urlsplit(mosquitto.url).port))
-        .replace("status", "name")
-        for verb in ("sub", "pub")
-    )
+    [commands] = examples("fleets.md", __file__)
+    commands = commands.replace("1883", str(urlsplit(mosquitto.url).port)).replace("status", "name")
+    subscribe, publish = commands.replace(" &", "").splitlines()
     listening = await asyncio.create_subprocess_shell(subscribe, stdout=subprocess.PIPE)
     answer = asyncio.create_task(listening.communicate())
 
