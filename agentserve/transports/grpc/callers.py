@@ -41,8 +41,8 @@ def meta_of(rpc: Rpc) -> dict[str, str]:
 
 def peer_of(rpc: Rpc, certified: bool = True) -> Peer:
     """`certified` says whether the listener asks for certificates; looking for one takes time."""
-    certificates = rpc.auth_context().get("x509_pem_cert", ()) if certified else ()
-    return _peer(rpc.peer(), next(iter(certificates), None))
+    pem = next(iter(rpc.auth_context().get("x509_pem_cert", ())), None) if certified else None
+    return _peer(rpc.peer(), pem)
 
 
 def deadline_of(rpc: Rpc) -> float:

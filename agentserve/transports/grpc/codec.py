@@ -51,6 +51,8 @@ def _classes_with_raw_json() -> dict[str, Any]:
 
 _CLASSES = _classes_with_raw_json()
 _Event, _Events = _CLASSES["Event"], _CLASSES["Events"]
+# An empty field is its tag and then a length of 0.
+_JSON_TAGS = {kind: _Event(**{field: b""}).SerializeToString()[:-1] for kind, field in _JSON_FIELDS.items()}
 
 
 def parse(name: str, data: bytes) -> Any:
@@ -110,9 +112,16 @@ def _call_frame(call: Any) -> Frame:
 
 def encode_event(event: Event) -> bytes:
     """A serialised Event with no id."""
+    if event.seq is None and type(event) is Event and event.kind in _JSON_TAGS:
+        # One field needs no message, which would cost a small call 2% and copy a large result twice.
+        return b"%b%b%b" % (_JSON_TAGS[event.kind], _varint(len(event.data)), event.data)
     message = _Event()
     _fill_event(message, event)
     return message.SerializeToString()  # type: ignore[no-any-return]
+
+
+def _varint(number: int) -> bytes:
+    return b"%c" % number if number < 0x80 else b"%c%b" % (number & 0x7F | 0x80, _varint(number >> 7))
 
 
 def encode_events(call_id: CallId, event: Event) -> bytes:

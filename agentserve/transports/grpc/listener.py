@@ -77,9 +77,10 @@ class GrpcListener(Service, grpc.aio.ServerInterceptor):
 
     async def intercept_service(self, continuation: Any, details: grpc.HandlerCallDetails) -> Any:
         """Finds each RPC's handler. gRPC's usual way to do that could not wait for one to be built."""
-        if self._routes is None:
+        if (routes := self._routes) is None:
             await self._imports.get()
-        return await self._loaded_routes().find(details.method)
+            routes = self._loaded_routes()
+        return routes.handlers.get(details.method) or await routes.build(details.method)
 
     async def open(self, stack: AsyncExitStack) -> None:
         self._credentials = server_credentials(self._tls) if self._tls else None
@@ -160,6 +161,7 @@ def _options(limits: Limits) -> list[tuple[str, int]]:
         # By default, a caller that pings more than once in five minutes is cut off.
         "grpc.keepalive_permit_without_calls": 1,
         "grpc.http2.min_ping_interval_without_data_ms": 500,
+        "grpc.enable_channelz": 0,  # counters for a service that is not offered
     }
     return [(name, min(int(value), _INT_MAX)) for name, value in options.items()]
 

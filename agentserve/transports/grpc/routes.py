@@ -33,7 +33,7 @@ class GrpcRoutes:
         self._names = set(self._typed.names(tenants=True))
         self.health = health.Health(self._names, ready)
         self._services: list[ServiceDescriptor] = []
-        self._handlers: dict[str, Handler] = {}
+        self.handlers: dict[str, Handler] = {}  # by path
         self._reflection = BuiltOnThread(self._reflection_handler)
         self.add(agent_pb2.DESCRIPTOR.services_by_name["AgentService"], agents.handlers())
         self.add(health.SERVICE, self.health.handlers())
@@ -43,11 +43,10 @@ class GrpcRoutes:
             raise SetupError(f"Two gRPC services are named {service.full_name}. Rename one.")
         self._names.add(service.full_name)
         self._services.append(service)
-        self._handlers |= {f"/{service.full_name}/{name}": handler for name, handler in handlers.items()}
+        self.handlers |= {f"/{service.full_name}/{name}": handler for name, handler in handlers.items()}
 
-    async def find(self, path: str) -> Handler | None:
-        if path in self._handlers:
-            return self._handlers[path]
+    async def build(self, path: str) -> Handler | None:
+        """For a path that is not among `handlers`. Each is built once."""
         return await (self._reflection.get() if path in _REFLECTION else self._typed.find(path))
 
     def _reflection_handler(self) -> Handler:

@@ -23,6 +23,14 @@ values = st.recursive(
 KINDS = ["result", "chunk", "accepted", "progress", "ask", "restarted", "novel"]
 
 
+@pytest.mark.parametrize("size", [0, 1, 2**7 - 1, 2**7, 2**14 - 1, 2**14, 2**21])
+def test_a_result_of_any_length_is_written_as_protobuf_writes_it(size):
+    assert (
+        codec.encode_event(Event("result", b"1" * size))
+        == pb.Event(result_json="1" * size).SerializeToString()
+    )
+
+
 @settings(max_examples=50)
 @given(st.sampled_from(KINDS), values, st.none() | st.integers(0, 2**63))
 def test_events_survive_the_round_trip(kind, value, seq):
