@@ -36,7 +36,7 @@ def with_server_flags(command: Command) -> Command:
 def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
     kinds = {field.annotation, *typing.get_args(field.annotation)}
     kind: Any = {bool: bool, list: list[str] | None, str: str | None}[flag_type(name)]
-    owner = next(base for base in reversed(Settings.__mro__) if name in getattr(base, "model_fields", ()))
+    owner = next(base for base in reversed(Settings.__mro__) if name in inspect.get_annotations(base))
     option = typer.Option(
         flag_of(name),
         help=field.description,

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self, get_args, get_origin
 
-from pydantic import ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from agentserve.core.problems import SetupError, suggestion
 from agentserve.core.system.loops import LoopName
@@ -72,6 +72,7 @@ class Settings(
     GrpcSettings,
     HttpSettings,
     NetworkSettings,
+    BaseModel,
 ):
     """Fields are listed from the last base to the first."""
 

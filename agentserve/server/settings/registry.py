@@ -29,14 +29,9 @@ class RegistrySettings(SettingsGroup):
     max_entries: Count = Field(250_000, description="Agents and sites in the catalogue.")
 
 
-class _Registering:
-    """Not a model, or a subclass would take the method `ABCMeta.register` for this field's default."""
-
+class AnnouncementSettings(SettingsGroup):
     register: Annotated[str | None, published_url("https", "http")] = Field(
         None, description="Announce this server to the registry at this URL, and keep its entry alive."
     )
-
-
-class AnnouncementSettings(_Registering, SettingsGroup):
     register_token: str | None = Field(None, repr=False, description="The bearer token for --register.")
     register_ttl: Seconds = Field(60, description="Seconds that the entry outlives a dead server.")

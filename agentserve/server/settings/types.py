@@ -5,15 +5,13 @@ from __future__ import annotations
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from agentserve.security.hosts import is_wildcard
 
 
-class SettingsGroup(BaseModel):
-    """Only the model that joins the groups validates, so none of them builds a validator of its own."""
-
-    model_config = ConfigDict(defer_build=True)
+class SettingsGroup:
+    """Fields and validators of `Settings`. Were each group a model too, every start would take 10 ms longer."""
 
 
 def _split(value: Any) -> Any:
