@@ -13,7 +13,7 @@ from typing import Any, Union, get_args, get_origin, get_type_hints
 import pydantic_ai
 from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext
 from pydantic_ai.agent import AbstractAgent, WrapperAgent
-from pydantic_ai.capabilities import AbstractCapability, HandleDeferredToolCalls
+from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.durable_exec import BaseDurabilityCapability
 
 from agentserve.adapters import files, shared
@@ -112,21 +112,29 @@ def _capabilities(
     run: str, speaker: messages.Speaker | None, in_chat: bool = False
 ) -> list[AbstractCapability[Any]]:
     engine = Durability(run, speaker.handle if speaker else None)
+    return [_Approvals(run, engine, in_chat), engine]
 
-    async def approve(asking: RunContext[Any], requests: DeferredToolRequests) -> DeferredToolResults | None:
-        if in_chat:
+
+class _Approvals(AbstractCapability[Any]):
+    """Asks the caller. With `HandleDeferredToolCalls`, the framework would build a schema in every run."""
+
+    def __init__(self, run: str, engine: Durability, in_chat: bool) -> None:
+        self._run, self._called, self._in_chat = run, engine.called, in_chat
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[Any], *, requests: DeferredToolRequests
+    ) -> DeferredToolResults | None:
+        if self._in_chat:
             _refuse_external(requests)
         results = DeferredToolResults()
         for part in requests.approvals:
-            turn = None if (asking.run_step, part.tool_call_id) in engine.called else [run, asking.run_step]
+            turn = None if (ctx.run_step, part.tool_call_id) in self._called else [self._run, ctx.run_step]
             ask = functools.partial(shared.approval_of, call=messages.call_of(part), turn=turn)
             decision = await shared.on_server_loop(ask)
             results.approvals[part.tool_call_id] = bool(decision) or pydantic_ai.ToolDenied(
                 shared.denial(decision)
             )
         return results if results.approvals else None
-
-    return [HandleDeferredToolCalls(approve), engine]
 
 
 def _refuse_external(requests: DeferredToolRequests) -> None:
