@@ -29,6 +29,7 @@ _PAGE = 256
 _SAVED_KEPT = 8
 
 encode_message = ValueEncoder(Message).write
+_read_message = reader_for(Message).read
 
 
 class Addition(NamedTuple):
@@ -150,7 +151,7 @@ class ConversationRepository:
 
 
 def decode_message(data: bytes) -> Message:
-    message: Message = reader_for(Message).read(data, "A stored message")
+    message: Message = _read_message(data, "A stored message")
     return message
 
 

@@ -784,4 +784,7 @@ def _as_step(name: object, function: object) -> Step:
             'A step is a name, a function and its arguments, as in step("draft", write, topic). '
             "Pass the function without calling it."
         )
-    return name if isinstance(name, Step) else Step(name)
+    return name if isinstance(name, Step) else _plain_step(name)
+
+
+_plain_step = functools.lru_cache(256, typed=True)(Step)

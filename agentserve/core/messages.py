@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Callable
 from contextvars import ContextVar
+from operator import attrgetter
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
@@ -16,6 +17,7 @@ from agentserve.core.values.attachments import File
 ID_SOURCE: ContextVar[Callable[[], str]] = ContextVar("gives new ids", default=lambda: secrets.token_hex(12))
 
 _Id: TypeAlias = Annotated[str, Field(max_length=256)]
+_id_of = attrgetter("id")
 
 
 def _new_id() -> str:
@@ -128,15 +130,20 @@ class Message(_Model):
         if isinstance(given, str):
             return {"parts": [Text(text=given)]}
         if isinstance(given, dict) and isinstance(parts := given.get("parts"), list):
-            return given | {"parts": [Text(text=part) if isinstance(part, str) else part for part in parts]}
+            for part in parts:
+                if isinstance(part, str):
+                    return given | {
+                        "parts": [Text(text=one) if isinstance(one, str) else one for one in parts]
+                    }
         return given
 
     @model_validator(mode="after")
     def _name_parts(self) -> Self:
-        self.parts = [
-            part if part.id else part.model_copy(update={"id": f"{self.id[:240]}-{number}"})
-            for number, part in enumerate(self.parts, 1)
-        ]
+        if not all(map(_id_of, self.parts)):
+            self.parts = [
+                part if part.id else part.model_copy(update={"id": f"{self.id[:240]}-{number}"})
+                for number, part in enumerate(self.parts, 1)
+            ]
         return self
 
 

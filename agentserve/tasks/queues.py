@@ -42,9 +42,9 @@ class Queue(NamedTuple):
 
     @property
     def name(self) -> str:
-        skill, version, build, declined, *numbers = self.demand
-        parts = (*self.account, skill, version, build, ",".join(declined), *(f"{n:d}" for n in numbers))
-        return "/".join((GROUP, *parts))
+        (tenant, caller), (skill, version, build, declined, depth, recursive, losses, memory) = self
+        code = f"{skill}/{version}/{build}/{','.join(declined)}"
+        return f"{GROUP}/{tenant}/{caller}/{code}/{depth}/{recursive:d}/{losses}/{memory}"
 
     @classmethod
     def parse(cls, name: str) -> Queue:

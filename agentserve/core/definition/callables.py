@@ -24,7 +24,7 @@ def layers(function: Any) -> Iterator[Any]:
             function = function.func
         elif hasattr(function, "__wrapped__"):
             function = function.__wrapped__
-        elif not inspect.isroutine(function) and not inspect.isclass(function):
+        elif not (inspect.isfunction(function) or inspect.isroutine(function) or inspect.isclass(function)):
             function = function.__call__
         else:
             return

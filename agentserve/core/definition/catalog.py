@@ -308,7 +308,7 @@ class Catalog:
         """The latest version, or the one that can carry on work begun under `version`."""
         found = self.agents.get(key) if key else self.default_agent
         if found is not None:
-            return found if version is None else _heir(found, version)
+            return found if version is None or version == found.definition.version else _heir(found, version)
         listed = [agent.key for agent in self if not agent.private and not agent.definition.tenant]
         if not key:
             known = ", ".join(listed[:20])

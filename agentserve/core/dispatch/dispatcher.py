@@ -374,7 +374,10 @@ class Dispatcher:
         for stage in reversed([lifecycle_stage, *self.stages]):
             admitted = stage(skill, admitted)
         may_linger = runner.may_use_thread or skill.stateful
-        self._admitted[skill] = self._flight.detached(admitted) if may_linger else admitted
+        only_submits = skill.task and not skill.stateful
+        self._admitted[skill] = (
+            self._flight.detached(admitted) if may_linger and not only_submits else admitted
+        )
         self._attempts[skill] = self._flight.detached(run) if may_linger else run
 
     async def _store(self, call: Call, skill: CompiledSkill, emit: Emit) -> Event:

@@ -31,6 +31,7 @@ from agentserve.tasks.workflow.recording.snapshots import fields_of
 Reference = Callable[[], Any]
 
 _PLAIN = (NoneType, bool, int, float, str)
+_LITERAL = (bytes, bytearray, range)
 _DEEPEST_ARGUMENT = 24
 # An object with more values than this in it is more likely a service than data, and would hold up the loop.
 _MOST_VALUES = 20_000
@@ -111,13 +112,17 @@ class _Describer:
     def describe(self, value: Any, depth: int) -> str:
         if self._spend is not None:
             self._spend(value)
-        if type(value) in _PLAIN or isinstance(value, bytes | bytearray | range):
+        if type(value) in _PLAIN or isinstance(value, _LITERAL):
             return ascii(value)  # what `repr` escapes depends on the Unicode version, and so on Python's
         if depth == 0:
             self._unseen(value)
             return "..."
         describe = self.describe
-        if (members := value if isinstance(value, Mapping) else fields_of(value)) is not None:
+        if type(value) in (list, tuple):
+            return f"[{','.join([describe(item, depth - 1) for item in value])}]"
+        if (
+            members := value if type(value) is dict or isinstance(value, Mapping) else fields_of(value)
+        ) is not None:
             pairs = (
                 f"{describe(key, depth - 1)}:{describe(item, depth - 1)}" for key, item in members.items()
             )

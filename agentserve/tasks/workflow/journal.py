@@ -103,13 +103,16 @@ class JournalEntry:
 
     def enter(self, state: State | None, cause: Wait | None = None) -> None:
         """None closes it."""
-        self.journal.waits.note(self, cause)
-        parent, before = self.parent, self.counted
-        around = parent.counted if parent else None
-        if parent is not None:
-            parent.inner += (state is not None) - (self.state is not None)
-        self.state = State.HELD_IN_STEP if parent is not None and state is State.HELD else state
-        self.journal.waits.move((before, self.counted), (around, parent.counted if parent else None))
+        waits, parent, before = self.journal.waits, self.parent, self.counted
+        waits.note(self, cause)
+        if parent is None:
+            self.state = state
+            waits.move((before, self.counted))
+            return
+        around = parent.counted
+        parent.inner += (state is not None) - (self.state is not None)
+        self.state = State.HELD_IN_STEP if state is State.HELD else state
+        waits.move((before, self.counted), (around, parent.counted))
 
     def mark(self) -> None:
         """Record that it waits, with its note."""
@@ -205,7 +208,7 @@ class TaskJournal:
         self._in_doubt = self._made_sure = 0  # records that the next effect depends on; those of them stored
         self._closed = False
         self._outside = _Here(self, None, Place(since=self._began), known=False)
-        _here.set(self._outside._replace(known=True))
+        _here.set(_Here(self, None, self._outside.place))
 
     @property
     def step_key(self) -> str | None:
@@ -225,7 +228,7 @@ class TaskJournal:
 
     def place(self, activity: Activity) -> None:
         here, activity.handling = self._where(), sys.exception()
-        activity.place = here = here._replace(place=self._matcher.place(activity, here.place))
+        activity.place = here = _Here(self, here.entry, self._matcher.place(activity, here.place), here.known)
         _here.set(here)
 
     def has_unclaimed(self, approval: Activity) -> bool:
@@ -488,7 +491,7 @@ class TaskJournal:
 
     async def _take_turn(self, entry: JournalEntry) -> None:
         flow = entry.activity.place.place.flow
-        alone = len(self.open) == sum(1 for _ in entry.lineage())
+        alone = len(self.open) == len([*entry.lineage()])
         await self.order.take(
             entry.turns[0], flow if isinstance(flow, threading.Thread) else entry.task, alone
         )

@@ -110,18 +110,21 @@ class Matcher:
 
     def place(self, activity: Activity, previous: Place) -> Place:
         """Safe on any thread."""
-        step, unseen = activity.step, list[Any]()
-        digest = functools.partial(identity_of, recorded=self._identities, alias=self._alias)
+        step, bound, owners = activity.step, [], []
+        unseen: list[Any] = []
         if step.key is not None:
-            identity = digest([activity.kind, step.name, step.key], unseen)
+            named = [activity.kind, step.name, step.key]
         elif activity.function is None:
-            identity = digest([activity.kind, step.name, *activity.arguments], unseen)
+            named = [activity.kind, step.name, *activity.arguments]
         else:
-            layers = list(callables.layers(activity.function))
-            partials = [layer for layer in layers if isinstance(layer, functools.partial)]
-            bound = [(partial.args, partial.keywords) for partial in partials]
-            identity = digest([step.name, bound, *activity.arguments], unseen)
-            unseen += [owner for owner in map(bound_object, layers) if owner is not None]
+            for layer in callables.layers(activity.function):
+                if isinstance(layer, functools.partial):
+                    bound.append((layer.args, layer.keywords))
+                elif (owner := bound_object(layer)) is not None:
+                    owners.append(owner)
+            named = [step.name, bound, *activity.arguments]
+        identity = identity_of(named, unseen, self._identities, self._alias)
+        unseen += owners
         contents = self._reader.contents(unseen) if unseen else None
         flow = (asyncio._get_running_loop() and asyncio.current_task()) or threading.current_thread()
         position = hash_of(previous.position + identity)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field
+from itertools import compress
+from operator import attrgetter, ne
 from typing import Any, Literal
 
 PREFIX = "step:"
@@ -68,11 +70,8 @@ class StepRecord:
         return ["/".join(parts[:end]) for end in range(1, len(parts))]
 
     def encode(self) -> bytes:
-        facts = {
-            name: value
-            for name, value in vars(self).items()
-            if name in _DEFAULTS and value != _DEFAULTS[name]
-        }
+        values = _facts_of(self)
+        facts = dict(compress(zip(_DEFAULTS, values, strict=True), map(ne, values, _DEFAULTS.values())))
         return b"\n".join([_encode(facts).encode(), self.outcome, *self.chunks])
 
     @classmethod
@@ -87,3 +86,4 @@ class StepRecord:
 _DEFAULTS = {
     name: value for name, value in vars(StepRecord("")).items() if name not in ("name", "outcome", "chunks")
 }
+_facts_of = attrgetter(*_DEFAULTS)

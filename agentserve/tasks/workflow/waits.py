@@ -89,15 +89,19 @@ class Waits:
         else:
             self.blocked.clear()
         idle = bool(waiting) and not running and not held
-        first = next(iter(self._causes.values()), None)
         # A rerun shows what was stored until it has come back to its wait, or to something else.
-        if idle or running or (self._attempt.idle and not self.draining):
-            shown = first and {"for": first.kind, "name": first.name, "until": first.until}
-            self._attempt.set_waiting_for(shown if idle else None)
+        if idle:
+            first = next(iter(self._causes.values()), None)
+            self._attempt.set_waiting_for(
+                first and {"for": first.kind, "name": first.name, "until": first.until}
+            )
+        elif running or (self._attempt.idle and not self.draining):
+            self._attempt.set_waiting_for(None)
         if idle != self._attempt.idle:
             self._attempt.set_idle(idle)
             self._on_idle(idle)
-        self._set_parking(idle and self.parks and not self._unparkable and self._attempt.task.resumable)
+        if idle or self._parking is not None:
+            self._set_parking(idle and self.parks and not self._unparkable and self._attempt.task.resumable)
         if self.draining and not running and not held_in_step and self._attempt.may_release:
             self.close()
             self._before_release()

@@ -63,11 +63,14 @@ async def respond(request: HttpRequest, status: int, headers: Mapping[str, str],
 
 def encode_headers(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
     """Values may hold users' text, which must not be able to end the header or the response."""
-    return [
-        (name.lower().encode(), quote(str(value), safe=_PRINTABLE, errors="replace").encode())
-        for name, value in headers.items()
-        if _TOKEN.fullmatch(name.lower()) and name.lower() not in _FRAMING
-    ]
+    encoded = []
+    for given, value in headers.items():
+        name, text = given.lower(), str(value)
+        if _TOKEN.fullmatch(name) and name not in _FRAMING:
+            if not (text.isascii() and text.isprintable()):
+                text = quote(text, safe=_PRINTABLE, errors="replace")
+            encoded.append((name.encode(), text.encode()))
+    return encoded
 
 
 async def _reply_as(request: HttpRequest, call: Call, media_type: str, event: Event) -> None:

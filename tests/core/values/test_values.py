@@ -120,6 +120,10 @@ def test_bytes_are_standard_base64_wherever_they_hide():
         (Loose, "not a model"),
         (int, None),
         (Annotated[int, Field(gt=0)], 0),
+        (str, None),
+        (Annotated[str, Field(max_length=2)], "long"),
+        (Annotated[str, Field(max_length=2)] | int, "long"),
+        (Annotated[str | list[str], Field(max_length=2)], "long"),
     ],
 )
 def test_output_that_would_break_its_schema_is_an_error(annotation, value):
@@ -129,6 +133,12 @@ def test_output_that_would_break_its_schema_is_an_error(annotation, value):
 
 def test_the_word_nan_is_only_text():
     assert ValueEncoder(str).write("NaN or Infinity") == b'"NaN or Infinity"'
+
+
+@pytest.mark.parametrize("annotation", [str, str | Inner])
+@pytest.mark.parametrize("text", ["é\u2028\x85", "half \ud800", "\ufffd\ufffd\ufffd", '"\n'])
+def test_text_is_written_alike_whatever_is_declared(annotation, text):
+    assert ValueEncoder(annotation).write(text) == to_json(text)
 
 
 def test_an_aliased_model_travels_by_its_alias():
