@@ -91,7 +91,8 @@ class Admission:
             return Text(id=part.id, text=_NO_FILE) if blob is None else FilePart(id=part.id, file=blob)
 
         for message in [*options.instructions, *options.history]:
-            message.parts = [await checked(part) for part in message.parts]
+            if any(part.type == "file" for part in message.parts):
+                message.parts = [await checked(part) for part in message.parts]
 
     def _prepare(self, skill: CompiledSkill, call: Call, change: Change) -> None:
         task, retried = change.task, change.entries.get(plans.ENTRY)

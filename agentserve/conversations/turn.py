@@ -128,7 +128,7 @@ class Speech:
             self._room -= len(event.data) if "text" not in piece else len(piece["text"])
             if self._room < 0:
                 raise too_large("The reply", self._limit)
-            if not event.data.startswith(b'"'):
+            if event.data[:1] != b'"':
                 event = Event("chunk", chunk_of(piece))
         await self._emit(event)
 

@@ -241,7 +241,8 @@ class Call:
 
     def renew(self) -> None:
         """Start the timeout again, though never past the caller's deadline."""
-        self.expires = min(monotonic() + self.timeout, self.deadline)
+        expires = monotonic() + self.timeout
+        self.expires = expires if expires < self.deadline else self.deadline
 
 
 Emit: TypeAlias = Callable[[Event], Awaitable[None]]

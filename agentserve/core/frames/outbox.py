@@ -66,7 +66,9 @@ class Outbox(Generic[T]):
     async def take(self) -> list[T]:
         """Everything queued, once there is something. Empty when closed and drained."""
         while not self._items and not self.closed:
-            self._filled = asyncio.get_running_loop().create_future()
+            # Asking for the running loop is a system call, in Python 3.11.
+            loop = self._filled.get_loop() if self._filled else asyncio.get_running_loop()
+            self._filled = loop.create_future()
             await self._filled
         items, self._items, self._size = self._items, [], 0
         if self._waiting:

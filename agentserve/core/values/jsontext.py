@@ -34,7 +34,8 @@ _LONE_SURROGATE = re.compile(
 def dumps(value: Any) -> bytes:
     """Compact JSON that is one line for any line splitter. A lone surrogate is written as U+FFFD."""
     try:
-        return one_line(to_json(value))
+        text = to_json(value)
+        return text if text.isascii() else one_line(text)
     except PydanticSerializationError as error:
         if "surrogates not allowed" not in str(error):
             raise

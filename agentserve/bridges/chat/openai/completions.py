@@ -26,6 +26,7 @@ Json = dict[str, Any]
 
 _TEXTS = {"text": "content", "reasoning": "reasoning_content"}
 _CHOICE = server_sent_event(b'%b,"choices":[{"index":0,"delta":%b,"finish_reason":%b}]}')
+_TEXT = _CHOICE % (b"%b", b'{"content":%b}', b"null")
 _USAGE = server_sent_event(b'%b,"choices":[],"usage":%b}')
 
 
@@ -65,13 +66,16 @@ class _Deltas:
         self._counts: dict[str, int] = {}
         self._last: dict[str, events.TextDelta] = {}  # by kind
 
+    def text_of(self, delta: events.TextDelta) -> str:
+        last, text = self._last.get(delta.kind, delta), delta.text
+        self._last[delta.kind] = delta
+        runs_on = delta.id != last.id and not (last.text[-1].isspace() or text[0].isspace())
+        return f"\n\n{text}" if runs_on else text
+
     def of(self, event: ChatEvent) -> Json | None:
-        if isinstance(event, events.TextDelta):
-            last, text = self._last.get(event.kind, event), event.text
-            self._last[event.kind] = event
-            runs_on = event.id != last.id and not (last.text[-1].isspace() or text[0].isspace())
-            return {_TEXTS[event.kind]: f"\n\n{text}" if runs_on else text}
         match event:
+            case events.TextDelta(kind):
+                return {_TEXTS[kind]: self.text_of(event)}
             case events.WholePart({"type": "tool-call"} as call):
                 self._calls[call["id"]] = call
             case events.WholePart({"type": "tool-result"} as result):
@@ -104,6 +108,8 @@ class _Chunks:
         self._deltas = _Deltas()
 
     def encode(self, event: ChatEvent) -> list[bytes]:
+        if type(event) is events.TextDelta and event.kind == "text":
+            return [_TEXT % (self._head, jsontext.dumps(self._deltas.text_of(event)))]
         if delta := self._deltas.of(event):
             return [self._choice(delta)]
         match event:

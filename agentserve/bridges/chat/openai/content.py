@@ -69,13 +69,12 @@ def users_turn(messages: list[Message], at: str) -> tuple[list[Message], Message
 
 def _add(messages: list[Message], role: Any, parts: list[Part]) -> None:
     """All that the agent did in one turn is one message, as it is in a stored conversation."""
-    if role == "assistant" and messages and messages[-1].role == role:
-        reply = messages[-1]
-        for part in parts:
-            part.id = part.id or f"{reply.id}-{len(reply.parts) + 1}"
-            reply.parts.append(part)
-    else:
-        messages.append(Message(role=role, parts=parts))
+    if not (role == "assistant" and messages and messages[-1].role == role):
+        messages.append(Message(role=role, parts=[]))
+    message = messages[-1]
+    for part in parts:
+        part.id = part.id or f"{message.id}-{len(message.parts) + 1}"
+        message.parts.append(part)
 
 
 def _role(item: dict[str, Any], at: str) -> str:

@@ -44,7 +44,9 @@ class _Unstored(Turn):
             nonlocal ending
             if ending is not None:
                 return
-            if isinstance(event, events.Ending):
+            if type(event) is events.TextDelta:
+                await send(event)
+            elif isinstance(event, events.Ending):
                 ending = event
             elif isinstance(event, events.Restarted) and not self._can_restart:
                 detail = "The agent began its reply again, and this stream cannot take back what it has sent."
