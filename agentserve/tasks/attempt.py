@@ -336,6 +336,11 @@ class Attempt:
     def _until_renewal(self) -> float:
         return max(0.0, self._lease_ends - self.policy.lease * 2 / 3 - monotonic())
 
+    def _is_renewal_due(self, task: Task) -> bool:
+        """By either clock. Not every write renews, since the store has to list a lease anew when it moves."""
+        left = ((task.lease or 0.0) - self._clock()) / self.policy.lease
+        return not (self._until_renewal() and 2 / 3 <= left <= 1)
+
     def _holds(self, task: Task) -> bool:
         return task.attempt == self._number and task.lease is not None
 
@@ -363,7 +368,9 @@ class Attempt:
             task.written, task.idle = self._writes, self.idle and task.resumable
             task.begun, task.accompanied = not self._delayed, self._accompanied
             task.waiting, task.children = None if task.finished else self.waiting_for, self._children
-            renewed, task.lease = monotonic(), self._clock() + self.policy.lease
+            renewed = monotonic() if self._is_renewal_due(task) else None
+            if renewed is not None:
+                task.lease = self._clock() + self.policy.lease
             for edit in edits:
                 if task.lease is not None:
                     edit(change)

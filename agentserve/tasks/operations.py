@@ -162,7 +162,7 @@ class TaskOperations:
 
     async def get(self, call: Call, emit: Emit) -> Event:
         task: Task = call.subject.task
-        if seconds := patience(call):
+        if not task.finished and (seconds := patience(call)):
 
             def is_news(now: Task) -> bool:
                 """Another caller's approval is news only once, or the owner would poll without a pause."""

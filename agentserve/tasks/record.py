@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import compress
+from operator import ne
 from typing import Any, Literal, TypeAlias
 
 import orjson
@@ -229,7 +232,7 @@ class Task:
     def copy(self) -> Task:
         """One that a change may edit. Changes replace the dictionaries, so those can be shared."""
         twin = object.__new__(Task)
-        vars(twin).update(vars(self))
+        twin.__dict__ = vars(self).copy()
         twin.question = self.question and replace(self.question)
         twin.webhooks = [replace(hook) for hook in self.webhooks]
         return twin
@@ -248,7 +251,8 @@ class Task:
 
     def _members(self) -> dict[str, Any]:
         """Most of the fields are seldom used, and those that still have their defaults are left out."""
-        return {name: value for name, value in vars(self).items() if value != _DEFAULTS.get(name, ...)}
+        members = vars(self)
+        return dict(compress(members.items(), map(ne, members.values(), map(_DEFAULTS.__getitem__, members))))
 
     @classmethod
     def decode(cls, text: bytes) -> Task:
@@ -267,7 +271,9 @@ class Task:
 
 
 # These are part of the format. `idle` is always written, since its absence marks format 1.
-_DEFAULTS = {name: value for name, value in [*vars(Task("", "", "", "", 0, 0)).items()][6:] if name != "idle"}
+_DEFAULTS = vars(Task("", "", "", "", 0, 0)) | dict.fromkeys(
+    ("id", "agent", "version", "skill", "created", "updated", "idle"), ...
+)
 _MOVING = ("updated", "revision", "seq", "written")
 
 
@@ -305,6 +311,7 @@ def first_id_at(moment: float) -> str:
     return f"{max(0, min(int(moment * 1e6), 16**14 - 1)):014x}".ljust(46, "0")
 
 
+@functools.lru_cache(maxsize=4096)
 def owner_index(owner: str) -> str:
     return f"owner:{hashlib.sha256(owner.encode()).hexdigest()}"
 
@@ -331,21 +338,21 @@ def approval_index(tenant: str, scope: str) -> str:
 
 def principal_snapshot(principal: Principal, given: Mapping[str, str]) -> dict[str, Any]:
     """An authenticator may have put the credential itself among the claims."""
-    secrets = {bearer_token(given), given.get("authorization"), given.get("x-api-key")}
-
-    def scrubbed(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: scrubbed(member) for name, member in value.items()}
-        if isinstance(value, list):
-            return [scrubbed(item) for item in value]
-        return None if isinstance(value, str) and value in secrets and value != principal.subject else value
-
+    secrets = {bearer_token(given), given.get("authorization"), given.get("x-api-key")} - {principal.subject}
     claims = to_jsonable_python(dict(principal.claims), fallback=lambda _: None, bytes_mode="base64")
     return {
         "subject": principal.subject,
         "scopes": sorted(principal.scopes),
-        "claims": scrubbed(claims),
+        "claims": _scrubbed(claims, secrets),
         "actors": list(principal.actors),
         "issuer": principal.issuer,
         "tenant": principal.tenant,
     }
+
+
+def _scrubbed(value: Any, secrets: set[str | None]) -> Any:
+    if isinstance(value, dict):
+        return {name: _scrubbed(member, secrets) for name, member in value.items()}
+    if isinstance(value, list):
+        return [_scrubbed(item, secrets) for item in value]
+    return None if isinstance(value, str) and value in secrets else value

@@ -532,3 +532,21 @@ async def test_changed_arguments_are_logged(host, caplog):
 
     assert await (await host(pay)).rerun("pay") is True
     assert "has not come to its step 'charge'" in caplog.text
+
+
+@pytest.mark.parametrize("jump", [3600, -3600])
+async def test_a_step_renews_the_lease_only_when_it_is_due(host, monkeypatch, jump):
+    ahead = 0
+
+    async def work(ctx: Context) -> list[float]:
+        nonlocal ahead
+        attempt = ctx._call.journal.attempt
+        first, clock, moved = attempt.task.lease, attempt._clock, []
+        monkeypatch.setattr(attempt, "_clock", lambda: clock() + ahead)
+        for ahead in (0, jump):
+            await ctx.step("one", str, ahead)
+            moved.append((await attempt.repository.load(attempt.task.id)).lease - first)
+        return moved
+
+    same, renewed = await (await host(work, lease=7200)).client.call("work")
+    assert (same, renewed) == (0, pytest.approx(jump, abs=600))
