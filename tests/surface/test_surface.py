@@ -229,7 +229,7 @@ def test_the_manual_and_the_examples_use_only_public_names():
         path.name for path in (ROOT / "agentserve").iterdir() if (path / "__init__.py").exists()
     )
     wrong = []
-    for file in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.py")]:
+    for file in [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/**/*.py")]:
         text = file.read_text().replace(STUBS, "")
         for module, listed in re.findall(r"from (agentserve\S*) import (\([^)]*\)|[\w, ]+)", text):
             unknown = set(re.findall(r"(\w+)(?: as \w+)?", listed)) - set(PUBLIC.get(module, ()))
