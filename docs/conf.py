@@ -7,12 +7,15 @@ from __future__ import annotations
 
 import builtins
 import re
+import sys
 from pathlib import Path
+from typing import Any
 
 from docutils import nodes
 from markdown_it import MarkdownIt
 from sphinx.addnodes import pending_xref
 from sphinx.application import Sphinx
+from sphinx.pycode import ModuleAnalyzer
 
 DOCS = Path(__file__).resolve().parent
 SURFACE = DOCS.parent / "tests/surface/surface.txt"
@@ -80,7 +83,27 @@ def complete_page(app: Sphinx, name: str, source: list[str]) -> None:
         source[0] += api_reference()
 
 
+def alias_docstring(name: str) -> list[str]:
+    """It is in the source of the module that defines the alias, where autodoc does not look."""
+    ours = [
+        home
+        for home, module in sys.modules.items()
+        if home.startswith("agentserve.") and name in vars(module)
+    ]
+    return [
+        line for home in ours for line in ModuleAnalyzer.for_module(home).find_attr_docs().get(("", name), [])
+    ]
+
+
+def hide_factories(app: Sphinx, *arguments: Any) -> tuple[str | None, str | None]:
+    """A model's `<factory>` is not Python, so the signature that has it would be shown unformatted."""
+    *_, signature, returns = arguments
+    return signature and signature.replace("<factory>", "..."), returns
+
+
 def docstring_as_markdown(app: Sphinx, kind: str, name: str, _: object, __: object, lines: list[str]) -> None:
+    if kind == "data":
+        lines[:] = alias_docstring(name.rpartition(".")[2])
     if html := MarkdownIt(options_update={"html": False}).render("\n".join(lines)):
         lines[:] = [".. raw:: html", "", *(f"   {line}" for line in html.splitlines()), ""]
 
@@ -95,4 +118,5 @@ def leave_builtins_unlinked(app: Sphinx, document: nodes.document) -> None:
 def setup(app: Sphinx) -> None:
     app.connect("source-read", complete_page)
     app.connect("autodoc-process-docstring", docstring_as_markdown)
+    app.connect("autodoc-process-signature", hide_factories)
     app.connect("doctree-read", leave_builtins_unlinked)

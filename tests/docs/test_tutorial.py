@@ -107,6 +107,7 @@ def follow(terminals, folder, replacements):
         if which:
             terminal = terminals[which]
         elif interrupt:
+            terminals["second"].finish()
             terminal.type("\x03")
             terminal.finish()
         elif name:
