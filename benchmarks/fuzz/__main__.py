@@ -7,7 +7,7 @@ any exception but a Problem, on one that is logged, and on a broken promise.
 from __future__ import annotations
 
 import importlib
-import multiprocessing
+import os
 import pkgutil
 import sys
 import tempfile
@@ -41,7 +41,9 @@ def fuzz(name: str, options: list[str]) -> None:
 
 def main() -> None:
     """Instrumenting is slow, so it is done once. libFuzzer ends its process, so each target has its own."""
-    with atheris.instrument_imports(include=["agentserve"]):
+    with atheris.instrument_imports(include=["agentserve", "cronsim", "python_multipart"]):
+        import cronsim  # noqa: F401
+
         from benchmarks.fuzz import readers, requests  # noqa: F401 (they fill TARGETS)
 
         for package in (importlib.import_module(f"agentserve.{name}") for name in _LATE):
@@ -54,10 +56,9 @@ def main() -> None:
     failed = []
     for name in names or TARGETS:
         print(f"Target {name}", file=sys.stderr, flush=True)
-        process = multiprocessing.get_context("fork").Process(target=fuzz, args=(name, options))
-        process.start()
-        process.join()
-        failed += [name] if process.exitcode else []
+        if not (child := os.fork()):  # multiprocessing would skip the exit handler that saves a failing input
+            fuzz(name, options)
+        failed += [name] if os.waitpid(child, 0)[1] else []
     sys.exit(f"These failed: {', '.join(failed)}." if failed else 0)
 
 

@@ -214,10 +214,12 @@ _SCHEMA = {
     "properties": {
         "a": {"anyOf": [{"$ref": "#/$defs/a"}, {"type": "null"}]},
         "b": {"type": "array", "prefixItems": [{"const": 1}], "items": {"type": "string", "pattern": "^a"}},
+        "d": {"allOf": [{"$ref": "#/x-shared"}]},
         "c": {"type": "number", "minimum": 0, "exclusiveMaximum": 5, "multipleOf": 0.5},
     },
     "required": ["a"],
     "additionalProperties": False,
+    "x-shared": {"type": "integer", "const": 4, "multipleOf": 2},
 }
 
 

@@ -6,6 +6,7 @@ other members, no others are sent. Without that, every new optional field would 
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import math
@@ -55,6 +56,7 @@ _READ_TOGETHER = (
     {"if", "then", "else"},
     {"contains", "minContains", "maxContains"},
 )
+_DEFINED = re.compile(r"#/\$defs/[^/%]+")  # checked along with the root
 _MOST_BRANCHES = 2000
 _MOST_MISMATCHES = 100
 
@@ -76,20 +78,38 @@ def mismatches(sent: Any, accepted: Any, *, older: Literal["sent", "accepted"]) 
     try:
         if _text(sent) == _text(accepted):
             return []
-        for schema in (sent, accepted):
-            Draft202012Validator.check_schema(schema, format_checker=FormatChecker(formats=()))
         return _Comparison(_Document(sent), _Document(accepted), older).compare(sent, accepted)
     except SchemaError:
         return [Mismatch("unknown", "it is not valid JSON Schema 2020-12")]
+    except OverflowError:
+        return [Mismatch("unknown", "it has a number that is too large to compare")]
     except RecursionError:
         return [Mismatch("unknown", "it is nested too deeply, or refers to itself without end")]
 
 
 class _Document:
     def __init__(self, root: Any) -> None:
+        """Raises SchemaError."""
         self._root = root
+        self._check()
         self._validator = Draft202012Validator(root, registry=Registry())  # which fetches nothing
         self._branches: dict[int, list[Branch]] = {}
+
+    def _check(self) -> None:
+        """The meta-schema lets NaN through, and does not look where a reference leads."""
+        schemas = {"#": self._root}
+        for part in _parts(self._root):
+            if isinstance(part, float) and not math.isfinite(part):
+                raise SchemaError("JSON has no such number.")
+            if (
+                isinstance(part, dict)
+                and isinstance(to := part.get("$ref"), str)
+                and not _DEFINED.fullmatch(to)
+            ):
+                with contextlib.suppress(_Undecidable):
+                    schemas[to] = self.target(to)
+        for schema in schemas.values():
+            Draft202012Validator.check_schema(schema, format_checker=FormatChecker(formats=()))
 
     def allows(self, branch: Branch, value: Any) -> bool:
         try:
@@ -264,6 +284,12 @@ class _Comparison:
         if found and accepted is False:
             return [Mismatch("values", "a value", (step,))]
         return [each._replace(path=(step, *each.path)) for each in found]
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    yield value
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _parts(inner)
 
 
 def _strings(sent: Branch, accepted: Branch) -> Iterator[Mismatch]:

@@ -137,6 +137,12 @@ def tagged(*tags, **members):
         ({"type": "null"}, {"$ref": "other.json"}, [("unknown", "")]),
         ({"type": "null"}, {"$ref": "#"}, [("unknown", "")]),
         ({"type": "null"}, {"type": "nothing"}, [("unknown", "")]),
+        ({"type": "null"}, {"$ref": "#/x", "x": {"type": 5}}, [("unknown", "")]),
+        ({"type": "null"}, {"$ref": "#/x", "x": {"type": "null"}}, []),
+        ({"type": "integer"}, {"multipleOf": float("nan")}, [("unknown", "")]),
+        ({"type": "integer"}, {"multipleOf": float("inf")}, [("unknown", "")]),
+        ({"type": "integer"}, {"minimum": float("nan")}, [("unknown", "")]),
+        ({"const": 10**400}, {"multipleOf": 0.5}, [("unknown", "")]),
         (model(a={"patternProperties": {}}), model(a={"patternProperties": {}}, b={}), []),
     ],
 )
