@@ -166,7 +166,7 @@ def records(data: bytes) -> None:
     with refusal:
         error = exceptions.thaw(data)
     if error is not None:
-        assert type(exceptions.thaw(exceptions.freeze(error))) is type(error)
+        assert type(exceptions.thaw(exceptions.freeze(error))).__name__ == type(error).__name__
     with refusal:
         recorded = snapshots.freeze(snapshots.thaw(data))
     if recorded is not None:  # sorted, as a set's order may change

@@ -264,7 +264,7 @@ class Connection:
 
     def _meta_of(self, frame: Frame) -> Mapping[str, str]:
         own = self._own_meta(frame)
-        if self._brokered and frame.get("op") in FOLLOW_UPS:
+        if self._brokered and (frame.get("op") or "call") in FOLLOW_UPS:
             return own  # the connection's defaults came with the call, and prove nothing about this frame
         return {**self._meta, **own}
 

@@ -128,6 +128,15 @@ async def test_a_reply_too_large_for_the_broker(serve, stack, sample, probe, mak
     assert "No connection" not in caplog.text
 
 
+async def test_an_empty_op_of_any_type_is_a_call_as_on_a_socket(serve, stack, sample, mosquitto, caplog):
+    await serve(sample, mqtt=mosquitto.url)
+    caller = await Caller.connect(stack, mosquitto.url)
+    for op in ({}, [], "", 0):
+        assert (await caller.ask(ADD | {"op": op, "meta": {"a": "b"}}))["data"] == 3
+    assert (await caller.ask(ADD | {"op": [1], "meta": {}}))["code"] == "malformed"
+    assert "Traceback" not in caplog.text
+
+
 async def test_a_retained_request_is_not_run_at_start(serve, stack, sample, probe, mosquitto):
     caller = await Caller.connect(stack, mosquitto.url)
     await caller.send(FORWARD, retain=True)
