@@ -41,6 +41,9 @@ _NOWHERE: Any = deque(maxlen=0)
 # An empty, masked, final continuation frame.
 _END_OF_MESSAGE = b"\x80\x80\x00\x00\x00\x00"
 _PONG = b"\x8a\x80\x00\x00\x00\x00"
+# Shared by the WebSockets that have never had to wait for their readers, which saves each nearly 1 kB.
+_ALWAYS_SET = asyncio.Event()
+_ALWAYS_SET.set()
 
 
 class _UnchunkedCycle(UploadCycle):
@@ -296,6 +299,12 @@ class WebSocketProtocol(WebSocketsSansIOProtocol):
         self.link: ConnectionInfo = self.app_state[CONNECTION_INFO]
         self._limit = MessageLimit(self.config.ws_max_size)
         self.queue = _Inbox()  # type: ignore[assignment]
+        self.writable = _ALWAYS_SET
+
+    def pause_writing(self) -> None:
+        if self.writable is _ALWAYS_SET:
+            self.writable = asyncio.Event()
+        super().pause_writing()
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
