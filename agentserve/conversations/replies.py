@@ -31,17 +31,22 @@ class Reply:
         self.id = message_id
         self._parts: dict[tuple[str, str], Piece] = {}  # by type and id, in order
         self._texts: dict[tuple[str, str], list[str]] = {}
-        self._last: tuple[str, str] = ("", "")
+        self.last: tuple[str, str] = ("", "")  # the type and id of the latest piece
         self._named: Counter[str] = Counter()
         self._metadata: dict[str, Any] = {}
 
     def add(self, chunk: bytes) -> Piece:
         """Raises ValueError for a chunk that is neither text nor a part."""
-        value, last = from_json(chunk), self._last
-        if type(value) is str and last[0] == "text":  # as most are
-            self._texts[last].append(value)
-            return {"type": "text", "id": last[1], "text": value}
-        return self._add(_piece_of(value))
+        if text := self.add_text(chunk):
+            return {"type": "text", "id": self.last[1], "text": text}
+        return self._add(_piece_of(from_json(chunk)))
+
+    def add_text(self, chunk: bytes) -> str:
+        """Adds and gives a string that goes on with the last part, as most chunks do. Any other gives nothing."""
+        if self.last[0] != "text" or type(text := from_json(chunk)) is not str:
+            return ""
+        self._texts[self.last].append(text)
+        return text
 
     def finish(self, result: bytes) -> list[Piece]:
         """What the skill's result adds. Its text does not count if text was streamed, since it repeats that."""
@@ -78,7 +83,7 @@ class Reply:
     def _add(self, piece: Piece) -> Piece:
         kind = piece["type"]
         piece["id"] = piece["id"] or self._name(piece)
-        key = self._last = kind, piece["id"]
+        key = self.last = kind, piece["id"]
         if kind not in _GROWING:
             self._parts[key] = piece
             return piece
@@ -93,8 +98,8 @@ class Reply:
         stem = piece["type"]
         if stem not in _GROWING:
             stem = hashlib.blake2b(jsontext.dumps(without_urls(piece)), digest_size=4).hexdigest()
-        elif self._last[0] == stem:
-            return self._last[1]
+        elif self.last[0] == stem:
+            return self.last[1]
         self._named[stem] += 1
         return f"{self.id}-{stem}{self._named[stem]}"
 

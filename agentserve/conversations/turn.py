@@ -121,16 +121,22 @@ class Speech:
 
     async def emit(self, event: Event) -> None:
         if event.kind == "chunk":
-            try:
-                piece = self._reply.add(event.data)
-            except ValueError as error:
-                raise BadOutput(f"Chat skill {self._skill} sent neither text nor a part. {error}") from None
-            self._room -= len(event.data) if "text" not in piece else len(piece["text"])
+            if text := self._reply.add_text(event.data):
+                self._room -= len(text)
+            else:
+                event = self._add(event)
             if self._room < 0:
                 raise too_large("The reply", self._limit)
-            if event.data[:1] != b'"':
-                event = Event("chunk", chunk_of(piece))
         await self._emit(event)
+
+    def _add(self, event: Event) -> Event:
+        """Gives the chunk as callers get it."""
+        try:
+            piece = self._reply.add(event.data)
+        except ValueError as error:
+            raise BadOutput(f"Chat skill {self._skill} sent neither text nor a part. {error}") from None
+        self._room -= len(event.data) if "text" not in piece else len(piece["text"])
+        return event if event.data.startswith(b'"') else Event("chunk", chunk_of(piece))
 
     def said(self, result: bytes | None) -> list[Message]:
         """With no result, the turn was stopped."""

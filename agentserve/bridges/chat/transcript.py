@@ -74,6 +74,13 @@ class Transcript:
             stopped = event.problem.code == "cancelled"
             self.end(events.Stopped(usage) if stopped else events.Failed(event.problem, usage))
 
+    def more_text(self, event: Event) -> events.TextDelta | None:
+        """In place of `add` and `take`, for a token that only goes on with the text. None for any other event."""
+        goes_on = event.kind == "chunk" and (last := self._reply.last) == self._open and not self._pending
+        if goes_on and (text := self._reply.add_text(event.data)):
+            return events.TextDelta("text", last[1], text)
+        return None
+
     def end(self, ending: events.Ending) -> None:
         if not (self._exact and isinstance(ending, events.Failed) and ending.ongoing):  # or the text goes on
             self._close()

@@ -46,6 +46,8 @@ class DirectTurn(Turn):
         transcript = Transcript(call.request_id)
 
         async def emit(event: Event) -> None:
+            if delta := transcript.more_text(event):
+                return await send(delta)
             transcript.add(event, call.usage)
             if call.reply_meta:
                 self._caller.headers |= call.reply_meta

@@ -73,6 +73,20 @@ def test_a_restart_is_announced_only_to_a_client_that_has_parts():
     assert names(transcript.take()) == ["TextEnd", "Restarted", "TextStart", "anew"]
 
 
+def test_the_quick_way_for_a_token_gives_what_the_full_one_does():
+    thought, named = {"type": "reasoning", "text": "hm"}, {"type": "text", "id": "own", "text": ""}
+    call = {"type": "tool-call", "id": "c", "name": "look"}
+    quick, full, taken = Transcript("t"), Transcript("t"), []
+    for chunk in ["", "a", "b", "", thought, "c", "d", named, "e", "f", call, "g", 1, "h"]:
+        full.add(event := Event.of("chunk", chunk))
+        if delta := quick.more_text(event):
+            taken.append(delta.text)
+        else:
+            quick.add(event)
+        assert ([delta] if delta else quick.take()) == full.take()
+    assert taken == ["b", "d", "f", "h"]
+
+
 def test_a_stream_goes_on_after_a_question_without_what_came_before():
     transcript = Transcript("t", after=lambda question: True)
     asked = {"id": "q1", "text": "Why?", "schema": {}, "expires": ""}
