@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import gzip
 import json
 import re
 import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import parse_qsl
 from uuid import uuid4
@@ -16,10 +18,12 @@ from paho.mqtt.client import MQTTMessage
 
 from agentserve import Event
 from agentserve.core import media, meta
+from agentserve.core.calls import MessageDelivery
 from agentserve.core.devices import Device
 from agentserve.core.frames.connection import Connection
 from agentserve.core.frames.encoding import CallId, LineSplitter, encode_event
 from agentserve.transports.mqtt.calls import Calls
+from agentserve.transports.mqtt.commands import Commands
 from agentserve.transports.mqtt.messages import MqttMessage
 from agentserve.transports.mqtt.outbox import MqttOutbox
 from agentserve.transports.mqtt.requests import MqttRequest
@@ -124,6 +128,24 @@ def operations(data: bytes) -> None:
 _REPLY = {"id": 1, "reply_to": "replies/me"}
 
 
+class _Session:
+    """A broker's connection, which ends after its last message."""
+
+    lost = None
+
+    def __init__(self, messages: Iterable[MQTTMessage]) -> None:
+        self.unread = [*messages]
+        self.unacknowledged = len(self.unread)
+
+    async def receive(self) -> MQTTMessage:
+        if not self.unread:
+            raise EOFError
+        return self.unread.pop(0)
+
+    def acknowledge(self, message: MQTTMessage) -> None:
+        self.unacknowledged -= 1
+
+
 class _Outbox(MqttOutbox):
     def push(self, message: MqttMessage) -> None:
         """A broker hangs up on a topic that breaks these rules."""
@@ -134,20 +156,37 @@ class _Outbox(MqttOutbox):
 @target(
     [_REPLY | {"params": {"n": 1}, "meta": {"timeout": "5"}, "device_labels": {"site": "a"}, "agent": "a"}],
     [_REPLY | {"op": "task.get", "task": "$task@other", "device_expiry": "start", "unheard": True}],
+    [_REPLY | {"op": "call", "skill": "job", "meta": {"prefer": "respond-async", "x-agent-version": "1"}}],
+    [_REPLY | {"skill": "talk", "meta": {meta.CONVERSATION: "$new"}}, _REPLY | {"op": "cancel"}],
     [_REPLY | {"skill": "echo"}, _REPLY | {"op": "input", "data": 1, "meta": {}}, _REPLY | {"op": "end"}],
 )
 def mqtt(data: bytes) -> None:
-    """As MQTT 3.1.1 sends them to a device: with no properties."""
-    calls = Calls(server().runtime.dispatcher, _Outbox(), "instance", Device("pump", {"site": "a"}))
+    """As MQTT 3.1.1 sends them, with no properties: to an agent's topic, and then to a device's kept session."""
+    dispatcher = server().runtime.dispatcher
     given = parsed(data := _filled(data))
 
-    async def converse() -> None:
+    def messages() -> Iterator[MQTTMessage]:
         for payload in [json.dumps(one).encode() for one in given] if isinstance(given, list) else [data]:
             message = MQTTMessage(topic=b"agents/a/invoke")
             message.payload, message.qos = payload, 1
+            yield message
+
+    async def agent_of(message: MQTTMessage) -> str:
+        return "a"
+
+    async def delivery_of(message: MQTTMessage) -> MessageDelivery:
+        return MessageDelivery(uuid4().hex, 1)
+
+    async def converse() -> None:
+        calls = Calls(dispatcher, _Outbox(), "instance", Device("pump", {"site": "a"}))
+        for message in messages():
             await calls.receive(MqttRequest(message, "a"), may_start=True)
             for _ in range(5):
                 await asyncio.sleep(0)
+        session: Any = _Session(messages())
+        with contextlib.suppress(EOFError):
+            await Commands(session, calls, agent_of, delivery_of).run()
+        assert not session.unacknowledged
         await calls.close()
 
     run(converse())
