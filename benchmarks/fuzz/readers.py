@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import json
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from http import HTTPStatus
@@ -17,7 +17,10 @@ from paho.mqtt.client import MQTTMessage, topic_matches_sub
 
 from agentserve import AgentUri, Message, Problem
 from agentserve.client.connectors.http_replies import updates_in, value_of
-from agentserve.client.messages import ClientRequest
+from agentserve.client.foreign import mcp_values
+from agentserve.client.foreign.a2a_tasks import RemoteTask
+from agentserve.client.foreign.web import Exchange
+from agentserve.client.messages import ClientRequest, Update
 from agentserve.client.resolving.documents import Translated, read_descriptor, skill_entry
 from agentserve.core.definition.schedules import Timing
 from agentserve.core.topics import TopicPattern
@@ -139,6 +142,61 @@ def replies(data: bytes) -> None:
             assert run(read(kind, [content])) == run(read(kind, cut(content, 1)))
             with contextlib.suppress(Problem):
                 value_of(content, {"content-type": kind}, asked)
+
+
+def _as_foreign(protocol: str, read: Callable[[], object]) -> None:
+    """Within the exchange that turns a reply of the wrong shape into a Problem."""
+
+    async def updates() -> AsyncGenerator[Update, None]:
+        yield Update("result", read())
+
+    with contextlib.suppress(Problem):
+        run(Exchange(updates(), protocol).next())
+
+
+_FIELDS = {"a": {"type": "integer", "minimum": 1, "enum": [1]}, "b": {"type": "string", "maxLength": 3}}
+_LINK = {"type": "resource", "resource": {"uri": "a:b", "blob": "YQ==", "mimeType": "a/b"}}
+
+
+@target(
+    {"requestedSchema": {"properties": _FIELDS, "required": ["a"]}, "message": "a"},
+    {"content": [{"type": "text", "text": "1"}, _LINK], "structuredContent": None},
+    {"isError": True, "content": [], "_meta": {"agentserve/problem": {"status": 429, "retry_after": 1}}},
+)
+def mcp_replies(data: bytes) -> None:
+    """Another server's tool result, or its form."""
+    _as_foreign("MCP", lambda: mcp_values.value_of(jsontext.loads(data)))
+    for answer in (1, {"a": 1, "b": "b"}):
+        _as_foreign(
+            "MCP",
+            lambda answer=answer: mcp_values.response_to(
+                mcp_values.question_of("q", jsontext.loads(data)), answer
+            ),
+        )
+
+
+def _status(state: str, **facts: object) -> dict[str, Any]:
+    return {
+        "status": {"state": f"TASK_STATE_{state}", "message": {"parts": [{"text": "a"}], "metadata": facts}}
+    }
+
+
+_ARTIFACT = {
+    "artifactId": "a",
+    "parts": [{"text": "a"}, {"data": {"a": 1.0}}, {"raw": "YQ==", "mediaType": "a/b"}],
+}
+
+
+@target(
+    [{"task": _status("WORKING", progress={"done": 1.0}) | {"artifacts": [_ARTIFACT], "contextId": "c"}}],
+    [{"artifactUpdate": {"artifact": _ARTIFACT, "append": True}}, {"statusUpdate": _status("COMPLETED")}],
+    [{"statusUpdate": _status("INPUT_REQUIRED", question={"id": "q", "schema": {}})}],
+    [{"statusUpdate": _status("FAILED", problem={"status": 400.0, "code": "a", "errors": []})}],
+)
+def a2a_replies(data: bytes) -> None:
+    """The events of another agent's task."""
+    task = RemoteTask("t", "a", "b", 0, LIMIT)
+    _as_foreign("A2A", lambda: [*map(task.apply, jsontext.loads(data)), task.record()])
 
 
 @dataclasses.dataclass

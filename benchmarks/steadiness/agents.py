@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import gc
+import itertools
 import random
 import ssl
 import tempfile
@@ -97,8 +98,9 @@ class _Load:
 
     async def warm_up(self) -> None:
         """Code that is imported on first use would look like growth."""
-        for visit in VISITS:
-            await asyncio.gather(*(self._visit(visit, way) for way in _WAYS))
+        for visit, either in itertools.product(VISITS, (True, False)):
+            await asyncio.gather(*(self._visit(visit, way, either) for way in _WAYS))
+        self.visits.clear()
 
     async def stretch(self, seconds: float) -> None:
         began, cpu = time.monotonic(), self._cpu_seconds()
@@ -108,14 +110,14 @@ class _Load:
                 if self._cpu_seconds() - cpu > self._cores * elapsed:
                     await asyncio.sleep(0.2)
                 else:
-                    await self._visit(self._rng.choice(VISITS), self._rng.choice(_WAYS))
+                    await self._visit(*map(self._rng.choice, (VISITS, _WAYS, (True, False))))
 
         await asyncio.gather(*(keep_calling() for _ in range(_CALLERS_AT_ONCE)))
 
     def _cpu_seconds(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in self._counted)
 
-    async def _visit(self, visit: Callable[[Visit], Awaitable[None]], way: str) -> None:
+    async def _visit(self, visit: Callable[[Visit], Awaitable[None]], way: str, either: bool) -> None:
         caller, (uri, options) = new_id(), self._address(way)
         headers = {"authorization": f"Bearer {caller}"}
         try:
@@ -130,7 +132,7 @@ class _Load:
                     verify=self._tls,
                 ) as http,
             ):
-                await visit(Visit(client, uri, http, self._broker_port, self._rng))
+                await visit(Visit(client, uri, http, self._broker_port, self._rng, either))
             self.visits[visit.__name__] += 1
         except Exception:
             traceback.print_exc()

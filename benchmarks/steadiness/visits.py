@@ -29,9 +29,7 @@ class Visit:
     http: httpx2.AsyncClient  # as this caller, to the server
     broker_port: int
     rng: random.Random
-
-    def either(self) -> bool:
-        return self.rng.random() < 0.5
+    either: bool  # which of two ways the visit goes, where it has two
 
 
 def new_id() -> str:
@@ -46,7 +44,7 @@ async def direct_chat(visit: Visit) -> None:
     expect(len([message async for message in client.messages(uri, talk)]), 4)
     async with contextlib.aclosing(client.stream(uri, {"message": "wait b"}, conversation=talk)) as words:
         expect(await anext(words), "wait")
-    if visit.either():
+    if visit.either:
         await client.delete_conversation(uri, talk)
 
 
@@ -60,7 +58,7 @@ async def task_chat(visit: Visit) -> None:
         await first.cancel()
     for turn in others:
         expect(await turn.result(), ["b"])
-    if visit.either():
+    if visit.either:
         await visit.client.erase_me(uri)
 
 
@@ -85,7 +83,7 @@ async def ag_ui_chat(visit: Visit) -> None:
         messages = [{"id": new_id(), "role": "user", "content": f"{text} there"}]
         run = {"threadId": talk, "runId": new_id(), "messages": messages, "tools": [], "context": []}
         await _post(visit, route, run, text)
-    if visit.either():
+    if visit.either:
         expect((await visit.http.post(f"{route}/{talk}/stop")).status_code, 204)
 
 
@@ -94,7 +92,7 @@ async def vercel_chat(visit: Visit) -> None:
     for text in ("hello", "wait"):
         messages = [{"id": new_id(), "role": "user", "parts": [{"type": "text", "text": f"{text} there"}]}]
         await _post(visit, route, {"id": talk, "messages": messages}, text)
-    (await visit.http.get(f"{route}/{talk}/{visit.rng.choice(['stream', 'messages'])}")).raise_for_status()
+    (await visit.http.get(f"{route}/{talk}/{'stream' if visit.either else 'messages'}")).raise_for_status()
 
 
 async def _post(visit: Visit, route: str, body: object, word: str) -> None:
@@ -111,20 +109,23 @@ async def _post(visit: Visit, route: str, body: object, word: str) -> None:
 
 async def workflow(visit: Visit) -> None:
     """Waits long enough, half of the time, for the task to be parked."""
-    pause = visit.rng.choice([0, 0.5])
+    pause = 0.5 if visit.either else 0
     params = {"name": new_id(), "pause": pause}
     task = await visit.client.submit(f"{visit.uri}/order", params, idempotency_key=new_id())
     async with contextlib.aclosing(task.watch()) as log:
         asked = await anext(update async for update in log if update.kind == "ask")
     await asyncio.sleep(pause)
-    if visit.rng.random() < 0.2:
-        await (task.cancel() if visit.either() else task.delete())
-        return
     await visit.client.task(visit.uri, task.id, token=f"manager-{new_id()}").answer(True, asked.data["id"])
     await asyncio.sleep(3 * pause)
     await task.signal("paid", 10, idempotency_key=new_id())
     expect(await task.result(), 16)
     expect(bool(await task.steps()), True)
+
+
+async def abandoned_workflow(visit: Visit) -> None:
+    task = await visit.client.submit(f"{visit.uri}/order", {"name": new_id(), "pause": 0})
+    await asyncio.sleep(visit.rng.random() / 2)
+    await (task.cancel() if visit.either else task.delete())
 
 
 async def failing_workflow(visit: Visit) -> None:
@@ -150,7 +151,7 @@ async def stored_file(visit: Visit) -> None:
         await anext(pieces)
     with contextlib.suppress(_GivenUp):
         await client.put_file(visit.uri, _cut_short(content))
-    if visit.either():
+    if visit.either:
         await client.delete_file(visit.uri, blob)
 
 
@@ -219,6 +220,7 @@ VISITS: list[Callable[[Visit], Awaitable[None]]] = [
     ag_ui_chat,
     vercel_chat,
     workflow,
+    abandoned_workflow,
     failing_workflow,
     schedule,
     stored_file,
