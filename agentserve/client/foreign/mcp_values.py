@@ -89,14 +89,15 @@ def response_to(question: Mapping[str, Any], answer: Any) -> Json:
 
     if answer is None:
         return {"action": "decline"}
-    fields, required = (
-        member(question["schema"], *one) for one in (("properties", dict), ("required", list))
-    )
+    fields = member(question["schema"], "properties", dict)
+    required = [name for name in member(question["schema"], "required", list) if isinstance(name, str)]
     if not isinstance(answer, dict) and len(only := required or list(fields)) == 1:
         answer = {only[0]: answer}
-    rules = {
-        name: {rule: field[rule] for rule in _FIELD_RULES if rule in field} for name, field in fields.items()
-    }
+    is_schema = Draft202012Validator(Draft202012Validator.META_SCHEMA).is_valid
+    rules: dict[str, Json] = {}
+    for name in fields:  # a rule that means nothing is left to the server that made it
+        stated = member(fields, name, dict).items()
+        rules[name] = {rule: to for rule, to in stated if rule in _FIELD_RULES and is_schema({rule: to})}
     flat = {"type": ["string", "number", "boolean", "array", "null"], "items": {"type": "string"}}
     form = {"type": "object", "properties": rules, "required": required, "patternProperties": {"": flat}}
     faults = Draft202012Validator(form).iter_errors(answer)

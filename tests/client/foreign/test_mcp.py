@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from agentserve import Agent, Context, Problem, Progress, SyncClient, Unreachable, UntrustedDescriptor
+from agentserve.client.foreign.mcp_values import response_to
 from agentserve.client.net.guard import LOOPBACK
 from tests.support.sdk_servers import Calculator
 from tests.support.waiting import until
@@ -163,6 +164,14 @@ async def test_a_task_over_tls_can_be_left_answered_and_cancelled(serve, make_cl
     assert (await refusal(later.cancel())).code == "conflict"
     assert (await refusal(later.steps())).code == "not-implemented"
     assert (await refusal(client.task(uri, "missing").get())).code == "task-not-found"
+
+
+@pytest.mark.parametrize("odd", [{"type": "date"}, {"type": [5]}, {"minimum": "a"}, {"enum": 1}, None])
+def test_a_forms_rule_that_means_nothing_is_passed_over(odd):
+    question = {"id": "q", "schema": {"properties": {"a": odd, "b": {"maximum": 1}}, "required": ["a", []]}}
+    assert response_to(question, 2) == {"action": "accept", "content": {"a": 2}}
+    with pytest.raises(Problem, match="/b: 2 is greater"):
+        response_to(question, {"a": 2, "b": 2})
 
 
 async def test_the_blocking_client_and_the_command_line(host, shell):
