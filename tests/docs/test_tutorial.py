@@ -96,13 +96,10 @@ class Terminal:
             self._status = "1" if line.startswith("error:") else self._status
 
 
-def follow(terminals, folder, replacements):
+def follow(terminals, folder, port):
     """Up to the container, which tests/deploy/test_image.py builds."""
-    page = tutorial.PAGE.partition("## Ship it")[0]
-    for written, ours in replacements.items():
-        assert written in page
-        page = page.replace(written, ours)
-    directions = r"(first|second) terminal|(press Ctrl-C)|Save this as `(\S+)`|^```(\w+)\n(.*?)^```"
+    page = tutorial.PAGE.partition("## Ship it")[0].replace("8443", port)
+    directions = r"(first|second)\s+terminal|(press\s+Ctrl-C)|Save\s+this\s+as\s+`(\S+)`|^```(\w+)\n(.*?)^```"
     for which, interrupt, name, language, code in re.findall(directions, page, re.M | re.S):
         if which:
             terminal = terminals[which]
@@ -134,22 +131,16 @@ def port():
         yield str(reservation.getsockname()[1])
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(
-    "source", ["installed", *(pytest.param(name, marks=pytest.mark.slow) for name in ("wheel", "git"))]
-)
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_tutorial(source, port, tmp_path):
     project = tmp_path / "home/shop"
     project.parent.mkdir()
     env = {name: value for name, value in os.environ.items() if not re.match("PYTHONPATH|PYTEST_", name)}
     env |= {"AGENTSERVE_PORT": port, "AGENTSERVE_GRPC_PORT": "0", "AGENTSERVE_LEASE": "1", "PIP_COMPILE": "0"}
     env |= {"PATH": f"{Path(sys.executable).parent}:{env['PATH']}", "SOURCE": f"git+{ROOT.as_uri()}"}
-    replacements = {"8443": port}
-    if source == "installed":
-        env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-        installing = ["python3 -m venv .venv", ". .venv/bin/activate", 'pip install --quiet "$SOURCE" pytest']
-        replacements |= dict.fromkeys(installing, "true")
-    elif source == "wheel":  # by way of the source archive
+    if source == "wheel":  # by way of the source archive
         subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, ROOT], env=env, check=True)
         (env["SOURCE"],) = map(str, tmp_path.glob("*.whl"))
 
@@ -157,11 +148,9 @@ def test_the_tutorial(source, port, tmp_path):
         first, second = (
             stack.enter_context(contextlib.closing(Terminal(project.parent, env))) for _ in range(2)
         )
-        follow({"first": first, "second": second}, project, replacements)
+        follow({"first": first, "second": second}, project, port)
         after_the_kill = first.text.partition("kill -9")[2].partition("--api-keys")[0]
         assert re.findall("Asking the model|Paying back", after_the_kill) == ["Paying back"]
-        if source == "installed":
-            return
         (package,) = project.glob(".venv/lib/*/site-packages/agentserve")
         assert (package / "py.typed").exists()
         if source == "wheel":  # the other is of the last commit

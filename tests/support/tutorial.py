@@ -8,5 +8,5 @@ PAGE = (ROOT / "docs/tutorial.md").read_text()
 
 
 def save_files(folder):
-    for name, code in re.findall(r"Save this as `(\S+)`.*?^```python\n(.*?)^```", PAGE, re.M | re.S):
+    for name, code in re.findall(r"Save\s+this\s+as\s+`(\S+)`.*?^```python\n(.*?)^```", PAGE, re.M | re.S):
         (folder / name).write_text(code)
