@@ -12,6 +12,7 @@ import pytest
 
 from agentserve import Server
 from agentserve.server.settings.model import Settings, flag_of
+from tests.support import tutorial
 from tests.support.manual import PAGES, agents_of, blocks, name_of, prose
 from tests.support.processes import ROOT
 from tests.support.reader import RUNNABLE
@@ -95,8 +96,9 @@ def test_the_json_examples_are_json():
 @pytest.mark.timeout(600)
 def test_the_examples_pass_strict_mypy(tmp_path):
     """In one run, with the project's own settings, so that it shares the cache of `scripts/check`."""
+    tutorial.save_files(tmp_path)
     for block in BLOCKS:
-        if block.language == "python":
+        if block.language == "python" and not block.noted("not run:"):
             # An example may import a file that its page has saved.
             page = re.sub(r"\W", "_", name_of(block.page))
             saved = [one for one in blocks(block.page) if (one.noted("file:") or "").endswith(".py")]

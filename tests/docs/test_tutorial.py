@@ -209,17 +209,14 @@ assert_type(plan("x"), Plan)
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(
-    "checker",
-    [["mypy", "--strict", "."], ["pyright", "--pythonpath", sys.executable]],
-    ids=lambda one: one[0],
-)
+@pytest.mark.parametrize("checker", ["mypy", "pyright"])
 def test_user_code_passes_strict_type_checks(tmp_path, checker):
     tutorial.save_files(tmp_path)
     (tmp_path / "types_kept.py").write_text(KEEPS_ITS_TYPE)
     (tmp_path / "pyrightconfig.json").write_text(json.dumps({"typeCheckingMode": "strict"}))
+    # mypy is strict by the project's own settings, with which it shares the cache of `scripts/check`.
+    flags = {"mypy": [], "pyright": ["--pythonpath", sys.executable, "--project"]}[checker]
+    command = [sys.executable, "-m", checker, *flags, tmp_path]
     env = os.environ | {"PYTHONPATH": str(ROOT), "PYRIGHT_PYTHON_IGNORE_WARNINGS": "1"}
-    done = subprocess.run(
-        [sys.executable, "-m", *checker], cwd=tmp_path, env=env, capture_output=True, text=True
-    )
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
