@@ -1,4 +1,8 @@
-"""Streams of 20 tokens a second over SSE: a watched task against a direct call, on each store."""
+"""Streams of 20 tokens a second over SSE: a watched task against a direct call, on each store.
+
+It needs two idle cores. A server that falls behind sends several tokens at once, which costs less, so a figure for
+CPU counts only beside a delay that is well under the 50 ms between tokens.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ from tests.support.redis_server import RedisServer
 
 FEW, MANY = 200, 1000
 MOST_RATIOS = {"SQLite": 2, "Redis": 3, "PostgreSQL": 3}
-MOST_DELAY_MS = 100
+MOST_ADDED_MS = 100
 _MANY_SECONDS = 5
 _LEAD_SECONDS = 0.5
 _PATIENCE = 120
@@ -78,7 +82,10 @@ async def on_store(bench: Bench, store: str) -> AsyncIterator[Row]:
         worker.port: await _open(bench, worker, "durable", FEW, range(1, 2 * turns, 2)),
     }
     (direct, durable), cpu = await _run(bench, lanes, [plain, worker, *filter(None, [database])])
-    peer, path = _figures(direct, cpu[0], turns), f"A token in a watched task on {store}, {FEW} streams"
+    peer, path = (
+        _figures(direct, cpu[0], turns),
+        f"A token in a watched task on {store}, {FEW} streams, the worker's CPU",
+    )
     yield Row.of_cpu(path, _figures(durable, cpu[1], turns), "a direct stream", peer, MOST_RATIOS[store])
     if database is not None:
         both = _figures(durable, cpu[1] + cpu[2], turns)
@@ -93,10 +100,10 @@ async def on_store(bench: Bench, store: str) -> AsyncIterator[Row]:
     yield Row(
         f"p99 delay of a token on {store}, {MANY:,} watched tasks",
         ours.p99,
-        f"direct streams' and {MOST_DELAY_MS} ms",
-        peer.p99 + MOST_DELAY_MS,
+        "direct streams",
+        peer.p99,
         "ms",
-        at_most=1,
+        at_most=1 + MOST_ADDED_MS / peer.p99,
         figures=ours,
     )
 
