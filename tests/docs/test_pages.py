@@ -47,6 +47,7 @@ async def test_a_page_can_be_followed(page, reader, request):
         reader.stand_ins["4318"] = str(request.getfixturevalue("collector").server_port)
     for block in followed(page):
         await reader.follow(block)
+    await reader.close()  # before its broker goes
     for module in reader.modules:
         for agent in agents_of(module):
             assert list(Server(agent).catalog.skills())
@@ -130,12 +131,37 @@ def test_every_setting_is_documented():
     ] == []
 
 
+def test_every_flag_that_the_reference_names_exists():
+    flags = set(re.findall(r"--[\w-]+", (ROOT / "tests/surface/surface.txt").read_text()))
+    of_other_programs = {"--appendonly", "--stay", "--model"}
+    pages = [page for page in ROOT.glob("docs/**/*.md") if page.name != "performance.md"]
+    named = {flag for page in pages for flag in re.findall(r"`(--[\w-]+)", prose(page))}
+    assert named - flags - of_other_programs == set()
+
+
+def test_the_defaults_in_tables_of_flags_are_the_real_ones():
+    defaults = {flag_of(name): field.default for name, field in Settings.model_fields.items()}
+    units = {"day": 86400, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+    tables = [
+        table for page in PAGES for table in re.findall(r"(?ms)^\| \w+ \| Default \|.*?^$", prose(page))
+    ]
+    rows = re.findall(
+        rf"(?m)^\| `(--[\w-]+)[^|]*\| `?([\d,]+)(?![\d.]) ?({'|'.join(units)})?", "".join(tables)
+    )
+    shown = {flag: int(number.replace(",", "")) * units.get(unit, 1) for flag, number, unit in rows}
+    shown.pop("--unix-mode")  # in octal
+    assert len(shown) > 40
+    assert shown == {flag: defaults[flag] for flag in shown}
+
+
 def test_the_tests_that_the_manual_names_exist():
     named = {
         match
         for page in PAGES
         for match in re.findall(r"(tests/[\w/]+\.py)::(?:\w+::)?(\w+)", page.read_text())
     }
+    paths = {path for page in PAGES for path in re.findall(r"\btests/[\w/]+(?:\.py)?", page.read_text())}
+    assert [path for path in paths if not list(ROOT.glob(f"{path}*"))] == ["tests/x/test_y.py"]  # an example
     assert [
         f"{path}::{name}" for path, name in sorted(named) if f"def {name}(" not in (ROOT / path).read_text()
     ] == []

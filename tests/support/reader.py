@@ -1,9 +1,12 @@
 """Follows a page of the manual as a reader would, in the working folder."""
 
 import asyncio
+import contextlib
+import importlib
 import inspect
 import os
 import re
+import shlex
 import subprocess
 import sys
 import time
@@ -11,15 +14,22 @@ from pathlib import Path
 from types import ModuleType
 from urllib.parse import urlsplit
 
-from tests.support.processes import ServerProcess
+from agentserve import Server
+from agentserve.cli.serving import parse_plain
+from agentserve.server.targets import load_agents
+from tests.support.processes import FREE_PORTS, ROOT, ServerProcess
 
 RUNNABLE = ("python", "sh", "console")
 _SERVES = re.compile(r"(\w+=\S+ +)*agentserve (run|dev|registry) ")
 _ONLY_READS = re.compile(
     r"agentserve (questions|devices|search|\w+ list) |tail |curl (?!.* (-[dFXT]|--json) )", re.DOTALL
 )
-_NEEDS_A_SHELL = re.compile(r"[|<>;&`]|\$\(")
-_QUOTED = re.compile(r"""'[^']*'|"[^"$`]*\"""")
+# One command of ours, perhaps fed by `echo`, and perhaps with its output in a variable, a pipe or a file.
+_OURS = re.compile(
+    r"(?:(?P<feed>(?:echo|printf) '[^']*') \| )?(?P<before>\w+=\$\()?"
+    r"""agentserve (?P<arguments>(?:'[^']*'|"[^"`(]*"|[^'"|<>();&`])*)(?P<after>[|>)].*)?""",
+    re.DOTALL,
+)
 # Each flag's default, and the banner's name for the listener.
 _PORTS = {"--port": ("8443", "http"), "--grpc-port": ("50051", "grpc"), "--mqtt-port": (None, "mqtt")}
 
@@ -49,13 +59,17 @@ def fits(shown, printed):
 
 
 class Reader:
-    """Servers are real processes on free ports. Other commands of ours run in this one, which is much quicker."""
+    """Our own commands run in this process where they can, since a new one costs more than most pages do."""
 
     def __init__(self, shell, monkeypatch):
         self.stand_ins = {}  # from the page's text to what takes its place, such as a port
         self.modules = []
         self._variables = set()
-        self._servers = {}  # by the HTTP port that the page gives them
+        self._servers = {}  # from the HTTP port that the page gives each, to an exit stack that stops it
+        self._folders = (Path.cwd(), ROOT / "examples")
+        self._imported_before = set(sys.modules)
+        for name in ("path", "meta_path"):  # loading a target adds to them
+            monkeypatch.setattr(sys, name, [*getattr(sys, name)])
         self._shell, self._monkeypatch = shell, monkeypatch
 
     async def follow(self, block):
@@ -70,9 +84,18 @@ class Reader:
             for command, shown in commands(block):
                 await self._expect(command, self._here(shown), block)
 
-    def close(self):
+    async def close(self):
         for server in self._servers.values():
-            server.kill()
+            await server.aclose()
+        self._forget_imports()
+
+    def _forget_imports(self):
+        """So that the next server reads the page's files afresh."""
+        for name in sys.modules.keys() - self._imported_before:
+            file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+            if file and any(map(Path(file).is_relative_to, self._folders)):
+                del sys.modules[name]
+        importlib.invalidate_caches()
 
     async def _expect(self, command, shown, block):
         """A command must print what is shown, or else succeed. One that only reads may have to wait for the server."""
@@ -85,13 +108,15 @@ class Reader:
             await asyncio.sleep(0.02)
 
     def _here(self, text):
-        for written, real in self.stand_ins.items():
-            text = re.sub(rf"(?<!\w){re.escape(written)}(?!\w)", real, text)
-        return text
+        if not self.stand_ins:
+            return text
+        written = "|".join(map(re.escape, self.stand_ins))
+        return re.sub(rf"(?<!\w)({written})(?!\w)", lambda found: self.stand_ins[found[0]], text)
 
     async def _execute(self, block, file):
         module = ModuleType(Path(file or "example").stem)
-        self._monkeypatch.setitem(sys.modules, module.__name__, module)
+        module.__file__ = str(Path(file or "example.py").absolute())
+        sys.modules[module.__name__] = module
         # The blank lines give a traceback the page's own line numbers.
         code = compile("\n" * block.line + self._here(block.code), block.page, "exec")
         await asyncio.to_thread(exec, code, vars(module))
@@ -106,16 +131,23 @@ class Reader:
             await self._serve(command)
             return 0, ""
         if command == "kill %1":
-            return await asyncio.to_thread(next(iter(self._servers.values())).stop), ""
+            await next(iter(self._servers.values())).aclose()
+            return 0, ""
         command = self._here(command)
         for port in re.findall(r"(?:localhost|127\.0\.0\.1):(\d+)", command):
             assert any(port in real for real in self.stand_ins.values()), (
                 f"The page serves nothing for {command}"
             )
-        if command.startswith("agentserve ") and not _NEEDS_A_SHELL.search(_QUOTED.sub("", command)):
-            outcome = await self._shell(*_words(command)[1:], stdin=stdin)
-            return outcome.code, outcome.err + outcome.out
-        return await self._in_bash(command)
+        if not (ours := _OURS.fullmatch(command)):
+            return await self._in_bash(command)
+        if ours["feed"]:
+            stdin = subprocess.check_output(["bash", "-c", ours["feed"]])
+        outcome = await self._shell(*_words(ours["arguments"]), stdin=stdin)
+        if ours["after"] and outcome.code == 0:
+            return await self._in_bash(
+                f"{ours['before'] or ''}printf %s {shlex.quote(outcome.out)} {ours['after']}"
+            )
+        return outcome.code, outcome.err + outcome.out
 
     async def _in_bash(self, command):
         """Variables and the working folder are kept for the next command."""
@@ -140,15 +172,23 @@ class Reader:
             written[listener] = given[1] if given else default
             command = command.replace(given[0], "") if given else command
         if earlier := self._servers.pop(written["http"], None):
-            await asyncio.to_thread(earlier.stop)
-            earlier.kill()
-        words = [*_words(self._here(command)), "--port", "0", "--grpc-port", "0"]
-        words += ["--mqtt", "local"] if written["mqtt"] else []
-        server = self._servers[written["http"]] = ServerProcess(words, Path.cwd(), command=["env"])
-        await asyncio.to_thread(server.ready)
+            await earlier.aclose()
+        words = [*_words(self._here(command)), *FREE_PORTS, *(["--mqtt", "local"] if written["mqtt"] else [])]
+        stack = self._servers[written["http"]] = contextlib.AsyncExitStack()
+        server = await self._start(words, stack)
         for listener, port in written.items():
             if port and (address := getattr(server.addresses, listener)):
                 self._move(port, str(urlsplit(address).port))
+
+    async def _start(self, words, stack):
+        if words[:2] == ["agentserve", "run"] and not {"--workers", "--env-file"} & set(words):
+            target, _, settings = parse_plain(words[2:])
+            self._forget_imports()
+            return await stack.enter_async_context(Server(load_agents(target), **settings))
+        process = ServerProcess(words, Path.cwd(), command=["env"])
+        stack.callback(process.kill)
+        stack.push_async_callback(asyncio.to_thread, process.stop)
+        return await asyncio.to_thread(process.ready)
 
     def _move(self, port, real):
         """A variable may hold the port that an earlier server had."""
