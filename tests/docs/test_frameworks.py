@@ -26,16 +26,17 @@ def model(monkeypatch):
         yield server
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["pydantic_ai", "langgraph", "openai_agents"])
-async def test_an_example_is_served_as_it_is(framework, reader, model, monkeypatch):
+async def test_an_example_is_served_as_it_is(framework, reader, model):
     example = ROOT / f"examples/with_{framework}.py"
     assert example.read_text() in BLOCKS
     assert len(example.read_text().splitlines()) < 25
     model.scripts["Where is A1?"] = [Answer(calls=(call("order_status", order="A1"),))]
-    if framework != "pydantic_ai":
-        monkeypatch.setenv("MODEL", "own")
+    name = "openai:own" if framework == "pydantic_ai" else "own"
     serve, chat = COMMANDS.replace("pydantic_ai", framework).splitlines()
-    await reader.run(serve.removesuffix(" &"))
+    # The variable also gives it a process of its own, since these frameworks keep their connections for good.
+    await reader.run(f"MODEL={name} {serve.removesuffix(' &')}")
     assert "Results: A1 left the warehouse today." in (await reader.run(chat, b"Where is A1?\n"))[1]
     async with Client() as client:
         task = await client.submit(f"agent+unix://{example.stem}/chat", {"message": "Where is A1?"})

@@ -19,7 +19,8 @@ from tests.support.reader import RUNNABLE
 
 BLOCKS = [block for page in PAGES for block in blocks(page)]
 DATA = ("text", "json")
-OUTSIDE_PROGRAMS = re.compile(r"^(\$ )?(grpcurl|schemathesis) ", re.MULTILINE)
+# Programs that only `scripts/test --all` installs, servers in a process of their own, and other stores.
+SLOW = re.compile(r"grpcurl |schemathesis |agentserve (dev|registry) |OTEL_|postgresql://|redis://")
 # What a page writes for a service that the reader has, and the fixture that gives ours.
 STORES = {
     "postgresql://USER:PASSWORD@HOST/DATABASE": "postgres_store_url",
@@ -33,7 +34,7 @@ def followed(page):
 
 
 def with_marks(page):
-    slow = any(OUTSIDE_PROGRAMS.search(block.code) for block in followed(page))
+    slow = any(SLOW.search(block.code) for block in followed(page))
     return pytest.param(page, id=name_of(page), marks=[pytest.mark.slow] if slow else [])
 
 

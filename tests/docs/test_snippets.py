@@ -72,6 +72,7 @@ async def test_a_manager_approves_all(serve):
         assert await task.result() == "Declined: an audit failed"  # which follows the approval
 
 
+@pytest.mark.slow
 async def test_a_task_moves_to_another_store(reader, postgres_store_url):
     review = "agent+unix://books/review"
     books = runpy.run_path("examples/books.py")["agent"]

@@ -116,7 +116,8 @@ class Reader:
     async def _execute(self, block, file):
         module = ModuleType(Path(file or "example").stem)
         module.__file__ = str(Path(file or "example.py").absolute())
-        sys.modules[module.__name__] = module
+        self._monkeypatch.setitem(sys.modules, module.__name__, module)
+        self._imported_before.discard(module.__name__)
         # The blank lines give a traceback the page's own line numbers.
         code = compile("\n" * block.line + self._here(block.code), block.page, "exec")
         await asyncio.to_thread(exec, code, vars(module))
