@@ -27,7 +27,7 @@ ENTRY = "turn:plan"  # of a task
 HEARD = "heard"  # a task's entry: the message of a `screened` turn, once it has reached the skill
 
 _ID = re.compile(r"[!-~]([ -~]{0,254}[!-~])?")
-_SHORTEST_ANONYMOUS_ID = 16
+SHORTEST_ANONYMOUS_ID = 16
 
 
 @dataclass
@@ -120,17 +120,17 @@ def _owner_for(call: Call) -> str:
 def check_id(conversation_id: str, owner: str) -> None:
     if not _ID.fullmatch(conversation_id):
         raise Problem.of("malformed", "A conversation's id is 1 to 256 printable ASCII characters.")
-    if owner == ANONYMOUS and len(conversation_id) < _SHORTEST_ANONYMOUS_ID:
+    if owner == ANONYMOUS and len(conversation_id) < SHORTEST_ANONYMOUS_ID:
         raise Problem.of(
             "malformed",
             f"Whoever has an anonymous caller's conversation id can read it, so it takes at least "
-            f"{_SHORTEST_ANONYMOUS_ID} characters. Use a random one, or send none and be given one.",
+            f"{SHORTEST_ANONYMOUS_ID} characters. Use a random one, or send none and be given one.",
         )
 
 
 def fitted_id(foreign: str, owner: str) -> str:
     """For another protocol's id, which may be any text. One that is short enough to guess is left to be refused."""
-    if _ID.fullmatch(foreign) or (owner == ANONYMOUS and len(foreign) < _SHORTEST_ANONYMOUS_ID):
+    if _ID.fullmatch(foreign) or (owner == ANONYMOUS and len(foreign) < SHORTEST_ANONYMOUS_ID):
         return foreign
     return hashlib.sha256(foreign.encode(errors="surrogatepass")).hexdigest()
 

@@ -276,12 +276,12 @@ def _refuse_to_wait(ticket: Ticket, task: Task | None, busy: str) -> None:
     if task is not None and task.question is not None:
         question = lifecycle.published(task.question)
     if question is not None and not ticket.stop:
-        raise Problem.of(
-            "conflict",
-            f"The conversation waits for an answer to {quoted(question['text'])}. "
-            "Answer that, or stop its turn.",
-            task=ticket.task,
-            question=question,
+        awaited = (
+            f"approval by another caller with the scope {question['scope']}. Wait for that"
+            if "scope" in question
+            else f"an answer to {quoted(question['text'])}. Answer that"
         )
+        detail = f"The conversation waits for {awaited}, or stop its turn."
+        raise Problem.of("conflict", detail, task=ticket.task, question=question)
     if busy == "reject":
         raise Problem.of("conflict", "Another turn of this conversation is under way.", task=ticket.task)

@@ -65,14 +65,16 @@ class Key(NamedTuple):
     skill: SkillName
 
     @classmethod
-    def of(cls, call: Call) -> Key:
-        given = given_key(call.meta)
+    def of(cls, call: Call, given: str | None = None) -> Key:
+        """The caller's own, unless one is `given`."""
+        given = given or given_key(call.meta)
         owner, stateful = owner_behind(call), call.target is not None and call.target.stateful
         named = stateful and meta.conversation_id(call.meta)
         # A turn's outcome comes from its owner's conversation, so it is replayed to nobody else.
-        name = _hash([owner if stateful else owner_of(call.principal), str(call.target), given])
-        params = as_object(without_ids(call.payload))
-        fingerprint = _hash([params, named] if named else params)
+        name = digest([owner if stateful else owner_of(call.principal), str(call.target), given])
+        if (fingerprint := call.fingerprint) is None:
+            params = as_object(without_ids(call.payload))
+            fingerprint = digest([params, named] if named else params)
         return cls(PREFIX + name, fingerprint, owner, SkillName.of(call))
 
     def record(self, lines: bytes = b"", **facts: Any) -> bytes:
@@ -338,5 +340,5 @@ def _has_bad_input(call: Call, max_depth: int) -> bool:
     return False
 
 
-def _hash(value: Any) -> str:
+def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -67,10 +67,13 @@ class Forwarder:
         stack.push_async_callback(self._close, server)
         return self
 
-    async def _close(self, server):
-        server.close()
+    def cut(self):
         for end in self._ends:
             end.transport.abort()
+
+    async def _close(self, server):
+        server.close()
+        self.cut()
         await asyncio.gather(*self._carrying)
 
     async def _carry(self, reader, writer):

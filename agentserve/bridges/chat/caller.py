@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from agentserve.bridges.chat.following import ChatCall
 from agentserve.bridges.chat.skills import find_chat_skill
 from agentserve.bridges.framing import json_body
+from agentserve.conversations.plan import SHORTEST_ANONYMOUS_ID
 from agentserve.core import meta
 from agentserve.core.calls import Call, Emit, Event, discard
 from agentserve.core.definition.catalog import CompiledSkill
@@ -17,6 +18,7 @@ from agentserve.core.dispatch.versions import select_agent
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
 from agentserve.core.values.decoder import reader_for
+from agentserve.tasks import idempotency
 from agentserve.transports.http.requests import HttpRequest
 
 T = TypeVar("T")
@@ -24,13 +26,16 @@ T = TypeVar("T")
 # In the memory budget. A message is read as JSON, as a model and as parameters, and is kept with its task.
 _WEIGHT = 2
 # The protocol decides these, and not the client's headers.
-_NOT_PASSED_ON = ("accept", "idempotency-key", "prefer", "sessionid", "x-session-id", meta.CONVERSATION)
+_NOT_PASSED_ON = ("accept", idempotency.HEADER, "prefer", "sessionid", "x-session-id", meta.CONVERSATION)
+# These members of a request say how its reply is to be sent, so a repeat may change them.
+_NOT_COMPARED = ("stream", "stream_options", "runId")
 
 
 class Caller:
     """Its calls share one request id and one verdict on the credentials, which may be good only once."""
 
     skill: CompiledSkill  # once admitted
+    fingerprint: str | None = None  # of its body, where a repeat is to be recognised
 
     def __init__(self, http: HttpRequest, dispatcher: Dispatcher, transport: str) -> None:
         self.http = http
@@ -67,12 +72,18 @@ class Caller:
             await self._screen(lambda call: screen_gates(call, (skill.gate for skill in catalog.skills())))
         body = await json_body(self.http, resources, _WEIGHT)
         value: T = reader_for(model).read(body, "The request", resources.limits.max_depth)
+        if idempotency.HEADER in self.http.headers:
+            self.take_fingerprint(jsontext.loads(body))
         return value
 
+    def take_fingerprint(self, body: Mapping[str, Any]) -> None:
+        compared = {name: value for name, value in body.items() if name not in _NOT_COMPARED}
+        self.fingerprint = idempotency.digest([self._own.transport, compared])
+
     def call(self, payload: bytes, more: Mapping[str, str] = {}) -> ChatCall:
-        """To the skill."""
-        call = self._call(payload, {**self._meta, **more})
-        call.skill, call.version = self._own.skill, self._own.version
+        """To the skill. It alone has the request's idempotency key."""
+        call = self._call(payload, {**self._meta, **more, **self._key()})
+        call.skill, call.version, call.fingerprint = self._own.skill, self._own.version, self.fingerprint
         return call
 
     def operation(self, op: str, **operands: Any) -> ChatCall:
@@ -109,6 +120,17 @@ class Caller:
     def refusal(self, problem: Problem) -> Event:
         """The request's last event, which is on record once."""
         return Event.error(problem) if problem.instance else self.dispatcher.refuse(self._own, problem)
+
+    def _key(self) -> dict[str, str]:
+        if (key := idempotency.given_key(self.http.headers)) is None:
+            return {}
+        if self._own.principal is None and len(key) < SHORTEST_ANONYMOUS_ID:
+            raise Problem.of(
+                "malformed",
+                "Whoever repeats an anonymous caller's Idempotency-Key is given its turn, so it takes at least "
+                f"{SHORTEST_ANONYMOUS_ID} characters. Use a random one.",
+            )
+        return {idempotency.HEADER: self.http.headers[idempotency.HEADER]}
 
     def _call(self, payload: bytes, given: Mapping[str, str]) -> ChatCall:
         own = self._own

@@ -8,7 +8,7 @@ from typing import Any
 from agentserve.bridges.chat import events
 from agentserve.bridges.chat.caller import Caller
 from agentserve.bridges.chat.events import ChatEvent
-from agentserve.bridges.chat.following import NOTE
+from agentserve.bridges.chat.following import NOTE, ChatCall
 from agentserve.bridges.chat.lookup import LATEST, TASK_OF
 from agentserve.bridges.chat.turns import DirectTurn, TaskTurn, Turn, not_open
 from agentserve.conversations.repository import encode_message
@@ -75,25 +75,30 @@ class ChatRequest(Caller):
         params: Mapping[str, Any] = {},
         note: bytes | None = None,
     ) -> TaskTurn:
-        """Stores the turn as a task, or finds the one that has the same message.
+        """Stores the turn as a task, or finds the one that has the same message or idempotency key.
 
         `params` are the skill's others. A new conversation's id is afterwards in `headers`.
         `note` is JSON to keep with the task.
         """
         named = {} if conversation_id is None else {meta.CONVERSATION: conversation_id}
         call = self.call(self._payload(message, params), {"prefer": "respond-async", **named})
-        call.turn_options = options
-        if note is not None:
+        made = None
 
-            async def keep_note(change: Change) -> None:
+        async def amend(change: Change) -> None:
+            nonlocal made
+            made = change.task.id
+            if note is not None:
                 change.entries[NOTE] = note
+            await self._storing(call, change)
 
-            call.amend = keep_note
+        call.turn_options, call.amend = options, amend
         event = await self.dispatch(call, brief=True)
         if (problem := event.problem) is None:
-            return TaskTurn(self, event.value["id"])
+            task = event.value["id"]
+            return TaskTurn(self, task, repeated=task != made)
         if problem.extensions.get("repeated") and (turn := await self.turn(problem.extensions["task"])):
             return turn
+        await self._refused(call, problem)
         raise problem
 
     async def begin_unstored(
@@ -147,6 +152,12 @@ class ChatRequest(Caller):
                 await response.end()
         finally:
             response.close()
+
+    async def _storing(self, call: ChatCall, change: Change) -> None:
+        """A protocol may add to the write that stores its turn, or refuse it."""
+
+    async def _refused(self, call: ChatCall, problem: Problem) -> None:
+        """No turn has begun."""
 
     async def _found(self, op: str, **operands: Any) -> Any:
         try:

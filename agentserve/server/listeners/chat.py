@@ -16,13 +16,20 @@ class _Protocol(NamedTuple):
     module: str  # in `bridges.chat`, with a `mount(app)`
     extra: str | None
     note: str
+    stores: bool = False  # its `mount` also takes the task engine and the queue of turns
 
 
 # By setting.
 _PROTOCOLS: dict[str, _Protocol] = {
-    "ag_ui": _Protocol("ag_ui.routes", "ag-ui", "AG-UI is at /-/ag-ui/{agent}."),
-    "vercel": _Protocol("vercel.routes", None, "The AI SDK's useChat is served at /-/vercel/{agent}."),
-    "openai": _Protocol("openai.routes", "openai", "OpenAI clients take /-/openai/v1 as their base URL."),
+    "ag_ui": _Protocol(
+        "ag_ui.routes", "ag-ui", "Chat pages built on AG-UI take /-/ag-ui/{agent} as their URL."
+    ),
+    "vercel": _Protocol(
+        "vercel.routes", None, "Chat pages built with Vercel's AI SDK take /-/vercel/{agent} as their API."
+    ),
+    "openai": _Protocol(
+        "openai.routes", "openai", "OpenAI clients take /-/openai/v1 as their base URL.", stores=True
+    ),
 }
 
 
@@ -31,7 +38,8 @@ def install(runtime: Runtime) -> None:
     if not any(skill.signature.message_name for skill in runtime.catalog.skills()):
         return
     runtime.services["chat"] = Following(runtime.dispatcher, runtime.tasks)
-    declare_lookups(runtime.dispatcher, cast(TurnQueue, runtime.services["conversations"]))
+    turns = cast(TurnQueue, runtime.services["conversations"])
+    declare_lookups(runtime.dispatcher, turns)
     for setting, protocol in _PROTOCOLS.items():
         if getattr(runtime.settings, setting):
             try:
@@ -40,5 +48,5 @@ def install(runtime: Runtime) -> None:
                 if protocol.extra is None:
                     raise
                 raise MissingExtra(f"--{protocol.extra}", protocol.extra, error) from None
-            module.mount(runtime.http)
+            module.mount(runtime.http, *([runtime.tasks, turns] if protocol.stores else []))
             runtime.notes.append(protocol.note)

@@ -143,6 +143,23 @@ async def test_the_stream_waits_for_another_caller_s_approval(front, protocol):
     assert text_in(await turn) == "Checking. Done."
 
 
+async def test_an_idempotency_key_keeps_a_regeneration_from_running_twice(front, protocol):
+    runs = []
+
+    async def count(message: Message) -> str:
+        runs.append(message.text)
+        return f"Run {len(runs)}."
+
+    client, keyed = await front([Agent("helper", skills=[count])]), {"idempotency-key": ID}
+    body = protocol.body([protocol.message("a", "1")])
+    assert text_in(await client.run(body)) == "Run 1."
+    body |= {"trigger": "regenerate-message", "forwardedProps": {"regenerate": True}}
+    for run in "xy":
+        assert text_in(await client.run(body | {"runId": run}, **keyed)) == "Run 2."
+    assert (await client.say("b", **keyed)).status_code == 422
+    assert text_in(await client.run(body)) == "Run 3."
+
+
 async def test_what_cannot_be_served_is_refused_by_name(front, protocol):
     @skill
     def add(a: int) -> int:

@@ -218,6 +218,11 @@ async def test_files_come_inline_and_no_address_is_fetched(client):
         assert (await refusal(chat(client, [part]))).param == f"messages[0].content[0].{param}"
 
 
+async def test_the_files_api_says_how_to_upload(client):
+    error = await refusal(client.files.create(file=b"words", purpose="user_data"))
+    assert error.status_code == 404 and "POST /-/files" in error.message
+
+
 async def test_a_file_that_is_no_image_is_a_link(start):
     async def report(message: Message) -> AsyncIterator[Part]:
         yield FilePart(file=File(data=b"a,b", media_type="text/csv", name="a.csv"))

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from openai import BaseModel
 
+from agentserve.bridges.chat.following import ChatCall
 from agentserve.bridges.chat.openai.errors import error_of
+from agentserve.bridges.chat.openai.retries import COUNT, Retries
 from agentserve.bridges.chat.request import ChatRequest
 from agentserve.bridges.chat.turns import Turn
 from agentserve.core import media
+from agentserve.core.dispatch.dispatcher import Dispatcher
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
+from agentserve.tasks.record import Change
 from agentserve.transports.http.replies import refusal_headers, respond
+from agentserve.transports.http.requests import HttpRequest
 
 
 def encode(model: BaseModel) -> bytes:
@@ -24,8 +30,23 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else jsontext.dumps(value).decode()
 
 
+def _is_turned_away(problem: Problem) -> bool:
+    return problem.status == 429 or problem.extensions.get("started") is False
+
+
 class OpenAiRequest(ChatRequest):
     running: Turn | None = None  # the turn that it has begun or answered
+
+    def __init__(self, http: HttpRequest, dispatcher: Dispatcher, retries: Retries) -> None:
+        super().__init__(http, dispatcher, "openai")
+        self._retries = retries
+        self._may_be_retried = self._names_conversation = False
+
+    def expect_retries(self, body: Mapping[str, Any], names_conversation: bool) -> None:
+        """Call before `begin`. A key of the caller's own says more than an SDK's count, and replaces it."""
+        if COUNT in self.http.headers and self.fingerprint is None:
+            self.take_fingerprint(body)
+            self._may_be_retried, self._names_conversation = True, names_conversation
 
     async def answer(self, body: bytes) -> None:
         await respond(self.http, 200, self._headers({"cache-control": "no-store"}), body)
@@ -34,12 +55,19 @@ class OpenAiRequest(ChatRequest):
         """The SDKs retry a 408, 409, 429 or 5xx with no idempotency key, which would run the agent again."""
         self.refusal(problem)
         headers = refusal_headers(problem)
-        turned_away = problem.status == 429 or problem.extensions.get("started") is False
         started = self.running is not None and self.running.started
-        if self.http.scope["method"] == "POST" and (started or not turned_away):
+        if self.http.scope["method"] == "POST" and (started or not _is_turned_away(problem)):
             headers["x-should-retry"] = "false"
         body = jsontext.dumps({"error": error_of(problem)})
         await respond(self.http, problem.status, self._headers(headers), body)
+
+    async def _storing(self, call: ChatCall, change: Change) -> None:
+        if self._may_be_retried:
+            await self._retries.record(call, change, self._names_conversation)
+
+    async def _refused(self, call: ChatCall, problem: Problem) -> None:
+        if self._may_be_retried and _is_turned_away(problem):
+            await self._retries.forget(call)
 
     def _headers(self, more: dict[str, str]) -> dict[str, str]:
         return {**self.headers, **more, "content-type": media.JSON}

@@ -19,6 +19,7 @@ from agentserve.bridges.chat.openai.stored import StoredResponse
 from agentserve.bridges.chat.openai.unstored import begin_unstored
 from agentserve.conversations.replies import reply_id
 from agentserve.core.conversation import TurnOptions
+from agentserve.core.dispatch.following import owners_question
 from agentserve.core.messages import Message
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
@@ -141,7 +142,7 @@ async def _answer(request: OpenAiRequest, body: _Body) -> StoredResponse | None:
     if body.previous_response_id is not None and len(items) > 1:
         raise unsupported(items[0][1], "an answer goes on with the same turn, so send it alone.")
     response = await StoredResponse.find(request, id)
-    if prefix == ids.QUESTION and (question := await response.turn.question()) is not None:
+    if prefix == ids.QUESTION and (question := await response.question()) is not None:
         answer = _typed(answer, dict(question.schema))
     await response.turn.answer(id.question, answer)
     return response
@@ -159,27 +160,30 @@ async def _begin(request: OpenAiRequest, body: _Body, given: Json) -> StoredResp
     model = await models.admit(request, body.model)
     earlier, message = _read_input(body)
     params, after = options.parameters_for(request.skill, given), None
+    named = body.conversation.id if isinstance(body.conversation, _Named) else body.conversation
     if body.previous_response_id is not None:
         _refuse_history(body)
         if (previous := ResponseId.read(body.previous_response_id)) is None:
             raise _no_previous()
         conversation, after = previous.conversation, await _last_message_of(request, previous)
     else:
-        named = body.conversation.id if isinstance(body.conversation, _Named) else body.conversation
         conversation = named or f"conv_{secrets.token_urlsafe(18)}"
     instructions = [each for each in earlier if each.role == "system"]
     turn_options = TurnOptions(earlier, after=after, instructions=instructions)
     head = body.head(model) | {"conversation": {"id": conversation}}
-    note = {"head": head, "label": request.skill.agent.name, "message": message.id}
+    note: Json = {"head": head, "label": request.skill.agent.name, "message": message.id}
+    request.expect_retries(given, names_conversation=bool(body.previous_response_id or named))
     try:
         turn = await request.begin(message, conversation, turn_options, params, jsontext.dumps(note))
     except Problem as problem:
         if problem.code == "not-found" and after is not None:
             raise _no_previous(problem.instance) from None
-        if problem.code == "conflict" and "question" in problem.extensions:
+        if problem.code == "conflict" and owners_question(problem.extensions):
             problem.detail += " Here, send an mcp_approval_response or a function_call_output."
         raise
-    return StoredResponse(request, ResponseId(turn.task, 0, conversation), note)
+    if turn.repeated:
+        note = await turn.note()
+    return StoredResponse(request, ResponseId(turn.task, 0, note["head"]["conversation"]["id"]), note)
 
 
 def _read_input(body: _Body) -> tuple[list[Message], Message]:

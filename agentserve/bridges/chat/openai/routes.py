@@ -5,18 +5,23 @@ from __future__ import annotations
 from agentserve.bridges import framing
 from agentserve.bridges.chat.openai import completions, models, responses
 from agentserve.bridges.chat.openai.exchange import OpenAiRequest
+from agentserve.bridges.chat.openai.retries import Retries
+from agentserve.conversations.queue import TurnQueue
 from agentserve.core.dispatch.failures import error_event
 from agentserve.core.problems import Problem
 from agentserve.core.values import jsontext
+from agentserve.tasks.engine import TaskEngine
 from agentserve.transports.http.app import HttpApp
 from agentserve.transports.http.requests import HttpRequest
 
 BASE = "/-/openai/v1"
 
 
-def mount(app: HttpApp) -> None:
+def mount(app: HttpApp, engine: TaskEngine, turns: TurnQueue) -> None:
+    retries = Retries(engine, turns.repository)
+
     async def serve(http: HttpRequest) -> None:
-        request = OpenAiRequest(http, app.dispatcher, "openai")
+        request = OpenAiRequest(http, app.dispatcher, retries)
         try:
             await _route(request, http.scope["method"], http.scope["path_params"].get("rest", ""))
         except Problem as problem:
@@ -47,6 +52,12 @@ async def _route(request: OpenAiRequest, method: str, path: str) -> None:
             await request.answer(jsontext.dumps({"object": "list", "data": listed}))
         case "GET", ["models", *name]:
             await request.answer(jsontext.dumps(await models.describe(request, "/".join(name))))
+        case _, ["files" | "uploads", *_]:
+            raise Problem.of(
+                "not-found",
+                "This server does not have OpenAI's Files API. Send a file inline as a data: URL, or upload it with "
+                "POST /-/files or `agentserve files put`, and give its id as a file_id.",
+            )
         case _:
             raise Problem.of(
                 "not-found",

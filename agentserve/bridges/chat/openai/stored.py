@@ -55,6 +55,20 @@ class StoredResponse:
         await turn.follow(send)
         return not heard.isdisjoint([events.TextStart, events.WholePart])
 
+    async def question(self) -> Question | None:
+        """The one that it follows. That is closed already if its answer comes a second time."""
+        if (asked := await self.turn.question()) is not None and asked.id == self.id.question:
+            return asked
+        turn, heard = TaskTurn(self._request, self.id.task), list[Question]()
+
+        async def send(event: ChatEvent) -> None:
+            if isinstance(event, events.Passed) and event.question.id == self.id.question:
+                heard.append(event.question)
+
+        turn.live = False
+        await turn.follow(send)
+        return heard[0] if heard else None
+
     async def so_far(self) -> Output:
         """Raises `not-found` for one that would follow a question which is still open."""
         return await self._read(live=False)

@@ -52,6 +52,11 @@ class _Unstored(Turn):
                 detail = "The agent began its reply again, and this stream cannot take back what it has sent."
                 ending = events.Failed(Problem.of("interrupted", detail))
                 await self.stop()
+            elif isinstance(
+                event, events.Waiting
+            ):  # for longer than a client waits, whose retry would ask again
+                ending = events.Failed(Problem.of("input-required", event.text))
+                await self.stop()
             else:
                 await send(event)
 
