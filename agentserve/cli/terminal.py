@@ -38,6 +38,12 @@ _YES_OR_NO = {"y": True, "yes": True, "n": False, "no": False}
 _BROKEN_PIPE = 141  # as if by SIGPIPE
 
 
+def none_listed(things: str, owner: str | None) -> str:
+    """What to say of an empty list that takes `--owner`."""
+    hint = " An operator sees everyone's with --owner '*'." if owner is None else ""
+    return f"There are no such {things}.{hint}"
+
+
 class Terminal:
     def __init__(
         self, stdin: Stdin, as_json: bool, raw: bool = False, quiet: bool = False, answers: Sequence[str] = ()
@@ -94,6 +100,13 @@ class Terminal:
             else:
                 print_json(value)
             sys.stdout.flush()
+
+    def confirm(self, record: Item | None, done: str) -> None:
+        """A caller who acts on another's task by a scope is not given its record."""
+        if record is None and not self._as_json:
+            self.note(done)
+        else:
+            self.show(record)
 
     async def show_each(
         self, items: AsyncGenerator[Item, None], line: Callable[[Item], str], limit: int, if_none: str

@@ -49,7 +49,25 @@ def banner(runtime: Runtime) -> str:
         notes.append("Matrix is not served. Name --matrix-rooms and --matrix-senders.")
     if notes:
         lines += ["", *(f"  {note}" for note in notes)]
-    return "\n".join([*lines, "", "Try it:", f"  {_curl(runtime) if bound.http else _command(runtime)}", ""])
+    suggestion = _chat(runtime) or (_curl(runtime) if bound.http else _command(runtime))
+    return "\n".join([*lines, "", "Try it:", f"  {suggestion}", ""])
+
+
+def _chat(runtime: Runtime) -> str | None:
+    """For a server whose skills that anyone may try are all chats, and that our client trusts as it is."""
+    skills, tls = [*filter(_can_be_tried, runtime.catalog.skills())], runtime.tls
+    if not (runtime.site.bound.http and skills and all(skill.signature.message_name for skill in skills)):
+        return None
+    if tls is not None and (tls.client_ca or not tls.development_ca):
+        return None
+    uri = f"agent+{_local_url(runtime)}{quote(f'{skills[0].agent.path}/{skills[0].id}')}"
+    return shlex.join(["agentserve", "chat", uri, *(["--ca", str(tls.development_ca)] if tls else [])])
+
+
+def _local_url(runtime: Runtime) -> str:
+    base = urlsplit(runtime.site.bound.http or "")
+    host = "127.0.0.1" if is_wildcard(base.hostname or "") else base.hostname or ""
+    return f"{base.scheme}://{authority(host, base.port)}"
 
 
 def _command(runtime: Runtime) -> str:
@@ -71,10 +89,7 @@ def _command(runtime: Runtime) -> str:
 
 def _curl(runtime: Runtime) -> str:
     """A call that needs no credentials and changes as little as possible, or else the registry."""
-    base = urlsplit(runtime.site.bound.http or "")
-    host = "127.0.0.1" if is_wildcard(base.hostname or "") else base.hostname or ""
-    url = f"{base.scheme}://{authority(host, base.port)}"
-    words = ["curl"]
+    url, words = _local_url(runtime), ["curl"]
     if (tls := runtime.tls) is not None:
         # A certificate of the operator's own is seldom issued for the address that we listen on.
         words += ["--cacert", str(tls.development_ca)] if tls.development_ca else ["--insecure"]

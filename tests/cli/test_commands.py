@@ -225,7 +225,8 @@ async def test_a_task_s_life(shell, serve, monkeypatch):
     assert "asks: How many?" in (await shell("tasks", "list", uri)).out
     assert [task["id"] for task in (await shell("tasks", "list", uri, "--json")).lines] == [second, first]
     assert "more than 1" in (await shell("tasks", "list", uri, "--limit", 1)).err
-    assert (await shell("tasks", "list", uri, "--status", "failed"))[1:] == ("", "There are no such tasks.\n")
+    none = "There are no such tasks. An operator sees everyone's with --owner '*'.\n"
+    assert (await shell("tasks", "list", uri, "--status", "failed"))[1:] == ("", none)
     assert (await shell("tasks", "answer", uri, first, "many")).code == 1
     assert (await shell("tasks", "answer", uri, first, "2")).code == 0
     assert (await shell("tasks", "result", uri, first, stdin=b"3\n")).value == [2, 3]

@@ -49,16 +49,16 @@ async def test_a_call_says_whom_it_waits_for(as_, uri, server, make_client, monk
 
 async def test_an_approver_lists_and_decides(as_, uri):
     assert "Nothing waits" in (await as_("meg", "questions", uri)).err
-    for verb, more, result in [
-        ("approve", [], [True, None]),
-        ("deny", ["--note", "Too old."], [False, "Too old."]),
-        ("answer", ["yes"], [True, None]),
+    for verb, more, printed, result in [
+        ("approve", [], ("", "Approved.\n"), [True, None]),
+        ("deny", ["--note", "Too old."], ("", "Denied.\n"), [False, "Too old."]),
+        ("answer", ["yes", "--json"], ("null\n", ""), [True, None]),
     ]:
         task = (await as_("ann", "call", f"{uri}/refund", "--detach")).value["id"]
         assert "ann asks: Refund?" in await shown(as_, task, "meg", "questions", uri)
         assert "asks a caller with refunds:approve: Refund?" in (await as_("ann", "tasks", "list", uri)).out
         assert "owner cannot" in (await as_("ann", "tasks", verb, uri, task, *more)).err
-        assert (await as_("meg", "tasks", verb, uri, task, *more)).value is None
+        assert await as_("meg", "tasks", verb, uri, task, *more) == (0, *printed)
         assert (await as_("ann", "tasks", "result", uri, task)).value == result
 
 
@@ -93,6 +93,10 @@ async def test_schedules(as_, uri):
     assert (await as_("ann", "schedules", "get", uri, made["id"])).value == made
     await as_("ann", "schedules", "delete", uri, made["id"])
     assert len((await as_("olga", "schedules", "list", uri, "--owner", "*", "--json")).lines) == 2
+    assert "--owner '*'" in (await as_("olga", "schedules", "list", uri)).err
+    assert (
+        await as_("olga", "schedules", "list", uri, "--owner", "bob")
+    ).err == "There are no such schedules.\n"
     assert "exactly one of --cron" in (await as_(*create)).err
     assert "not valid" in (await as_(*create, "--cron", "soon")).err
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import shlex
 import signal
 import socket
 import stat
@@ -186,3 +187,14 @@ def test_a_signal_ends_a_start_up_that_is_stuck_on_a_thread(run, tmp_path):
         "agent = Agent('a', skills=[lifespan], lifespan=lifespan)\n"
     )
     assert run("stuck", "--grace", "0.1").wait_for("connecting").stop() == 0
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-tls"]], ids=["tls", "plain"])
+async def test_the_banner_of_a_chat_suggests_a_chat_which_logs_no_error(run, shell, stack, flags):
+    server = run("tests.support.chat_app:agents", "--log-level", "info", "--log-calls", *flags)
+    await asyncio.to_thread(server.ready)
+    _, *arguments = shlex.split(server.stderr.partition("Try it:")[2].splitlines()[1])
+    assert "You said: hi" in (await shell(*arguments, stdin=b"hi\n")).out
+    await dial(stack, server, "websocket")
+    assert await asyncio.to_thread(server.stop) == 0
+    assert "agentserve.calls" in server.stderr and "uvicorn.error" not in server.stderr

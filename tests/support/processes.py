@@ -50,7 +50,7 @@ class ServerProcess:
         self.wait_for("Try it:")
         listed = dict(re.findall(r"^  (HTTP|gRPC|MQTT|Unix) +(\S+)$", self.stderr, re.MULTILINE))
         self.addresses = Addresses(**{name.lower(): address for name, address in listed.items()})
-        trusted = re.search(r"--cacert (\S+)", self.stderr)
+        trusted = re.search(r"--ca(?:cert)? (\S+)", self.stderr)
         self.ca = trusted and trusted[1]
         return self
 

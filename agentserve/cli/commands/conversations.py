@@ -10,7 +10,7 @@ import typer
 from agentserve.cli.connecting import with_client
 from agentserve.cli.output import AsJson
 from agentserve.cli.stdin import Stdin
-from agentserve.cli.terminal import Item, Limit, Owner, Terminal
+from agentserve.cli.terminal import Item, Limit, Owner, Terminal, none_listed
 from agentserve.client.client import Client
 from agentserve.client.uris import AgentUri
 
@@ -34,7 +34,7 @@ async def list_conversations(
     """Your conversations with an agent, latest first."""
     conversations = client.conversations(uri, owner=owner)
     await Terminal(Stdin(), as_json).show_each(
-        conversations, _line, limit, "There are no such conversations."
+        conversations, _line, limit, none_listed("conversations", owner)
     )
 
 

@@ -10,7 +10,7 @@ from agentserve.cli.arguments import Items, ShellArguments
 from agentserve.cli.connecting import with_client
 from agentserve.cli.output import AsJson, as_usage
 from agentserve.cli.stdin import Stdin
-from agentserve.cli.terminal import IdempotencyKey, Item, Limit, Owner, Terminal
+from agentserve.cli.terminal import IdempotencyKey, Item, Limit, Owner, Terminal, none_listed
 from agentserve.client.client import Client
 from agentserve.client.uris import AgentUri
 
@@ -59,7 +59,7 @@ async def list_schedules(
 ) -> None:
     """Your schedules at an agent or one of its skills."""
     schedules = client.schedules(uri, owner=owner)
-    await Terminal(Stdin(), as_json).show_each(schedules, _line, limit, "There are no such schedules.")
+    await Terminal(Stdin(), as_json).show_each(schedules, _line, limit, none_listed("schedules", owner))
 
 
 @app.command("get")

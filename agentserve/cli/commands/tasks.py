@@ -23,6 +23,7 @@ from agentserve.cli.terminal import (
     Raw,
     Terminal,
     answer_of,
+    none_listed,
 )
 from agentserve.client.client import Client
 from agentserve.client.uris import AgentUri
@@ -60,7 +61,7 @@ async def list_tasks(
     tasks = client.tasks(
         uri, status=status, labels=labels, owner=owner, parent=parent, since=since, until=until
     )
-    await _terminal(as_json).show_each(tasks, _task_line, limit, "There are no such tasks.")
+    await _terminal(as_json).show_each(tasks, _task_line, limit, none_listed("tasks", owner))
 
 
 @app.command("get")
@@ -128,7 +129,7 @@ async def answer(
             raise
         asked = {}  # it may be closed, and the same answer again is no fault
     data = answer_of(value, asked.get("schema"))
-    _terminal(as_json).show(await handle.answer(data, question or asked["id"]))
+    _terminal(as_json).confirm(await handle.answer(data, question or asked["id"]), "Answered.")
 
 
 @app.command("approve")
@@ -142,7 +143,9 @@ async def approve(
     as_json: AsJson = False,
 ) -> None:
     """Give the approval that a task waits for."""
-    _terminal(as_json).show(await client.task(uri, task).answer(_verdict(True, note), question))
+    _terminal(as_json).confirm(
+        await client.task(uri, task).answer(_verdict(True, note), question), "Approved."
+    )
 
 
 @app.command("deny")
@@ -156,7 +159,9 @@ async def deny(
     as_json: AsJson = False,
 ) -> None:
     """Refuse the approval that a task waits for."""
-    _terminal(as_json).show(await client.task(uri, task).answer(_verdict(False, note), question))
+    _terminal(as_json).confirm(
+        await client.task(uri, task).answer(_verdict(False, note), question), "Denied."
+    )
 
 
 @app.command("signal")
@@ -174,7 +179,8 @@ async def signal(
     data: Any = value
     with contextlib.suppress(Problem):
         data = saved.read_json(value.encode(errors="surrogateescape"), "The value", finite=True)
-    _terminal(as_json).show(await client.task(uri, task).signal(name, data, idempotency_key=idempotency_key))
+    record = await client.task(uri, task).signal(name, data, idempotency_key=idempotency_key)
+    _terminal(as_json).confirm(record, "Sent.")
 
 
 @app.command("steps")

@@ -32,12 +32,14 @@ class Decision:
 
 
 @with_config(ConfigDict(extra="forbid"))
-class Verdict(TypedDict):
+class _Answer(TypedDict):
     approved: StrictBool
     note: NotRequired[str | None]
 
 
-ANSWER: Any = StrictBool | Verdict
+# It is a `Decision` less its `by`, which the server adds, so its schema goes by that name.
+_Answer.__name__ = _Answer.__qualname__ = Decision.__name__
+ANSWER: Any = StrictBool | _Answer
 
 
 def decision_of(answer: Any, by: Principal | None) -> Decision:

@@ -37,6 +37,8 @@ def configure_logging(log_format: str, level: str) -> None:
     if writer := stderr.writer():
         writer.notice = lambda text: handler.format(_record("agentserve", "WARNING", text))
     logging.basicConfig(handlers=[handler], level=level.upper(), force=log_format == "json")
+    # Despite its name, that logger also notes each WebSocket that opens, which reads as a fault.
+    logging.getLogger("uvicorn.error").setLevel(logging.WARNING if level == "info" else logging.NOTSET)
     logging.captureWarnings(log_format == "json")
     if log_format == "json":
         # gRPC's C library writes to the descriptor itself, for each failed handshake.

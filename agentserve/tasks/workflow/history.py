@@ -140,9 +140,14 @@ def _is_open(last: StepRecord) -> bool:
 
 
 def _status(record: StepRecord, task: Task, is_open: bool) -> str:
-    if record.abandoned is not None or (is_open and task.over):
+    if record.abandoned is not None or (is_open and (task.over or _is_superseded(record, task))):
         return "cancelled"
     return "running" if is_open else record.status
+
+
+def _is_superseded(record: StepRecord, task: Task) -> bool:
+    """Only a task's latest question is open. A rerun leaves an earlier one's record so if a deploy reworded it."""
+    return "question" in record.note and int(record.note["question"][1:]) < task.asked
 
 
 def _time(moment: float) -> str | None:

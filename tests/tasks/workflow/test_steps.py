@@ -244,6 +244,27 @@ async def test_a_deploy_may_add_and_remove_steps(host):
     assert (await task.result(), ran) == (names, ["a", "b", "c", "d", "new"])
 
 
+async def test_an_approval_that_a_deploy_rewords_is_listed_as_cancelled(host):
+    texts = ["Old?"]
+
+    async def approve(ctx: Context) -> bool:
+        await ctx.approval(texts[-1])
+        return True
+
+    served = await host(approve)
+    task = await served.client.submit("approve")
+    await served.parked(task)
+    texts.append("New?")
+    await task.answer(True)
+
+    async def reworded():
+        return (asked := (await task.get())["question"]) and asked["text"] == "New?" and asked
+
+    assert (await until(reworded))["schema"]["$defs"]["Decision"]["title"] == "Decision"
+    shown = {step["name"]: step["status"] for step in await task.steps()}
+    assert shown == {"Old?": "cancelled", "New?": "running"}
+
+
 async def test_a_record_that_no_longer_fits_cannot_be_caught(host):
     done = []
 

@@ -5,7 +5,8 @@ import { draft, keepDraft } from "./drafts.js";
 import { complaint, field } from "./fields.js";
 import { justNow, singleClick, submits } from "./repeats.js";
 
-export const isApproval = (schema) => schema.anyOf?.[0]?.type === "boolean" && schema.$defs?.Verdict;
+export const isApproval = (schema) =>
+  schema.anyOf?.[0]?.type === "boolean" && schema.$defs?.Decision?.properties?.approved;
 let lastAnswered = 0;
 
 // With the question's `task`, what is typed outlasts a reload. `agent` is the one that a Blob is uploaded for.
