@@ -24,6 +24,7 @@ project = html_title = "agentserve"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx_copybutton"]
 myst_heading_anchors = 4
 highlight_language = "none"
+suppress_warnings = ["misc.highlighting_failure"]  # a quote that spans lines in a transcript is shown plain
 smartquotes = False  # it would turn the -- of a flag into a dash
 
 html_theme = "furo"
