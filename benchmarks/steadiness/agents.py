@@ -81,7 +81,7 @@ def _store(name: str, folder: Path) -> Iterator[list[str]]:
         yield []
     else:
         with RedisServer(folder) if name == "redis" else PostgresServer() as store:
-            yield ["--store", store.url]
+            yield ["--store", store.url, "--files", str(folder / "files")]
 
 
 class _Load:
