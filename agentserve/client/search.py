@@ -32,7 +32,7 @@ class SearchOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True)
 class Hit:
-    """One agent that a search found. All of it but the score is what the agent's publisher says."""
+    """All of it but the score is what the agent's publisher says."""
 
     id: str
     """The entry's id at the registry."""

@@ -30,10 +30,7 @@ _PROTOCOLS = {name + web: name for name in ("mcp", "a2a") for web in ("", "-http
 
 @dataclass(frozen=True, slots=True)
 class AgentUri:
-    """An `agent://` URI in its parts. It has a `host` or a `did`, never both.
-
-    Every part but `userinfo` is held decoded.
-    """
+    """Every part but `userinfo` is held decoded. A URI has a `host` or a `did`, never both."""
 
     host: str = ""
     """In lower case. An IPv6 address has no brackets."""
