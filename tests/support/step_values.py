@@ -171,7 +171,7 @@ def assert_same(a, b):
     """Equal, and of the same types and attributes all the way down."""
     assert type(a) is type(b)
     if isinstance(a, type | enum.Enum):
-        assert a is b
+        assert a == b  # early 3.11 makes a flag with unnamed bits anew each time
         return
     if isinstance(a, np.ndarray | np.generic):
         assert (a.dtype, a.dtype.type, a.shape) == (b.dtype, b.dtype.type, b.shape)

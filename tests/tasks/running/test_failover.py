@@ -6,6 +6,7 @@ import itertools
 from collections import Counter
 
 import pytest
+import redis
 
 from agentserve import Agent, Context
 from agentserve.core.problems import SetupError
@@ -17,6 +18,8 @@ from tests.support.redis_server import Sentinel
 from tests.support.relay import Forwarder
 from tests.support.waiting import until
 from tests.support.wires.http import http_client
+
+pytestmark = pytest.mark.slow
 
 PASSWORD, SENTINEL_PASSWORD = "of-the-data", "of-the-sentinels"
 
@@ -85,6 +88,13 @@ def ask(server, *command):
         return client.execute_command(*command)
 
 
+def is_promoted(server):
+    try:
+        return ask(server, "INFO")["role"] == "master"
+    except redis.ConnectionError:  # Sentinel drops its clients as it promotes it
+        return False
+
+
 async def copy(follower, port):
     ask(follower, "REPLICAOF", "127.0.0.1", port)
     await until(lambda: ask(follower, "INFO").get("master_link_status") == "up", "the copy")
@@ -149,7 +159,7 @@ async def test_under_sentinel_a_killed_primary_is_replaced_and_nothing_acknowled
         await load.goes_on()
         old.kill()
         ask(sentinel, "SENTINEL", "SET", "main", "down-after-milliseconds", 1000)
-        await until(lambda: ask(new, "INFO")["role"] == "master", "the promotion", 60)
+        await until(lambda: is_promoted(new), "the promotion", 60)
         ask(sentinel, "SENTINEL", "SET", "main", "down-after-milliseconds", 60000)
         old.options["replicaof"] = f"127.0.0.1 {new.port}"
         await asyncio.to_thread(old.start)

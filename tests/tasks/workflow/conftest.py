@@ -79,10 +79,15 @@ class Host:
 
 @pytest.fixture
 def host(stack, store_url):
+    def mark(function, options):
+        """For this test alone, since another may serve the same function with other options."""
+        stack.callback(delattr, marked := skill(function, **options), "__agentserve_skill__")
+        return marked
+
     async def start(*functions, options=(), **settings):
         options = {"task": True, "resume": True, **dict(options)}
         marked = [
-            each if hasattr(each, "__agentserve_skill__") else skill(each, **options) for each in functions
+            each if hasattr(each, "__agentserve_skill__") else mark(each, options) for each in functions
         ]
         settings = {"store": store_url, "park_after": 1, **settings}
         client = await stack.enter_async_context(TestClient(Agent("sample", skills=marked), **settings))

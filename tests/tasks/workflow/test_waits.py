@@ -251,10 +251,10 @@ async def test_a_mistake_names_its_cause(act, words):
     ],
 )
 def test_a_bad_declaration_stops_start_up(signals, words):
-    with (
-        pytest.raises(DefinitionError, match=f"long_sleep.*{words}"),
-        TestClient(skill(long_sleep, signals=signals)),
-    ):
+    @skill(task=True, signals=signals)
+    async def pay() -> None: ...
+
+    with pytest.raises(DefinitionError, match=f"pay.*{words}"), TestClient(pay):
         pass
 
 
