@@ -14,6 +14,8 @@ from tests.support.model_server import USAGE, Answer, call
 from tests.support.processes import ServerProcess
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 SLOW, QUICK = {"name": "slow", "other": "the test"}, {"name": "quick", "other": "slow"}
 FIRST_WORDING = "All is done now."
 REPLY = [

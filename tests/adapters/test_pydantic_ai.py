@@ -381,6 +381,7 @@ async def test_a_tool_is_a_step_wherever_its_toolset_comes_from(serve, place):
 
 
 @pytest.mark.parametrize("id", ["sums", None])
+@pytest.mark.slow
 async def test_an_mcp_servers_tool_is_not_called_again(serve, tmp_path, id):
     (server := tmp_path / "server.py").write_text(MCP_SERVER)
     transport = StdioTransport(

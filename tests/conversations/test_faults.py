@@ -10,6 +10,8 @@ from agentserve.conversations.record import KIND, StoredConversation
 from tests.support.faults import Fleet
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 TURNS = 50
 
 

@@ -3,6 +3,7 @@ import runpy
 import subprocess
 import sys
 
+import pytest
 from fastapi.testclient import TestClient
 
 from tests.support.processes import ROOT
@@ -29,6 +30,7 @@ def test_the_shop_inside_fastapi(tmp_path, monkeypatch):
         assert http.get("/agents/shop/price?sku=gin").json()["status"] == 404
 
 
+@pytest.mark.slow
 def test_the_fleet_starts_by_one_command(tmp_path):
     command = [sys.executable, ROOT / "examples/fleet/demo.py", "--stay"]
     shown = subprocess.run(command, cwd=tmp_path, input="\n", capture_output=True, text=True, timeout=150)

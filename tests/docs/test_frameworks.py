@@ -28,6 +28,7 @@ def model(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", ["pydantic_ai", "langgraph", "openai_agents"])
+@pytest.mark.slow
 async def test_an_example_is_served_as_it_is(framework, reader, model):
     example = ROOT / f"examples/with_{framework}.py"
     assert example.read_text() in BLOCKS

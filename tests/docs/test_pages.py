@@ -20,7 +20,7 @@ from tests.support.reader import RUNNABLE
 BLOCKS = [block for page in PAGES for block in blocks(page)]
 DATA = ("text", "json")
 # Programs that only `scripts/test --all` installs, servers in a process of their own, and other stores.
-SLOW = re.compile(r"grpcurl |schemathesis |agentserve (dev|registry) |OTEL_|postgresql://|redis://")
+SLOW = re.compile(r"grpcurl |GRPCURL|schemathesis |agentserve (dev|registry) |OTEL_|postgresql://|redis://")
 # What a page writes for a service that the reader has, and the fixture that gives ours.
 STORES = {
     "postgresql://USER:PASSWORD@HOST/DATABASE": "postgres_store_url",

@@ -18,6 +18,8 @@ from tests.support.processes import COMMAND, ROOT
 from tests.support.waiting import until
 from tests.support.wires.http import http_client
 
+pytestmark = pytest.mark.slow
+
 APP = """
 import logging, multiprocessing, os, warnings
 from agentserve import skill

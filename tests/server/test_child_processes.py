@@ -21,6 +21,8 @@ from tests.support import wires
 from tests.support.processes import COMMAND, FREE_PORTS, ROOT, ServerProcess
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 APP = ROOT / "tests/server/children_app.py"
 SCRIPT = [str(Path(COMMAND[0]).with_name("agentserve"))]
 WAYS = [["--loop", "uvloop"], ["--loop", "asyncio"], ["--workers", "2"]]

@@ -9,6 +9,8 @@ import pytest
 from tests.support.processes import FREE_PORTS, ROOT, ServerProcess
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 APP = """
 import importlib.util, pathlib, runpy, tempfile
 from agentserve import skill

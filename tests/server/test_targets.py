@@ -12,6 +12,8 @@ import pytest
 from tests.support.processes import COMMAND, FREE_PORTS, ROOT, ServerProcess
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 SKILL = """
 print("loaded", __name__)
 from agentserve import skill

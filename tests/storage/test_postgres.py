@@ -353,6 +353,7 @@ async def test_a_silent_network_fails_all_who_wait_and_is_left_behind(
     assert await store.write(Write(note(), None))
 
 
+@pytest.mark.slow
 async def test_a_store_outlives_a_restart_and_a_spell_as_a_standby_over_tls(
     opened, refusal, stack, monkeypatch
 ):

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.faults import Fleet, Note, Report, judge_runs, judge_task, storm, takeover
 
+pytestmark = pytest.mark.slow
+
 
 async def test_kills_lose_nothing_and_repeat_nothing(tmp_path, store_url):
     async with Fleet(tmp_path, 2, store_url) as fleet:

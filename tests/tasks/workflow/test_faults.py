@@ -13,6 +13,8 @@ from tests.support.faults import Fleet, Report, judge_runs
 from tests.support.waiting import until
 from tests.support.waiting_app import CHILDREN, WRITES, children_of
 
+pytestmark = pytest.mark.slow
+
 PARK_AFTER = 0.2
 SLEEPS = [0.1, 1.0]  # one in memory, and one parked
 ITEMS = 5

@@ -60,6 +60,7 @@ async def test_an_interrupted_workflow_does_what_a_straight_one_does(stack, seed
 
 
 @CODE
+@pytest.mark.slow
 async def test_each_kind_of_statement(stack, blocking):
     """Whatever the seeds happen to hold."""
     bench = await Bench(stack).start()
@@ -71,6 +72,7 @@ async def test_each_kind_of_statement(stack, blocking):
 
 
 @CODE
+@pytest.mark.slow
 async def test_each_kind_of_wait(stack, blocking):
     bench = await Bench(stack).start()
     kinds = WAITS if blocking else WAITS + ASYNC_WAITS
