@@ -13,21 +13,20 @@ agent = Agent("bench")
 _starts: list[asyncio.Future[float]] = []
 
 
-def schedule(seconds: list[float]) -> Iterator[float]:
-    """The times of the tokens, given those at which each second of them begins."""
-    return (second + n / RATE for second in seconds for n in range(RATE))
+def schedule(offset: float, seconds: int) -> Iterator[float]:
+    return (offset + n / RATE for n in range(seconds * RATE))
 
 
 def token(number: int) -> str:
     return f" word{number}"
 
 
-async def reply(seconds: list[float]) -> AsyncIterator[str]:
-    """Its first token shows that it is open. `seconds` count from the time that `start` is then given."""
+async def reply(offset: float, seconds: int) -> AsyncIterator[str]:
+    """Its first token shows that it is open. The rest are timed from the time that `start` is then given."""
     _starts.append(started := asyncio.get_running_loop().create_future())
     yield "Well,"
     zero = await started
-    for number, due in enumerate(schedule(seconds)):
+    for number, due in enumerate(schedule(offset, seconds)):
         await asyncio.sleep(zero + due - monotonic())
         yield token(number)
     await asyncio.sleep(QUIET_SECONDS)

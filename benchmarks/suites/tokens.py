@@ -12,9 +12,10 @@ import json
 import random
 import re
 import resource
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from time import monotonic
+from typing import NamedTuple
 
 import psutil
 
@@ -27,7 +28,9 @@ from tests.support.redis_server import RedisServer
 
 FEW, MANY = 200, 1000
 MOST_RATIOS = {"SQLite": 2, "Redis": 3, "PostgreSQL": 3}
-MOST_ADDED_MS = 100
+MOST_DELAY_MS = 100
+_DURABLE_SECONDS = 10  # each task renews its lease twice
+_DIRECT_SECONDS = 3
 _MANY_SECONDS = 5
 _LEAD_SECONDS = 0.5
 _PATIENCE = 120
@@ -38,8 +41,8 @@ _CHUNK = re.compile(rb'"event":"chunk",[^\n]*"data":"([^"]*)"')
 class _Reader(asyncio.Protocol):
     """Only notes what comes and when, since it shares the machine with the server."""
 
-    def __init__(self, seconds: list[float]) -> None:
-        self.seconds = seconds
+    def __init__(self, offset: float, seconds: int) -> None:
+        self.offset, self.seconds = offset, seconds
         self.reads: list[tuple[float, bytes]] = []
         self.begun, self.ended = asyncio.Event(), asyncio.Event()
 
@@ -53,70 +56,85 @@ class _Reader(asyncio.Protocol):
     def delays(self, zero: float) -> list[float]:
         """From when each token was due, so a server that holds up the skill is charged for that too."""
         found = [(at, text.decode()) for at, data in self.reads for text in _CHUNK.findall(data)]
-        dues = list(tokens.schedule(self.seconds))
+        dues = list(tokens.schedule(self.offset, self.seconds))
         expect([text for _, text in found], ["Well,", *map(tokens.token, range(len(dues)))])
         return [at - zero - due for (at, _), due in zip(found[1:], dues, strict=True)]
+
+
+class _Run(NamedTuple):
+    delays: list[float]
+    cpu: list[float]  # of the server, and then of its store if that is apart
+    seconds: int
+
+    def figures(self, with_store: bool = False) -> Figures:
+        delays, cpu = sorted(self.delays), sum(self.cpu) if with_store else self.cpu[0]
+        p50, p99 = (delays[len(delays) * share // 100] * 1e3 for share in (50, 99))
+        return Figures(cpu / len(delays) * 1e6, len(delays) / self.seconds, p50, p99)
 
 
 async def measure(bench: Bench) -> AsyncIterator[Row]:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    for store in MOST_RATIOS:
+    plain = await bench.ours("--no-tls", target=tokens.__name__)
+    crowd = (await _stream(bench, [plain], "direct", MANY, _MANY_SECONDS)).figures()
+    for store, most_ratio in MOST_RATIOS.items():
         async with AsyncExitStack() as stack:
-            async for row in on_store(dataclasses.replace(bench, stack=stack), store):
-                yield row
+            counted = await _worker_on(dataclasses.replace(bench, stack=stack), store)
+            # Before and after, so that a shared machine's changing speed falls on both alike.
+            before = await _stream(bench, [plain], "direct", FEW, _DIRECT_SECONDS)
+            few = await _stream(bench, counted, "durable", FEW, _DURABLE_SECONDS)
+            after = await _stream(bench, [plain], "direct", FEW, _DIRECT_SECONDS)
+            direct = _Run(before.delays + after.delays, [before.cpu[0] + after.cpu[0]], 2 * _DIRECT_SECONDS)
+            path = f"A token in a watched task on {store}, {FEW} streams, the worker's CPU"
+            yield Row.of_cpu(path, few.figures(), "a direct stream", direct.figures(), most_ratio)
+            if len(counted) > 1:
+                path = f"The same, with {store}'s own CPU"
+                yield Row.of_cpu(path, few.figures(with_store=True), "a direct stream", direct.figures())
+
+            ours = (await _stream(bench, counted, "durable", MANY, _MANY_SECONDS)).figures()
+            path = f"p99 delay of a token on {store}, {MANY:,} watched tasks"
+            # The whole delay counts, or direct streams that fall behind would excuse as much.
+            yield Row(
+                path, ours.p99, "direct streams", crowd.p99, "ms", MOST_DELAY_MS / crowd.p99, figures=ours
+            )
 
 
-async def on_store(bench: Bench, store: str) -> AsyncIterator[Row]:
+async def _worker_on(bench: Bench, store: str) -> list[Process]:
+    """The worker, and then the store's server if it has one."""
     flags: list[object] = ["--no-tls", "--task-concurrency", MANY]
-    plain, database = await bench.ours(*flags, target=tokens.__name__), None
-    if store != "SQLite":
-        service = RedisServer(bench.folder / "redis") if store == "Redis" else PostgresServer()
-        flags += ["--store", bench.stack.enter_context(service).url]
-        database = Process(psutil.Process(service.process.pid), service.port)
-    worker = await bench.ours(*flags, target=tokens.__name__)
-
-    turns = max(1, round(bench.rounds * bench.seconds))  # of a second, which the two servers take in turn
-    lanes = {
-        plain.port: await _open(bench, plain, "direct", FEW, range(0, 2 * turns, 2)),
-        worker.port: await _open(bench, worker, "durable", FEW, range(1, 2 * turns, 2)),
-    }
-    (direct, durable), cpu = await _run(bench, lanes, [plain, worker, *filter(None, [database])])
-    peer, path = (
-        _figures(direct, cpu[0], turns),
-        f"A token in a watched task on {store}, {FEW} streams, the worker's CPU",
+    if store == "SQLite":
+        return [await bench.ours(*flags, target=tokens.__name__)]
+    service = RedisServer(bench.folder / "redis") if store == "Redis" else PostgresServer()
+    worker = await bench.ours(
+        *flags, "--store", bench.stack.enter_context(service).url, target=tokens.__name__
     )
-    yield Row.of_cpu(path, _figures(durable, cpu[1], turns), "a direct stream", peer, MOST_RATIOS[store])
-    if database is not None:
-        both = _figures(durable, cpu[1] + cpu[2], turns)
-        yield Row.of_cpu(f"The same, with {store}'s own CPU", both, "a direct stream", peer)
-
-    many = []
-    for server, skill in ((plain, "direct"), (worker, "durable")):
-        readers = await _open(bench, server, skill, MANY, range(_MANY_SECONDS))
-        [delays], [spent] = await _run(bench, {server.port: readers}, [server])
-        many.append(_figures(delays, spent, _MANY_SECONDS))
-    peer, ours = many
-    yield Row(
-        f"p99 delay of a token on {store}, {MANY:,} watched tasks",
-        ours.p99,
-        "direct streams",
-        peer.p99,
-        "ms",
-        at_most=1 + MOST_ADDED_MS / peer.p99,
-        figures=ours,
-    )
+    return [worker, Process(psutil.Process(service.process.pid), service.port)]
 
 
-async def _open(bench: Bench, server: Process, skill: str, count: int, seconds: range) -> list[_Reader]:
+async def _stream(bench: Bench, counted: list[Process], skill: str, count: int, seconds: int) -> _Run:
+    """The first of `counted` serves. CPU time is counted from the first token to the last."""
+    async with AsyncExitStack() as stack, asyncio.timeout(_PATIENCE):
+        bench = dataclasses.replace(bench, stack=stack)
+        readers = await _open(bench, counted[0], skill, count, seconds)
+        connection, zero = await HttpConnection.open(bench, counted[0]), monotonic() + _LEAD_SECONDS
+        await connection.exchange(connection.request("/bench/start", {"at": zero}))
+        await asyncio.sleep(zero - _LEAD_SECONDS / 5 - monotonic())
+        before = [process.cpu_seconds() for process in counted]
+        await asyncio.sleep(zero + seconds + tokens.QUIET_SECONDS / 2 - monotonic())
+        spent = [process.cpu_seconds() - cpu for process, cpu in zip(counted, before, strict=True)]
+        await asyncio.gather(*(reader.ended.wait() for reader in readers))
+    return _Run([delay for reader in readers for delay in reader.delays(zero)], spent, seconds)
+
+
+async def _open(bench: Bench, server: Process, skill: str, count: int, seconds: int) -> list[_Reader]:
     """The streams are out of step with each other, as those of different callers are."""
     chance, opening = random.Random(1), asyncio.Semaphore(32)
 
     async def one(offset: float) -> _Reader:
-        reader = _Reader([second + offset for second in seconds])
+        reader = _Reader(offset, seconds)
         async with opening:
             connection = await HttpConnection.open(bench, server)
-            path, params = f"/bench/{skill}", {"seconds": reader.seconds}
+            path, params = f"/bench/{skill}", {"offset": offset, "seconds": seconds}
             request = connection.request(path, params, _SSE)
             if skill == "durable":
                 task = json.loads(await accepted(connection, connection.request(path, params)))
@@ -128,30 +146,4 @@ async def _open(bench: Bench, server: Process, skill: str, count: int, seconds: 
         await reader.begun.wait()
         return reader
 
-    async with asyncio.timeout(_PATIENCE):
-        return await asyncio.gather(*(one(chance.random() / tokens.RATE) for _ in range(count)))
-
-
-async def _run(
-    bench: Bench, lanes: Mapping[int, list[_Reader]], counted: Sequence[Process]
-) -> tuple[list[list[float]], list[float]]:
-    """The delays of each port's tokens, and the CPU time of each process from the first token to the last."""
-    readers = [reader for lane in lanes.values() for reader in lane]
-    zero = monotonic() + _LEAD_SECONDS
-    for server in counted:
-        if server.port in lanes:
-            connection = await HttpConnection.open(bench, server)
-            await connection.exchange(connection.request("/bench/start", {"at": zero}))
-    await asyncio.sleep(zero - _LEAD_SECONDS / 5 - monotonic())
-    before = [process.cpu_seconds() for process in counted]
-    last = zero + max(reader.seconds[-1] for reader in readers) + 1
-    await asyncio.sleep(last + tokens.QUIET_SECONDS / 2 - monotonic())
-    spent = [process.cpu_seconds() - cpu for process, cpu in zip(counted, before, strict=True)]
-    async with asyncio.timeout(_PATIENCE):
-        await asyncio.gather(*(reader.ended.wait() for reader in readers))
-    return [sorted(delay for each in lane for delay in each.delays(zero)) for lane in lanes.values()], spent
-
-
-def _figures(delays: list[float], cpu: float, seconds: float) -> Figures:
-    p50, p99 = (delays[len(delays) * share // 100] * 1e3 for share in (50, 99))
-    return Figures(cpu / len(delays) * 1e6, len(delays) / seconds, p50, p99)
+    return await asyncio.gather(*(one(chance.random() / tokens.RATE) for _ in range(count)))
