@@ -33,6 +33,7 @@ STORES = ("sqlite", "redis", "postgres")
 _WAYS = ("http", "ws", "grpc", "mqtt", *DEVICES)
 _CALLERS_AT_ONCE = 6
 _REST_SECONDS = 6
+_WANDERING_BLOCKS = 1500  # with the MQTT replies that happen to be kept for a repeat
 
 
 async def run(minutes: float, store: str = "sqlite", cores: float = 1) -> AsyncIterator[Finding]:
@@ -71,7 +72,7 @@ async def run(minutes: float, store: str = "sqlite", cores: float = 1) -> AsyncI
     )
     for name, taken in samples.items():
         # One block for each caller in the half of the run that is compared.
-        for finding in trends(f"Agents, {name}", taken, spare_blocks=load.visits.total() / 2):
+        for finding in trends(f"Agents, {name}", taken, max(load.visits.total() / 2, _WANDERING_BLOCKS)):
             yield finding
 
 
