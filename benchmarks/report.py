@@ -36,7 +36,7 @@ def draw(rows: Sequence[Row], path: Path) -> None:
     from matplotlib import pyplot
 
     costs = [row for row in reversed(rows) if row.at_most is not None and row.at_most < 2]
-    labels = [f"{row.path.replace('`', '')}: {row.ratio:.2f} of {row.peer_name}" for row in costs]
+    labels = [f"{row.path}: {row.ratio:.2f} of {row.peer_name}".replace("`", "") for row in costs]
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "agentserve", "font.size": 9}
     figure, axes = pyplot.subplots(figsize=(10, 1 + 0.3 * len(costs)), layout="constrained")
     axes.barh(labels, [row.ratio for row in costs], color="#2b6cb0")
