@@ -1,5 +1,7 @@
 import asyncio
 import json
+from functools import partial
+from inspect import isfunction
 
 import pytest
 
@@ -77,18 +79,23 @@ class Host:
         ]
 
 
+def is_skill(function):
+    return hasattr(function, "__agentserve_skill__")
+
+
+@pytest.fixture(autouse=True)
+def own_skills(request):
+    """A module's function is a skill for this test alone, since another may serve it with other options."""
+    plain = {each for each in vars(request.module).values() if isfunction(each) and not is_skill(each)}
+    for function in plain:
+        request.addfinalizer(partial(vars(function).pop, "__agentserve_skill__", None))
+
+
 @pytest.fixture
 def host(stack, store_url):
-    def mark(function, options):
-        """For this test alone, since another may serve the same function with other options."""
-        stack.callback(delattr, marked := skill(function, **options), "__agentserve_skill__")
-        return marked
-
     async def start(*functions, options=(), **settings):
         options = {"task": True, "resume": True, **dict(options)}
-        marked = [
-            each if hasattr(each, "__agentserve_skill__") else mark(each, options) for each in functions
-        ]
+        marked = [each if is_skill(each) else skill(each, **options) for each in functions]
         settings = {"store": store_url, "park_after": 1, **settings}
         client = await stack.enter_async_context(TestClient(Agent("sample", skills=marked), **settings))
 
