@@ -43,8 +43,9 @@ class Reply:
 
     def add_text(self, chunk: bytes) -> str:
         """Adds and gives a string that goes on with the last part, as most chunks do. Any other gives nothing."""
-        if self.last[0] != "text" or type(text := from_json(chunk)) is not str:
+        if self.last[0] != "text" or not chunk.startswith(b'"'):
             return ""
+        text: str = from_json(chunk)
         self._texts[self.last].append(text)
         return text
 

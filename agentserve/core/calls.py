@@ -134,9 +134,8 @@ class Call:
     respondent: Respondent | None = None  # answers `ctx.ask`
     brokered: bool = False  # nothing tells when the caller goes, so only its follow-ups renew the timeout
     delivery: MessageDelivery | None = None
-    fingerprint: str | None = (
-        None  # what an idempotency key compares, if a repeat's payload would have new ids
-    )
+    # What an idempotency key compares, if a repeat's payload would have new ids.
+    fingerprint: str | None = None
     deadline: float = math.inf  # the caller's, on the `time.monotonic` clock
     base_url: str | None = None  # where the caller reached us, for documents that hold addresses
     resource: str | None = None  # the path under base_url that an HTTP caller asked for

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterator, Sequence
 
+from agentserve.core.system.background import wake
 from agentserve.storage.contract import Logged
 from agentserve.tasks.record import Task
 from agentserve.tasks.repository import TaskRepository, Written, task_not_found
@@ -20,9 +21,7 @@ class Follower:
         self._events: Sequence[Logged] = ()  # the last of `_task`'s log
         self._written: Written | None = None  # since `latest` returned
         self._unread = not task.finished  # another process may have written it
-        self._changed: asyncio.Future[None] | None = (
-            None  # is awaited for each token, and cheaper than an Event
-        )
+        self._changed: asyncio.Future[None] | None = None
         self._told = True
 
     async def latest(self) -> Task:
@@ -54,8 +53,7 @@ class Follower:
         self._written = self._repository.telling
         self._unread |= self._written is None
         self._told = True
-        if self._changed is not None and not self._changed.done():
-            self._changed.set_result(None)
+        wake(self._changed)
 
 
 @contextlib.contextmanager

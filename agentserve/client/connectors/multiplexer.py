@@ -14,6 +14,7 @@ from agentserve.core.frames.encoding import Frame
 from agentserve.core.limits import Limits
 from agentserve.core.meta import seconds
 from agentserve.core.problems import Problem
+from agentserve.core.system.background import wake
 
 WINDOW = 128
 # Narrower, since the server must hold all the input that it has given credit for.
@@ -207,8 +208,7 @@ class FrameCall:
             self.largest = max(self.largest, self._owner.send({"id": self.id, **frame}))
 
     def _wake(self) -> None:
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
+        wake(self._waiter)
 
 
 class OpenCall:

@@ -34,8 +34,7 @@ _LONE_SURROGATE = re.compile(
 def dumps(value: Any) -> bytes:
     """Compact JSON that is one line for any line splitter. A lone surrogate is written as U+FFFD."""
     try:
-        text = to_json(value)
-        return text if text.isascii() else one_line(text)
+        return one_line(to_json(value))
     except PydanticSerializationError as error:
         if "surrogates not allowed" not in str(error):
             raise

@@ -52,9 +52,8 @@ class _Unstored(Turn):
                 detail = "The agent began its reply again, and this stream cannot take back what it has sent."
                 ending = events.Failed(Problem.of("interrupted", detail))
                 await self.stop()
-            elif isinstance(
-                event, events.Waiting
-            ):  # for longer than a client waits, whose retry would ask again
+            elif isinstance(event, events.Waiting):
+                # It would wait for longer than a client does, whose retry would ask again.
                 ending = events.Failed(Problem.of("input-required", event.text))
                 await self.stop()
             else:
