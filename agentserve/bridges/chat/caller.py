@@ -35,7 +35,6 @@ class Caller:
     """Its calls share one request id and one verdict on the credentials, which may be good only once."""
 
     skill: CompiledSkill  # once admitted
-    fingerprint: str | None = None  # of its body, where a repeat is to be recognised
 
     def __init__(self, http: HttpRequest, dispatcher: Dispatcher, transport: str) -> None:
         self.http = http
@@ -78,12 +77,13 @@ class Caller:
 
     def take_fingerprint(self, body: Mapping[str, Any]) -> None:
         compared = {name: value for name, value in body.items() if name not in _NOT_COMPARED}
-        self.fingerprint = idempotency.digest([self._own.transport, compared])
+        address = self.http.scope["path_params"]["rest"]
+        self._own.fingerprint = idempotency.digest([self._own.transport, address, compared])
 
     def call(self, payload: bytes, more: Mapping[str, str] = {}) -> ChatCall:
         """To the skill. It alone has the request's idempotency key."""
-        call = self._call(payload, {**self._meta, **more, **self._key()})
-        call.skill, call.version, call.fingerprint = self._own.skill, self._own.version, self.fingerprint
+        call, own = self._call(payload, {**self._meta, **more, **self._key()}), self._own
+        call.skill, call.version, call.fingerprint = own.skill, own.version, own.fingerprint
         return call
 
     def operation(self, op: str, **operands: Any) -> ChatCall:

@@ -8,7 +8,7 @@ from typing import Any
 from agentserve.bridges.chat import events
 from agentserve.bridges.chat.caller import Caller
 from agentserve.bridges.chat.events import ChatEvent
-from agentserve.bridges.chat.following import NOTE, ChatCall
+from agentserve.bridges.chat.following import NOTE
 from agentserve.bridges.chat.lookup import LATEST, TASK_OF
 from agentserve.bridges.chat.turns import DirectTurn, TaskTurn, Turn, not_open
 from agentserve.conversations.repository import encode_message
@@ -89,7 +89,7 @@ class ChatRequest(Caller):
             made = change.task.id
             if note is not None:
                 change.entries[NOTE] = note
-            await self._storing(call, change)
+            await self._storing(change)
 
         call.turn_options, call.amend = options, amend
         event = await self.dispatch(call, brief=True)
@@ -98,7 +98,6 @@ class ChatRequest(Caller):
             return TaskTurn(self, task, repeated=task != made)
         if problem.extensions.get("repeated") and (turn := await self.turn(problem.extensions["task"])):
             return turn
-        await self._refused(call, problem)
         raise problem
 
     async def begin_unstored(
@@ -153,11 +152,8 @@ class ChatRequest(Caller):
         finally:
             response.close()
 
-    async def _storing(self, call: ChatCall, change: Change) -> None:
+    async def _storing(self, change: Change) -> None:
         """A protocol may add to the write that stores its turn, or refuse it."""
-
-    async def _refused(self, call: ChatCall, problem: Problem) -> None:
-        """No turn has begun."""
 
     async def _found(self, op: str, **operands: Any) -> Any:
         try:

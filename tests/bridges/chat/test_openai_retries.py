@@ -24,7 +24,7 @@ class Bank:
     def __init__(self):
         self.paid, self.go = [], asyncio.Event()
 
-    def agents(self, **options):
+    def agents(self, auth=chat_app.staff, **options):
         async def pay(message: Message, ctx: Context) -> AsyncIterator[str]:
             self.paid.append(message.text)
             yield f"Payment {len(self.paid)}."
@@ -35,7 +35,7 @@ class Bank:
                 yield f"{seats} {name} {bool(await ctx.approval('Book?'))}"
 
         skills = [skill(**options)(pay)]
-        return [Agent("helper", skills=skills, auth=chat_app.staff), Agent("open", skills=skills)]
+        return [Agent("helper", skills=skills, auth=auth), Agent("open", skills=skills)]
 
 
 @pytest.fixture
@@ -136,6 +136,38 @@ async def test_a_retry_of_a_request_that_was_turned_away_runs(start, client_of, 
     assert bank.paid.count("pay") == 2
 
 
+async def test_a_retry_of_a_request_that_a_drain_turned_away_runs(start, client_of):
+    draining = await start()
+    await draining.runtime.dispatcher.drain(0)
+    here, there = client_of(draining).with_options(max_retries=0), client_of(await start())
+    for named in [{}, {"previous_response_id": (await say(there, "hi")).id}]:
+        earlier = await say(there, "pay", **named)
+        assert (await refusal(say(here, "pay", **named))).status_code == 503
+        assert (await say(there, "pay", **named, **RETRY)).id != earlier.id
+
+
+@pytest.mark.parametrize("limit", [None, "1/hour"], ids=["admitted", "turned-away"])
+async def test_a_first_try_that_its_retry_has_overtaken_begins_no_turn(serve, client_of, bank, limit):
+    arrived, go = asyncio.Event(), asyncio.Event()
+
+    async def slow_at_first(credentials):
+        if not arrived.is_set():
+            arrived.set()
+            await go.wait()
+        return await chat_app.staff(credentials)
+
+    slow = await serve(bank.agents(slow_at_first, rate_limit=limit), openai=True, no_tls=True)
+    client = client_of(slow).with_options(max_retries=0)
+    first = asyncio.create_task(say(client, "pay"))
+    await arrived.wait()
+    slow.runtime.dispatcher.skip(1)
+    retried = await say(client, "pay", **RETRY)
+    go.set()
+    await asyncio.gather(first, return_exceptions=True)
+    again = await say(client_of(await serve(bank.agents(), openai=True, no_tls=True)), "pay", **RETRY)
+    assert (again.id, bank.paid) == (retried.id, ["pay"])
+
+
 async def test_an_anonymous_retry_is_given_only_a_turn_of_a_conversation_that_it_names(
     start, client_of, bank
 ):
@@ -180,14 +212,18 @@ async def test_a_key_keeps_an_unstored_turn_from_running_twice(start, client_of,
     chunks = [each async for each in await chat(client, "pay", "helper", stream=True, **KEY)]
     assert "".join(each.choices[0].delta.content or "" for each in chunks) == "Payment 1."
     assert (await refusal(chat(client, "more", "helper", **KEY))).status_code == 422
+    both = {"extra_body": {"input": "pay", "messages": [{"role": "user", "content": "pay"}]}}
+    both["extra_headers"] = {"Idempotency-Key": "1"}
+    await chat(client, "pay", "helper", **both)
+    assert (await refusal(say(client, "pay", **both))).status_code == 422
     for _ in range(2):
         unstored = await say(client, "pay", store=False, extra_headers={"Idempotency-Key": "2"})
-        assert unstored.output_text == "Payment 2."
+        assert unstored.output_text == "Payment 3."
     held = {"stream": True, "extra_headers": {"Idempotency-Key": "3"}}
     await (await chat(client, "hold", "helper", **held)).close()
     with pytest.raises(openai.APIError):
         [each async for each in await chat(client, "hold", "helper", **held)]
-    assert bank.paid == ["pay", "pay", "hold"]
+    assert bank.paid == ["pay", "pay", "pay", "hold"]
 
 
 async def test_an_answer_that_comes_again_gets_the_same_response(start, client_of):

@@ -7,9 +7,8 @@ from typing import Any
 
 from openai import BaseModel
 
-from agentserve.bridges.chat.following import ChatCall
 from agentserve.bridges.chat.openai.errors import error_of
-from agentserve.bridges.chat.openai.retries import COUNT, Retries
+from agentserve.bridges.chat.openai.retries import COUNT, Retries, Try, key_for
 from agentserve.bridges.chat.request import ChatRequest
 from agentserve.bridges.chat.turns import Turn
 from agentserve.core import media
@@ -40,13 +39,15 @@ class OpenAiRequest(ChatRequest):
     def __init__(self, http: HttpRequest, dispatcher: Dispatcher, retries: Retries) -> None:
         super().__init__(http, dispatcher, "openai")
         self._retries = retries
-        self._may_be_retried = self._names_conversation = False
+        self._arrived = retries.clock.now()
+        self._try: Try | None = None
 
     def expect_retries(self, body: Mapping[str, Any], names_conversation: bool) -> None:
-        """Call before `begin`. A key of the caller's own says more than an SDK's count, and replaces it."""
-        if COUNT in self.http.headers and self.fingerprint is None:
+        """Call straight after `admit`. A key of the caller's own says more than an SDK's count, and replaces it."""
+        if COUNT in self.http.headers and self._own.fingerprint is None:
             self.take_fingerprint(body)
-            self._may_be_retried, self._names_conversation = True, names_conversation
+            is_first = self.http.headers[COUNT] == "0"
+            self._try = Try(key_for(self._own), is_first, self._arrived, names_conversation)
 
     async def answer(self, body: bytes) -> None:
         await respond(self.http, 200, self._headers({"cache-control": "no-store"}), body)
@@ -58,16 +59,14 @@ class OpenAiRequest(ChatRequest):
         started = self.running is not None and self.running.started
         if self.http.scope["method"] == "POST" and (started or not _is_turned_away(problem)):
             headers["x-should-retry"] = "false"
+        elif self._try is not None and self._try.is_first:
+            await self._retries.forget(self._try)
         body = jsontext.dumps({"error": error_of(problem)})
         await respond(self.http, problem.status, self._headers(headers), body)
 
-    async def _storing(self, call: ChatCall, change: Change) -> None:
-        if self._may_be_retried:
-            await self._retries.record(call, change, self._names_conversation)
-
-    async def _refused(self, call: ChatCall, problem: Problem) -> None:
-        if self._may_be_retried and _is_turned_away(problem):
-            await self._retries.forget(call)
+    async def _storing(self, change: Change) -> None:
+        if self._try is not None:
+            await self._retries.record(self._try, change)
 
     def _headers(self, more: dict[str, str]) -> dict[str, str]:
         return {**self.headers, **more, "content-type": media.JSON}

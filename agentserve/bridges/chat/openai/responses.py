@@ -158,9 +158,10 @@ def _typed(output: Any, schema: Json) -> Any:
 
 async def _begin(request: OpenAiRequest, body: _Body, given: Json) -> StoredResponse:
     model = await models.admit(request, body.model)
+    named = body.conversation.id if isinstance(body.conversation, _Named) else body.conversation
+    request.expect_retries(given, names_conversation=bool(body.previous_response_id or named))
     earlier, message = _read_input(body)
     params, after = options.parameters_for(request.skill, given), None
-    named = body.conversation.id if isinstance(body.conversation, _Named) else body.conversation
     if body.previous_response_id is not None:
         _refuse_history(body)
         if (previous := ResponseId.read(body.previous_response_id)) is None:
@@ -172,7 +173,6 @@ async def _begin(request: OpenAiRequest, body: _Body, given: Json) -> StoredResp
     turn_options = TurnOptions(earlier, after=after, instructions=instructions)
     head = body.head(model) | {"conversation": {"id": conversation}}
     note: Json = {"head": head, "label": request.skill.agent.name, "message": message.id}
-    request.expect_retries(given, names_conversation=bool(body.previous_response_id or named))
     try:
         turn = await request.begin(message, conversation, turn_options, params, jsontext.dumps(note))
     except Problem as problem:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import dataclass
 
 from agentserve.conversations.plan import repeated
 from agentserve.conversations.record import key_of
@@ -12,7 +13,7 @@ from agentserve.core import meta
 from agentserve.core.calls import Call
 from agentserve.core.principals import ANONYMOUS
 from agentserve.core.problems import Problem
-from agentserve.storage.contract import ANY, VALUE, StoreError, Write
+from agentserve.storage.contract import ANY, VALUE, Record, StoreError, Write
 from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.idempotency import Key
 from agentserve.tasks.record import Change
@@ -21,36 +22,50 @@ COUNT = "x-stainless-retry-count"
 
 # For so long after a response has ended, its client may still be waiting. The SDKs give up after ten minutes.
 _WINDOW_SECONDS = 15 * 60.0
+# The SDKs wait for longer than this before a retry, and replicas' clocks differ by less.
+_LEAST_PAUSE_SECONDS = 0.25
+
+
+@dataclass
+class Try:
+    """One sending of a request: the first, or a retry."""
+
+    key: Key
+    is_first: bool
+    arrived: float
+    names_conversation: bool
+    raced: bool = False  # its write has met another's
 
 
 class Retries:
     """For each caller and `Call.fingerprint`, an idempotency record names the latest task that it began."""
 
     def __init__(self, engine: TaskEngine, conversations: ConversationRepository) -> None:
+        self.clock = engine.repository.clock
         self._tasks = engine.repository
         self._store = engine.store
         self._retention = engine.policy.idempotency_retention
         self._conversations = conversations
 
-    async def record(self, call: Call, change: Change, names_conversation: bool) -> None:
-        """Adds the record to the write that stores the task. For a retry that has a turn, raises `repeated`."""
-        key = _key(call)
-        replacing: int | None = ANY
-        if call.meta[COUNT] != "0":
-            found = await self._store.get(VALUE, key.name)
-            if found and await self._is_awaited(task_id := key.read(found.body)["task"]):
+    async def record(self, tried: Try, change: Change) -> None:
+        """Adds the record to the write that stores the task. For a try that has a turn, raises `repeated`."""
+        key = tried.key
+        if found := await self._store.get(VALUE, key.name):
+            task_id = key.read(found.body)["task"]
+            if _is_overtaken(tried, found) if tried.is_first else await self._is_awaited(task_id):
                 # Only a conversation's id tells one anonymous caller from another.
-                raise repeated(task_id) if key.owner != ANONYMOUS or names_conversation else _whose()
-            replacing = found.revision if found else None
-        record = key.stored(key.record(task=change.task.id), self._store.clock() + self._retention)
-        change.others.append(Write(record, replacing))
+                raise repeated(task_id) if key.owner != ANONYMOUS or tried.names_conversation else _whose()
+        # First tries give way only once, or many alike would be stored one in each round.
+        replacing = ANY if tried.is_first and tried.raced else found.revision if found else None
+        tried.raced = True  # if it comes here again
+        facts = key.record(task=change.task.id, retried=None if tried.is_first else tried.arrived)
+        change.others.append(Write(key.stored(facts, self._store.clock() + self._retention), replacing))
 
-    async def forget(self, call: Call) -> None:
+    async def forget(self, tried: Try) -> None:
         """For a first try that was turned away. Its retry must not be given an earlier request's turn."""
-        if call.meta[COUNT] == "0" and call.target is not None:
-            with contextlib.suppress(StoreError):
-                if found := await self._store.get(VALUE, _key(call).name):
-                    await self._store.write(Write(found, found.revision, delete=True))
+        with contextlib.suppress(StoreError):
+            if (found := await self._store.get(VALUE, tried.key.name)) and not _is_overtaken(tried, found):
+                await self._store.write(Write(found, found.revision, delete=True))
 
     async def _is_awaited(self, task_id: str) -> bool:
         """False once its client has gone on from its response, or has long given up on it."""
@@ -67,9 +82,15 @@ class Retries:
         return place in (0, stored.messages)
 
 
-def _key(call: Call) -> Key:
+def key_for(call: Call) -> Key:
     """No caller's own key has a line break."""
     return Key.of(call, f"retry\n{call.fingerprint}")
+
+
+def _is_overtaken(first: Try, found: Record) -> bool:
+    """Whether it was held up for so long that its own retry has begun the turn."""
+    retried = first.key.read(found.body).get("retried")
+    return retried is not None and retried > first.arrived + _LEAST_PAUSE_SECONDS
 
 
 def _whose() -> Problem:
