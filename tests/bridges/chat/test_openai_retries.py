@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from agentserve import Agent, Context, Message, skill
+from agentserve.bridges.chat.following import FOLLOW
 from tests.bridges.chat.test_openai import approval, base_url, chat, refusal, say, streamed
 from tests.support import chat_app
 from tests.support.relay import Forwarder
@@ -78,6 +79,24 @@ async def test_a_retry_after_a_cut_finds_its_turn_on_another_replica(
     assert (reply.retries_taken, reply.parse().output_text, bank.paid) == (1, "Payment 1.", ["hold"])
     again = await say(client, "hold")
     assert (again.output_text, (await say(client, "hold", **RETRY)).id) == ("Payment 2.", again.id)
+
+
+async def test_a_reply_that_a_shutdown_cuts_off_is_retried_if_that_finds_its_turn(start, client_of, bank):
+    resumable = {"task": True, "resume": True}
+    leaving = await start(resumable)
+    ann, stranger = (client_of(leaving, key).with_options(max_retries=0) for key in ("ann", "unused"))
+    calls = [say(ann, "hold"), say(stranger, "hold", "open", **KEY), say(stranger, "hold", "open")]
+    failing = asyncio.gather(*map(refusal, calls))
+    dispatcher = leaving.runtime.dispatcher
+    await until(lambda: [call.op for call in dispatcher._live].count(FOLLOW) == len(bank.paid) == 3)
+    await dispatcher.drain(0)
+    errors = await failing
+    await leaving.__aexit__(None, None, None)
+    assert [error.response.headers.get("x-should-retry") for error in errors] == [None, None, "false"]
+    bank.go.set()
+    again = client_of(await start(resumable))
+    assert (await say(again, "hold", **RETRY)).id in errors[0].message
+    assert (await say(again, "hold", "open", **KEY)).id in errors[1].message
 
 
 async def test_a_retry_finds_a_turn_that_has_long_waited_for_a_manager(serve, client_of):

@@ -35,6 +35,8 @@ def _is_turned_away(problem: Problem) -> bool:
 
 class OpenAiRequest(ChatRequest):
     running: Turn | None = None  # the turn that it has begun or answered
+    repeatable = False  # the same request again would get the same turn
+    cut_off = False  # from a stored turn that goes on, as by a shutdown
 
     def __init__(self, http: HttpRequest, dispatcher: Dispatcher, retries: Retries) -> None:
         super().__init__(http, dispatcher, "openai")
@@ -44,10 +46,13 @@ class OpenAiRequest(ChatRequest):
 
     def expect_retries(self, body: Mapping[str, Any], names_conversation: bool) -> None:
         """Call straight after `admit`. A key of the caller's own says more than an SDK's count, and replaces it."""
-        if COUNT in self.http.headers and self._own.fingerprint is None:
+        if self._own.fingerprint is not None:
+            self.repeatable = True
+        elif COUNT in self.http.headers:
             self.take_fingerprint(body)
             is_first = self.http.headers[COUNT] == "0"
             self._try = Try(key_for(self._own), is_first, self._arrived, names_conversation)
+            self.repeatable = self._try.is_identified
 
     async def answer(self, body: bytes) -> None:
         await respond(self.http, 200, self._headers({"cache-control": "no-store"}), body)
@@ -57,10 +62,11 @@ class OpenAiRequest(ChatRequest):
         self.refusal(problem)
         headers = refusal_headers(problem)
         started = self.running is not None and self.running.started
-        if self.http.scope["method"] == "POST" and (started or not _is_turned_away(problem)):
+        if not started and _is_turned_away(problem):
+            if self._try is not None and self._try.is_first:
+                await self._retries.forget(self._try)
+        elif self.http.scope["method"] == "POST" and not (self.cut_off and self.repeatable):
             headers["x-should-retry"] = "false"
-        elif self._try is not None and self._try.is_first:
-            await self._retries.forget(self._try)
         body = jsontext.dumps({"error": error_of(problem)})
         await respond(self.http, problem.status, self._headers(headers), body)
 

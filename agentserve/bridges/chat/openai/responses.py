@@ -145,6 +145,7 @@ async def _answer(request: OpenAiRequest, body: _Body) -> StoredResponse | None:
     if prefix == ids.QUESTION and (question := await response.question()) is not None:
         answer = _typed(answer, dict(question.schema))
     await response.turn.answer(id.question, answer)
+    request.repeatable = True
     return response
 
 

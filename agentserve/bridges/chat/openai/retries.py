@@ -36,6 +36,11 @@ class Try:
     names_conversation: bool
     raced: bool = False  # its write has met another's
 
+    @property
+    def is_identified(self) -> bool:
+        """Only a conversation's id tells one anonymous caller from another."""
+        return self.key.owner != ANONYMOUS or self.names_conversation
+
 
 class Retries:
     """For each caller and `Call.fingerprint`, an idempotency record names the latest task that it began."""
@@ -53,8 +58,7 @@ class Retries:
         if found := await self._store.get(VALUE, key.name):
             task_id = key.read(found.body)["task"]
             if _is_overtaken(tried, found) if tried.is_first else await self._is_awaited(task_id):
-                # Only a conversation's id tells one anonymous caller from another.
-                raise repeated(task_id) if key.owner != ANONYMOUS or tried.names_conversation else _whose()
+                raise repeated(task_id) if tried.is_identified else _whose()
         # First tries give way only once, or many alike would be stored one in each round.
         replacing = ANY if tried.is_first and tried.raced else found.revision if found else None
         tried.raced = True  # if it comes here again

@@ -93,6 +93,7 @@ class StoredResponse:
 
         async def send(event: ChatEvent) -> None:
             if isinstance(event, events.Failed) and event.ongoing:
+                self._request.cut_off = True
                 detail = f"{event.problem.detail} The response is {self.id.text()}."
                 instance = event.problem.instance  # so it is on record already, without the id
                 raise Problem(event.problem.status, detail, code=event.problem.code, instance=instance)
