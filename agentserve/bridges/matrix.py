@@ -32,6 +32,7 @@ from agentserve.security.auth.matrix_senders import TRANSPORT, sender_of
 from agentserve.storage.contract import StoreError
 from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.file_urls import TaskUrls
+from agentserve.tasks.record import event_of
 from agentserve.tasks.repository import refusing_outages
 from agentserve.transports.matrix.events import ChatMessage
 from agentserve.transports.matrix.rooms import Room, refuse_stale
@@ -177,8 +178,8 @@ class _Follower:
         async for stored in repository.log(task.id, self._seen, task.seq):
             logged = stored._replace(data=await self._urls.sign(task, stored.data))
             if logged.kind in FINAL_EVENTS:
-                return logged.event()
-            await self._emit(logged.event())
+                return event_of(logged)
+            await self._emit(event_of(logged))
         return None
 
     async def _emit(self, event: Event) -> None:

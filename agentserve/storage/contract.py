@@ -15,10 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import orjson
-from pydantic_core import from_json
 
-from agentserve.core.calls import Event
-from agentserve.core.problems import Problem
 from agentserve.storage.counters import Counters
 from agentserve.storage.in_doubt import InDoubt
 from agentserve.storage.presence import Presence
@@ -66,10 +63,6 @@ class Logged(NamedTuple):
     kind: str  # one word
     data: bytes
     at: float
-
-    def event(self) -> Event:
-        problem = Problem.from_dict(from_json(self.data)) if self.kind == "error" else None
-        return Event(self.kind, self.data, problem, self.seq)
 
 
 class Write(NamedTuple):

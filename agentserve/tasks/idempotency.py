@@ -25,7 +25,7 @@ from agentserve.storage.contract import VALUE, Logged, Record, Store, StoreError
 from agentserve.tasks.attempt import patiently
 from agentserve.tasks.command_cap import CommandCap
 from agentserve.tasks.owners import SkillName, owner_behind, unless_parent_erased
-from agentserve.tasks.record import Policy, owner_index
+from agentserve.tasks.record import Policy, event_of, owner_index
 from agentserve.tasks.repository import TaskRepository, refusing_outages
 
 HEADER = "idempotency-key"
@@ -180,7 +180,7 @@ async def replay(key: Key, record: bytes, call: Call, emit: Emit) -> Event:
     *chunks, last = (line.split(b" ", 1) for line in record.split(b"\n")[1:])
     for _, data in chunks:
         await emit(Event("chunk", data))
-    event = Logged(0, last[0].decode(), last[1], 0.0).event()
+    event = event_of(Logged(0, last[0].decode(), last[1], 0.0))
     event.seq = None
     return event
 

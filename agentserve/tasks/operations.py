@@ -28,7 +28,7 @@ from agentserve.tasks.access import Ownership, Standing, TaskAccess, is_same_cal
 from agentserve.tasks.attempt import attempt_behind
 from agentserve.tasks.follower import following
 from agentserve.tasks.listing import Listing, Paging, TaskFilters
-from agentserve.tasks.record import Policy, Task, principal_snapshot
+from agentserve.tasks.record import Policy, Task, event_of, principal_snapshot
 from agentserve.tasks.repository import TaskRepository, refusing_outages, task_not_found
 from agentserve.tasks.routes import ROUTES
 
@@ -186,8 +186,8 @@ class TaskOperations:
                 await follower.latest()
                 async for logged in follower.log(seen):
                     if logged.kind in FINAL_EVENTS:
-                        return logged.event()
-                    await emit(logged.event())
+                        return event_of(logged)
+                    await emit(event_of(logged))
                     seen = logged.seq
 
     async def answer(self, call: Call, emit: Emit) -> Event:

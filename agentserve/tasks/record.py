@@ -15,7 +15,9 @@ from typing import Any, Literal, TypeAlias
 import orjson
 from pydantic_core import from_json, to_json, to_jsonable_python
 
+from agentserve.core.calls import Event
 from agentserve.core.principals import ANONYMOUS, Principal, bearer_token
+from agentserve.core.problems import Problem
 from agentserve.storage.contract import Logged, Record, StoreError, Write
 from agentserve.tasks.queues import LEAST_MEMORY, Account, Demand, Queue, digest, skill_key
 
@@ -294,6 +296,11 @@ class Change:
         task = self.task
         record = Record(KIND, task.id, task.revision, task.encode(), task.indexes())
         return [Write(record, task.revision - 1 or None, self.events, self.entries), *self.others]
+
+
+def event_of(logged: Logged) -> Event:
+    problem = Problem.from_dict(from_json(logged.data)) if logged.kind == "error" else None
+    return Event(logged.kind, logged.data, problem, logged.seq)
 
 
 def new_task_id(device: str | None = None) -> str:

@@ -17,7 +17,7 @@ from agentserve.tasks.caps import QueueCaps
 from agentserve.tasks.operations import has_news, patience
 from agentserve.tasks.owners import unless_parent_erased
 from agentserve.tasks.queues import memory_for, skill_key
-from agentserve.tasks.record import Change, Policy, Task, new_task_id, principal_snapshot
+from agentserve.tasks.record import Change, Policy, Task, event_of, new_task_id, principal_snapshot
 from agentserve.tasks.repository import TaskRepository, refusing_outages
 
 # Any other entry could be a credential.
@@ -161,7 +161,7 @@ class Submissions:
             if seen == latest.seq:
                 for data in chunks:
                     await emit(Event("chunk", data))
-                outcome = events[-1].event()
+                outcome = event_of(events[-1])
                 outcome.seq = None
                 return outcome
             await asyncio.sleep(0)

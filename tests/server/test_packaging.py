@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.processes import ROOT
 from tests.support.wires.http import http_client
 
@@ -28,3 +30,9 @@ async def test_a_server_loads_no_library_of_a_feature_that_is_off(run, tmp_path)
     assert "uvicorn" in loaded
     assert not loaded & {"click", "watchfiles"}
     assert not loaded & {"cryptography", "jwt", "grpc", "aiomqtt", "redis", "docket", "limits", "numpy"}
+
+
+@pytest.mark.parametrize("store", ["redis", "postgres"])
+def test_a_replicas_heartbeat_process_does_not_load_pydantic(store):
+    program = f"import sys, agentserve.storage.{store}.heartbeat; sys.exit('pydantic_core' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -15,7 +15,7 @@ from agentserve.core.problems import Problem, quoted, unavailable
 from agentserve.core.workflow.usage import Usage
 from agentserve.tasks.engine import TaskEngine
 from agentserve.tasks.follower import following
-from agentserve.tasks.record import Task
+from agentserve.tasks.record import Task, event_of
 
 FOLLOW = "task.chat.follow"
 NOTE = "task.chat.note"  # also the name of the task's entry
@@ -64,7 +64,7 @@ class Following(Service):
                     if not transcript.ended:
                         data = await with_urls(self._resources.file_store, call, logged.data)
                         asked = task.question.id if task.question else None
-                        transcript.add(logged._replace(data=data).event(), task.usage, asked)
+                        transcript.add(event_of(logged._replace(data=data)), task.usage, asked)
                 seen = task.seq
                 for event in transcript.take():
                     await call.send(event)

@@ -9,6 +9,7 @@ import signal
 import httpx2
 import pytest
 
+from agentserve.tasks.record import event_of
 from agentserve.tasks.repository import TaskRepository
 from tests.support.processes import ROOT
 from tests.support.waiting import until
@@ -50,7 +51,7 @@ class Site:
     async def outcome(self, task):
         found = await self.reached(task, lambda task: task.finished)
         [last] = await self.tasks.events(task, found.seq - 1, 1)
-        return last.event().value["code"] if last.kind == "error" else last.event().value
+        return event_of(last).value["code"] if last.kind == "error" else event_of(last).value
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from agentserve.core.calls import Call
 from agentserve.core.values import jsontext
 from agentserve.storage.contract import ANY, Record, StoreError, StoreFull, Write
 from agentserve.tasks import lifecycle
-from agentserve.tasks.record import Webhook
+from agentserve.tasks.record import Webhook, event_of
 from tests.support.waiting import until
 
 
@@ -84,7 +84,7 @@ class Speakers:
         events = await self.node.engine.repository.events(self.ids[name], 0, 1000)
         assert [event.seq for event in events] == list(range(1, len(events) + 1))
         return [
-            one.event().value if one.kind == "chunk" else one.kind for one in events if one.kind != "status"
+            event_of(one).value if one.kind == "chunk" else one.kind for one in events if one.kind != "status"
         ]
 
 
