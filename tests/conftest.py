@@ -25,22 +25,22 @@ settings.load_profile("seeded")
 
 # The frame handling that these share is covered by client-wss in every run.
 SLOW_WIRES = ("client-unix", "client-grpc", "client-mqtt")
-YOUNG_COLLECTIONS_PER_FULL = 100
+YOUNG_OBJECTS = 10_000
+YOUNG_COLLECTIONS_PER_FULL = 10
 
 
 def pytest_configure(config):
+    gc.set_threshold(YOUNG_OBJECTS, 10, 10**9)  # a full collection can outlast a test's short timeout
     config.addinivalue_line("markers", "large_messages: needs messages beyond the size of a Matrix event")
 
 
 def pytest_collection_finish():
-    """A full garbage collection can outlast a test's short timeout, so none starts by itself."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(*gc.get_threshold()[:2], 10**9)
 
 
 def pytest_runtest_logfinish():
-    """They run here, between tests."""
+    """Full garbage collections run here, between tests."""
     if gc.get_count()[2] > YOUNG_COLLECTIONS_PER_FULL:
         gc.collect()
 

@@ -93,8 +93,9 @@ class _Service:
 class PostgresServer(_Service):
     """`url` is that of a role with no rights but to its own database. `options` are lines of postgresql.conf."""
 
-    def __init__(self, **options: object):
+    def __init__(self, login: str = "scram-sha-256", **options: object):
         super().__init__()
+        self.login = login
         self.data = self.folder / "data"
         self.options = {"listen_addresses": "127.0.0.1", "port": self.port, "max_connections": 200}
         # Shared memory in files of the folder, so that a kill leaves none behind.
@@ -106,7 +107,7 @@ class PostgresServer(_Service):
             "-U",
             "postgres",
             "--auth-local=trust",
-            "--auth-host=scram-sha-256",
+            f"--auth-host={self.login}",
             "-E",
             "UTF8",
             "--locale=C",
@@ -163,10 +164,11 @@ class PgBouncer(_Service):
 
     def _prepare(self):
         users = self.private_file("users", f'"{ROLE}" "{PASSWORD}"\n'.encode())
+        login = self._server.login.replace("password", "plain")
         lines = [
             *("[databases]", f"{DATABASE} = host=127.0.0.1 port={self._server.port}", "[pgbouncer]"),
             *("listen_addr = 127.0.0.1", f"listen_port = {self.port}", "unix_socket_dir ="),
-            *("auth_type = scram-sha-256", f"auth_file = {users}", "max_client_conn = 500"),
+            *(f"auth_type = {login}", f"auth_file = {users}", "max_client_conn = 500"),
             # Successive transactions of a client then meet different sessions.
             *("pool_mode = transaction", "server_round_robin = 1", "min_pool_size = 3"),
         ]
