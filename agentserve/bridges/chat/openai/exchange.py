@@ -48,9 +48,9 @@ class OpenAiRequest(ChatRequest):
         """Call straight after `admit`. A key of the caller's own says more than an SDK's count, and replaces it."""
         if self._own.fingerprint is not None:
             self.repeatable = True
-        elif COUNT in self.http.headers:
+        elif COUNT in self._own.meta:
             self.take_fingerprint(body)
-            is_first = self.http.headers[COUNT] == "0"
+            is_first = self._own.meta[COUNT] == "0"
             self._try = Try(key_for(self._own), is_first, self._arrived, names_conversation)
             self.repeatable = self._try.is_identified
 
