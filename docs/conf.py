@@ -9,16 +9,24 @@ import builtins
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 from docutils import nodes
 from markdown_it import MarkdownIt
 from sphinx.addnodes import pending_xref
 from sphinx.application import Sphinx
+from sphinx.domains.python import PyObject, PythonDomain
 from sphinx.pycode import ModuleAnalyzer
 
 DOCS = Path(__file__).resolve().parent
 SURFACE = DOCS.parent / "tests/surface/surface.txt"
+WRITTEN = {
+    r"<factory>": "...",
+    r"<class '(\w+)'>": r"\1",
+    r"dataclasses\.InitVar\[(.*?\])\]": r"~\1",
+    r"~typing\.Annotated\[str, [^(]*_PydanticGeneralMetadata\(.*?'\)\]": "str",
+    r"[\w.~]*Annotated\[([^,]*), [\w.~]*FieldInfo\(.*?\)\]": r"\1",
+    r"(\*args|\*\*kwargs): ~typing\.~P": r"\1",
+}
 
 project = html_title = "agentserve"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx_copybutton"]
@@ -96,10 +104,14 @@ def alias_docstring(name: str) -> list[str]:
     ]
 
 
-def hide_factories(app: Sphinx, *arguments: Any) -> tuple[str | None, str | None]:
-    """A model's `<factory>` is not Python, so the signature that has it would be shown unformatted."""
-    *_, signature, returns = arguments
-    return signature and signature.replace("<factory>", "..."), returns
+class AsWritten(PyObject):
+    """Sphinx has signatures as Python prints them. One that is not valid Python would be shown unformatted."""
+
+    def get_signatures(self) -> list[str]:
+        signatures = super().get_signatures()
+        for printed, written in WRITTEN.items():
+            signatures = [re.sub(printed, written, signature) for signature in signatures]
+        return signatures
 
 
 def docstring_as_markdown(app: Sphinx, kind: str, name: str, _: object, __: object, lines: list[str]) -> None:
@@ -119,5 +131,7 @@ def leave_builtins_unlinked(app: Sphinx, document: nodes.document) -> None:
 def setup(app: Sphinx) -> None:
     app.connect("source-read", complete_page)
     app.connect("autodoc-process-docstring", docstring_as_markdown)
-    app.connect("autodoc-process-signature", hide_factories)
     app.connect("doctree-read", leave_builtins_unlinked)
+    for kind in ("class", "method", "function"):
+        directive = type(kind, (AsWritten, PythonDomain.directives[kind]), {})
+        app.add_directive_to_domain("py", kind, directive, override=True)

@@ -43,6 +43,7 @@ def test_the_site_has_every_page_and_name_and_loads_nothing_from_elsewhere(tmp_p
     assert {*agentserve.__all__, *messages.__all__, *testing.__all__, "Context.step"} <= documented
     assert "Server.runtime" not in documented
     assert "Add a skill to this agent" in api
+    assert re.findall(r"~(?:typing|agentserve)\S*|InitVar|_Pydantic", api) == []
 
     loads = r"""<(?:script|link|img|iframe)[^>]*(?:src|href)="(?:https?:)?//|(?:url\(|@import )["']?(?:https?:)?//"""
     assert [
