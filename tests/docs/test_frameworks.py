@@ -1,6 +1,5 @@
 """What the page on frameworks shows, against a model server on loopback."""
 
-import re
 import runpy
 
 import pytest
@@ -55,7 +54,7 @@ def agent_of(name, folder):
 async def test_the_shop_refunds_its_own_caller_once_that_is_approved(model, tmp_path):
     async with TestClient(agent_of("shop", tmp_path), principal="ada") as client:
         answer = await client.call("chat", {"message": "refund"}, answers=[True])
-        assert re.fullmatch(r"Results: Refunded A1 to ada, as (?!None)\S+\.", answer)
+        assert answer == "Results: Refunded A1 to ada, as refund-A1."
         assert "did not approve" in await client.call("chat", {"message": "refund"}, answers=[False])
 
 
