@@ -52,8 +52,12 @@ class Record(NamedTuple):
         return cls(VALUE, name, new_revision(), body, {}, expires)
 
     def indexes_json(self) -> str:
-        """JSON has no infinity, which is how long some questions wait."""
-        return orjson.dumps({name: min(at, 1e300) for name, at in self.indexes.items()}).decode()
+        return _indexes_json(self.indexes)
+
+
+def _indexes_json(indexes: Mapping[str, float]) -> str:
+    """JSON has no infinity, which is how long some questions wait."""
+    return orjson.dumps({name: min(at, 1e300) for name, at in indexes.items()}).decode()
 
 
 class Logged(NamedTuple):
@@ -90,13 +94,17 @@ class Write(NamedTuple):
 
 
 class Append(NamedTuple):
-    """Adds to a record's log and replaces its body. Its indexes and its expiry stay as they are."""
+    """Adds to a record's log and replaces its body. Its expiry stays as it is."""
 
     id: str
     expected: int  # the stored revision
     revision: int
     body: bytes
     items: Sequence[Logged]
+    indexes: Mapping[str, float] | None = None  # None leaves them as they are, which costs less
+
+    def indexes_json(self) -> str | None:
+        return None if self.indexes is None else _indexes_json(self.indexes)
 
 
 class Outline(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from agentserve.core.calls import Call, Event, enclosing_attempt
 from agentserve.core.dispatch.failures import error_event
 from agentserve.core.problems import Problem
-from agentserve.storage.contract import Append, StoreError
+from agentserve.storage.contract import Append, Logged, StoreError
 from agentserve.tasks import lifecycle
 from agentserve.tasks.chunk_writer import ChunkWriter
 from agentserve.tasks.record import Change, Policy, Task
@@ -48,7 +48,7 @@ class Attempt:
     ) -> None:
         self.repository = repository
         self.policy = policy
-        self.task = task  # as last read or written
+        self.task = task  # as last read or written, but for chunks that were appended since
         self.call = call
         self.held = True
         self.after_crash = after_crash
@@ -70,12 +70,15 @@ class Attempt:
         self._writes = 0
         self._chunk_writer = chunk_writer
         self._chunks: list[bytes] = []  # they come before the edits
-        self._shared: Change | None = None  # taken by the chunk writer, and not yet known to be stored
-        self._lasting: bytes | None = None  # of `task`
+        self._shared: Append | None = None  # taken by the chunk writer, and not yet known to be stored
+        self._appended: Append | None = None  # the last that was stored since `task`
+        self._renewing: tuple[Task, float] | None = None  # `task` and `_lease_ends`, if `_shared` renews
+        self._template: bytes | None = None  # of `task`
         self._edits: list[Edit] = []
         self._pending_bytes = 0
         self._stored = asyncio.Event()  # of the edits that are pending now
         self._wake = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
         self._writing = False
         self._proposed: Task | None = None  # by its latest write
         self._erased = False
@@ -120,18 +123,16 @@ class Attempt:
 
     async def keep(self) -> None:
         """Write edits, renew the lease and notice others' changes, until the task is no longer held."""
-        loop = asyncio.get_running_loop()
         stored = self._stored
-        pause = _FIRST_LOOK_SECONDS
+        self._wake_in(_FIRST_LOOK_SECONDS)
         try:
             with self.repository.listening(self.task.id, self._notice):
                 while self.held:
-                    renewal = loop.call_later(pause, self._wake.set)
                     await self._wake.wait()
-                    renewal.cancel()
                     if self._shared is not None:
                         await self._chunk_writer.settled(self)
                     self._wake.clear()
+                    self._wake_in(None)
                     edits, stored = [*_logging(self._chunks), *self._edits], self._stored
                     self._chunks, self._edits, self._stored, self._pending_bytes = [], [], asyncio.Event(), 0
                     self._writing = True
@@ -151,8 +152,10 @@ class Attempt:
                     self.refreshed.set()
                     if self._chunks:
                         self._chunk_writer.add(self)
-                    pause = self._until_renewal()
+                    if self.held:
+                        self._wake_in(self._until_renewal())
         finally:
+            self._wake_in(None)
             if self.held and not self._concluded:
                 self._lose()
             self.held = False
@@ -175,30 +178,41 @@ class Attempt:
             if len(chunks) == 1:
                 self._chunk_writer.add(self)
 
-    def take_chunks(self) -> Append | None:
+    def take_chunks(self, now: float, now_json: bytes) -> Append | None:
         """For the chunk writer. None if they are left to `keep`."""
-        task = self.task
         if not self._chunks or self._writing or self._wake.is_set() or not self.held:
             return None
-        # A webhook is listed as soon as there is an event for it, and an append lists nothing.
+        task, last, indexes = self.task, self._appended, None
+        # A webhook is listed as soon as there is an event for it.
         changes_more = task.webhooks or task.finished or task.children != self._children
         if changes_more or not self.repository.may_append(task.id):
             self._wake.set()
             return None
-        change = self.repository.change(after := task.copy())
+        # A little before `keep` would, whose write of its own costs far more and holds the chunks up.
+        if monotonic() > self._lease_ends - self.policy.lease * 3 / 4:
+            self._renewing = (task := task.copy(), monotonic() + self.policy.lease)
+            task.lease = self._clock() + self.policy.lease
+            self._template, indexes = None, task.indexes()
+        revision, seq = (last.revision, last.items[-1].seq) if last else (task.revision, task.seq)
+        events = []
         for data in self._chunks:
-            lifecycle.log(change, "chunk", data)
-        after.revision, after.written = task.revision + 1, self._writes + 1
-        self._lasting = self._lasting or task.encode_lasting()
-        body = after.encode_after(self._lasting)
-        self._shared, self._chunks, self._pending_bytes = change, [], 0
-        return Append(task.id, task.revision, after.revision, body, change.events)
+            events.append(Logged(seq := seq + 1, "chunk", data, now))
+        self._template = self._template or task.template()
+        body = self._template % (now_json, revision + 1, seq, self._writes + 1)
+        self._shared = Append(task.id, revision, revision + 1, body, events, indexes)
+        self._chunks.clear()
+        self._pending_bytes = 0
+        return self._shared
 
     def settle_chunks(self, stored: bool) -> None:
-        if stored and (change := self._shared) is not None:
-            self.task = self._proposed = change.task
-            self._shared, self._writes = None, self._writes + 1
-            self.repository.announce(change.task, change.events)
+        renewal, self._renewing = self._renewing, None
+        if stored and (append := self._shared) is not None:
+            self._appended, self._shared = append, None
+            self._writes += 1
+            if renewal is not None:
+                self.task, self._lease_ends = renewal
+                self._wake_in(self._until_renewal())
+            self.repository.announce_chunks(self.task, append)
         else:
             self._wake.set()
 
@@ -311,6 +325,14 @@ class Attempt:
         if (written := self.repository.telling) is None or written.task is not self._proposed:
             self._wake.set()
 
+    def _wake_in(self, seconds: float | None) -> None:
+        """In place of any time that was set before."""
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = (
+            None if seconds is None else asyncio.get_running_loop().call_later(seconds, self._wake.set)
+        )
+
     def _hand_back(self, change: Change) -> None:
         if self.begun:
             lifecycle.enqueue(change)
@@ -350,14 +372,16 @@ class Attempt:
 
     async def _make_sure_of_shared(self) -> None:
         """An append that failed may have been made, so it is written again alone, and under the same number."""
-        if (change := self._shared) is not None:
+        if (append := self._shared) is not None:
             self._shared = None
-            await self._write(_logging([event.data for event in change.events]))
+            await self._write(_logging([event.data for event in append.items]))
             self.repository.changed(self.task.id)  # if it had been made, its watchers have not been told
 
     async def _write(self, edits: list[Edit]) -> None:
         self._writes += 1
         renewed = None
+        if self._appended is not None:
+            self.task, self._appended = self.task.after(self._appended), None
 
         def apply(change: Change) -> bool:
             nonlocal renewed
@@ -376,12 +400,10 @@ class Attempt:
                     edit(change)
             return True
 
-        task = await patiently(
-            lambda: self.repository.update(self.task.id, apply, self.task if edits else None)
-        )
+        task = await patiently(lambda: self.repository.update(self.task.id, apply, self.task))
         if renewed is not None:
             self._lease_ends = renewed + self.policy.lease
-        self.task, self._erased, self._lasting = task or self.task, task is None, None
+        self.task, self._erased, self._template = task or self.task, task is None, None
         self.held = task is not None and self._holds(task)
 
 

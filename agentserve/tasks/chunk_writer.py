@@ -7,20 +7,25 @@ import contextvars
 import logging
 from typing import Protocol
 
-from agentserve.core.system.background import TaskSet, cancel_and_wait
-from agentserve.storage.contract import Append, Store, StoreError
+import orjson
+
+from agentserve.core.system.background import cancel_and_wait, wake
+from agentserve.storage.contract import Append, StoreError
 from agentserve.tasks.record import KIND
+from agentserve.tasks.repository import TaskRepository
 
 log = logging.getLogger("agentserve")
 
-# The least time from the beginning of one write to that of the next. A chunk after a silence goes at once.
+# The usual time from the beginning of one write to that of the next. A chunk after a silence goes at once.
 _INTERVAL_SECONDS = 0.02
+# This many go without that wait, and no more go together: each watcher waits while the loop serves the rest.
+_MOST_SOURCES = 128
 
 
 class Source(Protocol):
     """An attempt."""
 
-    def take_chunks(self) -> Append | None: ...
+    def take_chunks(self, now: float, now_json: bytes) -> Append | None: ...
 
     def settle_chunks(self, stored: bool) -> None:
         """Follows each `Append`. If it is not known to be stored, the attempt makes a write of its own."""
@@ -29,50 +34,59 @@ class Source(Protocol):
 class ChunkWriter:
     """Makes one write at a time. It reports no failure, which each attempt will meet for itself."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, repository: TaskRepository) -> None:
+        self._repository = repository
         self._waiting: list[Source] = []
         self._taken: dict[Source, Append] = {}  # by the write that is under way
-        self._busy = False
-        self._timer: asyncio.TimerHandle | None = None
-        self._writing = TaskSet()
+        self._settled = asyncio.Event()
+        self._filled: asyncio.Future[None] | None = None
+        self._writing: asyncio.Task[None] | None = None
 
     def add(self, source: Source) -> None:
         self._waiting.append(source)
-        if not self._busy:
-            self._begin()
+        if self._writing is None:
+            self._writing = asyncio.create_task(self._write_all(), context=contextvars.Context())
+        elif len(self._waiting) == _MOST_SOURCES:
+            wake(self._filled)
 
     async def settled(self, source: Source) -> None:
         """Returns once `source` has been told how its append went."""
         if source in self._taken:
-            await asyncio.wait(self._writing)
+            await self._settled.wait()
 
     async def close(self) -> None:
-        await cancel_and_wait([*self._writing])
-        if self._timer is not None:
-            self._timer.cancel()
+        if self._writing is not None:
+            await cancel_and_wait([self._writing])
 
-    def _begin(self) -> None:
-        self._busy = bool(self._waiting)
-        if self._busy:
-            self._writing.spawn(self._write(), contextvars.Context())
+    async def _write_all(self) -> None:
+        loop = asyncio.get_running_loop()
+        while self._waiting:
+            began = loop.time()
+            await self._write()
+            if len(self._waiting) < _MOST_SOURCES:
+                self._filled = loop.create_future()
+                timer = loop.call_at(began + _INTERVAL_SECONDS, wake, self._filled)
+                await self._filled
+                timer.cancel()
+        self._writing = None
 
     async def _write(self) -> None:
-        loop = asyncio.get_running_loop()
-        began, waiting, self._waiting = loop.time(), self._waiting, []
+        sources, self._waiting = self._waiting[:_MOST_SOURCES], self._waiting[_MOST_SOURCES:]
         taken, outcomes = self._taken, None
+        now_json = orjson.dumps(now := self._repository.clock.now())
+        self._settled.clear()
         try:
-            for source in waiting:
-                if append := source.take_chunks():
+            for source in sources:
+                if append := source.take_chunks(now, now_json):
                     taken[source] = append
             if taken:
-                outcomes = await self._store.append(KIND, [*taken.values()])
+                outcomes = await self._repository.store.append(KIND, [*taken.values()])
         except StoreError:
             pass
         except Exception:
             log.exception("Storing the chunks of several tasks together failed.")
         finally:
             self._taken = {}
-            self._timer = loop.call_at(began + _INTERVAL_SECONDS, self._begin)
+            self._settled.set()
             for source, stored in zip(taken, outcomes or [False] * len(taken), strict=True):
                 source.settle_chunks(stored)

@@ -12,7 +12,7 @@ import orjson
 from pydantic import BaseModel, ConfigDict, Field
 
 from agentserve.core import meta
-from agentserve.core.calls import FINAL_EVENTS, Call, Emit, Event, Handler
+from agentserve.core.calls import Call, Emit, Event, Handler
 from agentserve.core.devices import TASK_ID
 from agentserve.core.dispatch.access import OwnData
 from agentserve.core.dispatch.dispatcher import Dispatcher
@@ -28,7 +28,7 @@ from agentserve.tasks.access import Ownership, Standing, TaskAccess, is_same_cal
 from agentserve.tasks.attempt import attempt_behind
 from agentserve.tasks.follower import following
 from agentserve.tasks.listing import Listing, Paging, TaskFilters
-from agentserve.tasks.record import Policy, Task, event_of, principal_snapshot
+from agentserve.tasks.record import Policy, Task, principal_snapshot
 from agentserve.tasks.repository import TaskRepository, refusing_outages, task_not_found
 from agentserve.tasks.routes import ROUTES
 
@@ -182,13 +182,7 @@ class TaskOperations:
         if seen == task.seq:
             await emit(Event("opened"))
         with following(self._repository, task) as follower:
-            while True:
-                await follower.latest()
-                async for logged in follower.log(seen):
-                    if logged.kind in FINAL_EVENTS:
-                        return event_of(logged)
-                    await emit(event_of(logged))
-                    seen = logged.seq
+            return await follower.relay(seen, emit)
 
     async def answer(self, call: Call, emit: Emit) -> Event:
         asked: _Answer = call.operands

@@ -12,13 +12,12 @@ from itertools import compress
 from operator import ne
 from typing import Any, Literal, TypeAlias
 
-import orjson
 from pydantic_core import from_json, to_json, to_jsonable_python
 
 from agentserve.core.calls import Event
 from agentserve.core.principals import ANONYMOUS, Principal, bearer_token
 from agentserve.core.problems import Problem
-from agentserve.storage.contract import Logged, Record, StoreError, Write
+from agentserve.storage.contract import Append, Logged, Record, StoreError, Write
 from agentserve.tasks.queues import LEAST_MEMORY, Account, Demand, Queue, digest, skill_key
 
 Status: TypeAlias = Literal["queued", "running", "input-required", "succeeded", "failed", "cancelled"]
@@ -242,14 +241,16 @@ class Task:
     def encode(self) -> bytes:
         return to_json(self._members())
 
-    def encode_lasting(self) -> bytes:
-        """The members that chunks leave as they are, for `encode_after`."""
-        return to_json({name: value for name, value in self._members().items() if name not in _MOVING})
+    def after(self, append: Append) -> Task:
+        """As it is stored, if only chunks have been logged since. `append` is the last of them."""
+        twin, last = self.copy(), append.items[-1]
+        twin.revision, twin.seq, twin.updated = append.revision, last.seq, last.at
+        return twin
 
-    def encode_after(self, lasting: bytes) -> bytes:
-        """As `encode`, and far quicker, if only chunks have been logged since `encode_lasting`."""
-        moving = orjson.dumps(self.updated), self.revision, self.seq, self.written
-        return b'%b,"updated":%b,"revision":%d,"seq":%d,"written":%d}' % (lasting[:-1], *moving)
+    def template(self) -> bytes:
+        """As `encode`, with places for what chunks change: `updated` as JSON, `revision`, `seq` and `written`."""
+        lasting = to_json({name: value for name, value in self._members().items() if name not in _MOVING})
+        return lasting[:-1].replace(b"%", b"%%") + b',"updated":%b,"revision":%d,"seq":%d,"written":%d}'
 
     def _members(self) -> dict[str, Any]:
         """Most of the fields are seldom used, and those that still have their defaults are left out."""

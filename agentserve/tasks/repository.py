@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 
 from agentserve.core.clock import Clock
 from agentserve.core.problems import Problem, unavailable
-from agentserve.storage.contract import ANY, Logged, Record, Store, StoreError, StoreFull, Write
+from agentserve.storage.contract import ANY, Append, Logged, Record, Store, StoreError, StoreFull, Write
 from agentserve.storage.next_due import NextDue
 from agentserve.tasks import lifecycle
 from agentserve.tasks.queues import GROUP, Queue, memory_for
@@ -32,6 +32,7 @@ _MIGRATED = "migrated"  # where a store lists the tasks that it has brought from
 Edit: TypeAlias = Callable[[Change], object]
 Writer: TypeAlias = Callable[[Change], Awaitable[bool]]
 Read: TypeAlias = Callable[[], Awaitable[Task]]
+Reader: TypeAlias = Callable[[Task, Append], None]
 
 
 class Written(NamedTuple):
@@ -53,6 +54,7 @@ class TaskRepository:
         self.changes = 0  # rises whenever any process may have written a task
         self.telling: Written | None = None  # what this process wrote, while its listeners are told
         self._listeners: dict[str, set[Callable[[], None]]] = {}
+        self._readers: dict[str, set[Reader]] = {}
         # One process's edits of a task go in order, or a chatty skill could starve a cancel.
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         store.watchers[KIND] = self.changed
@@ -146,6 +148,12 @@ class TaskRepository:
             self.telling = None
         for observer in self.observers:
             observer(task)
+
+    def announce_chunks(self, task: Task, append: Append) -> None:
+        """As `announce`, for `task.after(append)`. Chunks are news only to those who read the log."""
+        self.changes += 1
+        for reader in self._readers.get(append.id, ()):
+            reader(task, append)
 
     def may_append(self, task_id: str) -> bool:
         """Whether `Store.append` may be used for it, which neither waits its turn nor reports on the store."""
@@ -259,6 +267,9 @@ class TaskRepository:
 
     def listening(self, task_id: str, listener: Callable[[], None]) -> AbstractContextManager[None]:
         return listed(self._listeners, task_id, listener)
+
+    def reading(self, task_id: str, reader: Reader) -> AbstractContextManager[None]:
+        return listed(self._readers, task_id, reader)
 
     async def wait_until(
         self, task_id: str, reached: Callable[[Task], object], seconds: float, first: Read | None = None

@@ -32,7 +32,6 @@ class Host:
         self.causes: dict[str | None, BaseException] = {}  # of failed calls, by their problems' `instance`
         self.broker = TestBroker()
         self._running = asyncio.Event()
-        self._written = 0.0
 
     async def runtime(self) -> Runtime:
         """Waits out a restart."""
@@ -49,7 +48,6 @@ class Host:
 
         async def hold() -> None:
             async with self.server.lifespan():
-                self.server.runtime.tasks.repository.observers.append(self._note_write)
                 self.broker.attach(self.server.runtime)
                 self._running.set()
                 started.set()
@@ -108,8 +106,8 @@ class Host:
         return min([math.inf, *timeouts, *(moment - clock.now() for moment in moments)])
 
     async def _come_to_rest(self, runtime: Runtime) -> None:
-        self._written, calm = monotonic(), 0
-        while calm < 3 and monotonic() < self._written + _STUCK_SECONDS:
+        moved, changes, calm = monotonic(), runtime.tasks.repository.changes, 0
+        while calm < 3 and monotonic() < moved + _STUCK_SECONDS:
             await asyncio.sleep(_POLL_SECONDS)
             await runtime.tasks.timers.sweep()  # a child that has ended wakes its parent by way of this
             direct = any(call.task_id is None for call in runtime.dispatcher.skills_running())
@@ -120,12 +118,10 @@ class Host:
                 or await runtime.tasks.queue_depth()
             )
             # The first claim on Redis starts a process, which takes a while.
-            if runtime.tasks.scheduler.claiming and not runtime.tasks.repository.failing:
-                self._written = monotonic()
+            claiming = runtime.tasks.scheduler.claiming and not runtime.tasks.repository.failing
+            if claiming or changes != runtime.tasks.repository.changes:
+                moved, changes = monotonic(), runtime.tasks.repository.changes
             calm = 0 if busy else calm + 1
-
-    def _note_write(self, task: object) -> None:
-        self._written = monotonic()
 
     def _keep_cause(self, problem: Problem, cause: BaseException) -> None:
         if (callees := self.causes.get(getattr(cause, "instance", None))) and cause.__cause__ is None:

@@ -161,6 +161,29 @@ async def test_each_append_is_made_whole_or_refused_by_itself(open_store):
     await until(lambda: heard >= {*ids})
 
 
+@pytest.mark.parametrize("expires", [None, 4e9])
+async def test_an_append_may_list_its_record_anew(open_store, expires):
+    store, ids = await open_store(), ["kept", "moved", "stale", "unlisted"]
+    await store.write(*(Write(note(id, expires=expires, next=1, old=1), None) for id in ids))
+    appends = [
+        Append("kept", 1, 2, b"", items(1)),
+        Append("moved", 1, 2, b"", items(1), {"next": 5, "new": 2}),
+        Append("stale", 7, 8, b"", items(1), {"next": 5}),
+        Append("unlisted", 1, 2, b"", items(1), {}),
+    ]
+    assert await store.append("note", appends) == [True, True, False, True]
+    assert await store.get("note", "moved") == note("moved", 2, b"", expires, next=5, new=2)
+    assert [await store.due("note", index, 9, 9) for index in ("next", "old", "new")] == [
+        ["kept", "stale", "moved"],
+        ["kept", "stale"],
+        ["moved"],
+    ]
+    await store.tidy()
+    assert await store.due("note", "next", 9, 9, since=2) == ["moved"]
+    await store.write(Write(note("moved"), 2, delete=True))
+    assert (await store.count("note", "next"), await store.count("note", "new")) == (2, 0)
+
+
 async def test_of_rival_writers_one_wins(open_store):
     stores = [await open_store() for _ in range(3)] * 5
     won = await asyncio.gather(

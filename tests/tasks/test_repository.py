@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from agentserve.storage.contract import VALUE, Record, Write
+from agentserve.storage.contract import VALUE, Append, Record, Write
 from agentserve.tasks import lifecycle
 from agentserve.tasks.record import INDEXES, Change, Task, Webhook, new_task_id, owner_index
 from agentserve.tasks.repository import TaskRepository
@@ -105,11 +105,13 @@ async def test_keys_swap_and_expire(open_store):
 
 
 def test_a_task_that_has_only_logged_chunks_is_encoded_whole():
-    change = creation(owner="ann", labels={"seq": '"}é'}, progress={"done": 2**70}, lease=5.0, written=3)
-    task, lasting = change.task, change.task.encode_lasting()
+    change = creation(owner="ann", labels={"seq": '"}é%d'}, progress={"done": 2**70}, lease=5.0, written=3)
+    task, before = change.task, change.task.copy()
+    change.now = 12.5
     lifecycle.log(change, "chunk", b"1")
-    task.revision, task.written = 7, 4
-    assert Task.decode(body := task.encode_after(lasting)) == task
+    task.revision = 7
+    assert Task.decode(body := before.template() % (b"12.5", 7, task.seq, 3)) == task
+    assert before.after(Append(task.id, 6, 7, body, change.events)) == task
     assert len(body) == len(task.encode())  # no member comes twice
 
 

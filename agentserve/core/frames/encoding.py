@@ -62,6 +62,10 @@ def encode_event(call_id: CallId, event: Event) -> bytes:
 
 def encode_anonymous(event: Event) -> bytes:
     """A frame with no `id` and no newline, for a channel that carries a single call."""
+    if event.kind == "chunk":  # as in `encode_event`
+        if event.seq is None:
+            return b'{"event":"chunk","data":%b}' % event.data
+        return b'{"event":"chunk","seq":%d,"data":%b}' % (event.seq, event.data)
     frame: Frame = {"event": event.kind} if event.seq is None else {"event": event.kind, "seq": event.seq}
     if type(event) is EventWithMeta:
         frame["meta"] = event.meta

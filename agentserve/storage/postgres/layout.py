@@ -59,13 +59,15 @@ def columns_of(requests: Sequence[dict[bytes, Write]]) -> list[Sequence[Any]]:
 
 def append_columns_of(kind: str, appends: Sequence[Append]) -> list[Sequence[Any]]:
     """The arrays that the function `append` takes."""
-    records = [(key_of(kind, one.id), one.expected, one.revision, one.body) for one in appends]
+    records = [
+        (key_of(kind, one.id), one.expected, one.revision, one.body, one.indexes_json()) for one in appends
+    ]
     logs = [
         (place, item.seq, item.kind, item.at, item.data)
         for place, one in enumerate(appends, 1)
         for item in one.items
     ]
-    return [*_transposed(records, 4), *_transposed(logs, 5)]
+    return [*_transposed(records, 5), *_transposed(logs, 5)]
 
 
 def _transposed(rows: list[tuple[Any, ...]], width: int) -> list[Sequence[Any]]:

@@ -198,28 +198,31 @@ END $$;
 -- Returns the places in `keys` of the records that it wrote. It waits for no row, so it cannot deadlock.
 CREATE FUNCTION append(
     known integer, channel text, notices text[],
-    keys bytea[], expectations bigint[], revisions bigint[], bodies bytea[],
+    keys bytea[], expectations bigint[], revisions bigint[], bodies bytea[], relisted text[],
     -- For each item of a log
     places integer[], seqs bigint[], items text[], times float8[], data bytea[]
 ) RETURNS integer[] LANGUAGE plpgsql AS $$
 DECLARE
     moment float8 := clock();
     made integer[];
+    moved text[];  -- only so that `_relist` is called
 BEGIN
     PERFORM _begin_writing(known);
     WITH locked AS MATERIALIZED (
-        SELECT u.* FROM unnest(keys, expectations, revisions, bodies)
-            WITH ORDINALITY AS u (key, expected, revision, body, place),
-            LATERAL (SELECT FROM records r WHERE r.key = u.key AND r.revision = u.expected
+        SELECT u.*, free.before FROM unnest(keys, expectations, revisions, bodies, relisted)
+            WITH ORDINALITY AS u (key, expected, revision, body, after, place),
+            LATERAL (SELECT r.indexes AS before FROM records r WHERE r.key = u.key AND r.revision = u.expected
                 AND coalesce(r.expires > moment, true) FOR UPDATE SKIP LOCKED) free
     ), updated AS (
-        UPDATE records r SET revision = l.revision, body = l.body FROM locked l WHERE r.key = l.key
-            RETURNING l.key, l.place
+        UPDATE records r SET revision = l.revision, body = l.body, indexes = coalesce(l.after, l.before)
+            FROM locked l WHERE r.key = l.key RETURNING l.key, l.place, l.before, l.after
     ), logged AS (
         INSERT INTO logs SELECT updated.key, u.seq, u.item, u.at, u.data
             FROM unnest(places, seqs, items, times, data) AS u (place, seq, item, at, data) JOIN updated USING (place)
     )
-    SELECT ARRAY(SELECT place FROM updated) INTO made;
+    SELECT ARRAY(SELECT place FROM updated), ARRAY(
+        SELECT _relist(key, before::json, after::json)::text FROM updated WHERE after <> before
+    ) INTO made, moved;
     IF cardinality(notices) > 0 THEN
         PERFORM pg_notify(channel, unnest(notices));
         INSERT INTO changes VALUES (pg_current_xact_id(), moment, notices);

@@ -99,7 +99,7 @@ return 1
 
 # The arguments go on with what to publish, what the records' keys begin with, a JSON list, and the bodies and
 # items end to end: redis-py takes microseconds over each argument. For each record, the list has its id, the
-# revision expected, the new one, the body's length, and each item's field and length.
+# revision expected, the new one, its new indexes or '', the body's length, and each item's field and length.
 # Returns a digit for each record: 1 if it was written.
 APPEND = f"""{_WRITING}
 local bytes, at, outcomes = ARGV[5], 1, {{}}
@@ -108,11 +108,16 @@ local function take(length)
   return bytes:sub(at - length, at - 1)
 end
 for i, append in ipairs(cjson.decode(ARGV[4])) do
-  local key, fields = ARGV[3] .. append[1], {{'revision', append[3], 'record', take(append[4])}}
-  for j = 5, #append, 2 do fields[j], fields[j + 1] = append[j], take(append[j + 1]) end
+  local key, fields = ARGV[3] .. append[1], {{'revision', append[3], 'record', take(append[5])}}
+  for j = 6, #append, 2 do fields[j - 1], fields[j] = append[j], take(append[j + 1]) end
   outcomes[i] = redis.call('HGET', key, 'revision') == append[2] and '1' or '0'
   for j = 1, outcomes[i] == '1' and #fields or 0, 1000 do -- Lua unpacks only so many
     redis.call('HSET', key, unpack(fields, j, math.min(j + 999, #fields)))
+  end
+  if outcomes[i] == '1' and append[4] ~= '' then
+    local before, expires = unpack(redis.call('HMGET', key, 'indexes', 'expires'))
+    redis.call('HSET', key, 'indexes', append[4])
+    list(key, before, append[4], tonumber(expires) and math.ceil(math.min(expires, 1e12) * 1000))
   end
 end
 redis.call('PUBLISH', '{CHANGES}', ARGV[2])

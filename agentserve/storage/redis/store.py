@@ -354,14 +354,16 @@ def _record(kind: str, id: str, fields: list[Any]) -> Record | None:
 
 
 def _stored(item: Logged) -> bytes:
-    return b"%b %r %b" % (item.kind.encode(), item.at, item.data)
+    return b"%b %b %b" % (item.kind.encode(), orjson.dumps(item.at), item.data)
 
 
 def _packed(appends: Sequence[Append]) -> tuple[bytes, bytes]:
     """As `layout.APPEND` takes them."""
     header, parts = [], []
     for one in appends:
-        header.append(row := [one.id, str(one.expected), str(one.revision), len(one.body)])
+        header.append(
+            row := [one.id, str(one.expected), str(one.revision), one.indexes_json() or "", len(one.body)]
+        )
         parts.append(one.body)
         for item in one.items:
             parts.append(stored := _stored(item))

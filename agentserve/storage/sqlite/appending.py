@@ -17,8 +17,8 @@ _MOST_ROWS = 512
 
 _STALE = """SELECT column1 FROM (VALUES {}) WHERE column1 NOTNULL AND NOT EXISTS (SELECT 1 FROM records
     WHERE kind = ? AND id = column1 AND revision = column2 AND coalesce(expires > ?, true))"""
-_UPDATE = """UPDATE OR IGNORE records SET revision = column2, body = column3 FROM (VALUES {})
-    WHERE kind = ? AND id = column1"""
+_UPDATE = """UPDATE OR IGNORE records SET revision = column2, body = column3,
+    indexes = coalesce(column4, indexes) FROM (VALUES {}) WHERE kind = ? AND id = column1"""
 _LOG = """WITH items AS (VALUES {}) INSERT OR ROLLBACK INTO logs (kind, id, seq, item, data, at)
     SELECT ?, * FROM items WHERE column1 NOTNULL"""
 
@@ -29,7 +29,7 @@ def apply(db: sqlite3.Connection, kind: str, appends: Sequence[Append]) -> list[
         return [False] * len(appends)
     stale = {id for (id,) in _run(db, _STALE, [(one.id, one.expected) for one in appends], kind, time.time())}
     made = [one for one in appends if one.id not in stale]
-    _run(db, _UPDATE, [(one.id, one.revision, one.body) for one in made], kind)
+    _run(db, _UPDATE, [(one.id, one.revision, one.body, one.indexes_json()) for one in made], kind)
     _run(db, _LOG, [(one.id, *item) for one in made for item in one.items], kind)
     return [one.id not in stale for one in appends]
 

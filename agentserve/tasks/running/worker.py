@@ -60,7 +60,7 @@ class TaskWorker:
         self._dispatcher = dispatcher
         self._repository = repository
         self._policy = policy
-        self._chunk_writer = ChunkWriter(repository.store)
+        self._chunk_writer = ChunkWriter(repository)
         self._builds = builds
         self._submitted = submitted  # a task that starts at once need not be read back and checked again
         self._parked_early = 0.0

@@ -10,7 +10,7 @@ from agentserve import skill
 from agentserve.core.calls import Call
 from agentserve.core.values import jsontext
 from agentserve.storage.contract import ANY, Record, StoreError, StoreFull, Write
-from agentserve.tasks import lifecycle
+from agentserve.tasks import chunk_writer, lifecycle
 from agentserve.tasks.record import Webhook, event_of
 from tests.support.waiting import until
 
@@ -197,6 +197,72 @@ async def test_a_task_that_was_changed_meanwhile_holds_up_no_other(start, node):
         ["error"],
     ]
     assert (await tasks.load(ids["labelled"])).labels == {"a": "b"}
+
+
+async def test_a_late_reply_to_an_append_does_not_hide_a_later_write_from_a_slow_watcher(start):
+    speakers = await start("ann")
+    tasks, task, append = speakers.node.engine.repository, speakers.ids["ann"], speakers.append
+    watcher, overtaken = Watcher(speakers.node, task), asyncio.Event()
+    await until(lambda: watcher.seen == 2)
+    watcher.reading.clear()
+    await speakers.say("one")
+    await until(lambda: watcher.chunks)
+
+    async def reply_late(kind, appends):
+        outcomes = await append(kind, appends)
+        await tasks.update(task, lambda change: lifecycle.log(change, "progress", b"{}"))
+        overtaken.set()
+        return outcomes
+
+    speakers.append = reply_late
+    await speakers.say("two")
+    await overtaken.wait()
+    watcher.reading.set()
+    await until(lambda: watcher.seen == 5)
+    speakers.end()
+    assert ((await watcher.outcome).seq, watcher.chunks) == (6, ["one", "two"])
+
+
+@pytest.mark.parametrize("replies", [True, False])
+async def test_an_append_renews_a_lease_that_is_soon_due(start, replies):
+    speakers = await start("ann")
+    tasks, task, append = speakers.node.engine.repository, speakers.ids["ann"], speakers.append
+    attempt, watcher = speakers.node.engine.worker.attempts[task], Watcher(speakers.node, task)
+    await until(lambda: attempt.stored and attempt.refreshed.is_set() and watcher.seen == 2)
+    before = await tasks.load(task)
+
+    async def lose_reply(kind, appends):
+        speakers.append = append
+        await append(kind, appends)
+        raise StoreError("no reply")
+
+    speakers.append = append if replies else lose_reply
+    attempt._lease_ends -= 155  # over a quarter of it
+    await speakers.say("one")
+    await until(lambda: watcher.chunks)
+    renewed = await tasks.load(task)
+    assert (renewed.lease > before.lease, renewed.revision) == (True, before.revision + 1)
+    middle = (before.lease + renewed.lease) / 2
+    assert [await tasks.due("leased", moment, 9) for moment in (middle, renewed.lease + 1)] == [[], [task]]
+
+    await speakers.say("two")
+    await until(lambda: len(watcher.chunks) == 2)
+    later = await tasks.load(task)
+    assert later.lease == renewed.lease if replies else later.lease > renewed.lease
+    speakers.end()
+    await watcher.outcome
+    assert await speakers.log("ann") == ["one", "two", "result"]
+
+
+async def test_a_crowd_is_stored_in_several_appends(start, monkeypatch):
+    monkeypatch.setattr(chunk_writer, "_MOST_SOURCES", 2)
+    speakers = await start(*"abcde")
+    attempts = speakers.node.engine.worker.attempts.values()
+    await until(lambda: all(attempt.stored and attempt.refreshed.is_set() for attempt in attempts))
+    await speakers.say("one")
+    await until(lambda: all(attempt.stored for attempt in attempts))
+    assert [len(batch) for batch in speakers.batches] == [2, 2, 1]
+    assert [await speakers.log(name) for name in "abcde"] == [["one"]] * 5
 
 
 async def test_a_shutdown_stores_the_chunks_that_were_waiting(start, node):
