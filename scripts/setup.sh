@@ -12,7 +12,7 @@ environment() {
   local folder=$1 python stamp
   shift
   if [ ! -x "$folder/bin/pip" ]; then
-    for python in "${PYTHON:-python3}" python3.13 python3.12 python3.11 ""; do
+    for python in ${PYTHON:+"$PYTHON"} python3 python3.13 python3.12 python3.11 ""; do
       [ -n "$python" ] || { say "agentserve needs Python 3.11 or later. Install it, or set PYTHON."; exit 1; }
       "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break
     done
