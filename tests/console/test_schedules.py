@@ -89,7 +89,7 @@ async def test_an_operator_sees_everyones_and_the_declared_with_their_last_runs(
     await page.reload()
     await expect(page.get_by_text("1 of 2 schedules")).to_be_visible()
     await send(page, "mallory", "DELETE", f"/tasks/{task}")
-    await expect(hers).to_contain_text("its task is erased")
+    await expect(hers).to_contain_text("its task is deleted")
 
 
 async def test_the_local_user_is_told_how_to_have_one_and_then_sees_it(visit, sample):

@@ -193,7 +193,7 @@ async def test_it_answers_and_signals_and_keeps_what_is_typed_through_updates_an
     await expect(row(page, "Ship it?, approval, answered")).to_be_visible()
     await expect(page.get_by_label("Result")).to_have_text(re.compile(r'"Ada",\s*\[\s*500,\s*7\s*\],\s*true'))
     await expect(page.get_by_label("Chunks")).to_have_text("Reserved. Paid.")
-    await expect(page.locator(".tl-acts button")).to_have_text(["Erase"])
+    await expect(page.locator(".tl-acts button")).to_have_text(["Delete"])
     await expect(paid).to_be_hidden()
 
 
@@ -247,17 +247,17 @@ async def test_retry_cancel_and_erase_are_offered_to_those_who_may_and_a_refusal
     await button(page, "Cancel").click()
     await button(page, "Cancel the task").click()
     await expect(row(page, "Refund?, approval, cancelled")).to_be_visible()
-    await expect(page.locator(".tl-acts button")).to_have_text(["Erase"])
+    await expect(page.locator(".tl-acts button")).to_have_text(["Delete"])
 
     await page.locator(".tl-facts div", has_text="Retry of").get_by_role("link").click()
     await expect(page.locator(".tl-id")).to_have_text(first)
     await expect(page.get_by_text("Retried as")).to_be_visible()
-    await expect(page.locator(".tl-acts button")).to_have_text(["Erase"])
-    await button(page, "Erase").click()
-    await second_click(button(page, "Erase the task"))
+    await expect(page.locator(".tl-acts button")).to_have_text(["Delete"])
+    await button(page, "Delete").click()
+    await second_click(button(page, "Delete the task"))
     assert await page.get_by_role("dialog").is_visible()
-    await button(page, "Erase the task").click()
-    await expect(page.get_by_text("The task was erased")).to_be_visible()
+    await button(page, "Delete the task").click()
+    await expect(page.get_by_text("The task was deleted")).to_be_visible()
     await page.reload()
     await expect(page.get_by_text("There is no such task")).to_be_visible()
 

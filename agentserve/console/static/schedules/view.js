@@ -25,7 +25,7 @@ function lastRun({ task, last, skipped }) {
   return [
     run,
     " ",
-    last && (last.status ? badge(last.status) : el("span", { class: "soft" }, "(its task is erased)")),
+    last && (last.status ? badge(last.status) : el("span", { class: "soft" }, "(its task is deleted)")),
     el("small", {}, when(last?.time)),
     skipped && el("small", { class: "skipped" }, `Skipped ${when(skipped.due)}: ${clipped(skipped.detail)}`),
   ];

@@ -81,13 +81,13 @@ export function acts(id, changed, erased, leaving) {
   const retry = (from) => perform("task.retry", { from, ...keyed(retryKey) }, (task) => (location.hash = link("tasks", task.id)));
   const retryFrom = (step) => confirm(`Retry from “${step.name}”?`, "This step and all later ones run again in a new task, even those that succeeded.", "Retry from there", () => retry(step.id));
   const cancel = () => confirm("Cancel this task?", "Its skill is interrupted and its children are cancelled.", "Cancel the task", () => perform("task.cancel", {}, changed));
-  const erase = () => confirm("Erase this task?", "It is stopped, and its input, log and steps are gone for good.", "Erase the task", () => perform("task.delete", {}, erased));
+  const erase = () => confirm("Delete this task?", "It is stopped, and its input, log and steps are gone for good.", "Delete the task", () => perform("task.delete", {}, erased));
 
   const offers = (going, retriable) =>
     [
       retriable && el("button", { type: "button", class: "primary", click: () => retry() }, "Retry"),
       going && el("button", { type: "button", click: cancel }, "Cancel"),
-      el("button", { type: "button", class: "danger", click: erase }, "Erase"),
+      el("button", { type: "button", class: "danger", click: erase }, "Delete"),
     ].map((button) => button && singleClick(button));
   const buttons = slot(offers, "div", { class: "tl-acts" });
 

@@ -26,7 +26,7 @@ function absence(title, advice) {
 }
 
 function unavailable(problem) {
-  if (problem.status === 404) return absence("There is no such task", "It may have been erased or have expired, or it belongs to another caller. Check the id, and who you are signed in as.");
+  if (problem.status === 404) return absence("There is no such task", "It may have been deleted or have expired, or it belongs to another caller. Check the id, and who you are signed in as.");
   if (problem.status === 401) return absence("Sign in to see this task", problem.detail);
   return [el("h1", {}, "Task"), problemView(problem)];
 }
@@ -121,7 +121,7 @@ export async function view({ parts: [id], ...context }) {
     pause = due = 0;
   }
 
-  const erased = () => end(absence("The task was erased", "Its input, log and steps are gone."));
+  const erased = () => end(absence("The task was deleted", "Its input, log and steps are gone."));
 
   async function refresh() {
     const began = performance.now();
