@@ -1,10 +1,13 @@
 """The choice of event loop, and what a skill cannot do to it."""
 
 import asyncio
+import socket
+import ssl
 from urllib.parse import urlsplit
 
 import pytest
 
+from agentserve import Server
 from agentserve.testing import TestClient
 from tests.server import loops_app
 from tests.support import wires
@@ -99,3 +102,24 @@ def test_nor_that_of_a_blocking_test_client(loop, caplog):
         assert client.call("sample/escape", {"way": "awaited"}) == "SystemExit"
         assert client.call("sample/kind") == loop
     assert "A callback raised SystemExit('callback')" in caplog.text
+
+
+def test_a_server_stops_though_a_tls_connection_was_closed_before(tmp_path):
+    """The stop closes it again, which not every version of the standard loop takes well."""
+
+    async def main():
+        async with Server(loops_app.agent, **options) as server:
+            address, trust = urlsplit(server.addresses.http), ssl.create_default_context(cafile=server.ca)
+            return await asyncio.to_thread(ask_and_stay, address.port, trust)
+
+    def ask_and_stay(port, trust):
+        caller = trust.wrap_socket(socket.create_connection(("127.0.0.1", port)), server_hostname="localhost")
+        caller.sendall(b"GET /healthz HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n\r\n")
+        with caller.makefile("rb") as reply:
+            return caller, reply.read()  # it never acknowledges the close
+
+    options = {"port": 0, "no_grpc": True, "state_dir": tmp_path, "grace": 0}
+    with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+        caller, reply = runner.run(main())
+        caller.close()
+    assert reply.startswith(b"HTTP/1.1 200")

@@ -16,6 +16,7 @@ from agentserve.client.messages import Connector, problem_of
 from agentserve.client.resolution import Endpoint
 from agentserve.core.frames.encoding import FRAME_OVERHEAD, batched
 from agentserve.core.problems import too_large
+from agentserve.core.system.sockets import abort
 
 # A server refuses a message whole, so only frames that no limit would refuse share one.
 _SHARED_MESSAGE = 1024
@@ -86,4 +87,4 @@ class _WebSocketLink(LineLink):
             async with asyncio.timeout(0.5):
                 await self._socket.close()
         finally:
-            self._socket.transport.abort()
+            abort(self._socket.transport)

@@ -17,6 +17,7 @@ from redis.exceptions import RedisError
 
 from agentserve.core.problems import SetupError
 from agentserve.core.system import forks, open_files
+from agentserve.core.system.sockets import abort
 
 PATIENCE = 5
 _POLL_SECONDS = 0.002
@@ -155,7 +156,7 @@ def redial(pool: Any, address: Address | None, interrupt: bool) -> None:
         if busy:
             connection.mark_for_reconnect()
         if connection._writer is not None and (interrupt or not busy):
-            connection._writer.transport.abort()
+            abort(connection._writer.transport)
             if not busy:  # or it could be handed out before the loop has told it
                 connection._reader.feed_eof()
 

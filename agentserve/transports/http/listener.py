@@ -17,6 +17,7 @@ from uvicorn.server import ServerState
 from agentserve.core.calls import Call
 from agentserve.core.ports import Service
 from agentserve.core.system import open_files
+from agentserve.core.system.sockets import abort
 from agentserve.descriptors.addresses import Site
 from agentserve.security.hosts import authority
 from agentserve.transports.accepting import Acceptor
@@ -112,7 +113,7 @@ class HttpListener(Service):
                 while self._state.tasks or any(map(_unsent, self._state.connections)):
                     await asyncio.sleep(0.005)
         for connection in list(self._state.connections):
-            connection.transport.abort()
+            abort(connection.transport)
         owned = [*self._state.tasks, *filter(None, [self._sweeper])]
         for task in owned:
             task.cancel()
@@ -141,7 +142,7 @@ class HttpListener(Service):
                 elif meters.setdefault(connection, StallMeter(self._limits.stall_timeout)).stalled(
                     connection.transport
                 ):
-                    connection.transport.abort()
+                    abort(connection.transport)
                 if isinstance(connection, HttpProtocol):
                     connection.check_pace(self._keep_alive)
             await asyncio.sleep(min(1.0, self._limits.stall_timeout / 4))

@@ -21,6 +21,7 @@ from agentserve.core.memory import SMALL, Claim
 from agentserve.core.principals import Peer
 from agentserve.core.problems import Problem
 from agentserve.core.system.background import wake
+from agentserve.core.system.sockets import abort
 from agentserve.core.values import jsontext
 from agentserve.transports.http.message_limit import MessageLimit
 from agentserve.transports.http.requests import (
@@ -236,7 +237,7 @@ class HttpProtocol(HttpToolsProtocol):
 
     def _cut(self) -> None:
         """At once, since closing would wait for a reader that has stalled."""
-        self.transport.abort()
+        abort(self.transport)
         self.cycle.disconnected = True  # or uvicorn would log the unfinished response as our fault
 
     def _record(self, problem: Problem) -> None:
@@ -365,7 +366,7 @@ class WebSocketProtocol(WebSocketsSansIOProtocol):
             if self.link.claim_room is None:
                 return
             self._claim = self.link.claim_room()
-            self._claim.on_refusal = self.transport.abort
+            self._claim.on_refusal = lambda: abort(self.transport)
         self._claim.received = self._limit.pending
         if self._claim.received > self._claim.room:
             self.read_paused = True
