@@ -9,6 +9,7 @@ from agentserve.core.dispatch.access import AgentVisible, Owned, Owner, Public, 
 from agentserve.core.operations import Operation, Route
 from agentserve.core.principals import owner_of
 from agentserve.registry.agent import agents as registry_agents
+from tests.support import manual
 from tests.support.wires.http import http_client
 
 ANN, BOB = {"x-api-key": "ann"}, {"x-api-key": "bob"}
@@ -230,3 +231,15 @@ async def test_a_rule_is_required_and_the_table_freezes(serve):
     dispatcher = (await serve(sample())).runtime.dispatcher
     with pytest.raises(RuntimeError, match="before the server starts"):
         dispatcher.declare(Operation("late", repeat, access=AgentVisible()))
+
+
+async def test_the_architectures_example(extend, web):
+    async def writer(meta):
+        return Principal("ann", scopes=["notes:write"]) if "x-api-key" in meta else None
+
+    [code] = manual.examples("architecture.md", __file__)
+    extend(manual.defined(code).install)
+    client = await web(sample(), auth=writer)
+    for path in ("/-/notes", "/-/ops/note.add"):
+        assert (await client.post(path, json={"text": "a"})).status_code == 401
+        assert len((await client.post(path, json={"text": "a"}, headers=ANN)).json()["id"]) == 32

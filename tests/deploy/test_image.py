@@ -64,12 +64,27 @@ def test_our_image_and_a_new_projects_answer_and_stop_cleanly(buildah, debian, t
     (wheels := tmp_path / "wheels").mkdir()
     mount = f"--volume={wheels}:/wheels"
     make_base(buildah, debian, mount)
-    for name, context in {"ours": ROOT, "new": project}.items():
-        flags = ["--pull-never", "--network=host", mount, "--build-arg=BASE=localhost/base"]
-        buildah("build", *flags, "-t", name, context)
-    with serving(buildah, "ours", tmp_path, "--env=AGENTSERVE_NO_TLS=true") as url:
-        assert httpx2.post(f"{url}/app/hello", json={"name": "Ada"}, trust_env=False).json() == "Hello, Ada!"
+    build = ["build", "--pull-never", "--network=host", mount, "--build-arg=BASE=localhost/base"]
+    build_on_our_image(buildah, build, tmp_path / "on-top")
+    buildah(*build, "-t", "new", project)
     follow_the_tutorial(buildah, project)
+
+
+def build_on_our_image(buildah, build, folder):
+    """buildah takes the flags of the page's `docker build`, and the variables of its `docker run`."""
+    building, dockerfile, starting = manual.examples("containers.md", __file__)
+    buildah(*build, *building.split()[2:-1], ROOT)
+    folder.mkdir()
+    (folder / "Dockerfile").write_text(dockerfile)
+    (folder / "requirements.txt").write_text("redis\n")
+    (folder / "app.py").write_text(
+        "import redis\n" + (ROOT / "examples/hello.py").read_text().replace("Hello", "Hi")
+    )
+    buildah(*build, "-t", "on-top", folder)
+    flags = [f"--env={variable}" for variable in re.findall(r"-e (\S+)", starting)]
+    for name, greeting in {starting.split()[-1]: "Hello, Ada!", "on-top": "Hi, Ada!"}.items():
+        with serving(buildah, name, folder, *flags) as url:
+            assert httpx2.post(f"{url}/app/hello", json={"name": "Ada"}, trust_env=False).json() == greeting
 
 
 def follow_the_tutorial(buildah, project):

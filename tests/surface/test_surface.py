@@ -230,6 +230,8 @@ def test_the_manual_and_the_examples_use_only_public_names():
     )
     wrong = []
     for file in [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/**/*.py")]:
+        if file.name == "architecture.md":  # it is for those who work on the inside
+            continue
         text = file.read_text().replace(STUBS, "")
         for module, listed in re.findall(r"from (agentserve\S*) import (\([^)]*\)|[\w, ]+)", text):
             unknown = set(re.findall(r"(\w+)(?: as \w+)?", listed)) - set(PUBLIC.get(module, ()))

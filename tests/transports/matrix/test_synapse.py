@@ -14,8 +14,9 @@ from agentserve.security.auth.matrix_senders import MatrixSender
 from agentserve.tasks.operations import TaskOperations
 from agentserve.transports.matrix import events, homeserver, rooms
 from agentserve.transports.matrix.addresses import MatrixAccount
-from tests.support import files_app, refunds
+from tests.support import files_app, manual, refunds
 from tests.support.fixtures.synapse import user
+from tests.support.processes import ROOT
 from tests.support.waiting import until
 from tests.support.wires.http import http_client
 from tests.support.wires.matrix import BOT, Wire
@@ -373,3 +374,15 @@ async def test_the_client_signals_schedules_and_outlasts_its_watches(start, clie
     assert await result == ["one", "two", 5]
     made = await caller.create_schedule(f"{DIRECT}/digest", {"top": 2}, every=3600)
     assert [each async for each in caller.schedules(DIRECT)] == [made]
+
+
+async def test_the_manuals_examples(run, synapse):
+    ours = {"https://matrix.example.org": synapse.url, "example.org": "agents.test"}
+    ours |= {"#agents": "#calls", "@ada": "@alice", "examples/": f"{ROOT}/examples/", "\\\n": ""}
+    serving, calling = manual.examples("matrix.md", __file__)
+    for shown, here in ours.items():
+        serving, calling = serving.replace(shown, here), calling.replace(shown, here)
+    exporting, running = (line.replace("'", "").split() for line in serving.splitlines())
+    server = run(*running[2:], env={exporting[1].removesuffix("=..."): synapse.tokens["bot"]})
+    await asyncio.to_thread(server.ready)
+    assert await manual.defined(calling).greet(synapse.tokens["alice"]) == "Hello, Ada!"

@@ -15,6 +15,7 @@ from websockets.asyncio.server import serve as serve_websocket
 from agentserve import Agent, Client, Context, Problem, SetupError, skill
 from agentserve.transports import brokered
 from agentserve.transports.mqtt.listener import MqttListener
+from tests.support import manual
 from tests.support.mqtt_caller import Caller
 from tests.support.processes import ROOT
 from tests.support.waiting import until
@@ -250,3 +251,14 @@ async def test_bad_settings(serve, sample, monkeypatch, settings, message):
     monkeypatch.setattr(MqttListener, "start", lambda self: asyncio.sleep(0))  # so that nothing is dialled
     with pytest.raises(SetupError, match=message):
         await serve(sample, **settings)
+
+
+async def test_the_manuals_call_over_websocket(serve, make_mosquitto, pki):
+    _, url = strict_broker(make_mosquitto, pki, "wss")
+    hello = manual.defined((ROOT / "examples/hello.py").read_text()).hello
+    await serve(Agent("hello", skills=[hello]), mqtt=url, **identity(pki))
+    [shown] = manual.examples("mqtt.md", __file__)
+    shown = shown.replace("wss://host/mqtt", url).replace("host:443", url.split("/")[2])
+    command = [sys.executable, "-m", *shown.replace("ada.pem", "ann.pem").split(), "--ca", "ca.pem"]
+    done = await asyncio.to_thread(subprocess.run, command, cwd=pki, capture_output=True, text=True)
+    assert "Hello, Ada!" in done.stdout, done.stderr
