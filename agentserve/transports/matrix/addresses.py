@@ -11,7 +11,7 @@ from agentserve.core.problems import quoted
 from agentserve.security.auth.matrix_senders import user_id
 from agentserve.security.hosts import is_loopback
 
-_ROOM = re.compile(r"![!-~]{1,254}|#[^:\s]{1,200}:[A-Za-z0-9.:\[\]-]{1,200}")
+_ROOM = re.compile(r"![!-~]{1,254}|#[^:\s\ud800-\udfff]{1,200}:[A-Za-z0-9.:\[\]-]{1,200}")
 
 
 def room_name(text: str) -> str:
@@ -30,10 +30,11 @@ class MatrixAddress(NamedTuple):
     def parse(cls, url: str) -> MatrixAddress:
         """Raises ValueError."""
         parts = urlsplit(url)
-        if parts.scheme != "matrix":
+        name = unquote(parts.path[1:])
+        if parts.scheme != "matrix" or ":" in name:
             raise ValueError(f"a Matrix endpoint looks like matrix://example.org/name, not {quoted(url)}")
         rooms = parse_qs(parts.query, max_num_fields=256).get("room", ())
-        return cls(user_id(f"@{unquote(parts.path[1:])}:{parts.netloc}"), tuple(map(room_name, rooms)))
+        return cls(user_id(f"@{name}:{parts.netloc}"), tuple(map(room_name, rooms)))
 
     @property
     def url(self) -> str:

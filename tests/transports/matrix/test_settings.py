@@ -38,6 +38,7 @@ def settings():
         ({"matrix_token": "syt_secret\nmore"}, "one line"),
         ({"matrix_senders": "*"}, "@name:example.org"),
         ({"matrix_rooms": "lobby"}, "#alias"),
+        ({"matrix_rooms": "#\udccd:agents.test"}, "#alias"),
         ({"matrix": "matrix.example.org"}, "looks like https://"),
     ],
 )
@@ -73,6 +74,8 @@ async def test_a_homeserver_that_is_down_stops_no_other_transport(serve, sample,
 def test_an_address_survives_its_url():
     address = MatrixAddress("@a/b=c+d:[::1]:8448", ("!x&y:example.org", "!z"))
     assert MatrixAddress.parse(address.url) == address
+    with pytest.raises(ValueError, match="looks like matrix://"):
+        MatrixAddress.parse("matrix://example.org/bot:other.org")
 
 
 @given(st.lists(st.tuples(st.text(max_size=8), st.integers(0, 1200)), max_size=12))
