@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import hashlib
 import logging
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -27,6 +28,7 @@ log = logging.getLogger("agentserve")
 NO_RESULT = "The turn was stopped before this call had a result."  # providers demand one for each call
 
 _LONGEST_ARGUMENTS = 2000
+_LONGEST_ID = 256
 _CANCEL_CHECK_SECONDS = 0.1
 _IN_TOOL = contextvars.ContextVar("whether a tool is running", default=False)
 
@@ -68,6 +70,13 @@ def _key(call: ToolCall, turn: object) -> object:
 def denial(decision: Decision) -> str:
     """What the model is told."""
     return "The user did not approve this call." + (f" They said: {decision.note}" if decision.note else "")
+
+
+def fitted_call_id(native: str) -> str:
+    """A part's id for a provider's, which may be longer than a part allows: some put a signature in it."""
+    return (
+        native if len(native) <= _LONGEST_ID else hashlib.sha256(native.encode(errors="replace")).hexdigest()
+    )
 
 
 def results_by_call(parts: Sequence[Part]) -> defaultdict[str, deque[ToolResult]]:

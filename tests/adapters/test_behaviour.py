@@ -200,6 +200,23 @@ async def test_a_refused_tool_never_runs_and_the_model_is_told(desk, tools, mode
     assert (later.results, tools.log) == (told.results, [])
 
 
+async def test_a_call_may_have_a_longer_id_than_a_part(desk, tools, model_server, monkeypatch):
+    monkeypatch.setattr("tests.support.model_server.ID_SUFFIX", signature := "s" * 300)
+    task = await desk.begin("two refunds")
+    for _ in range(2):
+        question = await desk.parked(task)
+        await task.answer("B2" in question["text"], question["id"])
+    await task.result()
+    chunks = await chunks_of(task)
+    statuses = {each["call"]: each["status"] for each in of_type("tool-result", chunks)}
+    assert [statuses[each["id"]] for each in of_type("tool-call", chunks)] == ["denied", "succeeded"]
+    assert tools.log == ["refund B2"]
+    await desk.say("Thanks.")
+    during, later = (each.results for each in model_server.requests[-2:])
+    assert later == during
+    assert later[f"call_1_0_1{signature}"] == "refunded B2"
+
+
 async def test_of_two_calls_at_once_only_the_approved_one_runs(desk, tools):
     task = await desk.begin("two refunds")
     for _ in range(2):

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 MODEL = "scripted"  # a real name would bring a warning on the day that it is retired
+ID_SUFFIX = ""  # of each call's id
 USAGE = {
     "input_tokens": 100,
     "output_tokens": 20,
@@ -211,7 +212,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _reply(self, request, answer):
         stem = f"{len(request.said)}_{request.round}"
         calls = [
-            (f"call_{stem}_{n}", name, json.dumps(given)) for n, (name, given) in enumerate(answer.calls)
+            (f"call_{stem}_{n}{ID_SUFFIX}", name, json.dumps(given))
+            for n, (name, given) in enumerate(answer.calls)
         ]
         wire = (_Chat if request.api == "chat" else _Responses)(
             replace(answer, calls=calls), stem, request.body

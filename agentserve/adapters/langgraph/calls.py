@@ -162,7 +162,12 @@ class GraphCall:
     async def _answer(self, id: str, value: Any, schema: Any) -> Any:
         if isinstance(value, dict) and value.get("type") == "tool_approval" and _is_yes_or_no(schema):
             return await self._decide(
-                ToolCall(id=value["tool_call_id"], name=value["name"], arguments=value["args"]), None
+                ToolCall(
+                    id=shared.fitted_call_id(value["tool_call_id"]),
+                    name=value["name"],
+                    arguments=value["args"],
+                ),
+                None,
             )
         if isinstance(value, dict) and value.keys() >= {"action_requests", "review_configs"}:
             calls = self._calls_of(value["action_requests"], id)
@@ -185,7 +190,7 @@ class GraphCall:
                     call.arguments,
                 ):
                     self._asked.add(at)
-                    call.id = made[at]["id"] or call.id
+                    call.id = shared.fitted_call_id(made[at]["id"] or call.id)
                     break
             calls.append(call)
         return calls[::-1]

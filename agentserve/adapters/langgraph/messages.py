@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 from pydantic_core import to_jsonable_python
 
 from agentserve.adapters.langgraph.files import reference_to
-from agentserve.adapters.shared import NO_RESULT, arguments_of
+from agentserve.adapters.shared import NO_RESULT, arguments_of, fitted_call_id
 from agentserve.core.blobs import Blob
 from agentserve.core.messages import FilePart, Message, Part, Reasoning, Text, ToolCall, ToolResult
 from agentserve.core.values import jsontext
 from agentserve.core.values.attachments import File
+
+M = TypeVar("M", bound=BaseMessage)
 
 _NATIVE = "langchain"
 
@@ -22,10 +25,11 @@ _NATIVE = "langchain"
 def pieces_of(message: BaseMessage, part: str) -> Iterator[Text | Reasoning]:
     """The words of a message or of a chunk. `part` is the id of its text."""
     for block in message.content_blocks:
-        if block["type"] == "text" and block["text"]:
-            yield Text(id=part, text=block["text"])
-        elif block["type"] == "reasoning" and block.get("reasoning"):
-            yield Reasoning(id=f"{part}-reasoning", text=block["reasoning"])
+        match block:
+            case {"type": "text", "text": str(text)} if text:
+                yield Text(id=part, text=text)
+            case {"type": "reasoning", "reasoning": str(text)} if text:
+                yield Reasoning(id=f"{part}-reasoning", text=text)
 
 
 def parts_of(message: AIMessage, part: str, streamed: str | None) -> list[Part]:
@@ -35,7 +39,7 @@ def parts_of(message: AIMessage, part: str, streamed: str | None) -> list[Part]:
     parts: list[Part] = [piece for piece in pieces if isinstance(piece, Reasoning)]
     native = _dump(message, *(["content"] if message.content == (streamed or text) else []))
     calls = [
-        ToolCall(id=call["id"] or part, name=call["name"], arguments=call["args"])
+        ToolCall(id=fitted_call_id(call["id"] or part), name=call["name"], arguments=call["args"])
         for call in message.tool_calls
     ]
     if text or streamed or not calls:
@@ -47,7 +51,8 @@ def parts_of(message: AIMessage, part: str, streamed: str | None) -> list[Part]:
             data := block.get("base64"), str
         ):
             media_type = str(block.get("mime_type") or "application/octet-stream")
-            parts.append(FilePart(file=File(data=base64.b64decode(data), media_type=media_type)))
+            with contextlib.suppress(ValueError):  # the message's metadata still has it
+                parts.append(FilePart(file=File(data=base64.b64decode(data), media_type=media_type)))
     return [*parts, *calls]
 
 
@@ -56,7 +61,7 @@ def result_of(message: ToolMessage, denied: bool) -> ToolResult:
     status: Literal["succeeded", "failed"] = "failed" if message.status == "error" else "succeeded"
     native = _dump(message, "content", "artifact", "tool_call_id")
     return ToolResult(
-        call=message.tool_call_id,
+        call=fitted_call_id(message.tool_call_id),
         status="denied" if denied else status,
         value=message.content,
         metadata=native,
@@ -96,11 +101,11 @@ def _reply(reply: Message) -> Iterator[BaseMessage]:
                     break
         elif not isinstance(part, Text | ToolCall):
             continue
-        elif native := part.metadata.get(_NATIVE):
+        elif native := _restored(AIMessage, part, content=getattr(part, "text", "")):
             if growing is not None and not growing.tool_calls:  # streamed, but no node returned it
                 said.pop()
             growing = None
-            said.append((AIMessage(**{"content": getattr(part, "text", "")} | native), {}))
+            said.append((native, {}))
         elif isinstance(part, ToolCall) and said and not said[-1][1] and _has_call(said[-1][0], part.id):
             continue
         elif isinstance(part, ToolCall) or part.text:
@@ -115,17 +120,28 @@ def _reply(reply: Message) -> Iterator[BaseMessage]:
     for message, results in said:
         yield message
         for number, call in enumerate(message.tool_calls):
-            result = results.get(call["id"]) or ToolResult(call="", status="failed", value=NO_RESULT)
-            yield _tool_message(result, f"{message.id}-{number}", call["id"])
+            call_id = call["id"] or ""
+            result = results.get(fitted_call_id(call_id)) or ToolResult(
+                call="", status="failed", value=NO_RESULT
+            )
+            yield _tool_message(result, f"{message.id}-{number}", call_id)
+
+
+def _restored(kind: type[M], part: Part, **fields: Any) -> M | None:
+    """None if the part carries no message, or one that another version wrote or that was changed since."""
+    try:
+        return kind(**fields | native) if (native := part.metadata.get(_NATIVE)) else None
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return None
 
 
 def _has_call(message: AIMessage, call: str) -> bool:
-    return any(each["id"] == call for each in message.tool_calls)
+    return any(fitted_call_id(each["id"] or "") == call for each in message.tool_calls)
 
 
-def _tool_message(result: ToolResult, id: str, call: str | None) -> ToolMessage:
-    if native := result.metadata.get(_NATIVE):
-        return ToolMessage(result.value, tool_call_id=call, **native)
+def _tool_message(result: ToolResult, id: str, call: str) -> ToolMessage:
+    if native := _restored(ToolMessage, result, content=result.value, tool_call_id=call):
+        return native
     value = result.status if result.value is None and result.status != "succeeded" else result.value
     content = value if isinstance(value, str) else jsontext.dumps(value).decode()
     return ToolMessage(

@@ -36,7 +36,7 @@ from agentserve.adapters import shared
 from agentserve.adapters.langgraph.files import Block, Contents, ids_written_in
 from agentserve.adapters.langgraph.messages import parts_of, pieces_of, result_of
 from agentserve.adapters.langgraph.updates import Packer, as_message, messages_in, with_messages
-from agentserve.adapters.shared import emit, running_tool
+from agentserve.adapters.shared import emit, fitted_call_id, running_tool
 from agentserve.core.context import Context, SyncContext, current_context
 from agentserve.core.messages import FilePart, Part, Text, ToolCall
 from agentserve.core.problems import Problem
@@ -68,7 +68,8 @@ class Run:
     def note(self, message: BaseMessage) -> None:
         self.said.append(message)
         self.known.add(message.id)
-        self.decided.pop(getattr(message, "tool_call_id", ""), None)  # some models repeat their ids
+        # Some models repeat their ids.
+        self.decided.pop(fitted_call_id(getattr(message, "tool_call_id", "")), None)
 
     @property
     def denied(self) -> set[str]:
@@ -77,7 +78,9 @@ class Run:
     def turn_of(self, call: ToolCall) -> object:
         """This run, and how often it has used the call's id."""
         return self.key, sum(
-            made["id"] == call.id for each in self.said for made in getattr(each, "tool_calls", ())
+            fitted_call_id(made["id"] or "") == call.id
+            for each in self.said
+            for made in getattr(each, "tool_calls", ())
         )
 
     async def decide(self, ctx: Context | SyncContext, call: ToolCall, turn: object) -> Decision:
@@ -88,14 +91,15 @@ class Run:
 
     async def refusal_of(self, ctx: Context | SyncContext, made: Any) -> ToolMessage | None:
         """An answer holds also where a deploy has removed the middleware that asked for it."""
-        call = ToolCall(id=made.get("id") or "", name=made["name"], arguments=made.get("args", {}))
+        native = made.get("id") or ""
+        call = ToolCall(id=fitted_call_id(native), name=made["name"], arguments=made.get("args", {}))
         asked, decision = self.decided.get(call.id, (None, None))
         if asked != call:
             turn = self.turn_of(call)
             decision = await self.decide(ctx, call, turn) if shared.asked_before(call, turn) else None
         if decision is None or decision.approved:
             return None
-        return ToolMessage(shared.denial(decision), tool_call_id=call.id, name=call.name, status="error")
+        return ToolMessage(shared.denial(decision), tool_call_id=native, name=call.name, status="error")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -351,7 +355,7 @@ class _Listener(AsyncCallbackHandler):
 
     def parts_of(self, message: BaseMessage, denied: set[str]) -> list[Part]:
         if isinstance(message, ToolMessage):
-            return [result_of(message, message.tool_call_id in denied)]
+            return [result_of(message, fitted_call_id(message.tool_call_id) in denied)]
         assert isinstance(message, AIMessage)
         for part, (id, pieces) in self.streamed.items():
             if id == message.id or "".join(pieces) == message.text != "":

@@ -14,7 +14,7 @@ from typing import Any
 from pydantic_core import from_json, to_json, to_jsonable_python
 
 from agentserve.adapters.files import inline_file, returned_files
-from agentserve.adapters.shared import NO_RESULT, results_by_call
+from agentserve.adapters.shared import NO_RESULT, fitted_call_id, results_by_call
 from agentserve.core.messages import FilePart, Message, Part, Reasoning, Text, ToolCall, ToolResult
 from agentserve.core.values.attachments import File
 
@@ -23,6 +23,11 @@ Item = dict[str, Any]
 # A digest follows it, since the text of two responses may join into one part.
 _RESPONSE = "openai_agents.response."
 _OUTPUT = "openai_agents.output"
+_NEEDED = {
+    "function_call": "call_id",
+    "mcp_approval_request": "id",
+    "mcp_approval_response": "approval_request_id",
+}
 _SOUNDS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 
 
@@ -54,7 +59,9 @@ class Chunks:
         )
         parts: list[Part] = [
             call_of(item),
-            ToolResult(call=item["id"], status="failed" if failed else "succeeded", value=value),
+            ToolResult(
+                call=fitted_call_id(item["id"]), status="failed" if failed else "succeeded", value=value
+            ),
         ]
         if item["type"] == "image_generation_call" and item.get("result"):
             parts += _files_in(f"data:image/{item.get('output_format') or 'png'};base64,{item['result']}")
@@ -92,7 +99,7 @@ def call_of(item: Item) -> ToolCall:
             from_json(arguments or "{}", allow_inf_nan=False) if isinstance(arguments, str) else arguments
         )
     name = item.get("name") or item["type"].removesuffix("_call")
-    return ToolCall(id=item.get("call_id") or item["id"], name=name, arguments=arguments)
+    return ToolCall(id=fitted_call_id(item.get("call_id") or item["id"]), name=name, arguments=arguments)
 
 
 def answered_by(item: Any) -> str | None:
@@ -119,7 +126,7 @@ def result_parts(item: Item, status: Any, value: Any) -> list[Part]:
         files += returned_files(value)
     status = status or ("failed" if item.get("status") == "failed" else "succeeded")
     metadata = {} if isinstance(value, str) and item == output_item(call_id, value) else {_OUTPUT: item}
-    return [ToolResult(call=call_id, status=status, value=value, metadata=metadata), *files]
+    return [ToolResult(call=fitted_call_id(call_id), status=status, value=value, metadata=metadata), *files]
 
 
 def items_of(history: Sequence[Message]) -> list[Any]:
@@ -137,7 +144,9 @@ def items_of(history: Sequence[Message]) -> list[Any]:
 
 def _reply_items(parts: Sequence[Part]) -> Iterator[list[Item]]:
     """Each response's items. Those of parts that came from elsewhere, or from a stopped response, are made up."""
-    answered = {part.call for part in parts if isinstance(part, ToolResult) and _OUTPUT in part.metadata}
+    answered = {
+        part.call for part in parts if isinstance(part, ToolResult) and _is_item(part.metadata.get(_OUTPUT))
+    }
     made: list[list[Item]] = [[]]
     for part in parts:
         if isinstance(part, ToolResult):
@@ -148,11 +157,7 @@ def _reply_items(parts: Sequence[Part]) -> Iterator[list[Item]]:
             call = {"call_id": part.id, "name": part.name, "arguments": to_json(part.arguments).decode()}
             made[-1].append({"type": "function_call", **call})
         if responses := [items for key, items in part.metadata.items() if key.startswith(_RESPONSE)]:
-            # Only a function call's missing result can be made up.
-            special = {
-                _awaited(item) for items in responses for item in items if item["type"] != "function_call"
-            }
-            yield from responses if special - {None} <= answered else made
+            yield from responses if all(_is_usable(items, answered) for items in responses) else made
             made = [[]]
     yield from made
 
@@ -168,18 +173,39 @@ def _with_results(responses: Iterator[list[Item]], parts: Sequence[Part]) -> Ite
         for item in items:
             if (call_id := _awaited(item)) is None:
                 continue
-            result = results[call_id].popleft() if results[call_id] else None
+            waiting = results[fitted_call_id(call_id)]
+            result = waiting.popleft() if waiting else None
             if call_id in given:
                 continue
             if result is None:
                 yield output_item(call_id, NO_RESULT)
-            elif (own := result.metadata.get(_OUTPUT)) and (
-                item.get("id") or own["type"] == "function_call_output"
+            elif (
+                _is_item(own := result.metadata.get(_OUTPUT, {}))
+                and answered_by(own) == call_id
+                and (item.get("id") or own["type"] == "function_call_output")
             ):
                 yield own
             else:
                 value = result.status if result.value is None else result.value
                 yield output_item(call_id, value if isinstance(value, str) else to_json(value).decode())
+
+
+def _is_usable(kept: Any, answered: set[str]) -> bool:
+    """Only a function call's missing result can be made up."""
+    if not isinstance(kept, list) or not all(map(_is_item, kept)):
+        return False
+    special = (_awaited(item) for item in kept if item["type"] != "function_call")
+    return all(fitted_call_id(call_id) in answered for call_id in special if call_id is not None)
+
+
+def _is_item(kept: Any) -> bool:
+    """Not if it was changed, since it was stored, in a member that is read here."""
+    if not isinstance(kept, dict) or not isinstance(kind := kept.get("type"), str):
+        return False
+    needed = _NEEDED.get(kind, "type")
+    return isinstance(kept.get(needed), str) and all(
+        isinstance(kept.get(name), str | None) for name in ("id", "call_id")
+    )
 
 
 def _awaited(item: Item) -> str | None:

@@ -83,5 +83,5 @@ class Run:
             await self.finish(latest[call_id])
 
     async def hand_off(self, tool_name: str, output: str) -> None:
-        if call := next((call for call in self.calls.values() if call.name == tool_name), None):
-            await self.finish(messages.output_item(call.id, output))
+        if call_id := next((call_id for call_id, call in self.calls.items() if call.name == tool_name), None):
+            await self.finish(messages.output_item(call_id, output))

@@ -17,7 +17,7 @@ from pydantic_core import to_json
 
 from agentserve.adapters.openai_agents import internals, messages
 from agentserve.adapters.openai_agents.run import Run
-from agentserve.adapters.shared import running_tool
+from agentserve.adapters.shared import fitted_call_id, running_tool
 from agentserve.core.problems import Problem
 
 
@@ -91,7 +91,7 @@ def _function_tool(tool: FunctionTool, run: Run) -> FunctionTool:
 
     async def invoke(context: ToolContext[Any], arguments: str) -> Any:
         call_id = context.tool_call_id
-        run.statuses[call_id] = "failed"  # as it stays after a timeout too
+        run.statuses[fitted_call_id(call_id)] = "failed"  # as it stays after a timeout too
         try:
             value = await _step(run, tool.name, [call_id, arguments], lambda: call(context, arguments))
         except ToolFailed as failure:
@@ -99,12 +99,13 @@ def _function_tool(tool: FunctionTool, run: Run) -> FunctionTool:
             if (message := await internals.error_message(tool, context, error)) is None:
                 raise _passing(error) from error.__cause__
             return message
-        run.statuses[call_id] = "succeeded"
+        run.statuses[fitted_call_id(call_id)] = "succeeded"
         return value
 
     async def approve(data: Any) -> ToolGuardrailFunctionOutput:
         context = data.context
-        run.statuses[context.tool_call_id] = "denied"  # unless the tool's own guardrails let it run too
+        # Unless the tool's own guardrails let it run too.
+        run.statuses[fitted_call_id(context.tool_call_id)] = "denied"
         if run.asked_before(context.tool_call_id) or (
             guarded and await internals.needs_approval(tool, context)
         ):

@@ -11,7 +11,7 @@ from pydantic_ai import RunContext
 from pydantic_ai import messages as native
 
 from agentserve.adapters.files import inline_file, returned_files
-from agentserve.adapters.shared import NO_RESULT, arguments_of, emit, results_by_call, step
+from agentserve.adapters.shared import NO_RESULT, arguments_of, emit, fitted_call_id, results_by_call, step
 from agentserve.core.messages import FilePart, Message, Reasoning, Text, ToolCall, ToolResult
 from agentserve.core.values.attachments import File
 from agentserve.core.workflow.steps import Step
@@ -69,7 +69,9 @@ def transcript_of(turn: Sequence[native.ModelMessage], shown: Sequence[ToolResul
         parts = [part for part in message["parts"] if part["part_kind"] in _REQUEST_PARTS]
         for part in parts:
             part |= {"timestamp": None, "metadata": None}
-            same = results[part.get("tool_call_id")] if part["part_kind"] == "tool-return" else None
+            same = (
+                results[fitted_call_id(part["tool_call_id"])] if part["part_kind"] == "tool-return" else None
+            )
             if same and same[0].value == part["content"]:
                 same.popleft()
                 del part["content"]
@@ -83,7 +85,7 @@ def call_of(part: native.BaseToolCallPart) -> ToolCall:
         arguments: Any = part.args_as_dict()
     except ValueError:  # the model is about to be told so
         arguments = part.args
-    return ToolCall(id=part.tool_call_id, name=part.tool_name, arguments=arguments)
+    return ToolCall(id=fitted_call_id(part.tool_call_id), name=part.tool_name, arguments=arguments)
 
 
 def file_of(content: native.BinaryContent) -> File:
@@ -146,7 +148,9 @@ class Speaker:
 def _result_of(part: native.BaseToolReturnPart) -> ToolResult:
     plain = native.ModelRequest([native.ToolReturnPart(part.tool_name, part.content, part.tool_call_id)])
     value = native.ModelMessagesTypeAdapter.dump_python([plain], mode="json")[0]["parts"][0]["content"]
-    return ToolResult(call=part.tool_call_id, status=_STATUSES.get(part.outcome, "failed"), value=value)
+    return ToolResult(
+        call=fitted_call_id(part.tool_call_id), status=_STATUSES.get(part.outcome, "failed"), value=value
+    )
 
 
 def _restored(reply: Message) -> list[native.ModelMessage]:
@@ -157,13 +161,18 @@ def _restored(reply: Message) -> list[native.ModelMessage]:
     def whole(part: dict[str, Any]) -> dict[str, Any]:
         if part["part_kind"] != "tool-return" or "content" in part:
             return part
-        return part | {"content": results[part["tool_call_id"]].popleft().value}
+        return part | {"content": results[fitted_call_id(part["tool_call_id"])].popleft().value}
 
     try:
         return native.ModelMessagesTypeAdapter.validate_python(
             [message | {"parts": [*map(whole, message["parts"])]} for message in kept]
         )
-    except (ValueError, LookupError):  # written by another version, or changed since
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+    ):  # written by another version, or changed since
         return []
 
 
