@@ -140,6 +140,8 @@ def _version(resolution: Resolution) -> str | None:
 
 
 def _newest(versions: list[Any], constraint: str) -> str | None:
-    readable = [version for version in versions if version and nodesemver.parse(version, loose=False)]
+    # npm's own bound. The library raises on a number of thousands of digits.
+    short = (version for version in versions if version and len(version) <= 256)
+    readable = [version for version in short if nodesemver.parse(version, loose=False)]
     found: str | None = nodesemver.max_satisfying(readable, constraint)
     return found

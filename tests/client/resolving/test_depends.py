@@ -60,7 +60,8 @@ async def test_the_walk_stops_at_depth_16(internet):
     ],
 )
 async def test_version_ranges(internet, constraint, version, fault):
-    need = {"uri": agent(internet, "b", version="2.3.0", supportedVersions={"x": "/", "1.4.2": "/b/v1/"})}
+    supported = {"x": "/", "9" * 5000 + ".0.0": "/", "1.4.2": "/b/v1/"}
+    need = {"uri": agent(internet, "b", version="2.3.0", supportedVersions=supported)}
     internet.put("example.com/b/v1/agent.json", descriptor("b", "1.4.2"))
     uri = agent(internet, "a", need | {"versionConstraint": constraint})
     (found,) = (await walk(internet.resolver(), uri)).needs
