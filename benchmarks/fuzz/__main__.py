@@ -44,7 +44,8 @@ def main() -> None:
     with atheris.instrument_imports(include=["agentserve", "cronsim", "python_multipart"]):
         import cronsim  # noqa: F401
 
-        from benchmarks.fuzz import readers, requests  # noqa: F401 (they fill TARGETS)
+        import agentserve.bridges.matrix  # noqa: F401
+        from benchmarks.fuzz import frameworks, ids, matrix, readers, requests  # noqa: F401 (they fill TARGETS)
 
         for package in (importlib.import_module(f"agentserve.{name}") for name in _LATE):
             for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):

@@ -50,6 +50,11 @@ async def form(
     return text
 
 
+@agent.skill(content_types={"accepts": ["application/ld+json"]})
+async def linked(files: list[File] | None = None, pair: tuple[File, dict[str, int]] | None = None) -> None:
+    pass
+
+
 @agent.skill
 async def talk(message: Message, past: Conversation, temperature: float = 0) -> AsyncIterator[Any]:
     for part in [*(part for earlier in past.messages[-2:] for part in earlier.parts), *message.parts]:

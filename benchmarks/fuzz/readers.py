@@ -13,6 +13,8 @@ from http import HTTPStatus
 from typing import Any
 from uuid import UUID
 
+from joserfc import jws
+from joserfc.jwk import ECKey
 from paho.mqtt.client import MQTTMessage, topic_matches_sub
 
 from agentserve import AgentUri, Message, Problem
@@ -21,7 +23,10 @@ from agentserve.client.foreign import mcp_values
 from agentserve.client.foreign.a2a_tasks import RemoteTask
 from agentserve.client.foreign.web import Exchange
 from agentserve.client.messages import ClientRequest, Update
+from agentserve.client.resolving.depends import _newest
 from agentserve.client.resolving.documents import Translated, read_descriptor, skill_entry
+from agentserve.client.resolving.signatures import verify_exchange
+from agentserve.client.resolving.versions import is_older, newest_since
 from agentserve.core.definition.schedules import Timing
 from agentserve.core.topics import TopicPattern
 from agentserve.core.values import jsontext
@@ -30,10 +35,12 @@ from agentserve.descriptors.compatibility.changes import breaking_changes, stand
 from agentserve.descriptors.compatibility.schemas import mismatches
 from agentserve.descriptors.reading import validation
 from agentserve.descriptors.reading.profiles import read_profile
+from agentserve.descriptors.reading.version_ranges import is_range
 from agentserve.registry.broker.entries import BrokerEntries
 from agentserve.registry.catalogue.cards import record_of
 from agentserve.registry.catalogue.filters import facets_of
 from agentserve.registry.catalogue.records import read_record
+from agentserve.security.signing.errors import SignatureError
 from agentserve.tasks.workflow.recording import exceptions, snapshots
 from agentserve.transports.http.message_limit import MessageLimit
 from benchmarks.fuzz.app import LIMIT, run, server
@@ -306,3 +313,41 @@ def retained(data: bytes) -> None:
                 entries.notice(message)
     for content in entries.contents():
         jsontext.dumps(content)
+
+
+@target(["1.2", "1.2.3+a", "1.10.0", "2.0.0-rc.1"], ["^1.2.x || >=2.0.0-a <3", "1.2.3", "2.1.0-b"])
+def versions(data: bytes) -> None:
+    """Another agent's versions, and its dependencies' ranges."""
+    match parsed(data):
+        case [str(asked), *others] if all(isinstance(other, str) for other in others):
+            if is_range(asked):
+                _newest(others, asked)
+            newest = newest_since(asked, others)
+            assert newest is None or (newest in others and not is_older(newest, asked))
+
+
+_KEY = ECKey.generate_key(parameters={"kid": "k"})
+_ISSUED = {"a": 1, "security": {"issuer": "example.com", "jwks_uri": "https://example.com/keys"}}
+_SIGNATURE = jws.detach_content(
+    jws.serialize_compact({"alg": "ES256", "kid": "k"}, json.dumps(_ISSUED, separators=(",", ":")), _KEY)
+)
+
+
+@target(
+    [
+        _ISSUED | {"security": _ISSUED["security"] | {"signature": _SIGNATURE}},
+        {"keys": [_KEY.as_dict(private=False)]},
+    ]
+)
+def signatures(data: bytes) -> None:
+    """A signed AX document and its issuer's keys. Only what was signed passes."""
+
+    async def fetch(url: str, fresh: bool) -> Any:
+        return keys
+
+    with contextlib.suppress(Problem, SignatureError):
+        match jsontext.loads(data):
+            case [dict(document), keys]:
+                run(verify_exchange(document, "https://a.example.com/ax.json", fetch, required=True))
+                del document["security"]["signature"]
+                assert document == _ISSUED

@@ -197,6 +197,13 @@ def queries(data: bytes) -> None:
     request("GET", "/a/find", data)
 
 
+@target(
+    {"@context": {"a": "b"}, "files": [{"@type": "a", "data": "YQ=="}], "pair": [{"data": ""}, {"@id": 1}]}
+)
+def linked_data(data: bytes) -> None:
+    request("POST", "/a/linked", b"", [(b"content-type", b"application/ld+json")], data)
+
+
 def _headers_in(data: bytes) -> list[tuple[bytes, bytes]]:
     """Without the characters that an HTTP server refuses before we see them."""
     pairs = (line.partition(b": ") for line in data.translate(None, b"\r\0").split(b"\n"))
