@@ -8,7 +8,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, ToolMessage
 from openai.types.responses import ResponseOutputItem
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 from pydantic_ai import messages as native
 
 from agentserve import Blob, Message, Problem
@@ -34,6 +34,11 @@ def _history(data: bytes) -> list[Message]:
     return (
         [] if any(isinstance(part, FilePart) and isinstance(part.file, Blob) for part in parts) else history
     )
+
+
+def _strict(data: bytes) -> str:
+    """Raises for NaN, which no provider's JSON has."""
+    return json.dumps(jsontext.loads(data), allow_nan=False)
 
 
 def _stored(*chunks: str | Part) -> Message:
@@ -101,7 +106,7 @@ def langgraph_history(data: bytes) -> None:
 def langgraph_output(data: bytes) -> None:
     """A message that LangChain accepts can be sent, stored and given back."""
     try:
-        message = AIMessage(**json.loads(json.dumps(jsontext.loads(data), allow_nan=False)))
+        message = AIMessage(**json.loads(_strict(data)))
         message.content_blocks  # noqa: B018
     except Exception:
         return
@@ -148,8 +153,8 @@ def openai_agents_history(data: bytes) -> None:
 def openai_agents_output(data: bytes) -> None:
     """A response that has the API's form can be sent, stored and given back."""
     try:
-        items = _OUTPUTS.validate_json(data, strict=True)
-    except ValidationError:
+        items = _OUTPUTS.validate_json(_strict(data), strict=True)
+    except (ValueError, Problem):
         return
     _give_to_agents(
         [_stored(*agents.Chunks(True).rest([one.model_dump(exclude_unset=True) for one in items]))]
