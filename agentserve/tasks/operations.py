@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
 import re
@@ -182,7 +183,8 @@ class TaskOperations:
         if seen == task.seq:
             await emit(Event("opened"))
         with following(self._repository, task) as follower:
-            return await follower.relay(seen, emit)
+            # By itself, or each chunk would resume all the coroutines that led here.
+            return await asyncio.create_task(follower.relay(seen, emit))
 
     async def answer(self, call: Call, emit: Emit) -> Event:
         asked: _Answer = call.operands
