@@ -4,6 +4,8 @@ import socket
 import pytest
 from playwright.async_api import async_playwright, expect
 
+BROWSER = "chromium-headless-shell"  # as Playwright itself would choose
+
 expect.set_options(timeout=30_000)
 
 
@@ -32,7 +34,7 @@ async def browse(stack):
         nonlocal browser
         if browser is None:
             playwright = await stack.enter_async_context(async_playwright())
-            browser = await playwright.chromium.launch(executable_path=shutil.which("chromium") or "chromium")
+            browser = await playwright.chromium.launch(executable_path=shutil.which(BROWSER) or BROWSER)
             stack.push_async_callback(browser.close)
         page = await browser.new_page(ignore_https_errors=True)
         stack.push_async_callback(page.close)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 
+import anyio
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
@@ -19,9 +20,21 @@ async def official(server, revision, path="/mcp", headers=None, **options):
     async with http_client(server) as http:
         http.headers.update(headers or {})
         transport = streamable_http_client(server.addresses.http + path, http_client=http)
+        async with connected(transport, revision, **options) as client:
+            yield client
+
+
+@contextlib.asynccontextmanager
+async def connected(transport, revision, **options):
+    finished = False
+    try:
         async with Client(transport, mode=MODES[revision], **options) as client:
             assert client.protocol_version == revision
             yield client
+            finished = True
+    except* anyio.BrokenResourceError:  # the SDK raises it if a cancelled call is answered as it closes
+        if not finished:
+            raise
 
 
 def request(method, params=None, request_id=1):

@@ -7,7 +7,6 @@ import json
 
 import httpx2
 import pytest
-from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
 from agentserve import Agent, Context
@@ -19,7 +18,7 @@ from tests.bridges.mcp.app import make_agent
 from tests.bridges.mcp.test_content import QUICK, Updates, read, removed_in_new, subscribed
 from tests.bridges.mcp.test_official_client import User, value
 from tests.bridges.mcp.test_waiting import answering
-from tests.support.mcp_clients import MODES, NEW, OLD, begin_session, official, request, send
+from tests.support.mcp_clients import NEW, OLD, begin_session, connected, official, request, send
 from tests.support.waiting import until
 from tests.support.wires.http import http_client
 
@@ -38,8 +37,7 @@ class Alternating(httpx2.AsyncHTTPTransport):
 async def balanced(servers, revision, path, **options):
     async with httpx2.AsyncClient(transport=Alternating(servers), timeout=None) as http:
         transport = streamable_http_client(servers[0].addresses.http + path, http_client=http)
-        async with Client(transport, mode=MODES[revision], **options) as client:
-            assert client.protocol_version == revision
+        async with connected(transport, revision, **options) as client:
             yield client
 
 
