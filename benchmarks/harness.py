@@ -18,6 +18,7 @@ import psutil
 
 ROOT = Path(__file__).parents[1]
 _WARM_UP_SECONDS = 0.5
+_given_ports: set[int] = set()
 
 # Makes one or more calls, checks every reply, and returns how many it made.
 Driver = Callable[[], Awaitable[int]]
@@ -68,6 +69,7 @@ class Row:
     at_most: float | None = None
     at_least: float | None = None
     figures: Figures | None = None
+    is_cost: bool = True  # and so may be charted
 
     @property
     def ratio(self) -> float:
@@ -182,8 +184,12 @@ class _Tally:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    """Never the same twice, since the system may offer again one that its taker has yet to bind."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            if (port := probe.getsockname()[1]) not in _given_ports:
+                _given_ports.add(port)
+                return port
 
 
 def expect(found: object, wanted: object) -> None:

@@ -35,7 +35,7 @@ def draw(rows: Sequence[Row], path: Path) -> None:
     matplotlib.use("agg")
     from matplotlib import pyplot
 
-    costs = [row for row in reversed(rows) if row.at_most is not None and row.at_most < 2]
+    costs = [row for row in reversed(rows) if row.is_cost and row.at_most is not None and row.at_most < 2]
     labels = [f"{row.path}: {row.ratio:.2f} of {row.peer_name}".replace("`", "") for row in costs]
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "agentserve", "font.size": 9}
     figure, axes = pyplot.subplots(figsize=(10, 1 + 0.3 * len(costs)), layout="constrained")

@@ -94,9 +94,8 @@ async def measure(bench: Bench) -> AsyncIterator[Row]:
             ours = (await _stream(bench, counted, "durable", MANY, _MANY_SECONDS)).figures()
             path = f"p99 delay of a token on {store}, {MANY:,} watched tasks"
             # The whole delay counts, or direct streams that fall behind would excuse as much.
-            yield Row(
-                path, ours.p99, "direct streams", crowd.p99, "ms", MOST_DELAY_MS / crowd.p99, figures=ours
-            )
+            most = MOST_DELAY_MS / crowd.p99
+            yield Row(path, ours.p99, "direct streams", crowd.p99, "ms", most, figures=ours, is_cost=False)
 
 
 async def _worker_on(bench: Bench, store: str) -> list[Process]:
