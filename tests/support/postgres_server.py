@@ -95,7 +95,7 @@ class PostgresServer(_Service):
 
     def __init__(self, login: str = "scram-sha-256", **options: object):
         super().__init__()
-        self.login = login
+        self._login = login
         self.data = self.folder / "data"
         self.options = {"listen_addresses": "127.0.0.1", "port": self.port, "max_connections": 200}
         # Shared memory in files of the folder, so that a kill leaves none behind.
@@ -107,7 +107,7 @@ class PostgresServer(_Service):
             "-U",
             "postgres",
             "--auth-local=trust",
-            f"--auth-host={self.login}",
+            f"--auth-host={self._login}",
             "-E",
             "UTF8",
             "--locale=C",
@@ -158,17 +158,16 @@ class PostgresServer(_Service):
 class PgBouncer(_Service):
     """In transaction mode, in front of `server`."""
 
-    def __init__(self, server: PostgresServer):
+    def __init__(self, server: PostgresServer, login: str = "scram-sha-256"):
         super().__init__()
-        self._server = server
+        self._server, self._login = server, login
 
     def _prepare(self):
         users = self.private_file("users", f'"{ROLE}" "{PASSWORD}"\n'.encode())
-        login = self._server.login.replace("password", "plain")
         lines = [
             *("[databases]", f"{DATABASE} = host=127.0.0.1 port={self._server.port}", "[pgbouncer]"),
             *("listen_addr = 127.0.0.1", f"listen_port = {self.port}", "unix_socket_dir ="),
-            *(f"auth_type = {login}", f"auth_file = {users}", "max_client_conn = 500"),
+            *(f"auth_type = {self._login}", f"auth_file = {users}", "max_client_conn = 500"),
             # Successive transactions of a client then meet different sessions.
             *("pool_mode = transaction", "server_round_robin = 1", "min_pool_size = 3"),
         ]

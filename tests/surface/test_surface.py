@@ -19,6 +19,7 @@ from agentserve.core.context import Context
 from agentserve.server.settings import environment
 from agentserve.server.settings.model import Settings
 from agentserve.transports.http.app import HttpApp
+from tests.support import manual
 from tests.support.processes import ROOT
 from tests.surface import commands, names, snapshot, wire
 from tests.surface.__main__ import record
@@ -228,11 +229,11 @@ def test_the_manual_and_the_examples_use_only_public_names():
     internal = "|".join(
         path.name for path in (ROOT / "agentserve").iterdir() if (path / "__init__.py").exists()
     )
+    # The one example for those who work on the inside.
+    [inside] = manual.examples("architecture.md", ROOT / "tests/behaviour/test_operations.py")
     wrong = []
     for file in [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/**/*.py")]:
-        if file.name == "architecture.md":  # it is for those who work on the inside
-            continue
-        text = file.read_text().replace(STUBS, "")
+        text = file.read_text().replace(STUBS, "").replace(inside, "")
         for module, listed in re.findall(r"from (agentserve\S*) import (\([^)]*\)|[\w, ]+)", text):
             unknown = set(re.findall(r"(\w+)(?: as \w+)?", listed)) - set(PUBLIC.get(module, ()))
             wrong += [f"{file.name}: {module}.{name}" for name in unknown]
